@@ -1,0 +1,87 @@
+package ib
+
+import (
+	"encoding/binary"
+	"hash/crc32"
+	"net/netip"
+	"sync"
+)
+
+// Flow is the part of the IP and UDP headers that the ICRC covers and a socket shows.
+type Flow struct {
+	Src, Dst netip.AddrPort
+}
+
+// ICRC computes RoCEv2's invariant CRC. It holds scratch space, so it serves one goroutine.
+type ICRC struct {
+	masked [8 + 40 + 8 + bthLen]byte
+}
+
+// Seal fills in the last four bytes of an encoded packet.
+// Over IPv4 the packet must leave with DF set and this identification.
+func (c *ICRC) Seal(f Flow, id uint16, packet []byte) {
+	binary.LittleEndian.PutUint32(packet[len(packet)-ICRCLen:], c.sum(f, id, packet))
+}
+
+// Check reports whether packet is intact. A UDP socket hides the IPv4 identification, so
+// any of its 65,536 values is accepted: 16 of the CRC's 32 bits remain to catch damage.
+func (c *ICRC) Check(f Flow, packet []byte) bool {
+	if len(packet) < bthLen+ICRCLen || len(packet) > MaxPacketLen {
+		return false
+	}
+	diff := c.sum(f, 0, packet) ^ binary.LittleEndian.Uint32(packet[len(packet)-ICRCLen:])
+	if diff == 0 || !f.Src.Addr().Is4() {
+		return diff == 0
+	}
+	// A CRC is linear, so diff is the identification's own contribution, shifted through
+	// every byte from that field on. Shifted back, it must fit the field.
+	return multiply(diff, unshift()[idToPacket+len(packet)-ICRCLen])>>16 == 0
+}
+
+// idToPacket is the distance from the IPv4 identification to the UDP payload.
+const idToPacket = 16 + 8
+
+func (c *ICRC) sum(f Flow, id uint16, packet []byte) uint32 {
+	const udp, ones = 17, 0xff
+	udpLen := uint16(8 + len(packet))
+	h := be.AppendUint64(c.masked[:0], 1<<64-1)
+	if f.Src.Addr().Is4() {
+		src, dst := f.Src.Addr().As4(), f.Dst.Addr().As4()
+		h = be.AppendUint16(be.AppendUint16(append(h, 0x45, ones), 20+udpLen), id)
+		h = append(append(append(h, 0x40, 0, ones, udp, ones, ones), src[:]...), dst[:]...)
+	} else {
+		src, dst := f.Src.Addr().As16(), f.Dst.Addr().As16()
+		h = be.AppendUint16(append(h, 0x6f, ones, ones, ones), udpLen)
+		h = append(append(append(h, udp, ones), src[:]...), dst[:]...)
+	}
+	h = be.AppendUint16(be.AppendUint16(h, f.Src.Port()), f.Dst.Port())
+	h = append(append(be.AppendUint16(h, udpLen), ones, ones), packet[:bthLen]...)
+	h[len(h)-bthLen+4] = ones // congestion marks
+	return crc32.Update(crc32.ChecksumIEEE(h), crc32.IEEETable, packet[bthLen:len(packet)-ICRCLen])
+}
+
+// Polynomials here are bit-reversed, as in the CRC's register: the top bit is x⁰.
+const one = 1 << 31
+
+// unshift()[n] is x^(-8n) modulo the CRC's polynomial.
+var unshift = sync.OnceValue(func() []uint32 {
+	table := make([]uint32, idToPacket+MaxPacketLen)
+	v := uint32(one)
+	for n := range table {
+		table[n] = v
+		for range 8 {
+			carry := v >> 31
+			v = (v^crc32.IEEE&-carry)<<1 | carry
+		}
+	}
+	return table
+})
+
+// multiply returns a × b modulo the CRC's polynomial.
+func multiply(a, b uint32) (product uint32) {
+	for ; a != 0; a <<= 1 {
+		product ^= b & -(a >> 31)
+		b = b>>1 ^ crc32.IEEE&-(b&1)
+	}
+	return product
+}

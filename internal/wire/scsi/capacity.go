@@ -1,0 +1,55 @@
+package scsi
+
+import (
+	"math"
+
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// The sizes of the two answers to READ CAPACITY.
+const (
+	Capacity10Len = 8
+	Capacity16Len = 32
+)
+
+// Capacity is the answer to READ CAPACITY (16).
+type Capacity struct {
+	LastLBA   LBA
+	BlockSize uint32
+	Thin      bool
+}
+
+// Append encodes c.
+func (c *Capacity) Append(b []byte) []byte {
+	b, p := wire.Extend(b, Capacity16Len)
+	be.PutUint64(p, uint64(c.LastLBA))
+	be.PutUint32(p[8:], c.BlockSize)
+	p[14] = wire.Bit(c.Thin, 0x80)
+	return b
+}
+
+// Parse decodes the long answer.
+func (c *Capacity) Parse(b []byte) error {
+	if err := wire.Need("capacity", b, 16); err != nil {
+		return err
+	}
+	*c = Capacity{LBA(be.Uint64(b)), be.Uint32(b[8:]), b[14]&0x80 != 0}
+	return nil
+}
+
+// Capacity10 is the answer to READ CAPACITY (10). A LastLBA of 32 ones means that it did not fit.
+type Capacity10 Capacity
+
+// Append encodes c.
+func (c *Capacity10) Append(b []byte) []byte {
+	return be.AppendUint32(be.AppendUint32(b, uint32(min(c.LastLBA, math.MaxUint32))), c.BlockSize)
+}
+
+// Parse decodes the short answer.
+func (c *Capacity10) Parse(b []byte) error {
+	if err := wire.Need("capacity", b, Capacity10Len); err != nil {
+		return err
+	}
+	*c = Capacity10{LastLBA: LBA(be.Uint32(b)), BlockSize: be.Uint32(b[4:])}
+	return nil
+}
