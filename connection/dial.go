@@ -1,0 +1,164 @@
+package connection
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// maxRedials is our choice: it bounds redirects, stale rejections and MTU changes together.
+const maxRedials = 6
+
+// dial is where the next REQ goes.
+type dial struct {
+	peer    mad.Addr
+	service ServiceID
+	private []byte
+	mtu     ib.MTU
+}
+
+// Dial connects to a service, and returns the private data of the peer's reply.
+// A REQ has room for 92 bytes of private data, or 56 for a [PortService].
+//
+// Dial follows redirects, starts afresh when told that the connection is stale, and lowers
+// the MTU when told to. Any other refusal is a [*RejectError], and silence is [ErrTimeout].
+func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, private []byte) (*Conn, []byte, error) {
+	d := dial{peer, service, private, ib.MTU4096}
+	for redials := 0; ; redials++ {
+		if err := context.Cause(ctx); err != nil {
+			return nil, nil, err
+		}
+		c, err := m.newConn(d.peer)
+		if err != nil {
+			return nil, nil, err
+		}
+		d.mtu = min(d.mtu, ib.MTUWithin(c.qp.MTU()))
+		reply, err := c.request(ctx, d)
+		if err == nil {
+			go c.serve()
+			return c, reply, nil
+		}
+		c.qp.Stop(err)
+		m.release(c)
+		if rej, ok := errors.AsType[*RejectError](err); !ok || redials == maxRedials || !d.adopt(rej) {
+			return nil, nil, err
+		}
+	}
+}
+
+// adopt changes d as rej suggests, and reports whether another REQ is worth sending.
+func (d *dial) adopt(rej *RejectError) bool {
+	switch rej.Reason {
+	case ib.RejectStale:
+		return true
+	case ib.RejectCMRedirect:
+		peer, err := d.peer.Redirected(rej.Info)
+		d.peer = peer
+		return err == nil
+	case ib.RejectPortRedirect:
+		if len(rej.Info) < len(d.peer.GID) {
+			return false
+		}
+		d.peer = mad.Addr{GID: mad.GID(rej.Info), PKey: d.peer.PKey}
+		return true
+	case ib.RejectInvalidMTU:
+		d.mtu--
+		if len(rej.Info) > 0 && ib.MTU(rej.Info[0]>>4).Valid() {
+			d.mtu = min(d.mtu, ib.MTU(rej.Info[0]>>4))
+		}
+		return d.mtu.Valid()
+	default:
+		return false
+	}
+}
+
+// request runs the active side of one handshake.
+func (c *Conn) request(ctx context.Context, d dial) ([]byte, error) {
+	req, err := c.newREQ(d)
+	if err != nil {
+		return nil, err
+	}
+	x := exchange{mad.TID(rand.Uint64()), ib.AttrREQ, req, c.m.timeout.Duration(), c.m.cfg.Attempts}
+	var rep ib.REP
+	var answer message
+	err = c.await(ctx, c.qp.Done(), x, func(msg message) (bool, error) {
+		switch answer = msg; msg.Attribute {
+		case ib.AttrREJ:
+			return true, rejection(msg)
+		case ib.AttrREP:
+			return true, rep.Parse(msg.Data)
+		}
+		return false, nil
+	})
+	if err == nil {
+		c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
+		err = c.qp.Connect(Params{ // before the RTU, which the peer may answer at once with data
+			RemoteQPN: rep.QPN, SendPSN: rep.StartingPSN, ReceivePSN: c.receivePSN,
+			MTU: d.mtu.Bytes(), Reads: int(rep.ResponderResources), RNRRetries: int(rep.RNRRetryCount),
+		})
+	}
+	if err != nil {
+		if answer.Attribute != ib.AttrREJ {
+			c.giveUp(x.tid)
+		}
+		return nil, err
+	}
+	c.m.answer(c.peer, answer, ib.AttrRTU, &c.ids)
+	return rep.Private, nil
+}
+
+// giveUp tells a peer that may hold half a connection to drop it, if it can be reached.
+func (c *Conn) giveUp(tid mad.TID) {
+	_ = c.m.send(c.peer, tid, ib.AttrREJ, &ib.REJ{
+		CommIDs: c.ids, Subject: ib.SubjectOther, Reason: ib.RejectTimeout,
+		ARI: binary.BigEndian.AppendUint64(nil, uint64(c.m.transport.GUID())),
+	})
+}
+
+func (c *Conn) newREQ(d dial) (*ib.REQ, error) {
+	const hopLimit, firstEphemeralPort = 64, 49152
+	m, private := c.m, d.private
+	if ib.IsPortService(d.service) {
+		source := netip.AddrFrom16(m.transport.GID()).Unmap()
+		header := ib.IPHeader{
+			Src: netip.AddrPortFrom(source, firstEphemeralPort|uint16(c.ids.Local)),
+			Dst: netip.AddrFrom16(d.peer.GID).Unmap(),
+		}
+		private = append(header.Append(nil), private...)
+	}
+	if len(private) > ib.REQPrivateLen {
+		return nil, fmt.Errorf("%d bytes of private data do not fit a REQ", len(d.private))
+	}
+	return &ib.REQ{
+		CommIDs:            c.ids,
+		ServiceID:          d.service,
+		CAGUID:             m.transport.GUID(),
+		QPN:                c.qp.Number(),
+		StartingPSN:        c.receivePSN,
+		ResponderResources: responderResources,
+		InitiatorDepth:     responderResources,
+		FlowControl:        true,
+		RemoteCMTimeout:    m.timeout,
+		LocalCMTimeout:     m.timeout,
+		MaxCMRetries:       uint8(m.cfg.Attempts - 1),
+		RetryCount:         uint8(m.cfg.RetryCount),
+		RNRRetryCount:      uint8(m.cfg.RNRRetryCount),
+		PKey:               cmp.Or(d.peer.PKey, ib.DefaultPKey),
+		MTU:                d.mtu,
+		LocalLID:           ib.PermissiveLID,
+		RemoteLID:          cmp.Or(d.peer.LID, ib.PermissiveLID),
+		LocalGID:           m.transport.GID(),
+		RemoteGID:          d.peer.GID,
+		HopLimit:           hopLimit,
+		SL:                 d.peer.SL,
+		ACKTimeout:         ib.TimeoutAtLeast(m.cfg.ACKTimeout),
+		Private:            private,
+	}, nil
+}

@@ -1,0 +1,74 @@
+package udp
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"os"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Each slot can hold a coalesced run. Only the pages that datagrams touch become resident.
+const (
+	receiveSlots = 32
+	slotBytes    = 64 << 10
+)
+
+type receiveScratch struct {
+	headers [receiveSlots]mmsghdr
+	iovecs  [receiveSlots]unix.Iovec
+	names   [receiveSlots]sockaddr
+	sizes   [receiveSlots]sizeMessage
+	buf     []byte
+
+	receive func(fd uintptr) bool // bound once, so that Read does not allocate
+	n       int
+	errno   syscall.Errno
+}
+
+func newReceiveScratch() *receiveScratch {
+	r := &receiveScratch{buf: make([]byte, receiveSlots*slotBytes)}
+	for i := range r.headers {
+		r.iovecs[i].Base = &r.buf[i*slotBytes]
+		r.iovecs[i].SetLen(slotBytes)
+		r.arm(i)
+	}
+	r.receive = func(fd uintptr) bool {
+		r.n, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.headers[:])
+		return r.errno != unix.EAGAIN
+	}
+	return r
+}
+
+// arm restores what the kernel overwrote in a slot's header.
+func (r *receiveScratch) arm(i int) {
+	h := &r.headers[i]
+	h.Name, h.Namelen = (*byte)(unsafe.Pointer(&r.names[i])), unix.SizeofSockaddrInet6
+	h.Iov, h.Control = &r.iovecs[i], (*byte)(unsafe.Pointer(&r.sizes[i]))
+	h.SetIovlen(1)
+	h.SetControllen(int(unsafe.Sizeof(r.sizes[i])))
+}
+
+func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) error {
+	r := s.receiver
+	if err := s.raw.Read(r.receive); err != nil {
+		return err
+	}
+	if r.errno != 0 {
+		return os.NewSyscallError("recvmmsg", r.errno)
+	}
+	for i := range r.n {
+		h, control := &r.headers[i], &r.sizes[i]
+		from, data := r.names[i].get(), r.buf[i*slotBytes:][:h.n]
+		if h.Controllen > 0 && control.Level == unix.IPPROTO_UDP && control.Type == unix.UDP_GRO {
+			for size := int(binary.NativeEndian.Uint32(control.data[:])); size > 0 && len(data) > size; data = data[size:] {
+				deliver(from, data[:size])
+			}
+		}
+		deliver(from, data)
+		r.arm(i)
+	}
+	return nil
+}

@@ -1,0 +1,92 @@
+// Package udp moves datagrams in batches, with segmentation offload where there is any.
+package udp
+
+import (
+	"net"
+	"net/netip"
+	"sync"
+)
+
+// Socket is a bound UDP socket.
+type Socket interface {
+	// Read waits for datagrams and passes each to deliver, which may not keep it.
+	// One goroutine at a time may call it.
+	Read(deliver func(from netip.AddrPort, datagram []byte)) error
+	// Write sends a batch. It may be called concurrently.
+	Write(to netip.AddrPort, b *Batch) error
+	// Segments reports whether a batch may join datagrams for segmentation offload.
+	Segments() bool
+	// ReceiveBuffer returns the bytes that the kernel will queue for us.
+	ReceiveBuffer() int
+	Close() error
+}
+
+// New takes over conn. A [*net.UDPConn] must be unconnected, and gets the fast path.
+func New(conn net.PacketConn) (Socket, error) {
+	if c, ok := conn.(*net.UDPConn); ok {
+		return newKernelSocket(c)
+	}
+	return &plainSocket{PacketConn: conn, buf: make([]byte, maxRunBytes)}, nil
+}
+
+// Linux's limits on one segmented send.
+const (
+	maxRunSegments = 64
+	maxRunBytes    = 65000
+)
+
+// Our choices: a batch should stay in the cache between being built and being sent.
+const (
+	batchBytes = 256 << 10
+	batchRuns  = 64
+)
+
+// run is datagrams that leave in one send. All have the same size, but the last may be shorter.
+type run struct {
+	start, end  int
+	size, count int
+}
+
+// Batch is datagrams for one destination, back to back.
+type Batch struct {
+	buf  []byte
+	runs []run
+	join bool
+	sys  sendScratch
+}
+
+var batches = sync.Pool{New: func() any {
+	return &Batch{buf: make([]byte, 0, batchBytes), runs: make([]run, 0, batchRuns)}
+}}
+
+// NewBatch borrows an empty batch for s.
+func NewBatch(s Socket) *Batch {
+	b, _ := batches.Get().(*Batch)
+	b.buf, b.runs, b.join = b.buf[:0], b.runs[:0], s.Segments()
+	return b
+}
+
+// Release gives b back.
+func (b *Batch) Release() { batches.Put(b) }
+
+// Empty reports whether b holds nothing.
+func (b *Batch) Empty() bool { return len(b.runs) == 0 }
+
+// Fits reports whether a datagram of n bytes can be added.
+func (b *Batch) Fits(n int) bool { return len(b.runs) < batchRuns && len(b.buf)+n <= cap(b.buf) }
+
+// Add makes room for a datagram of n bytes, and returns the IPv4 identification that it will have:
+// Linux gives an unconnected socket's unfragmentable sends 0, and counts up through their segments.
+func (b *Batch) Add(n int) (datagram []byte, id uint16) {
+	start := len(b.buf)
+	b.buf = b.buf[:start+n]
+	if b.join && !b.Empty() {
+		r := &b.runs[len(b.runs)-1]
+		if length := r.end - r.start; n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes {
+			r.end, r.count = r.end+n, r.count+1
+			return b.buf[start:], uint16(r.count - 1)
+		}
+	}
+	b.runs = append(b.runs, run{start, start + n, n, 1})
+	return b.buf[start:], 0
+}

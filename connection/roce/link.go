@@ -1,0 +1,114 @@
+package roce
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// loopbackGUID is the EUI-64 of the MAC address 00:00:00:00:00:01. ACLs name it, so it never changes.
+const loopbackGUID mad.GUID = 0x020000fffe000001
+
+// Source returns the local address from which to reach peer. An IPv4 loopback peer holds
+// port 4791 of its own address, so it gets another one from 127.0.0.0/8, chosen at random.
+func Source(peer netip.Addr) (netip.Addr, error) {
+	if peer = peer.Unmap(); peer.Is4() && peer.IsLoopback() {
+		return netip.AddrFrom4([4]byte{127, 128 | byte(rand.Uint()), byte(rand.Uint()), 1 + byte(rand.UintN(254))}), nil
+	}
+	r, err := lookUpRoute(netip.Addr{}, peer)
+	return r.source, err
+}
+
+type route struct {
+	source netip.Addr
+	mtu    int
+}
+
+// lookUpRoute asks the kernel by connecting a UDP socket, which sends nothing.
+func lookUpRoute(local, peer netip.Addr) (r route, err error) {
+	conn, err := net.DialUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(local, 0)),
+		net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer, ib.RoCEPort)))
+	if err != nil {
+		return r, fmt.Errorf("find a route to %v: %w", peer, errors.Unwrap(err))
+	}
+	defer conn.Close()
+	if source, ok := conn.LocalAddr().(*net.UDPAddr); ok {
+		r.source = source.AddrPort().Addr().Unmap()
+	}
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return r, err
+	}
+	level, option := unix.IPPROTO_IPV6, unix.IPV6_MTU
+	if peer.Is4() {
+		level, option = unix.IPPROTO_IP, unix.IP_MTU
+	}
+	var optErr error
+	err = raw.Control(func(fd uintptr) { r.mtu, optErr = unix.GetsockoptInt(int(fd), level, option) })
+	return r, errors.Join(err, optErr)
+}
+
+// link is what lies under an endpoint.
+type link struct {
+	guid mad.GUID
+	addr netip.Addr // with its zone; invalid if the endpoint is not on this machine's network
+}
+
+func hostLink(local netip.Addr) (link, error) {
+	if local.IsLoopback() {
+		return link{loopbackGUID, local}, nil
+	}
+	addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil {
+		return link{}, fmt.Errorf("list local addresses: %w", err)
+	}
+	for _, a := range addrs {
+		if !a.IP.Equal(local.AsSlice()) {
+			continue
+		}
+		device, err := netlink.LinkByIndex(a.LinkIndex)
+		if err != nil {
+			return link{}, fmt.Errorf("find the interface of %v: %w", local, err)
+		}
+		attrs := device.Attrs()
+		if zone := local.Zone(); zone == "" || zone == attrs.Name || zone == fmt.Sprint(attrs.Index) {
+			return link{macGUID(attrs.PermHWAddr, attrs.HardwareAddr), local}, nil
+		}
+	}
+	return link{addr: local}, nil
+}
+
+// macGUID returns the EUI-64 of the first real MAC address. A virtual interface has no permanent one.
+func macGUID(candidates ...net.HardwareAddr) mad.GUID {
+	for _, mac := range candidates {
+		if len(mac) == 6 && [6]byte(mac) != [6]byte{} {
+			return mad.GUID(binary.BigEndian.Uint64([]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}))
+		}
+	}
+	return 0
+}
+
+// pathMTU returns the largest payload, up to limit, that a packet to peer can carry.
+func (l link) pathMTU(peer netip.Addr, limit int) (int, error) {
+	if l.addr.IsValid() {
+		r, err := lookUpRoute(l.addr, peer.WithZone(l.addr.Zone()))
+		if err != nil {
+			return 0, err
+		}
+		limit = min(limit, r.mtu-ib.LinkOverhead)
+	}
+	mtu := ib.MTUWithin(limit)
+	if !mtu.Valid() {
+		return 0, fmt.Errorf("the path to %v carries %d bytes a packet, and RoCE needs 256", peer, limit)
+	}
+	return mtu.Bytes(), nil
+}

@@ -1,0 +1,230 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/connection/roce/internal/rc"
+	"github.com/srpinit/srpinit/connection/roce/internal/udp"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// maxWindow is our choice: 1 MiB in flight at the largest MTU.
+const maxWindow = 256
+
+// queuePair is the one owner of a connection's state machine. Whoever has something for the
+// machine (a caller, the reader, the timer) drives it under mu, so no I/O waits for a hand-off.
+// System calls and callbacks run outside mu.
+type queuePair struct {
+	e      *Endpoint
+	number ib.QPN
+	peer   netip.AddrPort
+	pkey   ib.PKey
+	mtu    int
+	timer  *time.Timer
+	done   chan struct{}
+
+	mu      sync.Mutex
+	machine rc.Machine
+	handler func([]byte)
+	inBatch bool      // the reader is delivering, and will send when it has finished
+	sending bool      // a goroutine is sending, and will look for more before it stops
+	armed   time.Time // when timer fires, or zero
+	ended   bool      // done is closed
+	sendErr error     // the socket's, for the last batch
+	icrc    ib.ICRC
+	packet  ib.Packet
+}
+
+func newQueuePair(e *Endpoint, peer netip.AddrPort, pkey ib.PKey, mtu int) *queuePair {
+	q := &queuePair{e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{})}
+	q.timer.Stop()
+	return q
+}
+
+func (q *queuePair) Number() mad.QPN       { return q.number }
+func (q *queuePair) MTU() int              { return q.mtu }
+func (q *queuePair) Done() <-chan struct{} { return q.done }
+
+func (q *queuePair) Err() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	err := q.machine.Err()
+	if errors.Is(err, connection.ErrTimeout) && q.sendErr != nil {
+		return fmt.Errorf("%w; sending fails: %w", err, q.sendErr)
+	}
+	return err
+}
+
+func (q *queuePair) Connect(p connection.Params) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if err := q.machine.Err(); err != nil {
+		return err
+	}
+	// Nothing tells us the peer's socket buffer, so we assume one like ours.
+	// The kernel charges a queued datagram about twice its size.
+	window := min(q.e.socket.ReceiveBuffer()/(2*(p.MTU+512)), maxWindow)
+	q.machine.Start(rc.Config{Params: p, Window: window, PathTimeout: q.e.cfg.PathTimeout})
+	return nil
+}
+
+// Stop leaves the completions to run, since its caller may hold a lock that they take.
+func (q *queuePair) Stop(cause error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.machine.Fail(cause)
+	q.noteEndLocked()
+}
+
+func (q *queuePair) Receive(handler func([]byte)) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.handler, q.machine.Ready = handler, handler != nil
+}
+
+func (q *queuePair) Register(buf []byte, access connection.Access) (connection.Region, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if err := q.machine.Err(); err != nil {
+		return connection.Region{}, err
+	}
+	return q.machine.Memory.Register(buf, access)
+}
+
+func (q *queuePair) Invalidate(key connection.RKey) (int, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if err := q.machine.Err(); err != nil {
+		return 0, err
+	}
+	return q.machine.Memory.Invalidate(key)
+}
+
+func (q *queuePair) Send(head, body []byte) error {
+	q.mu.Lock()
+	defer q.sendAndUnlock()
+	return q.machine.Send(head, body)
+}
+
+func (q *queuePair) Write(to connection.Region, buf []byte, done func(error)) error {
+	q.mu.Lock()
+	defer q.sendAndUnlock()
+	return q.machine.Write(to, buf, done)
+}
+
+func (q *queuePair) Read(from connection.Region, buf []byte, done func(error)) error {
+	q.mu.Lock()
+	defer q.sendAndUnlock()
+	return q.machine.Read(from, buf, done)
+}
+
+// deliver runs one packet and its callbacks, and reports whether it is the first of its batch.
+// A message is handled before the next packet, so a key that it revokes is good for nothing more.
+func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
+	q.mu.Lock()
+	first, q.inBatch = !q.inBatch, true
+	message, ok := q.machine.Receive(now, p)
+	handler := q.handler
+	q.completeLocked()
+	q.mu.Unlock()
+	if ok {
+		handler(message)
+	}
+	return first
+}
+
+func (q *queuePair) endBatch() {
+	q.mu.Lock()
+	q.inBatch = false
+	q.sendAndUnlock()
+}
+
+// completeLocked runs the callbacks of finished operations, releasing mu around each.
+func (q *queuePair) completeLocked() {
+	for c, ok := q.machine.Completed(); ok; c, ok = q.machine.Completed() {
+		q.mu.Unlock()
+		c.Done(c.Err)
+		q.mu.Lock()
+	}
+}
+
+// sendAndUnlock transmits all that the machine has, unless another goroutine is about to.
+func (q *queuePair) sendAndUnlock() {
+	defer q.mu.Unlock()
+	if q.inBatch || q.sending {
+		return
+	}
+	q.sending = true
+	for !q.inBatch && q.sendBatchLocked() {
+	}
+	q.sending = false
+
+	if due := q.machine.Deadline(); !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
+		q.armed = due // a deadline that moves later is noticed when the timer fires
+		q.timer.Reset(time.Until(due))
+	}
+	if stats := q.machine.Stats; stats != (rc.Stats{}) {
+		q.machine.Stats = rc.Stats{}
+		q.e.dropped.Add(stats.Ignored)
+		q.e.retransmitted.Add(stats.Retransmitted)
+	}
+	q.noteEndLocked()
+}
+
+// sendBatchLocked sends one batch, releasing mu around the system call. It reports whether there was one.
+func (q *queuePair) sendBatchLocked() bool {
+	now, p := time.Now(), &q.packet
+	if !q.machine.Next(now, p) {
+		return false
+	}
+	batch := udp.NewBatch(q.e.socket)
+	for more := true; more; more = batch.Fits(ib.MaxPacketLen) && q.machine.Next(now, p) {
+		p.PKey = q.pkey
+		q.e.encode(batch, &q.icrc, q.peer, p)
+	}
+	p.Payload = nil
+	q.mu.Unlock()
+	err := q.e.socket.Write(q.peer, batch)
+	batch.Release()
+	q.mu.Lock()
+	// A link that is down may come back, so most errors count as loss. This one will not mend.
+	if q.sendErr = err; errors.Is(err, unix.EMSGSIZE) {
+		q.machine.Fail(fmt.Errorf("the route to %v no longer carries the agreed path MTU: %w", q.peer.Addr(), err))
+	}
+	return true
+}
+
+func (q *queuePair) noteEndLocked() {
+	if q.machine.Err() != nil && !q.ended {
+		q.ended = true
+		close(q.done)
+	}
+}
+
+// run serves the timer, and cleans up when the queue pair has ended.
+func (q *queuePair) run() {
+	for {
+		select {
+		case <-q.timer.C:
+			q.mu.Lock()
+			q.armed = time.Time{}
+			q.machine.Expire(time.Now())
+			q.sendAndUnlock()
+		case <-q.done:
+			q.timer.Stop()
+			q.e.forget(q)
+			q.mu.Lock()
+			q.completeLocked()
+			q.mu.Unlock()
+			return
+		}
+	}
+}
