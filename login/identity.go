@@ -1,0 +1,87 @@
+package login
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/bits"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// PortID is the 16-byte name of an initiator or target port. It prints as 32 hex digits.
+type PortID = srp.PortID
+
+// ErrClass says that an io_class is neither of SRP's two, so the order of a port ID is unknown.
+var ErrClass = errors.New("SRP defines only io_class 0100 and ff00")
+
+// Target is one service entry, and one way to reach it.
+type Target struct {
+	Addr mad.Addr
+	// Service is the entry's ID for IB CM, or a [connection.PortService] for RDMA CM.
+	Service connection.ServiceID
+	IOCGUID mad.GUID
+	IDExt   ioc.Extension
+	Class   ioc.Class
+	// PortGUID is zero if the address holds none, as on RoCE. IOCGUID then stands in for it.
+	PortGUID mad.GUID
+	// MessageSize and QueueDepth come from the controller's profile. Zero is unknown.
+	MessageSize, QueueDepth int
+}
+
+// NewTarget returns a discovered service entry, to be reached over IB CM.
+func NewTarget(addr mad.Addr, c ioc.Controller, s ioc.Service) Target {
+	return Target{
+		Addr: addr, Service: s.ID, IOCGUID: c.GUID, IDExt: s.IDExt, Class: c.Class,
+		MessageSize: c.MessageSize, QueueDepth: c.QueueDepth,
+	}
+}
+
+// ExtSource says where the extension of an initiator port ID comes from.
+type ExtSource uint8
+
+// The sources.
+const (
+	// ExtFixed is [Identity.Ext], which is zero for Linux and iPXE.
+	ExtFixed ExtSource = iota
+	// ExtTargetGUID is the target's port GUID, as with srp_daemon -n.
+	ExtTargetGUID
+	// ExtReversed is that GUID with its bytes reversed, as with srp_daemon -n before rdma-core 13.
+	ExtReversed
+	// ExtIDExt is the target's id_ext, as on Windows.
+	ExtIDExt
+)
+
+// Identity is who logs in. Targets key their ACLs and reservations on it.
+type Identity struct {
+	GUID      mad.GUID
+	ExtSource ExtSource
+	Ext       ioc.Extension
+}
+
+// PortIDs returns the two IDs of a login to t, each ordered by t's class.
+func (id Identity) PortIDs(t Target) (initiator, target PortID, err error) {
+	target, ok := srp.NewPortID(t.Class, t.IDExt, t.IOCGUID)
+	if !ok {
+		return initiator, target, fmt.Errorf("the controller has io_class %04x: %w", uint16(t.Class), ErrClass)
+	}
+	class, ext, port := t.Class, id.Ext, uint64(cmp.Or(t.PortGUID, t.IOCGUID))
+	switch id.ExtSource {
+	case ExtTargetGUID:
+		ext = ioc.Extension(port)
+	case ExtReversed:
+		ext = ioc.Extension(bits.ReverseBytes64(port))
+	case ExtIDExt:
+		ext = t.IDExt
+	case ExtFixed:
+	}
+	const topspin, cisco = 0x0005ad, 0x001b0d
+	if vendor := t.IOCGUID >> 40; vendor == topspin || vendor == cisco { // they accept nothing else
+		class, ext = ioc.ClassSRP, 0
+	}
+	initiator, _ = srp.NewPortID(class, ext, id.GUID)
+	return initiator, target, nil
+}

@@ -1,0 +1,97 @@
+package login
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// Policy says how hard to try each service entry. A zero field takes its default.
+type Policy struct {
+	// Attempts is the most logins to one entry (3).
+	Attempts int
+	// Backoff is the pause after the first failure (250 ms). It doubles, and varies by half either way.
+	Backoff time.Duration
+}
+
+// Our choices.
+const (
+	parallelLogins = 64
+	maxBackoff     = 10 * time.Second
+)
+
+// Each runs attempt for all entries concurrently, repeating it while its failure may pass.
+// It returns what connected, in the entries' order. The error names every entry that did not:
+// the login as a whole has succeeded if anything is returned.
+func Each[E fmt.Stringer, C any](ctx context.Context, p Policy, entries []E, attempt func(context.Context, E) (C, error)) ([]C, error) {
+	conns, errs := make([]C, len(entries)), make([]error, len(entries))
+	var group errgroup.Group
+	group.SetLimit(parallelLogins)
+	for i, entry := range entries {
+		group.Go(func() error {
+			conns[i], errs[i] = retry(ctx, p, func() (C, error) { return attempt(ctx, entry) })
+			return nil
+		})
+	}
+	_ = group.Wait() // errs has them all
+	connected := conns[:0]
+	for i, err := range errs {
+		if err == nil {
+			connected = append(connected, conns[i])
+		} else {
+			errs[i] = fmt.Errorf("log in to %v: %w", entries[i], err)
+		}
+	}
+	return connected, errors.Join(errs...)
+}
+
+func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, error) {
+	first := cmp.Or(p.Backoff, defaults.LoginBackoff)
+	pauses := backoff.ExponentialBackOff{InitialInterval: first, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(first, maxBackoff)}
+	for n := 1; ; n++ {
+		conn, err := attempt()
+		if err == nil || !transient(err) || n >= cmp.Or(p.Attempts, defaults.LoginAttempts) {
+			if err != nil && n > 1 {
+				err = fmt.Errorf("%w (tried %d times)", err, n)
+			}
+			return conn, err
+		}
+		select {
+		case <-time.After(pauses.NextBackOff()):
+		case <-ctx.Done():
+			return conn, fmt.Errorf("%w, after: %w", context.Cause(ctx), err)
+		}
+	}
+}
+
+// transient reports whether the same login could succeed later. A restarting
+// target is first silent, then has no listener, then has its port disabled.
+func transient(err error) bool {
+	if rej, ok := errors.AsType[*RejectError](err); ok {
+		return rej.Reason == srp.RejectUnableToEstablish || rej.Reason == srp.RejectInsufficientResources
+	}
+	if rej, ok := errors.AsType[*connection.RejectError](err); ok {
+		switch rej.Reason {
+		case ib.RejectNoQP, ib.RejectNoResources, ib.RejectTimeout, ib.RejectInvalidServiceID, ib.RejectStale:
+			return true
+		default:
+			return false
+		}
+	}
+	return errors.Is(err, connection.ErrTimeout)
+}
+
+// String names the service entry and its address.
+func (t Target) String() string {
+	return fmt.Sprintf("id_ext %v of controller %v at %v", t.IDExt, t.IOCGUID, t.Addr)
+}

@@ -1,0 +1,155 @@
+package session
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// request is a SCSI command and its buffer.
+type request struct {
+	lun  scsi.LUN
+	cdb  scsi.CDB
+	data []byte
+	out  bool
+}
+
+// outcome is how one issue of a request ended.
+type outcome struct {
+	err    error // nothing below counts if it is set
+	status scsi.Status
+	sense  scsi.Sense
+	// moved is the bytes that the target both claims to have moved, and did.
+	moved int
+	// overrun says that the command needed a larger buffer.
+	overrun bool
+}
+
+// command is a request on its way. The session's lock guards it while it has a slot.
+type command struct {
+	srp.Cmd
+	length int
+	sent   time.Time
+	done   chan outcome // capacity 1; filled by whoever takes its slot away
+
+	buffer [1]ib.RETH
+	iu     []byte
+}
+
+var commands = sync.Pool{New: func() any { return &command{done: make(chan outcome, 1)} }}
+
+func (c *command) finish(o outcome) { c.done <- o }
+
+// issue sends r once and waits for its outcome. If ctx ends first, the command goes on with r.data:
+// so only a request that changes nothing and owns its buffer may pass a context that can end.
+func (s *Session) issue(ctx context.Context, r *request) outcome {
+	c, _ := commands.Get().(*command)
+	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Out: r.out}, len(r.data)
+	if err := s.admit(ctx, c, r.data); err != nil {
+		commands.Put(c)
+		return outcome{err: err}
+	}
+	var immediate []byte
+	if c.iu = c.Append(c.iu[:0]); c.Format == srp.FormatImmediate {
+		c.iu, immediate = append(c.iu, make([]byte, s.conn.Limits.ImmediateOffset-len(c.iu))...), r.data
+	}
+	if err := s.conn.Send(c.iu, immediate); err != nil {
+		s.fail(err)
+	}
+	select {
+	case o := <-c.done:
+		commands.Put(c)
+		return o
+	case <-ctx.Done():
+		return outcome{err: context.Cause(ctx)}
+	}
+}
+
+// admit waits for a credit and a slot, and gives c its tag and its buffer's descriptor.
+func (s *Session) admit(ctx context.Context, c *command, data []byte) error {
+	if ctx.Done() != nil {
+		defer context.AfterFunc(ctx, s.wakeAll)()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.wakeLocked()
+	for s.err == nil && ctx.Err() == nil && !s.hasRoomLocked() {
+		s.waiting++
+		s.room.Wait()
+		s.waiting--
+	}
+	if s.err != nil {
+		return s.err
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if err := s.describe(c, data); err != nil {
+		return err
+	}
+	last := len(s.free) - 1
+	slot := s.free[last]
+	s.free, s.slots[slot] = s.free[:last], c
+	s.credits--
+	s.issued++
+	s.starved = time.Time{}
+	c.Tag, c.sent = srp.Tag(s.issued<<slotBits|uint64(slot)), time.Now()
+	return nil
+}
+
+// describe puts a small write into the command, and gives any other buffer a key of its own.
+func (s *Session) describe(c *command, data []byte) error {
+	limits := &s.conn.Limits
+	switch {
+	case len(data) == 0:
+	case c.Out && limits.ImmediateOffset >= srp.MinImmediateOffset && limits.ImmediateOffset+len(data) <= limits.MessageSize:
+		c.Format, c.ImmediateLen = srp.FormatImmediate, uint32(len(data))
+	default:
+		access := connection.RemoteWrite
+		if c.Out {
+			access = connection.RemoteRead
+		}
+		region, err := s.conn.Register(data, access)
+		if err != nil {
+			return err
+		}
+		c.buffer[0] = ib.RETH(region)
+		c.Format, c.Buffers = srp.FormatDirect, c.buffer[:]
+	}
+	return nil
+}
+
+// releaseLocked frees a slot and revokes its command's key. It returns the bytes really moved.
+func (s *Session) releaseLocked(slot int) (moved int, err error) {
+	c := s.slots[slot]
+	s.slots[slot], s.free = nil, append(s.free, slot)
+	if c.Format != srp.FormatDirect {
+		return c.length, nil
+	}
+	return s.conn.Invalidate(c.buffer[0].Key)
+}
+
+func (s *Session) outstandingLocked() int { return len(s.slots) - len(s.free) }
+
+// hasRoomLocked holds the last credit back for task management, unless there is no task to manage.
+func (s *Session) hasRoomLocked() bool {
+	return len(s.free) > 0 && (s.credits > 1 || s.credits == 1 && s.outstandingLocked() == 0)
+}
+
+// wakeLocked wakes one waiter if it can proceed. That one wakes the next.
+func (s *Session) wakeLocked() {
+	if s.waiting > 0 && s.hasRoomLocked() {
+		s.room.Signal()
+	}
+}
+
+func (s *Session) wakeAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.room.Broadcast()
+}

@@ -1,0 +1,103 @@
+package session
+
+import (
+	"fmt"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// receive handles an IU on the transport's goroutine. One that cannot
+// be decoded ends the session, because its credits and its command are lost.
+func (s *Session) receive(iu []byte) {
+	if err := s.dispatch(iu); err != nil {
+		s.fail(err)
+	}
+}
+
+func (s *Session) dispatch(iu []byte) error {
+	kind, tag, err := srp.Peek(iu)
+	if err != nil {
+		return err
+	}
+	switch kind {
+	case srp.TypeRsp:
+		var rsp srp.Rsp
+		if err := rsp.Parse(iu); err != nil {
+			return err
+		}
+		return s.complete(&rsp)
+	case srp.TypeCredReq:
+		var req srp.CredReq
+		if err := req.Parse(iu); err != nil {
+			return err
+		}
+		return s.acknowledge(srp.TypeCredRsp, tag, req.Credits)
+	case srp.TypeAERReq:
+		var req srp.AERReq
+		if err := req.Parse(iu); err != nil {
+			return err
+		}
+		s.attentions.Add(1)
+		return s.acknowledge(srp.TypeAERRsp, tag, req.Credits)
+	case srp.TypeTLogout:
+		var logout srp.TLogout
+		if err := logout.Parse(iu); err != nil {
+			return err
+		}
+		return fmt.Errorf("%w: logout with reason %v", connection.ErrDisconnected, logout.Reason)
+	default:
+		s.dropped.Add(1)
+		return nil
+	}
+}
+
+// acknowledge takes the credits in a target's request and answers it, which costs none.
+func (s *Session) acknowledge(answer srp.Type, tag srp.Tag, credits int32) error {
+	s.mu.Lock()
+	s.credits += int64(credits)
+	s.wakeLocked()
+	s.mu.Unlock()
+	return s.conn.Send(srp.AppendBare(nil, answer, tag), nil)
+}
+
+func (s *Session) complete(rsp *srp.Rsp) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.wakeLocked()
+	s.credits += int64(rsp.Credits) // whatever the tag
+	slot := int(rsp.Tag & (1<<slotBits - 1))
+	if slot >= len(s.slots) || s.slots[slot] == nil || s.slots[slot].Tag != rsp.Tag {
+		s.dropped.Add(1)
+		return nil
+	}
+	c := s.slots[slot]
+	moved, err := s.releaseLocked(slot)
+	if err != nil {
+		c.finish(outcome{err: err})
+		return err
+	}
+	o := judge(c, rsp, moved)
+	if o.sense.Key == scsi.UnitAttention {
+		s.attentions.Add(1)
+	}
+	c.finish(o)
+	return nil
+}
+
+func judge(c *command, rsp *srp.Rsp, moved int) outcome {
+	if rsp.HasCode && rsp.Code != srp.ResponseOK {
+		return outcome{err: fmt.Errorf("the target could not process the request (response code %d)", rsp.Code)}
+	}
+	residual := rsp.In
+	if c.Out {
+		residual = rsp.Out
+	}
+	claimed := int64(c.length) - int64(residual)
+	o := outcome{status: rsp.Status, moved: int(min(int64(moved), max(claimed, 0))), overrun: residual < 0}
+	if rsp.Status == scsi.CheckCondition && o.sense.Parse(rsp.Sense) != nil {
+		o.sense = scsi.Sense{} // still an error, though an unexplained one
+	}
+	return o
+}

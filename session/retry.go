@@ -1,0 +1,94 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"syscall"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// CommandError is a SCSI command that the target failed. It matches [fs.ErrPermission]
+// if the LUN is write-protected, and [syscall.ENOSPC] if a thin LUN is full.
+type CommandError struct {
+	Opcode, Status uint8
+	// SenseKey, ASC and ASCQ explain a CHECK CONDITION.
+	SenseKey, ASC, ASCQ uint8
+}
+
+func newCommandError(op scsi.Opcode, o *outcome) *CommandError {
+	return &CommandError{uint8(op), uint8(o.status), uint8(o.sense.Key), uint8(o.sense.Code >> 8), uint8(o.sense.Code)}
+}
+
+func (e *CommandError) key() scsi.SenseKey { return scsi.SenseKey(e.SenseKey) }
+func (e *CommandError) code() scsi.SenseCode {
+	return scsi.SenseCode(e.ASC)<<8 | scsi.SenseCode(e.ASCQ)
+}
+
+func (e *CommandError) Error() string {
+	if scsi.Status(e.Status) != scsi.CheckCondition {
+		return fmt.Sprintf("%v failed: %v", scsi.Opcode(e.Opcode), scsi.Status(e.Status))
+	}
+	return fmt.Sprintf("%v failed: %v, %v", scsi.Opcode(e.Opcode), e.key(), e.code())
+}
+
+// Is serves [errors.Is].
+func (e *CommandError) Is(target error) bool {
+	full := e.code() == scsi.OutOfSpace
+	return e.key() == scsi.DataProtect && (full && target == syscall.ENOSPC || !full && target == fs.ErrPermission)
+}
+
+// unsupported reports whether the unit does not know a command or its page.
+func unsupported(err error) bool {
+	e, ok := errors.AsType[*CommandError](err)
+	return ok && e.key() == scsi.IllegalRequest && (e.code() == scsi.InvalidOpcode || e.code() == scsi.InvalidField)
+}
+
+// Our choices.
+const (
+	// maxReissues covers the unit attentions that can be queued, and aborts.
+	maxReissues = 16
+	firstPause  = time.Millisecond
+	maxPause    = 500 * time.Millisecond
+)
+
+// execute issues r until it has run or cannot. Before each issue, gate may stop it.
+func (s *Session) execute(ctx context.Context, r *request, gate *LUN) (outcome, error) {
+	var paused time.Duration
+	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
+		if gate != nil {
+			if err := gate.checkIdentity(); err != nil {
+				return outcome{}, err
+			}
+		}
+		o := s.issue(ctx, r)
+		switch key := o.sense.Key; {
+		case o.err != nil:
+			return outcome{}, o.err
+		case o.status == scsi.Good || key == scsi.RecoveredError && !o.sense.Deferred:
+			return o, nil
+		case o.sense.Deferred: // an earlier write was lost, which a retry would hide
+		case (key == scsi.UnitAttention || key == scsi.AbortedCommand) && reissues < maxReissues:
+			reissues++
+			continue
+		case o.busy() && paused < s.cfg.CommandTimeout:
+			select {
+			case <-time.After(pause):
+			case <-s.failed:
+			case <-ctx.Done():
+			}
+			paused, pause = paused+pause, min(2*pause, maxPause)
+			continue
+		}
+		return outcome{}, newCommandError(r.cdb.Opcode(), &o)
+	}
+}
+
+// busy reports whether the command did not run, and may if we wait.
+func (o *outcome) busy() bool {
+	return o.status == scsi.Busy || o.status == scsi.TaskSetFull || o.status == scsi.TaskAborted ||
+		o.sense.Key == scsi.NotReady && (o.sense.Code == scsi.BecomingReady || o.sense.Code == scsi.ALUATransition)
+}
