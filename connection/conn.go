@@ -41,10 +41,14 @@ type Conn struct {
 // Close revokes every key, disconnects and waits for the peer to confirm. It fails if the peer
 // does not. It may be called again, but not from a callback of the channel.
 func (c *Conn) Close() error {
-	c.qp.Stop(net.ErrClosed)
+	c.Abort(net.ErrClosed)
 	<-c.ended
 	return c.closeErr
 }
+
+// Abort ends the channel with cause and starts the disconnection, without waiting for it.
+// From its return on, no key is valid and nothing more is queued or retransmitted.
+func (c *Conn) Abort(cause error) { c.qp.Stop(cause) }
 
 func (c *Conn) deliver(msg message) {
 	select {

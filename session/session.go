@@ -110,7 +110,7 @@ func (s *Session) Depth() int { return min(s.cfg.QueueDepth, max(s.conn.Limits.C
 // Stats returns the counters.
 func (s *Session) Stats() Stats { return Stats{s.retried.Load(), s.dropped.Load()} }
 
-// watch ends the session with its channel or on a timeout, and then the channel with the session.
+// watch ends the session with its channel, or on a timeout.
 func (s *Session) watch() {
 	defer close(s.done)
 	tick := time.NewTicker(max(s.cfg.CommandTimeout/16, time.Millisecond))
@@ -123,9 +123,6 @@ func (s *Session) watch() {
 			}
 		case <-s.conn.Done():
 			s.fail(s.conn.Err())
-			return
-		case <-s.failed:
-			_ = s.conn.Close() // Close reports this
 			return
 		}
 	}
@@ -159,10 +156,11 @@ func (s *Session) fail(cause error) {
 		return
 	}
 	s.err = fmt.Errorf("session ended: %w", cause)
+	s.conn.Abort(cause)
 	close(s.failed)
 	for slot, c := range s.slots {
 		if c != nil {
-			_, _ = s.releaseLocked(slot) // the key is gone even if this fails
+			_, _ = s.releaseLocked(slot) // Abort has revoked the key
 			c.finish(outcome{err: s.err})
 		}
 	}
