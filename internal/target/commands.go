@@ -1,0 +1,174 @@
+package target
+
+import (
+	"encoding/hex"
+	"math"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+var (
+	invalidOpcode    = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.InvalidOpcode}
+	invalidField     = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.InvalidField}
+	invalidParameter = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.InvalidParameter}
+	outOfRange       = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.LBAOutOfRange}
+	noSuchLUN        = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.LUNNotSupported}
+	writeProtected   = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.WriteProtected}
+	outOfSpace       = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.OutOfSpace}
+	readError        = &scsi.Sense{Key: scsi.MediumError, Code: scsi.ReadError}
+	writeError       = &scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError}
+)
+
+// execute runs the SCSI command. Any data from the initiator is in buf.
+func (t *task) execute() {
+	var d *Disk
+	if n := t.cmd.LUN.Number(); n < uint64(len(t.ch.disks)) {
+		d = t.ch.disks[n]
+	}
+	cdb := &t.cmd.CDB
+	switch op := cdb.Opcode(); {
+	case op == scsi.OpReportLUNs:
+		t.report(t.ch.lunList().Append(nil))
+	case op == scsi.OpInquiry:
+		t.report(inquire(d, cdb))
+	case d == nil:
+		t.finish(noSuchLUN)
+	case op == scsi.OpTestUnitReady:
+		t.finish(nil)
+	case op == scsi.OpRead10 || op == scsi.OpRead16:
+		t.read(d)
+	case op == scsi.OpWrite10 || op == scsi.OpWrite16:
+		t.write(d)
+	case op == scsi.OpSyncCache10 || op == scsi.OpSyncCache16:
+		t.sync(d, 0)
+	case op == scsi.OpUnmap:
+		t.unmap(d)
+	case op == scsi.OpReadCapacity10:
+		t.report((*scsi.Capacity10)(d.capacity()).Append(nil))
+	case op == scsi.OpServiceActionIn && cdb.ServiceAction() == scsi.ActionReadCapacity16:
+		t.report(d.capacity().Append(nil))
+	case op == scsi.OpModeSense6 && (cdb.ModePage() == scsi.ModePageCaching || cdb.ModePage() == scsi.ModePageAll):
+		t.report((&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil))
+	case op == scsi.OpServiceActionIn || op == scsi.OpModeSense6:
+		t.finish(invalidField)
+	default:
+		t.finish(invalidOpcode)
+	}
+}
+
+// report returns data, cut to the allocation length. nil means a page that we do not have.
+func (t *task) report(data []byte) {
+	if data == nil {
+		t.finish(invalidField)
+		return
+	}
+	data = data[:min(int64(len(data)), int64(t.cmd.CDB.AllocationLen()))]
+	copy(t.buf.B, data)
+	t.reply(len(data))
+}
+
+func (ch *Channel) lunList() *scsi.LUNList {
+	var list scsi.LUNList
+	for n, d := range ch.disks {
+		if d != nil {
+			list.LUNs = append(list.LUNs, scsi.NewLUN(uint64(n)))
+		}
+	}
+	list.Total = len(list.LUNs)
+	return &list
+}
+
+func inquire(d *Disk, cdb *scsi.CDB) []byte {
+	page, vital := cdb.VPD()
+	if !vital && page == 0 {
+		data := scsi.InquiryData{Peripheral: scsi.PeripheralNone, Vendor: "srpinit", Product: "file", Revision: "1"}
+		if d != nil {
+			data.Peripheral = scsi.PeripheralDisk
+		}
+		return data.Append(nil)
+	}
+	if d == nil || !vital {
+		return nil
+	}
+	var body []byte
+	switch page {
+	case scsi.PageSupported:
+		body = []byte{
+			byte(scsi.PageSupported), byte(scsi.PageSerial), byte(scsi.PageIdentification),
+			byte(scsi.PageBlockLimits), byte(scsi.PageProvisioning),
+		}
+	case scsi.PageSerial:
+		body = hex.AppendEncode(nil, d.naa[:])
+	case scsi.PageIdentification:
+		body = scsi.AppendNAA(nil, d.naa[:])
+	case scsi.PageBlockLimits:
+		const extents = 64
+		limits := scsi.BlockLimits{MaxTransfer: uint32(maxTransfer / d.BlockSize), MaxUnmap: math.MaxUint32, MaxUnmapExtents: extents}
+		body = limits.Append(nil)
+	case scsi.PageProvisioning:
+		body = (&scsi.Provisioning{Unmap: true}).Append(nil)
+	default:
+		return nil
+	}
+	return (&scsi.VPD{Page: page, Body: body}).Append(nil)
+}
+
+// blocks returns the part of buf that a READ or WRITE covers, and its place on the disk.
+func (t *task) blocks(d *Disk, out bool) (data []byte, offset int64, sense *scsi.Sense) {
+	offset, length, ok := d.locate(t.cmd.CDB.Extent())
+	switch {
+	case !ok:
+		return nil, 0, outOfRange
+	case length > int64(len(t.buf.B)) || length > 0 && t.cmd.Out != out:
+		return nil, 0, invalidField
+	}
+	return t.buf.B[:length], offset, nil
+}
+
+func (t *task) read(d *Disk) {
+	data, offset, sense := t.blocks(d, false)
+	if sense == nil {
+		sense = d.read(data, offset)
+	}
+	if sense != nil {
+		t.finish(sense)
+		return
+	}
+	t.reply(len(data))
+}
+
+func (t *task) write(d *Disk) {
+	data, offset, sense := t.blocks(d, true)
+	if sense == nil && t.cmd.CDB.FUA() && d.NoFUA {
+		sense = invalidField
+	}
+	if sense == nil {
+		sense = d.write(data, offset)
+	}
+	switch {
+	case sense != nil:
+		t.finish(sense)
+	case t.cmd.CDB.FUA():
+		t.sync(d, len(data))
+	default:
+		t.respond(len(data), nil)
+		t.release()
+	}
+}
+
+func (t *task) sync(d *Disk, moved int) {
+	t.ch.t.syncs.Go(func() {
+		t.respond(moved, d.sync())
+		t.release()
+	})
+}
+
+func (t *task) unmap(d *Disk) {
+	var list scsi.UnmapList
+	if !t.cmd.Out || list.Parse(t.buf.B) != nil {
+		t.finish(invalidParameter)
+		return
+	}
+	t.respond(len(t.buf.B), d.unmap(list.Extents))
+	t.release()
+}

@@ -1,0 +1,139 @@
+package target
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// DiskOptions says how a file is presented.
+type DiskOptions struct {
+	BlockSize int
+	ReadOnly  bool
+	// NoFUA refuses the FUA bit, as some targets do.
+	NoFUA bool
+}
+
+// Disk is a file or block device served as a LUN.
+type Disk struct {
+	DiskOptions
+	file   *os.File
+	blocks scsi.LBA
+	naa    [8]byte
+}
+
+// OpenDisk opens a file of a whole number of blocks.
+// The disk's WWID follows from the host's name and the file's absolute path.
+func OpenDisk(path string, options DiskOptions) (*Disk, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if kind := info.Mode().Type(); kind != 0 && kind != os.ModeDevice {
+		return nil, fmt.Errorf("%q is neither a file nor a block device", path)
+	}
+	mode := os.O_RDWR
+	if options.ReadOnly {
+		mode = os.O_RDONLY
+	}
+	d := &Disk{DiskOptions: options}
+	if d.file, err = os.OpenFile(path, mode, 0); err != nil {
+		return nil, err
+	}
+	if err := d.describe(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+func (d *Disk) describe() error {
+	size, sizeErr := d.file.Seek(0, io.SeekEnd)
+	host, hostErr := os.Hostname()
+	path, pathErr := filepath.Abs(d.file.Name())
+	if err := errors.Join(sizeErr, hostErr, pathErr); err != nil {
+		return err
+	}
+	if size == 0 || size%int64(d.BlockSize) != 0 {
+		return fmt.Errorf("%q has %d bytes, and a disk needs a whole number of %d-byte blocks: resize it with truncate -s",
+			d.file.Name(), size, d.BlockSize)
+	}
+	const locallyAssigned = 3 << 4
+	sum := sha256.Sum256([]byte(host + ":" + path))
+	d.blocks, d.naa = scsi.LBA(size/int64(d.BlockSize)), [8]byte(sum[:])
+	d.naa[0] = locallyAssigned | d.naa[0]&0xf
+	return nil
+}
+
+// Close closes the file.
+func (d *Disk) Close() error { return d.file.Close() }
+
+// Size returns the disk's size in bytes.
+func (d *Disk) Size() int64 { return int64(d.blocks) * int64(d.BlockSize) }
+
+// WWID returns the name that initiators see.
+func (d *Disk) WWID() string { return "naa." + hex.EncodeToString(d.naa[:]) }
+
+func (d *Disk) capacity() *scsi.Capacity {
+	return &scsi.Capacity{LastLBA: d.blocks - 1, BlockSize: uint32(d.BlockSize), Thin: true}
+}
+
+func (d *Disk) locate(e scsi.Extent) (offset, length int64, ok bool) {
+	size := int64(d.BlockSize)
+	return int64(e.LBA) * size, int64(e.Blocks) * size, e.LBA <= d.blocks && scsi.LBA(e.Blocks) <= d.blocks-e.LBA
+}
+
+func (d *Disk) read(p []byte, offset int64) *scsi.Sense {
+	if _, err := d.file.ReadAt(p, offset); err != nil {
+		return readError
+	}
+	return nil
+}
+
+func (d *Disk) write(p []byte, offset int64) *scsi.Sense {
+	if d.ReadOnly {
+		return writeProtected
+	}
+	_, err := d.file.WriteAt(p, offset)
+	return writeSense(err)
+}
+
+func (d *Disk) sync() *scsi.Sense { return writeSense(d.file.Sync()) }
+
+func (d *Disk) unmap(extents []scsi.Extent) *scsi.Sense {
+	if d.ReadOnly {
+		return writeProtected
+	}
+	for _, e := range extents {
+		offset, length, ok := d.locate(e)
+		if !ok {
+			return outOfRange
+		}
+		if length == 0 {
+			continue
+		}
+		// UNMAP promises nothing about the data, so a file system without holes may keep it.
+		err := unix.Fallocate(int(d.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length)
+		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+			return writeSense(err)
+		}
+	}
+	return nil
+}
+
+func writeSense(err error) *scsi.Sense {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.ENOSPC):
+		return outOfSpace
+	}
+	return writeError
+}

@@ -1,0 +1,88 @@
+package target
+
+import (
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+const formats = srp.FormatsDirect | srp.FormatsIndirect
+
+// Refusal returns the rejection that carries an SRP reason.
+func Refusal(req *srp.LoginReq, reason srp.RejectReason) *connection.RejectError {
+	rej := srp.LoginRej{Tag: req.Tag, Reason: reason, Formats: formats}
+	return &connection.RejectError{Reason: ib.RejectConsumer, Private: rej.Append(nil)}
+}
+
+// login judges a request, and stays for as long as its channel lives. id is nil over RDMA CM.
+func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID) {
+	log := t.cfg.Log.With().Stringer("initiator", req.Initiator).Stringer("from", o.Peer).Logger()
+	service := t.service(req.Target, id)
+	if rej := t.judge(req, service); rej != nil {
+		log.Warn().Stringer("target", req.Target).Msg("login refused")
+		o.Reject(rej)
+		return
+	}
+	ch := &Channel{t: t, Login: *req, disks: service.Disks}
+	ch.Login.Immediate = req.Immediate && !t.cfg.NoImmediateData && req.ImmediateOffset >= srp.MinImmediateOffset
+	rsp := srp.LoginRsp{
+		Tag: req.Tag, RequestLimit: t.cfg.Credits, MaxITIULen: req.MaxIULen, MaxTIIULen: req.MaxIULen,
+		Formats: formats, Immediate: ch.Login.Immediate,
+	}
+	var err error
+	if ch.Conn, err = o.Accept(rsp.Append(nil)); err != nil {
+		log.Warn().Err(err).Msg("login not completed")
+		return
+	}
+	for _, old := range t.join(ch) {
+		old.logout(srp.LogoutMultichannel)
+	}
+	log.Info().Msg("logged in")
+	ch.Receive(ch.receive)
+	<-ch.Done()
+	t.mu.Lock()
+	delete(t.channels, ch)
+	t.mu.Unlock()
+	log.Info().AnErr("reason", ch.Err()).Msg("logged out")
+}
+
+func (t *Target) service(port srp.PortID, id *ib.ServiceID) *Service {
+	for _, c := range t.cfg.Controllers {
+		for i, s := range c.Services {
+			if own, ok := srp.NewPortID(c.class(), s.IDExt, c.Profile.GUID); ok && own == port && (id == nil || *id == s.ID) {
+				return &c.Services[i]
+			}
+		}
+	}
+	return nil
+}
+
+func (t *Target) judge(req *srp.LoginReq, service *Service) *connection.RejectError {
+	if t.cfg.Screen != nil {
+		if rej := t.cfg.Screen(req); rej != nil {
+			return rej
+		}
+	}
+	switch {
+	case service == nil:
+		return Refusal(req, srp.RejectUnableToAssociate)
+	case req.MaxIULen < srp.MinIULen || req.MaxIULen > t.cfg.MessageSize:
+		return Refusal(req, srp.RejectIUTooLarge)
+	case req.Formats&^formats != 0:
+		return Refusal(req, srp.RejectUnsupportedFormat)
+	}
+	return nil
+}
+
+// join records ch, and returns the channels that it replaces.
+func (t *Target) join(ch *Channel) (evicted []*Channel) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for old := range t.channels {
+		if !ch.Login.Multichannel && old.Login.Initiator == ch.Login.Initiator && old.Login.Target == ch.Login.Target {
+			evicted = append(evicted, old)
+		}
+	}
+	t.channels[ch] = struct{}{}
+	return evicted
+}

@@ -1,0 +1,165 @@
+package target
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/bufpool"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// Our choices. A channel that holds more than maxHeld is told TASK SET FULL.
+const (
+	maxTransfer = 4 << 20
+	maxHeld     = 64 << 20
+	taskCharge  = 32 << 10 // for a task itself, which bounds their number
+)
+
+// task moves one command's data and sends its response.
+type task struct {
+	ch     *Channel
+	cmd    srp.Cmd
+	rsp    srp.Rsp
+	buf    *bufpool.Buffer
+	charge int64
+
+	// pending counts the RDMA operations in flight, and the code that posts them. The last runs then.
+	pending atomic.Int32
+	failed  atomic.Bool
+	then    func(*task)
+	settled func(error) // settle, bound once
+	iu      []byte
+}
+
+var tasks sync.Pool
+
+func newTask(ch *Channel) *task {
+	t, ok := tasks.Get().(*task)
+	if !ok {
+		t = new(task)
+		t.settled = t.settle
+	}
+	t.ch, t.buf, t.charge = ch, nil, 0
+	t.failed.Store(false)
+	return t
+}
+
+func (t *task) release() {
+	t.buf.Put()
+	t.ch.held.Add(-t.charge)
+	tasks.Put(t)
+}
+
+func (t *task) start(tag srp.Tag, iu []byte) {
+	t.rsp = srp.Rsp{Tag: tag, Credits: 1}
+	immediate, ok := t.parse(iu)
+	if !ok {
+		t.rsp.HasCode, t.rsp.Code = true, srp.ResponseInvalidFields
+		t.finish(nil)
+		return
+	}
+	size := t.cmd.DataLen()
+	if size > maxTransfer {
+		t.finish(invalidField)
+		return
+	}
+	if t.charge = size + taskCharge; t.ch.held.Add(t.charge) > maxHeld {
+		t.rsp.Status = scsi.TaskSetFull
+		t.finish(nil)
+		return
+	}
+	t.buf = bufpool.Get(int(size))
+	if t.cmd.Out && t.cmd.Format != srp.FormatImmediate {
+		t.move(t.buf.B, (*task).execute)
+		t.settle(nil)
+		return
+	}
+	copy(t.buf.B, immediate)
+	t.execute()
+}
+
+func (t *task) parse(iu []byte) (immediate []byte, ok bool) {
+	if t.cmd.Parse(iu) != nil {
+		return nil, false
+	}
+	if t.cmd.Format != srp.FormatImmediate {
+		return nil, true
+	}
+	start := int64(t.ch.Login.ImmediateOffset)
+	if end := start + t.cmd.DataLen(); t.ch.Login.Immediate && end <= int64(len(iu)) {
+		return iu[start:end], true
+	}
+	return nil, false
+}
+
+// move starts the RDMA between data and the command's buffers. The caller must then call settle.
+func (t *task) move(data []byte, then func(*task)) {
+	t.then = then
+	t.pending.Store(1)
+	for _, d := range t.cmd.Buffers {
+		part := data[:min(len(data), int(d.Len))]
+		if data = data[len(part):]; len(part) == 0 {
+			continue
+		}
+		t.pending.Add(1)
+		var err error
+		if t.cmd.Out {
+			err = t.ch.Read(connection.Region(d), part, t.settled)
+		} else {
+			err = t.ch.Write(connection.Region(d), part, t.settled)
+		}
+		if err != nil {
+			t.ch.Abort(err)
+			t.settle(err)
+		}
+	}
+}
+
+func (t *task) settle(err error) {
+	if err != nil {
+		t.failed.Store(true)
+	}
+	switch {
+	case t.pending.Add(-1) > 0:
+	case t.failed.Load():
+		t.release()
+	default:
+		t.then(t)
+	}
+}
+
+// finish ends a command that returns no data.
+func (t *task) finish(sense *scsi.Sense) {
+	t.respond(0, sense)
+	t.release()
+}
+
+// respond sends the response to a command that needed n bytes of its buffer.
+func (t *task) respond(n int, sense *scsi.Sense) {
+	if sense != nil {
+		t.rsp.Status, t.rsp.Sense = scsi.CheckCondition, sense.Append(nil)
+	}
+	if residual := srp.Residual(t.cmd.DataLen() - int64(n)); t.cmd.Out {
+		t.rsp.Out = residual
+	} else {
+		t.rsp.In = residual
+	}
+	if amend := t.ch.t.cfg.Amend; amend != nil {
+		amend(&t.cmd, &t.rsp)
+	}
+	t.iu = t.rsp.Append(t.iu[:0])
+	t.ch.send(t.iu)
+}
+
+// reply ends a command whose n bytes of data are in buf, as far as they fit.
+func (t *task) reply(n int) {
+	if t.cmd.Out {
+		t.finish(invalidField)
+		return
+	}
+	t.move(t.buf.B[:min(n, len(t.buf.B))], (*task).release)
+	t.respond(n, nil) // the connection keeps it behind the data
+	t.settle(nil)
+}
