@@ -1,0 +1,128 @@
+package nbd
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+)
+
+// negotiate runs the fixed newstyle handshake. It returns nil if the client chose no export.
+func (c *client) negotiate(exports []Export) (*Export, error) {
+	greeting := be.AppendUint16(be.AppendUint64(be.AppendUint64(nil, magicServer), magicOption), handshakeFixed|handshakeNoZeroes)
+	if _, err := c.conn.Write(greeting); err != nil {
+		return nil, err
+	}
+	var flags uint32
+	if err := binary.Read(c.in, be, &flags); err != nil {
+		return nil, err
+	}
+	if flags&^(handshakeFixed|handshakeNoZeroes) != 0 {
+		return nil, fmt.Errorf("unknown client flags 0x%x", flags)
+	}
+	for {
+		opt, data, err := c.readOption()
+		if err != nil {
+			return nil, err
+		}
+		var reply []byte
+		var chosen *Export
+		switch opt {
+		case optionExportName:
+			if chosen, err = find(exports, string(data)); err != nil {
+				return nil, err // this old option has no way to refuse
+			}
+			if reply = chosen.appendSizeAndFlags(nil); flags&handshakeNoZeroes == 0 {
+				reply = append(reply, make([]byte, 124)...)
+			}
+		case optionAbort:
+			_, _ = c.conn.Write(opt.reply(nil, replyAck, nil)) // the client need not wait for it
+			return nil, nil
+		case optionList:
+			reply = list(exports)
+		case optionInfo:
+			reply, _ = describe(opt, exports, data)
+		case optionGo:
+			reply, chosen = describe(opt, exports, data)
+		default:
+			reply = opt.reply(nil, replyUnsupported, nil)
+		}
+		if _, err := c.conn.Write(reply); err != nil || chosen != nil {
+			return chosen, err
+		}
+	}
+}
+
+func (c *client) readOption() (option, []byte, error) {
+	var header struct {
+		Magic  uint64
+		Option option
+		Len    uint32
+	}
+	if err := binary.Read(c.in, be, &header); err != nil {
+		return 0, nil, err
+	}
+	if header.Magic != magicOption {
+		return 0, nil, errors.New("bad option magic")
+	}
+	if header.Len > maxOption {
+		return 0, nil, fmt.Errorf("an option has %d bytes, and the limit is %d", header.Len, maxOption)
+	}
+	data := make([]byte, header.Len)
+	_, err := io.ReadFull(c.in, data)
+	return header.Option, data, err
+}
+
+func (o option) reply(b []byte, kind optionReply, data []byte) []byte {
+	b = be.AppendUint32(be.AppendUint32(be.AppendUint64(b, magicOptionReply), uint32(o)), uint32(kind))
+	return append(be.AppendUint32(b, uint32(len(data))), data...)
+}
+
+// find also takes the empty name for the only export.
+func find(exports []Export, name string) (*Export, error) {
+	var names []string
+	for i, e := range exports {
+		if slices.Contains(e.Names, name) || name == "" && len(exports) == 1 {
+			return &exports[i], nil
+		}
+		names = append(names, e.Names[0])
+	}
+	return nil, fmt.Errorf("no export is named %.64q; there are: %.1024s", name, strings.Join(names, ", "))
+}
+
+func list(exports []Export) (reply []byte) {
+	for _, e := range exports {
+		reply = optionList.reply(reply, replyServer, append(be.AppendUint32(nil, uint32(len(e.Names[0]))), e.Names[0]...))
+	}
+	return optionList.reply(reply, replyAck, nil)
+}
+
+// describe answers INFO or GO with all that we know, whatever was asked for.
+func describe(opt option, exports []Export, data []byte) (reply []byte, e *Export) {
+	if len(data) < 6 || be.Uint32(data) > uint32(len(data)-6) {
+		return opt.reply(nil, replyInvalid, nil), nil
+	}
+	e, err := find(exports, string(data[4:4+be.Uint32(data)]))
+	if err != nil {
+		return opt.reply(nil, replyUnknown, []byte(err.Error())), nil
+	}
+	// The least size is one byte, since a Disk takes partial blocks: an image of any length can be copied in.
+	sizes := be.AppendUint32(be.AppendUint16(nil, infoBlockSize), 1)
+	sizes = be.AppendUint32(be.AppendUint32(sizes, uint32(max(e.BlockSize, 4096))), maxPayload)
+	reply = opt.reply(reply, replyInfo, e.appendSizeAndFlags(be.AppendUint16(nil, infoExport)))
+	reply = opt.reply(reply, replyInfo, append(be.AppendUint16(nil, infoName), e.Names[0]...))
+	reply = opt.reply(reply, replyInfo, sizes)
+	return opt.reply(reply, replyAck, nil), e
+}
+
+func (e *Export) appendSizeAndFlags(b []byte) []byte {
+	flags := uint16(flagHasFlags | flagFlush | flagFUA | flagMultiConn)
+	if e.ReadOnly {
+		flags |= flagReadOnly
+	} else if e.Trim {
+		flags |= flagTrim
+	}
+	return be.AppendUint16(be.AppendUint64(b, uint64(e.Size)), flags)
+}
