@@ -1,0 +1,99 @@
+// Package config turns targets, flags and the environment into validated values.
+package config
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/session"
+)
+
+// Config is every tunable, each within its range.
+type Config struct {
+	// Timeout is one deadline for discovery, login and the scan for LUNs.
+	Timeout  time.Duration
+	LogLevel zerolog.Level
+	// Via names the local port, or is empty to go by the route.
+	Via string
+	// Identity has a zero GUID if that of the local port is to be used.
+	Identity login.Identity
+
+	MAD mad.Config
+	CM  connection.Config
+	// MTU caps the path MTU. PathTimeout is how long a peer may be silent.
+	MTU         int
+	PathTimeout time.Duration
+	Login       login.Config
+	Retry       login.Policy
+	Session     session.Config
+
+	// Warnings says which values were out of range, and what replaced them.
+	Warnings []string
+}
+
+// Sources is what overrides the SRPINIT_* variables, which override the defaults.
+type Sources struct {
+	// Flags may hold a flag for any key, spelled with dashes: --log-level sets log_level.
+	Flags *pflag.FlagSet
+	// Set is KEY=VALUE items, which override everything.
+	Set []string
+}
+
+// Load reads the tunables. An unknown key or a value of the wrong kind is an error.
+func Load(src Sources) (Config, error) {
+	var c Config
+	table := c.tunables()
+	v := viper.New()
+	v.SetEnvPrefix("srpinit")
+	v.SetEnvKeyReplacer(strings.NewReplacer(".", "_"))
+	v.AutomaticEnv()
+	var keys []string
+	for _, t := range table {
+		keys = append(keys, t.key)
+		v.SetDefault(t.key, t.initial)
+		if src.Flags == nil {
+			continue
+		}
+		if flag := src.Flags.Lookup(strings.ReplaceAll(t.key, "_", "-")); flag != nil {
+			if err := v.BindPFlag(t.key, flag); err != nil {
+				return Config{}, err
+			}
+		}
+	}
+	for _, item := range src.Set {
+		name, value, ok := strings.Cut(item, "=")
+		i := slices.IndexFunc(keys, func(key string) bool { return plainKey(key) == plainKey(name) })
+		switch {
+		case i < 0:
+			return Config{}, fmt.Errorf("there is no tunable %.64q; there are: %s", name, strings.Join(keys, ", "))
+		case !ok:
+			return Config{}, fmt.Errorf("%s has no value: write %[1]s=VALUE", keys[i])
+		}
+		v.Set(keys[i], value)
+	}
+	for _, t := range table {
+		value := strings.TrimSpace(v.GetString(t.key))
+		clamped, err := t.set(value)
+		if err != nil {
+			return Config{}, fmt.Errorf("%s: %w", t.key, err)
+		}
+		if clamped != "" {
+			c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %.64s is out of range, so it is %s", t.key, value, clamped))
+		}
+	}
+	return c, nil
+}
+
+// plainKey makes the spellings of a key, a flag and a variable equal.
+func plainKey(key string) string {
+	return strings.NewReplacer(".", "_", "-", "_").Replace(strings.ToLower(strings.TrimSpace(key)))
+}

@@ -1,0 +1,121 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Form is one of the ways to name a target.
+type Form uint8
+
+// The forms.
+const (
+	// FormHost is HOST:PORT. Discovery provides the IDs.
+	FormHost Form = 1 + iota
+	// FormIOCGUID is a controller's GUID. Discovery provides the address too.
+	FormIOCGUID
+	// FormAddTarget is a line for the add_target file of Linux's ib_srp.
+	FormAddTarget
+	// FormRootPath is iPXE's ib_srp: root path.
+	FormRootPath
+)
+
+// Target is a parsed TARGET. What its form does not state is zero.
+type Target struct {
+	Form Form
+
+	// Host is a name or an IP address. With Port it selects RDMA CM, from Source if that is set.
+	Host   string
+	Port   uint16
+	Source netip.Addr
+
+	// DGID and ServiceID select IB CM, from SGID if that is set.
+	SGID, DGID mad.GID
+	ServiceID  connection.ServiceID
+	PKey       mad.PKey
+
+	IOCGUID mad.GUID
+	IDExt   ioc.Extension
+	Class   ioc.Class
+
+	InitiatorGUID mad.GUID
+	InitiatorExt  *ioc.Extension
+	// LUNs is the one unit of a root path.
+	LUNs []uint64
+	// Options is the decimal keys of an add_target line, such as queue_size.
+	Options map[string]int
+}
+
+// maxTargetLen is the most that one write to sysfs takes.
+const maxTargetLen = 4096
+
+// ParseTarget reads a TARGET in any of its forms.
+func ParseTarget(s string) (t Target, err error) {
+	if len(s) > maxTargetLen {
+		return t, fmt.Errorf("a target has %d bytes, and the limit is %d", len(s), maxTargetLen)
+	}
+	switch s = strings.TrimSpace(s); {
+	case len(s) >= len(rootPathScheme) && strings.EqualFold(s[:len(rootPathScheme)], rootPathScheme):
+		t.Form, err = FormRootPath, t.parseRootPath(s[len(rootPathScheme):])
+	case strings.Contains(s, "="):
+		t.Form, err = FormAddTarget, t.parseAddTarget(s)
+	case len(hexid.Digits(s)) == 16:
+		t.Form = FormIOCGUID
+		t.IOCGUID, err = hexid.Parse[mad.GUID](s)
+	default:
+		t.Form, err = FormHost, t.parseDestination(s)
+	}
+	if err != nil {
+		return Target{}, fmt.Errorf("target %.200q: %w", s, err)
+	}
+	return t, nil
+}
+
+func (t *Target) parseDestination(s string) (err error) {
+	if t.Host, t.Port, err = ParseHost(s); err != nil || t.Port != 0 {
+		return err
+	}
+	if strings.Contains(t.Host, ":") {
+		return errors.New("an IPv6 address needs brackets and the RDMA-CM port, as in [2001:db8::2]:5555")
+	}
+	return fmt.Errorf("the RDMA-CM port is missing, and discovery cannot reveal it: write %s:PORT", t.Host)
+}
+
+// A host name's last label is not a number, so that a mistyped address is not looked up.
+var hostName = regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)
+
+// ParseHost reads HOST or HOST:PORT, where HOST is a name or an IP address. port is zero if left out.
+func ParseHost(s string) (host string, port uint16, err error) {
+	host = strings.TrimSpace(s)
+	if h, p, err := net.SplitHostPort(host); err == nil {
+		n, err := strconv.ParseUint(p, 10, 16)
+		if err != nil || n == 0 {
+			return "", 0, fmt.Errorf("the port %.64q is not a number from 1 to 65535", p)
+		}
+		host, port = h, uint16(n)
+	} else if len(host) > 2 && host[0] == '[' && host[len(host)-1] == ']' {
+		host = host[1 : len(host)-1]
+	}
+	if addr, err := netip.ParseAddr(host); err == nil && (addr.Zone() == "" || zoneName.MatchString(addr.Zone())) {
+		if addr = addr.Unmap(); addr.IsUnspecified() || addr.IsMulticast() {
+			return "", 0, fmt.Errorf("%v is not the address of one host", addr)
+		}
+		return addr.String(), port, nil
+	}
+	if len(host) > 254 || !hostName.MatchString(host) {
+		return "", 0, fmt.Errorf("%.64q is neither an IP address nor a host name", host)
+	}
+	return host, port, nil
+}
+
+var zoneName = regexp.MustCompile(`^[\w.-]{1,15}$`)

@@ -1,0 +1,133 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/bytesize"
+	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// tunable is one key. set stores a value, and returns what it stored if it had to clamp it.
+type tunable struct {
+	key, initial string
+	set          func(value string) (clamped string, err error)
+}
+
+// tunables is the one table of keys, bound to c. docs/configuration.md explains each.
+func (c *Config) tunables() []tunable {
+	const ms, day = time.Millisecond, 24 * time.Hour
+	return []tunable{
+		duration("timeout", &c.Timeout, 90*time.Second, ms, 365*day),
+		choice("log_level", "info", c.setLogLevel),
+		choice("via", "", func(v string) error { c.Via = v; return nil }),
+		choice("initiator_guid", "port", c.setGUID),
+		choice("initiator_ext", "none", c.setExt),
+
+		duration("mad.timeout", &c.MAD.Timeout, defaults.MADTimeout, ms, time.Minute),
+		duration("mad.max_timeout", &c.MAD.MaxTimeout, defaults.MADMaxTimeout, ms, time.Minute),
+		count("mad.attempts", &c.MAD.Attempts, defaults.MADAttempts, 1, 100),
+		duration("cm.timeout", &c.CM.Timeout, defaults.CMTimeout, 4*ms, time.Minute),
+		count("cm.attempts", &c.CM.Attempts, defaults.CMAttempts, 1, 16),
+
+		size("path.mtu", &c.MTU, 4096, 256, 4096),
+		duration("path.timeout", &c.PathTimeout, defaults.PathTimeout, 100*ms, day),
+		duration("path.ack_timeout", &c.CM.ACKTimeout, defaults.ACKTimeout, 4*ms, time.Minute),
+		count("path.retry_count", &c.CM.RetryCount, defaults.RetryCount, 1, 7),
+		count("path.rnr_retry_count", &c.CM.RNRRetryCount, defaults.RetryCount, 1, 7),
+
+		count("login.attempts", &c.Retry.Attempts, defaults.LoginAttempts, 1, 10000),
+		duration("login.backoff", &c.Retry.Backoff, defaults.LoginBackoff, ms, time.Minute),
+		size("message_size", &c.Login.MessageSize, defaults.MaxIULen, srp.MinIULen, 64<<10),
+		choice("immediate_data", "true", c.setImmediate),
+
+		count("queue_depth", &c.Session.QueueDepth, defaults.QueueDepth, 1, 4096),
+		size("max_transfer", &c.Session.MaxTransfer, defaults.MaxTransfer, 4<<10, 32<<20),
+		duration("command_timeout", &c.Session.CommandTimeout, defaults.CommandTimeout, 100*ms, day),
+	}
+}
+
+func choice(key, initial string, set func(string) error) tunable {
+	return tunable{key, initial, func(value string) (string, error) { return "", set(value) }}
+}
+
+func ranged[T ~int | ~int64](key string, field *T, initial, least, most T, kind string, parse func(string) (int64, error)) tunable {
+	return tunable{key, fmt.Sprint(initial), func(value string) (string, error) {
+		n, err := parse(value)
+		if err != nil && !errors.Is(err, strconv.ErrRange) {
+			return "", fmt.Errorf("%.64q is not %s", value, kind)
+		}
+		if *field = T(min(max(n, int64(least)), int64(most))); int64(*field) != n {
+			return fmt.Sprint(*field), nil
+		}
+		return "", nil
+	}}
+}
+
+func count(key string, field *int, initial, least, most int) tunable {
+	return ranged(key, field, initial, least, most, "a whole number", func(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) })
+}
+
+func size(key string, field *int, initial, least, most int) tunable {
+	return ranged(key, field, initial, least, most, "a size, such as 4096, 64k or 1MiB", bytesize.Parse)
+}
+
+func duration(key string, field *time.Duration, initial, least, most time.Duration) tunable {
+	return ranged(key, field, initial, least, most, "a duration with a unit, such as 500ms or 30s", func(s string) (int64, error) {
+		d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
+		return int64(d), err
+	})
+}
+
+func (c *Config) setLogLevel(value string) (err error) {
+	c.LogLevel, err = zerolog.ParseLevel(strings.Replace(strings.ToLower(value), "warning", "warn", 1))
+	if err != nil || c.LogLevel < zerolog.TraceLevel || c.LogLevel > zerolog.ErrorLevel {
+		return fmt.Errorf("%.64q is not debug, info, warn or error", value)
+	}
+	return nil
+}
+
+func (c *Config) setImmediate(value string) error {
+	switch strings.ToLower(value) {
+	case "true", "yes", "y", "on", "1":
+	case "false", "no", "n", "off", "0":
+		c.Login.NoImmediateData = true
+	default:
+		return fmt.Errorf("%.64q is not true or false", value)
+	}
+	return nil
+}
+
+// setGUID takes port and node alike: on RoCE the two GUIDs are one.
+func (c *Config) setGUID(value string) (err error) {
+	if strings.EqualFold(value, "port") || strings.EqualFold(value, "node") {
+		return nil
+	}
+	if c.Identity.GUID, err = hexid.Parse[mad.GUID](value); c.Identity.GUID == 0 || err != nil {
+		return fmt.Errorf("%.64q is not port, node or a nonzero GUID of up to 16 hex digits", value)
+	}
+	return nil
+}
+
+func (c *Config) setExt(value string) (err error) {
+	source, named := map[string]login.ExtSource{
+		"none": login.ExtFixed, "target_guid": login.ExtTargetGUID, "reversed": login.ExtReversed, "id_ext": login.ExtIDExt,
+	}[plainKey(value)]
+	if c.Identity.ExtSource = source; named {
+		return nil
+	}
+	if c.Identity.Ext, err = hexid.Parse[ioc.Extension](value); err != nil {
+		return fmt.Errorf("%.64q is not none, target-guid, reversed, id-ext or up to 16 hex digits", value)
+	}
+	return nil
+}

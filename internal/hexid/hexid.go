@@ -1,0 +1,70 @@
+// Package hexid reads identifiers as people paste them: in either case, with or without 0x and colons.
+package hexid
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// Digits returns the hex digits of s, or "" if it is no identifier. Groups between
+// colons must all have two digits or all four, or their values would be ambiguous.
+func Digits(s string) string {
+	groups := strings.Split(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(s)), "0x"), ":")
+	width := len(groups[0])
+	if len(groups) > 1 && (width != 2 && width != 4 || slices.ContainsFunc(groups, func(g string) bool { return len(g) != width })) {
+		return ""
+	}
+	digits := strings.Join(groups, "")
+	if strings.Trim(digits, "0123456789abcdef") != "" {
+		return ""
+	}
+	return digits
+}
+
+// Parse reads an identifier that fits T. Leading zeroes may be left out.
+func Parse[T ~uint16 | ~uint64](s string) (T, error) {
+	digits, limit := Digits(s), 2*binary.Size(T(0))
+	if digits == "" || len(digits) > limit {
+		return 0, fmt.Errorf("%.64q is not a hex number of up to %d digits", s, limit)
+	}
+	b, err := hex.DecodeString(strings.Repeat("0", 16-len(digits)) + digits)
+	return T(binary.BigEndian.Uint64(b)), err
+}
+
+// GID reads 32 hex digits, or an IP address.
+func GID(s string) (ib.GID, error) {
+	if b, err := hex.DecodeString(Digits(s)); err == nil && len(b) == len(ib.GID{}) {
+		return ib.GID(b), nil
+	}
+	if addr, err := netip.ParseAddr(strings.TrimSpace(s)); err == nil && addr.Zone() == "" {
+		return addr.As16(), nil
+	}
+	return ib.GID{}, fmt.Errorf("%.64q is not a GID of 32 hex digits", s)
+}
+
+// Class reads an io_class. Old Windows code spells the old class ff.
+func Class(s string) (ib.IOClass, error) {
+	switch class, err := Parse[ib.IOClass](s); {
+	case err == nil && class == srp.ClassRev16:
+		return class, nil
+	case err == nil && (class == srp.ClassRev10 || class == 0xff):
+		return srp.ClassRev10, nil
+	}
+	return 0, fmt.Errorf("%.64q is neither of SRP's classes, 0100 and ff00", s)
+}
+
+// PKey reads a partition key.
+func PKey(s string) (ib.PKey, error) {
+	key, err := Parse[ib.PKey](s)
+	if err == nil && key&0x7fff == 0 {
+		return 0, fmt.Errorf("%.64q names no partition; the default is ffff", s)
+	}
+	return key, err
+}
