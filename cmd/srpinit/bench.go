@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/bench"
+	"github.com/srpinit/srpinit/internal/bytesize"
+)
+
+// Our choices: they bound the buffers that a slip of the finger can allocate.
+const (
+	maxBenchDepth  = 4096
+	maxBenchBlock  = 32 << 20
+	maxBenchMemory = 1 << 30
+)
+
+type benchResult struct {
+	LUN            uint64  `json:"lun"`
+	Write          bool    `json:"write"`
+	Random         bool    `json:"random"`
+	BlockSize      int     `json:"block_size"`
+	Depth          int     `json:"depth"`
+	Seconds        float64 `json:"seconds"`
+	Operations     int64   `json:"operations"`
+	IOPS           float64 `json:"iops"`
+	BytesPerSecond float64 `json:"bytes_per_second"`
+}
+
+func (r benchResult) writeText(w io.Writer) {
+	order, direction := "sequential", "reads"
+	if r.Random {
+		order = "random"
+	}
+	if r.Write {
+		direction = "writes"
+	}
+	fmt.Fprintf(w, "LUN %d: %d %s %s of %s at depth %d in %.2f s\n%.0f IOPS, %.1f MiB/s\n",
+		r.LUN, r.Operations, order, direction, bytesize.Format(int64(r.BlockSize)), r.Depth, r.Seconds, r.IOPS, r.BytesPerSecond/(1<<20))
+}
+
+func (a *app) benchCommand() *cobra.Command {
+	options, work := attach.Options{Single: true}, bench.Work{BlockSize: 4096}
+	cmd := &cobra.Command{
+		Use:     "bench TARGET",
+		Short:   "Measure a LUN's speed",
+		Long:    "Bench logs in and reads from the first LUN, or that of --lun. It writes only with --write.",
+		Example: "  srpinit bench 192.0.2.2:5555 --block-size 4k --depth 32 --random",
+		Args:    cobra.MatchAll(needs("a TARGET, such as 192.0.2.2:5555"), cobra.MaximumNArgs(1)),
+		RunE:    func(cmd *cobra.Command, args []string) error { return a.bench(cmd.Context(), args, options, work) },
+	}
+	flags := cmd.Flags()
+	addLoginFlags(flags, &options)
+	flags.DurationVar(&work.Duration, "duration", 5*time.Second, "how long to run")
+	parsedFlag(flags, &work.BlockSize, sizeUpTo(maxBenchBlock), "block-size", "`SIZE` of each operation (default 4k)")
+	flags.IntVar(&work.Depth, "depth", 32, "operations outstanding at once")
+	flags.BoolVar(&work.Random, "random", false, "use random offsets")
+	flags.BoolVar(&work.Write, "write", false, "write instead of reading, which DESTROYS the LUN's data")
+	return cmd
+}
+
+func (a *app) bench(ctx context.Context, args []string, options attach.Options, work bench.Work) error {
+	targets, err := parseTargets(args)
+	switch {
+	case err != nil:
+		return err
+	case work.Duration <= 0:
+		return badInput(errors.New("--duration must be positive"), "")
+	case work.Depth < 1 || work.Depth > maxBenchDepth:
+		return badInput(fmt.Errorf("--depth must be from 1 to %d", maxBenchDepth), "")
+	case int64(work.Depth)*int64(work.BlockSize) > maxBenchMemory:
+		return badInput(fmt.Errorf("--depth times --block-size must not exceed %s", bytesize.Format(maxBenchMemory)), "")
+	case len(options.LUNs) > 1:
+		return badInput(errors.New("bench measures one LUN"), "")
+	}
+	return a.withSessions(ctx, targets, options, func(sessions []*attach.Session, failures []error) error {
+		if len(failures) > 0 { // the first LUN may be among them, and --write must not fall on the next
+			return reported{failures[0]}
+		}
+		return a.measure(ctx, sessions[0], work)
+	})
+}
+
+func (a *app) measure(ctx context.Context, s *attach.Session, work bench.Work) error {
+	disk := s.Disks[0]
+	info := disk.Info()
+	if work.Size = info.Size; work.BlockSize%info.BlockSize != 0 || int64(work.BlockSize) > info.Size {
+		return badInput(fmt.Errorf("--block-size must be a multiple of LUN %d's blocks of %d bytes, and at most its %d bytes",
+			info.Number, info.BlockSize, info.Size), "")
+	}
+	if work.Depth > s.Depth() {
+		a.log.Warn().Int("asked", work.Depth).Int("granted", s.Depth()).Msg("the session's queue is shorter than --depth")
+	}
+	done, err := bench.Run(ctx, disk, work)
+	if err != nil {
+		return err
+	}
+	iops := float64(done.Operations) / done.Elapsed.Seconds()
+	return a.print(benchResult{
+		LUN: info.Number, Write: work.Write, Random: work.Random, BlockSize: work.BlockSize, Depth: work.Depth,
+		Seconds: done.Elapsed.Seconds(), Operations: done.Operations, IOPS: iops, BytesPerSecond: iops * float64(work.BlockSize),
+	})
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/bytesize"
+	"github.com/srpinit/srpinit/internal/target"
+	"github.com/srpinit/srpinit/session"
+)
+
+const demoSize = 16 << 20
+
+type demoResult struct {
+	Address       string `json:"address"`
+	IOCGUID       string `json:"ioc_guid"`
+	InitiatorID   string `json:"initiator_id"`
+	WWID          string `json:"wwid"`
+	BytesVerified int64  `json:"bytes_verified"`
+}
+
+func (r demoResult) writeText(w io.Writer) {
+	fmt.Fprintf(w, `Started	the embedded target on %s
+Discovered	controller %s
+Logged in	as initiator %s
+Wrote	%s of random data to LUN 0 (%s), and flushed
+Verified	that it reads back, and that the target's file holds it
+
+To keep a disk and use it:
+  truncate -s 1G disk.img
+  srpinit target --listen 127.0.0.1:5555 disk.img &
+  srpinit login 127.0.0.1:5555 --frontend socket --socket disk.sock --foreground &
+  nbdinfo 'nbd+unix:///0?socket=disk.sock'
+`, r.Address, r.IOCGUID, r.InitiatorID, bytesize.Format(r.BytesVerified), r.WWID)
+}
+
+func (a *app) demoCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "demo",
+		Short: "Write to the embedded target and read it back; needs no root or hardware",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return a.demo(cmd.Context()) },
+	}
+}
+
+func (a *app) demo(ctx context.Context) error {
+	if a.cfg.LogLevel == zerolog.InfoLevel { // the result tells the same story
+		a.log = a.log.Level(zerolog.WarnLevel)
+	}
+	a.cfg.Via = "" // the demo stays on loopback, whatever the environment says
+	file, err := os.CreateTemp("", "srpinit-demo-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	if err := errors.Join(file.Truncate(demoSize), file.Close()); err != nil {
+		return err
+	}
+	addr, err := roce.Source(netip.AddrFrom4([4]byte{127, 0, 0, 1})) // one that no other target has
+	if err != nil {
+		return err
+	}
+	flags := targetFlags{listen: netip.AddrPortFrom(addr, target.DefaultPort)}
+	return a.withTarget(flags, []string{file.Name()}, func(t targetResult) error {
+		targets, err := parseTargets([]string{t.Address})
+		if err != nil {
+			return err
+		}
+		return a.withSessions(ctx, targets, attach.Options{}, func(sessions []*attach.Session, _ []error) error {
+			s := sessions[0]
+			info := s.Disks[0].Info()
+			if err := roundTrip(s.Disks[0], file.Name()); err != nil {
+				return err
+			}
+			return a.print(demoResult{s.Address, s.Entry.IOCGUID.String(), s.Initiator.String(), info.WWID, info.Size})
+		})
+	})
+}
+
+// roundTrip fills disk, and checks both what it reads back and the file behind it.
+func roundTrip(disk *session.LUN, file string) error {
+	written, read := make([]byte, disk.Info().Size), make([]byte, disk.Info().Size)
+	_, _ = rand.Read(written) // it never fails
+	if _, err := disk.WriteAt(written, 0); err != nil {
+		return err
+	}
+	if err := disk.Sync(); err != nil {
+		return err
+	}
+	if _, err := disk.ReadAt(read, 0); err != nil {
+		return err
+	}
+	stored, err := os.ReadFile(file)
+	if err == nil && (!bytes.Equal(read, written) || !bytes.Equal(stored, written)) {
+		return errors.New("the data differs from what was written")
+	}
+	return err
+}

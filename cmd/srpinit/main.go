@@ -1,0 +1,85 @@
+// Command srpinit discovers SCSI RDMA Protocol targets, logs in and serves their LUNs.
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends a shutdown that hangs
+	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+// app is what the commands share.
+type app struct {
+	stdout, stderr io.Writer
+	json           bool
+	set            []string
+	cfg            config.Config
+	log            zerolog.Logger
+	// started says that the command line was good, so a later error is not one of usage.
+	started bool
+}
+
+// run returns the exit code.
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	a := &app{stdout: stdout, stderr: zerolog.SyncWriter(stderr)}
+	root := &cobra.Command{
+		Use:   "srpinit",
+		Short: "An SRP (SCSI RDMA Protocol) initiator",
+		Long: `srpinit finds SRP targets, logs in and serves their LUNs. Start with "srpinit demo".
+
+Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing found,
+4 refused by the target, 5 timed out, 6 in use, 7 only partly done under --require-all.`,
+		Version:           version(),
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		PersistentPreRunE: a.configure,
+	}
+	flags := root.PersistentFlags()
+	flags.BoolVar(&a.json, "json", false, "print the result as JSON")
+	flags.StringArrayVar(&a.set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
+	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
+	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.targetCommand(), a.benchCommand(), a.versionCommand())
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	if !a.started {
+		err = attach.Fail(attach.BadInput, err, "See `"+cmd.CommandPath()+" --help`.")
+	}
+	if _, said := errors.AsType[reported](err); !said {
+		a.report(err)
+	}
+	kind, _ := attach.Diagnose(err)
+	return int(kind)
+}
+
+func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
+	if a.cfg, err = config.Load(config.Sources{Flags: cmd.Flags(), Set: a.set}); err != nil {
+		return err
+	}
+	a.log = newLog(a.stderr, a.cfg.LogLevel)
+	for _, warning := range a.cfg.Warnings {
+		a.log.Warn().Msg(warning)
+	}
+	a.started = true
+	return nil
+}

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+func newLog(w io.Writer, level zerolog.Level) zerolog.Logger {
+	console := zerolog.ConsoleWriter{Out: w, NoColor: true, TimeFormat: time.TimeOnly}
+	return zerolog.New(console).Level(level).With().Timestamp().Logger()
+}
+
+// badInput is a failure of usage.
+func badInput(err error, next string) error { return attach.Fail(attach.BadInput, err, next) }
+
+// reported is an error that has been printed, and only decides the exit code.
+type reported struct{ error }
+
+func (r reported) Unwrap() error { return r.error }
+
+// report prints each failure's cause and the next step, whatever the log level.
+func (a *app) report(failures ...error) {
+	for _, err := range failures {
+		text := "srpinit: " + err.Error()
+		if _, next := attach.Diagnose(err); next != "" {
+			text += "\n" + next
+		}
+		var lines []string
+		for line := range strings.Lines(text) {
+			if line = strings.TrimSpace(line); line != "" {
+				lines = append(lines, wire.Printable(line))
+			}
+		}
+		fmt.Fprintln(a.stderr, strings.Join(lines, "\n  "))
+	}
+}
+
+// failureJSON is a failure within a result.
+type failureJSON struct {
+	Error string `json:"error"`
+	Next  string `json:"next,omitempty"`
+	Code  int    `json:"code"`
+}
+
+func describeFailures(failures []error) []failureJSON {
+	described := []failureJSON{}
+	for _, err := range failures {
+		kind, next := attach.Diagnose(err)
+		described = append(described, failureJSON{err.Error(), next, int(kind)})
+	}
+	return described
+}
+
+// result is what a command prints: itself under --json, and otherwise text whose tabs make columns.
+type result interface {
+	writeText(w io.Writer)
+}
+
+func (a *app) print(r result) error {
+	if a.json {
+		encoder := json.NewEncoder(a.stdout)
+		encoder.SetIndent("", "  ")
+		encoder.SetEscapeHTML(false)
+		return encoder.Encode(r)
+	}
+	table := tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0)
+	r.writeText(table)
+	return table.Flush()
+}

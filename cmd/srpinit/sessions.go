@@ -1,0 +1,44 @@
+package main
+
+import (
+	"context"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+func parseTargets(args []string) (targets []config.Target, err error) {
+	for _, arg := range args {
+		t, err := config.ParseTarget(arg)
+		if err != nil {
+			return nil, badInput(err, "A TARGET is HOST:PORT, an IOC GUID, an add_target line or an ib_srp: root path.")
+		}
+		targets = append(targets, t)
+	}
+	return targets, nil
+}
+
+// withSessions logs in, reports what failed, runs use if anything was attached, and logs out.
+func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, use func([]*attach.Session, []error) error) error {
+	host, err := attach.NewHost(a.cfg, a.log)
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	defer cancel()
+	sessions, failures := host.Login(ctx, targets, o)
+	a.report(failures...)
+	if len(sessions) == 0 {
+		return reported{failures[0]}
+	}
+	defer func() {
+		for _, s := range sessions {
+			live := s.Err() == nil
+			if err := s.Close(); err != nil && live {
+				a.log.Warn().Err(err).Str("address", s.Address).Msg("the target did not confirm the logout")
+			}
+		}
+	}()
+	return use(sessions, failures)
+}

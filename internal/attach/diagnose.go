@@ -1,0 +1,107 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/session"
+)
+
+// Kind is a class of failure. Its value is the command line's exit code.
+type Kind int
+
+// The kinds.
+const (
+	Failed Kind = 1 + iota
+	BadInput
+	NotFound
+	Refused
+	TimedOut
+	InUse
+	Partial
+)
+
+type failure struct {
+	error
+	kind Kind
+	next string
+}
+
+func (f *failure) Unwrap() error { return f.error }
+
+// Fail gives err a kind and a next step, for Diagnose to find.
+func Fail(kind Kind, err error, next string) error { return &failure{err, kind, next} }
+
+// WithTimeout is [context.WithTimeout] with a cause that Diagnose explains.
+func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("timed out after %v", d), checkPeer+" --timeout allows more time."))
+}
+
+const checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
+
+// Diagnose returns the kind of a failure and the user's next step, which may be empty.
+func Diagnose(err error) (kind Kind, next string) {
+	if f, ok := errors.AsType[*failure](err); ok {
+		return f.kind, f.next
+	}
+	if rej, ok := errors.AsType[*login.RejectError](err); ok {
+		return Refused, afterLoginReject(rej)
+	}
+	if rej, ok := errors.AsType[*connection.RejectError](err); ok {
+		return Refused, afterCMReject(rej.Reason)
+	}
+	switch {
+	case errors.Is(err, ioc.ErrUnsupported):
+		return NotFound, "If a target does run there, name it in full: id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT."
+	case errors.Is(err, login.ErrClass):
+		return Failed, "If you know which order of port IDs it expects, say so with --io-class 0100 or --io-class ff00."
+	case errors.Is(err, mad.ErrTimeout), errors.Is(err, connection.ErrTimeout):
+		return TimedOut, checkPeer
+	case errors.Is(err, session.ErrTimeout):
+		return TimedOut, "Check the target's log. If only large transfers hang, its link has a smaller MTU than ours: try --set path.mtu=1024."
+	case errors.Is(err, connection.ErrDisconnected):
+		return Failed, "The target ends a session when its port is disabled, or when another host logs in with the same initiator ID."
+	case errors.Is(err, syscall.EADDRINUSE):
+		return InUse, ""
+	}
+	return Failed, ""
+}
+
+// afterLoginReject goes by what Linux's target means by each reason, which is not what the standard does.
+func afterLoginReject(rej *login.RejectError) string {
+	switch rej.Reason {
+	case srp.RejectChannelLimit:
+		return fmt.Sprintf("This initiator is probably missing from the target's ACL. Add its port ID there: 0x%v", rej.Initiator)
+	case srp.RejectInsufficientResources:
+		return "The target port is probably disabled. Enable it on the target, or wait if the target is starting."
+	case srp.RejectUnableToAssociate:
+		return fmt.Sprintf("The target has no port with ID %v. Compare id_ext, ioc_guid and io_class with `srpinit list`.", rej.Target)
+	case srp.RejectIUTooLarge:
+		return "It refuses even the smallest message size. Check the target's configuration."
+	default:
+		return "The target's log may say why."
+	}
+}
+
+func afterCMReject(reason connection.RejectReason) string {
+	switch reason {
+	case ib.RejectInvalidServiceID:
+		return "The port is probably wrong. On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port, " +
+			"and RoCE logins need HOST:PORT or dest=, not a service ID."
+	case ib.RejectInvalidGID:
+		return "Check --pkey, and that the target routes to this machine through the interface that was dialled."
+	case ib.RejectNoResources, ib.RejectNoQP:
+		return "The target is out of connections. Log other initiators out, or lower their channel counts."
+	default:
+		return "The target's log may say why."
+	}
+}

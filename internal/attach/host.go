@@ -1,0 +1,131 @@
+// Package attach composes the layers: it takes targets as users name them to open sessions and their disks.
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/roce"
+)
+
+// Host is this machine as an initiator. It opens an endpoint for each local address when first needed.
+type Host struct {
+	cfg config.Config
+	log zerolog.Logger
+	via netip.Addr
+
+	mu        sync.Mutex
+	endpoints map[netip.Addr]*roce.Endpoint
+	loopback  netip.Addr // the one source for all peers on loopback
+}
+
+// NewHost checks what cfg says about the local port.
+func NewHost(cfg config.Config, log zerolog.Logger) (*Host, error) {
+	h := &Host{cfg: cfg, log: log, endpoints: make(map[netip.Addr]*roce.Endpoint)}
+	if cfg.Via != "" {
+		host, _, _ := config.ParseHost(cfg.Via)
+		var err error
+		if h.via, err = netip.ParseAddr(host); err != nil {
+			return nil, Fail(BadInput, fmt.Errorf("--via %.64q is not an IP address", cfg.Via),
+				"Give an address of this machine. InfiniBand ports are not supported yet.")
+		}
+	}
+	return h, nil
+}
+
+// Close disconnects what is still connected, and releases the endpoints.
+func (h *Host) Close() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var errs []error
+	for local, e := range h.endpoints {
+		errs = append(errs, e.Close())
+		stats := e.Stats()
+		h.log.Debug().Stringer("local", local).Uint64("damaged", stats.Damaged).Uint64("dropped", stats.Dropped).
+			Uint64("retransmitted", stats.Retransmitted).Msg("packet counters")
+	}
+	return errors.Join(errs...)
+}
+
+// resolve returns the address of a host name, preferring one that the local address can reach, then IPv4.
+func (h *Host) resolve(ctx context.Context, host string) (netip.Addr, error) {
+	if addr, err := netip.ParseAddr(host); err == nil {
+		return addr, nil
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err != nil {
+		return netip.Addr{}, Fail(NotFound, err, "Check the name, or give the target's IP address.")
+	}
+	i := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Unmap().Is6() == h.via.Is6() })
+	return addrs[max(i, 0)].Unmap(), nil
+}
+
+// endpoint returns the endpoint from which to reach peer. local may be invalid, to leave the choice open.
+func (h *Host) endpoint(local, peer netip.Addr) (*roce.Endpoint, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	local, err := h.sourceLocked(local, peer)
+	if err != nil {
+		return nil, err
+	}
+	if h.endpoints[local] == nil {
+		e, err := OpenEndpoint(local, h.cfg)
+		if err != nil {
+			return nil, err
+		}
+		h.log.Debug().Stringer("local", local).Stringer("guid", e.GUID()).Msg("opened a RoCE port")
+		h.endpoints[local] = e
+	}
+	return h.endpoints[local], nil
+}
+
+func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
+	switch {
+	case local.IsValid():
+	case h.via.IsValid():
+		local = h.via
+	case peer.Is6() && peer.IsLinkLocalUnicast() && peer.Zone() == "":
+		return local, Fail(BadInput, fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer),
+			"On RoCE, name the local port with --via fe80::…%INTERFACE. InfiniBand ports are not supported yet.")
+	case peer.Is4() && peer.IsLoopback():
+		if !h.loopback.IsValid() {
+			h.loopback, err = roce.Source(peer)
+		}
+		local = h.loopback
+	default:
+		local, err = roce.Source(peer)
+	}
+	switch {
+	case err != nil:
+		return local, Fail(Failed, err, "Check the address, and that the interface towards it is up.")
+	case local.Is4() != peer.Is4():
+		return local, Fail(BadInput, fmt.Errorf("the local address %v cannot reach %v", local, peer), "Use addresses of one IP version.")
+	case local == peer:
+		return local, Fail(BadInput, fmt.Errorf("%v is this machine's own address, and each end needs UDP port 4791", peer),
+			"Pick another local address with --via, or run the target on 127.0.0.1.")
+	}
+	return local, nil
+}
+
+// OpenEndpoint binds a RoCE port, for either role.
+func OpenEndpoint(local netip.Addr, cfg config.Config) (*roce.Endpoint, error) {
+	e, err := roce.Open(local, roce.Config{MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout})
+	switch {
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, Fail(InUse, fmt.Errorf("UDP port 4791 is in use on %v", local),
+			"Another srpinit or the kernel's rdma_rxe module holds it; `ss -ulpn sport = :4791` shows which "+
+				"(rdma_rxe has no process). Stop it, or use another local address.")
+	case errors.Is(err, syscall.EADDRNOTAVAIL):
+		return nil, Fail(BadInput, fmt.Errorf("%v is not an address of this machine", local), "`ip address` lists them.")
+	}
+	return e, err
+}

@@ -1,0 +1,129 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/session"
+)
+
+// path is one way to a service entry, with all that a login needs.
+type path struct {
+	address  string // as a user would name it
+	endpoint *roce.Endpoint
+	target   login.Target
+	identity login.Identity
+	login    login.Config
+	session  session.Config
+	luns     []uint64
+}
+
+// route is the paths that one TARGET leads to. It may have both paths and an error.
+type route struct {
+	paths []path
+	err   error
+}
+
+func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
+	switch t.Form {
+	case config.FormHost:
+		return h.discoveredRoute(ctx, t, o)
+	case config.FormIOCGUID:
+		return route{err: Fail(NotFound, fmt.Errorf("controller %v can be found only by scanning an InfiniBand fabric, which is not supported yet", t.IOCGUID),
+			"On RoCE, name the target as HOST:PORT.")}
+	default:
+		p, err := h.statedPath(ctx, t, o)
+		if err != nil {
+			return route{err: err}
+		}
+		return route{paths: []path{p}}
+	}
+}
+
+func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) route {
+	u := h.discover(ctx, t.Host, o.PKey)
+	r := route{err: u.Err}
+	var others []string
+	for _, c := range u.Controllers {
+		for _, s := range c.Services {
+			if o.IDExt != nil && *o.IDExt != s.IDExt {
+				others = append(others, s.IDExt.String())
+				continue
+			}
+			r.paths = append(r.paths, h.newPath(u.endpoint, u.Addr, login.NewTarget(mad.Addr{}, c, s), t, o))
+		}
+	}
+	if len(r.paths) == 0 && r.err == nil {
+		r.err = Fail(NotFound, fmt.Errorf("%s has no service with id_ext %v", t.Host, *o.IDExt),
+			fmt.Sprintf("It has: %.512s.", strings.Join(others, ", ")))
+	}
+	return r
+}
+
+// statedPath needs no discovery, so it also reaches targets without device management.
+func (h *Host) statedPath(ctx context.Context, t config.Target, o Options) (_ path, err error) {
+	if o.IDExt != nil && *o.IDExt != t.IDExt {
+		return path{}, Fail(BadInput, fmt.Errorf("--id-ext is %v, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
+	}
+	local, peer := t.Source, netip.AddrFrom16(t.DGID).Unmap()
+	if t.SGID != (mad.GID{}) && !h.via.IsValid() {
+		local = netip.AddrFrom16(t.SGID).Unmap()
+	}
+	if t.Host != "" {
+		if peer, err = h.resolve(ctx, t.Host); err != nil {
+			return path{}, err
+		}
+	}
+	endpoint, err := h.endpoint(local, peer)
+	if err != nil {
+		return path{}, err
+	}
+	return h.newPath(endpoint, peer, login.Target{Service: t.ServiceID, IOCGUID: t.IOCGUID, IDExt: t.IDExt, Class: t.Class}, t, o), nil
+}
+
+// newPath settles what wins: for the identity, the TARGET over the tunables; for the rest, the options.
+func (h *Host) newPath(endpoint *roce.Endpoint, peer netip.Addr, entry login.Target, t config.Target, o Options) path {
+	p := path{
+		address: peer.String(), endpoint: endpoint, target: entry,
+		identity: h.cfg.Identity, login: h.cfg.Login, session: h.cfg.Session, luns: t.LUNs,
+	}
+	p.target.Addr = mad.Addr{GID: peer.As16(), PKey: cmp.Or(o.PKey, t.PKey)}
+	p.target.Class = cmp.Or(o.Class, entry.Class)
+	if t.Port != 0 {
+		p.address, p.target.Service = netip.AddrPortFrom(peer, t.Port).String(), connection.PortService(t.Port)
+	}
+	if len(o.LUNs) > 0 {
+		p.luns = o.LUNs
+	}
+	p.identity.GUID = cmp.Or(t.InitiatorGUID, p.identity.GUID, endpoint.GUID())
+	if t.InitiatorExt != nil {
+		p.identity.ExtSource, p.identity.Ext = login.ExtFixed, *t.InitiatorExt
+	}
+	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
+		switch n := t.Options[key]; key {
+		case "queue_size", "max_cmd_per_lun", "target_can_queue":
+			p.session.QueueDepth = min(p.session.QueueDepth, n)
+		case "max_sect":
+			p.session.MaxTransfer = 512 * min(p.session.MaxTransfer/512, n)
+		case "max_it_iu_size":
+			p.login.MessageSize = min(p.login.MessageSize, cmp.Or(n, p.login.MessageSize))
+		default:
+			h.log.Warn().Str("key", key).Msg("ignoring a key that only the kernel's initiator has")
+		}
+	}
+	return p
+}
+
+var errNoGUID = Fail(BadInput, errors.New("the local interface has no MAC address to derive a GUID from"),
+	"Choose one with --initiator-guid HEX, and keep it: the target's ACL will name it.")
