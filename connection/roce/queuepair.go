@@ -162,10 +162,9 @@ func (q *queuePair) sendAndUnlock() {
 	if q.inBatch || q.sending {
 		return
 	}
-	q.sending = true
-	for !q.inBatch && q.sendBatchLocked() {
+	for q.sending = true; q.sending; {
+		q.sending = q.sendBatchLocked() && !q.inBatch
 	}
-	q.sending = false
 
 	if due := q.machine.Deadline(); !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
 		q.armed = due // a deadline that moves later is noticed when the timer fires

@@ -15,7 +15,7 @@ type Config struct {
 	connection.Params
 	// Window is the most packets that may be unacknowledged.
 	Window int
-	// PathTimeout is how long the peer may stay silent about a request.
+	// PathTimeout is how long a request may go without progress.
 	PathTimeout time.Duration
 }
 
@@ -91,11 +91,9 @@ func (m *Machine) Receive(now time.Time, p *ib.Packet) (message []byte, ok bool)
 // Its payload is valid until the next call of any method.
 func (m *Machine) Next(now time.Time, p *ib.Packet) bool {
 	// Requests go first, because a short ACK can end a run of equal segments but not begin one.
-	if !m.started || !(m.err == nil && m.nextRequest(now, p) || m.nextResponse(p)) {
-		return false
-	}
+	ok := m.started && (m.nextRequest(now, p) || m.nextResponse(p))
 	p.DestQP = m.cfg.RemoteQPN
-	return true
+	return ok
 }
 
 // Completed returns the oldest completion that has not been returned yet.

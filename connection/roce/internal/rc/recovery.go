@@ -29,7 +29,8 @@ type recovery struct {
 	window, maxWindow, acked int
 
 	deadline  time.Time // of the retransmission timer, or of the pause
-	heard     time.Time // when the peer last answered, or was first expected to
+	heard     time.Time // when the peer last took a packet or asked for a pause, or was first expected to
+	timedOut  bool      // since the last progress
 	rewound   bool      // resending since the last progress, so further signs of loss are old news
 	paused    bool      // by an RNR NAK
 	rnrs      int       // since the last progress
@@ -44,6 +45,18 @@ type recovery struct {
 func newRecovery(window int) recovery {
 	window = max(window, MinWindow)
 	return recovery{window: window, maxWindow: window, rto: initialRTO, backoff: initialRTO}
+}
+
+// allowed returns how many packets may be in flight. After a timeout
+// one is enough to learn whether the peer is gone, behind or only slow.
+func (r *recovery) allowed() int {
+	switch {
+	case r.paused:
+		return 0
+	case r.timedOut:
+		return 1
+	}
+	return r.window
 }
 
 func (r *recovery) sent(now time.Time, p *ib.Packet, again, wasIdle bool) {
@@ -63,8 +76,8 @@ func (r *recovery) progressed(now time.Time, unacked ib.PSN, packets int) {
 	if r.acked += packets; r.acked >= r.window {
 		r.acked, r.window = 0, min(r.window+1, r.maxWindow)
 	}
-	r.rewound, r.paused, r.rnrs = false, false, 0
-	r.backoff, r.deadline = r.rto, now.Add(r.rto)
+	r.timedOut, r.rewound, r.paused, r.rnrs = false, false, false, 0
+	r.heard, r.backoff, r.deadline = now, r.rto, now.Add(r.rto)
 }
 
 func (r *recovery) measure(rtt time.Duration) {
@@ -95,7 +108,7 @@ func (m *Machine) Expire(now time.Time) {
 	case now.Sub(r.heard) >= m.cfg.PathTimeout:
 		m.Fail(fmt.Errorf("%w for %v", connection.ErrTimeout, m.cfg.PathTimeout))
 	default:
-		r.backoff, r.rewound = min(2*r.backoff, maxRTO), false
+		r.backoff, r.timedOut, r.rewound = min(2*r.backoff, maxRTO), true, false
 		m.lost(now)
 	}
 }
@@ -116,7 +129,7 @@ func (m *Machine) notReady(now time.Time, delay time.Duration) {
 		m.Fail(errNeverReady)
 		return
 	}
-	r.paused, r.deadline = true, now.Add(delay)
+	r.paused, r.heard, r.deadline = true, now, now.Add(delay)
 }
 
 func (m *Machine) rewind(now time.Time) {

@@ -139,8 +139,8 @@ func (m *Machine) retire(err error) {
 
 func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	r := &m.requester
-	inFlight := r.next.Sub(r.unacked)
-	if r.cursor == r.queue.len() || inFlight >= r.window || r.paused {
+	inFlight, window := r.next.Sub(r.unacked), r.allowed()
+	if r.cursor == r.queue.len() || inFlight >= window {
 		return false
 	}
 	w := r.queue.at(r.cursor)
@@ -166,7 +166,7 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	if last {
 		r.cursor++
 	}
-	p.AckReq = last || inFlight+1 >= r.window || r.next%ackInterval == 0
+	p.AckReq = last || inFlight+1 >= window || r.next%ackInterval == 0
 
 	again := r.next.Sub(r.fresh) < 0
 	if again {
@@ -185,7 +185,6 @@ func (m *Machine) receiveResponse(now time.Time, p *ib.Packet) {
 		m.Stats.Ignored++
 		return
 	}
-	r.heard = now
 	switch syndrome := p.AETH.Syndrome; {
 	case p.Opcode != ib.Acknowledge:
 		if m.acknowledge(now, p.PSN) {
