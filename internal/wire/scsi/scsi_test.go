@@ -1,0 +1,103 @@
+package scsi_test
+
+import (
+	"bytes"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/wire"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/wiretest"
+)
+
+// answer returns Linux's last answer, for LUN 0, to a command whose CDB starts with prefix.
+func answer(t *testing.T, prefix ...byte) (data []byte) {
+	t.Helper()
+	for _, x := range wiretest.Exchanges(t) {
+		if scsi.LUN(x.Command[20:]).Number() == 0 && bytes.HasPrefix(x.Command[32:], prefix) {
+			data = x.DataIn
+		}
+	}
+	check.That(t, data != nil, "the capture has no command %x", prefix)
+	return data
+}
+
+func page(t *testing.T, p scsi.Page) []byte {
+	t.Helper()
+	var v scsi.VPD
+	check.NoError(t, v.Parse(answer(t, 0x12, 1, byte(p))))
+	check.Equal(t, v.Page, p)
+	return v.Body
+}
+
+func TestLinuxAnswers(t *testing.T) {
+	wiretest.Golden(t, answer(t, 0x12, 0), 36, scsi.InquiryData{Vendor: "LIO-ORG", Product: "FILEIO", Revision: "4.0"})
+	wiretest.Golden(t, answer(t, 0xa0), 8, scsi.LUNList{LUNs: []scsi.LUN{{0, 1}, {}}, Total: 2}) // in no order
+	wiretest.Golden(t, answer(t, 0x9e, 0x10), 16, scsi.Capacity{LastLBA: 1<<21 - 1, BlockSize: 512, Thin: true})
+	wiretest.Golden(t, answer(t, 0x1a, 0, 8), 4, scsi.Mode{FUA: true})
+	wiretest.Golden(t, page(t, scsi.PageBlockLimits), 8, scsi.BlockLimits{MaxTransfer: 16384, MaxUnmap: 8192, MaxUnmapExtents: 1})
+	wiretest.Golden(t, page(t, scsi.PageProvisioning), 4, scsi.Provisioning{Unmap: true})
+	wwid, err := scsi.ParseWWID(page(t, scsi.PageIdentification))
+	check.NoError(t, err)
+	check.Equal(t, wwid, "naa.60014055b1ab00000000000000000000")
+}
+
+func TestCDBs(t *testing.T) {
+	for want, got := range map[scsi.CDB]scsi.CDB{
+		{0x28, 0, 1, 2, 3, 4, 0, 5, 6}:                  scsi.Read(scsi.Extent{LBA: 0x01020304, Blocks: 0x0506}),
+		{0x2a, 8, 0xff, 0xff, 0xff, 0xff, 0, 0, 1}:      scsi.Write(scsi.Extent{LBA: 1<<32 - 1, Blocks: 1}, true),
+		{0x8a, 0, 6: 0xff, 0xff, 0xff, 0xff, 13: 2}:     scsi.Write(scsi.Extent{LBA: 1<<32 - 1, Blocks: 2}, false),
+		{0x88, 0, 11: 1}:                                scsi.Read(scsi.Extent{Blocks: 1 << 16}),
+		{0x88, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 0, 0, 0x9}: scsi.Read(scsi.Extent{LBA: 0x0102030405060708, Blocks: 9}),
+	} {
+		check.Equal(t, got, want)
+	}
+	wiretest.Exact(t, []byte{0, 22, 0, 16, 15: 7, 19: 9, 23: 0}, 24, scsi.UnmapList{Extents: []scsi.Extent{{LBA: 7, Blocks: 9}}})
+	wiretest.Exact(t, []byte{0, 0, 0, 7, 0, 0, 16, 0}, 8, scsi.Capacity10{LastLBA: 7, BlockSize: 4096})
+}
+
+func TestLUNNumbers(t *testing.T) {
+	for number, addr := range map[uint64]scsi.LUN{1: {0, 1}, 256: {1, 0}, 0x4100: {0x41, 0}, 0x0708050603040102: {1, 2, 3, 4, 5, 6, 7, 8}} {
+		check.Equal(t, addr.Number(), number)
+		check.Equal(t, scsi.NewLUN(number), addr)
+	}
+}
+
+func TestSense(t *testing.T) {
+	wiretest.Golden(t, []byte{0xf0, 0, 0x26, 7: 10, 12: 0x29, 0x01}, 4, scsi.Sense{Key: scsi.UnitAttention, Code: 0x2901})
+	wiretest.Golden(t, []byte{0x73, 3, 0x0c, 0}, 4, scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError, Deferred: true})
+	check.ErrorIs(t, new(scsi.Sense).Parse(make([]byte, 18)), wire.ErrMalformed)
+}
+
+func TestWWIDNamesTheUnitNotThePort(t *testing.T) {
+	port, t10, eui := []byte{1, 0x13, 0, 1, 0x55}, []byte{2, 1, 0, 3, 'a', 0x1b, ' '}, []byte{1, 2, 0, 1, 0xee}
+	for want, designators := range map[string][][]byte{"": {port}, "t10.a\ufffd": {port, t10}, "eui.ee": {t10, eui, port}} {
+		got, err := scsi.ParseWWID(bytes.Join(designators, nil))
+		check.NoError(t, err)
+		check.Equal(t, got, want)
+	}
+	_, err := scsi.ParseWWID(t10[:6])
+	check.ErrorIs(t, err, wire.ErrTruncated)
+}
+
+func FuzzData(f *testing.F) {
+	for _, x := range wiretest.Exchanges(f) {
+		f.Add(x.DataIn[:min(len(x.DataIn), 256)])
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		wiretest.Stable[scsi.LUNList](t, b)
+		wiretest.Stable[scsi.Sense](t, b)
+		wiretest.Stable[scsi.VPD](t, b)
+		wiretest.Stable[scsi.BlockLimits](t, b)
+		wiretest.Stable[scsi.Provisioning](t, b)
+		wiretest.Stable[scsi.Capacity](t, b)
+		wiretest.Stable[scsi.Capacity10](t, b)
+		wiretest.Stable[scsi.Mode](t, b)
+		wiretest.Stable[scsi.UnmapList](t, b)
+		var inquiry scsi.InquiryData
+		_ = inquiry.Parse(b)
+		wwid, _ := scsi.ParseWWID(b)
+		text := inquiry.Vendor + inquiry.Product + inquiry.Revision + wwid
+		check.Equal(t, wire.Printable(text), text)
+	})
+}
