@@ -36,22 +36,22 @@ func (c *Config) tunables() []tunable {
 
 		duration("mad.timeout", &c.MAD.Timeout, defaults.MADTimeout, ms, time.Minute),
 		duration("mad.max_timeout", &c.MAD.MaxTimeout, defaults.MADMaxTimeout, ms, time.Minute),
-		count("mad.attempts", &c.MAD.Attempts, defaults.MADAttempts, 1, 100),
+		count("mad.attempts", &c.MAD.Attempts, defaults.MADAttempts, 100),
 		duration("cm.timeout", &c.CM.Timeout, defaults.CMTimeout, 4*ms, time.Minute),
-		count("cm.attempts", &c.CM.Attempts, defaults.CMAttempts, 1, 16),
+		count("cm.attempts", &c.CM.Attempts, defaults.CMAttempts, 16),
 
 		size("path.mtu", &c.MTU, 4096, 256, 4096),
 		duration("path.timeout", &c.PathTimeout, defaults.PathTimeout, 100*ms, day),
 		duration("path.ack_timeout", &c.CM.ACKTimeout, defaults.ACKTimeout, 4*ms, time.Minute),
-		count("path.retry_count", &c.CM.RetryCount, defaults.RetryCount, 1, 7),
-		count("path.rnr_retry_count", &c.CM.RNRRetryCount, defaults.RetryCount, 1, 7),
+		count("path.retry_count", &c.CM.RetryCount, defaults.RetryCount, 7),
+		count("path.rnr_retry_count", &c.CM.RNRRetryCount, defaults.RetryCount, 7),
 
-		count("login.attempts", &c.Retry.Attempts, defaults.LoginAttempts, 1, 10000),
+		count("login.attempts", &c.Retry.Attempts, defaults.LoginAttempts, 10000),
 		duration("login.backoff", &c.Retry.Backoff, defaults.LoginBackoff, ms, time.Minute),
 		size("message_size", &c.Login.MessageSize, defaults.MaxIULen, srp.MinIULen, 64<<10),
 		choice("immediate_data", "true", c.setImmediate),
 
-		count("queue_depth", &c.Session.QueueDepth, defaults.QueueDepth, 1, 4096),
+		count("queue_depth", &c.Session.QueueDepth, defaults.QueueDepth, 4096),
 		size("max_transfer", &c.Session.MaxTransfer, defaults.MaxTransfer, 4<<10, 32<<20),
 		duration("command_timeout", &c.Session.CommandTimeout, defaults.CommandTimeout, 100*ms, day),
 	}
@@ -74,8 +74,8 @@ func ranged[T ~int | ~int64](key string, field *T, initial, least, most T, kind 
 	}}
 }
 
-func count(key string, field *int, initial, least, most int) tunable {
-	return ranged(key, field, initial, least, most, "a whole number", func(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) })
+func count(key string, field *int, initial, most int) tunable {
+	return ranged(key, field, initial, 1, most, "a whole number", func(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) })
 }
 
 func size(key string, field *int, initial, least, most int) tunable {

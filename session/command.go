@@ -2,7 +2,6 @@ package session
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
@@ -41,17 +40,18 @@ type command struct {
 	iu     []byte
 }
 
-var commands = sync.Pool{New: func() any { return &command{done: make(chan outcome, 1)} }}
-
 func (c *command) finish(o outcome) { c.done <- o }
 
 // issue sends r once and waits for its outcome. If ctx ends first, the command goes on with r.data:
 // so only a request that changes nothing and owns its buffer may pass a context that can end.
 func (s *Session) issue(ctx context.Context, r *request) outcome {
-	c, _ := commands.Get().(*command)
+	c, ok := s.spare.Get().(*command)
+	if !ok {
+		c = &command{done: make(chan outcome, 1)}
+	}
 	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Out: r.out}, len(r.data)
 	if err := s.admit(ctx, c, r.data); err != nil {
-		commands.Put(c)
+		s.spare.Put(c)
 		return outcome{err: err}
 	}
 	var immediate []byte
@@ -63,7 +63,7 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 	}
 	select {
 	case o := <-c.done:
-		commands.Put(c)
+		s.spare.Put(c)
 		return o
 	case <-ctx.Done():
 		return outcome{err: context.Cause(ctx)}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"sync"
 	"sync/atomic"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -39,10 +38,10 @@ type LUN struct {
 	maxUnmap uint32
 
 	// patching is held exclusively while a block is read, changed in part and written back.
-	patching sync.RWMutex
+	patching rwLock
 
 	checked  atomic.Uint64 // the session's attentions when id was last confirmed
-	checking sync.Mutex
+	checking rwLock
 	changed  error // guarded by checking
 }
 

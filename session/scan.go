@@ -138,7 +138,7 @@ func (u unit) identify(ctx context.Context) (id identity, err error) {
 }
 
 func (u unit) open(ctx context.Context) (*LUN, error) {
-	l := &LUN{unit: u}
+	l := &LUN{unit: u, patching: newRWLock(), checking: newRWLock()}
 	l.checked.Store(u.s.attentions.Load())
 	var inquiry scsi.InquiryData
 	err := u.report(ctx, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse)

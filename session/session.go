@@ -43,9 +43,10 @@ const slotBits = 16
 
 // Session is an open SRP session. It is safe for concurrent use.
 type Session struct {
-	conn *login.Conn
-	cfg  Config
-	done chan struct{} // closed when watch has gone
+	conn  *login.Conn
+	cfg   Config
+	done  chan struct{} // closed when watch has gone
+	spare sync.Pool     // of *command
 
 	// attentions counts the unit attentions and asynchronous events, after which a LUN may be another disk.
 	attentions       atomic.Uint64

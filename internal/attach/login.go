@@ -65,7 +65,7 @@ func (h *Host) Login(ctx context.Context, targets []config.Target, o Options) (s
 			"Choose one with --id-ext, or give its line from `srpinit list -c`.")}
 	}
 	sessions, err := login.Each(ctx, h.cfg.Retry, services, h.attempt)
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // one error for each entry
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // one for each entry
 		failures = append(failures, joined.Unwrap()...)
 	}
 	for _, s := range sessions {

@@ -25,32 +25,44 @@ func (t *task) execute() {
 	if n := t.cmd.LUN.Number(); n < uint64(len(t.ch.disks)) {
 		d = t.ch.disks[n]
 	}
-	cdb := &t.cmd.CDB
-	switch op := cdb.Opcode(); {
+	switch op := t.cmd.CDB.Opcode(); {
 	case op == scsi.OpReportLUNs:
 		t.report(t.ch.lunList().Append(nil))
 	case op == scsi.OpInquiry:
-		t.report(inquire(d, cdb))
+		t.report(inquire(d, &t.cmd.CDB))
 	case d == nil:
 		t.finish(noSuchLUN)
-	case op == scsi.OpTestUnitReady:
+	default:
+		t.executeOn(d)
+	}
+}
+
+func (t *task) executeOn(d *Disk) {
+	switch cdb := &t.cmd.CDB; cdb.Opcode() {
+	case scsi.OpTestUnitReady:
 		t.finish(nil)
-	case op == scsi.OpRead10 || op == scsi.OpRead16:
+	case scsi.OpRead10, scsi.OpRead16:
 		t.read(d)
-	case op == scsi.OpWrite10 || op == scsi.OpWrite16:
+	case scsi.OpWrite10, scsi.OpWrite16:
 		t.write(d)
-	case op == scsi.OpSyncCache10 || op == scsi.OpSyncCache16:
+	case scsi.OpSyncCache10, scsi.OpSyncCache16:
 		t.sync(d, 0)
-	case op == scsi.OpUnmap:
+	case scsi.OpUnmap:
 		t.unmap(d)
-	case op == scsi.OpReadCapacity10:
+	case scsi.OpReadCapacity10:
 		t.report((*scsi.Capacity10)(d.capacity()).Append(nil))
-	case op == scsi.OpServiceActionIn && cdb.ServiceAction() == scsi.ActionReadCapacity16:
+	case scsi.OpServiceActionIn:
+		if cdb.ServiceAction() != scsi.ActionReadCapacity16 {
+			t.finish(invalidField)
+			return
+		}
 		t.report(d.capacity().Append(nil))
-	case op == scsi.OpModeSense6 && (cdb.ModePage() == scsi.ModePageCaching || cdb.ModePage() == scsi.ModePageAll):
+	case scsi.OpModeSense6:
+		if page := cdb.ModePage(); page != scsi.ModePageCaching && page != scsi.ModePageAll {
+			t.finish(invalidField)
+			return
+		}
 		t.report((&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil))
-	case op == scsi.OpServiceActionIn || op == scsi.OpModeSense6:
-		t.finish(invalidField)
 	default:
 		t.finish(invalidOpcode)
 	}

@@ -1,0 +1,22 @@
+package session
+
+import (
+	"context"
+	"math"
+
+	"golang.org/x/sync/semaphore"
+)
+
+// rwLock is a lock that may be held across I/O. Unlike a wait for a
+// sync.RWMutex, a wait for it lets the clock of a simulation advance.
+type rwLock struct{ weights *semaphore.Weighted }
+
+const exclusive = math.MaxInt32
+
+func newRWLock() rwLock { return rwLock{semaphore.NewWeighted(exclusive)} }
+
+// Acquire fails only when its context ends.
+func (l rwLock) Lock()    { _ = l.weights.Acquire(context.Background(), exclusive) }
+func (l rwLock) RLock()   { _ = l.weights.Acquire(context.Background(), 1) }
+func (l rwLock) Unlock()  { l.weights.Release(exclusive) }
+func (l rwLock) RUnlock() { l.weights.Release(1) }
