@@ -1,0 +1,236 @@
+//go:build lab
+
+package lab
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// patience bounds every step, so that a dead guest fails a test instead of hanging it.
+const patience = 3 * time.Minute
+
+func command(t *testing.T, name string, args ...string) *exec.Cmd {
+	ctx, cancel := context.WithTimeout(context.Background(), patience) // not t's, which ends before clean-ups
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, name, args...)
+	cmd.Dir, cmd.WaitDelay = shared, time.Second
+	return cmd
+}
+
+// try returns a command's output and exit code.
+func try(t *testing.T, name string, args ...string) (string, int) {
+	t.Helper()
+	cmd := command(t, name, args...)
+	out, err := cmd.CombinedOutput()
+	if cmd.ProcessState == nil {
+		t.Fatal(err)
+	}
+	return string(out), cmd.ProcessState.ExitCode()
+}
+
+func run(t *testing.T, name string, args ...string) string {
+	t.Helper()
+	out, code := try(t, name, args...)
+	if code != 0 {
+		t.Fatalf("%s %q: exit %d\n%s", name, args, code, out)
+	}
+	return out
+}
+
+// on runs a script in a guest, stopping at its first failure.
+func on(t *testing.T, guest, script string) string {
+	t.Helper()
+	return run(t, "srplab", "on", guest, "set -eo pipefail\n"+script)
+}
+
+func wantText(t *testing.T, out string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(out, part) {
+			t.Errorf("%q is missing from:\n%s", part, out)
+		}
+	}
+}
+
+// service is a srpinit that runs until it is stopped.
+type service struct {
+	*exec.Cmd
+	stderr bytes.Buffer
+}
+
+// start returns when srpinit has printed its result, which says that it is ready.
+func start[Result any](t *testing.T, result *Result, args ...string) *service {
+	t.Helper()
+	s := &service{Cmd: command(t, binary, append(args, "--json")...)}
+	s.Stderr = &s.stderr
+	stdout, err := s.StdoutPipe()
+	if err == nil {
+		err = s.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := json.NewDecoder(stdout).Decode(result); err != nil {
+		t.Fatalf("srpinit %q: exit %d\n%s", args, s.wait(), &s.stderr)
+	}
+	t.Cleanup(func() {
+		if s.ProcessState == nil {
+			s.stop(t)
+		}
+	})
+	return s
+}
+
+func (s *service) wait() (code int) {
+	_ = s.Wait()
+	return s.ProcessState.ExitCode()
+}
+
+func (s *service) stop(t *testing.T) {
+	t.Helper()
+	_ = s.Process.Signal(syscall.SIGTERM)
+	if code := s.wait(); code != 0 || t.Failed() {
+		t.Errorf("srpinit exited with %d:\n%s", code, &s.stderr)
+	}
+}
+
+type attached struct {
+	*service
+	Sessions []struct {
+		InitiatorID string `json:"initiator_id"`
+		LUNs        []struct {
+			Size      int64
+			BlockSize int `json:"block_size"`
+			WWID      string
+		}
+	}
+}
+
+func loginArgs(args ...string) []string {
+	return append([]string{"login", "--frontend", "socket", "--socket", "disk.sock", "--foreground"}, args...)
+}
+
+func attach(t *testing.T, args ...string) *attached {
+	t.Helper()
+	a := new(attached)
+	a.service = start(t, a, loginArgs(args...)...)
+	return a
+}
+
+func uri(lun int) string { return fmt.Sprintf("nbd+unix:///%d?socket=disk.sock", lun) }
+
+func random(n int) []byte {
+	var seed [32]byte
+	copy(seed[:], strconv.FormatUint(rand.Uint64(), 36))
+	data := make([]byte, n)
+	_, _ = rand.NewChaCha8(seed).Read(data)
+	return data
+}
+
+func writeShared(t *testing.T, name string, data []byte) {
+	t.Helper()
+	if err := os.WriteFile(filepath.Join(shared, name), data, 0o600); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// wantStored checks a range of the file behind one of the real target's LUNs.
+func wantStored(t *testing.T, lun int, offset int64, want []byte) {
+	t.Helper()
+	got := on(t, "target", fmt.Sprintf(
+		"dd if=/run/guest/lun%d.img bs=1M iflag=skip_bytes,count_bytes skip=%d count=%d status=none | sha256sum", lun, offset, len(want)))
+	if sum := fmt.Sprintf("%x", sha256.Sum256(want)); !strings.HasPrefix(got, sum) {
+		t.Errorf("%d bytes at %d of LUN %d's backing file hash to %s, want %s", len(want), offset, lun, got, sum)
+	}
+}
+
+// copyIn writes a random image with nbdcopy, and checks the backing file.
+func copyIn(t *testing.T, lun, size int) {
+	t.Helper()
+	image := random(size)
+	writeShared(t, "image", image)
+	run(t, "nbdcopy", "--flush", "image", uri(lun))
+	wantStored(t, lun, 0, image)
+}
+
+// fioJob writes random blocks with checksums, and reads them back.
+func fioJob(size string) []string {
+	return []string{
+		"--name=verify", "--rw=randwrite", "--bsrange=4k-256k", "--iodepth=32", "--size=" + size, "--verify=crc32c",
+		"--verify_fatal=1", "--verify_state_save=0", "--allow_file_create=0", fmt.Sprint("--randseed=", rand.Uint32()),
+	}
+}
+
+// verifyWithFio runs fioJob over NBD, and then has fio find the same blocks in the backing file.
+func verifyWithFio(t *testing.T, lun, mebibytes int, extra ...string) {
+	t.Helper()
+	job := fioJob(fmt.Sprintf("%dm", mebibytes))
+	wantText(t, run(t, "fio", append(append(job, extra...), "--ioengine=nbd", "--uri="+uri(lun))...), "err= 0", "READ:", "WRITE:")
+	on(t, "target", fmt.Sprintf("head -c %dM /run/guest/lun%d.img >%s/stored", mebibytes, lun, shared))
+	wantText(t, run(t, "fio", append(job, "--verify_only", "--filename=stored")...), "err= 0", "READ:")
+}
+
+// Matches for nft: the BTH's opcode, an AETH's syndrome, and the attribute of a CM message.
+const (
+	opcode    = "udp dport 4791 @th,64,8 "
+	syndrome  = opcode + "0x11 @th,160,8 "
+	cmMessage = opcode + "0x64 @th,232,8 7 @th,352,16 "
+)
+
+// filter applies nft rules to both directions of this host's traffic. It returns
+// a function that reads the rules' counters in order, inbound before outbound.
+func filter(t *testing.T, rules ...string) func() []int {
+	t.Helper()
+	script := "table bridge fault {\n"
+	for _, hook := range []string{"input", "postrouting"} {
+		script += fmt.Sprintf("chain %s { type filter hook %[1]s priority 0;\n%s\n}\n", hook, strings.Join(rules, "\n"))
+	}
+	writeShared(t, "fault.nft", []byte(script+"}\n"))
+	run(t, "nft", "-f", "fault.nft")
+	t.Cleanup(func() { heal(t) })
+	return func() (counts []int) {
+		for _, m := range regexp.MustCompile(`packets (\d+)`).FindAllStringSubmatch(run(t, "nft", "list", "table", "bridge", "fault"), -1) {
+			n, _ := strconv.Atoi(m[1])
+			counts = append(counts, n)
+		}
+		return counts
+	}
+}
+
+func heal(t *testing.T) { run(t, "nft", "table bridge fault; delete table bridge fault") }
+
+// lose drops 2% of RoCE packets each way, and fails the test unless both directions lost some.
+func lose(t *testing.T) {
+	t.Helper()
+	counters := filter(t, "udp dport 4791 numgen random mod 100 < 2 counter drop")
+	t.Cleanup(func() {
+		lost := counters()
+		if t.Logf("dropped %d packets inbound and %d outbound", lost[0], lost[1]); lost[0] == 0 || lost[1] == 0 {
+			t.Error("the test met no loss")
+		}
+	})
+}
+
+// await polls for a condition.
+func await(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting for", what)
+		}
+	}
+}

@@ -1,0 +1,47 @@
+//go:build lab
+
+package lab
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+)
+
+// The lab's addresses and IDs.
+const (
+	openTarget    = "192.0.2.2:5555"
+	openTarget6   = "[2001:db8::2]:5555"
+	guardedTarget = "192.0.2.22:5555"
+	targetGUID    = "505400fffe000002"
+	hostID        = "0000000000000000505400fffe000001"
+)
+
+// shared is a directory that both guests see, and binary is srpinit in it.
+var shared, binary string
+
+// TestMain boots the lab, and runs the tests on its network. They share it, so none is parallel.
+func TestMain(m *testing.M) {
+	if err := enterLab(); err != nil {
+		fmt.Fprintln(os.Stderr, "lab:", err)
+		os.Exit(1)
+	}
+	m.Run()
+}
+
+func enterLab() error {
+	if os.Geteuid() != 0 {
+		return fmt.Errorf("the lab needs root, for its network namespace")
+	}
+	if shared = os.Getenv("SRPLAB_DIR"); shared == "" {
+		return syscall.Exec("./srplab", append([]string{"srplab", "run", "--client"}, os.Args...), os.Environ())
+	}
+	binary = filepath.Join(shared, "srpinit")
+	build := exec.CommandContext(context.Background(), "go", "build", "-o", binary, "../../cmd/srpinit")
+	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	return build.Run()
+}
