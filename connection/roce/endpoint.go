@@ -147,8 +147,7 @@ func (e *Endpoint) remote(gid mad.GID) (netip.AddrPort, error) {
 // encode adds p to a batch for the peer at to.
 func (e *Endpoint) encode(b *udp.Batch, icrc *ib.ICRC, to netip.AddrPort, p *ib.Packet) {
 	datagram, id := b.Add(p.Len())
-	p.Append(datagram[:0])
-	icrc.Seal(ib.Flow{Src: e.local, Dst: to}, id, datagram)
+	icrc.Encode(ib.Flow{Src: e.local, Dst: to}, id, p, datagram)
 }
 
 // transport keeps the connection manager's view out of Endpoint's methods.

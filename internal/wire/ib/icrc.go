@@ -14,13 +14,23 @@ type Flow struct {
 
 // ICRC computes RoCEv2's invariant CRC. It holds scratch space, so it serves one goroutine.
 type ICRC struct {
-	masked [8 + 40 + 8 + bthLen]byte
+	masked [8 + 40 + 8 + bthLen + 16]byte
 }
 
 // Seal fills in the last four bytes of an encoded packet.
 // Over IPv4 the packet must leave with DF set and this identification.
 func (c *ICRC) Seal(f Flow, id uint16, packet []byte) {
 	binary.LittleEndian.PutUint32(packet[len(packet)-ICRCLen:], c.sum(f, id, packet))
+}
+
+// Encode fills datagram, which has p.Len() bytes, with p and its ICRC. It equals Append and Seal,
+// but sums the payload before copying it, so that the copy finds it in the cache.
+func (c *ICRC) Encode(f Flow, id uint16, p *Packet, datagram []byte) {
+	header := p.appendHeader(datagram[:0])
+	sum := crc32.Update(c.begin(f, id, header, len(datagram)), crc32.IEEETable, p.Payload)
+	pad := datagram[len(header)+copy(datagram[len(header):], p.Payload) : len(datagram)-ICRCLen]
+	clear(pad)
+	binary.LittleEndian.PutUint32(datagram[len(datagram)-ICRCLen:], crc32.Update(sum, crc32.IEEETable, pad))
 }
 
 // Check reports whether packet is intact. A UDP socket hides the IPv4 identification, so
@@ -42,8 +52,15 @@ func (c *ICRC) Check(f Flow, packet []byte) bool {
 const idToPacket = 16 + 8
 
 func (c *ICRC) sum(f Flow, id uint16, packet []byte) uint32 {
+	covered := packet[:len(packet)-ICRCLen]
+	split := min(len(covered), bthLen+16) // so that the first part is long enough for the vector code
+	return crc32.Update(c.begin(f, id, covered[:split], len(packet)), crc32.IEEETable, covered[split:])
+}
+
+// begin sums the masked headers of a packet of n bytes, and its start, which holds at least the BTH.
+func (c *ICRC) begin(f Flow, id uint16, start []byte, n int) uint32 {
 	const udp, ones = 17, 0xff
-	udpLen := uint16(8 + len(packet))
+	udpLen := uint16(8 + n)
 	h := be.AppendUint64(c.masked[:0], 1<<64-1)
 	if f.Src.Addr().Is4() {
 		src, dst := f.Src.Addr().As4(), f.Dst.Addr().As4()
@@ -55,9 +72,9 @@ func (c *ICRC) sum(f Flow, id uint16, packet []byte) uint32 {
 		h = append(append(append(h, udp, ones), src[:]...), dst[:]...)
 	}
 	h = be.AppendUint16(be.AppendUint16(h, f.Src.Port()), f.Dst.Port())
-	h = append(append(be.AppendUint16(h, udpLen), ones, ones), packet[:bthLen]...)
-	h[len(h)-bthLen+4] = ones // congestion marks
-	return crc32.Update(crc32.ChecksumIEEE(h), crc32.IEEETable, packet[bthLen:len(packet)-ICRCLen])
+	h = append(append(be.AppendUint16(h, udpLen), ones, ones), start...)
+	h[len(h)-len(start)+4] = ones // congestion marks
+	return crc32.ChecksumIEEE(h)
 }
 
 // Polynomials here are bit-reversed, as in the CRC's register: the top bit is x⁰.

@@ -126,13 +126,19 @@ type Packet struct {
 }
 
 // Len returns the size of p on the wire, with padding and ICRC.
-func (p *Packet) Len() int { return p.Opcode.headerLen() + (len(p.Payload)+3)&^3 + ICRCLen }
+func (p *Packet) Len() int { return p.Opcode.headerLen() + len(p.Payload) + p.pad() + ICRCLen }
 
 // Append encodes p, leaving a zero ICRC for ICRC.Seal.
 func (p *Packet) Append(b []byte) []byte {
-	pad := -len(p.Payload) & 3
+	b, _ = wire.Extend(append(p.appendHeader(b), p.Payload...), p.pad()+ICRCLen)
+	return b
+}
+
+func (p *Packet) pad() int { return -len(p.Payload) & 3 }
+
+func (p *Packet) appendHeader(b []byte) []byte {
 	b, h := wire.Extend(b, p.Opcode.headerLen())
-	h[0], h[1] = byte(p.Opcode), byte(pad<<4)
+	h[0], h[1] = byte(p.Opcode), byte(p.pad()<<4)
 	be.PutUint16(h[2:], uint16(p.PKey))
 	put24(h[5:], uint32(p.DestQP))
 	h[8] = wire.Bit(p.AckReq, 0x80)
@@ -149,7 +155,6 @@ func (p *Packet) Append(b []byte) []byte {
 		be.PutUint32(x, p.DETH.QKey)
 		put24(x[5:], uint32(p.DETH.SrcQP))
 	}
-	b, _ = wire.Extend(append(b, p.Payload...), pad+ICRCLen)
 	return b
 }
 
