@@ -16,8 +16,8 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// maxWindow is our choice: 1 MiB in flight at the largest MTU.
-const maxWindow = 256
+// maxWindow is our choice: 2 MiB in flight at the largest MTU.
+const maxWindow = 512
 
 // queuePair is the one owner of a connection's state machine. Whoever has something for the
 // machine (a caller, the reader, the timer) drives it under mu, so no I/O waits for a hand-off.

@@ -1,8 +1,6 @@
 package target
 
 import (
-	"sync/atomic"
-
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
@@ -13,9 +11,9 @@ type Channel struct {
 	// Login is the request as it was granted.
 	Login srp.LoginReq
 
-	t     *Target
-	disks []*Disk
-	held  atomic.Int64 // bytes charged to unfinished tasks
+	t         *Target
+	disks     []*Disk
+	admission admission
 }
 
 func (ch *Channel) receive(iu []byte) {

@@ -2,6 +2,7 @@ package target_test
 
 import (
 	"bytes"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -99,25 +100,42 @@ func TestScatterGatherAndResidual(t *testing.T) {
 	})
 }
 
-func TestHeldMemoryIsBounded(t *testing.T) {
+func TestAChannelHoldsOnlySoMuch(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		const commands, buffered, queued = 2050, 2, 2046
+		var read atomic.Int32
+		var waiting [][]byte
 		disk, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
-		b.Serve(target.Config{}, disk)
+		b.Serve(target.Config{
+			Amend: func(_ *srp.Cmd, rsp *srp.Rsp) {
+				if rsp.Status == scsi.Good {
+					read.Add(1)
+				}
+			},
+			Intercept: func(ch *target.Channel, iu []byte) bool { // all at once, before any data is acknowledged
+				if waiting = append(waiting, bytes.Clone(iu)); len(waiting) == commands {
+					for _, iu := range waiting {
+						ch.Execute(iu)
+					}
+					if read.Load() != buffered {
+						t.Errorf("%d commands got a buffer", read.Load())
+					}
+				}
+				return true
+			},
+		}, disk)
 		ch := dial(t, b)
-		region, err := ch.Register(make([]byte, 4<<20), connection.RemoteWrite)
+		region, err := ch.Register(make([]byte, 1<<20), connection.RemoteWrite)
 		check.NoError(t, err)
-		testbed.Settle()
 		cmd := srp.Cmd{CDB: scsi.Read(scsi.Extent{Blocks: 1}), Format: srp.FormatDirect, Buffers: []ib.RETH{ib.RETH(region)}}
-		statuses := make(map[scsi.Status]int)
-		for range 20 {
+		for range commands {
 			check.NoError(t, ch.Send(cmd.Append(nil), nil))
 		}
-		for range 20 {
+		statuses := make(map[scsi.Status]int)
+		for range commands {
 			statuses[(<-ch.responses).Status]++
 		}
-		check.DeepEqual(t, statuses, map[scsi.Status]int{scsi.Good: 15, scsi.TaskSetFull: 5})
-		testbed.Settle()
-		check.Equal(t, ch.run(t, 0, cmd.CDB, false, make([]byte, 4<<20)).Status, scsi.Good)
+		check.DeepEqual(t, statuses, map[scsi.Status]int{scsi.Good: buffered + queued, scsi.TaskSetFull: 2})
 	})
 }
 

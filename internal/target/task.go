@@ -10,20 +10,16 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
-// Our choices. A channel that holds more than maxHeld is told TASK SET FULL.
-const (
-	maxTransfer = 4 << 20
-	maxHeld     = 64 << 20
-	taskCharge  = 32 << 10 // for a task itself, which bounds their number
-)
+// maxTransfer is our choice: what Linux's initiator sends by default, with room to spare.
+const maxTransfer = 4 << 20
 
 // task moves one command's data and sends its response.
 type task struct {
-	ch     *Channel
-	cmd    srp.Cmd
-	rsp    srp.Rsp
-	buf    *bufpool.Buffer
-	charge int64
+	ch       *Channel
+	cmd      srp.Cmd
+	rsp      srp.Rsp
+	buf      *bufpool.Buffer
+	admitted bool
 
 	// pending counts the RDMA operations in flight, and the code that posts them. The last runs then.
 	pending atomic.Int32
@@ -41,14 +37,16 @@ func newTask(ch *Channel) *task {
 		t = new(task)
 		t.settled = t.settle
 	}
-	t.ch, t.buf, t.charge = ch, nil, 0
+	t.ch, t.buf, t.admitted = ch, nil, false
 	t.failed.Store(false)
 	return t
 }
 
 func (t *task) release() {
 	t.buf.Put()
-	t.ch.held.Add(-t.charge)
+	if t.admitted {
+		t.ch.admission.leave(t)
+	}
 	tasks.Put(t)
 }
 
@@ -60,23 +58,34 @@ func (t *task) start(tag srp.Tag, iu []byte) {
 		t.finish(nil)
 		return
 	}
-	size := t.cmd.DataLen()
-	if size > maxTransfer {
+	if t.cmd.DataLen() > maxTransfer {
 		t.finish(invalidField)
 		return
 	}
-	if t.charge = size + taskCharge; t.ch.held.Add(t.charge) > maxHeld {
+	if t.cmd.Format == srp.FormatImmediate {
+		t.buf = bufpool.Get(len(immediate))
+		copy(t.buf.B, immediate)
+	}
+	if !t.ch.admission.enter(t) {
 		t.rsp.Status = scsi.TaskSetFull
 		t.finish(nil)
+	}
+}
+
+// run fetches the command's data, if need be, and executes it.
+func (t *task) run() {
+	if t.ch.Err() != nil { // a write must not outlive its channel
+		t.release()
 		return
 	}
-	t.buf = bufpool.Get(int(size))
+	if t.buf == nil {
+		t.buf = bufpool.Get(int(t.cmd.DataLen()))
+	}
 	if t.cmd.Out && t.cmd.Format != srp.FormatImmediate {
 		t.move(t.buf.B, (*task).execute)
 		t.settle(nil)
 		return
 	}
-	copy(t.buf.B, immediate)
 	t.execute()
 }
 
