@@ -18,9 +18,12 @@ const (
 	maxServiceWait = 70 * time.Second
 )
 
-// Conn is an established connection. When its channel ends for any reason, the peer is told.
+// channel lets Conn have the methods of Channel without a field that callers could change.
+type channel = Channel
+
+// Conn is an established connection, and a [Channel]. When it ends for any reason, the peer is told.
 type Conn struct {
-	Channel
+	channel
 
 	m          *Manager
 	qp         QueuePair

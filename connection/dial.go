@@ -59,8 +59,8 @@ func (d *dial) adopt(rej *RejectError) bool {
 	case ib.RejectStale:
 		return true
 	case ib.RejectCMRedirect:
-		peer, err := d.peer.Redirected(rej.Info)
-		d.peer = peer
+		peer, err := ib.Addr(d.peer).Redirected(rej.Info)
+		d.peer = mad.Addr(peer)
 		return err == nil
 	case ib.RejectPortRedirect:
 		if len(rej.Info) < len(d.peer.GID) {

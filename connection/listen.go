@@ -79,7 +79,8 @@ func (m *Manager) receiveREQ(from mad.Addr, msg message) {
 
 // offer starts the listener on a new request, unless the request cannot work.
 func (m *Manager) offer(o *Offer, who caller, decide func(*Offer)) *RejectError {
-	o.Private, o.Peer.PKey = o.req.Private, o.req.PKey
+	const fullMember = 0x8000 // or a limited member could not talk to us
+	o.Private, o.Peer.PKey = o.req.Private, o.req.PKey|fullMember
 	if o.req.Transport != 0 {
 		return &RejectError{Reason: ib.RejectInvalidTransport}
 	}

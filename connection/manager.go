@@ -98,7 +98,7 @@ func (m *Manager) newConn(peer mad.Addr) (*Conn, error) {
 		return nil, err
 	}
 	c := &Conn{
-		Channel:    qp,
+		channel:    qp,
 		m:          m,
 		qp:         qp,
 		peer:       peer,

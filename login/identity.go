@@ -1,7 +1,6 @@
 package login
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -26,8 +25,6 @@ type Target struct {
 	IOCGUID mad.GUID
 	IDExt   ioc.Extension
 	Class   ioc.Class
-	// PortGUID is zero if the address holds none, as on RoCE. IOCGUID then stands in for it.
-	PortGUID mad.GUID
 	// MessageSize and QueueDepth come from the controller's profile. Zero is unknown.
 	MessageSize, QueueDepth int
 }
@@ -48,6 +45,7 @@ const (
 	// ExtFixed is [Identity.Ext], which is zero for Linux and iPXE.
 	ExtFixed ExtSource = iota
 	// ExtTargetGUID is the target's port GUID, as with srp_daemon -n.
+	// A RoCE address holds none, so there the IOC GUID stands in.
 	ExtTargetGUID
 	// ExtReversed is that GUID with its bytes reversed, as with srp_daemon -n before rdma-core 13.
 	ExtReversed
@@ -68,7 +66,7 @@ func (id Identity) PortIDs(t Target) (initiator, target PortID, err error) {
 	if !ok {
 		return initiator, target, fmt.Errorf("the controller has io_class %04x: %w", uint16(t.Class), ErrClass)
 	}
-	class, ext, port := t.Class, id.Ext, uint64(cmp.Or(t.PortGUID, t.IOCGUID))
+	class, ext, port := t.Class, id.Ext, uint64(t.IOCGUID)
 	switch id.ExtSource {
 	case ExtTargetGUID:
 		ext = ioc.Extension(port)

@@ -23,20 +23,19 @@ func TestPortIDs(t *testing.T) {
 		class           ioc.Class
 		source          login.ExtSource
 		ext             ioc.Extension
-		port, ioc       mad.GUID
+		ioc             mad.GUID
 		initiator, want string
 	}{
-		{0x0100, login.ExtFixed, 0, 0, 0, "0000000000000000" + guid, idExt + ioc1},
-		{0x0100, login.ExtFixed, 0xe, 0, 0, "000000000000000e" + guid, idExt + ioc1},
-		{0xff00, login.ExtFixed, 0xe, 0, 0, guid + "000000000000000e", ioc1 + idExt},
-		{0x0100, login.ExtTargetGUID, 0, 0x0002c9030aaa0011, 0, "0002c9030aaa0011" + guid, idExt + ioc1},
-		{0x0100, login.ExtTargetGUID, 0, 0, 0, ioc1 + guid, idExt + ioc1},
-		{0x0100, login.ExtReversed, 0, 0x0002c9030aaa0011, 0, "1100aa0a03c90200" + guid, idExt + ioc1},
-		{0x0100, login.ExtIDExt, 0, 0, 0, idExt + guid, idExt + ioc1},
-		{0xff00, login.ExtIDExt, 0, 0, 0x0005ad0000aa0007, "0000000000000000" + guid, "0005ad0000aa0007" + idExt},
+		{0x0100, login.ExtFixed, 0, 0, "0000000000000000" + guid, idExt + ioc1},
+		{0x0100, login.ExtFixed, 0xe, 0, "000000000000000e" + guid, idExt + ioc1},
+		{0xff00, login.ExtFixed, 0xe, 0, guid + "000000000000000e", ioc1 + idExt},
+		{0x0100, login.ExtTargetGUID, 0, 0, ioc1 + guid, idExt + ioc1},
+		{0x0100, login.ExtReversed, 0, 0, "4444333322221111" + guid, idExt + ioc1},
+		{0x0100, login.ExtIDExt, 0, 0, idExt + guid, idExt + ioc1},
+		{0xff00, login.ExtIDExt, 0, 0x0005ad0000aa0007, "0000000000000000" + guid, "0005ad0000aa0007" + idExt},
 	} {
 		entry := testbed.Entry
-		if entry.Class, entry.PortGUID = tc.class, tc.port; tc.ioc != 0 {
+		if entry.Class = tc.class; tc.ioc != 0 {
 			entry.IOCGUID = tc.ioc
 		}
 		initiator, port, err := login.Identity{GUID: testbed.Identity.GUID, ExtSource: tc.source, Ext: tc.ext}.PortIDs(entry)
@@ -96,10 +95,11 @@ func TestOnlyPassingFailuresAreRetried(t *testing.T) {
 		&login.RejectError{Reason: srp.RejectUnableToEstablish}:     3,
 		&connection.RejectError{Reason: ib.RejectInvalidServiceID}:  3,
 		&connection.RejectError{Reason: ib.RejectNoResources}:       3,
-		connection.ErrTimeout:                                   3,
-		&login.RejectError{Reason: srp.RejectChannelLimit}:      1,
-		&login.RejectError{Reason: srp.RejectUnableToAssociate}: 1,
-		&connection.RejectError{Reason: ib.RejectInvalidGID}:    1,
+		connection.ErrTimeout:                                                                  3,
+		&login.RejectError{Reason: srp.RejectChannelLimit}:                                     1,
+		&login.RejectError{Reason: srp.RejectUnableToAssociate}:                                1,
+		&connection.RejectError{Reason: ib.RejectInvalidGID}:                                   1,
+		errors.Join(&login.RejectError{Reason: srp.RejectChannelLimit}, connection.ErrTimeout): 3,
 		login.ErrClass: 1,
 	} {
 		testbed.Run(t, func(t *testing.T, _ *testbed.Bed) {

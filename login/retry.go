@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -30,7 +31,7 @@ const (
 	maxBackoff     = 10 * time.Second
 )
 
-// Each runs attempt for all entries concurrently, repeating it while its failure may pass.
+// Each runs attempt for all entries concurrently, repeating it while its failure is [Transient].
 // It returns what connected, in the entries' order. The error names every entry that did not:
 // the login as a whole has succeeded if anything is returned.
 func Each[E fmt.Stringer, C any](ctx context.Context, p Policy, entries []E, attempt func(context.Context, E) (C, error)) ([]C, error) {
@@ -60,7 +61,7 @@ func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, 
 	pauses := backoff.ExponentialBackOff{InitialInterval: first, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(first, maxBackoff)}
 	for n := 1; ; n++ {
 		conn, err := attempt()
-		if err == nil || !transient(err) || n >= cmp.Or(p.Attempts, defaults.LoginAttempts) {
+		if err == nil || !Transient(err) || n >= cmp.Or(p.Attempts, defaults.LoginAttempts) {
 			if err != nil && n > 1 {
 				err = fmt.Errorf("%w (tried %d times)", err, n)
 			}
@@ -74,9 +75,12 @@ func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, 
 	}
 }
 
-// transient reports whether the same login could succeed later. A restarting
-// target is first silent, then has no listener, then has its port disabled.
-func transient(err error) bool {
+// Transient reports whether the same login could succeed later: a restarting target is first silent,
+// then has no listener, then has its port disabled. Joined errors are transient if any is.
+func Transient(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return slices.ContainsFunc(joined.Unwrap(), Transient)
+	}
 	if rej, ok := errors.AsType[*RejectError](err); ok {
 		return rej.Reason == srp.RejectUnableToEstablish || rej.Reason == srp.RejectInsufficientResources
 	}

@@ -17,6 +17,7 @@ import (
 // Config sets an engine's timers. A zero field takes its default.
 type Config struct {
 	// The wait after the nth attempt is Timeout × n², up to MaxTimeout (100 ms, 1 s).
+	// A MaxTimeout below Timeout counts as Timeout.
 	Timeout, MaxTimeout time.Duration
 	// Attempts is how often a request is sent (7).
 	Attempts int
@@ -57,7 +58,7 @@ type Engine struct {
 // New starts an engine, which owns port from then on.
 func New(port Port, cfg Config) *Engine {
 	cfg.Timeout = cmp.Or(cfg.Timeout, defaults.MADTimeout)
-	cfg.MaxTimeout = cmp.Or(cfg.MaxTimeout, defaults.MADMaxTimeout)
+	cfg.MaxTimeout = max(cmp.Or(cfg.MaxTimeout, defaults.MADMaxTimeout), cfg.Timeout)
 	cfg.Attempts = cmp.Or(cfg.Attempts, defaults.MADAttempts)
 	e := &Engine{
 		port:      port,
@@ -88,12 +89,14 @@ func (e *Engine) Handle(class Class, method Method, h Handler) {
 }
 
 // Send transmits m once, as it is, and expects no response.
-func (e *Engine) Send(to Addr, m Message) error {
+func (e *Engine) Send(to Addr, m Message) error { return e.send(to, m, 0) }
+
+func (e *Engine) send(to Addr, m Message, wait time.Duration) error {
 	if len(m.Data) > ib.MADDataLen {
 		return fmt.Errorf("%d bytes do not fit a MAD", len(m.Data))
 	}
 	to.QPN, to.PKey = cmp.Or(to.QPN, ib.GSIQPN), cmp.Or(to.PKey, ib.DefaultPKey)
-	if err := e.port.Send(to, (*ib.MAD)(&m).Append(nil)); err != nil {
+	if err := e.port.Send(to, (*ib.MAD)(&m).Append(nil), wait); err != nil {
 		return fmt.Errorf("send to %v: %w", to, err)
 	}
 	e.sent.Add(1)

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
@@ -62,8 +63,9 @@ func (a Addr) samePort(b Addr) bool {
 
 // Port carries datagrams, and may lose, repeat or reorder them.
 type Port interface {
-	// Send transmits one datagram and does not keep b. It is called concurrently.
-	Send(to Addr, b []byte) error
+	// Send transmits one datagram and does not keep b. It is called concurrently. A response is
+	// awaited for wait, or not at all if that is zero. After that, a request may be repeated unchanged.
+	Send(to Addr, b []byte, wait time.Duration) error
 	// Recv waits for one datagram. Any error ends the engine.
 	Recv(b []byte) (n int, from Addr, err error)
 	// Close makes Recv return an error.

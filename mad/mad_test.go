@@ -35,18 +35,19 @@ type port struct {
 	closed chan struct{}
 	start  time.Time
 
-	mu   sync.Mutex
-	sent []time.Duration
+	mu     sync.Mutex
+	sent   []time.Duration
+	waited time.Duration
 }
 
-func (p *port) Send(to mad.Addr, b []byte) error {
+func (p *port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 	var m ib.MAD
 	if err := m.Parse(b); err != nil {
 		return err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.sent = append(p.sent, time.Since(p.start))
+	p.sent, p.waited = append(p.sent, time.Since(p.start)), p.waited+wait
 	return p.script(p, to, mad.Message(m))
 }
 
@@ -86,6 +87,7 @@ func TestWaitsGrowWithTheSquare(t *testing.T) {
 		check.Equal(t, result.Retries, 6)
 		check.DeepEqual(t, p.sent, []time.Duration{0, 100 * ms, 500 * ms, 1400 * ms, 2400 * ms, 3400 * ms, 4400 * ms})
 		check.Equal(t, time.Since(p.start), 5400*ms)
+		check.Equal(t, p.waited, 5400*ms)
 		check.Equal(t, e.Stats(), mad.Stats{Sent: 7, Retried: 6, TimedOut: 1})
 	})
 }

@@ -46,28 +46,12 @@ func (e *Engine) Do(ctx context.Context, to Addr, request Message) (Result, erro
 		case status&ib.StatusRedirect == 0 || hop == maxRedirects:
 			return r, &StatusError{status}
 		}
-		if to, err = to.Redirected(r.Reply.Data[ib.ClassHeaderLen(request.Class):]); err != nil {
-			return r, err
+		next, err := ib.Addr(to).Redirected(r.Reply.Data[ib.ClassHeaderLen(request.Class):])
+		if err != nil {
+			return r, fmt.Errorf("redirect from %v: %w", to, err)
 		}
+		to = Addr(next)
 	}
-}
-
-// Redirected returns where a ClassPortInfo sends requests that went to a.
-func (a Addr) Redirected(classPortInfo []byte) (Addr, error) {
-	var r ib.Redirect
-	if err := r.Parse(classPortInfo); err != nil {
-		return a, fmt.Errorf("redirect from %v: %w", a, err)
-	}
-	if r.QKey != 0 && r.QKey != ib.GSIQKey {
-		return a, fmt.Errorf("%v redirects to Q_Key 0x%08x, which queue pair 1 cannot use", a, r.QKey)
-	}
-	to := Addr{LID: r.LID, GID: r.GID, QPN: r.QPN, PKey: r.PKey, SL: r.SL}
-	if r.GID == (GID{}) && (r.LID == 0 || a.LID == 0) { // another queue pair of the same port
-		to.GID, to.LID = a.GID, a.LID
-	} else if a.LID == 0 {
-		to.LID = 0 // a port without LIDs goes by the GID alone
-	}
-	return to, nil
 }
 
 // exchange runs one hop. Every attempt has the same TID, so a slow answer to any of them counts.
@@ -82,14 +66,14 @@ func (e *Engine) exchange(ctx context.Context, to Addr, request Message, retries
 		if err := context.Cause(ctx); err != nil {
 			return Message{}, err
 		}
-		if err := e.Send(to, request); err != nil {
+		wait := min(e.cfg.Timeout*time.Duration(n*n), e.cfg.MaxTimeout)
+		if err := e.send(to, request, wait); err != nil {
 			return Message{}, err
 		}
 		if n > 1 {
 			*retries++
 			e.retried.Add(1)
 		}
-		wait := min(e.cfg.Timeout*time.Duration(n*n), e.cfg.MaxTimeout)
 		select {
 		case reply := <-tx.reply:
 			return reply, nil

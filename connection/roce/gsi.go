@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
+	"time"
 
 	"github.com/srpinit/srpinit/connection/roce/internal/udp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -34,7 +35,7 @@ func newGSIPort(e *Endpoint) *gsiPort {
 	return g
 }
 
-func (g *gsiPort) Send(to mad.Addr, b []byte) error {
+func (g *gsiPort) Send(to mad.Addr, b []byte, _ time.Duration) error {
 	peer, err := g.e.remote(to.GID)
 	if err != nil {
 		return err

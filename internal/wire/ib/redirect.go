@@ -1,6 +1,10 @@
 package ib
 
-import "github.com/srpinit/srpinit/internal/wire"
+import (
+	"fmt"
+
+	"github.com/srpinit/srpinit/internal/wire"
+)
 
 // Redirect is the part of ClassPortInfo that says where a class is served.
 type Redirect struct {
@@ -41,4 +45,31 @@ func (r *Redirect) Parse(b []byte) error {
 		QKey: be.Uint32(b[36:]),
 	}
 	return nil
+}
+
+// Addr is where datagrams go. On RoCE it has no LID.
+type Addr struct {
+	LID  LID
+	GID  GID
+	QPN  QPN
+	PKey PKey
+	SL   uint8
+}
+
+// Redirected returns where a ClassPortInfo sends requests that went to a.
+func (a Addr) Redirected(classPortInfo []byte) (Addr, error) {
+	var r Redirect
+	if err := r.Parse(classPortInfo); err != nil {
+		return a, err
+	}
+	if r.QKey != 0 && r.QKey != GSIQKey {
+		return a, fmt.Errorf("queue pair 1 cannot use Q_Key 0x%08x", r.QKey)
+	}
+	to := Addr{LID: r.LID, GID: r.GID, QPN: r.QPN, PKey: r.PKey, SL: r.SL}
+	if r.GID == (GID{}) && (r.LID == 0 || a.LID == 0) { // another queue pair of the same port
+		to.GID, to.LID = a.GID, a.LID
+	} else if a.LID == 0 {
+		to.LID = 0 // a port without LIDs goes by the GID alone
+	}
+	return to, nil
 }
