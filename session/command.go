@@ -2,7 +2,7 @@ package session
 
 import (
 	"context"
-	"time"
+	"errors"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -16,7 +16,12 @@ type request struct {
 	cdb  scsi.CDB
 	data []byte
 	out  bool
+	// disk, if set, must be confirmed as the one behind lun when the command is sent.
+	disk *LUN
 }
+
+// errUnconfirmed says that a request was held back, because its disk has to be confirmed first.
+var errUnconfirmed = errors.New("the target keeps reporting changes, so the disk's identity cannot be confirmed")
 
 // outcome is how one issue of a request ended.
 type outcome struct {
@@ -33,7 +38,7 @@ type outcome struct {
 type command struct {
 	srp.Cmd
 	length int
-	sent   time.Time
+	issue  uint64
 	done   chan outcome // capacity 1; filled by whoever takes its slot away
 
 	buffer [1]ib.RETH
@@ -50,7 +55,7 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 		c = &command{done: make(chan outcome, 1)}
 	}
 	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Out: r.out}, len(r.data)
-	if err := s.admit(ctx, c, r.data); err != nil {
+	if err := s.admit(ctx, c, r); err != nil {
 		s.spare.Put(c)
 		return outcome{err: err}
 	}
@@ -71,7 +76,7 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 }
 
 // admit waits for a credit and a slot, and gives c its tag and its buffer's descriptor.
-func (s *Session) admit(ctx context.Context, c *command, data []byte) error {
+func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	if ctx.Done() != nil {
 		defer context.AfterFunc(ctx, s.wakeAll)()
 	}
@@ -89,7 +94,10 @@ func (s *Session) admit(ctx context.Context, c *command, data []byte) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if err := s.describe(c, data); err != nil {
+	if r.disk != nil && !r.disk.confirmed() {
+		return errUnconfirmed
+	}
+	if err := s.describe(c, r.data); err != nil {
 		return err
 	}
 	last := len(s.free) - 1
@@ -97,8 +105,7 @@ func (s *Session) admit(ctx context.Context, c *command, data []byte) error {
 	s.free, s.slots[slot] = s.free[:last], c
 	s.credits--
 	s.issued++
-	s.starved = time.Time{}
-	c.Tag, c.sent = srp.Tag(s.issued<<slotBits|uint64(slot)), time.Now()
+	c.Tag, c.issue = srp.Tag(s.issued<<slotBits|uint64(slot)), s.issued
 	return nil
 }
 

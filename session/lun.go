@@ -32,15 +32,13 @@ type Info struct {
 // when its commands have completed or the session has ended.
 type LUN struct {
 	unit
+	*unitState
 	info     Info
 	id       identity
 	mode     scsi.Mode
 	maxUnmap uint32
 
-	// patching is held exclusively while a block is read, changed in part and written back.
-	patching rwLock
-
-	checked  atomic.Uint64 // the session's attentions when id was last confirmed
+	checked  atomic.Uint64 // attentions when id was last confirmed
 	checking rwLock
 	changed  error // guarded by checking
 }
@@ -48,9 +46,13 @@ type LUN struct {
 // Info returns the disk's description.
 func (l *LUN) Info() Info { return l.info }
 
-// Sync makes every write that has already returned durable.
+// Sync makes every write that has already returned durable. Once the
+// target has reported the loss of such a write, it fails for the rest of the session.
 func (l *LUN) Sync() error {
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
+	if lost := l.lost.Load(); lost != nil {
+		return l.wrap(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
+	}
 	if unsupported(err) && l.mode.WriteThrough {
 		return nil
 	}
@@ -97,32 +99,37 @@ func (l *LUN) wrap(err error) error {
 	return fmt.Errorf("LUN %d: %w", l.info.Number, err)
 }
 
+// run executes r on this disk. If the target raised an attention in the
+// meantime, success counts only once the disk proves to be the same.
 func (l *LUN) run(r *request) (outcome, error) {
-	r.lun = l.addr
-	return l.s.execute(context.Background(), r, l)
+	r.lun, r.disk = l.addr, l
+	o, err := l.s.execute(context.Background(), r)
+	if err == nil && !l.confirmed() {
+		err = l.confirm()
+	}
+	return o, err
 }
 
-// checkIdentity holds I/O back after an attention, until the disk proves to be the same.
-func (l *LUN) checkIdentity() error {
-	if l.checked.Load() == l.s.attentions.Load() {
-		return nil
-	}
+func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() }
+
+// confirm compares the disk behind the LUN with the one that was opened, until no attention is newer.
+func (l *LUN) confirm() error {
 	l.checking.Lock()
 	defer l.checking.Unlock()
-	for range maxReissues {
-		attentions := l.s.attentions.Load()
-		if l.changed != nil || l.checked.Load() == attentions {
-			break
+	for round := 0; l.changed == nil && !l.confirmed(); round++ {
+		if round == maxReissues {
+			return errUnconfirmed
 		}
+		attentions := l.attentions.Load()
 		now, err := l.identify(context.Background())
 		if err != nil {
 			return err
 		}
 		if was := l.id; now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || now.capacity.LastLBA < was.capacity.LastLBA {
 			l.changed = fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)
-			break
+		} else {
+			l.checked.Store(attentions)
 		}
-		l.checked.Store(attentions)
 	}
 	return l.changed
 }

@@ -224,3 +224,55 @@ func TestAnotherDiskAfterAnAttentionIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestNoWriteFollowsASignOfASwap(t *testing.T) {
+	swapped := answer(scsi.ReadCapacity16(), 2, (&scsi.Capacity{LastLBA: 9, BlockSize: 512}).Append(nil))
+	for _, sign := range []scsi.Sense{{Key: scsi.UnitAttention, Code: scsi.LUNsChanged}, {Key: scsi.IllegalRequest, Code: scsi.LUNNotSupported}} {
+		run(t, setup{session: session.Config{QueueDepth: 1}}, func(t *testing.T, r *rig) {
+			before, errs := r.stored(), make(chan error)
+			r.setFault(anyOf(first(1, hold), swapped))
+			for range 5 { // four of them wait for the only slot
+				go func() { errs <- r.write(512) }()
+			}
+			r.received()[0].fail(sign.Key, sign.Code)
+			for range 5 {
+				check.That(t, <-errs != nil, "%v: a write succeeded", sign)
+			}
+			check.That(t, bytes.Equal(r.stored(), before), "%v: a write got through", sign)
+		})
+	}
+}
+
+func TestSyncRemembersALostWrite(t *testing.T) {
+	deferred := (&scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError, Deferred: true}).Append(nil)
+	for _, async := range []bool{false, true} {
+		run(t, setup{}, func(t *testing.T, r *rig) {
+			check.NoError(t, r.write(512))
+			if async {
+				r.send(t, (&srp.AERReq{Sense: deferred}).Append(nil))
+			} else {
+				r.setFault(first(1, func(c *command) bool { return c.respond(srp.Rsp{Status: scsi.CheckCondition, Sense: deferred}) }))
+				check.ErrorHas(t, r.read(512), "MEDIUM ERROR")
+			}
+			for range 2 {
+				check.ErrorHas(t, r.lun.Sync(), "lost an earlier write")
+			}
+		})
+	}
+}
+
+func TestTwoScansShareOneBlockSafely(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		again, err := r.LUNs(t.Context())
+		check.NoError(t, err)
+		errs := make(chan error)
+		for i, l := range []*session.LUN{r.lun, again[0]} {
+			go func() {
+				_, err := l.WriteAt([]byte("word"), int64(4*i))
+				errs <- err
+			}()
+		}
+		check.NoError(t, errors.Join(<-errs, <-errs))
+		check.Equal(t, string(r.stored()[:8]), "wordword")
+	})
+}

@@ -39,7 +39,7 @@ func (s *Session) dispatch(iu []byte) error {
 		if err := req.Parse(iu); err != nil {
 			return err
 		}
-		s.attentions.Add(1)
+		s.noteEvent(&req)
 		return s.acknowledge(srp.TypeAERRsp, tag, req.Credits)
 	case srp.TypeTLogout:
 		var logout srp.TLogout
@@ -50,6 +50,32 @@ func (s *Session) dispatch(iu []byte) error {
 	default:
 		s.dropped.Add(1)
 		return nil
+	}
+}
+
+func (s *Session) noteEvent(req *srp.AERReq) {
+	var sense scsi.Sense
+	if sense.Parse(req.Sense) != nil {
+		sense = scsi.Sense{Key: scsi.UnitAttention}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.noteSenseLocked(req.LUN, sense)
+}
+
+// noteSenseLocked records what sense data says beyond its own command.
+func (s *Session) noteSenseLocked(lun scsi.LUN, sense scsi.Sense) {
+	if sense.Key == scsi.UnitAttention { // a target may tell only one unit that its LUNs have changed
+		for _, state := range s.units {
+			state.attentions.Add(1)
+		}
+	}
+	switch state := s.units[lun]; {
+	case state == nil:
+	case sense.Code == scsi.LUNNotSupported:
+		state.attentions.Add(1)
+	case sense.Deferred && sense.Key != scsi.RecoveredError: // a write that had succeeded was lost
+		state.lost.Store(new(sense))
 	}
 }
 
@@ -79,8 +105,8 @@ func (s *Session) complete(rsp *srp.Rsp) error {
 		return err
 	}
 	o := judge(c, rsp, moved)
-	if o.sense.Key == scsi.UnitAttention {
-		s.attentions.Add(1)
+	if o.status == scsi.CheckCondition {
+		s.noteSenseLocked(c.LUN, o.sense)
 	}
 	c.finish(o)
 	return nil

@@ -55,17 +55,17 @@ const (
 	maxPause    = 500 * time.Millisecond
 )
 
-// execute issues r until it has run or cannot. Before each issue, gate may stop it.
-func (s *Session) execute(ctx context.Context, r *request, gate *LUN) (outcome, error) {
+// execute issues r until it has run or cannot.
+func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 	var paused time.Duration
 	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
-		if gate != nil {
-			if err := gate.checkIdentity(); err != nil {
-				return outcome{}, err
-			}
-		}
 		o := s.issue(ctx, r)
 		switch key := o.sense.Key; {
+		case errors.Is(o.err, errUnconfirmed):
+			if err := r.disk.confirm(); err != nil {
+				return outcome{}, err
+			}
+			continue
 		case o.err != nil:
 			return outcome{}, o.err
 		case o.status == scsi.Good || key == scsi.RecoveredError && !o.sense.Deferred:

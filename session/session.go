@@ -1,7 +1,7 @@
 // Package session runs SCSI commands over an SRP channel, and presents its LUNs as disks.
 //
-// A session does not reconnect. When its channel ends or a command times out, it revokes every
-// key and fails all I/O, so that nothing is left in doubt behind a call that has succeeded.
+// A session made by [New] has one channel. When that ends or a command times out,
+// the session revokes every key and fails all I/O.
 package session
 
 import (
@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/login"
 )
 
@@ -23,7 +24,7 @@ type Config struct {
 	QueueDepth int
 	// MaxTransfer is the largest READ or WRITE in bytes (1 MiB). A LUN may allow less.
 	MaxTransfer int
-	// CommandTimeout is how long a command may go unanswered, or be answered busy (60 s).
+	// CommandTimeout is how long the oldest command may go unanswered, or any be answered busy (60 s).
 	CommandTimeout time.Duration
 }
 
@@ -32,7 +33,7 @@ var ErrTimeout = errors.New("the target did not respond")
 
 // Stats counts a session's troubles.
 type Stats struct {
-	// Retried counts commands sent again after a busy status or a unit attention.
+	// Retried counts commands tried again after a busy status or a unit attention.
 	Retried uint64
 	// Dropped counts IUs of an unknown type or with an unknown tag.
 	Dropped uint64
@@ -48,8 +49,6 @@ type Session struct {
 	done  chan struct{} // closed when watch has gone
 	spare sync.Pool     // of *command
 
-	// attentions counts the unit attentions and asynchronous events, after which a LUN may be another disk.
-	attentions       atomic.Uint64
 	retried, dropped atomic.Uint64
 
 	mu      sync.Mutex
@@ -58,8 +57,8 @@ type Session struct {
 	free    []int
 	issued  uint64
 	credits int64
-	waiting int       // on room
-	starved time.Time // since when a command has waited for credit with none outstanding
+	waiting int // on room
+	units   map[scsi.LUN]*unitState
 	err     error
 	failed  chan struct{} // closed when err is set
 }
@@ -77,6 +76,7 @@ func New(conn *login.Conn, cfg Config) *Session {
 		failed:  make(chan struct{}),
 		slots:   make([]*command, cfg.QueueDepth),
 		credits: int64(conn.Limits.Credits),
+		units:   make(map[scsi.LUN]*unitState),
 	}
 	s.room.L = &s.mu
 	for slot := range s.slots {
@@ -110,44 +110,6 @@ func (s *Session) Depth() int { return min(s.cfg.QueueDepth, max(s.conn.Limits.C
 
 // Stats returns the counters.
 func (s *Session) Stats() Stats { return Stats{s.retried.Load(), s.dropped.Load()} }
-
-// watch ends the session with its channel, or on a timeout.
-func (s *Session) watch() {
-	defer close(s.done)
-	tick := time.NewTicker(max(s.cfg.CommandTimeout/16, time.Millisecond))
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-			if err := s.overdue(time.Now()); err != nil {
-				s.fail(err)
-			}
-		case <-s.conn.Done():
-			s.fail(s.conn.Err())
-			return
-		}
-	}
-}
-
-func (s *Session) overdue(now time.Time) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	limit := s.cfg.CommandTimeout
-	for _, c := range s.slots {
-		if c != nil && now.Sub(c.sent) >= limit {
-			return fmt.Errorf("%w to %v within %v", ErrTimeout, c.CDB.Opcode(), limit)
-		}
-	}
-	switch {
-	case s.waiting == 0 || s.outstandingLocked() > 0:
-		s.starved = time.Time{}
-	case s.starved.IsZero():
-		s.starved = now
-	case now.Sub(s.starved) >= limit:
-		return fmt.Errorf("%w with a credit within %v", ErrTimeout, limit)
-	}
-	return nil
-}
 
 // fail ends the session unless it has ended. No buffer goes back to its owner with a live key.
 func (s *Session) fail(cause error) {

@@ -2,8 +2,10 @@ package session_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -60,7 +62,7 @@ func TestEveryKindOfIUMovesCredits(t *testing.T) {
 			{(&srp.CredReq{Tag: 12, Credits: -2}).Append(nil), 0},
 			{(&srp.Rsp{Tag: 0xbad, Credits: 3}).Append(nil), 1},
 			{srp.AppendBare(nil, 0xee, 0), 0},
-			{(&srp.AERReq{Tag: 13, Credits: 4, Sense: []byte{0x70}}).Append(nil), 4},
+			{(&srp.AERReq{Tag: 13, Credits: 4, Sense: []byte{0x72, 0, 0x0b, 1}}).Append(nil), 4},
 		} {
 			r.send(t, step.iu)
 			check.Equal(t, len(r.received()), step.want)
@@ -89,7 +91,7 @@ func TestEndFailsAllIO(t *testing.T) {
 		"DREQ":     {func(t *testing.T, r *rig) { check.NoError(t, r.channel.Close()) }, connection.ErrDisconnected},
 		"T_LOGOUT": {func(t *testing.T, r *rig) { r.send(t, (&srp.TLogout{Reason: 4}).Append(nil)) }, connection.ErrDisconnected},
 		"bad IU":   {func(t *testing.T, r *rig) { r.send(t, srp.AppendBare(nil, srp.TypeRsp, 0)) }, wire.ErrTruncated},
-		"timeout":  {func(*testing.T, *rig) { time.Sleep(64 * time.Second) }, session.ErrTimeout},
+		"timeout":  {func(*testing.T, *rig) { time.Sleep(8 * time.Second) }, session.ErrTimeout},
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, setup{session: session.Config{QueueDepth: 4}}, func(t *testing.T, r *rig) {
@@ -173,5 +175,30 @@ func FuzzResponse(f *testing.F) {
 			_, err := r.lun.ReadAt(got, 0)
 			check.That(t, err != nil || bytes.Equal(got, r.stored()[:512]), "the read succeeded with wrong data")
 		})
+	})
+}
+
+func TestSlowProgressIsNotATimeout(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.setFault(hold)
+		errs := r.startReads(10)
+		held := r.received()
+		slices.SortFunc(held, func(a, b *command) int { return cmp.Compare(a.Tag, b.Tag) })
+		for _, c := range held {
+			time.Sleep(50 * time.Second)
+			c.execute()
+			check.NoError(t, <-errs)
+		}
+	})
+}
+
+func TestOneStuckCommandTimesOutAmidTraffic(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.setFault(first(1, hold))
+		errs, start := r.startReads(1), time.Now()
+		for r.received(); r.read(512) == nil; time.Sleep(time.Second) {
+			check.That(t, time.Since(start) < 65*time.Second, "the session lives on")
+		}
+		check.ErrorHas(t, <-errs, "did not respond to READ within 1m0s")
 	})
 }

@@ -43,7 +43,7 @@ func (l *LUN) ReadAt(p []byte, offset int64) (int, error) {
 // After an error it returns 0, and any part of p may have been written.
 //
 // A partial block is read, changed and written back. That is safe against
-// other calls on this LUN value, but not against another writer of the block.
+// other calls in this session, but not against another writer of the block.
 func (l *LUN) WriteAt(p []byte, offset int64) (int, error) { return l.write(write, p, offset) }
 
 // WriteAtFUA is like [LUN.WriteAt], but returns only when the data is durable.
