@@ -3,6 +3,7 @@ package config
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -16,6 +17,8 @@ import (
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
 )
+
+const envPrefix = "srpinit"
 
 // Config is every tunable, each within its range.
 type Config struct {
@@ -36,7 +39,7 @@ type Config struct {
 	Retry       login.Policy
 	Session     session.Config
 
-	// Warnings says which values were out of range, and what replaced them.
+	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
 }
 
@@ -53,7 +56,7 @@ func Load(src Sources) (Config, error) {
 	var c Config
 	table := c.tunables()
 	v := viper.New()
-	v.SetEnvPrefix("srpinit")
+	v.SetEnvPrefix(envPrefix)
 	v.SetEnvKeyReplacer(strings.NewReplacer(".", "_"))
 	v.AutomaticEnv()
 	var keys []string
@@ -84,14 +87,30 @@ func Load(src Sources) (Config, error) {
 		value := strings.TrimSpace(v.GetString(t.key))
 		clamped, err := t.set(value)
 		if err != nil {
+			if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
+				err = fmt.Errorf("%w (from %s)", err, variable(t.key))
+			}
 			return Config{}, fmt.Errorf("%s: %w", t.key, err)
 		}
 		if clamped != "" {
 			c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %.64s is out of range, so it is %s", t.key, value, clamped))
 		}
 	}
+	c.warnOfUnknownVariables(keys)
 	return c, nil
 }
+
+func (c *Config) warnOfUnknownVariables(keys []string) {
+	for _, item := range os.Environ() {
+		name, _, _ := strings.Cut(item, "=")
+		if strings.HasPrefix(name, variable("")) && !slices.ContainsFunc(keys, func(key string) bool { return variable(key) == name }) {
+			c.Warnings = append(c.Warnings, fmt.Sprintf("%.64q sets no tunable", name))
+		}
+	}
+}
+
+// variable returns the name under which viper looks a key up in the environment.
+func variable(key string) string { return strings.ToUpper(envPrefix + "_" + plainKey(key)) }
 
 // plainKey makes the spellings of a key, a flag and a variable equal.
 func plainKey(key string) string {

@@ -46,6 +46,7 @@ func TestSpellingsAgree(t *testing.T) {
 	for _, group := range [][]string{
 		{"mad.timeout=1500ms", "MAD_TIMEOUT=1.5s", " mad-timeout = 1.5 S\r"},
 		{"max_transfer=65536", "max-transfer=64k", "max_transfer=64 KiB", "max_transfer=64Ki", "max_transfer=64KB"},
+		{"timeout=8760h", "timeout=0", "timeout=0s"},
 		{"queue_depth=10", "queue_depth=010"},
 		{"immediate_data=false", "immediate_data=N", "immediate_data=off"},
 		{"log_level=warn", "log_level=WARNING"},

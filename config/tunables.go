@@ -26,9 +26,9 @@ type tunable struct {
 
 // tunables is the one table of keys, bound to c. docs/configuration.md explains each.
 func (c *Config) tunables() []tunable {
-	const ms, day = time.Millisecond, 24 * time.Hour
+	const ms, day, year = time.Millisecond, 24 * time.Hour, 365 * 24 * time.Hour
 	return []tunable{
-		duration("timeout", &c.Timeout, 90*time.Second, ms, 365*day),
+		zeroIsLongest(duration("timeout", &c.Timeout, 90*time.Second, ms, year), year),
 		choice("log_level", "info", c.setLogLevel),
 		choice("via", "", func(v string) error { c.Via = v; return nil }),
 		choice("initiator_guid", "port", c.setGUID),
@@ -87,6 +87,16 @@ func duration(key string, field *time.Duration, initial, least, most time.Durati
 		d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
 		return int64(d), err
 	})
+}
+
+// zeroIsLongest reads 0 as people mean it in a deadline.
+func zeroIsLongest(t tunable, longest time.Duration) tunable {
+	return tunable{t.key, t.initial, func(value string) (string, error) {
+		if d, err := time.ParseDuration(value); err == nil && d == 0 {
+			value = longest.String()
+		}
+		return t.set(value)
+	}}
 }
 
 func (c *Config) setLogLevel(value string) (err error) {

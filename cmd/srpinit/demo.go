@@ -77,7 +77,10 @@ func (a *app) demo(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return a.withSessions(ctx, targets, attach.Options{}, func(sessions []*attach.Session, _ []error) error {
+		return a.withSessions(ctx, targets, attach.Options{}, func(sessions []*attach.Session, failures []error) error {
+			if len(failures) > 0 {
+				return reported{failures[0]}
+			}
 			s := sessions[0]
 			info := s.Disks[0].Info()
 			if err := roundTrip(s.Disks[0], file.Name()); err != nil {

@@ -70,7 +70,7 @@ func (a *app) loginCommand() *cobra.Command {
 		Short: "Log in, and serve the LUNs over NBD on a unix socket",
 		Long: `Login opens a session to every SRP service of each TARGET, and serves each LUN as the NBD export
 named by its number. It succeeds if any service connects, and names those that do not.
-On SIGINT or SIGTERM it finishes the requests in flight, flushes and logs out.
+On SIGINT, SIGTERM or SIGHUP it finishes the requests in flight, flushes and logs out.
 
 TARGET is HOST:PORT, an add_target line or an iPXE ib_srp: root path.`,
 		Example: `  srpinit login 192.0.2.2:5555 --frontend socket --socket disk.sock --foreground
@@ -118,11 +118,14 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	defer listener.Close()
 
 	return a.withSessions(ctx, targets, f.Options, func(sessions []*attach.Session, failures []error) error {
-		if f.requireAll && len(failures) > 0 {
-			return attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
+		r := loginResult{Sessions: []sessionJSON{}, Failures: describeFailures(failures)}
+		switch {
+		case len(sessions) == 0:
+			return cmp.Or[error](a.print(r), reported{failures[0]})
+		case f.requireAll && len(failures) > 0:
+			return cmp.Or(a.print(r), attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), ""))
 		}
 		exports := attach.NewExports(sessions, f.readOnly)
-		r := loginResult{Failures: describeFailures(failures)}
 		for _, s := range sessions {
 			r.Sessions = append(r.Sessions, describeSession(s, exports, f.socket))
 		}
@@ -140,7 +143,7 @@ func describeSession(s *attach.Session, exports *attach.Exports, socket string) 
 		InitiatorID: s.Initiator.String(), TargetID: s.Target.String(), QueueDepth: s.Depth(),
 	}
 	for _, l := range s.Disks {
-		info, export := l.Info(), exports.Export(s, l)
+		info, export := l.Info(), exports.Of(l)
 		described.LUNs = append(described.LUNs, diskJSON{
 			LUN: info.Number, Size: info.Size, BlockSize: info.BlockSize, WWID: info.WWID, Vendor: info.Vendor, Product: info.Product,
 			ReadOnly: export.ReadOnly, Export: export.Names[0], URI: nbd.URI(export.Names[0], socket),

@@ -18,7 +18,7 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 	return targets, nil
 }
 
-// withSessions logs in, reports what failed, runs use if anything was attached, and logs out.
+// withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
 func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, use func([]*attach.Session, []error) error) error {
 	host, err := attach.NewHost(a.cfg, a.log)
 	if err != nil {
@@ -29,9 +29,6 @@ func (a *app) withSessions(ctx context.Context, targets []config.Target, o attac
 	defer cancel()
 	sessions, failures := host.Login(ctx, targets, o)
 	a.report(failures...)
-	if len(sessions) == 0 {
-		return reported{failures[0]}
-	}
 	defer func() {
 		for _, s := range sessions {
 			live := s.Err() == nil

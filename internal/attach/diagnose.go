@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"syscall"
 	"time"
 
@@ -46,7 +47,26 @@ func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context
 	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("timed out after %v", d), checkPeer+" --timeout allows more time."))
 }
 
-const checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
+const (
+	checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
+	checkMTU  = "If the target's link has a smaller MTU than ours, try --set path.mtu=1024. Otherwise see the target's log."
+)
+
+// explainScan covers a session that hangs or ends at its first large packet.
+func explainScan(err error) error {
+	if kind, _ := Diagnose(err); kind == TimedOut || errors.Is(err, connection.ErrDisconnected) {
+		return Fail(kind, err, checkMTU)
+	}
+	return err
+}
+
+// explain covers an IB CM login to a target that listens only through RDMA CM.
+func (p *path) explain(err error) error {
+	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.target.Service) {
+		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.address, "PORT")))
+	}
+	return err
+}
 
 // Diagnose returns the kind of a failure and the user's next step, which may be empty.
 func Diagnose(err error) (kind Kind, next string) {
@@ -67,11 +87,11 @@ func Diagnose(err error) (kind Kind, next string) {
 	case errors.Is(err, mad.ErrTimeout), errors.Is(err, connection.ErrTimeout):
 		return TimedOut, checkPeer
 	case errors.Is(err, session.ErrTimeout):
-		return TimedOut, "Check the target's log. If only large transfers hang, its link has a smaller MTU than ours: try --set path.mtu=1024."
+		return TimedOut, checkMTU
 	case errors.Is(err, connection.ErrDisconnected):
 		return Failed, "The target ends a session when its port is disabled, or when another host logs in with the same initiator ID."
 	case errors.Is(err, syscall.EADDRINUSE):
-		return InUse, ""
+		return InUse, "Stop that process, or choose another --socket."
 	}
 	return Failed, ""
 }
@@ -95,8 +115,7 @@ func afterLoginReject(rej *login.RejectError) string {
 func afterCMReject(reason connection.RejectReason) string {
 	switch reason {
 	case ib.RejectInvalidServiceID:
-		return "The port is probably wrong. On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port, " +
-			"and RoCE logins need HOST:PORT or dest=, not a service ID."
+		return "The port is probably wrong. On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port."
 	case ib.RejectInvalidGID:
 		return "Check --pkey, and that the target routes to this machine through the interface that was dialled."
 	case ib.RejectNoResources, ib.RejectNoQP:

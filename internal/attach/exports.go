@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -17,42 +18,41 @@ import (
 // Exports is the socket frontend: the disks of some sessions, as NBD exports.
 type Exports struct {
 	sessions []*Session
-	readOnly bool
-	numbers  map[uint64]int // how many disks have each LUN number
+	exports  map[*session.LUN]*nbd.Export
 }
 
-// NewExports offers every disk of sessions.
+// NewExports offers every disk of sessions. Only those of the first service that was named go by
+// their bare numbers, so that no name leads to another disk because some target is down.
 func NewExports(sessions []*Session, readOnly bool) *Exports {
-	e := &Exports{sessions, readOnly, make(map[uint64]int)}
+	e := &Exports{sessions, make(map[*session.LUN]*nbd.Export)}
 	for _, s := range sessions {
 		for _, l := range s.Disks {
-			e.numbers[l.Info().Number]++
+			info := l.Info()
+			names := []string{fmt.Sprintf("%s-%d", s.service.name, info.Number)}
+			if s.service.first {
+				names = slices.Insert(names, 0, fmt.Sprint(info.Number))
+			}
+			e.exports[l] = &nbd.Export{
+				Names: names, Disk: l, Size: info.Size, BlockSize: info.BlockSize, ReadOnly: readOnly || info.ReadOnly, Trim: info.Discard,
+			}
 		}
 	}
 	return e
 }
 
-// Export describes one disk. Its name is its number, unless another disk has that number too.
-// IOC_GUID-ID_EXT-NUMBER always selects it.
-func (e *Exports) Export(s *Session, l *session.LUN) nbd.Export {
-	info := l.Info()
-	names := []string{fmt.Sprint(info.Number), fmt.Sprintf("%v-%v-%d", s.Entry.IOCGUID, s.Entry.IDExt, info.Number)}
-	if e.numbers[info.Number] > 1 {
-		names = names[1:]
-	}
-	return nbd.Export{Names: names, Disk: l, Size: info.Size, BlockSize: info.BlockSize, ReadOnly: e.readOnly || info.ReadOnly, Trim: info.Discard}
-}
+// Of returns a disk's export.
+func (e *Exports) Of(l *session.LUN) *nbd.Export { return e.exports[l] }
 
-// Serve serves until ctx ends or every session has, and then flushes what it can.
+// Serve serves until ctx ends or every session has, and then flushes what was written.
 // It fails if any session was lost.
 func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.Logger) error {
 	ctx, stop := context.WithCancel(ctx)
 	var watchers sync.WaitGroup
 	var lost atomic.Int64
-	var exports []nbd.Export
+	var exports []*nbd.Export
 	for _, s := range e.sessions {
 		for _, l := range s.Disks {
-			exports = append(exports, e.Export(s, l))
+			exports = append(exports, e.Of(l))
 		}
 		watchers.Go(func() {
 			select {
@@ -66,6 +66,11 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 			}
 		})
 	}
+	watchers.Go(func() {
+		if <-ctx.Done(); lost.Load() < int64(len(e.sessions)) {
+			log.Info().Msg("finishing requests, flushing and logging out; a second signal quits at once")
+		}
+	})
 	err := nbd.Serve(ctx, listener, exports, log)
 	stop()
 	watchers.Wait()
@@ -78,7 +83,7 @@ func (e *Exports) flush(s *Session) error {
 	}
 	var errs []error
 	for _, l := range s.Disks {
-		if e.Export(s, l).ReadOnly {
+		if !e.Of(l).Changed() {
 			continue
 		}
 		if err := l.Sync(); err != nil {

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 
@@ -93,9 +94,9 @@ func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
 	case local.IsValid():
 	case h.via.IsValid():
 		local = h.via
-	case peer.Is6() && peer.IsLinkLocalUnicast() && peer.Zone() == "":
+	case lacksInterface(peer):
 		return local, Fail(BadInput, fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer),
-			"On RoCE, name the local port with --via fe80::…%INTERFACE. InfiniBand ports are not supported yet.")
+			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. InfiniBand ports are not supported yet.")
 	case peer.Is4() && peer.IsLoopback():
 		if !h.loopback.IsValid() {
 			h.loopback, err = roce.Source(peer)
@@ -111,13 +112,16 @@ func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
 		return local, Fail(BadInput, fmt.Errorf("the local address %v cannot reach %v", local, peer), "Use addresses of one IP version.")
 	case local == peer:
 		return local, Fail(BadInput, fmt.Errorf("%v is this machine's own address, and each end needs UDP port 4791", peer),
-			"Pick another local address with --via, or run the target on 127.0.0.1.")
+			"Pick another local address with --via. For a target in 127.0.0.0/8, leave --via out.")
 	}
 	return local, nil
 }
 
 // OpenEndpoint binds a RoCE port, for either role.
 func OpenEndpoint(local netip.Addr, cfg config.Config) (*roce.Endpoint, error) {
+	if lacksInterface(local) {
+		return nil, Fail(BadInput, fmt.Errorf("%v is link-local", local), "Add an interface of this machine, as in fe80::2%eth0.")
+	}
 	e, err := roce.Open(local, roce.Config{MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout})
 	switch {
 	case errors.Is(err, syscall.EADDRINUSE):
@@ -128,4 +132,14 @@ func OpenEndpoint(local netip.Addr, cfg config.Config) (*roce.Endpoint, error) {
 		return nil, Fail(BadInput, fmt.Errorf("%v is not an address of this machine", local), "`ip address` lists them.")
 	}
 	return e, err
+}
+
+// lacksInterface reports whether addr is link-local, and names no interface that exists.
+func lacksInterface(addr netip.Addr) bool {
+	if !addr.Is6() || !addr.IsLinkLocalUnicast() {
+		return false
+	}
+	_, nameErr := net.InterfaceByName(addr.Zone())
+	_, indexErr := strconv.Atoi(addr.Zone())
+	return nameErr != nil && indexErr != nil
 }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/ioc"
@@ -37,24 +36,13 @@ type Session struct {
 	Target    login.PortID
 	Disks     []*session.LUN
 
+	service *service
 	missing []error
 	claim   io.Closer
 }
 
 // Close logs out, without flushing.
 func (s *Session) Close() error { return errors.Join(s.Session.Close(), s.claim.Close()) }
-
-// service is the paths to one service entry, in the order in which they were named.
-// Only one is used, because a second login would evict the first.
-type service []path
-
-func (s service) String() string {
-	var addresses []string
-	for _, p := range s {
-		addresses = append(addresses, p.address)
-	}
-	return fmt.Sprintf("%s (id_ext %v)", strings.Join(addresses, " or "), s[0].target.IDExt)
-}
 
 // Login opens one session for each service entry that the targets lead to. Whatever could
 // not be attached is in failures, and the rest is attached all the same.
@@ -74,53 +62,34 @@ func (h *Host) Login(ctx context.Context, targets []config.Target, o Options) (s
 	return sessions, failures
 }
 
-func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (services []service, failures []error) {
-	if deadline, ok := ctx.Deadline(); ok && len(targets) > 1 { // a silent host must leave time for the others
-		var cancel context.CancelFunc
-		ctx, cancel = WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
-		defer cancel()
-	}
-	for _, r := range concurrently(targets, func(t config.Target) route { return h.route(ctx, t, o) }) {
-		if r.err != nil {
-			failures = append(failures, r.err)
-		}
-		for _, p := range r.paths {
-			i := slices.IndexFunc(services, func(s service) bool {
-				return s[0].target.IOCGUID == p.target.IOCGUID && s[0].target.IDExt == p.target.IDExt
-			})
-			if i < 0 {
-				services = append(services, service{p})
-				continue
-			}
-			first := &services[i][0]
-			if len(first.luns) > 0 && len(p.luns) > 0 { // two root paths may name two LUNs of one service
-				first.luns = slices.Concat(first.luns, p.luns)
-			} else {
-				first.luns = nil
-			}
-			services[i] = append(services[i], p)
-		}
-	}
-	return services, failures
-}
-
-// attempt tries each path once, always as the first path's initiator.
-func (h *Host) attempt(ctx context.Context, s service) (*Session, error) {
+// attempt tries each path once, but for those that have refused for good.
+func (h *Host) attempt(ctx context.Context, s *service) (*Session, error) {
 	var errs []error
-	for _, p := range s {
-		p.identity, p.luns = s[0].identity, s[0].luns
-		opened, err := p.open(ctx)
-		if err == nil {
-			h.log.Debug().Str("address", p.address).Stringer("initiator", opened.Initiator).Int("depth", opened.Depth()).Msg("logged in")
-			return opened, nil
+	for i := range s.paths {
+		p := &s.paths[i]
+		if p.failure == nil || login.Transient(p.failure) {
+			var opened *Session
+			if opened, p.failure = p.open(ctx, s.luns); p.failure == nil {
+				opened.service = s
+				h.logPaths(s, opened)
+				return opened, nil
+			}
+			h.log.Debug().Err(p.failure).Str("address", p.address).Msg("login attempt failed")
 		}
-		h.log.Debug().Err(err).Str("address", p.address).Msg("login attempt failed")
-		errs = append(errs, err)
+		errs = append(errs, p.failure)
 	}
 	return nil, errors.Join(errs...)
 }
 
-func (p *path) open(ctx context.Context) (*Session, error) {
+func (h *Host) logPaths(s *service, opened *Session) {
+	for _, p := range s.paths {
+		if p.address != opened.Address {
+			h.log.Warn().Err(p.failure).Str("address", p.address).Str("using", opened.Address).Msg("not using another path to the same target port")
+		}
+	}
+}
+
+func (p *path) open(ctx context.Context, luns []uint64) (*Session, error) {
 	if p.identity.GUID == 0 {
 		return nil, errNoGUID
 	}
@@ -135,10 +104,10 @@ func (p *path) open(ctx context.Context) (*Session, error) {
 	conn, err := login.Dial(ctx, p.endpoint.CM(), p.identity, p.target, p.login)
 	if err != nil {
 		_ = s.claim.Close()
-		return nil, err
+		return nil, p.explain(err)
 	}
 	s.Session = session.New(conn, p.session)
-	if err := s.scan(ctx, p.luns); err != nil {
+	if err := s.scan(ctx, luns); err != nil {
 		_ = s.Close() // the scan's failure is the one to report
 		return nil, err
 	}
@@ -149,7 +118,7 @@ func (p *path) open(ctx context.Context) (*Session, error) {
 func (s *Session) scan(ctx context.Context, numbers []uint64) (err error) {
 	s.Disks, err = s.LUNs(ctx, numbers...)
 	if err != nil {
-		err = fmt.Errorf("scan for disks: %w", err)
+		err = explainScan(fmt.Errorf("scan for disks: %w", err))
 	} else if absent := s.absent(numbers); len(absent) > 0 || len(s.Disks) == 0 {
 		what := "no disk"
 		if len(absent) > 0 {

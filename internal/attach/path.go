@@ -27,12 +27,15 @@ type path struct {
 	login    login.Config
 	session  session.Config
 	luns     []uint64
+	failure  error // of the last attempt
 }
 
 // route is the paths that one TARGET leads to. It may have both paths and an error.
 type route struct {
-	paths []path
-	err   error
+	endpoint *roce.Endpoint
+	peer     netip.Addr
+	paths    []path
+	err      error
 }
 
 func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
@@ -43,17 +46,16 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 		return route{err: Fail(NotFound, fmt.Errorf("controller %v can be found only by scanning an InfiniBand fabric, which is not supported yet", t.IOCGUID),
 			"On RoCE, name the target as HOST:PORT.")}
 	default:
-		p, err := h.statedPath(ctx, t, o)
-		if err != nil {
-			return route{err: err}
-		}
-		return route{paths: []path{p}}
+		return h.statedRoute(ctx, t, o)
 	}
 }
 
 func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) route {
 	u := h.discover(ctx, t.Host, o.PKey)
-	r := route{err: u.Err}
+	r := route{endpoint: u.endpoint, peer: u.Addr, err: u.Err}
+	if o.PKey != 0 && errors.Is(u.Err, mad.ErrTimeout) {
+		r.err = Fail(TimedOut, u.Err, "Check that the target is in the partition of --pkey. "+checkPeer)
+	}
 	var others []string
 	for _, c := range u.Controllers {
 		for _, s := range c.Services {
@@ -71,25 +73,26 @@ func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) 
 	return r
 }
 
-// statedPath needs no discovery, so it also reaches targets without device management.
-func (h *Host) statedPath(ctx context.Context, t config.Target, o Options) (_ path, err error) {
+// statedRoute needs no discovery, so it also reaches targets without device management.
+func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r route) {
 	if o.IDExt != nil && *o.IDExt != t.IDExt {
-		return path{}, Fail(BadInput, fmt.Errorf("--id-ext is %v, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
+		return route{err: Fail(BadInput, fmt.Errorf("--id-ext is %v, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")}
 	}
-	local, peer := t.Source, netip.AddrFrom16(t.DGID).Unmap()
+	local := t.Source
 	if t.SGID != (mad.GID{}) && !h.via.IsValid() {
 		local = netip.AddrFrom16(t.SGID).Unmap()
 	}
-	if t.Host != "" {
-		if peer, err = h.resolve(ctx, t.Host); err != nil {
-			return path{}, err
-		}
+	if r.peer = netip.AddrFrom16(t.DGID).Unmap(); t.Host != "" {
+		r.peer, r.err = h.resolve(ctx, t.Host)
 	}
-	endpoint, err := h.endpoint(local, peer)
-	if err != nil {
-		return path{}, err
+	if r.err == nil {
+		r.endpoint, r.err = h.endpoint(local, r.peer)
 	}
-	return h.newPath(endpoint, peer, login.Target{Service: t.ServiceID, IOCGUID: t.IOCGUID, IDExt: t.IDExt, Class: t.Class}, t, o), nil
+	if r.err == nil {
+		entry := login.Target{Service: t.ServiceID, IOCGUID: t.IOCGUID, IDExt: t.IDExt, Class: t.Class}
+		r.paths = []path{h.newPath(r.endpoint, r.peer, entry, t, o)}
+	}
+	return r
 }
 
 // newPath settles what wins: for the identity, the TARGET over the tunables; for the rest, the options.
@@ -106,7 +109,7 @@ func (h *Host) newPath(endpoint *roce.Endpoint, peer netip.Addr, entry login.Tar
 	if len(o.LUNs) > 0 {
 		p.luns = o.LUNs
 	}
-	p.identity.GUID = cmp.Or(t.InitiatorGUID, p.identity.GUID, endpoint.GUID())
+	p.identity.GUID = cmp.Or(t.InitiatorGUID, p.identity.GUID)
 	if t.InitiatorExt != nil {
 		p.identity.ExtSource, p.identity.Ext = login.ExtFixed, *t.InitiatorExt
 	}

@@ -30,11 +30,11 @@ const (
 
 // TestMain moves to a network namespace of its own, where both targets' ports are free.
 func TestMain(m *testing.M) {
-	if os.Getenv("SRPINIT_BENCH_NAMESPACE") != "" {
+	if os.Getenv("IN_BENCH_NAMESPACE") != "" {
 		m.Run()
 		return
 	}
-	const script = `SRPINIT_BENCH_NAMESPACE=1 exec unshare --net sh -c 'ip link set lo up && exec "$@"' sh "$@"`
+	const script = `IN_BENCH_NAMESPACE=1 exec unshare --net sh -c 'ip link set lo up && exec "$@"' sh "$@"`
 	panic(syscall.Exec("/bin/sh", append([]string{"sh", "-c", script, "sh"}, os.Args...), os.Environ()))
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -92,6 +93,29 @@ func TestSmallWritesAreImmediate(t *testing.T) {
 				t.Errorf("the target issued %d RDMA READs", n)
 			}
 		})
+	}
+}
+
+func TestFUAAndFlushReachTheTarget(t *testing.T) {
+	a := attach(t, openTarget)
+	sent := filter(t, fuaWrite+"counter", syncCache+"counter")
+	nbdsh := func(code string) { run(t, "/usr/bin/python3", "-m", "nbd", "-u", uri(1), "-c", code) }
+	wantSent := func(fua, syncs bool) {
+		t.Helper()
+		if n := sent(); n[2] > 0 != fua || n[3] > 0 != syncs {
+			t.Errorf("sent %d FUA writes and %d flushes", n[2], n[3])
+		}
+	}
+	nbdsh("h.pwrite(b'a' * 4096, 0)")
+	wantSent(false, false)
+	nbdsh("h.pwrite(b'b' * 4096, 4096, nbd.CMD_FLAG_FUA)")
+	wantSent(true, false)
+	nbdsh("h.flush()")
+	wantSent(true, true)
+	wantStored(t, 1, 0, []byte(strings.Repeat("a", 4096)+strings.Repeat("b", 4096)))
+	flushes := sent()[3]
+	if a.stop(t); sent()[3] == flushes {
+		t.Error("the logout did not flush")
 	}
 }
 

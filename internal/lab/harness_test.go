@@ -189,6 +189,9 @@ const (
 	opcode    = "udp dport 4791 @th,64,8 "
 	syndrome  = opcode + "0x11 @th,160,8 "
 	cmMessage = opcode + "0x64 @th,232,8 7 @th,352,16 "
+	// An SRP_CMD's CDB starts 32 bytes into the payload.
+	fuaWrite  = opcode + "{ 0, 4 } @th,416,16 0x2a08 "
+	syncCache = opcode + "4 @th,416,8 0x35 "
 )
 
 // filter applies nft rules to both directions of this host's traffic. It returns

@@ -53,8 +53,7 @@ func disks(t *testing.T, conn *login.Conn) (*session.Session, []*session.LUN) {
 }
 
 func TestFUAAndPartialBlocks(t *testing.T) {
-	// An SRP_CMD's CDB starts 32 bytes into the payload: this is WRITE (10) with FUA.
-	fua := filter(t, opcode+"{ 0, 4 } @th,416,16 0x2a08 counter")
+	fua := filter(t, fuaWrite+"counter")
 	e := openEndpoint(t, roce.Config{})
 	_, luns := disks(t, dial(t, e.CM(), login.Config{}))
 	for n, l := range luns {

@@ -4,6 +4,7 @@ package lab
 
 import (
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -38,7 +39,7 @@ func TestRefusals(t *testing.T) {
 	const silent = "192.0.2.99"
 	ibCM := strings.TrimSpace(run(t, binary, "list", "-c", "192.0.2.2"))
 	wantExit(t, 4, loginArgs("192.0.2.2:5556"), "port is probably wrong", "reason 8", "tried 3 times")
-	wantExit(t, 4, loginArgs(ibCM), "reason 8", "not a service ID")
+	wantExit(t, 4, loginArgs(ibCM), "reason 8", "not a service ID: name it as 192.0.2.2:PORT")
 	wantExit(t, 4, loginArgs("id_ext=1,ioc_guid="+targetGUID+",dest="+openTarget), "0x00010003", "no port with ID 0000000000000001"+targetGUID)
 	wantExit(t, 4, loginArgs(guardedTarget, "--io-class", "ff00"), "0x505400fffe0000010000000000000000")
 	wantExit(t, 3, loginArgs(openTarget, "--lun", "7"), "no disk at LUN 7")
@@ -91,5 +92,35 @@ func TestSilenceFailsIO(t *testing.T) {
 	}
 	if code := a.wait(); code != 5 {
 		t.Errorf("exit %d, want 5:\n%s", code, &a.stderr)
+	}
+}
+
+func TestSmallerMTUAtTheTarget(t *testing.T) {
+	on(t, "target", "ip link set eth0 mtu 1500")
+	t.Cleanup(func() { on(t, "target", "ip link set eth0 mtu 9000") })
+	out, code := try(t, binary, loginArgs(openTarget, "--timeout", "5s")...)
+	if wantText(t, out, "scan for disks", "--set path.mtu=1024"); code == 0 {
+		t.Error("the login succeeded")
+	}
+	attach(t, openTarget, "--set", "path.mtu=1024")
+	copyIn(t, 0, 1<<20)
+}
+
+func TestInitiatorIDIsThatOfTheFirstPathEvenIfItIsDown(t *testing.T) {
+	run(t, "sh", "-ec", `ip link add first address 02:00:00:00:00:77 type veth peer name void
+		ip addr add 198.51.100.1/24 dev first; ip link set first up; ip link set void up`)
+	t.Cleanup(func() { run(t, "ip", "link", "delete", "first") })
+	a := attach(t, "198.51.100.2:5555", openTarget, "--set", "mad.attempts=3")
+	if got, want := a.Sessions[0].InitiatorID, "0000000000000000000000fffe000077"; got != want {
+		t.Errorf("initiator ID = %s, want %s", got, want)
+	}
+}
+
+func TestHangUpLogsOut(t *testing.T) {
+	dreps := filter(t, cmMessage+"0x16 counter")
+	a := attach(t, openTarget)
+	_ = a.Process.Signal(syscall.SIGHUP)
+	if code := a.wait(); code != 0 || dreps()[0] == 0 {
+		t.Errorf("exit %d after %d DREPs", code, dreps()[0])
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 // negotiate runs the fixed newstyle handshake. It returns nil if the client chose no export.
-func (c *client) negotiate(exports []Export) (*Export, error) {
+func (c *client) negotiate(exports []*Export) (*Export, error) {
 	greeting := be.AppendUint16(be.AppendUint64(be.AppendUint64(nil, magicServer), magicOption), handshakeFixed|handshakeNoZeroes)
 	if _, err := c.conn.Write(greeting); err != nil {
 		return nil, err
@@ -80,19 +80,18 @@ func (o option) reply(b []byte, kind optionReply, data []byte) []byte {
 	return append(be.AppendUint32(b, uint32(len(data))), data...)
 }
 
-// find also takes the empty name for the only export.
-func find(exports []Export, name string) (*Export, error) {
+func find(exports []*Export, name string) (*Export, error) {
 	var names []string
-	for i, e := range exports {
-		if slices.Contains(e.Names, name) || name == "" && len(exports) == 1 {
-			return &exports[i], nil
+	for _, e := range exports {
+		if slices.Contains(e.Names, name) {
+			return e, nil
 		}
 		names = append(names, e.Names[0])
 	}
 	return nil, fmt.Errorf("no export is named %.64q; there are: %.1024s", name, strings.Join(names, ", "))
 }
 
-func list(exports []Export) (reply []byte) {
+func list(exports []*Export) (reply []byte) {
 	for _, e := range exports {
 		reply = optionList.reply(reply, replyServer, append(be.AppendUint32(nil, uint32(len(e.Names[0]))), e.Names[0]...))
 	}
@@ -100,7 +99,7 @@ func list(exports []Export) (reply []byte) {
 }
 
 // describe answers INFO or GO with all that we know, whatever was asked for.
-func describe(opt option, exports []Export, data []byte) (reply []byte, e *Export) {
+func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Export) {
 	if len(data) < 6 || be.Uint32(data) > uint32(len(data)-6) {
 		return opt.reply(nil, replyInvalid, nil), nil
 	}

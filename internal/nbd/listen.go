@@ -26,31 +26,62 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 	if limit := len(unix.RawSockaddrUnix{}.Path) - 1; len(path) > limit {
 		return nil, fmt.Errorf("%w: it has %d bytes, and the limit is %d", ErrPath, len(path), limit)
 	}
-	if info, err := os.Lstat(path); err == nil {
-		if info.Mode().Type() != fs.ModeSocket {
-			return nil, fmt.Errorf("%w: %q exists and is not a socket", ErrPath, path)
-		}
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
-		if err == nil {
-			_ = conn.Close()
-		}
-		if !errors.Is(err, syscall.ECONNREFUSED) {
-			return nil, fmt.Errorf("another process serves the socket %q: %w", path, syscall.EADDRINUSE)
-		}
-		if err := os.Remove(path); err != nil {
-			return nil, err
-		}
-	}
 	// The file takes the mode that the socket has when it is bound, so it is never open to others.
 	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
 		var err error
 		return errors.Join(raw.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) }), err)
 	}}
-	listener, err := config.Listen(ctx, "unix", path)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
+	var listener net.Listener
+	err := removeStale(ctx, path)
+	if err == nil {
+		listener, err = config.Listen(ctx, "unix", path)
+	}
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, err
+	} else if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrPath, err)
 	}
-	return listener, err
+	if l, ok := listener.(*net.UnixListener); ok {
+		l.SetUnlinkOnClose(false)
+	}
+	made, _ := os.Lstat(path) // if it is gone already, there is nothing of ours to remove
+	return &socketFile{listener, path, made}, nil
+}
+
+func removeStale(ctx context.Context, path string) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if info.Mode().Type() != fs.ModeSocket {
+		return fmt.Errorf("%q exists and is not a socket", path)
+	}
+	switch conn, err := new(net.Dialer).DialContext(ctx, "unix", path); {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return os.Remove(path)
+	case err != nil:
+		return err
+	default:
+		_ = conn.Close()
+		return fmt.Errorf("another process serves the socket %q: %w", path, syscall.EADDRINUSE)
+	}
+}
+
+// socketFile removes its file when closed, unless another has taken that name.
+type socketFile struct {
+	net.Listener
+	path string
+	made fs.FileInfo
+}
+
+func (s *socketFile) Close() error {
+	if now, err := os.Lstat(s.path); err == nil && os.SameFile(now, s.made) {
+		_ = os.Remove(s.path) // a leftover is replaced next time
+	}
+	s.made = nil
+	return s.Listener.Close()
 }
 
 // URI returns the address of an export, as NBD clients take it.

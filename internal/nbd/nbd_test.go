@@ -25,7 +25,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const diskSize = 64 << 20
 
-// disk records its calls. A read gives the offset's low byte, after waiting for gate if there is one.
+// disk records its calls. A read gives the offset's low byte. Reads and plain writes wait for gate, if there is one.
 type disk struct {
 	gate chan struct{}
 	err  error
@@ -50,6 +50,9 @@ func (d *disk) ReadAt(p []byte, offset int64) (int, error) {
 }
 
 func (d *disk) WriteAt(p []byte, at int64) (int, error) {
+	if d.gate != nil {
+		<-d.gate
+	}
 	return len(p), d.record("write %s at %d", p, at)
 }
 
@@ -66,16 +69,19 @@ type peer struct {
 	stop context.CancelFunc
 }
 
-func connect(t *testing.T, d *disk) peer {
-	near, far := net.Pipe()
-	ctx, stop := context.WithCancel(context.Background())
-	exports := []Export{
+func export(d *disk) *server {
+	return newServer([]*Export{
 		{Names: []string{"0", "alias"}, Disk: d, Size: diskSize, BlockSize: 512, Trim: true},
 		{Names: []string{"1"}, Disk: d, Size: diskSize, BlockSize: 8192, ReadOnly: true},
-	}
+	}, zerolog.Nop())
+}
+
+func connect(t *testing.T, s *server) peer {
+	near, far := net.Pipe()
+	ctx, stop := context.WithCancel(context.Background())
 	var served sync.WaitGroup
-	served.Go(func() { serveClient(ctx, far, exports, zerolog.Nop()) })
-	t.Cleanup(func() { stop(); served.Wait() })
+	served.Go(func() { s.serveClient(ctx, far) })
+	t.Cleanup(func() { stop(); _ = near.Close(); served.Wait() })
 	p := peer{near, t, stop}
 	p.want("NBDMAGICIHAVEOPT\x00\x03")
 	p.send("\x00\x00\x00\x03")
@@ -129,7 +135,7 @@ func header(flags, command, cookie, offset, length int) string {
 func answer(errno, cookie int) string { return "\x67\x44\x66\x98" + u32(errno) + u64(cookie) }
 
 func TestHandshake(t *testing.T) {
-	p := connect(t, new(disk))
+	p := connect(t, export(new(disk)))
 	p.option(8, "")
 	p.wantReply(8, 1<<31+1, "")
 	p.option(3, "")
@@ -180,7 +186,7 @@ func TestRequests(t *testing.T) {
 		{"1", header(0, 4, 7, 0, 2), nil, 1, "", ""},
 	} {
 		d := &disk{err: tc.diskErr}
-		p := connect(t, d)
+		p := connect(t, export(d))
 		p.choose(tc.export)
 		p.send(tc.request + header(0, 2, 0, 0, 0))
 		p.want(answer(tc.errno, 7) + tc.data)
@@ -193,7 +199,7 @@ func TestRequestsOverlapWithinABudget(t *testing.T) {
 	for length, want := range map[int]int{1: 128, 8 << 20: 4} {
 		synctest.Test(t, func(t *testing.T) {
 			d := &disk{gate: make(chan struct{})}
-			p := connect(t, d)
+			p := connect(t, export(d))
 			p.choose("0")
 			p.send(strings.Repeat(header(0, 0, 7, 0, length), 200))
 			synctest.Wait()
@@ -211,11 +217,44 @@ func TestRequestsOverlapWithinABudget(t *testing.T) {
 	}
 }
 
+func TestAllClientsShareABudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := &disk{gate: make(chan struct{})}
+		s := export(d)
+		for range 5 {
+			p := connect(t, s)
+			p.choose("0")
+			p.send(strings.Repeat(header(0, 0, 7, 0, 8<<20), 4))
+		}
+		synctest.Wait()
+		check.Equal(t, len(d.calls), 8)
+		close(d.gate)
+	})
+}
+
+func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := &disk{gate: make(chan struct{})}
+		exports := export(d)
+		dead, next := connect(t, exports), connect(t, exports)
+		dead.choose("0")
+		dead.send(header(0, 1, 1, 0, 3) + "old")
+		check.NoError(t, dead.Close())
+		synctest.Wait()
+		next.choose("0")
+		next.send(header(1, 1, 2, 2, 3) + "new" + header(1, 1, 3, 5, 3) + "far")
+		next.want(answer(0, 3))
+		close(d.gate)
+		next.want(answer(0, 2))
+		check.DeepEqual(t, d.calls, []string{"fua far at 5", "write old at 0", "fua new at 2"})
+	})
+}
+
 func TestOversizeInputEndsTheConnection(t *testing.T) {
-	p := connect(t, new(disk))
+	p := connect(t, export(new(disk)))
 	p.send("IHAVEOPT" + u32(7) + u32(1<<32-1))
 	p.wantEnd()
-	p = connect(t, new(disk))
+	p = connect(t, export(new(disk)))
 	p.choose("0")
 	p.send(header(0, 1, 0, 0, 1<<32-1))
 	p.wantEnd()
@@ -237,10 +276,19 @@ func TestListen(t *testing.T) {
 		info, err := os.Stat(path)
 		check.NoError(t, err)
 		check.Equal(t, info.Mode(), fs.ModeSocket|0o600)
+
+		check.NoError(t, os.Remove(path))
+		successor, err := Listen(t.Context(), path)
+		check.NoError(t, err)
 		check.NoError(t, listener.Close())
+		_, err = os.Stat(path)
+		check.NoError(t, err)
+		check.NoError(t, successor.Close())
+		_, err = os.Stat(path)
+		check.ErrorIs(t, err, fs.ErrNotExist)
 	}
 	check.NoError(t, os.WriteFile("precious", []byte("data"), 0o600))
-	for _, path := range []string{"precious", "missing/disk.sock", strings.Repeat("x", 108)} {
+	for _, path := range []string{"precious", "precious/disk.sock", "missing/disk.sock", strings.Repeat("x", 108)} {
 		_, err := Listen(t.Context(), path)
 		check.ErrorIs(t, err, ErrPath)
 	}
@@ -252,7 +300,7 @@ func FuzzClient(f *testing.F) {
 	f.Add([]byte("IHAVEOPT" + u32(7) + u32(7) + u32(1) + "0\x00\x00" + header(0, 0, 1, diskSize-8, 8) + header(1, 1, 2, 0, 2) + "hi"))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		d := new(disk)
-		p := connect(t, d)
+		p := connect(t, export(d))
 		var drained sync.WaitGroup
 		drained.Go(func() { _, _ = io.Copy(io.Discard, p) })
 		_, _ = p.Write(append(input, header(0, 2, 0, 0, 0)...))

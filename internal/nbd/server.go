@@ -8,9 +8,11 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/semaphore"
 )
 
 // Disk is what an export serves. It must be safe for concurrent use, at any offset and length.
@@ -32,7 +34,12 @@ type Export struct {
 	BlockSize int
 	ReadOnly  bool
 	Trim      bool
+
+	order order
 }
+
+// Changed reports whether any client has asked to write or trim.
+func (e *Export) Changed() bool { return e.order.used.Load() }
 
 // Our choices.
 const (
@@ -43,8 +50,8 @@ const (
 
 // Serve accepts clients until ctx ends, and returns when the requests
 // that they have sent are answered. It closes listener.
-func Serve(ctx context.Context, listener net.Listener, exports []Export, log zerolog.Logger) error {
-	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second}) // a dead disk fails everything
+func Serve(ctx context.Context, listener net.Listener, exports []*Export, log zerolog.Logger) error {
+	s := newServer(exports, log)
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	ctx, stop := context.WithCancel(ctx)
@@ -66,35 +73,49 @@ func Serve(ctx context.Context, listener net.Listener, exports []Export, log zer
 		case seats <- struct{}{}:
 			clients.Go(func() {
 				defer func() { <-seats }()
-				serveClient(ctx, conn, exports, log)
+				s.serveClient(ctx, conn)
 			})
 		default:
-			log.Warn().Int("limit", maxClients).Msg("too many NBD clients: refusing one")
+			s.log.Warn().Int("limit", maxClients).Msg("too many NBD clients: refusing one")
 			_ = conn.Close()
 		}
 	}
+}
+
+// server is what the clients share.
+type server struct {
+	exports []*Export
+	log     zerolog.Logger
+	budget  *semaphore.Weighted
+}
+
+func newServer(exports []*Export, log zerolog.Logger) *server {
+	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second}) // a dead disk fails everything
+	return &server{exports, log, semaphore.NewWeighted(serverBudget)}
 }
 
 // client is one connection.
 type client struct {
 	conn    net.Conn
 	in      *bufio.Reader
-	log     zerolog.Logger
+	server  *server
+	budget  *semaphore.Weighted
 	writing sync.Mutex // keeps a reply in one piece
 }
 
-func serveClient(ctx context.Context, conn net.Conn, exports []Export, log zerolog.Logger) {
+func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() {
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
 	})()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), log: log}
-	export, err := c.negotiate(exports)
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, budget: semaphore.NewWeighted(maxPayload)}
+	export, err := c.negotiate(s.exports)
 	if export != nil && err == nil {
 		err = c.transmit(ctx, export)
 	}
-	if err != nil && !errors.Is(err, io.EOF) && ctx.Err() == nil {
-		log.Warn().Err(err).Msg("NBD client dropped")
+	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
+	if err != nil && !hungUp && ctx.Err() == nil {
+		s.log.Warn().Err(err).Msg("NBD client dropped")
 	}
 }

@@ -11,13 +11,15 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/srpinit/srpinit/internal/bufpool"
 )
 
-// A client's requests share maxPayload bytes, and each costs at least a 128th: past that we stop reading.
-const minCost = maxPayload / 128
+// Past a budget we stop reading. A client's is maxPayload, of which a request costs at least a 128th.
+// All clients together have twice that, so that one which stalls does not stall the rest.
+const (
+	minCost      = maxPayload / 128
+	serverBudget = 2 * maxPayload
+)
 
 type request struct {
 	flags   uint16
@@ -26,19 +28,24 @@ type request struct {
 	offset  uint64
 	length  uint32
 	data    *bufpool.Buffer // of a READ or WRITE
+	turn    *change         // of a WRITE or TRIM
 }
+
+func (r *request) changes() bool { return r.command == commandWrite || r.command == commandTrim }
 
 // transmit serves requests concurrently, and returns when those that it has read are answered.
 func (c *client) transmit(ctx context.Context, e *Export) error {
 	var running sync.WaitGroup
 	defer running.Wait()
-	budget := semaphore.NewWeighted(maxPayload)
 	header := make([]byte, requestLen)
 	for {
 		if _, err := io.ReadFull(c.in, header); err != nil {
 			return err
 		}
-		r := request{be.Uint16(header[4:]), command(be.Uint16(header[6:])), be.Uint64(header[8:]), be.Uint64(header[16:]), be.Uint32(header[24:]), nil}
+		r := request{
+			flags: be.Uint16(header[4:]), command: command(be.Uint16(header[6:])),
+			cookie: be.Uint64(header[8:]), offset: be.Uint64(header[16:]), length: be.Uint32(header[24:]),
+		}
 		switch {
 		case be.Uint32(header) != magicRequest:
 			return errors.New("bad request magic")
@@ -51,31 +58,50 @@ func (c *client) transmit(ctx context.Context, e *Export) error {
 		if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
 			size = int(r.length)
 		}
-		cost := int64(max(size, minCost))
-		if err := budget.Acquire(ctx, cost); err != nil {
+		if err := c.borrow(ctx, &r, size); err != nil {
 			return err
 		}
-		r.data = bufpool.Get(size)
 		if r.command == commandWrite {
 			if _, err := io.ReadFull(c.in, r.data.B); err != nil {
+				c.giveBack(&r)
 				return err
 			}
 		}
+		if r.changes() {
+			r.turn = e.order.join(r.offset, r.length)
+		}
 		running.Go(func() {
-			defer budget.Release(cost)
-			defer r.data.Put()
+			defer c.giveBack(&r)
 			c.reply(ctx, &r, c.run(e, &r))
 		})
 	}
 }
 
+// borrow waits until both budgets allow r a buffer.
+func (c *client) borrow(ctx context.Context, r *request, size int) error {
+	if err := c.budget.Acquire(ctx, int64(max(size, minCost))); err != nil {
+		return err
+	}
+	if err := c.server.budget.Acquire(ctx, int64(size)); err != nil {
+		return err
+	}
+	r.data = bufpool.Get(size)
+	return nil
+}
+
+func (c *client) giveBack(r *request) {
+	size := len(r.data.B)
+	r.data.Put()
+	c.server.budget.Release(int64(size))
+	c.budget.Release(int64(max(size, minCost)))
+}
+
 func (e *Export) check(r *request) errno {
-	changes := r.command == commandWrite || r.command == commandTrim
 	outside := r.offset > uint64(e.Size) || uint64(r.length) > uint64(e.Size)-r.offset
 	switch {
 	case r.flags&^commandFlagFUA != 0 || r.command > commandTrim || r.command == commandRead && r.length > maxPayload:
 		return errnoInvalid
-	case changes && e.ReadOnly:
+	case r.changes() && e.ReadOnly:
 		return errnoPerm
 	case outside && r.command == commandWrite:
 		return errnoNoSpace
@@ -86,6 +112,10 @@ func (e *Export) check(r *request) errno {
 }
 
 func (c *client) run(e *Export, r *request) errno {
+	if r.turn != nil {
+		r.turn.wait()
+		defer e.order.leave(r.turn)
+	}
 	if refusal := e.check(r); refusal != errnoNone {
 		return refusal
 	}
@@ -107,7 +137,7 @@ func (c *client) run(e *Export, r *request) errno {
 	if err == nil {
 		return errnoNone
 	}
-	c.log.Error().Err(err).Str("export", e.Names[0]).Uint64("offset", r.offset).Msg("I/O failed")
+	c.server.log.Error().Err(err).Str("export", e.Names[0]).Uint64("offset", r.offset).Msg("I/O failed")
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return errnoPerm
