@@ -36,6 +36,7 @@ type Result struct {
 }
 
 // Run does the work until its duration is over, ctx ends or an operation fails.
+// However short it is, it does Depth operations.
 func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
 	buffers, move := make([]byte, w.Depth*w.BlockSize), disk.ReadAt
 	if w.Write {
@@ -51,7 +52,7 @@ func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
 	for i := range w.Depth {
 		buf := buffers[i*w.BlockSize:][:w.BlockSize]
 		group.Go(func() error {
-			for ctx.Err() == nil {
+			for more := true; more; more = ctx.Err() == nil {
 				block := (started.Add(1) - 1) % blocks
 				if w.Random {
 					block = rand.Int64N(blocks)

@@ -19,8 +19,7 @@ import (
 
 const addTarget = "/sys/class/infiniband_srp/srp-rxe0-1/add_target"
 
-// startKernelRDMA loads ib_srp in the client. Without register_always it uses indirect descriptors,
-// and avoids a fault in rxe that ends a connection under loss.
+// startKernelRDMA loads ib_srp in the client, with module options.
 func startKernelRDMA(t *testing.T, options ...string) {
 	t.Helper()
 	on(t, "client", "chroot /run/guest /bin/busybox modprobe ib_srp "+strings.Join(options, " "))
@@ -96,6 +95,8 @@ func TestSmokeKernelInitiatorWithOldClass(t *testing.T) {
 }
 
 func TestKernelInitiator(t *testing.T) {
+	// These make ib_srp use indirect descriptors, and avoid a fault in rxe that ends a connection under loss.
+	unregistered := []string{"register_always=N", "never_register=Y"}
 	for _, tc := range []struct {
 		name, listen string
 		blockSize    int
@@ -104,7 +105,8 @@ func TestKernelInitiator(t *testing.T) {
 	}{
 		{"IPv4", "192.0.2.1:5555", 512, false, nil},
 		{"IPv6 with 4096-byte blocks", "[2001:db8::1]:7", 4096, false, nil},
-		{"indirect descriptors with loss", "192.0.2.1:5555", 512, true, []string{"register_always=N", "never_register=Y"}},
+		{"indirect descriptors", "192.0.2.1:5555", 512, false, unregistered},
+		{"with loss", "192.0.2.1:5555", 512, true, unregistered},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			file := kernelDisk(t)
@@ -117,6 +119,9 @@ func TestKernelInitiator(t *testing.T) {
 			startKernelRDMA(t, tc.options...)
 			if tc.lossy {
 				lose(t)
+			} else if tc.options != nil {
+				indirect := filter(t, opcode+"4 @th,160,8 2 @th,200,8 { 0x02, 0x20 } counter")
+				t.Cleanup(func() { check.That(t, indirect()[0] > 0, "no command had an indirect descriptor") })
 			}
 			line := fmt.Sprintf("'id_ext=%s,ioc_guid=%s,dest=%s'", served.IDExt, served.IOCGUID, tc.listen)
 			kernelVerifies(t, line, file, served.LUNs[0].WWID, tc.blockSize)
