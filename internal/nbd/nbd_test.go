@@ -244,6 +244,8 @@ func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
 		next.choose("0")
 		next.send(header(1, 1, 2, 2, 3) + "new" + header(1, 1, 3, 5, 3) + "far")
 		next.want(answer(0, 3))
+		synctest.Wait()
+		check.Equal(t, len(d.calls), 1)
 		close(d.gate)
 		next.want(answer(0, 2))
 		check.DeepEqual(t, d.calls, []string{"fua far at 5", "write old at 0", "fua new at 2"})
