@@ -221,13 +221,22 @@ func TestAllClientsShareABudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := &disk{gate: make(chan struct{})}
 		s := export(d)
-		for range 5 {
-			p := connect(t, s)
-			p.choose("0")
+		peers := make([]peer, 4)
+		for i := range peers {
+			peers[i] = connect(t, s)
+			peers[i].choose("0")
+		}
+		synctest.Wait()
+		for _, p := range peers {
 			p.send(strings.Repeat(header(0, 0, 7, 0, 8<<20), 4))
 		}
 		synctest.Wait()
 		check.Equal(t, len(d.calls), 8)
+
+		late := connect(t, s) // the others hold everything, yet do not hold it up
+		late.choose("0")
+		late.send(header(1, 1, 7, 0, 2) + "hi")
+		late.want(answer(0, 7))
 		close(d.gate)
 	})
 }
@@ -250,6 +259,30 @@ func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
 		next.want(answer(0, 2))
 		check.DeepEqual(t, d.calls, []string{"fua far at 5", "write old at 0", "fua new at 2"})
 	})
+}
+
+func TestWhatADeadClientLeftUnreadIsDropped(t *testing.T) {
+	t.Chdir(t.TempDir())
+	listener, err := Listen(t.Context(), "s")
+	check.NoError(t, err)
+	defer listener.Close()
+	conn, err := net.Dial("unix", "s")
+	check.NoError(t, err)
+	far, err := listener.Accept()
+	check.NoError(t, err)
+	d := &disk{gate: make(chan struct{})}
+	var served sync.WaitGroup
+	served.Go(func() { export(d).serveClient(t.Context(), far) })
+
+	p := peer{Conn: conn, t: t}
+	p.take(18)
+	p.send(u32(3))
+	p.choose("0")
+	p.send(strings.Repeat(header(0, 0, 1, 0, 1), maxRequests) + header(1, 1, 2, 0, 3) + "old")
+	check.NoError(t, conn.Close())
+	close(d.gate)
+	served.Wait()
+	check.Equal(t, len(d.calls), maxRequests)
 }
 
 func TestOversizeInputEndsTheConnection(t *testing.T) {

@@ -8,11 +8,11 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/sync/semaphore"
 )
 
 // Disk is what an export serves. It must be safe for concurrent use, at any offset and length.
@@ -86,12 +86,12 @@ func Serve(ctx context.Context, listener net.Listener, exports []*Export, log ze
 type server struct {
 	exports []*Export
 	log     zerolog.Logger
-	budget  *semaphore.Weighted
+	clients atomic.Int64 // past the handshake
 }
 
 func newServer(exports []*Export, log zerolog.Logger) *server {
 	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second}) // a dead disk fails everything
-	return &server{exports, log, semaphore.NewWeighted(serverBudget)}
+	return &server{exports: exports, log: log}
 }
 
 // client is one connection.
@@ -99,7 +99,7 @@ type client struct {
 	conn    net.Conn
 	in      *bufio.Reader
 	server  *server
-	budget  *semaphore.Weighted
+	budget  *budget
 	writing sync.Mutex // keeps a reply in one piece
 }
 
@@ -109,13 +109,13 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
 	})()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, budget: semaphore.NewWeighted(maxPayload)}
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, budget: &budget{clients: &s.clients, returned: make(chan struct{}, 1)}}
 	export, err := c.negotiate(s.exports)
 	if export != nil && err == nil {
 		err = c.transmit(ctx, export)
 	}
-	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
-	if err != nil && !hungUp && ctx.Err() == nil {
+	left := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
+	if err != nil && !left && ctx.Err() == nil {
 		s.log.Warn().Err(err).Msg("NBD client dropped")
 	}
 }

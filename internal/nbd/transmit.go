@@ -11,14 +11,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/bufpool"
-)
+	"golang.org/x/sys/unix"
 
-// Past a budget we stop reading. A client's is maxPayload, of which a request costs at least a 128th.
-// All clients together have twice that, so that one which stalls does not stall the rest.
-const (
-	minCost      = maxPayload / 128
-	serverBudget = 2 * maxPayload
+	"github.com/srpinit/srpinit/internal/bufpool"
 )
 
 type request struct {
@@ -35,6 +30,8 @@ func (r *request) changes() bool { return r.command == commandWrite || r.command
 
 // transmit serves requests concurrently, and returns when those that it has read are answered.
 func (c *client) transmit(ctx context.Context, e *Export) error {
+	c.server.clients.Add(1)
+	defer c.server.clients.Add(-1)
 	var running sync.WaitGroup
 	defer running.Wait()
 	header := make([]byte, requestLen)
@@ -54,46 +51,51 @@ func (c *client) transmit(ctx context.Context, e *Export) error {
 		case r.command == commandWrite && r.length > maxPayload:
 			return fmt.Errorf("a write has %d bytes, and the limit is %d", r.length, maxPayload)
 		}
-		var size int
-		if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
-			size = int(r.length)
-		}
-		if err := c.borrow(ctx, &r, size); err != nil {
+		if err := c.accept(ctx, e, &r); err != nil {
 			return err
 		}
-		if r.command == commandWrite {
-			if _, err := io.ReadFull(c.in, r.data.B); err != nil {
-				c.giveBack(&r)
-				return err
-			}
-		}
-		if r.changes() {
-			r.turn = e.order.join(r.offset, r.length)
-		}
 		running.Go(func() {
-			defer c.giveBack(&r)
+			defer c.budget.giveBack(r.data)
 			c.reply(ctx, &r, c.run(e, &r))
 		})
 	}
 }
 
-// borrow waits until both budgets allow r a buffer.
-func (c *client) borrow(ctx context.Context, r *request, size int) error {
-	if err := c.budget.Acquire(ctx, int64(max(size, minCost))); err != nil {
+// accept gives r its buffer, its data and its turn.
+func (c *client) accept(ctx context.Context, e *Export, r *request) (err error) {
+	var size int
+	if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
+		size = int(r.length)
+	}
+	if r.data, err = c.budget.borrow(ctx, size); err != nil || !r.changes() {
 		return err
 	}
-	if err := c.server.budget.Acquire(ctx, int64(size)); err != nil {
+	if _, err := io.ReadFull(c.in, r.data.B); err != nil {
 		return err
 	}
-	r.data = bufpool.Get(size)
+	// What a dead client has left in the socket may be older than its successor's writes.
+	if r.turn = e.order.join(r.offset, r.length); hungUp(c.conn) {
+		e.order.leave(r.turn)
+		return io.EOF
+	}
 	return nil
 }
 
-func (c *client) giveBack(r *request) {
-	size := len(r.data.B)
-	r.data.Put()
-	c.server.budget.Release(int64(size))
-	c.budget.Release(int64(max(size, minCost)))
+// hungUp reports whether a connection is closed in both directions, so that no reply can arrive.
+func hungUp(conn net.Conn) (gone bool) {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return false
+	}
+	raw, err := socket.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) {
+			state := []unix.PollFd{{Fd: int32(fd)}}
+			_, _ = unix.Poll(state, 0) // it does not block, and leaves the state empty on failure
+			gone = state[0].Revents&unix.POLLHUP != 0
+		})
+	}
+	return gone || err != nil
 }
 
 func (e *Export) check(r *request) errno {
