@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"sync/atomic"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
@@ -116,8 +117,8 @@ func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() 
 func (l *LUN) confirm() error {
 	l.checking.Lock()
 	defer l.checking.Unlock()
-	for round := 0; l.changed == nil && !l.confirmed(); round++ {
-		if round == maxReissues {
+	for start := time.Now(); l.changed == nil && !l.confirmed(); {
+		if time.Since(start) >= l.s.cfg.CommandTimeout { // each of many LUNs may have an attention to report
 			return errUnconfirmed
 		}
 		attentions := l.attentions.Load()

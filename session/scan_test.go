@@ -5,9 +5,11 @@ import (
 	"errors"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/simnet"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -131,5 +133,32 @@ func FuzzScan(f *testing.F) {
 				_, _ = l.ReadAt(make([]byte, 700), info.Size-700)
 			}
 		})
+	})
+}
+
+func TestOneAttentionOnEachOfManyLUNsFailsNothing(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		disk, _ := testbed.Disk(t, 512, target.DiskOptions{BlockSize: 512})
+		r := open(t, b, setup{}, slices.Repeat([]*target.Disk{disk}, 100)...)
+		luns, err := r.LUNs(t.Context())
+		check.NoError(t, err)
+		told, errs := make(map[scsi.LUN]bool), make(chan error, len(luns))
+		r.setFault(func(c *command) bool {
+			if told[c.LUN] || c.CDB.Opcode() == scsi.OpInquiry {
+				return false
+			}
+			told[c.LUN] = true
+			return c.fail(scsi.UnitAttention, scsi.PowerOnReset)
+		})
+		for _, l := range luns {
+			go func() {
+				_, err := l.ReadAt(make([]byte, 512), 0)
+				errs <- err
+			}()
+			time.Sleep(2 * simnet.Latency)
+		}
+		for range luns {
+			check.NoError(t, <-errs)
+		}
 	})
 }
