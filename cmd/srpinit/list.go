@@ -105,7 +105,7 @@ func (a *app) list(ctx context.Context, args []string, lines bool) error {
 				r.Services = append(r.Services, serviceJSON{
 					Host: hosts[i], Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(),
 					ServiceID: s.ID.String(), IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth,
-					AddTarget: addTargetLine(u.Addr.As16(), c, s), target: shellWord(net.JoinHostPort(hosts[i], ports[i])),
+					AddTarget: addTargetLine(u.GID(), c, s), target: shellWord(net.JoinHostPort(hosts[i], ports[i])),
 				})
 			}
 		}

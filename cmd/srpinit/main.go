@@ -18,12 +18,11 @@ import (
 
 func main() {
 	signal.Ignore(syscall.SIGPIPE) // a log that nobody reads must not take the disks away
-	endings := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)         // a second one ends a shutdown that hangs
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
-		endings = append(endings, syscall.SIGHUP)
+		ctx, _ = signal.NotifyContext(ctx, syscall.SIGHUP) // never stopped: a closing terminal sends it twice
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), endings...)
-	context.AfterFunc(ctx, stop) // a second signal ends a shutdown that hangs
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 

@@ -28,6 +28,12 @@ func Source(peer netip.Addr) (netip.Addr, error) {
 	return r.source, err
 }
 
+// PortGUID returns the GUID that an endpoint on local has, without opening one.
+func PortGUID(local netip.Addr) (mad.GUID, error) {
+	l, err := hostLink(local.Unmap())
+	return l.guid, err
+}
+
 type route struct {
 	source netip.Addr
 	mtu    int

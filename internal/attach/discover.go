@@ -9,21 +9,22 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
 
 // Unit is what discovery found at one host.
 type Unit struct {
-	Addr netip.Addr
 	// Controllers holds only SRP services, and only controllers that have any.
 	Controllers []ioc.Controller
 	// Err says what could not be read. It is set if Controllers is empty.
 	Err error
 
-	endpoint *roce.Endpoint
+	link
 }
+
+// GID returns the host's address.
+func (u Unit) GID() mad.GID { return u.peer.As16() }
 
 // parallelHosts is our choice: up to that many silent hosts cost one timeout together.
 const parallelHosts = 256
@@ -53,13 +54,10 @@ func (h *Host) discover(ctx context.Context, host string, pkey mad.PKey) (u Unit
 			u.Err = fmt.Errorf("discover %s: %w", host, u.Err)
 		}
 	}()
-	if u.Addr, u.Err = h.resolve(ctx, host); u.Err != nil {
+	if u.link, u.Err = h.link(ctx, netip.Addr{}, host); u.Err != nil {
 		return u
 	}
-	if u.endpoint, u.Err = h.endpoint(netip.Addr{}, u.Addr); u.Err != nil {
-		return u
-	}
-	controllers, err := ioc.Query(ctx, u.endpoint.MAD(), mad.Addr{GID: u.Addr.As16(), PKey: pkey})
+	controllers, err := ioc.Query(ctx, u.endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
 	for _, c := range controllers {
 		if c.Services = slices.DeleteFunc(c.Services, func(s ioc.Service) bool { return !s.SRP }); len(c.Services) > 0 {
 			u.Controllers = append(u.Controllers, c)

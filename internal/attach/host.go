@@ -70,23 +70,31 @@ func (h *Host) resolve(ctx context.Context, host string) (netip.Addr, error) {
 	return addrs[max(i, 0)].Unmap(), nil
 }
 
-// endpoint returns the endpoint from which to reach peer. local may be invalid, to leave the choice open.
-func (h *Host) endpoint(local, peer netip.Addr) (*roce.Endpoint, error) {
+// link is this machine's end of the way to a peer.
+type link struct {
+	local, peer netip.Addr
+	endpoint    *roce.Endpoint
+}
+
+// link finds the way to host. local may be invalid, to leave the choice open.
+// After an error, the result holds as much as was found.
+func (h *Host) link(ctx context.Context, local netip.Addr, host string) (l link, err error) {
+	if l.peer, err = h.resolve(ctx, host); err != nil {
+		return l, err
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	local, err := h.sourceLocked(local, peer)
-	if err != nil {
-		return nil, err
+	if local, err = h.sourceLocked(local, l.peer); err != nil {
+		return l, err
 	}
-	if h.endpoints[local] == nil {
-		e, err := OpenEndpoint(local, h.cfg)
-		if err != nil {
-			return nil, err
+	if l.local, l.endpoint = local, h.endpoints[local]; l.endpoint == nil {
+		if l.endpoint, err = OpenEndpoint(local, h.cfg); err != nil {
+			return l, err
 		}
-		h.log.Debug().Stringer("local", local).Stringer("guid", e.GUID()).Msg("opened a RoCE port")
-		h.endpoints[local] = e
+		h.log.Debug().Stringer("local", local).Stringer("guid", l.endpoint.GUID()).Msg("opened a RoCE port")
+		h.endpoints[local] = l.endpoint
 	}
-	return h.endpoints[local], nil
+	return l, nil
 }
 
 func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {

@@ -32,10 +32,9 @@ type path struct {
 
 // route is the paths that one TARGET leads to. It may have both paths and an error.
 type route struct {
-	endpoint *roce.Endpoint
-	peer     netip.Addr
-	paths    []path
-	err      error
+	link
+	paths []path
+	err   error
 }
 
 func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
@@ -52,7 +51,7 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 
 func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) route {
 	u := h.discover(ctx, t.Host, o.PKey)
-	r := route{endpoint: u.endpoint, peer: u.Addr, err: u.Err}
+	r := route{link: u.link, err: u.Err}
 	if o.PKey != 0 && errors.Is(u.Err, mad.ErrTimeout) {
 		r.err = Fail(TimedOut, u.Err, "Check that the target is in the partition of --pkey. "+checkPeer)
 	}
@@ -63,7 +62,7 @@ func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) 
 				others = append(others, s.IDExt.String())
 				continue
 			}
-			r.paths = append(r.paths, h.newPath(u.endpoint, u.Addr, login.NewTarget(mad.Addr{}, c, s), t, o))
+			r.paths = append(r.paths, h.newPath(u.link, login.NewTarget(mad.Addr{}, c, s), t, o))
 		}
 	}
 	if len(r.paths) == 0 && r.err == nil {
@@ -82,29 +81,24 @@ func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r r
 	if t.SGID != (mad.GID{}) && !h.via.IsValid() {
 		local = netip.AddrFrom16(t.SGID).Unmap()
 	}
-	if r.peer = netip.AddrFrom16(t.DGID).Unmap(); t.Host != "" {
-		r.peer, r.err = h.resolve(ctx, t.Host)
-	}
-	if r.err == nil {
-		r.endpoint, r.err = h.endpoint(local, r.peer)
-	}
-	if r.err == nil {
+	host := cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String())
+	if r.link, r.err = h.link(ctx, local, host); r.err == nil {
 		entry := login.Target{Service: t.ServiceID, IOCGUID: t.IOCGUID, IDExt: t.IDExt, Class: t.Class}
-		r.paths = []path{h.newPath(r.endpoint, r.peer, entry, t, o)}
+		r.paths = []path{h.newPath(r.link, entry, t, o)}
 	}
 	return r
 }
 
 // newPath settles what wins: for the identity, the TARGET over the tunables; for the rest, the options.
-func (h *Host) newPath(endpoint *roce.Endpoint, peer netip.Addr, entry login.Target, t config.Target, o Options) path {
+func (h *Host) newPath(l link, entry login.Target, t config.Target, o Options) path {
 	p := path{
-		address: peer.String(), endpoint: endpoint, target: entry,
+		address: l.peer.String(), endpoint: l.endpoint, target: entry,
 		identity: h.cfg.Identity, login: h.cfg.Login, session: h.cfg.Session, luns: t.LUNs,
 	}
-	p.target.Addr = mad.Addr{GID: peer.As16(), PKey: cmp.Or(o.PKey, t.PKey)}
+	p.target.Addr = mad.Addr{GID: l.peer.As16(), PKey: cmp.Or(o.PKey, t.PKey)}
 	p.target.Class = cmp.Or(o.Class, entry.Class)
 	if t.Port != 0 {
-		p.address, p.target.Service = netip.AddrPortFrom(peer, t.Port).String(), connection.PortService(t.Port)
+		p.address, p.target.Service = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
 	}
 	if len(o.LUNs) > 0 {
 		p.luns = o.LUNs

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/mad"
 )
 
@@ -38,7 +39,7 @@ func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (se
 		defer cancel()
 	}
 	routes := concurrently(targets, func(t config.Target) route { return h.route(ctx, t, o) })
-	guid, named := firstGUID(routes), make(map[string]*service)
+	guid, named := h.firstGUID(routes), make(map[string]*service)
 	for i, r := range routes {
 		if r.err != nil {
 			failures = append(failures, r.err)
@@ -49,12 +50,15 @@ func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (se
 					p.identity.GUID = r.endpoint.GUID()
 				}
 			}
-			name := p.serviceName(targets[i])
-			if named[name] == nil {
-				named[name] = &service{name: name, luns: p.luns, first: i == 0 && j == 0 && r.err == nil}
-				services = append(services, named[name])
+			short, full := p.serviceNames()
+			if named[full] == nil {
+				if t := targets[i]; t.InitiatorGUID != 0 || t.InitiatorExt != nil {
+					short = full
+				}
+				named[full] = &service{name: short, luns: p.luns, first: i == 0 && j == 0 && r.err == nil}
+				services = append(services, named[full])
 			}
-			named[name].add(p)
+			named[full].add(p)
 		}
 	}
 	return services, failures
@@ -69,23 +73,25 @@ func (s *service) add(p path) {
 	s.paths = append(s.paths, p)
 }
 
-// serviceName has the initiator only if the TARGET chose one, since otherwise all share it.
-func (p *path) serviceName(t config.Target) string {
-	name := fmt.Sprintf("%v-%v", p.target.IOCGUID, p.target.IDExt)
-	if t.InitiatorGUID != 0 || t.InitiatorExt != nil {
-		initiator, _, _ := p.identity.PortIDs(p.target) // the login reports a bad class
-		name += "-" + initiator.String()
-	}
-	return name
+// serviceNames names the target port, and the pair of ports. The first will do unless a TARGET chooses its initiator.
+func (p *path) serviceNames() (short, full string) {
+	initiator, _, _ := p.identity.PortIDs(p.target) // the login reports a bad class
+	short = fmt.Sprintf("%v-%v", p.target.IOCGUID, p.target.IDExt)
+	return short, short + "-" + initiator.String()
 }
 
 // firstGUID returns the GUID of the local port towards the first target off loopback.
-// Whether that target answers makes no difference, or the initiator ID would change with it.
-func firstGUID(routes []route) mad.GUID {
-	for _, r := range routes {
-		if r.endpoint != nil && !r.peer.IsLoopback() {
-			return r.endpoint.GUID()
+// Whether that target can be reached makes no difference, or the initiator ID would change with it.
+func (h *Host) firstGUID(routes []route) mad.GUID {
+	for i, r := range routes {
+		if !r.local.IsValid() || r.peer.IsLoopback() {
+			continue
 		}
+		if h.cfg.Identity.GUID == 0 && slices.ContainsFunc(routes[:i], func(r route) bool { return !r.local.IsValid() }) {
+			h.log.Warn().Stringer("local", r.local).Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
+		}
+		guid, _ := roce.PortGUID(r.local) // the login refuses a zero GUID
+		return guid
 	}
 	return 0
 }

@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -110,16 +111,26 @@ func TestInitiatorIDIsThatOfTheFirstPathEvenIfItIsDown(t *testing.T) {
 	run(t, "sh", "-ec", `ip link add first address 02:00:00:00:00:77 type veth peer name void
 		ip addr add 198.51.100.1/24 dev first; ip link set first up; ip link set void up`)
 	t.Cleanup(func() { run(t, "ip", "link", "delete", "first") })
-	a := attach(t, "198.51.100.2:5555", openTarget, "--set", "mad.attempts=3")
-	if got, want := a.Sessions[0].InitiatorID, "0000000000000000000000fffe000077"; got != want {
-		t.Errorf("initiator ID = %s, want %s", got, want)
+	wantID := func() {
+		a := attach(t, "198.51.100.2:5555", openTarget, "--set", "mad.attempts=3")
+		if got, want := a.Sessions[0].InitiatorID, "0000000000000000000000fffe000077"; got != want {
+			t.Errorf("initiator ID = %s, want %s", got, want)
+		}
+		a.stop(t)
 	}
+	wantID()
+	writeShared(t, "image", make([]byte, 512))
+	start(t, new(struct{}), "target", "--listen", "198.51.100.1", "image") // now its port is taken, too
+	wantID()
 }
 
 func TestHangUpLogsOut(t *testing.T) {
 	dreps := filter(t, cmMessage+"0x16 counter")
 	a := attach(t, openTarget)
-	_ = a.Process.Signal(syscall.SIGHUP)
+	for range 20 { // a closing terminal sends more than one
+		_ = a.Process.Signal(syscall.SIGHUP)
+		runtime.Gosched()
+	}
 	if code := a.wait(); code != 0 || dreps()[0] == 0 {
 		t.Errorf("exit %d after %d DREPs", code, dreps()[0])
 	}
