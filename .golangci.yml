@@ -76,6 +76,7 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
+            - github.com/srpinit/srpinit/internal/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/mad
         login:
@@ -85,6 +86,7 @@ linters:
           allow:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/defaults
+            - github.com/srpinit/srpinit/internal/fanout
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/internal/wire/srp
             - github.com/srpinit/srpinit/ioc
@@ -97,6 +99,7 @@ linters:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/bufpool
             - github.com/srpinit/srpinit/internal/defaults
+            - github.com/srpinit/srpinit/internal/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/login
         config:

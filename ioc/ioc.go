@@ -5,11 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/mad"
@@ -66,21 +64,13 @@ func Query(ctx context.Context, mads *mad.Engine, addr mad.Addr) ([]Controller, 
 		}
 		return nil, err
 	}
-
-	found, errs := make([]Controller, len(info.Present)), make([]error, len(info.Present))
-	var group errgroup.Group
-	group.SetLimit(parallelSlots)
-	for i, slot := range info.Present {
-		group.Go(func() error {
-			c, err := u.controller(ctx, slot)
-			if found[i] = c; err != nil {
-				errs[i] = fmt.Errorf("slot %d: %w", slot, err)
-			}
-			return nil
-		})
-	}
-	_ = group.Wait() // errs has them all
-	return slices.DeleteFunc(found, func(c Controller) bool { return c.Slot == 0 }), errors.Join(errs...)
+	return fanout.Collect(parallelSlots, info.Present, func(slot ib.Slot) (Controller, error) {
+		c, err := u.controller(ctx, slot)
+		if err != nil {
+			return c, fmt.Errorf("slot %d: %w", slot, err)
+		}
+		return c, nil
+	})
 }
 
 type unit struct {

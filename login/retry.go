@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
@@ -35,25 +35,13 @@ const (
 // It returns what connected, in the entries' order. The error names every entry that did not:
 // the login as a whole has succeeded if anything is returned.
 func Each[E fmt.Stringer, C any](ctx context.Context, p Policy, entries []E, attempt func(context.Context, E) (C, error)) ([]C, error) {
-	conns, errs := make([]C, len(entries)), make([]error, len(entries))
-	var group errgroup.Group
-	group.SetLimit(parallelLogins)
-	for i, entry := range entries {
-		group.Go(func() error {
-			conns[i], errs[i] = retry(ctx, p, func() (C, error) { return attempt(ctx, entry) })
-			return nil
-		})
-	}
-	_ = group.Wait() // errs has them all
-	connected := conns[:0]
-	for i, err := range errs {
-		if err == nil {
-			connected = append(connected, conns[i])
-		} else {
-			errs[i] = fmt.Errorf("log in to %v: %w", entries[i], err)
+	return fanout.Collect(parallelLogins, entries, func(entry E) (C, error) {
+		conn, err := retry(ctx, p, func() (C, error) { return attempt(ctx, entry) })
+		if err != nil {
+			return conn, fmt.Errorf("log in to %v: %w", entry, err)
 		}
-	}
-	return connected, errors.Join(errs...)
+		return conn, nil
+	})
 }
 
 func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, error) {

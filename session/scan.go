@@ -7,8 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
@@ -29,23 +28,17 @@ func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
 	if len(numbers) > 0 {
 		addrs = slices.DeleteFunc(addrs, func(a scsi.LUN) bool { return !slices.Contains(numbers, a.Number()) })
 	}
-	luns, errs := make([]*LUN, len(addrs)), make([]error, len(addrs))
-	var group errgroup.Group
-	group.SetLimit(parallelScans)
-	for i, addr := range addrs {
-		group.Go(func() error {
-			l, err := unit{s, addr}.open(ctx)
-			if luns[i] = l; err != nil && !errors.Is(err, errNotADisk) {
-				errs[i] = fmt.Errorf("LUN %d: %w", addr.Number(), err)
-			}
-			return nil
-		})
-	}
-	_ = group.Wait() // errs has them all
+	luns, err := fanout.Collect(parallelScans, addrs, func(addr scsi.LUN) (*LUN, error) {
+		l, err := unit{s, addr}.open(ctx)
+		if err != nil && !errors.Is(err, errNotADisk) {
+			return nil, fmt.Errorf("LUN %d: %w", addr.Number(), err)
+		}
+		return l, nil
+	})
 	if err := cmp.Or(s.Err(), context.Cause(ctx)); err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(luns, func(l *LUN) bool { return l == nil }), errors.Join(errs...)
+	return slices.DeleteFunc(luns, func(l *LUN) bool { return l == nil }), err
 }
 
 func (s *Session) reportLUNs(ctx context.Context) ([]scsi.LUN, error) {

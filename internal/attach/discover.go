@@ -7,8 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -31,21 +30,7 @@ const parallelHosts = 256
 
 // Discover asks hosts for their SRP services, all at once. The results are in the same order.
 func (h *Host) Discover(ctx context.Context, hosts []string) []Unit {
-	return concurrently(hosts, func(host string) Unit { return h.discover(ctx, host, 0) })
-}
-
-func concurrently[In, Out any](inputs []In, f func(In) Out) []Out {
-	outputs := make([]Out, len(inputs))
-	var group errgroup.Group
-	group.SetLimit(parallelHosts)
-	for i, in := range inputs {
-		group.Go(func() error {
-			outputs[i] = f(in)
-			return nil
-		})
-	}
-	_ = group.Wait() // nothing fails
-	return outputs
+	return fanout.Map(parallelHosts, hosts, func(host string) Unit { return h.discover(ctx, host, 0) })
 }
 
 func (h *Host) discover(ctx context.Context, host string, pkey mad.PKey) (u Unit) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/nbd"
 	"github.com/srpinit/srpinit/session"
 )
@@ -74,7 +75,7 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 	err := nbd.Serve(ctx, listener, exports, log)
 	stop()
 	watchers.Wait()
-	return errors.Join(append(concurrently(e.sessions, e.flush), err)...)
+	return errors.Join(append(fanout.Map(parallelHosts, e.sessions, e.flush), err)...)
 }
 
 func (e *Exports) flush(s *Session) error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/mad"
 )
 
@@ -38,7 +39,7 @@ func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (se
 		ctx, cancel = WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
 		defer cancel()
 	}
-	routes := concurrently(targets, func(t config.Target) route { return h.route(ctx, t, o) })
+	routes := fanout.Map(parallelHosts, targets, func(t config.Target) route { return h.route(ctx, t, o) })
 	guid, named := h.firstGUID(routes), make(map[string]*service)
 	for i, r := range routes {
 		if r.err != nil {
