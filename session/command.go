@@ -38,12 +38,14 @@ type outcome struct {
 type command struct {
 	srp.Cmd
 	length int
-	issue  uint64
 	done   chan outcome // capacity 1; filled by whoever takes its slot away
 
 	buffer [1]ib.RETH
 	iu     []byte
 }
+
+// number counts the session's commands up to and including c.
+func (c *command) number() uint64 { return uint64(c.Tag >> slotBits) }
 
 func (c *command) finish(o outcome) { c.done <- o }
 
@@ -105,7 +107,7 @@ func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	s.free, s.slots[slot] = s.free[:last], c
 	s.credits--
 	s.issued++
-	c.Tag, c.issue = srp.Tag(s.issued<<slotBits|uint64(slot)), s.issued
+	c.Tag = srp.Tag(s.issued<<slotBits | uint64(slot))
 	return nil
 }
 

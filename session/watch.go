@@ -50,8 +50,8 @@ func (s *Session) longestWait() (w wait) {
 		w = wait{issue: s.issued + 1, credit: true}
 	}
 	for _, c := range s.slots {
-		if c != nil && (w.issue == 0 || c.issue < w.issue) {
-			w = wait{issue: c.issue, op: c.CDB.Opcode()}
+		if c != nil && (w.issue == 0 || c.number() < w.issue) {
+			w = wait{issue: c.number(), op: c.CDB.Opcode()}
 		}
 	}
 	return w
