@@ -61,7 +61,6 @@ const (
 	NAKSequence       Syndrome = 0x60
 	NAKInvalidRequest Syndrome = 0x61
 	NAKRemoteAccess   Syndrome = 0x62
-	NAKRemoteFailure  Syndrome = 0x63
 )
 
 // IsACK reports whether s is positive, whatever its credit count.

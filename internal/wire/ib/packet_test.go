@@ -33,6 +33,9 @@ func TestLinuxPacketsAreReproduced(t *testing.T) {
 			rebuilt := f.Packet.Append(nil)
 			icrc.Seal(f.Flow, f.ID, rebuilt)
 			check.That(t, bytes.Equal(rebuilt, f.Datagram) && f.Packet.Len() == len(rebuilt), "%s: packet %d differs", name, i+1)
+			sent := bytes.Repeat([]byte{0xee}, len(rebuilt)) // the data path encodes into used memory
+			icrc.Encode(f.Flow, f.ID, &f.Packet, sent)
+			check.That(t, bytes.Equal(sent, f.Datagram), "%s: packet %d is sent differently", name, i+1)
 		}
 	}
 }
