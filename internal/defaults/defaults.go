@@ -10,6 +10,22 @@ const (
 	MADAttempts   = 7
 )
 
+const (
+	// RMPPTimeout is Linux's limit on receiving one message.
+	RMPPTimeout = 40 * time.Second
+	// RMPPMaxMessage holds the NodeRecords of a subnet that uses every LID.
+	RMPPMaxMessage = 8 << 20
+)
+
+const (
+	// SAOutstanding hides the round trip, and is a small share of an SM's queue.
+	SAOutstanding = 16
+	// SATimeout covers a wait in the queue and then RMPPTimeout.
+	SATimeout = time.Minute
+	// Rescan is what srp_daemon's packaged service uses.
+	Rescan = time.Minute
+)
+
 // A handshake recovers from a loss quickly, and gives up after 4 s. 16 is the most a REQ can state.
 const (
 	CMTimeout  = 250 * time.Millisecond
@@ -42,3 +58,7 @@ const (
 	// CommandTimeout exceeds PathTimeout, so that a dead path is reported as such.
 	CommandTimeout = 60 * time.Second
 )
+
+// SmallerIULens are tried in turn on a target that refuses our size without naming its own:
+// 4 KiB of immediate data, COMSTAR's limit, and Linux's request without immediate data.
+func SmallerIULens() []int { return []int{4164, 996, 260} }

@@ -63,7 +63,7 @@ func Class(s string) (ib.IOClass, error) {
 // PKey reads a partition key.
 func PKey(s string) (ib.PKey, error) {
 	key, err := Parse[ib.PKey](s)
-	if err == nil && key&0x7fff == 0 {
+	if err == nil && key.Partition() == 0 {
 		return 0, fmt.Errorf("%.64q names no partition; the default is ffff", s)
 	}
 	return key, err

@@ -32,6 +32,7 @@ const (
 	ClassDM Class = 0x06
 	ClassCM Class = 0x07
 
+	VersionSA = 2
 	VersionDM = 1
 	VersionCM = 2
 )
@@ -41,6 +42,8 @@ const (
 	MethodGet      Method = 0x01
 	MethodSet      Method = 0x02
 	MethodSend     Method = 0x03
+	MethodReport   Method = 0x06
+	MethodGetTable Method = 0x12
 	MethodResponse Method = 0x80
 	MethodGetResp  Method = 0x81
 )
@@ -91,15 +94,21 @@ type MAD struct {
 
 // ClassHeaderLen returns where a class's attribute starts within MAD.Data.
 func ClassHeaderLen(c Class) int {
-	switch c {
-	case ClassSA:
-		return 56 - MADHeaderLen
-	case ClassDM:
+	const deviceAdministration, bootInformation, firstWithOUI, lastWithOUI = 0x10, 0x12, 0x30, 0x4f
+	switch {
+	case c == ClassSA:
+		return SAHeaderLen
+	case c == ClassDM || c == deviceAdministration || c == bootInformation:
 		return 64 - MADHeaderLen
+	case c >= firstWithOUI && c <= lastWithOUI:
+		return 40 - MADHeaderLen
 	default:
 		return 0
 	}
 }
+
+// IsResponse reports whether m's method has the response bit.
+func (m *MAD) IsResponse() bool { return m.Method&MethodResponse != 0 }
 
 // Append encodes m, padded to MADLen. Data must not exceed MADDataLen.
 func (m *MAD) Append(b []byte) []byte {

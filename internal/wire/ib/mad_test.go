@@ -82,6 +82,16 @@ func FuzzMAD(f *testing.F) {
 		wiretest.Stable[ib.DREQ](t, b)
 		wiretest.Stable[ib.IPHeader](t, b)
 		wiretest.Stable[ib.IOUnitInfo](t, b)
+		wiretest.Stable[ib.RMPPHeader](t, b)
+		wiretest.Stable[ib.SAHeader](t, b)
+		wiretest.Stable[ib.ClassPortInfo](t, b)
+		wiretest.Stable[ib.PortInfoRecord](t, b)
+		wiretest.Stable[ib.PathRecord](t, b)
+		wiretest.Stable[ib.InformInfo](t, b)
+		wiretest.Stable[ib.Notice](t, b)
+		var node ib.NodeRecord
+		_ = node.Parse(b)
+		check.Equal(t, wire.Printable(node.Description), node.Description)
 		var profile ib.IOControllerProfile
 		var entry ib.ServiceEntry
 		_, _ = profile.Parse(b), entry.Parse(b)

@@ -15,10 +15,22 @@ type GUID uint64
 
 func (g GUID) String() string { return fmt.Sprintf("%016x", uint64(g)) }
 
+// The vendors whose gateways need special treatment.
+const (
+	OUITopspin = 0x0005ad
+	OUICisco   = 0x001b0d
+)
+
+// OUI returns the 24 bits that name g's vendor.
+func (g GUID) OUI() uint32 { return uint32(g >> 40) }
+
 // GID is a port's global address. On RoCEv2 it is the IP address, with IPv4 mapped into IPv6.
 type GID [16]byte
 
 func (g GID) String() string { return hex.EncodeToString(g[:]) }
+
+// GUID returns the low half of g, which on InfiniBand is the port's GUID.
+func (g GID) GUID() GUID { return GUID(be.Uint64(g[8:])) }
 
 // ServiceID names a listener to the connection manager.
 type ServiceID uint64
@@ -41,6 +53,7 @@ const (
 	GSIQPN        QPN  = 1
 	GSIQKey            = 0x80010000
 	DefaultPKey   PKey = 0xffff
+	FullMember    PKey = 0x8000
 	PermissiveLID LID  = 0xffff
 	// RoCEPort is the UDP port of RoCEv2.
 	RoCEPort = 4791
@@ -48,8 +61,11 @@ const (
 	mask24 = 1<<24 - 1
 )
 
+// Partition returns k without its membership. Zero is no partition.
+func (k PKey) Partition() PKey { return k &^ FullMember }
+
 // SamePartition reports whether ports that hold the two keys may talk.
-func SamePartition(a, b PKey) bool { return (a^b)&0x7fff == 0 && (a|b)&0x8000 != 0 }
+func SamePartition(a, b PKey) bool { return a.Partition() == b.Partition() && (a|b)&FullMember != 0 }
 
 // PSN is a 24-bit packet sequence number.
 type PSN uint32

@@ -1,12 +1,13 @@
 // Package wiretest gives the codecs' tests bytes that they did not produce, and checks common to all.
 //
 // The captures come from the lab. Packets from 192.0.2.1 and 2001:db8::1 are
-// those of a probe that shares no code with srpinit; all others are Linux 6.12's.
+// those of a probe that shares no code with srpinit; all others are Linux 6.12's, or OpenSM's.
 package wiretest
 
 import (
 	"embed"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/gopacket/gopacket"
@@ -78,6 +79,21 @@ func MADs(t testing.TB, name string) (mads []ib.MAD) {
 			check.NoError(t, m.Parse(f.Packet.Payload))
 			mads = append(mads, m)
 		}
+	}
+	return mads
+}
+
+// OpenSM returns what OpenSM 3.3.23 sent in iblab: an InformInfo, four segments of NodeRecords,
+// a PathRecord, Reports of traps 65, 64 and 144, a ClassPortInfo and a table of PortInfoRecords.
+func OpenSM(t testing.TB) (mads []ib.MAD) {
+	t.Helper()
+	file, err := captures.ReadFile("captures/opensm.pcap")
+	check.NoError(t, err)
+	const fileHeader, before, after = 24, 16 + 16 + 8 + 12 + 8, 4 + 2 // pcap, ERF, LRH, BTH, DETH; ICRC, VCRC
+	for record := range slices.Chunk(file[fileHeader:], before+ib.MADLen+after) {
+		var m ib.MAD
+		check.NoError(t, m.Parse(record[before:]))
+		mads = append(mads, m)
 	}
 	return mads
 }
