@@ -1,7 +1,7 @@
 // Package mad runs InfiniBand management datagram transactions over a [Port].
 //
 // An [Engine] matches responses to requests, retries, follows redirects and hands
-// unsolicited datagrams to handlers. It does not speak RMPP, so a message is one datagram.
+// unsolicited messages to handlers. It speaks RMPP, so a message may span many datagrams.
 package mad
 
 import (
@@ -34,6 +34,8 @@ type (
 	TID = ib.TID
 	// Status is a response's status word.
 	Status = ib.Status
+	// RMPPStatus is the reason in an RMPP STOP or ABORT.
+	RMPPStatus = ib.RMPPStatus
 )
 
 // Addr is a remote management endpoint. A RoCE address needs only GID.
@@ -72,7 +74,7 @@ type Port interface {
 	Close() error
 }
 
-// Message is a management datagram.
+// Message is a management datagram, or all those of one RMPP transfer.
 type Message struct {
 	Class     Class
 	Version   uint8
@@ -83,11 +85,25 @@ type Message struct {
 	Modifier  uint32
 	// Data is all that follows the common header: up to 232 bytes, padded with zeroes.
 	Data []byte
+	// RMPP says that the message travels by RMPP, so Data has any length and no padding.
+	// It still starts with the whole class header, whose first 12 bytes are the engine's.
+	RMPP bool
+}
+
+func message(m ib.MAD, rmpp bool) Message {
+	return Message{m.Class, m.Version, m.Method, m.Status, m.TID, m.Attribute, m.Modifier, m.Data, rmpp}
+}
+
+func (m Message) mad() ib.MAD {
+	return ib.MAD{
+		Class: m.Class, Version: m.Version, Method: m.Method, Status: m.Status,
+		TID: m.TID, Attribute: m.Attribute, Modifier: m.Modifier, Data: m.Data,
+	}
 }
 
 // Response returns the GetResp that answers m.
 func (m Message) Response(status Status, data []byte) Message {
-	m.Method, m.Status, m.Data = ib.MethodGetResp, status, data
+	m.Method, m.Status, m.Data, m.RMPP = ib.MethodGetResp, status, data, false
 	return m
 }
 
@@ -100,3 +116,16 @@ type StatusError struct {
 }
 
 func (e *StatusError) Error() string { return "MAD status " + e.Status.String() }
+
+// AbortError is an RMPP transfer that one end has stopped or aborted.
+type AbortError struct {
+	Status RMPPStatus
+	ByPeer bool
+}
+
+func (e *AbortError) Error() string {
+	if e.ByPeer {
+		return "the peer ended the RMPP transfer with status " + e.Status.String()
+	}
+	return "ended the RMPP transfer with status " + e.Status.String()
+}

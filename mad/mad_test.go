@@ -48,7 +48,7 @@ func (p *port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sent, p.waited = append(p.sent, time.Since(p.start)), p.waited+wait
-	return p.script(p, to, mad.Message(m))
+	return p.script(p, to, mad.FromWire(m, false))
 }
 
 func (p *port) Recv(b []byte) (int, mad.Addr, error) {
@@ -66,7 +66,7 @@ func (p *port) Close() error {
 }
 
 func (p *port) inject(from mad.Addr, m mad.Message) {
-	p.inbox <- datagram{from, (*ib.MAD)(&m).Append(nil)}
+	p.inbox <- datagram{from, mad.Encode(m)}
 }
 
 func run(t *testing.T, script func(*port, mad.Addr, mad.Message) error, test func(*testing.T, *mad.Engine, *port)) {
@@ -104,7 +104,7 @@ func TestStraysAreCountedAndChangeNothing(t *testing.T) {
 				p.inject(to, stray)
 			}
 			p.inject(mad.Addr{LID: 4}, reply)
-			p.inbox <- datagram{to, (*ib.MAD)(&reply).Append(nil)[:255]}
+			p.inbox <- datagram{to, mad.Encode(reply)[:255]}
 			return nil
 		}
 		reply.TID |= 0xabcd << 32 // as umad does

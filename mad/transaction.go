@@ -3,6 +3,8 @@ package mad
 import (
 	"context"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -11,129 +13,148 @@ import (
 // maxRedirects is our choice: one hop is normal, and a loop must end.
 const maxRedirects = 4
 
-// transactionID is the low half of a TID. Linux's umad overwrites the high half.
-type transactionID uint32
-
-type transaction struct {
-	to        Addr
-	class     Class
-	attribute Attribute
-	reply     chan Message // capacity 1; filled by whoever takes the transaction off the table
-	busy      bool         // the peer has answered busy; guarded by Engine.mu
-}
-
 // Result is the outcome of a transaction.
 type Result struct {
 	// Reply is the response, if there was one.
 	Reply Message
-	// Retries counts how often the request was sent again, also when the transaction failed.
+	// Retries counts how often the request was sent again, over all
+	// windows of an RMPP transfer, and also when the transaction failed.
 	Retries int
 }
 
-// Do sends request under a TID of its own and waits for the response. A busy peer is asked again
-// after the attempt's wait, and redirects are followed. The error is a [*StatusError], or wraps
-// [ErrTimeout], the context's cause, the port's send error or [net.ErrClosed].
+// Do sends request under a TID of its own and waits for the response. Either may travel by RMPP.
+// A busy peer is asked again after the attempt's wait, and redirects are followed. The error is a
+// [*StatusError] or an [*AbortError], or wraps [ErrTimeout], the context's cause, the port's
+// send error or [net.ErrClosed].
 func (e *Engine) Do(ctx context.Context, to Addr, request Message) (Result, error) {
-	var r Result
+	c := call{Engine: e}
+	return c.do(ctx, to, request)
+}
+
+// call is the state of one transaction or transfer, across its hops.
+type call struct {
+	*Engine
+	retries int
+	timed   atomic.Bool // a deadline has replaced the limit on attempts
+}
+
+func (c *call) mayTry(n int) bool { return n <= c.cfg.Attempts || c.timed.Load() }
+
+func (c *call) countRetry() {
+	c.retries++
+	c.retried.Add(1)
+}
+
+func (c *call) do(ctx context.Context, to Addr, request Message) (Result, error) {
+	release, err := c.admit(ctx, request.Class)
+	if err != nil {
+		return Result{}, err
+	}
+	defer release()
 	for hop := 0; ; hop++ {
-		var err error
-		if r.Reply, err = e.exchange(ctx, to, request, &r.Retries); err != nil {
+		reply, err := c.ask(ctx, to, request)
+		switch r := (Result{reply, c.retries}); {
+		case err != nil || reply.Status == 0:
 			return r, err
+		case reply.Status&ib.StatusRedirect == 0 || hop == maxRedirects:
+			return r, &StatusError{reply.Status}
 		}
-		switch status := r.Reply.Status; {
-		case status == 0:
-			return r, nil
-		case status&ib.StatusRedirect == 0 || hop == maxRedirects:
-			return r, &StatusError{status}
-		}
-		next, err := ib.Addr(to).Redirected(r.Reply.Data[ib.ClassHeaderLen(request.Class):])
+		next, err := ib.Addr(to).Redirected(reply.Data[ib.ClassHeaderLen(request.Class):])
 		if err != nil {
-			return r, fmt.Errorf("redirect from %v: %w", to, err)
+			return Result{reply, c.retries}, fmt.Errorf("redirect from %v: %w", to, err)
 		}
 		to = Addr(next)
 	}
 }
 
-// exchange runs one hop. Every attempt has the same TID, so a slow answer to any of them counts.
-func (e *Engine) exchange(ctx context.Context, to Addr, request Message, retries *int) (Message, error) {
-	tx := &transaction{to: to, class: request.Class, attribute: request.Attribute, reply: make(chan Message, 1)}
-	id := e.register(tx)
-	defer e.unregister(id, tx)
-	request.TID = TID(id)
-
-	var waited time.Duration
-	for n := 1; n <= e.cfg.Attempts; n++ {
-		if err := context.Cause(ctx); err != nil {
-			return Message{}, err
-		}
-		wait := min(e.cfg.Timeout*time.Duration(n*n), e.cfg.MaxTimeout)
-		if err := e.send(to, request, wait); err != nil {
-			return Message{}, err
-		}
-		if n > 1 {
-			*retries++
-			e.retried.Add(1)
-		}
-		select {
-		case reply := <-tx.reply:
-			return reply, nil
-		case <-time.After(wait):
-			waited += wait
-		case <-ctx.Done():
-			return Message{}, context.Cause(ctx)
-		case <-e.done:
-			return Message{}, e.err
-		}
-	}
-	if !e.unregister(id, tx) { // the reply won the race with the last timer
-		return <-tx.reply, nil
-	}
-	if tx.busy {
-		return Message{}, &StatusError{ib.StatusBusy}
-	}
-	e.timedOut.Add(1)
-	return Message{}, fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, to, e.cfg.Attempts, waited)
-}
-
-func (e *Engine) register(tx *transaction) transactionID {
+// Limit lets n transactions of a class run at once. The others wait in order
+// of arrival, for as long as their contexts allow. An n of 0 removes the limit.
+func (e *Engine) Limit(class Class, n int) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for {
-		e.lastID++
-		if e.lastID != 0 && e.pending[e.lastID] == nil { // OpenSM mistreats TID 0
-			e.pending[e.lastID] = tx
-			return e.lastID
-		}
+	if n <= 0 {
+		delete(e.slots, class)
+	} else if cap(e.slots[class]) != n {
+		e.slots[class] = make(chan struct{}, n)
 	}
 }
 
-func (e *Engine) unregister(id transactionID, tx *transaction) (wasPending bool) {
+func (e *Engine) admit(ctx context.Context, class Class) (release func(), err error) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.pending[id] != tx {
-		return false
+	slots := e.slots[class]
+	e.mu.Unlock()
+	if slots == nil {
+		return func() {}, nil
 	}
-	delete(e.pending, id)
-	return true
+	release = func() { <-slots }
+	select {
+	case slots <- struct{}{}:
+		return release, nil
+	default:
+		e.queued.Add(1)
+	}
+	select {
+	case slots <- struct{}{}:
+		if deadline, ok := ctx.Deadline(); !ok || time.Now().Before(deadline) {
+			return release, nil
+		}
+		release() // requests that came together expire together, and must not be sent as they do
+		<-ctx.Done()
+	case <-ctx.Done():
+	case <-e.done:
+		return nil, e.err
+	}
+	return nil, fmt.Errorf("queued behind %d requests: %w", cap(slots), context.Cause(ctx))
 }
 
-// complete hands a response to its transaction, and reports whether there was one.
-func (e *Engine) complete(from Addr, m Message) bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	id := transactionID(m.TID)
-	tx := e.pending[id]
-	if tx == nil || tx.class != m.Class || !tx.to.samePort(from) {
-		return false
+// Transaction is a request in progress. It is safe for concurrent use.
+type Transaction struct {
+	call   call
+	to     Addr
+	cancel context.CancelCauseFunc
+	ended  chan struct{}
+	result Result // readable after ended, like err
+	err    error
+
+	mu    sync.Mutex
+	timer *time.Timer
+}
+
+// Start is [Engine.Do] without waiting. The caller must call Wait.
+func (e *Engine) Start(ctx context.Context, to Addr, request Message) *Transaction {
+	t := &Transaction{call: call{Engine: e}, to: to, ended: make(chan struct{})}
+	ctx, t.cancel = context.WithCancelCause(ctx)
+	go func() {
+		defer close(t.ended)
+		defer t.Cancel()
+		t.result, t.err = t.call.do(ctx, to, request)
+		if timeout, ok := context.Cause(ctx).(timeoutError); ok && t.err != nil { //nolint:errorlint // only SetTimeout's own
+			t.err = timeout.error
+			e.timedOut.Add(1)
+		}
+	}()
+	return t
+}
+
+type timeoutError struct{ error }
+
+// Wait returns what [Engine.Do] would.
+func (t *Transaction) Wait() (Result, error) {
+	<-t.ended
+	return t.result, t.err
+}
+
+// Cancel fails the transaction with [context.Canceled], unless it has ended.
+func (t *Transaction) Cancel() { t.cancel(nil) }
+
+// SetTimeout makes the transaction fail with [ErrTimeout] d from now, instead of
+// when its attempts run out or at a time set earlier. Until then it keeps trying.
+func (t *Transaction) SetTimeout(d time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.timer != nil {
+		t.timer.Stop()
 	}
-	if m.Status&ib.StatusBusy != 0 {
-		tx.busy = true
-		return true
-	}
-	if m.Status == 0 && m.Attribute != tx.attribute {
-		return false
-	}
-	delete(e.pending, id)
-	tx.reply <- m
-	return true
+	t.call.timed.Store(true)
+	t.timer = time.AfterFunc(d, func() { t.cancel(timeoutError{fmt.Errorf("%w from %v within %v", ErrTimeout, t.to, d)}) })
 }
