@@ -1,0 +1,138 @@
+// Package umad is a [mad.Port] on an InfiniBand or RoCE port that Linux drives, through /dev/infiniband/umad*.
+package umad
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"path/filepath"
+	"strconv"
+
+	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// The reasons why a port cannot be used.
+var (
+	ErrDown     = errors.New("the port is down")
+	ErrNoSM     = errors.New("no subnet manager has configured the port")
+	ErrNoDevice = errors.New("the port has no umad device")
+)
+
+// Info is what sysfs said of a port when it was read.
+type Info struct {
+	Device   string
+	Number   int
+	NodeGUID mad.GUID
+	// RoCE says that the link is Ethernet, which has no LIDs and no subnet manager.
+	RoCE bool
+	LID  mad.LID
+	// GID is the first in the port's table. Its low half is the port's GUID.
+	GID mad.GID
+	// SM is the address of the subnet manager.
+	SM mad.Addr
+	// PKeys is the port's table, in which a free slot has key 0 or 0x8000.
+	PKeys []mad.PKey
+
+	root     string
+	state    uint64
+	physical string
+}
+
+// Ports returns this machine's RDMA ports. root holds sys and dev, and so is usually "/".
+// A port that cannot be read hides no other.
+func Ports(root string) (ports []Info, err error) {
+	class := sysfs.At(root, "sys/class/infiniband")
+	for _, device := range class.List("", "*") {
+		for _, name := range class.List(device+"/ports", "[0-9]*") {
+			number, _ := strconv.Atoi(name)
+			if info, failure := read(root, device, number); failure != nil {
+				err = errors.Join(err, failure)
+			} else {
+				ports = append(ports, info)
+			}
+		}
+	}
+	return ports, errors.Join(class.Err, err)
+}
+
+func read(root, device string, number int) (Info, error) {
+	i := Info{root: root, Device: device, Number: number}
+	d := i.dir()
+	i.NodeGUID = sysfs.Parse(d, "../../node_guid", hexid.Parse[mad.GUID])
+	i.state, i.physical, i.RoCE = d.Number("state"), d.Text("phys_state"), d.Text("link_layer") == "Ethernet"
+	i.LID, i.SM = mad.LID(d.Number("lid")), mad.Addr{LID: mad.LID(d.Number("sm_lid")), SL: uint8(d.Number("sm_sl"))}
+	if d.Has("gids/0") { // iWARP has none
+		i.GID = sysfs.Parse(d, "gids/0", hexid.GID)
+	}
+	for _, slot := range d.List("pkeys", "*") {
+		i.PKeys = append(i.PKeys, mad.PKey(d.Number("pkeys/"+slot)))
+	}
+	return i, d.Err
+}
+
+func (i Info) dir() *sysfs.Dir {
+	return sysfs.At(i.root, "sys/class/infiniband", i.Device, "ports", strconv.Itoa(i.Number))
+}
+
+// String returns the port's name, such as mlx5_0:1.
+func (i Info) String() string { return fmt.Sprintf("%s:%d", i.Device, i.Number) }
+
+// Err returns nil if the port is active, and otherwise wraps [ErrDown] or [ErrNoSM].
+func (i Info) Err() error {
+	const down, active = 1, 4
+	switch {
+	case i.state <= down:
+		return fmt.Errorf("%w (physical state %s)", ErrDown, i.physical)
+	case i.state < active || !i.RoCE && (i.SM.LID == 0 || i.LID == 0):
+		return ErrNoSM
+	}
+	return nil
+}
+
+// Addresses returns the GIDs that a port can send RoCEv2 from, which are its IP addresses.
+func (i Info) Addresses() (gids []mad.GID) {
+	for _, gid := range i.addresses {
+		gids = append(gids, gid)
+	}
+	return gids
+}
+
+// addresses yields as many slots of the GID table as the umad header can name.
+func (i Info) addresses(yield func(slot uint8, gid mad.GID) bool) {
+	for slot := 0; slot <= math.MaxUint8 && i.RoCE; slot++ {
+		d, name := i.dir(), strconv.Itoa(slot)
+		if d.Text("gid_attrs/types/"+name) != "RoCE v2" { // reading a free slot's type fails
+			continue
+		}
+		if gid := sysfs.Parse(d, "gids/"+name, hexid.GID); d.Err == nil && !yield(uint8(slot), gid) {
+			return
+		}
+	}
+}
+
+func (i Info) slotOf(source mad.GID) (uint8, error) {
+	for slot, gid := range i.addresses {
+		if gid == source {
+			return slot, nil
+		}
+	}
+	return 0, fmt.Errorf("%v is not a RoCEv2 address of %v", mad.Addr{GID: source}, i)
+}
+
+// node returns the path of the port's character device.
+func (i Info) node() (string, error) {
+	const abi = 5
+	class := sysfs.At(i.root, "sys/class/infiniband_mad")
+	for _, name := range class.List("", "umad*") {
+		if class.Text(name+"/ibdev") != i.Device || class.Number(name+"/port") != uint64(i.Number) {
+			continue
+		}
+		if version := class.Number("abi_version"); version != abi {
+			return "", errors.Join(fmt.Errorf("the kernel's umad has ABI version %d, not %d", version, abi), class.Err)
+		}
+		return filepath.Join(i.root, "dev/infiniband", name), nil
+	}
+	return "", errors.Join(ErrNoDevice, class.Err)
+}

@@ -1,0 +1,62 @@
+package umad
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"maps"
+	"math"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/mad"
+)
+
+// requestID leaves out the high half of the TID, which the kernel overwrites.
+type requestID struct {
+	class mad.Class
+	tid   uint32
+}
+
+type request struct {
+	header   header
+	datagram []byte // nil in the table once it is written
+	deadline time.Time
+}
+
+// write has the kernel await the response until the deadline. Without a timeout it would drop it.
+func (r request) write(device io.Writer) error {
+	r.header.TimeoutMS = uint32(min(max(1, time.Until(r.deadline).Milliseconds()), math.MaxInt32))
+	_, err := device.Write(r.header.packet(r.datagram))
+	return err
+}
+
+// pendingTable is the requests that the kernel may still hold. It refuses to send one of them
+// again, and its timer is coarser than the engine's, so a repeat waits here for its timeout.
+type pendingTable map[requestID]request
+
+func (t pendingTable) send(device io.Writer, id requestID, r request) error {
+	_, held := t[id]
+	switch err := r.write(device); {
+	case err == nil:
+		r.datagram = nil
+	case held && errors.Is(err, unix.EINVAL):
+		r.datagram = bytes.Clone(r.datagram)
+	default:
+		return err
+	}
+	const sweepAt, stale = 4096, time.Minute
+	if !held && len(t)%sweepAt == sweepAt-1 { // the kernel does not report a failed transmission
+		maps.DeleteFunc(t, func(_ requestID, r request) bool { return time.Since(r.deadline) > stale })
+	}
+	t[id] = r
+	return nil
+}
+
+func (t pendingTable) timedOut(device io.Writer, id requestID) {
+	r := t[id]
+	if r.datagram == nil || t.send(device, id, r) != nil { // a repeat that fails counts as lost
+		delete(t, id)
+	}
+}
