@@ -1,4 +1,5 @@
-// Package ioc finds the I/O controllers behind a port, and their services, through device management.
+// Package ioc finds I/O controllers and their services through device management.
+// [Query] asks one port. An [Agent] scans and watches whole InfiniBand subnets.
 package ioc
 
 import (

@@ -25,7 +25,8 @@ func replay(t *testing.T, b *testbed.Bed, edit func(answer *ib.MAD)) {
 	engine.Handle(ib.ClassDM, ib.MethodGet, func(from mad.Addr, m mad.Message) {
 		for i := 0; i < len(mads); i += 2 {
 			asked, answer := mads[i], mads[i+1]
-			if asked.TID = m.TID; string(asked.Append(nil)) == string((*ib.MAD)(&m).Append(nil)) {
+			got := ib.MAD{Class: m.Class, Version: m.Version, Method: m.Method, Status: m.Status, TID: asked.TID, Attribute: m.Attribute, Modifier: m.Modifier, Data: m.Data}
+			if string(asked.Append(nil)) == string(got.Append(nil)) {
 				edit(&answer)
 				_ = engine.Send(from, m.Response(answer.Status, answer.Data))
 			}

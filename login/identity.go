@@ -1,11 +1,13 @@
 package login
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -27,14 +29,20 @@ type Target struct {
 	Class   ioc.Class
 	// MessageSize and QueueDepth come from the controller's profile. Zero is unknown.
 	MessageSize, QueueDepth int
+	// PortGUID is the GUID of the target's InfiniBand port. It is zero on RoCE.
+	PortGUID mad.GUID
 }
 
 // NewTarget returns a discovered service entry, to be reached over IB CM.
 func NewTarget(addr mad.Addr, c ioc.Controller, s ioc.Service) Target {
-	return Target{
+	t := Target{
 		Addr: addr, Service: s.ID, IOCGUID: c.GUID, IDExt: s.IDExt, Class: c.Class,
 		MessageSize: c.MessageSize, QueueDepth: c.QueueDepth,
 	}
+	if addr.LID != 0 {
+		t.PortGUID = addr.GID.GUID()
+	}
+	return t
 }
 
 // ExtSource says where the extension of an initiator port ID comes from.
@@ -58,6 +66,23 @@ type Identity struct {
 	GUID      mad.GUID
 	ExtSource ExtSource
 	Ext       ioc.Extension
+	// NodeGUID, if set, replaces GUID for Topspin and Cisco controllers.
+	NodeGUID mad.GUID
+}
+
+// Extension returns the extension that id asks for in a login to t, which is ib_srp's initiator_ext.
+func (id Identity) Extension(t Target) ioc.Extension {
+	port := uint64(cmp.Or(t.PortGUID, t.IOCGUID))
+	switch id.ExtSource {
+	case ExtTargetGUID:
+		return ioc.Extension(port)
+	case ExtReversed:
+		return ioc.Extension(bits.ReverseBytes64(port))
+	case ExtIDExt:
+		return t.IDExt
+	default:
+		return id.Ext
+	}
 }
 
 // PortIDs returns the two IDs of a login to t, each ordered by t's class.
@@ -66,20 +91,10 @@ func (id Identity) PortIDs(t Target) (initiator, target PortID, err error) {
 	if !ok {
 		return initiator, target, fmt.Errorf("the controller has io_class %04x: %w", uint16(t.Class), ErrClass)
 	}
-	class, ext, port := t.Class, id.Ext, uint64(t.IOCGUID)
-	switch id.ExtSource {
-	case ExtTargetGUID:
-		ext = ioc.Extension(port)
-	case ExtReversed:
-		ext = ioc.Extension(bits.ReverseBytes64(port))
-	case ExtIDExt:
-		ext = t.IDExt
-	case ExtFixed:
+	class, ext, guid := t.Class, id.Extension(t), id.GUID
+	if vendor := t.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco { // they accept nothing else
+		class, ext, guid = ioc.ClassSRP, 0, cmp.Or(id.NodeGUID, guid)
 	}
-	const topspin, cisco = 0x0005ad, 0x001b0d
-	if vendor := t.IOCGUID >> 40; vendor == topspin || vendor == cisco { // they accept nothing else
-		class, ext = ioc.ClassSRP, 0
-	}
-	initiator, _ = srp.NewPortID(class, ext, id.GUID)
+	initiator, _ = srp.NewPortID(class, ext, guid)
 	return initiator, target, nil
 }

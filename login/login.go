@@ -59,10 +59,6 @@ func (e *RejectError) Error() string {
 // immediateOffset is Linux's choice, and so the one that targets are tested with.
 const immediateOffset = 68
 
-// smallerSizes are tried in turn on a target that refuses our size without naming its own:
-// 4 KiB of immediate data, COMSTAR's limit, Linux's request without immediate data, and the least.
-var smallerSizes = []int{immediateOffset + 4096, 996, 260, srp.MinIULen}
-
 // Dial logs in to t once, with smaller messages if the target asks for them.
 // A refusal is a [*RejectError] or a [*connection.RejectError].
 func Dial(ctx context.Context, cm *connection.Manager, id Identity, t Target, cfg Config) (*Conn, error) {
@@ -83,7 +79,7 @@ func Dial(ctx context.Context, cm *connection.Manager, id Identity, t Target, cf
 		return request(ctx, cm, t, &req)
 	}
 	conn, err := attempt()
-	for _, smaller := range smallerSizes {
+	for _, smaller := range append(defaults.SmallerIULens(), srp.MinIULen) {
 		if rej, ok := errors.AsType[*RejectError](err); ok && rej.Reason == srp.RejectIUTooLarge && smaller < size {
 			size = smaller
 			conn, err = attempt()

@@ -9,6 +9,9 @@ import (
 
 // Map returns f's result for each input, in order. At most limit calls run at a time.
 func Map[In, Out any](limit int, inputs []In, f func(In) Out) []Out {
+	if len(inputs) == 1 { // a scan has thousands of these, and a new stack for each shows
+		return []Out{f(inputs[0])}
+	}
 	outputs := make([]Out, len(inputs))
 	var group errgroup.Group
 	group.SetLimit(limit)

@@ -1,0 +1,203 @@
+package ioc
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/sa"
+)
+
+// Our choices.
+const (
+	portPoll = 2 * time.Second
+	// trapDelay gathers a burst of traps. More than maxTraps cost one full scan.
+	trapDelay = 100 * time.Millisecond
+	maxTraps  = 32
+	// retryDelay is how soon a scan is repeated if the SA has failed it.
+	retryDelay = 5 * time.Second
+	// farewell bounds the unsubscribing.
+	farewell = time.Second
+)
+
+var traps = []sa.Trap{sa.TrapInService, sa.TrapOutOfService, sa.TrapCapabilities}
+
+// Watch calls report, one call at a time, with every target that is there and then with each
+// change, until ctx ends. It acts on traps, on changes of the local ports and their SM, and on a
+// periodic scan. A target is removed when the SA or its own port no longer lists it, or the local
+// port is lost: silence removes nothing.
+func (a *Agent) Watch(ctx context.Context, report func(Event)) {
+	var mu sync.Mutex
+	emit := func(e Event) {
+		mu.Lock()
+		defer mu.Unlock()
+		report(e)
+	}
+	watchers := make(map[string]*watcher)
+	for ticker := time.Tick(portPoll); ctx.Err() == nil; {
+		gone := maps.Clone(watchers)
+		for _, p := range a.ports() {
+			delete(gone, p.Name)
+			known := newInventory(emit)
+			if w := watchers[p.Name]; w != nil {
+				if w.equal(p) {
+					continue
+				}
+				w.stop()
+				known = w.known
+			}
+			watchers[p.Name] = a.startWatcher(ctx, p, known)
+		}
+		for name, w := range gone {
+			w.stop()
+			w.known.begin().end(everything)
+			delete(watchers, name)
+		}
+		select {
+		case <-ticker:
+		case <-ctx.Done():
+		}
+	}
+	for _, w := range watchers {
+		w.stop()
+	}
+}
+
+func (p Port) equal(q Port) bool {
+	return fmt.Sprint(p.Err) == fmt.Sprint(q.Err) && p.MADs == q.MADs && p.LID == q.LID && p.GID == q.GID &&
+		p.SM == q.SM && slices.Equal(p.PKeys, q.PKeys) && p.Reports == q.Reports
+}
+
+// watcher watches from one local port, for as long as that does not change.
+type watcher struct {
+	*scanner
+	known    *inventory
+	rescan   time.Duration
+	trapped  chan mad.Addr // with a LID or a GID
+	overflow atomic.Bool
+	stop     func() // waits
+}
+
+func (a *Agent) startWatcher(watch context.Context, p Port, known *inventory) *watcher {
+	w := &watcher{scanner: a.scanner(p), known: known, rescan: cmp.Or(a.cfg.Rescan, defaults.Rescan), trapped: make(chan mad.Addr, maxTraps)}
+	ctx, cancel := context.WithCancel(watch)
+	var running sync.WaitGroup
+	w.stop = func() {
+		cancel()
+		running.Wait()
+	}
+	if p.Err != nil {
+		pass := known.begin()
+		pass.fail(&ScanError{Port: p.Name, Err: p.Err})
+		pass.end(everything)
+		return w
+	}
+	running.Go(func() {
+		sa.HandleReports(w.MADs, w.notice)
+		defer sa.HandleReports(w.MADs, nil)
+		if w.run(ctx); watch.Err() != nil { // otherwise the next watcher takes the subscriptions over
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
+			defer cancel()
+			_ = w.inform(ctx, w.sa.Unsubscribe) // the SA also drops a subscriber that has left the subnet
+		}
+	})
+	return w
+}
+
+func (w *watcher) notice(n sa.Notice) {
+	if n.LID == 0 && n.GID == (mad.GID{}) {
+		return
+	}
+	select {
+	case w.trapped <- mad.Addr{LID: n.LID, GID: n.GID}:
+	default:
+		w.overflow.Store(true)
+	}
+}
+
+func (w *watcher) inform(ctx context.Context, call func(context.Context, sa.Trap) error) error {
+	if !w.Reports {
+		return nil
+	}
+	return cmp.Or(fanout.Map(len(traps), traps, func(t sa.Trap) error { return call(ctx, t) })...)
+}
+
+func (w *watcher) run(ctx context.Context) {
+	// Nodes that booted together drift apart.
+	after := func(d time.Duration) time.Time { return time.Now().Add(d - rand.N(d/8+1)) }
+	for due := time.Now(); ; {
+		var ok bool
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(time.Until(due)):
+			ok, due = w.scanAll(ctx), after(w.rescan)
+		case first := <-w.trapped:
+			ok = w.follow(ctx, first)
+		}
+		if soon := after(retryDelay); !ok && soon.Before(due) {
+			due = soon
+		}
+	}
+}
+
+// scanAll subscribes each time, because an SM that has restarted knows no subscribers.
+func (w *watcher) scanAll(ctx context.Context) (ok bool) {
+	subscribed := w.inform(ctx, w.sa.Subscribe)
+	return w.update(ctx, everything, func(found func(finding)) error {
+		err := w.scan(ctx, found)
+		if err == nil && subscribed != nil {
+			found(finding{failures: []*ScanError{{Port: w.Name, Err: fmt.Errorf("subscribe to traps: %w", subscribed)}}})
+		}
+		return err
+	})
+}
+
+// follow looks at the ports that traps have named. A trap is only a hint: the SA decides.
+func (w *watcher) follow(ctx context.Context, first mad.Addr) (ok bool) {
+	select {
+	case <-time.After(trapDelay):
+	case <-ctx.Done():
+		return true
+	}
+	named := map[mad.Addr]bool{first: true}
+	for range len(w.trapped) {
+		named[<-w.trapped] = true
+	}
+	if w.overflow.Swap(false) {
+		return w.scanAll(ctx)
+	}
+	var remotes []remote
+	for addr := range named {
+		remotes = append(remotes, remote{lid: addr.LID, gid: addr.GID})
+	}
+	scope := func(addr mad.Addr) bool { return named[mad.Addr{LID: addr.LID}] || named[mad.Addr{GID: addr.GID}] }
+	return w.update(ctx, scope, func(found func(finding)) error { return w.visit(ctx, remotes, found) })
+}
+
+// update runs a scan that covers the addresses in scope.
+func (w *watcher) update(ctx context.Context, scope func(mad.Addr) bool, scan func(found func(finding)) error) (ok bool) {
+	pass := w.known.begin()
+	err := scan(func(f finding) {
+		if ctx.Err() == nil { // later failures are of our own making
+			pass.add(f)
+		}
+	})
+	switch {
+	case ctx.Err() != nil:
+	case err != nil:
+		pass.fail(&ScanError{Port: w.Name, Err: err})
+	default:
+		pass.end(scope)
+	}
+	return err == nil
+}
