@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/viper"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
@@ -29,6 +30,8 @@ type Config struct {
 	Via string
 	// Identity has a zero GUID if that of the local port is to be used.
 	Identity login.Identity
+	// UseNodeGUID asks for the GUID of the adapter instead. On the userspace path the two are one.
+	UseNodeGUID bool
 
 	MAD mad.Config
 	CM  connection.Config
@@ -38,6 +41,8 @@ type Config struct {
 	Login       login.Config
 	Retry       login.Policy
 	Session     session.Config
+	Discovery   ioc.AgentConfig
+	Kernel      Kernel
 
 	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
@@ -62,7 +67,6 @@ func Load(src Sources) (Config, error) {
 	var keys []string
 	for _, t := range table {
 		keys = append(keys, t.key)
-		v.SetDefault(t.key, t.initial)
 		if src.Flags == nil {
 			continue
 		}
@@ -84,7 +88,10 @@ func Load(src Sources) (Config, error) {
 		v.Set(keys[i], value)
 	}
 	for _, t := range table {
-		value := strings.TrimSpace(v.GetString(t.key))
+		value := t.initial
+		if v.IsSet(t.key) {
+			value = strings.TrimSpace(v.GetString(t.key))
+		}
 		clamped, err := t.set(value)
 		if err != nil {
 			if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
@@ -96,6 +103,10 @@ func Load(src Sources) (Config, error) {
 			c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %.64s is out of range, so it is %s", t.key, value, clamped))
 		}
 	}
+	if err := c.Kernel.Timers.check(); err != nil {
+		return Config{}, err
+	}
+	c.Kernel.inherit(&c, v.IsSet)
 	c.warnOfUnknownVariables(keys)
 	return c, nil
 }

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -23,7 +24,7 @@ func load(t *testing.T, set ...string) Config {
 
 func TestDefaults(t *testing.T) {
 	c := load(t)
-	check.Equal(t, c.MAD, mad.Config{Timeout: 100 * time.Millisecond, MaxTimeout: time.Second, Attempts: 7})
+	check.Equal(t, c.MAD, mad.Config{Timeout: 100 * time.Millisecond, MaxTimeout: time.Second, Attempts: 7, TransferTimeout: 40 * time.Second, MaxMessage: 8 << 20})
 	check.That(t, c.Retry.Attempts == 3 && c.Identity == login.Identity{} && c.LogLevel == zerolog.InfoLevel && len(c.Warnings) == 0, "got %+v", c)
 }
 
@@ -96,5 +97,37 @@ func TestManualHasEveryKeyWithItsDefault(t *testing.T) {
 		if documented, _, _ := strings.Cut(row, " |"); tunable.initial != "" {
 			check.DeepEqual(t, load(t, tunable.key+"="+documented), load(t))
 		}
+	}
+}
+
+func TestKernelKeepsItsDefaultsUnlessAsked(t *testing.T) {
+	check.Equal(t, len(load(t).Kernel.Options), 0)
+	c := load(t, "queue_depth=128", "max_transfer=1m", "message_size=996", "kernel.max_it_iu_size=500", "path.retry_count=1", "kernel.cmd_sg_entries=999")
+	check.DeepEqual(t, c.Kernel.Options, map[string]int{"queue_size": 128, "max_sect": 2048, "max_it_iu_size": 500, "tl_retry_count": 2, "cmd_sg_entries": 255})
+	check.Equal(t, len(c.Warnings), 1)
+}
+
+func TestTimers(t *testing.T) {
+	for given, want := range map[string]string{ // for one path, and for several
+		"reconnect_delay=auto":                                      "{5 600 off} {5 5 off}",
+		"reconnect_delay=OFF dev_loss_tmo=1m":                       "{off off 60} {off 5 60}",
+		"dev_loss_tmo=3":                                            "{5 off 3} {5 off 3}",
+		"dev_loss_tmo=1h":                                           "{5 600 3600} {5 5 3600}",
+		"fast_io_fail_tmo=off":                                      "{5 off 600} {5 off 600}",
+		"fast_io_fail_tmo=0 reconnect_delay=1.5s":                   "{2 0 off} {2 0 off}",
+		"fast_io_fail_tmo=9999 reconnect_delay=0":                   "{1 600 off} {1 600 off}",
+		"fast_io_fail_tmo=-1":                                       "write off",
+		"fast_io_fail_tmo=soon":                                     "not auto, off or a time",
+		"fast_io_fail_tmo=30 dev_loss_tmo=30":                       "must be below",
+		"fast_io_fail_tmo=off dev_loss_tmo=601":                     "cannot exceed 600",
+		"fast_io_fail_tmo=off dev_loss_tmo=off reconnect_delay=off": "cannot all be off",
+	} {
+		c, err := Load(Sources{Set: strings.Fields(strings.ReplaceAll(" "+given, " ", " kernel."))})
+		if want[0] != '{' {
+			check.ErrorHas(t, err, want)
+			continue
+		}
+		check.NoError(t, err)
+		check.Equal(t, fmt.Sprint(c.Kernel.Timers.For(false), c.Kernel.Timers.For(true)), want)
 	}
 }

@@ -27,7 +27,7 @@ type tunable struct {
 // tunables is the one table of keys, bound to c. docs/configuration.md explains each.
 func (c *Config) tunables() []tunable {
 	const ms, day, year = time.Millisecond, 24 * time.Hour, 365 * 24 * time.Hour
-	return []tunable{
+	return append([]tunable{
 		zeroIsLongest(duration("timeout", &c.Timeout, 90*time.Second, ms, year), year),
 		choice("log_level", "info", c.setLogLevel),
 		choice("via", "", func(v string) error { c.Via = v; return nil }),
@@ -37,6 +37,12 @@ func (c *Config) tunables() []tunable {
 		duration("mad.timeout", &c.MAD.Timeout, defaults.MADTimeout, ms, time.Minute),
 		duration("mad.max_timeout", &c.MAD.MaxTimeout, defaults.MADMaxTimeout, ms, time.Minute),
 		count("mad.attempts", &c.MAD.Attempts, defaults.MADAttempts, 100),
+		duration("mad.transfer_timeout", &c.MAD.TransferTimeout, defaults.RMPPTimeout, ms, time.Hour),
+		size("mad.max_message", &c.MAD.MaxMessage, defaults.RMPPMaxMessage, 1<<10, 256<<20),
+		count("sa.outstanding", &c.Discovery.SA.Outstanding, defaults.SAOutstanding, 64),
+		duration("sa.timeout", &c.Discovery.SA.Timeout, defaults.SATimeout, ms, time.Hour),
+		choice("discovery.method", "auto", c.setMethod),
+		duration("discovery.rescan", &c.Discovery.Rescan, defaults.Rescan, time.Second, day),
 		duration("cm.timeout", &c.CM.Timeout, defaults.CMTimeout, 4*ms, time.Minute),
 		count("cm.attempts", &c.CM.Attempts, defaults.CMAttempts, 16),
 
@@ -54,7 +60,7 @@ func (c *Config) tunables() []tunable {
 		count("queue_depth", &c.Session.QueueDepth, defaults.QueueDepth, 4096),
 		size("max_transfer", &c.Session.MaxTransfer, defaults.MaxTransfer, 4<<10, 32<<20),
 		duration("command_timeout", &c.Session.CommandTimeout, defaults.CommandTimeout, 100*ms, day),
-	}
+	}, c.Kernel.tunables()...)
 }
 
 func choice(key, initial string, set func(string) error) tunable {
@@ -75,18 +81,24 @@ func ranged[T ~int | ~int64](key string, field *T, initial, least, most T, kind 
 }
 
 func count(key string, field *int, initial, most int) tunable {
-	return ranged(key, field, initial, 1, most, "a whole number", func(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) })
+	return ranged(key, field, initial, 1, most, wholeNumber, parseWhole)
 }
+
+const wholeNumber = "a whole number"
+
+func parseWhole(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) }
 
 func size(key string, field *int, initial, least, most int) tunable {
 	return ranged(key, field, initial, least, most, "a size, such as 4096, 64k or 1MiB", bytesize.Parse)
 }
 
 func duration(key string, field *time.Duration, initial, least, most time.Duration) tunable {
-	return ranged(key, field, initial, least, most, "a duration with a unit, such as 500ms or 30s", func(s string) (int64, error) {
-		d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
-		return int64(d), err
-	})
+	return ranged(key, field, initial, least, most, "a duration with a unit, such as 500ms or 30s", parseDuration)
+}
+
+func parseDuration(s string) (int64, error) {
+	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
+	return int64(d), err
 }
 
 // zeroIsLongest reads 0 as people mean it in a deadline.
@@ -118,9 +130,16 @@ func (c *Config) setImmediate(value string) error {
 	return nil
 }
 
-// setGUID takes port and node alike: on RoCE the two GUIDs are one.
+func (c *Config) setMethod(value string) error {
+	method, known := map[string]ioc.Method{"auto": ioc.MethodAuto, "mask": ioc.MethodMask, "nodes": ioc.MethodNodes}[strings.ToLower(value)]
+	if c.Discovery.Method = method; !known {
+		return fmt.Errorf("%.64q is not auto, mask or nodes", value)
+	}
+	return nil
+}
+
 func (c *Config) setGUID(value string) (err error) {
-	if strings.EqualFold(value, "port") || strings.EqualFold(value, "node") {
+	if c.UseNodeGUID = strings.EqualFold(value, "node"); c.UseNodeGUID || strings.EqualFold(value, "port") {
 		return nil
 	}
 	if c.Identity.GUID, err = hexid.Parse[mad.GUID](value); c.Identity.GUID == 0 || err != nil {

@@ -1,0 +1,106 @@
+// Package ibsrp hands targets to Linux's SRP initiator, ib_srp, and manages its sessions through sysfs.
+package ibsrp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/kmod"
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// Kernel is what a tree of files cannot stand in for.
+type Kernel interface {
+	// Load loads a module.
+	Load(ctx context.Context, module string) error
+	// Store writes to an attribute that does its work before the write returns.
+	Store(ctx context.Context, path, value string) error
+	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
+	Log(oldest bool) (read func() []string)
+	// Peers returns the destinations of ib_srp's RDMA-CM connections on a port.
+	Peers(port Port) []netip.AddrPort
+}
+
+// Linux is the running kernel.
+type Linux struct{}
+
+// Load implements Kernel.
+func (Linux) Load(ctx context.Context, module string) error { return kmod.Load(ctx, module) }
+
+// Driver is ib_srp on the machine whose sys, dev and run are in Root.
+type Driver struct {
+	Root string
+	Kernel
+}
+
+// Port is a local port.
+type Port struct {
+	Device string
+	Number int
+}
+
+func (p Port) String() string { return fmt.Sprintf("%s:%d", p.Device, p.Number) }
+
+func (d Driver) class(elements ...string) *sysfs.Dir {
+	return sysfs.At(d.Root, "sys/class", filepath.Join(elements...))
+}
+
+// need loads a module, unless the directory that it provides is there.
+func (d Driver) need(ctx context.Context, module, provides string) error {
+	if sysfs.At(d.Root).Has(provides) {
+		return nil
+	}
+	return d.Load(ctx, module)
+}
+
+// MaxImmediateData returns how much data ib_srp would put in a command. It is zero if the module is not loaded.
+func (d Driver) MaxImmediateData() int {
+	parameters := sysfs.At(d.Root, "sys/module/ib_srp/parameters")
+	if parameters.Text("use_imm_data") != "Y" {
+		return 0
+	}
+	return int(parameters.Number("max_imm_data"))
+}
+
+// lock excludes all other holders of a name, in any process. A port's name guards its sessions and their records.
+func (d Driver) lock(ctx context.Context, name string) (unlock func(), err error) {
+	if err := os.MkdirAll(d.runDir(), 0o755); err != nil {
+		return nil, err
+	}
+	f, err := os.OpenFile(filepath.Join(d.runDir(), name+".lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	err = poll(ctx, "another login or logout on "+name, func() (bool, error) {
+		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			return false, nil
+		}
+		return true, err
+	})
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return func() { _ = f.Close() }, nil
+}
+
+// poll waits for a condition that sysfs does not signal.
+func poll(ctx context.Context, what string, done func() (bool, error)) error {
+	for {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		select {
+		case <-time.After(10 * time.Millisecond):
+		case <-ctx.Done():
+			return fmt.Errorf("wait for %s: %w", what, context.Cause(ctx))
+		}
+	}
+}

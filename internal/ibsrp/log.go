@@ -1,0 +1,161 @@
+package ibsrp
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Log implements Kernel. A log that cannot be read is empty.
+func (Linux) Log(oldest bool) func() []string {
+	fd, err := unix.Open("/dev/kmsg", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0) // an os.File would wait for more
+	if err != nil {
+		return func() []string { return nil }
+	}
+	if !oldest {
+		_, _ = unix.Seek(fd, 0, io.SeekEnd) // at worst there is more to read
+	}
+	return func() (messages []string) {
+		defer unix.Close(fd)
+		for buf := make([]byte, 8192); ; {
+			n, err := unix.Read(fd, buf)
+			if errors.Is(err, unix.EPIPE) { // some were overwritten
+				continue
+			} else if n <= 0 {
+				return messages
+			}
+			line, _, _ := strings.Cut(string(buf[:n]), "\n")
+			if _, text, _ := strings.Cut(line, ";"); strings.Contains(text, "scsi host") || strings.Contains(text, "ib_srp") {
+				messages = append(messages, text)
+			}
+		}
+	}
+}
+
+// ErrRefused is a refusal whose reason is not in the part of the kernel's log that we can read.
+var ErrRefused = errors.New("the target refused the login, and only the kernel's log says why")
+
+// unreachable is a failure that may pass, like a timeout.
+type unreachable string
+
+func (u unreachable) Error() string        { return string(u) }
+func (u unreachable) Is(target error) bool { return target == connection.ErrTimeout }
+
+// ErrNoPath says that the subnet manager gave the kernel no path. It may pass.
+const ErrNoPath = unreachable("the subnet manager gives no path to the target")
+
+var (
+	failedLine   = regexp.MustCompile(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
+	newLine      = regexp.MustCompile(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
+	sourceField  = regexp.MustCompile(`(?:LOGIN from|sgid) ([0-9a-f:]{39})`)
+	loginRejLine = regexp.MustCompile(`REJECTED, reason 0x([0-9a-f]{8})`)
+	cmRejLine    = regexp.MustCompile(`REJ reason 0x([0-9a-f]{1,4})\b`)
+)
+
+// cmRejections is the reasons that ib_srp logs by name.
+var cmRejections = map[string]connection.RejectReason{
+	"stale connection":                  ib.RejectStale,
+	"IB_CM_REJ_PORT_REDIRECT":           ib.RejectPortRedirect,
+	"IB_CM_REJ_CONSUMER_DEFINED":        ib.RejectConsumer,
+	"IB_CM_REJ_DUPLICATE_LOCAL_COMM_ID": 30,
+}
+
+// explain returns the reason behind the error of a write to add_target.
+func explain(r Request, err error, log []string) error {
+	text := failedLogin(r, log)
+	switch {
+	case strings.Contains(text, "Path record query failed"):
+		return fmt.Errorf("%w in partition %04x", ErrNoPath, uint16(r.pkey()))
+	case strings.Contains(text, "Sending CM REQ failed"), errors.Is(err, unix.EHOSTUNREACH):
+		return fmt.Errorf("%w from %s", connection.ErrTimeout, r.Address())
+	case errors.Is(err, unix.ENXIO):
+		return unreachable(fmt.Sprintf("no neighbour answers for the address %v", r.Dest.Addr()))
+	case errors.Is(err, unix.ECONNRESET):
+		return rejection(r, text)
+	}
+	if _, isErrno := err.(unix.Errno); !isErrno { //nolint:errorlint // a bare one is the write's own
+		return err
+	}
+	if len(log) > 0 {
+		return fmt.Errorf("the kernel's login failed: %w (%s)", err, log[len(log)-1])
+	}
+	return fmt.Errorf("the kernel's login failed: %w", err)
+}
+
+func rejection(r Request, text string) error {
+	initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
+	if strings.Contains(text, "max_it_iu_len too large") {
+		return &login.RejectError{Reason: srp.RejectIUTooLarge, Initiator: initiator, Target: target}
+	}
+	if m := loginRejLine.FindStringSubmatch(text); m != nil {
+		reason, _ := strconv.ParseUint(m[1], 16, 32)
+		return &login.RejectError{Reason: login.RejectReason(reason), Initiator: initiator, Target: target}
+	}
+	if m := cmRejLine.FindStringSubmatch(text); m != nil {
+		reason, _ := strconv.ParseUint(m[1], 16, 16)
+		return &connection.RejectError{Reason: connection.RejectReason(reason)}
+	}
+	for name, reason := range cmRejections {
+		if strings.Contains(text, name) {
+			return &connection.RejectError{Reason: reason}
+		}
+	}
+	return fmt.Errorf("login of initiator %v: %w", initiator, ErrRefused)
+}
+
+// failedLogin returns the log of the last failed login that can have been r's. Other ports may be logging in
+// too, and only an attempt's last line names its destination. Its host's number is free for the next at once.
+func failedLogin(r Request, log []string) string {
+	dest := r.Target.Addr.GID
+	if r.Dest.IsValid() {
+		dest = r.Dest.Addr().As16()
+	}
+	for end, line := range slices.Backward(log) {
+		m := failedLine.FindStringSubmatch(line)
+		if m == nil || parseGID(m[2]) != dest {
+			continue
+		}
+		var text string
+		for _, line := range slices.Backward(log[:end]) {
+			if !strings.HasPrefix(line, m[1]) {
+				continue
+			} else if failedLine.MatchString(line) {
+				break
+			}
+			text = line + "\n" + text
+		}
+		if source := sourceField.FindStringSubmatch(text); source == nil || parseGID(source[1]).GUID() == r.Identity.GUID {
+			return text
+		}
+	}
+	return ""
+}
+
+// loggedAddress returns the address that the kernel logged for an RDMA-CM session, if the log still has it.
+func loggedAddress(s Session, log []string) netip.Addr {
+	for _, line := range slices.Backward(log) {
+		if m := newLine.FindStringSubmatch(line); m != nil && m[1] == s.Name && m[2] == s.IDExt.String() && m[3] == s.IOCGUID.String() {
+			addr, _ := netip.ParseAddr(m[4])
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+func parseGID(s string) mad.GID {
+	addr, _ := netip.ParseAddr(s)
+	return addr.As16()
+}

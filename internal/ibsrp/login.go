@@ -1,0 +1,153 @@
+package ibsrp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
+)
+
+// ConflictError says that the port already has a session with the same IDs to another destination.
+type ConflictError struct{ Session Session }
+
+func (e *ConflictError) Error() string {
+	s := e.Session
+	return fmt.Sprintf("%s on %v already has these initiator and target IDs, but leads to %s", s.Name, s.Port, s.Destination())
+}
+
+// Login makes one attempt, with smaller messages if the target asks for them. If the path is attached, by
+// anyone, it returns that session. A refusal is a [*login.RejectError] or a [*connection.RejectError].
+func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, err error) {
+	if _, err := r.Line(); err != nil {
+		return s, false, err
+	}
+	unlock, err := d.lock(ctx, r.Port.String())
+	if err != nil {
+		return s, false, err
+	}
+	defer unlock()
+	if err := cmp.Or(d.need(ctx, "ib_srp", "sys/class/infiniband_srp"), d.need(ctx, "sd_mod", "sys/class/scsi_disk")); err != nil {
+		return s, false, err
+	}
+
+	size := cmp.Or(r.Options[sizeKey], defaults.MaxIULen)
+	if limit := r.Target.MessageSize; limit != 0 && limit < size {
+		size, r = limit, r.withSize(limit)
+	}
+	s, reused, err = d.add(ctx, r)
+	for _, smaller := range defaults.SmallerIULens() {
+		if rej, ok := errors.AsType[*login.RejectError](err); ok && rej.Reason == srp.RejectIUTooLarge && smaller < size {
+			s, reused, err = d.add(ctx, r.withSize(smaller))
+		}
+	}
+	return s, reused, err
+}
+
+func (d Driver) add(ctx context.Context, r Request) (s Session, reused bool, err error) {
+	line, err := r.Line()
+	if err != nil {
+		return s, false, err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, r.Timeout, fmt.Errorf("%w from %s within %v", connection.ErrTimeout, r.Address(), r.Timeout))
+	defer cancel()
+	path := filepath.Join(d.class("infiniband_srp").Path, fmt.Sprintf("srp-%s-%d", r.Port.Device, r.Port.Number), "add_target")
+	// Only the kernel knows the initiator IDs of others' sessions, so its EEXIST is the test for them.
+	err = poll(ctx, "the kernel to remove an old session", func() (bool, error) {
+		before, err := d.rivals(r)
+		if err != nil {
+			return false, err
+		}
+		readLog := d.Log(false)
+		err = d.Store(ctx, path, line)
+		switch log := readLog(); {
+		case err == nil:
+			s, err = d.created(r, before)
+			return true, err
+		case errors.Is(err, unix.EEXIST):
+			s, reused, err = d.existing(r)
+			return reused, err
+		default:
+			return true, explain(r, err, log)
+		}
+	})
+	return s, reused, err
+}
+
+// rivals returns the sessions that only their initiator ID can tell from r.
+func (d Driver) rivals(r Request) ([]Session, error) {
+	return d.sessions(func(s Session) bool {
+		return s.Port == r.Port && s.IOCGUID == r.Target.IOCGUID && s.IDExt == r.Target.IDExt
+	})
+}
+
+// created finds and records the session that a write has made.
+func (d Driver) created(r Request, before []Session) (Session, error) {
+	after, err := d.rivals(r)
+	if err != nil {
+		return Session{}, err
+	}
+	after = slices.DeleteFunc(after, func(s Session) bool {
+		return slices.ContainsFunc(before, func(old Session) bool { return old.inode == s.inode })
+	})
+	if len(after) > 1 { // another program has logged in, too
+		after = slices.DeleteFunc(after, func(s Session) bool { return !s.serves(r) })
+	}
+	if len(after) == 0 {
+		return Session{}, unreachable("the login worked, but the kernel's scan for disks failed and it removed the session")
+	}
+	s := after[0]
+	s.adopt(r)
+	s.record = &record{Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target, Timers: r.Timers}
+	return s, d.save(s)
+}
+
+// existing finds the session behind an EEXIST. If there is none, it is on its way out.
+func (d Driver) existing(r Request) (s Session, found bool, err error) {
+	rivals, err := d.rivals(r)
+	ext := r.Identity.Extension(r.Target)
+	rivals = slices.DeleteFunc(rivals, func(s Session) bool { return s.Ours() && s.record.Ext != ext })
+	if i := slices.IndexFunc(rivals, Session.Ours); i >= 0 {
+		rivals = rivals[i : i+1]
+	}
+	if len(rivals) == 0 {
+		return s, false, err
+	}
+	i := slices.IndexFunc(rivals, func(s Session) bool { return s.serves(r) })
+	if i < 0 {
+		return s, false, &ConflictError{rivals[0]}
+	}
+	auto := config.Timers{ReconnectDelay: config.TimerAuto, FastIOFail: config.TimerAuto, DevLoss: config.TimerAuto}
+	switch s = rivals[i]; {
+	case !s.Ours() && len(rivals) == 1:
+		s.adopt(r)
+	case s.Ours() && r.Timers != auto:
+		s.record.Timers = r.Timers
+		err = d.save(s)
+	}
+	return s, true, err
+}
+
+func (s Session) serves(r Request) bool {
+	if r.Dest.IsValid() {
+		return s.MayLeadTo(r.Dest)
+	}
+	return s.DGID == r.Target.Addr.GID && s.PKey.Partition() == r.pkey().Partition() && s.ServiceID == r.Target.Service
+}
+
+// adopt fills in what sysfs does not show.
+func (s *Session) adopt(r Request) {
+	initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
+	if s.Initiator, s.Target = initiator.String(), target.String(); r.Dest.IsValid() {
+		s.dests = append(s.dests[:0:0], r.Dest)
+	}
+}

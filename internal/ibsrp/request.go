@@ -1,0 +1,94 @@
+package ibsrp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Request is one path to log in on.
+type Request struct {
+	Port   Port
+	Target login.Target
+	// Identity has the GUIDs that the kernel will use, which cannot be chosen.
+	Identity login.Identity
+	// Dest selects RDMA CM, from Source if that is valid. Otherwise the login is by IB CM, to Target.Addr.
+	Dest   netip.AddrPort
+	Source netip.Addr
+	// Options is the decimal keys.
+	Options map[string]int
+	Timers  config.Timers
+	Timeout time.Duration
+}
+
+// Address returns the destination as a user would name it.
+func (r Request) Address() string {
+	if r.Dest.IsValid() {
+		return r.Dest.String()
+	}
+	return r.Target.Addr.GID.String()
+}
+
+func (r Request) pkey() mad.PKey { return cmp.Or(r.Target.Addr.PKey, ib.DefaultPKey) }
+
+// sizeKey comes last in a line, because older kernels stop at it.
+const sizeKey = "max_it_iu_size"
+
+// Line returns what to write to add_target. It checks all of it, because the kernel overlooks missing keys.
+func (r Request) Line() (string, error) {
+	t := r.Target
+	items := []string{"id_ext=" + t.IDExt.String(), "ioc_guid=" + t.IOCGUID.String()}
+	switch {
+	case r.Source.Is6():
+		items = append(items, "src=["+r.Source.String()+"]")
+	case r.Source.Is4():
+		items = append(items, "src="+r.Source.String())
+	}
+	switch {
+	case r.Dest.IsValid():
+		items = append(items, "dest="+r.Dest.String())
+	case t.Addr.GID == mad.GID{}:
+		return "", errors.New("the target has no dgid")
+	default:
+		items = append(items, fmt.Sprintf("dgid=%v,pkey=%04x,service_id=%v", t.Addr.GID, uint16(r.pkey()), t.Service))
+	}
+	if _, _, err := r.Identity.PortIDs(t); err != nil {
+		return "", err
+	}
+	if t.Class != ioc.ClassSRP {
+		items = append(items, fmt.Sprintf("io_class=%04x", uint16(t.Class)))
+	}
+	if ext := r.Identity.Extension(t); ext != 0 {
+		items = append(items, "initiator_ext="+ext.String())
+	}
+	for _, key := range slices.Sorted(maps.Keys(r.Options)) {
+		if key != sizeKey {
+			items = append(items, fmt.Sprintf("%s=%d", key, r.Options[key]))
+		}
+	}
+	if size := r.Options[sizeKey]; size != 0 {
+		items = append(items, fmt.Sprintf("%s=%d", sizeKey, size))
+	}
+	line := strings.Join(items, ",")
+	_, err := config.ParseTarget(line)
+	return line, err
+}
+
+// withSize returns r with a limit on the size of its messages.
+func (r Request) withSize(size int) Request {
+	options := map[string]int{}
+	maps.Copy(options, r.Options)
+	options[sizeKey], r.Options = size, options
+	return r
+}
