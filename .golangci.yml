@@ -58,6 +58,8 @@ linters:
               desc: it is not below this layer
           allow:
             - github.com/srpinit/srpinit/internal/defaults
+            - github.com/srpinit/srpinit/internal/hexid
+            - github.com/srpinit/srpinit/internal/sysfs
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad
         connection:
@@ -76,6 +78,7 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
+            - github.com/srpinit/srpinit/internal/defaults
             - github.com/srpinit/srpinit/internal/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/mad

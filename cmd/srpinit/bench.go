@@ -56,7 +56,7 @@ func (a *app) benchCommand() *cobra.Command {
 		RunE:    func(cmd *cobra.Command, args []string) error { return a.bench(cmd.Context(), args, options, work) },
 	}
 	flags := cmd.Flags()
-	addLoginFlags(flags, &options)
+	a.addLoginFlags(flags, &options)
 	flags.DurationVar(&work.Duration, "duration", 5*time.Second, "how long to run")
 	parsedFlag(flags, &work.BlockSize, sizeUpTo(maxBenchBlock), "block-size", "`SIZE` of each operation (default 4k)")
 	flags.IntVar(&work.Depth, "depth", 32, "operations outstanding at once")

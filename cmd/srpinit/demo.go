@@ -46,12 +46,14 @@ To keep a disk and use it:
 }
 
 func (a *app) demoCommand() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Write to the embedded target and read it back; needs no root or hardware",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return a.demo(cmd.Context()) },
 	}
+	a.addTraceFlag(cmd.Flags())
+	return cmd
 }
 
 func (a *app) demo(ctx context.Context) error {

@@ -34,23 +34,32 @@ func sizeUpTo(limit int64) func(string) (int, error) {
 	}
 }
 
-// addPortFlags adds the flags of every command that talks to a target. config reads them.
+// addPortFlags adds the flags of every command that uses a local port. config reads them.
 func addPortFlags(flags *pflag.FlagSet) {
-	flags.String("via", "", "local IP `ADDRESS` to use (default: by the route)")
-	flags.String("timeout", "90s", "give up on reaching the targets after this `DURATION`")
+	flags.String("via", "", "local `PORT` to use: an IP address, an RDMA port such as mlx5_0:1, or sim:LID (default: by the route, or all)")
+	flags.String("timeout", "90s", "give up after this `DURATION`")
 }
 
-// addLoginFlags adds the flags of every command that logs in.
-func addLoginFlags(flags *pflag.FlagSet, o *attach.Options) {
-	addPortFlags(flags)
-	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
-	flags.String("initiator-ext", "none", "`EXTENSION` of the initiator port ID: none, target-guid, reversed, id-ext or hex digits")
-	parsedFlag(flags, &o.PKey, hexid.PKey, "pkey", "partition key in `HEX` (default ffff)")
-	parsedFlag(flags, &o.Class, hexid.Class, "io-class", "order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
+func (a *app) addTraceFlag(flags *pflag.FlagSet) {
+	flags.StringVar(&a.tracePath, "trace", "", "write every management datagram to this capture `FILE`")
+}
+
+func addIDExtFlag(flags *pflag.FlagSet, o *attach.Options) {
 	parsedFlag(flags, &o.IDExt, func(s string) (*ioc.Extension, error) {
 		ext, err := hexid.Parse[ioc.Extension](s)
 		return &ext, err
 	}, "id-ext", "use only the service with this id_ext, in `HEX`")
+}
+
+// addLoginFlags adds the flags of every command that logs in.
+func (a *app) addLoginFlags(flags *pflag.FlagSet, o *attach.Options) {
+	addPortFlags(flags)
+	a.addTraceFlag(flags)
+	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
+	flags.String("initiator-ext", "none", "`EXTENSION` of the initiator port ID: none, target-guid, reversed, id-ext or hex digits")
+	parsedFlag(flags, &o.PKey, hexid.PKey, "pkey", "partition key in `HEX` (default ffff)")
+	parsedFlag(flags, &o.Class, hexid.Class, "io-class", "order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
+	addIDExtFlag(flags, o)
 	flags.Func("lun", "use only the LUN with this `NUMBER`", func(s string) error {
 		for item := range strings.SplitSeq(s, ",") {
 			n, err := strconv.ParseUint(strings.TrimSpace(item), 10, 64)

@@ -12,7 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -24,98 +24,142 @@ type listResult struct {
 }
 
 type serviceJSON struct {
-	Host        string `json:"host"`
-	Slot        int    `json:"slot"`
-	Name        string `json:"name"`
-	IOCGUID     string `json:"ioc_guid"`
-	IDExt       string `json:"id_ext"`
-	ServiceID   string `json:"service_id"`
-	IOClass     string `json:"io_class"`
-	MessageSize int    `json:"message_size"`
-	QueueDepth  int    `json:"queue_depth"`
-	AddTarget   string `json:"add_target"`
-	target      string // for the login command
+	Host        string  `json:"host,omitempty"`
+	Port        string  `json:"port,omitempty"`
+	LID         mad.LID `json:"lid,omitempty"`
+	DGID        string  `json:"dgid"`
+	PKey        string  `json:"pkey"`
+	Slot        int     `json:"slot"`
+	Name        string  `json:"name"`
+	IOCGUID     string  `json:"ioc_guid"`
+	IDExt       string  `json:"id_ext"`
+	ServiceID   string  `json:"service_id"`
+	IOClass     string  `json:"io_class"`
+	MessageSize int     `json:"message_size"`
+	QueueDepth  int     `json:"queue_depth"`
+	AddTarget   string  `json:"add_target"`
+	login       string  // the arguments that log in to a RoCE host
+}
+
+func describeService(host *attach.Host, t ioc.Target) serviceJSON {
+	c, s := t.Controller, t.Service
+	return serviceJSON{
+		Port: t.Port, LID: t.Addr.LID, DGID: t.Addr.GID.String(), PKey: fmt.Sprintf("%04x", uint16(t.Addr.PKey)),
+		Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(), ServiceID: s.ID.String(),
+		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.AddTargetLine(t),
+	}
 }
 
 func (r listResult) writeText(w io.Writer) {
-	if r.lines || len(r.Services) == 0 {
+	switch {
+	case len(r.Services) == 0:
+	case r.lines:
+		printed := make(map[string]bool) // two local ports on one subnet give the same line
 		for _, s := range r.Services {
-			fmt.Fprintln(w, s.AddTarget)
+			if !printed[s.AddTarget] {
+				printed[s.AddTarget] = true
+				fmt.Fprintln(w, s.AddTarget)
+			}
 		}
-		return
+	case r.Services[0].Host == "":
+		fmt.Fprintln(w, "VIA\tLID\tPORT GUID\tPKEY\tIOC GUID\tID_EXT\tCLASS\tDEPTH\tNAME")
+		for _, s := range r.Services {
+			fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", s.Port, s.LID, s.DGID[16:], s.PKey, s.IOCGUID, s.IDExt, s.IOClass, s.QueueDepth, s.Name)
+		}
+		fmt.Fprintln(w, "\nLog in on every path to a controller with:\n  srpinit login IOC_GUID")
+	default:
+		r.writeHosts(w)
 	}
+}
+
+func (r listResult) writeHosts(w io.Writer) {
 	fmt.Fprintln(w, "HOST\tIOC GUID\tID_EXT\tCLASS\tDEPTH\tNAME")
-	var targets []string
+	var logins []string
 	for _, s := range r.Services {
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%d\t%s\n", s.Host, s.IOCGUID, s.IDExt, s.IOClass, s.QueueDepth, s.Name)
-		targets = append(targets, s.target)
+		logins = append(logins, s.login)
 	}
 	fmt.Fprintln(w, "\nLog in with the target's RDMA-CM port, which discovery cannot reveal:")
-	for _, target := range slices.Compact(targets) {
-		fmt.Fprintf(w, "  srpinit login %s --frontend socket --socket disk.sock --foreground\n", target)
+	for _, arguments := range slices.Compact(logins) {
+		fmt.Fprintln(w, "  srpinit login", arguments)
 	}
 }
 
 func (a *app) listCommand() *cobra.Command {
-	var lines bool
+	var lines, watch bool
 	cmd := &cobra.Command{
-		Use:     "list HOST...",
-		Short:   "Discover the SRP services of RoCE hosts",
-		Long:    "List asks each host for its SRP services, without logging in. It succeeds if any host has one.",
-		Example: "  srpinit list 192.0.2.2 2001:db8::2",
-		Args:    needs("a RoCE host; scanning an InfiniBand fabric is not supported yet"),
-		RunE:    func(cmd *cobra.Command, args []string) error { return a.list(cmd.Context(), args, lines) },
+		Use:   "list [HOST...]",
+		Short: "Discover the SRP services of an InfiniBand fabric, or of RoCE hosts",
+		Long: `List scans every active InfiniBand port and partition, or asks each RoCE host that is named.
+It never logs in. It succeeds if it finds any service, and names what did not answer.`,
+		Example: "  srpinit list\n  srpinit list -c --via mlx5_0:1\n  srpinit list 192.0.2.2 2001:db8::2",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch {
+			case lines && a.json:
+				return badInput(errors.New("-c and --json exclude each other"), "The JSON has each line as add_target.")
+			case watch && len(args) > 0:
+				return badInput(errors.New("--watch follows an InfiniBand fabric, not hosts"), "")
+			}
+			return a.withHost(cmd.Context(), func(limited context.Context, host *attach.Host) error {
+				if watch {
+					return a.watch(cmd.Context(), host)
+				}
+				return a.list(limited, host, args, lines)
+			})
+		},
 	}
-	addPortFlags(cmd.Flags())
-	cmd.Flags().BoolVarP(&lines, "add-target", "c", false, "print add_target lines for IB CM, as ibsrpdm -c does")
+	flags := cmd.Flags()
+	addPortFlags(flags)
+	a.addTraceFlag(flags)
+	flags.BoolVarP(&lines, "add-target", "c", false, "print add_target lines for IB CM, as ibsrpdm -c does")
+	flags.BoolVar(&watch, "watch", false, "print a line for each target that is added or removed, until interrupted")
 	return cmd
 }
 
-func (a *app) list(ctx context.Context, args []string, lines bool) error {
-	if lines && a.json {
-		return badInput(errors.New("-c and --json exclude each other"), "The JSON has each line as add_target.")
+func (a *app) list(ctx context.Context, host *attach.Host, args []string, lines bool) (err error) {
+	r := listResult{Services: []serviceJSON{}, lines: lines}
+	var failures []error
+	if len(args) == 0 {
+		var targets []ioc.Target
+		targets, failures = host.Scan(ctx)
+		for _, t := range targets {
+			r.Services = append(r.Services, describeService(host, t))
+		}
+	} else if failures, err = r.addHosts(ctx, host, args); err != nil {
+		return err
 	}
+	a.report(failures...)
+	r.Failures = describeFailures(failures)
+	return a.conclude(r, len(r.Services) > 0, failures)
+}
+
+func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []string) (failures []error, err error) {
 	var hosts, ports []string
 	for _, arg := range args {
 		host, port, err := config.ParseHost(arg)
 		if err != nil {
-			return badInput(err, "")
+			return nil, badInput(err, "")
 		}
 		hosts, ports = append(hosts, host), append(ports, "PORT")
 		if port != 0 {
 			ports[len(ports)-1] = fmt.Sprint(port)
 		}
 	}
-	local, err := attach.NewHost(a.cfg, a.log)
-	if err != nil {
-		return err
-	}
-	defer local.Close()
-	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
-	defer cancel()
-
-	r := listResult{Services: []serviceJSON{}, lines: lines}
-	var failures []error
 	for i, u := range local.Discover(ctx, hosts) {
 		if u.Err != nil {
 			failures = append(failures, u.Err)
 		}
 		for _, c := range u.Controllers {
-			for _, s := range c.Services {
-				r.Services = append(r.Services, serviceJSON{
-					Host: hosts[i], Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(),
-					ServiceID: s.ID.String(), IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth,
-					AddTarget: addTargetLine(u.GID(), c, s), target: shellWord(net.JoinHostPort(hosts[i], ports[i])),
-				})
+			for _, service := range c.Services {
+				s := describeService(local, ioc.Target{Port: u.Port, Addr: mad.Addr{GID: u.GID(), PKey: ib.DefaultPKey}, Controller: c, Service: service})
+				if s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i])); u.Port == "" {
+					s.login += " --frontend socket --socket disk.sock --foreground"
+				}
+				r.Services = append(r.Services, s)
 			}
 		}
 	}
-	a.report(failures...)
-	r.Failures = describeFailures(failures)
-	if err := a.print(r); err != nil || len(r.Services) > 0 {
-		return err
-	}
-	return reported{failures[0]}
+	return failures, nil
 }
 
 // shellWord keeps a shell from reading an IPv6 address's brackets as a pattern.
@@ -127,13 +171,3 @@ func shellWord(address string) string {
 }
 
 func classText(c ioc.Class) string { return fmt.Sprintf("%04x", uint16(c)) }
-
-// addTargetLine keeps the target's own spelling of id_ext, as ibsrpdm does.
-func addTargetLine(dgid mad.GID, c ioc.Controller, s ioc.Service) string {
-	_, idExt, _ := srp.ParseServiceName(s.Name)
-	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=ffff,service_id=%v", idExt, c.GUID, dgid, s.ID)
-	if c.Class != ioc.ClassSRP {
-		line += ",io_class=" + classText(c.Class)
-	}
-	return line
-}

@@ -11,49 +11,24 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/bytesize"
 	"github.com/srpinit/srpinit/internal/nbd"
 )
 
-type loginResult struct {
-	Sessions []sessionJSON `json:"sessions"`
-	Failures []failureJSON `json:"failures"`
-}
-
-type sessionJSON struct {
-	Address     string     `json:"address"`
-	IOCGUID     string     `json:"ioc_guid"`
-	IDExt       string     `json:"id_ext"`
-	InitiatorID string     `json:"initiator_id"`
-	TargetID    string     `json:"target_id"`
-	QueueDepth  int        `json:"queue_depth"`
-	LUNs        []diskJSON `json:"luns"`
-}
-
-type diskJSON struct {
-	LUN       uint64 `json:"lun"`
-	Size      int64  `json:"size"`
-	BlockSize int    `json:"block_size"`
-	WWID      string `json:"wwid"`
-	Vendor    string `json:"vendor"`
-	Product   string `json:"product"`
-	ReadOnly  bool   `json:"read_only"`
-	Export    string `json:"export"`
-	URI       string `json:"uri"`
-}
+type loginResult struct{ sessionsResult }
 
 func (r loginResult) writeText(w io.Writer) {
 	for _, s := range r.Sessions {
-		fmt.Fprintf(w, "Logged in to %s (id_ext %s) as initiator %s, queue depth %d.\n", s.Address, s.IDExt, s.InitiatorID, s.QueueDepth)
-		fmt.Fprintln(w, "LUN\tSIZE\tBLOCK\tMODE\tWWID\tURI")
-		for _, d := range s.LUNs {
-			mode := "rw"
-			if d.ReadOnly {
-				mode = "ro"
-			}
-			fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), d.URI)
+		verb, path := "Logged", ""
+		if s.Reused {
+			verb = "Already logged"
 		}
+		if s.Path != "" {
+			path = fmt.Sprintf(", path %s on %s", s.Path, s.Port)
+		}
+		fmt.Fprintf(w, "%s in to %s%s, queue depth %d%s.\n", verb, s.target(), s.initiator(), s.QueueDepth, path)
+		s.writeDisks(w)
 	}
 }
 
@@ -67,47 +42,84 @@ func (a *app) loginCommand() *cobra.Command {
 	var f loginFlags
 	cmd := &cobra.Command{
 		Use:   "login TARGET...",
-		Short: "Log in, and serve the LUNs over NBD on a unix socket",
-		Long: `Login opens a session to every SRP service of each TARGET, and serves each LUN as the NBD export
-named by its number. It succeeds if any service connects, and names those that do not.
-On SIGINT, SIGTERM or SIGHUP it finishes the requests in flight, flushes and logs out.
+		Short: "Log in, and attach the LUNs",
+		Long: `Login opens sessions to every SRP service of each TARGET. It succeeds if any connects, and names those
+that do not. TARGET is an IOC GUID, HOST:PORT, an add_target line or an iPXE ib_srp: root path.
 
-TARGET is HOST:PORT, an add_target line or an iPXE ib_srp: root path.`,
-		Example: `  srpinit login 192.0.2.2:5555 --frontend socket --socket disk.sock --foreground
+On an InfiniBand or RoCE port that the kernel owns, it hands every path to ib_srp, prints the disks and
+returns. What is already attached is reused.
+
+With --socket it needs no adapter, and serves each LUN as the NBD export named by its number. On SIGINT,
+SIGTERM or SIGHUP it finishes the requests in flight, flushes and logs out.`,
+		Example: `  srpinit login 0002c90300a1b2c0
+  srpinit login 192.0.2.2:5555 --frontend socket --socket disk.sock --foreground
   nbdcopy image 'nbd+unix:///0?socket=disk.sock'`,
 		Args: needs("a TARGET, such as 192.0.2.2:5555"),
 		RunE: func(cmd *cobra.Command, args []string) error { return a.login(cmd.Context(), args, &f) },
 	}
 	flags := cmd.Flags()
-	addLoginFlags(flags, &f.Options)
-	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make; only socket is supported yet, and --socket implies it")
+	a.addLoginFlags(flags, &f.Options)
+	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel or socket, which --socket implies")
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
-	flags.BoolVar(&f.foreground, "foreground", false, "serve from this process until interrupted (required)")
+	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket needs this")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
 	flags.BoolVar(&f.requireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd
 }
 
-func (f *loginFlags) check() error {
+func (f *loginFlags) chooseFrontend() (attach.Frontend, error) {
 	const next = "Use --frontend socket --socket PATH --foreground."
-	switch kind := strings.ToLower(f.frontend); {
-	case slices.Contains([]string{"kernel", "ublk", "nbd"}, kind):
-		return badInput(fmt.Errorf("the %s frontend is not supported yet", kind), next)
-	case kind != "socket" && kind != "auto":
-		return badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), next)
+	switch kind := attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))); {
+	case kind == "ublk" || kind == "nbd":
+		return "", badInput(fmt.Errorf("the %s frontend is not supported yet", kind), next)
+	case kind != attach.Auto && kind != attach.Kernel && kind != attach.Socket:
+		return "", badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), next)
+	case kind != attach.Socket && f.socket == "":
+		return kind, nil
+	case kind == attach.Kernel:
+		return "", badInput(errors.New("the kernel frontend makes block devices, not a socket"), "Leave --socket out.")
 	case f.socket == "":
-		return badInput(errors.New("--socket is missing, and a socket is the only frontend yet"), next)
+		return "", badInput(errors.New("--socket is missing"), next)
 	case !f.foreground:
-		return badInput(errors.New("--foreground is missing, and there is no background service yet"), next)
+		return "", badInput(errors.New("--foreground is missing, and there is no background service yet"), next)
 	}
-	return nil
+	return attach.Socket, nil
 }
+
+var errPartial = attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	targets, err := parseTargets(args)
-	if err = cmp.Or(err, f.check()); err != nil {
+	frontend, flagErr := f.chooseFrontend()
+	switch err = cmp.Or(err, flagErr); {
+	case err != nil:
 		return err
+	case frontend == attach.Socket:
+		return a.serveSocket(ctx, targets, f)
 	}
+	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
+		attached, failures := host.Attach(limited, targets, f.Options, frontend, f.readOnly)
+		a.report(failures...)
+		var refusal error
+		if f.foreground && slices.ContainsFunc(attached, func(a attach.Attachment) bool { return a.Reused }) {
+			refusal = attach.Fail(attach.InUse, errors.New("a path is already attached, and --foreground would log it out"), "Leave --foreground out.")
+		} else if f.requireAll && len(attached) > 0 && len(failures) > 0 {
+			refusal = errPartial
+		}
+		if refusal != nil {
+			a.report(host.Undo(ctx, attached, true)...)
+			return cmp.Or(a.print(loginResult{describeSessions(nil, failures, "")}), refusal)
+		}
+		if err := a.conclude(loginResult{describeSessions(attached, failures, "")}, len(attached) > 0, failures); err != nil || !f.foreground {
+			return err
+		}
+		a.log.Info().Msg("attached until interrupted")
+		<-ctx.Done()
+		return errors.Join(host.Undo(ctx, attached, false)...)
+	})
+}
+
+func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *loginFlags) error {
 	// The socket comes first: a login may evict another session, so it must not be in vain.
 	listener, err := nbd.Listen(ctx, f.socket)
 	if errors.Is(err, nbd.ErrPath) {
@@ -118,36 +130,14 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	defer listener.Close()
 
 	return a.withSessions(ctx, targets, f.Options, func(sessions []*attach.Session, failures []error) error {
-		r := loginResult{Sessions: []sessionJSON{}, Failures: describeFailures(failures)}
-		switch {
-		case len(sessions) == 0:
-			return cmp.Or[error](a.print(r), reported{failures[0]})
-		case f.requireAll && len(failures) > 0:
-			return cmp.Or(a.print(r), attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), ""))
+		if f.requireAll && len(sessions) > 0 && len(failures) > 0 {
+			return cmp.Or(a.print(loginResult{describeSessions(nil, failures, "")}), errPartial)
 		}
 		exports := attach.NewExports(sessions, f.readOnly)
-		for _, s := range sessions {
-			r.Sessions = append(r.Sessions, describeSession(s, exports, f.socket))
-		}
-		if err := a.print(r); err != nil {
+		if err := a.conclude(loginResult{describeSessions(exports.Attachments(), failures, f.socket)}, len(sessions) > 0, failures); err != nil {
 			return err
 		}
 		a.log.Info().Str("socket", f.socket).Msg("serving until interrupted")
 		return exports.Serve(ctx, listener, a.log)
 	})
-}
-
-func describeSession(s *attach.Session, exports *attach.Exports, socket string) sessionJSON {
-	described := sessionJSON{
-		Address: s.Address, IOCGUID: s.Entry.IOCGUID.String(), IDExt: s.Entry.IDExt.String(),
-		InitiatorID: s.Initiator.String(), TargetID: s.Target.String(), QueueDepth: s.Depth(),
-	}
-	for _, l := range s.Disks {
-		info, export := l.Info(), exports.Of(l)
-		described.LUNs = append(described.LUNs, diskJSON{
-			LUN: info.Number, Size: info.Size, BlockSize: info.BlockSize, WWID: info.WWID, Vendor: info.Vendor, Product: info.Product,
-			ReadOnly: export.ReadOnly, Export: export.Names[0], URI: nbd.URI(export.Names[0], socket),
-		})
-	}
-	return described
 }

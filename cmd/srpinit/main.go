@@ -1,7 +1,8 @@
-// Command srpinit discovers SCSI RDMA Protocol targets, logs in and serves their LUNs.
+// Command srpinit discovers SCSI RDMA Protocol targets, logs in and turns their LUNs into disks.
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -14,6 +15,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/trace"
 )
 
 func main() {
@@ -26,6 +29,9 @@ func main() {
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 
+// machine is the running kernel. Tests replace it, so that they never reach a real fabric.
+var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}, OpenPort: attach.OpenUmad}
+
 // app is what the commands share.
 type app struct {
 	stdout, stderr io.Writer
@@ -33,6 +39,8 @@ type app struct {
 	set            []string
 	cfg            config.Config
 	log            zerolog.Logger
+	tracePath      string
+	trace          *trace.File
 	// started says that the command line was good, so a later error is not one of usage.
 	started bool
 }
@@ -43,7 +51,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
 		Use:   "srpinit",
 		Short: "An SRP (SCSI RDMA Protocol) initiator",
-		Long: `srpinit finds SRP targets, logs in and serves their LUNs. Start with "srpinit demo".
+		Long: `srpinit finds SRP targets, logs in and turns their LUNs into disks. Start with "srpinit demo".
 
 Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing found,
 4 refused by the target, 5 timed out, 6 in use, 7 only partly done under --require-all.`,
@@ -57,12 +65,17 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.BoolVar(&a.json, "json", false, "print the result as JSON")
 	flags.StringArrayVar(&a.set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.targetCommand(), a.benchCommand(), a.versionCommand())
+	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(),
+		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 
 	cmd, err := root.ExecuteContextC(ctx)
+	if broken := a.trace.Close(); broken != nil {
+		a.report(broken)
+		err = cmp.Or[error](err, reported{broken})
+	}
 	if err == nil {
 		return 0
 	}
@@ -84,6 +97,25 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	for _, warning := range a.cfg.Warnings {
 		a.log.Warn().Msg(warning)
 	}
-	a.started = true
+	if a.started = true; a.tracePath == "" {
+		return nil
+	}
+	if a.trace, err = trace.Create(a.tracePath); err != nil {
+		return badInput(err, "Choose another file for --trace.")
+	}
 	return nil
+}
+
+// withHost runs use on this machine's ports, with the deadline of --timeout in limited.
+func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
+	m := machine
+	m.Trace, m.Log = a.trace, a.log
+	host, err := attach.NewHost(a.cfg, m)
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	defer cancel()
+	return use(ctx, host)
 }

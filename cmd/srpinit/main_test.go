@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"net"
@@ -19,13 +20,21 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/fakefabric"
+	"github.com/srpinit/srpinit/internal/fakesys"
+	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testbed"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
-func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"srpinit": main}) }
+// A script's machine is the tree in its directory.
+func TestMain(m *testing.M) {
+	kernel := &fakesys.Kernel{Tree: fakesys.Tree(cmp.Or(os.Getenv("WORK"), "/nonexistent"))}
+	machine.Driver = kernel.Driver()
+	testscript.Main(m, map[string]func(){"srpinit": main})
+}
 
 func TestDemoLeavesNothingBehind(t *testing.T) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
@@ -56,7 +65,7 @@ func TestScripts(t *testing.T) {
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"exits": exits, "await": await, "random": random, "occupy": occupy,
+			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port,
 			"array": func(ts *testscript.TestScript, _ bool, args []string) { array(t, ts, args) },
 		},
 	})
@@ -94,6 +103,14 @@ func random(ts *testscript.TestScript, _ bool, args []string) {
 	size, err := strconv.Atoi(args[1])
 	ts.Check(err)
 	ts.Check(os.WriteFile(ts.MkAbs(args[0]), testbed.Random(size), 0o600))
+}
+
+// port DEVICE NUMBER ITEM... adds an InfiniBand port, with the GUID 0002c9030000001N.
+func port(ts *testscript.TestScript, _ bool, args []string) {
+	number, err := strconv.Atoi(args[1])
+	ts.Check(err)
+	gid := fakefabric.Node{GUID: 0x0002c90300000010 + ib.GUID(number)}.GID()
+	ts.Check(fakesys.Tree(ts.Getenv("WORK")).AddPort(ibsrp.Port{Device: args[0], Number: number}, 2, gid, args[2:]...))
 }
 
 // occupy ADDR holds the RoCE port of an address, and stays silent.

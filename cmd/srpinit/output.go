@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bufio"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -65,14 +67,28 @@ type result interface {
 	writeText(w io.Writer)
 }
 
+func (a *app) encoder() *json.Encoder {
+	encoder := json.NewEncoder(a.stdout)
+	encoder.SetEscapeHTML(false)
+	return encoder
+}
+
 func (a *app) print(r result) error {
 	if a.json {
-		encoder := json.NewEncoder(a.stdout)
+		encoder := a.encoder()
 		encoder.SetIndent("", "  ")
-		encoder.SetEscapeHTML(false)
 		return encoder.Encode(r)
 	}
-	table := tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0)
+	buffered := bufio.NewWriter(a.stdout) // a table writes each cell and each gap on its own
+	table := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
 	r.writeText(table)
-	return table.Flush()
+	return cmp.Or(table.Flush(), buffered.Flush())
+}
+
+// conclude prints a result. Unless it is a success, the first failure, which has been reported, sets the exit code.
+func (a *app) conclude(r result, success bool, failures []error) error {
+	if err := a.print(r); err != nil || success {
+		return err
+	}
+	return reported{failures[0]}
 }

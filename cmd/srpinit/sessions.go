@@ -20,22 +20,17 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
 func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, use func([]*attach.Session, []error) error) error {
-	host, err := attach.NewHost(a.cfg, a.log)
-	if err != nil {
-		return err
-	}
-	defer host.Close()
-	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
-	defer cancel()
-	sessions, failures := host.Login(ctx, targets, o)
-	a.report(failures...)
-	defer func() {
-		for _, s := range sessions {
-			live := s.Err() == nil
-			if err := s.Close(); err != nil && live {
-				a.log.Warn().Err(err).Str("address", s.Address).Msg("the target did not confirm the logout")
+	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
+		sessions, failures := host.Login(ctx, targets, o)
+		a.report(failures...)
+		defer func() {
+			for _, s := range sessions {
+				live := s.Err() == nil
+				if err := s.Close(); err != nil && live {
+					a.log.Warn().Err(err).Str("address", s.Address).Msg("the target did not confirm the logout")
+				}
 			}
-		}
-	}()
-	return use(sessions, failures)
+		}()
+		return use(sessions, failures)
+	})
 }

@@ -78,6 +78,7 @@ PORT is the RDMA-CM port (5555); the packets themselves always use UDP port 4791
 	parsedFlag(flags, &f.guid, hexid.Parse[mad.GUID], "ioc-guid", "the controller's GUID in `HEX` (default: derived from the address)")
 	parsedFlag(flags, &f.idExt, hexid.Parse[ioc.Extension], "id-ext", "the service's id_ext in `HEX` (default: the GUID)")
 	parsedFlag(flags, &f.class, hexid.Class, "io-class", "`CLASS` of the controller, 0100 or ff00 (default 0100)")
+	a.addTraceFlag(flags)
 	flags.BoolVar(&f.disk.ReadOnly, "read-only", false, "write-protect the LUNs")
 	return cmd
 }
@@ -129,7 +130,7 @@ func (a *app) withTarget(f targetFlags, files []string, use func(targetResult) e
 		service.Disks = append(service.Disks, d)
 		r.LUNs = append(r.LUNs, fileJSON{lun, d.Size(), d.BlockSize, d.WWID(), file})
 	}
-	endpoint, err := attach.OpenEndpoint(f.listen.Addr(), a.cfg)
+	endpoint, err := attach.OpenEndpoint(f.listen.Addr(), a.cfg, a.trace)
 	if err != nil {
 		return err
 	}

@@ -4,16 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"syscall"
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/umad"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -79,6 +82,9 @@ func Diagnose(err error) (kind Kind, next string) {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok {
 		return Refused, afterCMReject(rej.Reason)
 	}
+	if kind, next := diagnoseKernel(err); next != "" {
+		return kind, next
+	}
 	switch {
 	case errors.Is(err, ioc.ErrUnsupported):
 		return NotFound, "If a target does run there, name it in full: id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT."
@@ -94,6 +100,49 @@ func Diagnose(err error) (kind Kind, next string) {
 		return InUse, "Stop that process, or choose another --socket."
 	}
 	return Failed, ""
+}
+
+// diagnoseKernel covers the kernel's ports and sessions.
+func diagnoseKernel(err error) (kind Kind, next string) {
+	if conflict, ok := errors.AsType[*ibsrp.ConflictError](err); ok {
+		return InUse, "The kernel tells the paths of one local port apart only by their initiator IDs. Give this one its own with " +
+			"--initiator-ext (HEX, or target-guid on InfiniBand), which the target's ACL must admit, or log " + conflict.Session.Name + " out."
+	}
+	switch {
+	case errors.Is(err, umad.ErrDown):
+		return Failed, "Check the cable and the switch port; `rdma link` shows the state."
+	case errors.Is(err, umad.ErrNoSM):
+		return Failed, "Start a subnet manager on this fabric, such as opensm, or wait for it."
+	case errors.Is(err, umad.ErrNoDevice):
+		return Failed, "As root, run: modprobe ib_umad"
+	case errors.Is(err, ibsrp.ErrRefused):
+		return Refused, "See dmesg."
+	case errors.Is(err, ibsrp.ErrNoPath):
+		return TimedOut, "Check dgid and pkey against `srpinit list -c`, and that the target's port is active."
+	case errors.Is(err, ibsrp.ErrHeld):
+		return InUse, "Unmount or release it first. --force logs out anyway, and loses what is not yet written."
+	case errors.Is(err, ibsrp.ErrBlocked):
+		return InUse, "Wait for the path to return. --force logs out anyway, and loses those writes."
+	case errors.Is(err, ibsrp.ErrFlush):
+		return Failed, "--force logs out anyway, and loses what is not yet written."
+	}
+	return Failed, ""
+}
+
+// needsRoot explains a lack of permission for the kernel's devices and files.
+func needsRoot(err error) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return Fail(Failed, err, "The kernel's RDMA ports and sessions need root.")
+	}
+	return err
+}
+
+// onInfiniBand replaces the advice on a timeout, which otherwise is about RoCE.
+func onInfiniBand(err error, next string) error {
+	if kind, _ := Diagnose(err); kind == TimedOut && !errors.Is(err, ibsrp.ErrNoPath) {
+		return Fail(kind, err, next)
+	}
+	return err
 }
 
 // afterLoginReject goes by what Linux's target means by each reason, which is not what the standard does.

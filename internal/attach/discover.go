@@ -6,18 +6,22 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
 
-// Unit is what discovery found at one host.
+// Unit is what discovery found at one RoCE host.
 type Unit struct {
 	// Controllers holds only SRP services, and only controllers that have any.
 	Controllers []ioc.Controller
 	// Err says what could not be read. It is set if Controllers is empty.
 	Err error
+	// Port names the local port, if it is the kernel's.
+	Port string
 
 	link
 }
@@ -28,28 +32,83 @@ func (u Unit) GID() mad.GID { return u.peer.As16() }
 // parallelHosts is our choice: up to that many silent hosts cost one timeout together.
 const parallelHosts = 256
 
-// Discover asks hosts for their SRP services, all at once. The results are in the same order.
+// Discover asks hosts for their SRP services, all at once, through
+// the kernel where it owns the local port. The results are in the same order.
 func (h *Host) Discover(ctx context.Context, hosts []string) []Unit {
-	return fanout.Map(parallelHosts, hosts, func(host string) Unit { return h.discover(ctx, host, 0) })
+	return fanout.Map(parallelHosts, hosts, func(host string) Unit {
+		switch l, err := h.kernelLink(ctx, netip.Addr{}, host); {
+		case err != nil:
+			return Unit{}.finish(host, nil, err)
+		case l.adapter != nil:
+			return h.discoverByKernel(ctx, l, host, 0)
+		default:
+			return h.discover(ctx, l.peer.String(), host, 0)
+		}
+	})
 }
 
-func (h *Host) discover(ctx context.Context, host string, pkey mad.PKey) (u Unit) {
-	defer func() {
-		if u.Err != nil {
-			u.Err = fmt.Errorf("discover %s: %w", host, u.Err)
-		}
-	}()
-	if u.link, u.Err = h.link(ctx, netip.Addr{}, host); u.Err != nil {
-		return u
+// discover asks through our own RoCE. name is what the user called address.
+func (h *Host) discover(ctx context.Context, address, name string, pkey mad.PKey) Unit {
+	l, err := h.link(ctx, netip.Addr{}, address)
+	u := Unit{link: l}
+	if err != nil {
+		return u.finish(name, nil, err)
 	}
 	controllers, err := ioc.Query(ctx, u.endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
+	return u.finish(name, controllers, err)
+}
+
+// discoverByKernel opens the device for each host, because one that is absent holds a descriptor up.
+func (h *Host) discoverByKernel(ctx context.Context, l kernelLink, host string, pkey mad.PKey) Unit {
+	u := Unit{Port: l.adapter.String(), link: link{local: l.local, peer: l.peer}}
+	if !l.adapter.RoCE {
+		return u.finish(host, nil, Fail(BadInput, fmt.Errorf("it is behind the InfiniBand port %v, where discovery does not go by IP address", l.adapter),
+			"Use `srpinit list` without a host. To log in by RDMA CM, name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT."))
+	}
+	port, err := h.openUmad(ctx, l.adapter.Info, l.local.As16())
+	if err != nil {
+		return u.finish(host, nil, err)
+	}
+	mads := h.newEngine(port, mad.Addr{GID: l.local.As16()})
+	defer h.logCounters(u.Port, mads)
+	defer mads.Close()
+	controllers, err := ioc.Query(ctx, mads, mad.Addr{GID: u.GID(), PKey: pkey})
+	switch {
+	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.ENODATA):
+		err = Fail(TimedOut, fmt.Errorf("no answer from %v: the kernel finds no such neighbour", l.peer), checkPeer)
+	case errors.Is(err, mad.ErrTimeout) && l.peer.Is4():
+		err = Fail(TimedOut, err, checkPeer+" Over IPv4 the kernel drops the answers of some targets: "+
+			"use IPv6, or name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT.")
+	}
+	return u.finish(host, controllers, err)
+}
+
+func (u Unit) finish(host string, controllers []ioc.Controller, err error) Unit {
 	for _, c := range controllers {
 		if c.Services = slices.DeleteFunc(c.Services, func(s ioc.Service) bool { return !s.SRP }); len(c.Services) > 0 {
 			u.Controllers = append(u.Controllers, c)
 		}
 	}
-	if u.Err = err; err == nil && len(u.Controllers) == 0 {
-		u.Err = Fail(NotFound, errors.New("the host answers, but has no SRP service"), "Check the target's configuration.")
+	if err == nil && len(u.Controllers) == 0 {
+		err = Fail(NotFound, errors.New("the host answers, but has no SRP service"), "Check the target's configuration.")
+	}
+	if err != nil {
+		u.Err = fmt.Errorf("discover %s: %w", host, err)
 	}
 	return u
+}
+
+// AddTargetLine returns what ibsrpdm -c prints for a service. It keeps the target's own spelling of
+// id_ext, and states the size of its messages if those of a loaded ib_srp would be too large.
+func (h *Host) AddTargetLine(t ioc.Target) string {
+	c := t.Controller
+	_, idExt, _ := srp.ParseServiceName(t.Service.Name)
+	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=%04x,service_id=%v", idExt, c.GUID, t.Addr.GID, uint16(t.Addr.PKey), t.Service.ID)
+	if c.Class != ioc.ClassSRP {
+		line += fmt.Sprintf(",io_class=%04x", uint16(c.Class))
+	}
+	if h.maxImmediateData() > c.MessageSize {
+		line += fmt.Sprintf(",max_it_iu_size=%d", c.MessageSize)
+	}
+	return line
 }

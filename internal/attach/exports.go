@@ -41,8 +41,22 @@ func NewExports(sessions []*Session, readOnly bool) *Exports {
 	return e
 }
 
-// Of returns a disk's export.
-func (e *Exports) Of(l *session.LUN) *nbd.Export { return e.exports[l] }
+// Attachments describes the sessions and their exports.
+func (e *Exports) Attachments() (attachments []Attachment) {
+	for _, s := range e.sessions {
+		a := Attachment{
+			Frontend: Socket, Address: s.Address, IOCGUID: s.Entry.IOCGUID, IDExt: s.Entry.IDExt,
+			Initiator: s.Initiator.String(), Target: s.Target.String(), State: Running, QueueDepth: s.Depth(), Ours: true,
+		}
+		for _, l := range s.Disks {
+			disk := Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
+			disk.ReadOnly = e.exports[l].ReadOnly
+			a.Disks = append(a.Disks, disk)
+		}
+		attachments = append(attachments, a)
+	}
+	return attachments
+}
 
 // Serve serves until ctx ends or every session has, and then flushes what was written.
 // It fails if any session was lost.
@@ -53,7 +67,7 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 	var exports []*nbd.Export
 	for _, s := range e.sessions {
 		for _, l := range s.Disks {
-			exports = append(exports, e.Of(l))
+			exports = append(exports, e.exports[l])
 		}
 		watchers.Go(func() {
 			select {
@@ -84,7 +98,7 @@ func (e *Exports) flush(s *Session) error {
 	}
 	var errs []error
 	for _, l := range s.Disks {
-		if !e.Of(l).Changed() {
+		if !e.exports[l].Changed() {
 			continue
 		}
 		if err := l.Sync(); err != nil {

@@ -2,48 +2,78 @@
 package attach
 
 import (
-	"context"
 	"errors"
-	"fmt"
-	"net"
 	"net/netip"
-	"slices"
-	"strconv"
 	"sync"
-	"syscall"
 
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/trace"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/umad"
 )
 
-// Host is this machine as an initiator. It opens an endpoint for each local address when first needed.
+// Machine is what a Host finds around it.
+type Machine struct {
+	// Driver also says where sys, dev and run are.
+	ibsrp.Driver
+	// OpenPort is [OpenUmad], except in tests.
+	OpenPort func(info umad.Info, source mad.GID) (PortDevice, error)
+	// Trace, if set, records the management datagrams of every port.
+	Trace *trace.File
+	Log   zerolog.Logger
+}
+
+// PortDevice is an open [umad.Port].
+type PortDevice interface {
+	mad.Port
+	Claim(class mad.Class, version uint8, methods ...mad.Method) error
+	SetPKeys(table []mad.PKey)
+}
+
+// OpenUmad opens a port of the running kernel.
+func OpenUmad(info umad.Info, source mad.GID) (PortDevice, error) { return umad.Open(info, source) }
+
+// Host is this machine as an initiator. It opens each local port when first needed.
 type Host struct {
-	cfg config.Config
-	log zerolog.Logger
-	via netip.Addr
+	cfg      config.Config
+	log      zerolog.Logger
+	driver   ibsrp.Driver
+	openPort func(umad.Info, mad.GID) (PortDevice, error)
+	trace    *trace.File
+	via      via
+
+	// These are read when first needed.
+	adapters         func() []adapter
+	maxImmediateData func() int
+	umadModule       struct {
+		sync.Once
+		err error
+	}
 
 	mu        sync.Mutex
 	endpoints map[netip.Addr]*roce.Endpoint
 	loopback  netip.Addr // the one source for all peers on loopback
+	fabric    map[string]*fabricPort
 }
 
 // NewHost checks what cfg says about the local port.
-func NewHost(cfg config.Config, log zerolog.Logger) (*Host, error) {
-	h := &Host{cfg: cfg, log: log, endpoints: make(map[netip.Addr]*roce.Endpoint)}
-	if cfg.Via != "" {
-		host, _, _ := config.ParseHost(cfg.Via)
-		var err error
-		if h.via, err = netip.ParseAddr(host); err != nil {
-			return nil, Fail(BadInput, fmt.Errorf("--via %.64q is not an IP address", cfg.Via),
-				"Give an address of this machine. InfiniBand ports are not supported yet.")
-		}
+func NewHost(cfg config.Config, m Machine) (h *Host, err error) {
+	h = &Host{
+		cfg: cfg, log: m.Log, driver: m.Driver, openPort: m.OpenPort, trace: m.Trace,
+		endpoints: make(map[netip.Addr]*roce.Endpoint), fabric: make(map[string]*fabricPort),
+	}
+	h.adapters, h.maxImmediateData = sync.OnceValue(h.readAdapters), sync.OnceValue(h.driver.MaxImmediateData)
+	if h.via, err = h.parseVia(cfg.Via); err != nil {
+		return nil, err
 	}
 	return h, nil
 }
 
-// Close disconnects what is still connected, and releases the endpoints.
+// Close disconnects our own sessions, and releases the local ports. The kernel's sessions stay.
 func (h *Host) Close() error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -53,101 +83,17 @@ func (h *Host) Close() error {
 		stats := e.Stats()
 		h.log.Debug().Stringer("local", local).Uint64("damaged", stats.Damaged).Uint64("dropped", stats.Dropped).
 			Uint64("retransmitted", stats.Retransmitted).Msg("packet counters")
+		h.logCounters(local.String(), e.MAD())
+	}
+	for name, p := range h.fabric {
+		errs = append(errs, p.mads.Close())
+		h.logCounters(name, p.mads)
 	}
 	return errors.Join(errs...)
 }
 
-// resolve returns the address of a host name, preferring one that the local address can reach, then IPv4.
-func (h *Host) resolve(ctx context.Context, host string) (netip.Addr, error) {
-	if addr, err := netip.ParseAddr(host); err == nil {
-		return addr, nil
-	}
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if err != nil {
-		return netip.Addr{}, Fail(NotFound, err, "Check the name, or give the target's IP address.")
-	}
-	i := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Unmap().Is6() == h.via.Is6() })
-	return addrs[max(i, 0)].Unmap(), nil
-}
-
-// link is this machine's end of the way to a peer.
-type link struct {
-	local, peer netip.Addr
-	endpoint    *roce.Endpoint
-}
-
-// link finds the way to host. local may be invalid, to leave the choice open.
-// After an error, the result holds as much as was found.
-func (h *Host) link(ctx context.Context, local netip.Addr, host string) (l link, err error) {
-	if l.peer, err = h.resolve(ctx, host); err != nil {
-		return l, err
-	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if local, err = h.sourceLocked(local, l.peer); err != nil {
-		return l, err
-	}
-	if l.local, l.endpoint = local, h.endpoints[local]; l.endpoint == nil {
-		if l.endpoint, err = OpenEndpoint(local, h.cfg); err != nil {
-			return l, err
-		}
-		h.log.Debug().Stringer("local", local).Stringer("guid", l.endpoint.GUID()).Msg("opened a RoCE port")
-		h.endpoints[local] = l.endpoint
-	}
-	return l, nil
-}
-
-func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
-	switch {
-	case local.IsValid():
-	case h.via.IsValid():
-		local = h.via
-	case lacksInterface(peer):
-		return local, Fail(BadInput, fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer),
-			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. InfiniBand ports are not supported yet.")
-	case peer.Is4() && peer.IsLoopback():
-		if !h.loopback.IsValid() {
-			h.loopback, err = roce.Source(peer)
-		}
-		local = h.loopback
-	default:
-		local, err = roce.Source(peer)
-	}
-	switch {
-	case err != nil:
-		return local, Fail(Failed, err, "Check the address, and that the interface towards it is up.")
-	case local.Is4() != peer.Is4():
-		return local, Fail(BadInput, fmt.Errorf("the local address %v cannot reach %v", local, peer), "Use addresses of one IP version.")
-	case local == peer:
-		return local, Fail(BadInput, fmt.Errorf("%v is this machine's own address, and each end needs UDP port 4791", peer),
-			"Pick another local address with --via. For a target in 127.0.0.0/8, leave --via out.")
-	}
-	return local, nil
-}
-
-// OpenEndpoint binds a RoCE port, for either role.
-func OpenEndpoint(local netip.Addr, cfg config.Config) (*roce.Endpoint, error) {
-	if lacksInterface(local) {
-		return nil, Fail(BadInput, fmt.Errorf("%v is link-local", local), "Add an interface of this machine, as in fe80::2%eth0.")
-	}
-	e, err := roce.Open(local, roce.Config{MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout})
-	switch {
-	case errors.Is(err, syscall.EADDRINUSE):
-		return nil, Fail(InUse, fmt.Errorf("UDP port 4791 is in use on %v", local),
-			"Another srpinit or the kernel's rdma_rxe module holds it; `ss -ulpn sport = :4791` shows which "+
-				"(rdma_rxe has no process). Stop it, or use another local address.")
-	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		return nil, Fail(BadInput, fmt.Errorf("%v is not an address of this machine", local), "`ip address` lists them.")
-	}
-	return e, err
-}
-
-// lacksInterface reports whether addr is link-local, and names no interface that exists.
-func lacksInterface(addr netip.Addr) bool {
-	if !addr.Is6() || !addr.IsLinkLocalUnicast() {
-		return false
-	}
-	_, nameErr := net.InterfaceByName(addr.Zone())
-	_, indexErr := strconv.Atoi(addr.Zone())
-	return nameErr != nil && indexErr != nil
+func (h *Host) logCounters(port string, mads *mad.Engine) {
+	s := mads.Stats()
+	h.log.Debug().Str("local", port).Uint64("sent", s.Sent).Uint64("retried", s.Retried).Uint64("timed_out", s.TimedOut).
+		Uint64("dropped", s.Dropped).Uint64("queued", s.Queued).Msg("MAD counters")
 }

@@ -5,27 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"slices"
-	"strings"
-	"syscall"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
 )
-
-// Options narrows or overrides what the targets say. A zero field does neither.
-type Options struct {
-	LUNs  []uint64
-	IDExt *ioc.Extension
-	Class ioc.Class
-	PKey  mad.PKey
-	// Single refuses, before any login, targets that lead to more than one service entry.
-	Single bool
-}
 
 // Session is a service entry that has been logged in to, with its disks.
 type Session struct {
@@ -53,13 +37,19 @@ func (h *Host) Login(ctx context.Context, targets []config.Target, o Options) (s
 			"Choose one with --id-ext, or give its line from `srpinit list -c`.")}
 	}
 	sessions, err := login.Each(ctx, h.cfg.Retry, services, h.attempt)
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { // one for each entry
-		failures = append(failures, joined.Unwrap()...)
-	}
+	failures = append(failures, split(err)...)
 	for _, s := range sessions {
 		failures = append(failures, s.missing...)
 	}
 	return sessions, failures
+}
+
+// split returns the failure of each entry in an error of [login.Each] or [fanout.Collect].
+func split(err error) []error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return joined.Unwrap()
+	}
+	return nil
 }
 
 // attempt tries each path once, but for those that have refused for good.
@@ -69,7 +59,7 @@ func (h *Host) attempt(ctx context.Context, s *service) (*Session, error) {
 		p := &s.paths[i]
 		if p.failure == nil || login.Transient(p.failure) {
 			var opened *Session
-			if opened, p.failure = p.open(ctx, s.luns); p.failure == nil {
+			if opened, p.failure = h.open(ctx, p, s.luns); p.failure == nil {
 				opened.service = s
 				h.logPaths(s, opened)
 				return opened, nil
@@ -89,7 +79,7 @@ func (h *Host) logPaths(s *service, opened *Session) {
 	}
 }
 
-func (p *path) open(ctx context.Context, luns []uint64) (*Session, error) {
+func (h *Host) open(ctx context.Context, p *path, luns []uint64) (*Session, error) {
 	if p.identity.GUID == 0 {
 		return nil, errNoGUID
 	}
@@ -98,6 +88,9 @@ func (p *path) open(ctx context.Context, luns []uint64) (*Session, error) {
 		return nil, err
 	}
 	s := &Session{Address: p.address, Entry: p.target, Initiator: initiator, Target: target}
+	if err := h.checkKernelSessions(initiator, target); err != nil {
+		return nil, err
+	}
 	if s.claim, err = claim(ctx, initiator, target); err != nil {
 		return nil, err
 	}
@@ -119,33 +112,11 @@ func (s *Session) scan(ctx context.Context, numbers []uint64) (err error) {
 	s.Disks, err = s.LUNs(ctx, numbers...)
 	if err != nil {
 		err = explainScan(fmt.Errorf("scan for disks: %w", err))
-	} else if absent := s.absent(numbers); len(absent) > 0 || len(s.Disks) == 0 {
-		what := "no disk"
-		if len(absent) > 0 {
-			what += " at LUN " + strings.Trim(fmt.Sprint(absent), "[]")
-		}
-		err = Fail(NotFound, fmt.Errorf("the login worked, but the target shows %s", what),
-			fmt.Sprintf("Check which LUNs the target maps to initiator %v.", s.Initiator))
+	} else {
+		err = checkLUNs(numbers, s.Disks, func(l *session.LUN) uint64 { return l.Info().Number }, s.Initiator.String())
 	}
 	if err != nil && len(s.Disks) > 0 {
 		s.missing, err = []error{fmt.Errorf("%s: %w", s.Address, err)}, nil
 	}
 	return err
-}
-
-func (s *Session) absent(numbers []uint64) []uint64 {
-	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(numbers))), func(n uint64) bool {
-		return slices.ContainsFunc(s.Disks, func(l *session.LUN) bool { return l.Info().Number == n })
-	})
-}
-
-// claim keeps a second process from evicting our session by logging in with the same port IDs.
-// An abstract socket needs no privilege or clean-up, and has the scope of the network namespace.
-func claim(ctx context.Context, initiator, target login.PortID) (io.Closer, error) {
-	c, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", fmt.Sprintf("@srpinit/%v/%v", initiator, target))
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, Fail(InUse, fmt.Errorf("another srpinit is logged in there as initiator %v, and a second login would evict it", initiator),
-			"Stop it, or log in as another initiator with --initiator-ext HEX.")
-	}
-	return c, err
 }

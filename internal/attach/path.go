@@ -8,7 +8,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
@@ -42,7 +41,7 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 	case config.FormHost:
 		return h.discoveredRoute(ctx, t, o)
 	case config.FormIOCGUID:
-		return route{err: Fail(NotFound, fmt.Errorf("controller %v can be found only by scanning an InfiniBand fabric, which is not supported yet", t.IOCGUID),
+		return route{err: Fail(NotFound, fmt.Errorf("controller %v can be found only on InfiniBand, where only the kernel frontend works", t.IOCGUID),
 			"On RoCE, name the target as HOST:PORT.")}
 	default:
 		return h.statedRoute(ctx, t, o)
@@ -50,62 +49,39 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 }
 
 func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) route {
-	u := h.discover(ctx, t.Host, o.PKey)
-	r := route{link: u.link, err: u.Err}
-	if o.PKey != 0 && errors.Is(u.Err, mad.ErrTimeout) {
-		r.err = Fail(TimedOut, u.Err, "Check that the target is in the partition of --pkey. "+checkPeer)
-	}
-	var others []string
-	for _, c := range u.Controllers {
-		for _, s := range c.Services {
-			if o.IDExt != nil && *o.IDExt != s.IDExt {
-				others = append(others, s.IDExt.String())
-				continue
-			}
-			r.paths = append(r.paths, h.newPath(u.link, login.NewTarget(mad.Addr{}, c, s), t, o))
-		}
-	}
-	if len(r.paths) == 0 && r.err == nil {
-		r.err = Fail(NotFound, fmt.Errorf("%s has no service with id_ext %v", t.Host, *o.IDExt),
-			fmt.Sprintf("It has: %.512s.", strings.Join(others, ", ")))
+	u := h.discover(ctx, t.Host, t.Host, o.PKey)
+	entries, err := o.entriesOf(u, t)
+	r := route{link: u.link, err: err}
+	for _, entry := range entries {
+		r.paths = append(r.paths, h.newPath(u.link, entry, t, o))
 	}
 	return r
 }
 
 // statedRoute needs no discovery, so it also reaches targets without device management.
 func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r route) {
-	if o.IDExt != nil && *o.IDExt != t.IDExt {
-		return route{err: Fail(BadInput, fmt.Errorf("--id-ext is %v, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")}
+	entry, err := o.statedEntry(t)
+	if err != nil {
+		return route{err: err}
 	}
 	local := t.Source
-	if t.SGID != (mad.GID{}) && !h.via.IsValid() {
+	if t.SGID != (mad.GID{}) && !h.via.addr.IsValid() {
 		local = netip.AddrFrom16(t.SGID).Unmap()
 	}
 	host := cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String())
 	if r.link, r.err = h.link(ctx, local, host); r.err == nil {
-		entry := login.Target{Service: t.ServiceID, IOCGUID: t.IOCGUID, IDExt: t.IDExt, Class: t.Class}
 		r.paths = []path{h.newPath(r.link, entry, t, o)}
 	}
 	return r
 }
 
-// newPath settles what wins: for the identity, the TARGET over the tunables; for the rest, the options.
 func (h *Host) newPath(l link, entry login.Target, t config.Target, o Options) path {
 	p := path{
 		address: l.peer.String(), endpoint: l.endpoint, target: entry,
-		identity: h.cfg.Identity, login: h.cfg.Login, session: h.cfg.Session, luns: t.LUNs,
+		identity: h.identity(t), login: h.cfg.Login, session: h.cfg.Session, luns: o.luns(t),
 	}
-	p.target.Addr = mad.Addr{GID: l.peer.As16(), PKey: cmp.Or(o.PKey, t.PKey)}
-	p.target.Class = cmp.Or(o.Class, entry.Class)
-	if t.Port != 0 {
+	if p.target.Addr.GID = l.peer.As16(); t.Port != 0 {
 		p.address, p.target.Service = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
-	}
-	if len(o.LUNs) > 0 {
-		p.luns = o.LUNs
-	}
-	p.identity.GUID = cmp.Or(t.InitiatorGUID, p.identity.GUID)
-	if t.InitiatorExt != nil {
-		p.identity.ExtSource, p.identity.Ext = login.ExtFixed, *t.InitiatorExt
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
 		switch n := t.Options[key]; key {

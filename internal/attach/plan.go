@@ -34,11 +34,8 @@ func (s *service) String() string {
 
 // plan discovers the targets, and groups their paths by service.
 func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (services []*service, failures []error) {
-	if deadline, ok := ctx.Deadline(); ok && len(targets) > 1 { // a silent host must leave time for the others
-		var cancel context.CancelFunc
-		ctx, cancel = WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
-		defer cancel()
-	}
+	ctx, cancel := discoveryTime(ctx, len(targets) > 1)
+	defer cancel()
 	routes := fanout.Map(parallelHosts, targets, func(t config.Target) route { return h.route(ctx, t, o) })
 	guid, named := h.firstGUID(routes), make(map[string]*service)
 	for i, r := range routes {
@@ -65,14 +62,16 @@ func (h *Host) plan(ctx context.Context, targets []config.Target, o Options) (se
 	return services, failures
 }
 
-func (s *service) add(p path) {
-	if len(s.luns) > 0 && len(p.luns) > 0 { // two root paths may name two LUNs of one service
-		s.luns = slices.Concat(s.luns, p.luns)
-	} else {
-		s.luns = nil
+// discoveryTime returns half of the time that is left if there are several ports to ask,
+// because a silent one must leave time to log in to the others.
+func discoveryTime(ctx context.Context, several bool) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok && several {
+		return WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
 	}
-	s.paths = append(s.paths, p)
+	return ctx, func() {}
 }
+
+func (s *service) add(p path) { s.luns, s.paths = mergeLUNs(s.luns, p.luns), append(s.paths, p) }
 
 // serviceNames names the target port, and the pair of ports. The first will do unless a TARGET chooses its initiator.
 func (p *path) serviceNames() (short, full string) {

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+type logoutResult struct{ sessionsResult }
+
+func (r logoutResult) writeText(w io.Writer) {
+	for _, s := range r.Sessions {
+		fmt.Fprintf(w, "Logged out of %s, path %s on %s.\n", s.target(), s.Path, s.Port)
+	}
+}
+
+type logoutFlags struct {
+	attach.Options
+	all, force bool
+}
+
+func (a *app) logoutCommand() *cobra.Command {
+	var f logoutFlags
+	cmd := &cobra.Command{
+		Use:   "logout WHAT...|--all",
+		Short: "Flush and remove the kernel's sessions",
+		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a device,
+or a path from status. It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
+		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
+		Args: func(_ *cobra.Command, args []string) error {
+			if f.all == (len(args) > 0) {
+				return errors.New("name what to log out of, or else give --all")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error { return a.logout(ctx, host, args, f) })
+		},
+	}
+	flags := cmd.Flags()
+	addPortFlags(flags)
+	addIDExtFlag(flags, &f.Options)
+	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, and of no other")
+	flags.BoolVar(&f.force, "force", false, "log out even if that loses data")
+	return cmd
+}
+
+func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) (err error) {
+	var chosen []attach.Attachment
+	var failures []error
+	if f.all {
+		if chosen, err = host.Attached(); err != nil {
+			return err
+		}
+		chosen = slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return !a.Ours || f.IDExt != nil && *f.IDExt != a.IDExt })
+	}
+	for _, what := range args {
+		found, err := host.Find(ctx, what, f.Options)
+		if kind, _ := attach.Diagnose(err); kind == attach.BadInput { // before anything is changed
+			return err
+		} else if err != nil {
+			failures = append(failures, err)
+		}
+		for _, s := range found {
+			if !slices.ContainsFunc(chosen, func(c attach.Attachment) bool { return c.Path == s.Path }) {
+				chosen = append(chosen, s)
+			}
+		}
+	}
+	removed, refused := host.Logout(ctx, chosen, f.force)
+	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
+	a.report(failures...)
+	return a.conclude(logoutResult{describeSessions(removed, failures, "")}, len(failures) == 0, failures)
+}

@@ -1,0 +1,162 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/login"
+)
+
+// tidyTime is our choice: it bounds what must be done even when the deadline has passed.
+const tidyTime = 30 * time.Second
+
+func tidying(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), tidyTime)
+}
+
+// Attach has the kernel log in on every path to the targets, and waits for the disks. Whatever could
+// not be attached is in failures, and the rest is attached all the same. f is Auto or Kernel.
+func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, f Frontend, readOnly bool) (attached []Attachment, failures []error) {
+	rounds, failures := h.planKernel(ctx, targets, o, f)
+	type result struct {
+		Attachment
+		gap error
+	}
+	for _, paths := range rounds {
+		results, err := login.Each(ctx, h.cfg.Retry, paths, func(ctx context.Context, p *kernelPath) (result, error) {
+			a, err := h.attachPath(ctx, p, readOnly)
+			if len(a.Disks) > 0 && err != nil {
+				return result{a, fmt.Errorf("%v: %w", p, err)}, nil
+			}
+			return result{a, nil}, err
+		})
+		failures = append(failures, split(err)...)
+		for _, r := range results {
+			if attached = append(attached, r.Attachment); r.gap != nil {
+				failures = append(failures, r.gap)
+			}
+		}
+	}
+	if len(attached) > 0 {
+		failures = append(failures, h.tune(ctx)...)
+	}
+	return attached, failures
+}
+
+func (h *Host) tune(ctx context.Context) []error {
+	ctx, cancel := tidying(ctx)
+	defer cancel()
+	if err := h.driver.Tune(ctx); err != nil {
+		return []error{needsRoot(err)}
+	}
+	return nil
+}
+
+// attachPath tries each partition once. An error that comes with disks is about other disks.
+func (h *Host) attachPath(ctx context.Context, p *kernelPath, readOnly bool) (Attachment, error) {
+	var errs []error
+	for _, r := range p.requests {
+		s, reused, err := h.handOver(ctx, r)
+		if s.Name == "" {
+			h.log.Debug().Err(err).Stringer("path", p).Msg("login attempt failed")
+			errs = append(errs, err)
+			continue
+		}
+		var disks []ibsrp.Disk
+		if err == nil {
+			disks, err = h.kernelDisks(ctx, s, reused, p.luns, readOnly)
+		}
+		if len(disks) == 0 && !reused {
+			ctx, cancel := tidying(ctx)
+			defer cancel()
+			if failure := h.driver.Logout(ctx, s, true); failure != nil {
+				h.log.Warn().Err(failure).Str("path", s.Name).Msg("cannot remove a session that has no disks")
+			}
+		}
+		a := kernelAttachment(s, disks)
+		a.Reused = reused
+		return a, err
+	}
+	return Attachment{}, errors.Join(errs...)
+}
+
+// handOver may return both a session and an error.
+func (h *Host) handOver(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
+	initiator, target, err := r.Identity.PortIDs(r.Target)
+	if err == nil {
+		err = h.checkClaims(ctx, initiator, target)
+	}
+	if err == nil {
+		s, reused, err = h.driver.Login(ctx, r)
+	}
+	switch {
+	case err == nil && !reused:
+		h.warnOfShortfalls(r, s)
+	case err == nil && s.State != Running:
+		h.log.Warn().Str("path", s.Name).Str("state", s.State).Msg("the path is attached but down; the kernel keeps reconnecting")
+	case !r.Dest.IsValid():
+		err = explainIBLogin(err)
+	}
+	return s, reused, needsRoot(err)
+}
+
+func explainIBLogin(err error) error {
+	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID {
+		return Fail(Refused, err, "Compare service_id with `srpinit list -c`, or wait if the target is starting.")
+	}
+	return onInfiniBand(err, "Check that the target's software runs; `srpinit list` shows whether it answers.")
+}
+
+// warnOfShortfalls names what the kernel lowers, or doubles, without a word.
+func (h *Host) warnOfShortfalls(r ibsrp.Request, s ibsrp.Session) {
+	for key, granted := range map[string]int{"queue_size": s.QueueDepth, "ch_count": s.Channels} {
+		if asked := r.Options[key]; asked > granted {
+			h.log.Warn().Str("path", s.Name).Int("asked", asked).Int("granted", granted).Msg("the target grants less than " + key)
+		}
+	}
+	others, _ := h.driver.Sessions() // only for a warning
+	for _, other := range others {
+		if !other.Ours() && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt && other.Address() == s.Address() {
+			h.log.Warn().Str("path", s.Name).Str("other", other.Name).
+				Msg("another program is logged in there under another initiator ID; if that is srp_daemon, --initiator-ext target-guid reuses its session")
+		}
+	}
+}
+
+// kernelDisks returns the wanted disks that a session has. Only what we have just made is narrowed or protected.
+func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64, readOnly bool) ([]ibsrp.Disk, error) {
+	var err error
+	before, _ := h.driver.Disks(s)
+	switch {
+	case !reused && len(luns) > 0:
+		err = h.driver.Keep(s, luns)
+	case reused && s.Ours() && s.State == Running: // an earlier login may have named other LUNs
+		err = h.driver.Scan(ctx, s, luns)
+	}
+	disks, late := h.driver.AwaitDisks(ctx, s)
+	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
+	for i, d := range disks {
+		if !readOnly || d.ReadOnly {
+			continue
+		}
+		if reused && slices.Contains(before, d) {
+			return nil, Fail(InUse, fmt.Errorf("%s is already attached for writing", d.Device), "Log "+s.Name+" out first, or leave --read-only out.")
+		}
+		if err := h.driver.Protect(d); err != nil {
+			return nil, err
+		}
+		disks[i].ReadOnly = true
+	}
+	if late != nil {
+		late = Fail(TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
+	}
+	return disks, cmp.Or(err, late, checkLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, cmp.Or(s.Initiator, "ID of "+s.Name)))
+}

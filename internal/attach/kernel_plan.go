@@ -1,0 +1,259 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/sa"
+)
+
+// kernelPath is one path for the kernel. It has a request for each partition that may carry it.
+type kernelPath struct {
+	requests []ibsrp.Request
+	luns     []uint64 // all, if empty
+}
+
+func (p *kernelPath) String() string {
+	r := p.requests[0]
+	return fmt.Sprintf("%s (id_ext %v) from %v", r.Address(), r.Target.IDExt, r.Port)
+}
+
+// kernelPlanner finds every path to some targets.
+type kernelPlanner struct {
+	*Host
+	Options
+	frontend Frontend
+	scan     func() ([]ioc.Target, []error) // runs once
+}
+
+// planKernel returns the paths in rounds. Those that the kernel takes for the same are
+// in different rounds, so that the first of them that works is the one that is attached.
+func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options, f Frontend) (rounds [][]*kernelPath, failures []error) {
+	ctx, cancel := discoveryTime(ctx, len(targets) > 1 || targets[0].Form == config.FormIOCGUID)
+	defer cancel()
+	planner := kernelPlanner{h, o, f, sync.OnceValues(func() ([]ioc.Target, []error) { return h.Scan(ctx) })}
+	type result struct {
+		requests []ibsrp.Request
+		err      error
+	}
+	type slot struct {
+		port       ibsrp.Port
+		ioc        mad.GUID
+		idExt, ext ioc.Extension
+	}
+	rivals := make(map[slot][]*kernelPath)
+	for i, found := range fanout.Map(parallelHosts, targets, func(t config.Target) (r result) {
+		r.requests, r.err = planner.requests(ctx, t)
+		return r
+	}) {
+		if found.err != nil {
+			failures = append(failures, found.err)
+		}
+		for _, r := range found.requests {
+			key, luns := slot{r.Port, r.Target.IOCGUID, r.Target.IDExt, r.Identity.Extension(r.Target)}, o.luns(targets[i])
+			n := slices.IndexFunc(rivals[key], func(p *kernelPath) bool { return p.requests[0].Address() == r.Address() })
+			if n < 0 {
+				n, rivals[key] = len(rivals[key]), append(rivals[key], &kernelPath{luns: luns})
+				if n == len(rounds) {
+					rounds = append(rounds, nil)
+				}
+				rounds[n] = append(rounds[n], rivals[key][n])
+			}
+			rivals[key][n].add(r, luns)
+		}
+	}
+	return rounds, failures
+}
+
+func (p *kernelPath) add(r ibsrp.Request, luns []uint64) {
+	if p.luns = mergeLUNs(p.luns, luns); !slices.ContainsFunc(p.requests, func(q ibsrp.Request) bool { return q.Target == r.Target }) {
+		p.requests = append(p.requests, r)
+	}
+}
+
+// requests may return both requests and an error.
+func (k kernelPlanner) requests(ctx context.Context, t config.Target) ([]ibsrp.Request, error) {
+	switch {
+	case k.via.sim != 0:
+		return nil, Fail(BadInput, errors.New("the simulated subnet carries no sessions"), "Only `srpinit list` works there.")
+	case t.Form == config.FormIOCGUID:
+		return k.byScan(t)
+	case t.Port != 0:
+		return k.byAddress(ctx, t)
+	default:
+		return k.byGID(ctx, t)
+	}
+}
+
+func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests []ibsrp.Request, err error) {
+	l, err := k.kernelLink(ctx, t.Source, t.Host)
+	if err == nil && l.adapter == nil {
+		err = k.errNotKernels(l)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("log in to %s: %w", t.Host, err)
+	}
+	if key := cmp.Or(k.PKey, t.PKey, ib.DefaultPKey); key != ib.DefaultPKey {
+		return nil, Fail(BadInput, errors.New("over RDMA CM the kernel takes the partition from the network interface"), "Leave the P_Key out.")
+	}
+	entries := make([]login.Target, 1)
+	if t.Form == config.FormHost {
+		entries, err = k.entriesOf(k.discoverByKernel(ctx, l, t.Host, 0), t)
+	} else if entries[0], err = k.statedEntry(t); err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		r, err := k.request(l.adapter, entry, t)
+		if err != nil {
+			return nil, err
+		}
+		if r.Dest = netip.AddrPortFrom(l.peer, t.Port); l.pinned {
+			r.Source = l.local
+		}
+		requests = append(requests, r)
+	}
+	return requests, err
+}
+
+const useSocket = "use --frontend socket --socket PATH --foreground."
+
+func (k kernelPlanner) errNotKernels(l kernelLink) error {
+	if k.frontend == Auto {
+		return Fail(BadInput, fmt.Errorf("--socket is missing: the kernel has no RDMA adapter on %v, and a socket is the only other frontend", l.local),
+			"Add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or "+useSocket)
+	}
+	return Fail(NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.local),
+		"Load the adapter's driver, add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or "+useSocket)
+}
+
+func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err error) {
+	targets, failures := k.scan()
+	for _, a := range k.adapters() {
+		var entries []login.Target
+		for _, found := range targets {
+			if found.Port == a.String() && found.Controller.GUID == t.IOCGUID && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
+				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
+			}
+		}
+		entries, failure := k.choose("controller "+t.IOCGUID.String(), entries)
+		err = cmp.Or(err, failure)
+		for _, entry := range entries {
+			r, err := k.request(&a, entry, t)
+			if err != nil {
+				return nil, err
+			}
+			requests = append(requests, r)
+		}
+	}
+	if len(requests) == 0 && len(targets) == 0 {
+		return nil, fmt.Errorf("find controller %v: %w", t.IOCGUID, failures[0])
+	}
+	for _, failure := range failures { // whether it hides a path to this controller, nobody can tell
+		k.log.Warn().Err(failure).Msg("the scan may have missed a path")
+	}
+	if len(requests) > 0 {
+		return requests, nil
+	}
+	return nil, cmp.Or(err, Fail(NotFound, fmt.Errorf("the fabric has no controller %v", t.IOCGUID),
+		"`srpinit list` shows the controllers that there are, and their partitions."))
+}
+
+// byGID needs no scan. It takes every local port that has a path.
+func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []ibsrp.Request, err error) {
+	entry, err := k.statedEntry(t)
+	if err != nil {
+		return nil, err
+	}
+	entry.PortGUID = t.DGID.GUID()
+	ports, err := k.sources(t)
+	if err != nil {
+		return nil, fmt.Errorf("log in to %v: %w", t.DGID, err)
+	}
+	if len(ports) > 1 {
+		var connected []adapter
+		for i, ok := range fanout.Map(len(ports), ports, func(a adapter) bool { return k.mayReach(ctx, a, entry.Addr) }) {
+			if ok {
+				connected = append(connected, ports[i])
+			}
+		}
+		if len(connected) > 0 { // otherwise the logins say so, and try again
+			ports = connected
+		}
+	}
+	for _, a := range ports {
+		r, err := k.request(&a, entry, t)
+		if err != nil {
+			return nil, err
+		}
+		requests = append(requests, r)
+	}
+	return requests, nil
+}
+
+// sources returns the active InfiniBand ports that the user allows.
+func (k kernelPlanner) sources(t config.Target) (ports []adapter, err error) {
+	for _, a := range k.adapters() {
+		switch {
+		case a.RoCE || !k.allows(a.port()):
+		case t.SGID != mad.GID{} && t.SGID != a.GID && k.via == via{}:
+		case a.check() != nil:
+			err = cmp.Or(err, a.check())
+		default:
+			ports = append(ports, a)
+		}
+	}
+	switch {
+	case len(ports) > 0:
+		return ports, nil
+	case err != nil:
+		return nil, err
+	case !slices.ContainsFunc(k.adapters(), func(a adapter) bool { return !a.RoCE && k.allows(a.port()) }):
+		return nil, Fail(BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.errNoFabric()),
+			"On RoCE, name the target as HOST:PORT, or "+useSocket)
+	default:
+		return nil, Fail(NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
+	}
+}
+
+// mayReach is false only if the subnet manager says that there is no path.
+func (h *Host) mayReach(ctx context.Context, a adapter, to mad.Addr) bool {
+	p := h.umadPort(ctx, a.Info, false)
+	if p.Err != nil {
+		return true
+	}
+	_, err := sa.New(p.MADs, p.SM, h.cfg.Discovery.SA).Path(ctx, sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
+	return !errors.Is(err, sa.ErrNoRecords)
+}
+
+func (k kernelPlanner) request(a *adapter, entry login.Target, t config.Target) (ibsrp.Request, error) {
+	id, guid := k.identity(t), a.GID.GUID()
+	if k.cfg.UseNodeGUID {
+		id.GUID = cmp.Or(id.GUID, a.NodeGUID)
+	}
+	switch {
+	case id.GUID == 0 || id.GUID == guid:
+	case t.InitiatorGUID != 0: // a boot must go on, and the ACL may admit both
+		k.log.Warn().Stringer("asked", id.GUID).Stringer("using", guid).Msg("the kernel cannot choose the initiator's GUID, so the root path's is ignored")
+	default:
+		return ibsrp.Request{}, Fail(BadInput, fmt.Errorf("the kernel cannot log in with the GUID %v: on %v it always uses %v", id.GUID, a, guid),
+			"Leave --initiator-guid out, and put that GUID in the target's ACL.")
+	}
+	id.GUID, id.NodeGUID = guid, a.NodeGUID
+	options := make(map[string]int)
+	maps.Copy(options, k.cfg.Kernel.Options)
+	maps.Copy(options, t.Options)
+	return ibsrp.Request{Port: a.port(), Target: entry, Identity: id, Options: options, Timers: k.cfg.Kernel.Timers, Timeout: k.cfg.Kernel.LoginTimeout}, nil
+}

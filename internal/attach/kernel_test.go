@@ -1,0 +1,275 @@
+package attach_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/fakefabric"
+	"github.com/srpinit/srpinit/internal/fakesys"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/umad"
+)
+
+// machine has the ports mlx5_0:1 and mlx5_0:2, at LIDs 11 and 12 of one subnet.
+type machine struct {
+	*fakesys.Kernel
+	fakefabric.Subnet
+	log bytes.Buffer
+}
+
+const controller = "0000000000000a00"
+
+var (
+	left  = fakefabric.Node{LID: 3, GUID: 0x33, IOC: 0xa00, PKeys: []mad.PKey{0x8001}}
+	right = fakefabric.Node{LID: 4, GUID: 0x44, IOC: 0xa00}
+	other = fakefabric.Node{LID: 5, GUID: 0x55, IOC: 0xb00}
+)
+
+func run(t *testing.T, test func(*testing.T, *machine), nodes ...fakefabric.Node) {
+	synctest.Test(t, func(t *testing.T) {
+		m := &machine{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}}
+		m.SA(t, 1, nodes...)
+		for _, n := range nodes {
+			m.Serve(t, n)
+		}
+		m.setPort(t, 1)
+		m.setPort(t, 2)
+		test(t, m)
+	})
+}
+
+func (m *machine) setPort(t *testing.T, number int, items ...string) {
+	gid := fakefabric.Node{GUID: 0x10 + mad.GUID(number)}.GID()
+	check.NoError(t, m.AddPort(ibsrp.Port{Device: "mlx5_0", Number: number}, mad.LID(10+number), gid, items...))
+}
+
+func (m *machine) host(t *testing.T, set ...string) *attach.Host {
+	cfg, err := config.Load(config.Sources{Set: set})
+	check.NoError(t, err)
+	h, err := attach.NewHost(cfg, attach.Machine{
+		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.log)),
+		OpenPort: func(info umad.Info, _ mad.GID) (attach.PortDevice, error) { return m.Port(info.LID), nil },
+	})
+	check.NoError(t, err)
+	t.Cleanup(func() { check.NoError(t, h.Close()) })
+	return h
+}
+
+func (m *machine) login(t *testing.T, target string, o attach.Options, set ...string) ([]attach.Attachment, []error) {
+	parsed, err := config.ParseTarget(target)
+	check.NoError(t, err)
+	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, attach.Auto, false)
+}
+
+func (m *machine) wantLines(t *testing.T, want ...string) {
+	t.Helper()
+	check.DeepEqual(t, slices.Sorted(slices.Values(m.Lines())), want)
+}
+
+func (m *machine) timers(path string) string {
+	dir := "sys/class/srp_remote_ports/port-" + strings.TrimPrefix(path, "host") + ":1/"
+	return m.Get(dir+"reconnect_delay") + " " + m.Get(dir+"fast_io_fail_tmo") + " " + m.Get(dir+"dev_loss_tmo")
+}
+
+func wantFailure(t *testing.T, err error, kind attach.Kind, parts ...string) {
+	t.Helper()
+	got, next := attach.Diagnose(err)
+	check.That(t, got == kind, "got kind %d for %v, want %d", got, err, kind)
+	for _, part := range parts {
+		check.ErrorHas(t, fmt.Errorf("%w\n%s", err, next), part)
+	}
+}
+
+func line(port int, dgid, pkey, rest string) string {
+	return fmt.Sprintf("srp-mlx5_0-%d id_ext=0000000000000a01,ioc_guid=%s,dgid=fe80%028s,pkey=%s,service_id=0000000000000a02%s", port, controller, dgid, pkey, rest)
+}
+
+func TestLoginTakesEveryPath(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, failures := m.login(t, controller, attach.Options{}, "initiator_ext=target-guid", "kernel.ch_count=2")
+		check.That(t, len(attached) == 4 && len(failures) == 0, "got %v, %v", attached, failures)
+		const rest = ",ch_count=2,max_it_iu_size=4148"
+		m.wantLines(t,
+			line(1, "33", "ffff", ",initiator_ext=0000000000000033"+rest), line(1, "44", "ffff", ",initiator_ext=0000000000000044"+rest),
+			line(2, "33", "ffff", ",initiator_ext=0000000000000033"+rest), line(2, "44", "ffff", ",initiator_ext=0000000000000044"+rest))
+		check.Equal(t, attached[3].Initiator, "00000000000000440000000000000012")
+		check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(m.Modules()))), []string{"ib_srp", "sd_mod"})
+		check.That(t, strings.Contains(m.log.String(), "grants less than ch_count"), "got %s", &m.log)
+
+		for _, a := range attached {
+			check.Equal(t, m.timers(a.Path), "5 5 off")
+		}
+		_, failures = m.host(t).Logout(t.Context(), attached[1:], false)
+		check.Equal(t, len(failures), 0)
+		check.Equal(t, m.timers(attached[0].Path), "5 600 off") // the last path is worth waiting for
+	}, left, right, other)
+}
+
+func TestSecondPortOfATargetNeedsAnExtension(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.setPort(t, 1, "pkeys/1 0x8001") // a second partition is no second path
+		m.setPort(t, 2, "state 1: DOWN")
+		for _, again := range []bool{false, true} {
+			attached, failures := m.login(t, controller, attach.Options{})
+			check.That(t, len(attached) == 1 && attached[0].Address == left.GID().String() && attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
+			wantFailure(t, failures[0], attach.InUse, "--initiator-ext")
+		}
+	}, left, right)
+}
+
+func TestPartitions(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.setPort(t, 1, "pkeys/1 0x8001")
+		_, failures := m.login(t, controller, attach.Options{PKey: 0x8002})
+		wantFailure(t, failures[0], attach.NotFound, "no controller")
+		attached, _ := m.login(t, controller, attach.Options{PKey: 0x0001, Class: ioc.ClassOldSRP})
+		m.wantLines(t, line(1, "33", "8001", ",io_class=ff00,max_it_iu_size=4148"))
+		check.Equal(t, attached[0].Initiator, "00000000000000110000000000000000")
+
+		attached, failures = m.login(t, controller, attach.Options{}, "via=mlx5_0:1")
+		check.That(t, len(failures) == 0 && attached[0].Reused, "got %v, %v", attached, failures)
+	}, left)
+}
+
+func TestStatedTargetSkipsPortsOfOtherFabrics(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.SA(t, 9)
+		m.setPort(t, 1, "sm_lid 0x9")
+		attached, failures := m.login(t, "ib_srp::7:99:"+left.GID().String()+"::a02:1:a01:a00", attach.Options{})
+		check.That(t, len(attached) == 1 && len(failures) == 0, "got %v, %v", attached, failures)
+		m.wantLines(t, line(2, "33", "ffff", ",initiator_ext=0000000000000007"))
+		check.That(t, strings.Contains(m.log.String(), "cannot choose the initiator's GUID"), "got %s", &m.log)
+	}, left)
+}
+
+func TestTopspinGetsTheNodeGUID(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7", attach.Options{}, "via=mlx5_0:2")
+		check.Equal(t, attached[0].Initiator, "00000000000000000000000000000010")
+	})
+}
+
+const stated = "id_ext=a01,ioc_guid=a00,dgid=fe80::33,service_id=a02"
+
+func TestReasonsComeFromTheLog(t *testing.T) {
+	const dgid, sgid = "fe80:0000:0000:0000:0000:0000:0000:0033", "fe80:0000:0000:0000:0000:0000:0000:0011"
+	failed := func(host, to string) string { return "scsi " + host + ": ib_srp: Connection 0/2 to " + to + " failed" }
+	for _, tc := range []struct {
+		message  string
+		errno    unix.Errno
+		kind     attach.Kind
+		want     string
+		attempts int
+	}{
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, attach.Refused, "ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, attach.Refused, "probably disabled", 3},
+		{"ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", unix.ECONNRESET, attach.Refused, "0x00010002", 4},
+		{"  REJ reason 0x3", unix.ECONNRESET, attach.Refused, "lower their channel counts", 3},
+		{"  REJ reason 0x8", unix.ECONNRESET, attach.Refused, "Compare service_id", 3},
+		{"  REJ reason: stale connection", unix.ECONNRESET, attach.Refused, "reason 10", 3},
+		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, attach.TimedOut, "no answer from fe80", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, attach.TimedOut, "no path to the target in partition ffff", 3},
+		{"ib_srp: something new", unix.ECONNRESET, attach.Refused, "dmesg", 1},
+		{"ib_srp: something new", unix.ENOMEM, attach.Failed, "cannot allocate memory", 1},
+	} {
+		run(t, func(t *testing.T, m *machine) {
+			m.Refuse = func(context.Context, string) ([]string, error) {
+				return []string{ // amid the failures of logins on other ports
+					"scsi host4:   REJ reason 0xc", failed("host4", "fe80:0000:0000:0000:0000:0000:0000:0044"),
+					"scsi host4: " + tc.message,
+					"scsi host5: ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0012 to " + dgid + " REJECTED, reason 0x00010003",
+					failed("host4", dgid), failed("host5", dgid),
+				}, tc.errno
+			}
+			_, failures := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+			wantFailure(t, failures[0], tc.kind, tc.want)
+			check.Equal(t, len(m.Lines()), tc.attempts)
+		})
+	}
+}
+
+func TestSmallerMessagesAndSlowLogins(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		start := time.Now()
+		m.Refuse = func(ctx context.Context, line string) ([]string, error) {
+			if time.Since(start) == 0 {
+				<-ctx.Done()
+				return nil, context.Cause(ctx)
+			} else if strings.HasSuffix(line, ",max_it_iu_size=996") {
+				return nil, nil
+			}
+			return []string{"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", "scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
+		}
+		attached, failures := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		check.That(t, len(attached) == 1 && len(m.Lines()) == 4 && time.Since(start).Round(time.Second) == 15*time.Second, "got %v after %v", failures, m.Lines())
+	})
+}
+
+func TestSessionsOfOthers(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.setPort(t, 1, "link_layer Ethernet", "gid_attrs/types/1 RoCE v2", "gids/1 ::ffff:192.0.2.3")
+		const ids = "id_ext=0000000000000001,ioc_guid=0000000000000002"
+		for _, rest := range []string{",dest=192.0.2.2:5555", ",dest=192.0.2.12:5555,initiator_ext=0000000000000001"} {
+			check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+rest))
+		}
+		attached, _ := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.12:5555,initiator_ext=1", attach.Options{})
+		check.That(t, attached[0].Path == "host1" && attached[0].Reused && !attached[0].Ours, "got %+v", attached)
+		check.Equal(t, m.timers("host1"), "10 15 600")
+		_, failures := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", attach.Options{})
+		wantFailure(t, failures[0], attach.InUse, "192.0.2.2:5555")
+
+		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", attach.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
+		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
+		check.Equal(t, m.timers(attached[0].Path), "5 5 60")
+		check.That(t, strings.Contains(m.log.String(), "under another initiator ID"), "got %s", &m.log)
+
+		found, err := m.host(t).Find(t.Context(), "192.0.2.12:5555", attach.Options{})
+		check.That(t, err == nil && len(found) == 1 && found[0].Path == "host1", "got %v, %v", found, err)
+
+		// Another program replaces our session, and gets its name.
+		check.NoError(t, m.Store(t.Context(), string(m.Tree)+"/sys/class/srp_remote_ports/port-2:1/delete", "1"))
+		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+",dest=192.0.2.2:5555,initiator_ext=9"))
+		all, err := m.host(t).Attached()
+		check.That(t, err == nil && all[2].Path == "host2" && !all[2].Ours, "got %+v, %v", all, err)
+	})
+}
+
+// Every later release must read this.
+func TestRecordOfVersion1(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		records, err := filepath.Glob(string(m.Tree) + "/run/srpinit/kernel/host0.*.json")
+		check.NoError(t, err)
+		check.NoError(t, os.WriteFile(records[0], []byte(`{"version":1,"dest":"","initiator_ext":"0","initiator_id":"aa","target_id":"bb",
+			"timers":{"reconnect_delay":-1,"fast_io_fail_tmo":-2,"dev_loss_tmo":70}}`), 0o600))
+		attached, _ := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		check.That(t, attached[0].Ours && attached[0].Initiator == "aa" && attached[0].Target == "bb", "got %+v", attached)
+		check.Equal(t, m.timers("host0"), "off off 70")
+	})
+}
+
+func TestLinesFollowTheLoadedModule(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		targets, _ := m.host(t).Scan(t.Context())
+		const want = "id_ext=0000000000000A01,ioc_guid=0000000000000a00,dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000a02"
+		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want)
+		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "use_imm_data Y", "max_imm_data 8192"))
+		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want+",max_it_iu_size=4148")
+	}, left)
+}
