@@ -149,7 +149,7 @@ func TestFromTheClientGuest(t *testing.T) {
 		%s login %s --socket disk.sock --foreground >log 2>&1 &
 		until grep -q serving log; do kill -0 $!; sleep 0.1; done
 		nbdcopy %s/image '%s'
-		kill $!; wait $!; cat log`, binary, openTarget, shared, uri(0)))
+		kill $!; wait $!; cat log`, program, openTarget, shared, uri(0)))
 	wantText(t, out, "initiator 0000000000000000505400fffe000003") // the ID that ib_srp has there
 	wantStored(t, 0, 0, image)
 }

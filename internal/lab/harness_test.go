@@ -75,7 +75,7 @@ type service struct {
 // start returns when srpinit has printed its result, which says that it is ready.
 func start[Result any](t *testing.T, result *Result, args ...string) *service {
 	t.Helper()
-	s := &service{Cmd: command(t, binary, append(args, "--json")...)}
+	s := &service{Cmd: command(t, program, append(args, "--json")...)}
 	s.Stderr = &s.stderr
 	stdout, err := s.StdoutPipe()
 	if err == nil {
@@ -180,6 +180,12 @@ func verifyWithFio(t *testing.T, lun, mebibytes int, extra ...string) {
 	t.Helper()
 	job := fioJob(fmt.Sprintf("%dm", mebibytes))
 	wantText(t, run(t, "fio", append(append(job, extra...), "--ioengine=nbd", "--uri="+uri(lun))...), "err= 0", "READ:", "WRITE:")
+	verifyStored(t, job, lun, mebibytes)
+}
+
+// verifyStored has fio find a job's blocks in the backing file.
+func verifyStored(t *testing.T, job []string, lun, mebibytes int) {
+	t.Helper()
 	on(t, "target", fmt.Sprintf("head -c %dM /run/guest/lun%d.img >%s/stored", mebibytes, lun, shared))
 	wantText(t, run(t, "fio", append(job, "--verify_only", "--filename=stored")...), "err= 0", "READ:")
 }

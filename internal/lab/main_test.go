@@ -21,16 +21,22 @@ const (
 	hostID        = "0000000000000000505400fffe000001"
 )
 
-// shared is a directory that both guests see, and binary is srpinit in it.
-var shared, binary string
+// shared is a directory that both guests see, and program is srpinit in it.
+var shared, program string
 
 // TestMain boots the lab, and runs the tests on its network. They share it, so none is parallel.
 func TestMain(m *testing.M) {
-	if err := enterLab(); err != nil {
+	role, inGuest := roles[os.Getenv("LAB_ROLE")]
+	if !inGuest {
+		role = enterLab
+	}
+	if err := role(); err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
 		os.Exit(1)
 	}
-	m.Run()
+	if !inGuest {
+		m.Run()
+	}
 }
 
 func enterLab() error {
@@ -40,8 +46,11 @@ func enterLab() error {
 	if shared = os.Getenv("SRPLAB_DIR"); shared == "" {
 		return syscall.Exec("./srplab", append([]string{"srplab", "run", "--client"}, os.Args...), os.Environ())
 	}
-	binary = filepath.Join(shared, "srpinit")
-	build := exec.CommandContext(context.Background(), "go", "build", "-o", binary, "../../cmd/srpinit")
+	program = filepath.Join(shared, "srpinit")
+	build := exec.CommandContext(context.Background(), "go", "build", "-o", program, "../../cmd/srpinit")
 	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
-	return build.Run()
+	if err := build.Run(); err != nil {
+		return err
+	}
+	return exec.CommandContext(context.Background(), "srplab", "on", "client", "cp", program, clientProgram).Run()
 }

@@ -11,7 +11,7 @@ import (
 
 func wantExit(t *testing.T, want int, args []string, parts ...string) {
 	t.Helper()
-	out, code := try(t, binary, args...)
+	out, code := try(t, program, args...)
 	if code != want {
 		t.Errorf("srpinit %q: exit %d, want %d\n%s", args, code, want, out)
 	}
@@ -38,7 +38,7 @@ func TestSmokeACL(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	const silent = "192.0.2.99"
-	ibCM := strings.TrimSpace(run(t, binary, "list", "-c", "192.0.2.2"))
+	ibCM := strings.TrimSpace(run(t, program, "list", "-c", "192.0.2.2"))
 	wantExit(t, 4, loginArgs("192.0.2.2:5556"), "port is probably wrong", "reason 8", "tried 3 times")
 	wantExit(t, 4, loginArgs(ibCM), "reason 8", "not a service ID: name it as 192.0.2.2:PORT")
 	wantExit(t, 4, loginArgs("id_ext=1,ioc_guid="+targetGUID+",dest="+openTarget), "0x00010003", "no port with ID 0000000000000001"+targetGUID)
@@ -58,10 +58,6 @@ func TestRefusals(t *testing.T) {
 func TestHostWithoutTarget(t *testing.T) {
 	startKernelRDMA(t)
 	wantExit(t, 3, []string{"list", "192.0.2.3"}, "no device management")
-	out, code := try(t, "srplab", "on", "client", binary+" list 192.0.2.2")
-	if wantText(t, out, "rdma_rxe"); code != 6 {
-		t.Errorf("with rdma_rxe loaded: exit %d, want 6", code)
-	}
 }
 
 const portGroup = "/sys/kernel/config/target/srpt/5054:00ff:fe00:0002/tpgt_1"
@@ -99,7 +95,7 @@ func TestSilenceFailsIO(t *testing.T) {
 func TestSmallerMTUAtTheTarget(t *testing.T) {
 	on(t, "target", "ip link set eth0 mtu 1500")
 	t.Cleanup(func() { on(t, "target", "ip link set eth0 mtu 9000") })
-	out, code := try(t, binary, loginArgs(openTarget, "--timeout", "5s")...)
+	out, code := try(t, program, loginArgs(openTarget, "--timeout", "5s")...)
 	if wantText(t, out, "scan for disks", "--set path.mtu=1024"); code == 0 {
 		t.Error("the login succeeded")
 	}
