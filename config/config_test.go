@@ -95,7 +95,7 @@ func TestManualHasEveryKeyWithItsDefault(t *testing.T) {
 		_, row, found := strings.Cut(string(manual), "| `"+tunable.key+"` | ")
 		check.That(t, found, "%s is not in the manual", tunable.key)
 		if documented, _, _ := strings.Cut(row, " |"); tunable.initial != "" {
-			check.DeepEqual(t, load(t, tunable.key+"="+documented), load(t))
+			check.DeepEqual(t, load(t, tunable.key+"="+documented), load(t, tunable.key+"="+tunable.initial))
 		}
 	}
 }
