@@ -8,14 +8,18 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
 )
 
 // request is a SCSI command and its buffer.
 type request struct {
-	lun  scsi.LUN
-	cdb  scsi.CDB
-	data []byte
-	out  bool
+	lun     scsi.LUN
+	cdb     scsi.CDB
+	data    []byte
+	out     bool
+	ordered bool
+	// cached says that success leaves data in a cache that the target can lose.
+	cached bool
 	// disk, if set, must be confirmed as the one behind lun when the command is sent.
 	disk *LUN
 }
@@ -32,11 +36,15 @@ type outcome struct {
 	moved int
 	// overrun says that the command needed a larger buffer.
 	overrun bool
+	// coded says that the response had a code, as that of task management must.
+	coded bool
+	conn  *login.Conn
 }
 
 // command is a request on its way. The session's lock guards it while it has a slot.
 type command struct {
 	srp.Cmd
+	conn   *login.Conn
 	length int
 	done   chan outcome // capacity 1; filled by whoever takes its slot away
 
@@ -56,20 +64,19 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 	if !ok {
 		c = &command{done: make(chan outcome, 1)}
 	}
-	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Out: r.out}, len(r.data)
+	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Ordered: r.ordered, Out: r.out}, len(r.data)
 	if err := s.admit(ctx, c, r); err != nil {
 		s.spare.Put(c)
 		return outcome{err: err}
 	}
 	var immediate []byte
 	if c.iu = c.Append(c.iu[:0]); c.Format == srp.FormatImmediate {
-		c.iu, immediate = append(c.iu, make([]byte, s.conn.Limits.ImmediateOffset-len(c.iu))...), r.data
+		c.iu, immediate = append(c.iu, make([]byte, c.conn.Limits.ImmediateOffset-len(c.iu))...), r.data
 	}
-	if err := s.conn.Send(c.iu, immediate); err != nil {
-		s.fail(err)
-	}
+	s.send(c.conn, c.iu, immediate)
 	select {
 	case o := <-c.done:
+		o.conn, c.conn = c.conn, nil
 		s.spare.Put(c)
 		return o
 	case <-ctx.Done():
@@ -85,12 +92,12 @@ func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.wakeLocked()
-	for s.err == nil && ctx.Err() == nil && !s.hasRoomLocked() {
+	for s.state < Failing && ctx.Err() == nil && !s.hasRoomLocked() {
 		s.waiting++
 		s.room.Wait()
 		s.waiting--
 	}
-	if s.err != nil {
+	if s.state >= Failing {
 		return s.err
 	}
 	if ctx.Err() != nil {
@@ -100,15 +107,28 @@ func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 		return errUnconfirmed
 	}
 	if err := s.describe(c, r.data); err != nil {
-		return err
+		return s.explainLocked(err)
 	}
+	s.occupyLocked(c)
+	return nil
+}
+
+// explainLocked returns what a command makes of an error of the channel.
+func (s *Session) explainLocked(err error) error {
+	if ended := s.conn.Err(); ended != nil && s.recovery != nil {
+		s.loseLocked(s.conn, ended)
+		return errLost
+	}
+	return err
+}
+
+func (s *Session) occupyLocked(c *command) {
 	last := len(s.free) - 1
 	slot := s.free[last]
 	s.free, s.slots[slot] = s.free[:last], c
 	s.credits--
 	s.issued++
-	c.Tag = srp.Tag(s.issued<<slotBits | uint64(slot))
-	return nil
+	c.conn, c.Tag = s.conn, srp.Tag(s.issued<<slotBits|uint64(slot))
 }
 
 // describe puts a small write into the command, and gives any other buffer a key of its own.
@@ -147,7 +167,8 @@ func (s *Session) outstandingLocked() int { return len(s.slots) - len(s.free) }
 
 // hasRoomLocked holds the last credit back for task management, unless there is no task to manage.
 func (s *Session) hasRoomLocked() bool {
-	return len(s.free) > 0 && (s.credits > 1 || s.credits == 1 && s.outstandingLocked() == 0)
+	return s.state == Running && !s.managing && s.outstandingLocked() < s.depth &&
+		(s.credits > 1 || s.credits == 1 && s.outstandingLocked() == 0)
 }
 
 // wakeLocked wakes one waiter if it can proceed. That one wakes the next.

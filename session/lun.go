@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"sync/atomic"
-	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
@@ -29,33 +28,42 @@ type Info struct {
 	Discard bool
 }
 
-// LUN is a disk. It is safe for concurrent use, and a call returns only
-// when its commands have completed or the session has ended.
+// LUN is a disk. It is safe for concurrent use, and a call returns only when its commands have
+// completed or the session has given them up.
 type LUN struct {
 	unit
 	*unitState
-	info     Info
-	id       identity
-	mode     scsi.Mode
-	maxUnmap uint32
+	known atomic.Pointer[description]
 
-	checked  atomic.Uint64 // attentions when id was last confirmed
+	checked  atomic.Uint64 // attentions when the identity was last confirmed
 	checking rwLock
-	changed  error // guarded by checking
+	changed  atomic.Pointer[error]
 }
 
-// Info returns the disk's description.
-func (l *LUN) Info() Info { return l.info }
+// Info returns the disk's description, as of its opening or the last [LUN.Refresh].
+func (l *LUN) Info() Info { return l.known.Load().info }
 
-// Sync makes every write that has already returned durable. Once the
-// target has reported the loss of such a write, it fails for the rest of the session.
+// Err wraps [ErrChanged] once another disk has been found behind the LUN, and is nil until then.
+func (l *LUN) Err() error {
+	if err := l.changed.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Sync makes every write that has already returned durable. Once the target has reported the
+// loss of such a write, or a power-on while it held some, Sync fails for the rest of the session.
 func (l *LUN) Sync() error {
+	written := l.written.Load()
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
 	if lost := l.lost.Load(); lost != nil {
 		return l.wrap(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
 	}
-	if unsupported(err) && l.mode.WriteThrough {
+	if unsupported(err) && l.known.Load().mode.WriteThrough {
 		return nil
+	}
+	if err == nil {
+		l.synced.Store(written) // an overtaken Sync may lower it, which errs on the safe side
 	}
 	return l.wrap(err)
 }
@@ -66,14 +74,18 @@ func (l *LUN) Discard(offset, length int64) error {
 	if err := l.checkWrite(offset, length); err != nil {
 		return l.wrap(err)
 	}
-	if !l.info.Discard {
+	if err := l.confirm(); err != nil { // a resumed disk learns its limits there
+		return l.wrap(err)
+	}
+	d := l.known.Load()
+	if !d.info.Discard {
 		return l.wrap(fmt.Errorf("discard: %w", errors.ErrUnsupported))
 	}
 	l.patching.RLock()
 	defer l.patching.RUnlock()
-	size := int64(l.info.BlockSize)
+	size := int64(d.info.BlockSize)
 	for lba, end := (offset+size-1)/size, (offset+length)/size; lba < end; {
-		n := min(end-lba, int64(l.maxUnmap))
+		n := min(end-lba, int64(d.maxUnmap))
 		list := (&scsi.UnmapList{Extents: []scsi.Extent{{LBA: scsi.LBA(lba), Blocks: uint32(n)}}}).Append(nil)
 		if _, err := l.run(&request{cdb: scsi.Unmap(uint16(len(list))), data: list, out: true}); err != nil {
 			return l.wrap(err)
@@ -84,11 +96,12 @@ func (l *LUN) Discard(offset, length int64) error {
 }
 
 func (l *LUN) checkWrite(offset, length int64) error {
-	if l.info.ReadOnly {
+	info := &l.known.Load().info
+	if info.ReadOnly {
 		return fmt.Errorf("write-protected: %w", fs.ErrPermission)
 	}
-	if offset < 0 || length < 0 || length > l.info.Size-offset {
-		return fmt.Errorf("%d bytes at offset %d are outside its %d: %w", length, offset, l.info.Size, fs.ErrInvalid)
+	if offset < 0 || length < 0 || length > info.Size-offset {
+		return fmt.Errorf("%d bytes at offset %d are outside its %d: %w", length, offset, info.Size, fs.ErrInvalid)
 	}
 	return nil
 }
@@ -97,7 +110,7 @@ func (l *LUN) wrap(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("LUN %d: %w", l.info.Number, err)
+	return fmt.Errorf("LUN %d: %w", l.addr.Number(), err)
 }
 
 // run executes r on this disk. If the target raised an attention in the
@@ -105,36 +118,11 @@ func (l *LUN) wrap(err error) error {
 func (l *LUN) run(r *request) (outcome, error) {
 	r.lun, r.disk = l.addr, l
 	o, err := l.s.execute(context.Background(), r)
-	if err == nil && !l.confirmed() {
-		err = l.confirm()
+	if err != nil {
+		return o, err
 	}
-	return o, err
-}
-
-func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() }
-
-// confirm compares the disk behind the LUN with the one that was opened, until no attention is newer.
-func (l *LUN) confirm() error {
-	l.checking.Lock()
-	defer l.checking.Unlock()
-	for start := time.Now(); l.changed == nil && !l.confirmed(); {
-		if time.Since(start) >= l.s.cfg.CommandTimeout { // each of many LUNs may have an attention to report
-			return errUnconfirmed
-		}
-		attentions := l.attentions.Load()
-		now, err := l.identify(context.Background())
-		if err != nil {
-			return err
-		}
-		if was := l.id; now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || now.capacity.LastLBA < was.capacity.LastLBA {
-			l.changed = fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)
-		} else {
-			l.checked.Store(attentions)
-		}
+	if r.cached {
+		l.written.Add(1)
 	}
-	return l.changed
-}
-
-func (id identity) String() string {
-	return fmt.Sprintf("%q with %d blocks of %d bytes", id.wwid, id.capacity.LastLBA+1, id.capacity.BlockSize)
+	return o, l.confirm()
 }

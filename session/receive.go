@@ -6,17 +6,19 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
 )
 
 // receive handles an IU on the transport's goroutine. One that cannot
-// be decoded ends the session, because its credits and its command are lost.
-func (s *Session) receive(iu []byte) {
-	if err := s.dispatch(iu); err != nil {
-		s.fail(err)
+// be decoded ends the channel, because its credits and its command are lost.
+func (s *Session) receive(conn *login.Conn, iu []byte) {
+	s.heard.Store(true)
+	if err := s.dispatch(conn, iu); err != nil {
+		s.lose(conn, err)
 	}
 }
 
-func (s *Session) dispatch(iu []byte) error {
+func (s *Session) dispatch(conn *login.Conn, iu []byte) error {
 	kind, tag, err := srp.Peek(iu)
 	if err != nil {
 		return err
@@ -27,20 +29,20 @@ func (s *Session) dispatch(iu []byte) error {
 		if err := rsp.Parse(iu); err != nil {
 			return err
 		}
-		return s.complete(&rsp)
+		return s.complete(conn, &rsp)
 	case srp.TypeCredReq:
 		var req srp.CredReq
 		if err := req.Parse(iu); err != nil {
 			return err
 		}
-		return s.acknowledge(srp.TypeCredRsp, tag, req.Credits)
+		return s.acknowledge(conn, srp.TypeCredRsp, tag, req.Credits)
 	case srp.TypeAERReq:
 		var req srp.AERReq
 		if err := req.Parse(iu); err != nil {
 			return err
 		}
 		s.noteEvent(&req)
-		return s.acknowledge(srp.TypeAERRsp, tag, req.Credits)
+		return s.acknowledge(conn, srp.TypeAERRsp, tag, req.Credits)
 	case srp.TypeTLogout:
 		var logout srp.TLogout
 		if err := logout.Parse(iu); err != nil {
@@ -73,24 +75,32 @@ func (s *Session) noteSenseLocked(lun scsi.LUN, sense scsi.Sense) {
 	switch state := s.units[lun]; {
 	case state == nil:
 	case sense.Code == scsi.LUNNotSupported:
+		state.missing.Store(true)
 		state.attentions.Add(1)
 	case sense.Deferred && sense.Key != scsi.RecoveredError: // a write that had succeeded was lost
+		state.lost.Store(new(sense))
+	case sense.Code == scsi.PowerOn && state.written.Load() != state.synced.Load(): // and so were those in its cache
 		state.lost.Store(new(sense))
 	}
 }
 
 // acknowledge takes the credits in a target's request and answers it, which costs none.
-func (s *Session) acknowledge(answer srp.Type, tag srp.Tag, credits int32) error {
+func (s *Session) acknowledge(conn *login.Conn, answer srp.Type, tag srp.Tag, credits int32) error {
 	s.mu.Lock()
-	s.credits += int64(credits)
-	s.wakeLocked()
+	if s.runsOnLocked(conn) {
+		s.credits += int64(credits)
+		s.wakeLocked()
+	}
 	s.mu.Unlock()
-	return s.conn.Send(srp.AppendBare(nil, answer, tag), nil)
+	return conn.Send(srp.AppendBare(nil, answer, tag), nil)
 }
 
-func (s *Session) complete(rsp *srp.Rsp) error {
+func (s *Session) complete(conn *login.Conn, rsp *srp.Rsp) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if !s.runsOnLocked(conn) {
+		return nil
+	}
 	defer s.wakeLocked()
 	s.credits += int64(rsp.Credits) // whatever the tag
 	slot := int(rsp.Tag & (1<<slotBits - 1))
@@ -101,7 +111,7 @@ func (s *Session) complete(rsp *srp.Rsp) error {
 	c := s.slots[slot]
 	moved, err := s.releaseLocked(slot)
 	if err != nil {
-		c.finish(outcome{err: err})
+		c.finish(outcome{err: s.explainLocked(err)})
 		return err
 	}
 	o := judge(c, rsp, moved)
@@ -121,7 +131,7 @@ func judge(c *command, rsp *srp.Rsp, moved int) outcome {
 		residual = rsp.Out
 	}
 	claimed := int64(c.length) - int64(residual)
-	o := outcome{status: rsp.Status, moved: int(min(int64(moved), max(claimed, 0))), overrun: residual < 0}
+	o := outcome{status: rsp.Status, moved: int(min(int64(moved), max(claimed, 0))), overrun: residual < 0, coded: rsp.HasCode}
 	if rsp.Status == scsi.CheckCondition && o.sense.Parse(rsp.Sense) != nil {
 		o.sense = scsi.Sense{} // still an error, though an unexplained one
 	}

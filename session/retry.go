@@ -58,9 +58,19 @@ const (
 // execute issues r until it has run or cannot.
 func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 	var paused time.Duration
+	var firstLost time.Time
 	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
 		o := s.issue(ctx, r)
+		if s.recovery != nil && o.wrongPath() {
+			s.lose(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), &o)))
+			o.err = errLost
+		}
 		switch key := o.sense.Key; {
+		case errors.Is(o.err, errLost):
+			if err := s.mayRepeat(r, &firstLost); err != nil {
+				return outcome{}, err
+			}
+			continue
 		case errors.Is(o.err, errUnconfirmed):
 			if err := r.disk.confirm(); err != nil {
 				return outcome{}, err
@@ -77,7 +87,7 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 		case o.busy() && paused < s.cfg.CommandTimeout:
 			select {
 			case <-time.After(pause):
-			case <-s.failed:
+			case <-s.Done():
 			case <-ctx.Done():
 			}
 			paused, pause = paused+pause, min(2*pause, maxPause)
@@ -85,6 +95,24 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 		}
 		return outcome{}, newCommandError(r.cdb.Opcode(), &o)
 	}
+}
+
+// mayRepeat applies the limit to a command that is lost on every channel, however well the logins go.
+func (s *Session) mayRepeat(r *request, firstLost *time.Time) error {
+	if firstLost.IsZero() {
+		*firstLost = time.Now()
+	} else if limit := s.recovery.Limit; limit > 0 && time.Since(*firstLost) >= limit {
+		return fmt.Errorf("%w to %v on any channel within %v", ErrTimeout, r.cdb.Opcode(), limit)
+	}
+	return nil
+}
+
+// ErrStandby is why a recovering session leaves a target port that does not serve a LUN now. Its Redial should prefer another.
+var ErrStandby = errors.New("the target port is on standby")
+
+func (o *outcome) wrongPath() bool {
+	code := o.sense.Code
+	return o.sense.Key == scsi.NotReady && (code == scsi.ALUAStandby || code == scsi.ALUAUnavailable || code == scsi.ALUAOffline)
 }
 
 // busy reports whether the command did not run, and may if we wait.

@@ -1,11 +1,12 @@
 // Package session runs SCSI commands over an SRP channel, and presents its LUNs as disks.
 //
-// A session made by [New] has one channel. When that ends or a command times out,
-// the session revokes every key and fails all I/O.
+// A session made by [New] has one channel. When that ends or a command times out, the session
+// revokes every key and fails all I/O. One made by [NewRecovering] pauses I/O and logs in again.
 package session
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -26,106 +27,227 @@ type Config struct {
 	MaxTransfer int
 	// CommandTimeout is how long the oldest command may go unanswered, or any be answered busy (60 s).
 	CommandTimeout time.Duration
+	// WriteThrough makes every write durable before it returns, so that a target that restarts loses none.
+	WriteThrough bool
 }
 
-// ErrTimeout says that the target left a command unanswered, which ends the session.
+// ErrTimeout says that the target left a command unanswered.
 var ErrTimeout = errors.New("the target did not respond")
 
 // Stats counts a session's troubles.
 type Stats struct {
-	// Retried counts commands tried again after a busy status or a unit attention.
+	// Retried counts commands tried again after a busy status, a unit attention, an abort or a reconnect.
 	Retried uint64
 	// Dropped counts IUs of an unknown type or with an unknown tag.
 	Dropped uint64
+	// Reconnects counts the channels after the first, and Aborts the task management requests.
+	Reconnects, Aborts uint64
 }
 
-// slotBits of a tag are its slot. The rest count up, so that a tag is never used twice.
-const slotBits = 16
+// State is what a session does with I/O.
+//
+//	Running ⇄ Paused → Failing → Running, and any of them → Ended
+type State uint8
+
+// The states.
+const (
+	Running State = 1 + iota
+	// Paused holds I/O back while there is no channel.
+	Paused
+	// Failing fails it, because there has been none for [Recovery.Limit].
+	Failing
+	Ended
+)
+
+func (s State) String() string {
+	return [...]string{Running: "running", Paused: "paused", Failing: "failing", Ended: "ended"}[s]
+}
+
+const (
+	// slotBits of a tag are its slot. The rest count up, so that a tag is never used twice.
+	slotBits = 16
+	// controlSlots are kept from I/O, for a probe and a task management request.
+	controlSlots = 2
+)
 
 // Session is an open SRP session. It is safe for concurrent use.
 type Session struct {
-	conn  *login.Conn
-	cfg   Config
-	done  chan struct{} // closed when watch has gone
-	spare sync.Pool     // of *command
+	cfg      Config
+	recovery *Recovery       // nil if the session ends with its channel
+	open     context.Context //nolint:containedctx // ends with the session
+	end      context.CancelFunc
+	done     chan struct{} // closed when watch has gone
+	spare    sync.Pool     // of *command
 
-	retried, dropped atomic.Uint64
+	retried, dropped, reconnects, aborts atomic.Uint64
+	heard                                atomic.Bool // an IU has come since watch last looked
 
-	mu      sync.Mutex
-	room    sync.Cond // a command may be sent, or err is set
-	slots   []*command
-	free    []int
-	issued  uint64
-	credits int64
-	waiting int // on room
-	units   map[scsi.LUN]*unitState
-	err     error
-	failed  chan struct{} // closed when err is set
+	mu       sync.Mutex
+	room     sync.Cond // a command may be sent, or must fail
+	state    State
+	err      error       // why it is not Running
+	conn     *login.Conn // the channel while Running, and otherwise the last one, if any
+	depth    int
+	slots    []*command
+	free     []int
+	issued   uint64
+	credits  int64
+	waiting  int  // on room
+	managing bool // I/O waits for task management
+	inDoubt  bool // the last channel took writes with it
+	units    map[scsi.LUN]*unitState
 }
 
 // New starts a session, which owns conn from then on.
 func New(conn *login.Conn, cfg Config) *Session {
-	cfg.QueueDepth = min(cmp.Or(max(cfg.QueueDepth, 0), defaults.QueueDepth), 1<<slotBits)
-	cfg.QueueDepth = min(cfg.QueueDepth, cmp.Or(conn.Limits.QueueDepth, cfg.QueueDepth))
+	s := newSession(cfg, nil)
+	s.install(conn)
+	go s.watch()
+	return s
+}
+
+func newSession(cfg Config, recovery *Recovery) *Session {
+	cfg.QueueDepth = min(cmp.Or(max(cfg.QueueDepth, 0), defaults.QueueDepth), 1<<slotBits-controlSlots)
 	cfg.MaxTransfer = cmp.Or(cfg.MaxTransfer, defaults.MaxTransfer)
 	cfg.CommandTimeout = cmp.Or(cfg.CommandTimeout, defaults.CommandTimeout)
 	s := &Session{
-		conn:    conn,
-		cfg:     cfg,
-		done:    make(chan struct{}),
-		failed:  make(chan struct{}),
-		slots:   make([]*command, cfg.QueueDepth),
-		credits: int64(conn.Limits.Credits),
-		units:   make(map[scsi.LUN]*unitState),
+		cfg:      cfg,
+		recovery: recovery,
+		done:     make(chan struct{}),
+		state:    Paused,
+		slots:    make([]*command, cfg.QueueDepth+controlSlots),
+		units:    make(map[scsi.LUN]*unitState),
 	}
+	s.open, s.end = context.WithCancel(context.Background())
 	s.room.L = &s.mu
 	for slot := range s.slots {
 		s.free = append(s.free, slot)
 	}
-	conn.Receive(s.receive)
-	go s.watch()
 	return s
+}
+
+// install lets I/O run on conn, unless the session has ended.
+func (s *Session) install(conn *login.Conn) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state == Ended {
+		return false
+	}
+	s.conn, s.credits, s.inDoubt = conn, int64(conn.Limits.Credits), false
+	s.depth = min(s.cfg.QueueDepth, cmp.Or(conn.Limits.QueueDepth, s.cfg.QueueDepth))
+	conn.Receive(func(iu []byte) { s.receive(conn, iu) })
+	s.setStateLocked(Running, nil)
+	return true
+}
+
+func (s *Session) setStateLocked(state State, why error) {
+	s.state, s.err = state, why
+	s.room.Broadcast()
 }
 
 // Close fails outstanding I/O with [net.ErrClosed] and logs out. It does not flush: see [LUN.Sync].
 // It returns an error if the target did not confirm the logout.
 func (s *Session) Close() error {
 	s.fail(net.ErrClosed)
-	<-s.done
+	if <-s.done; s.conn == nil {
+		return nil
+	}
 	return s.conn.Close()
 }
 
 // Done is closed when the session has ended.
-func (s *Session) Done() <-chan struct{} { return s.failed }
+func (s *Session) Done() <-chan struct{} { return s.open.Done() }
 
 // Err returns why the session has ended, or nil.
 func (s *Session) Err() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.err
+	if state, why := s.State(); state == Ended {
+		return why
+	}
+	return nil
 }
 
-// Depth returns how many commands can be outstanding with the credits granted at login.
-func (s *Session) Depth() int { return min(s.cfg.QueueDepth, max(s.conn.Limits.Credits-1, 1)) }
+// State returns the session's state and, unless that is Running, the reason.
+func (s *Session) State() (State, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state, s.err
+}
+
+// Depth returns how many commands can be outstanding with the credits granted at the last login.
+func (s *Session) Depth() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn == nil {
+		return 0
+	}
+	return min(s.depth, max(s.conn.Limits.Credits-1, 1))
+}
 
 // Stats returns the counters.
-func (s *Session) Stats() Stats { return Stats{s.retried.Load(), s.dropped.Load()} }
+func (s *Session) Stats() Stats {
+	return Stats{s.retried.Load(), s.dropped.Load(), s.reconnects.Load(), s.aborts.Load()}
+}
 
-// fail ends the session unless it has ended. No buffer goes back to its owner with a live key.
+// fail ends the session unless it has ended.
 func (s *Session) fail(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.err != nil {
+	s.failLocked(cause)
+}
+
+func (s *Session) failLocked(cause error) {
+	if s.state == Ended {
 		return
 	}
-	s.err = fmt.Errorf("session ended: %w", cause)
-	s.conn.Abort(cause)
-	close(s.failed)
-	for slot, c := range s.slots {
-		if c != nil {
-			_, _ = s.releaseLocked(slot) // Abort has revoked the key
-			c.finish(outcome{err: s.err})
+	s.setStateLocked(Ended, fmt.Errorf("session ended: %w", cause))
+	if s.conn != nil {
+		s.conn.Abort(cause)
+	}
+	s.end()
+	s.takeBackLocked(s.err, func(*command) bool { return true })
+}
+
+// errLost says that a command was taken back without a response, and can be issued again.
+var errLost = errors.New("the command was lost")
+
+// lose gives conn up, unless that has been done. No buffer goes back to its owner with a live key.
+func (s *Session) lose(conn *login.Conn, cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.loseLocked(conn, cause)
+}
+
+func (s *Session) loseLocked(conn *login.Conn, cause error) {
+	switch {
+	case !s.runsOnLocked(conn):
+	case s.recovery == nil:
+		s.failLocked(cause)
+	default:
+		s.setStateLocked(Paused, cause)
+		conn.Abort(cause)
+		s.inDoubt = s.takeBackLocked(errLost, func(*command) bool { return true })
+		for _, unit := range s.units {
+			unit.attentions.Add(1)
 		}
 	}
-	s.room.Broadcast()
+}
+
+func (s *Session) runsOnLocked(conn *login.Conn) bool { return s.state == Running && s.conn == conn }
+
+// takeBackLocked ends outstanding commands with err. It reports whether
+// any was a write, whose unit must then be fenced before it is used again.
+func (s *Session) takeBackLocked(err error, chosen func(*command) bool) (writes bool) {
+	for slot, c := range s.slots {
+		if c == nil || !chosen(c) {
+			continue
+		}
+		_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked
+		if unit := s.units[c.LUN]; c.Out && unit != nil {
+			writes = true
+			unit.doubts.Add(1) // first: see confirm
+			unit.attentions.Add(1)
+		}
+		c.finish(outcome{err: err})
+	}
+	return writes
 }

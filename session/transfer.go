@@ -29,7 +29,7 @@ func (l *LUN) ReadAt(p []byte, offset int64) (int, error) {
 	if offset < 0 {
 		return 0, l.wrap(fmt.Errorf("read at offset %d: %w", offset, fs.ErrInvalid))
 	}
-	n := int(min(int64(len(p)), max(l.info.Size-offset, 0)))
+	n := int(min(int64(len(p)), max(l.known.Load().info.Size-offset, 0)))
 	if err := l.transfer(read, p[:n], offset); err != nil {
 		return 0, l.wrap(err)
 	}
@@ -44,11 +44,16 @@ func (l *LUN) ReadAt(p []byte, offset int64) (int, error) {
 //
 // A partial block is read, changed and written back. That is safe against
 // other calls in this session, but not against another writer of the block.
-func (l *LUN) WriteAt(p []byte, offset int64) (int, error) { return l.write(write, p, offset) }
+func (l *LUN) WriteAt(p []byte, offset int64) (int, error) {
+	if l.s.cfg.WriteThrough {
+		return l.WriteAtFUA(p, offset)
+	}
+	return l.write(write, p, offset)
+}
 
 // WriteAtFUA is like [LUN.WriteAt], but returns only when the data is durable.
 func (l *LUN) WriteAtFUA(p []byte, offset int64) (int, error) {
-	if l.mode.FUA {
+	if l.known.Load().mode.FUA {
 		return l.write(writeFUA, p, offset)
 	}
 	n, err := l.write(write, p, offset)
@@ -74,7 +79,7 @@ func (l *LUN) write(d direction, p []byte, offset int64) (int, error) {
 
 // transfer moves up to three pieces: part of a block, whole blocks, and part of a block.
 func (l *LUN) transfer(d direction, p []byte, offset int64) error {
-	size := l.info.BlockSize
+	size := l.known.Load().info.BlockSize
 	for len(p) > 0 {
 		var n int
 		var err error
@@ -94,7 +99,7 @@ func (l *LUN) transfer(d direction, p []byte, offset int64) error {
 }
 
 func (l *LUN) partialBlock(d direction, p []byte, blockOffset int64, within int) error {
-	block := bufpool.Get(l.info.BlockSize)
+	block := bufpool.Get(l.known.Load().info.BlockSize)
 	defer block.Put()
 	if d != read {
 		l.patching.Lock()
@@ -116,7 +121,7 @@ func (l *LUN) wholeBlocks(d direction, p []byte, offset int64) error {
 		l.patching.RLock()
 		defer l.patching.RUnlock()
 	}
-	limit := l.info.MaxTransfer
+	limit := l.known.Load().info.MaxTransfer
 	if len(p) <= limit {
 		return l.command(d, p, offset)
 	}
@@ -138,12 +143,13 @@ func (l *LUN) wholeBlocks(d direction, p []byte, offset int64) error {
 
 // command runs one READ or WRITE. GOOD is not enough: every byte must have moved.
 func (l *LUN) command(d direction, p []byte, offset int64) error {
-	size := l.info.BlockSize
+	size := l.known.Load().info.BlockSize
 	extent := scsi.Extent{LBA: scsi.LBA(offset / int64(size)), Blocks: uint32(len(p) / size)}
 	r, short := request{cdb: scsi.Read(extent), data: p}, io.ErrUnexpectedEOF
 	if d != read {
 		r.cdb, r.out, short = scsi.Write(extent, d == writeFUA), true, io.ErrShortWrite
 	}
+	r.cached = d == write && !l.known.Load().mode.WriteThrough
 	o, err := l.run(&r)
 	switch {
 	case err != nil:

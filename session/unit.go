@@ -26,9 +26,15 @@ type unitState struct {
 	// patching is held exclusively while a block is read, changed in part and written back.
 	patching rwLock
 	// attentions counts the events after which the unit may be another disk:
-	// unit attentions, asynchronous events, and being reported missing.
+	// unit attentions, asynchronous events, being reported missing, and lost commands or channels.
 	attentions atomic.Uint64
-	// lost is a deferred error that the unit has reported.
+	// doubts counts the writes that were taken back without a response, and fenced those that can no longer land.
+	doubts, fenced atomic.Uint64
+	// written counts the writes that went to the target's cache, and synced those known to have left it.
+	written, synced atomic.Uint64
+	// missing says that the target last had no such unit.
+	missing atomic.Bool
+	// lost is the report that the unit has lost a write that had succeeded.
 	lost atomic.Pointer[scsi.Sense]
 }
 
@@ -102,9 +108,32 @@ func (u unit) identify(ctx context.Context) (id identity, err error) {
 	return id, err
 }
 
+// description is all that is known of a disk. It is replaced, never changed.
+type description struct {
+	info     Info
+	id       identity
+	mode     scsi.Mode
+	maxUnmap uint32
+	// partial says that it comes from another process, and has only info and id.
+	partial bool
+}
+
+func (u unit) newLUN() *LUN { return &LUN{unit: u, unitState: u.state(), checking: newRWLock()} }
+
 func (u unit) open(ctx context.Context) (*LUN, error) {
-	l := &LUN{unit: u, unitState: u.state(), checking: newRWLock()}
-	l.checked.Store(l.attentions.Load())
+	l := u.newLUN()
+	if l.checked.Store(l.attentions.Load()); l.doubts.Load() != l.fenced.Load() {
+		l.checked.Add(math.MaxUint64) // one less, so that it is not used before the fence either
+	}
+	d, err := u.describe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	l.known.Store(d)
+	return l, nil
+}
+
+func (u unit) describe(ctx context.Context) (*description, error) {
 	var inquiry scsi.InquiryData
 	err := u.report(ctx, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse)
 	if err != nil {
@@ -113,27 +142,29 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 	if inquiry.Peripheral != scsi.PeripheralDisk {
 		return nil, errNotADisk
 	}
-	if l.id, err = u.identify(ctx); err != nil {
+	u.state().missing.Store(false)
+	d := new(description)
+	if d.id, err = u.identify(ctx); err != nil {
 		return nil, err
 	}
 	// Without mode data we assume the safe case: a write cache, and no FUA.
-	if err := u.report(ctx, scsi.ModeSenseCaching(192), l.mode.Parse); err != nil && !unsupported(err) {
+	if err := u.report(ctx, scsi.ModeSenseCaching(192), d.mode.Parse); err != nil && !unsupported(err) {
 		return nil, err
 	}
-	limits, err := u.limits(ctx, l.id.capacity.Thin)
+	limits, err := u.limits(ctx, d.id.capacity.Thin)
 	if err != nil {
 		return nil, err
 	}
-	blockSize := int(l.id.capacity.BlockSize)
+	blockSize := int(d.id.capacity.BlockSize)
 	blocks := max(u.s.cfg.MaxTransfer/blockSize, 1)
-	l.maxUnmap = limits.MaxUnmap
-	l.info = Info{
-		Number: u.addr.Number(), WWID: l.id.wwid, Vendor: inquiry.Vendor, Product: inquiry.Product,
-		Size: int64(l.id.capacity.LastLBA+1) * int64(blockSize), BlockSize: blockSize,
+	d.maxUnmap = limits.MaxUnmap
+	d.info = Info{
+		Number: u.addr.Number(), WWID: d.id.wwid, Vendor: inquiry.Vendor, Product: inquiry.Product,
+		Size: int64(d.id.capacity.LastLBA+1) * int64(blockSize), BlockSize: blockSize,
 		MaxTransfer: int(min(int64(blocks), int64(cmp.Or(limits.MaxTransfer, math.MaxUint32)))) * blockSize,
-		ReadOnly:    l.mode.WriteProtected, Discard: l.maxUnmap > 0,
+		ReadOnly:    d.mode.WriteProtected, Discard: d.maxUnmap > 0,
 	}
-	return l, nil
+	return d, nil
 }
 
 // limits returns the block limits, with MaxUnmap zero unless UNMAP works.

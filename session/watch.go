@@ -5,40 +5,68 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
 )
 
 // wait is what a session has waited for the longest. Its zero value is nothing.
 type wait struct {
 	// issue numbers the oldest command or, if credit is set, the one that cannot be sent.
 	issue  uint64
+	tag    srp.Tag
+	lun    scsi.LUN
 	op     scsi.Opcode
 	credit bool
 }
 
-// watch ends the session with its channel, or on a timeout. A command's time runs only
-// once it is the oldest, so that a long queue on a slow path is not taken for silence.
+// watch owns the session's channels, one after another, until it ends.
 func (s *Session) watch() {
 	defer close(s.done)
-	limit := s.cfg.CommandTimeout
-	tick := time.NewTicker(max(limit/32, time.Millisecond))
+	for notBefore := time.Now(); s.open.Err() == nil; {
+		s.mu.Lock()
+		conn, running := s.conn, s.state == Running
+		s.mu.Unlock()
+		switch {
+		case running:
+			notBefore = time.Now().Add(redialPause)
+			s.watchChannel(conn)
+		case s.recovery != nil:
+			s.reconnect(notBefore)
+		}
+	}
+}
+
+// watchChannel returns when conn is lost. A command's time runs only once it
+// is the oldest, so that a long queue on a slow path is not taken for silence.
+func (s *Session) watchChannel(conn *login.Conn) {
+	limit, period := s.cfg.CommandTimeout, s.cfg.CommandTimeout/32
+	if s.recovery != nil {
+		period = min(period, s.recovery.Keepalive/4)
+	}
+	tick := time.NewTicker(max(period, time.Millisecond))
 	defer tick.Stop()
 	var longest wait
-	var since time.Time
-	for {
+	var probe *command
+	for since, heard := time.Now(), time.Now(); ; {
 		select {
-		case <-s.conn.Done():
-			s.fail(s.conn.Err())
+		case <-conn.Done():
+			s.lose(conn, conn.Err())
 			return
 		case <-tick.C:
+		}
+		if s.heard.Swap(false) {
+			heard = time.Now().Add(-period)
+		} else if s.recovery != nil && time.Since(heard) >= s.recovery.Keepalive && (probe == nil || len(probe.done) > 0) {
+			probe = s.probe(conn)
 		}
 		switch w := s.longestWait(); {
 		case w != longest || w == wait{}:
 			longest, since = w, time.Now()
 		case time.Since(since) < limit:
 		case w.credit:
-			s.fail(fmt.Errorf("%w with a credit within %v", ErrTimeout, limit))
-		default:
-			s.fail(fmt.Errorf("%w to %v within %v", ErrTimeout, w.op, limit))
+			s.lose(conn, fmt.Errorf("%w with a credit within %v", ErrTimeout, limit))
+		case s.recovery == nil || !s.abort(conn, w):
+			s.lose(conn, fmt.Errorf("%w to %v within %v", ErrTimeout, w.op, limit))
 		}
 	}
 }
@@ -46,12 +74,12 @@ func (s *Session) watch() {
 func (s *Session) longestWait() (w wait) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.waiting > 0 {
+	if s.waiting > 0 && s.credits < 1 {
 		w = wait{issue: s.issued + 1, credit: true}
 	}
 	for _, c := range s.slots {
 		if c != nil && (w.issue == 0 || c.number() < w.issue) {
-			w = wait{issue: c.number(), op: c.CDB.Opcode()}
+			w = wait{issue: c.number(), tag: c.Tag, lun: c.LUN, op: c.CDB.Opcode()}
 		}
 	}
 	return w

@@ -59,6 +59,19 @@ const (
 	CommandTimeout = 60 * time.Second
 )
 
+const (
+	// RecoveryLimit is the longest that Linux's initiator can wait, too.
+	RecoveryLimit = 10 * time.Minute
+	// PacketLifetime is far above the queues of any switch, and above the wait for a neighbour's address.
+	PacketLifetime = 2 * time.Second
+	// A dead channel is found within Keepalive and then Silence. A fault must last a second before a
+	// target drops a channel, so I/O resumes within 2 s of its end. A needless reconnect is harmless.
+	Keepalive = time.Second
+	Silence   = 1500 * time.Millisecond
+	// AbortTimeout is Linux's.
+	AbortTimeout = 5 * time.Second
+)
+
 // SmallerIULens are tried in turn on a target that refuses our size without naming its own:
 // 4 KiB of immediate data, COMSTAR's limit, and Linux's request without immediate data.
 func SmallerIULens() []int { return []int{4164, 996, 260} }

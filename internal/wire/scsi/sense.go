@@ -66,6 +66,8 @@ const (
 	BecomingReady        SenseCode = 0x0401
 	ALUATransition       SenseCode = 0x040a
 	ALUAStandby          SenseCode = 0x040b
+	ALUAUnavailable      SenseCode = 0x040c
+	ALUAOffline          SenseCode = 0x0412
 	CommunicationFailure SenseCode = 0x0800
 	WriteError           SenseCode = 0x0c00
 	ReadError            SenseCode = 0x1100
@@ -77,6 +79,7 @@ const (
 	WriteProtected       SenseCode = 0x2700
 	OutOfSpace           SenseCode = 0x2707
 	PowerOnReset         SenseCode = 0x2900
+	PowerOn              SenseCode = 0x2901
 	CapacityChanged      SenseCode = 0x2a09
 	LUNsChanged          SenseCode = 0x3f0e
 )

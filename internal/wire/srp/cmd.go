@@ -24,17 +24,21 @@ const (
 	descriptorLen = 16
 	indirectLen   = descriptorLen + 4
 
+	attributeOrdered = 2
+
 	// MinIULen fits a command with one direct descriptor.
 	MinIULen = cmdLen + descriptorLen
 	// MinImmediateOffset leaves room for the length of immediate data.
 	MinImmediateOffset = cmdLen + 4
 )
 
-// Cmd is an SRP_CMD with the SIMPLE task attribute and data in at most one direction.
+// Cmd is an SRP_CMD with data in at most one direction.
 type Cmd struct {
 	Tag Tag
 	LUN scsi.LUN
 	CDB scsi.CDB
+	// Ordered makes it wait for all earlier tasks. Otherwise its attribute is SIMPLE.
+	Ordered bool
 	// Out says that the data goes to the target.
 	Out    bool
 	Format Format
@@ -53,6 +57,7 @@ func (c *Cmd) Append(b []byte) []byte {
 	}
 	p[5] = byte(c.Format) << shift
 	copy(p[20:], c.LUN[:])
+	p[29] = wire.Bit(c.Ordered, attributeOrdered)
 	copy(p[32:], c.CDB[:])
 	switch c.Format {
 	case FormatDirect:
@@ -88,7 +93,7 @@ func (c *Cmd) Parse(b []byte) error {
 		return err
 	}
 	out, in := Format(b[5]>>4), Format(b[5]&0xf)
-	*c = Cmd{Tag: tag, LUN: scsi.LUN(b[20:]), CDB: scsi.CDB(b[32:]), Out: out != 0, Format: out | in, Buffers: c.Buffers[:0]}
+	*c = Cmd{Tag: tag, LUN: scsi.LUN(b[20:]), CDB: scsi.CDB(b[32:]), Ordered: b[29]&7 == attributeOrdered, Out: out != 0, Format: out | in, Buffers: c.Buffers[:0]}
 	if out != 0 && in != 0 || out > FormatImmediate || in > FormatIndirect {
 		return fmt.Errorf("SRP_CMD with formats 0x%02x: %w", b[5], wire.ErrMalformed)
 	}

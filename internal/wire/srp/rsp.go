@@ -24,6 +24,7 @@ const (
 	ResponseOK            ResponseCode = 0
 	ResponseInvalidFields ResponseCode = 2
 	ResponseUnsupported   ResponseCode = 4
+	ResponseFailed        ResponseCode = 5
 )
 
 // Residual counts the bytes of a buffer that a command left unused

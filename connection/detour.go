@@ -1,0 +1,29 @@
+package connection
+
+import (
+	"errors"
+
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Peer returns the address that the connection leads to.
+func (c *Conn) Peer() mad.Addr { return c.peer }
+
+// CloseVia is like Close, but sends its request along another connection's path. It is for a path that
+// has failed. Linux honours the request on any of its ports. A peer confirms it even for a connection
+// that it does not know, so success proves that c is closed only if one manager serves both ports.
+func (c *Conn) CloseVia(other *Conn) error {
+	_ = c.Close() // the caller knows how that went
+	m := other.m
+	stand := &Conn{m: m, qp: c.qp, peer: other.peer, ids: c.ids, remoteQPN: c.remoteQPN, inbox: make(chan message, 8), ended: make(chan struct{})}
+	m.mu.Lock()
+	if m.closed || m.conns[c.ids.Local] != nil {
+		m.mu.Unlock()
+		return errors.New("disconnect: the other path is closed, or uses the same ID")
+	}
+	m.conns[c.ids.Local] = stand
+	m.running.Add(1)
+	m.mu.Unlock()
+	defer m.release(stand)
+	return stand.disconnect()
+}

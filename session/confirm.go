@@ -1,0 +1,83 @@
+package session
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+)
+
+func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() && l.Err() == nil }
+
+// confirm fences the unit if need be, and compares the disk behind it with the one that was opened, until no attention is newer.
+func (l *LUN) confirm() error {
+	if l.confirmed() {
+		return nil
+	}
+	l.checking.Lock()
+	defer l.checking.Unlock()
+	for start, channel := time.Now(), l.s.reconnects.Load(); l.Err() == nil && !l.confirmed(); {
+		if now := l.s.reconnects.Load(); now != channel { // an outage does not count
+			start, channel = time.Now(), now
+		} else if time.Since(start) >= l.s.cfg.CommandTimeout { // each of many LUNs may have an attention to report
+			return errUnconfirmed
+		}
+		if err := l.check(); err != nil {
+			return err
+		}
+	}
+	return l.Err()
+}
+
+// check is one round. A doubt is counted before its attention and read after it, so none is missed.
+func (l *LUN) check() error {
+	attentions, doubts := l.attentions.Load(), l.doubts.Load()
+	if doubts != l.fenced.Load() {
+		if err := l.fence(); err != nil {
+			return err
+		}
+		l.fenced.Store(doubts)
+	}
+	if l.known.Load().partial {
+		return l.reread(context.Background(), false)
+	}
+	now, err := l.identify(context.Background())
+	if err == nil && l.matches(now) {
+		l.checked.Store(attentions)
+	}
+	return err
+}
+
+// matches reports whether now is the same disk, which may have grown. If not, the LUN is finished.
+func (l *LUN) matches(now identity) bool {
+	was := l.known.Load().id
+	if now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || now.capacity.LastLBA < was.capacity.LastLBA {
+		l.changed.Store(new(fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)))
+	}
+	return l.Err() == nil
+}
+
+// Refresh reads the disk's description again, so that one that has grown can be used to its new end.
+func (l *LUN) Refresh(ctx context.Context) error {
+	if err := l.checking.LockWithin(ctx); err != nil {
+		return l.wrap(err)
+	}
+	defer l.checking.Unlock()
+	return l.wrap(cmp.Or(l.reread(ctx, true), l.Err()))
+}
+
+func (l *LUN) reread(ctx context.Context, grow bool) error {
+	d, err := l.describe(ctx)
+	if err != nil || !l.matches(d.id) {
+		return err
+	}
+	if was := l.known.Load(); !grow {
+		d.id, d.info.Size = was.id, was.info.Size
+	}
+	l.known.Store(d)
+	return nil
+}
+
+func (id identity) String() string {
+	return fmt.Sprintf("%q with %d blocks of %d bytes", id.wwid, id.capacity.LastLBA+1, id.capacity.BlockSize)
+}

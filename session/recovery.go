@@ -1,0 +1,166 @@
+package session
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/login"
+)
+
+// Recovery says how a session outlives its channels. A zero field takes its default.
+//
+// Before I/O resumes, writes that were in flight are fenced: their keys are revoked; their channel is
+// closed or else PacketLifetime passes; and an ORDERED command completes. Then each disk's WWID
+// and size are checked. This assumes a target that orders tasks across all its ports.
+type Recovery struct {
+	// Redial logs in with the same port IDs, and not as a further channel. It may try several
+	// addresses, for as long as it likes or ctx allows. After an error it is called again.
+	Redial func(ctx context.Context) (*login.Conn, error)
+	// Limit is how long I/O waits for a channel. Zero is for ever.
+	Limit time.Duration
+	// Persist keeps the session Failing and redialling after Limit. Without it, the session ends.
+	Persist bool
+	// PacketLifetime is the longest that the network may hold a packet back (2 s).
+	PacketLifetime time.Duration
+	// Keepalive is how long the target may send nothing before it is probed (1 s). The transport's timeout does the rest.
+	Keepalive time.Duration
+	// AbortTimeout is the wait for each task management request (5 s).
+	AbortTimeout time.Duration
+	// LUNReset allows that step between ABORT TASK and a new channel. It aborts other hosts' commands too.
+	LUNReset bool
+	// Notify, if set, is told of each change between Running, Paused and Failing. It must not block.
+	Notify func(State, error)
+}
+
+// Our choices.
+const (
+	// drainTime lets a target run the commands that it had received, but not read, when their channel closed.
+	drainTime = 100 * time.Millisecond
+	// redialPause keeps two hosts that evict each other, or a Redial that fails at once, from spinning.
+	redialPause = 250 * time.Millisecond
+)
+
+// NewRecovering is like [New], for a session that recovers.
+func NewRecovering(conn *login.Conn, cfg Config, r Recovery) *Session {
+	s := newSession(cfg, r.withDefaults())
+	s.install(conn)
+	go s.watch()
+	return s
+}
+
+// Resume takes over from a process that has died with these disks open. The session starts Paused, and
+// treats every write as in doubt. I/O on a LUN fails with [ErrChanged] unless it proves to be its disk.
+func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
+	s := newSession(cfg, r.withDefaults())
+	s.err, s.inDoubt = errors.New("taking over"), true
+	var luns []*LUN
+	for _, info := range disks {
+		l := unit{s, scsi.NewLUN(info.Number)}.newLUN()
+		capacity := scsi.Capacity{LastLBA: scsi.LBA(info.Size/int64(info.BlockSize) - 1), BlockSize: uint32(info.BlockSize)}
+		l.known.Store(&description{info: info, id: identity{info.WWID, capacity}, partial: true})
+		l.written.Add(1)
+		l.doubts.Add(1)
+		l.attentions.Add(1)
+		luns = append(luns, l)
+	}
+	go s.watch()
+	return s, luns
+}
+
+func (r Recovery) withDefaults() *Recovery {
+	r.PacketLifetime = cmp.Or(r.PacketLifetime, defaults.PacketLifetime)
+	r.Keepalive = cmp.Or(r.Keepalive, defaults.Keepalive)
+	r.AbortTimeout = cmp.Or(r.AbortTimeout, defaults.AbortTimeout)
+	if r.Notify == nil {
+		r.Notify = func(State, error) {}
+	}
+	return &r
+}
+
+// reconnect replaces a lost channel, or ends with the session. The first attempt is not before notBefore.
+func (s *Session) reconnect(notBefore time.Time) {
+	s.mu.Lock()
+	old, inDoubt, cause := s.conn, s.inDoubt, s.err
+	s.mu.Unlock()
+	r, lost := s.recovery, time.Now()
+	r.Notify(Paused, cause)
+
+	var limit sync.WaitGroup
+	waiting, stop := context.WithCancel(s.open)
+	if r.Limit > 0 {
+		limit.Go(func() {
+			if sleep(waiting, r.Limit) {
+				s.giveUp(fmt.Errorf("no path for %v, after: %w", r.Limit, cause))
+			}
+		})
+	}
+	var conn *login.Conn
+	for conn == nil && sleep(s.open, time.Until(notBefore)) {
+		conn, _ = r.Redial(s.open) // which knows best how to report its failures
+		notBefore = time.Now().Add(redialPause)
+	}
+	if conn != nil && inDoubt {
+		sleep(s.open, s.quietTime(old, conn, lost))
+	}
+	stop()
+	limit.Wait()
+	if conn == nil {
+		return
+	}
+	if !s.install(conn) {
+		_ = conn.Close() // nothing was sent on it
+		return
+	}
+	s.reconnects.Add(1)
+	r.Notify(Running, nil)
+}
+
+// quietTime closes the old channel if it can, and returns how long its writes may still take to reach the target's queue.
+func (s *Session) quietTime(old, conn *login.Conn, lost time.Time) time.Duration {
+	// A login closes the old channel only on the same target port. Otherwise a DREP must say that it is closed.
+	if old != nil && (old.Peer() == conn.Peer() || old.Close() == nil) {
+		return drainTime
+	}
+	if old != nil {
+		_ = old.CloseVia(conn.Conn) // this stops even packets that outlive their time, but proves nothing
+	}
+	return max(0, time.Until(lost.Add(s.recovery.PacketLifetime))) + drainTime
+}
+
+func (s *Session) giveUp(why error) {
+	s.mu.Lock()
+	failing := s.recovery.Persist && s.state == Paused
+	if failing {
+		s.setStateLocked(Failing, why)
+	} else {
+		s.failLocked(why)
+	}
+	s.mu.Unlock()
+	if failing {
+		s.recovery.Notify(Failing, why)
+	}
+}
+
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+// fence returns when every command that the target took earlier for the unit, on any channel, has ended.
+func (u unit) fence() error {
+	_, err := u.s.execute(context.Background(), &request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true})
+	if err != nil {
+		return fmt.Errorf("fence writes that are in doubt: %w", err)
+	}
+	return nil
+}

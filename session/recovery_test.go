@@ -1,0 +1,222 @@
+package session_test
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"io"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/session"
+)
+
+var block = bytes.Repeat([]byte{7}, 512)
+
+func runArray(t *testing.T, test func(*testing.T, *array)) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) { test(t, newArray(t, b)) })
+}
+
+func startWrite(lun *session.LUN) <-chan error {
+	done := make(chan error, 1)
+	go func() { _, err := lun.WriteAt(block, 0); done <- err }()
+	return done
+}
+
+func wantState(t *testing.T, s *session.Session, want session.State) {
+	t.Helper()
+	got, why := s.State()
+	check.That(t, got == want && (why == nil) == (want == session.Running), "the session is %v (%v), want %v", got, why, want)
+}
+
+func TestIOResumesSoonAfterAnyOutage(t *testing.T) {
+	for _, outage := range []time.Duration{time.Second, 1600 * time.Millisecond, 20 * time.Second, time.Hour} {
+		runArray(t, func(t *testing.T, a *array) {
+			_, lun := a.open(session.Config{}, session.Recovery{})
+			a.bed.SetFault(cut(testbed.TargetIP, portB))
+			done := startWrite(lun)
+			time.Sleep(outage)
+			a.bed.SetFault(nil)
+			healed := time.Now()
+			check.NoError(t, <-done)
+			check.That(t, time.Since(healed) < 2*time.Second, "after %v it took %v", outage, time.Since(healed))
+		})
+	}
+}
+
+func TestIdleDeadPeerIsNoticed(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		states := make(chan session.State, 9)
+		s, _ := a.open(session.Config{}, session.Recovery{Notify: func(s session.State, _ error) { states <- s }})
+		time.Sleep(time.Minute)
+		check.Equal(t, s.Stats(), session.Stats{})
+		a.bed.SetFault(cut(testbed.TargetIP))
+		start := time.Now()
+		check.Equal(t, <-states, session.Paused)
+		check.That(t, time.Since(start) < 3500*time.Millisecond, "it took %v", time.Since(start))
+		check.Equal(t, <-states, session.Running) // on the other port
+	})
+}
+
+func TestLimit(t *testing.T) {
+	for persist, want := range map[bool]session.State{true: session.Failing, false: session.Ended} {
+		runArray(t, func(t *testing.T, a *array) {
+			s, lun := a.open(session.Config{}, session.Recovery{Limit: time.Minute, Persist: persist})
+			a.bed.SetFault(cut(testbed.TargetIP, portB))
+			done := startWrite(lun)
+			time.Sleep(time.Minute)
+			wantState(t, s, session.Paused)
+			err := <-done
+			check.ErrorHas(t, err, "no path for 1m0s")
+			check.ErrorIs(t, err, connection.ErrTimeout)
+			wantState(t, s, want)
+			check.ErrorHas(t, <-startWrite(lun), "no path")
+
+			a.bed.SetFault(nil)
+			time.Sleep(5 * time.Second)
+			check.Equal(t, <-startWrite(lun) == nil, persist)
+		})
+	}
+}
+
+func TestTimeoutEscalates(t *testing.T) {
+	for _, tc := range []struct {
+		name       string
+		prepare    func(*array)
+		reset      bool
+		functions  []srp.Function
+		reconnects uint64
+	}{
+		{"the abort works", func(a *array) { a.swallow = true }, true, []srp.Function{srp.AbortTask}, 0},
+		{"it fails", func(a *array) { a.fault = first(1, hold) }, false, []srp.Function{srp.AbortTask}, 1},
+		{"a reset is allowed", func(a *array) { a.fault = first(1, hold) }, true, []srp.Function{srp.AbortTask, srp.LUNReset}, 0},
+		{"neither is answered", func(a *array) { a.swallow, a.deaf = true, true }, true, []srp.Function{srp.AbortTask, srp.LUNReset}, 1},
+	} {
+		runArray(t, func(t *testing.T, a *array) {
+			s, lun := a.open(session.Config{}, session.Recovery{LUNReset: tc.reset})
+			var ordered int
+			a.change(func() {
+				tc.prepare(a)
+				inner := a.fault
+				a.fault = func(c *command) bool {
+					if c.Ordered {
+						ordered++
+					}
+					return inner != nil && inner(c)
+				}
+			})
+			check.NoError(t, <-startWrite(lun))
+			a.change(func() {
+				check.DeepEqual(t, a.functions, tc.functions)
+				check.That(t, s.Stats().Reconnects == tc.reconnects && ordered == 1, "%s: %+v, and %d fences", tc.name, s.Stats(), ordered)
+			})
+		})
+	}
+}
+
+func TestCommandThatIsNeverAnsweredFailsAtTheLimit(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		s, lun := a.open(session.Config{}, session.Recovery{Limit: 5 * time.Minute, Persist: true})
+		a.change(func() { a.fault = first(1000, hold) })
+		check.ErrorIs(t, <-startWrite(lun), session.ErrTimeout)
+		check.That(t, s.Stats().Reconnects < 10, "got %+v", s.Stats())
+	})
+}
+
+// otherDisk makes READ CAPACITY report a size.
+func otherDisk(blocks scsi.LBA) fault {
+	return func(c *command) bool {
+		if c.CDB.Opcode() != scsi.OpServiceActionIn {
+			return false
+		}
+		data := (&scsi.Capacity{LastLBA: blocks - 1, BlockSize: 512}).Append(nil)
+		_ = c.ch.Write(connection.Region(c.Buffers[0]), data, func(error) {})
+		return c.respond(srp.Rsp{})
+	}
+}
+
+func TestAnotherDiskAfterAReconnectGetsNoWrite(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		_, lun := a.open(session.Config{}, session.Recovery{})
+		a.change(func() { a.swallow = true })
+		done := startWrite(lun)
+		testbed.Settle()
+		a.change(func() { a.fault = otherDisk(8) })
+		a.reset()
+		check.ErrorIs(t, <-done, session.ErrChanged)
+		a.change(func() { a.fault = nil })
+		check.ErrorIs(t, <-startWrite(lun), session.ErrChanged)
+		check.ErrorIs(t, lun.Refresh(t.Context()), session.ErrChanged)
+		stored, err := io.ReadAll(a.file)
+		check.That(t, err == nil && !bytes.Contains(stored, block[:1]), "the write has landed: %v", err)
+	})
+}
+
+func TestRefreshFindsGrowth(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		a.fault = otherDisk(8)
+		_, lun := a.open(session.Config{}, session.Recovery{})
+		a.change(func() { a.fault = nil })
+		a.reset()
+		check.NoError(t, <-startWrite(lun))
+		check.Equal(t, lun.Info().Size, 8*512)
+		check.NoError(t, lun.Refresh(t.Context()))
+		_, err := lun.WriteAt(block, arraySize-512)
+		check.NoError(t, err)
+	})
+}
+
+func TestResumeFencesAndChecks(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		dead, lun := a.open(session.Config{}, session.Recovery{})
+		a.change(func() { a.slow = 10 * time.Second })
+		lost := startWrite(lun)
+		testbed.Settle()
+		check.NoError(t, dead.Close())
+		check.ErrorIs(t, <-lost, net.ErrClosed)
+
+		wrong := lun.Info()
+		wrong.WWID += "0"
+		s, luns := session.Resume([]session.Info{lun.Info(), wrong}, session.Config{}, session.Recovery{Redial: a.dialer(portB.Next())})
+		defer s.Close()
+		wantState(t, s, session.Paused)
+		_, err := luns[0].WriteAtFUA(make([]byte, 512), 0)
+		check.NoError(t, errors.Join(err, luns[0].Discard(512, 512)))
+		check.ErrorIs(t, <-startWrite(luns[1]), session.ErrChanged)
+		time.Sleep(time.Minute)
+		stored, err := io.ReadAll(a.file)
+		check.That(t, err == nil && !bytes.Contains(stored, block[:1]), "the old write has won: %v", err)
+	})
+}
+
+func TestStandbyPortIsLeft(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		var why error
+		_, lun := a.open(session.Config{}, session.Recovery{Notify: func(_ session.State, err error) { a.change(func() { why = cmp.Or(why, err) }) }})
+		a.change(func() { a.fault = first(1, func(c *command) bool { return c.fail(scsi.NotReady, scsi.ALUAStandby) }) })
+		check.NoError(t, <-startWrite(lun))
+		a.change(func() { check.ErrorIs(t, why, session.ErrStandby) })
+	})
+}
+
+func TestPowerOnFailsTheFlushOfWhatWasCached(t *testing.T) {
+	for _, tc := range []struct{ synced, writeThrough, lost bool }{{lost: true}, {synced: true}, {writeThrough: true}} {
+		runArray(t, func(t *testing.T, a *array) {
+			_, lun := a.open(session.Config{WriteThrough: tc.writeThrough}, session.Recovery{})
+			if check.NoError(t, <-startWrite(lun)); tc.synced {
+				check.NoError(t, lun.Sync())
+			}
+			a.reset()
+			a.change(func() {
+				a.fault = func(c *command) bool { a.fault = nil; return c.fail(scsi.UnitAttention, scsi.PowerOn) }
+			})
+			check.Equal(t, lun.Sync() != nil, tc.lost)
+		})
+	}
+}
