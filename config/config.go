@@ -43,6 +43,10 @@ type Config struct {
 	Session     session.Config
 	Discovery   ioc.AgentConfig
 	Kernel      Kernel
+	Service     Service
+
+	// Given is what did not keep its default, as items for [Sources.Set].
+	Given []string
 
 	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
@@ -91,6 +95,7 @@ func Load(src Sources) (Config, error) {
 		value := t.initial
 		if v.IsSet(t.key) {
 			value = strings.TrimSpace(v.GetString(t.key))
+			c.Given = append(c.Given, t.key+"="+value)
 		}
 		clamped, err := t.set(value)
 		if err != nil {
@@ -106,7 +111,9 @@ func Load(src Sources) (Config, error) {
 	if err := c.Kernel.Timers.check(); err != nil {
 		return Config{}, err
 	}
-	c.Kernel.inherit(&c, v.IsSet)
+	if c.Kernel.inherit(&c, v.IsSet); v.IsSet("path.timeout") && !v.IsSet("recovery.limit") {
+		c.Service.Recovery.Limit = c.PathTimeout // either says how long I/O waits for a silent target
+	}
 	c.warnOfUnknownVariables(keys)
 	return c, nil
 }

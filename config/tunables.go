@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,7 +28,7 @@ type tunable struct {
 // tunables is the one table of keys, bound to c. docs/configuration.md explains each.
 func (c *Config) tunables() []tunable {
 	const ms, day, year = time.Millisecond, 24 * time.Hour, 365 * 24 * time.Hour
-	return append([]tunable{
+	return slices.Concat([]tunable{
 		zeroIsLongest(duration("timeout", &c.Timeout, 90*time.Second, ms, year), year),
 		choice("log_level", "info", c.setLogLevel),
 		choice("via", "", func(v string) error { c.Via = v; return nil }),
@@ -55,12 +56,13 @@ func (c *Config) tunables() []tunable {
 		count("login.attempts", &c.Retry.Attempts, defaults.LoginAttempts, 10000),
 		duration("login.backoff", &c.Retry.Backoff, defaults.LoginBackoff, ms, time.Minute),
 		size("message_size", &c.Login.MessageSize, defaults.MaxIULen, srp.MinIULen, 64<<10),
-		choice("immediate_data", "true", c.setImmediate),
+		boolean("immediate_data", true, func(on bool) { c.Login.NoImmediateData = !on }),
 
 		count("queue_depth", &c.Session.QueueDepth, defaults.QueueDepth, 4096),
 		size("max_transfer", &c.Session.MaxTransfer, defaults.MaxTransfer, 4<<10, 32<<20),
 		duration("command_timeout", &c.Session.CommandTimeout, defaults.CommandTimeout, 100*ms, day),
-	}, c.Kernel.tunables()...)
+		boolean("write_through", false, func(on bool) { c.Session.WriteThrough = on }),
+	}, c.Service.tunables(), c.Kernel.tunables())
 }
 
 func choice(key, initial string, set func(string) error) tunable {
@@ -119,15 +121,18 @@ func (c *Config) setLogLevel(value string) (err error) {
 	return nil
 }
 
-func (c *Config) setImmediate(value string) error {
-	switch strings.ToLower(value) {
-	case "true", "yes", "y", "on", "1":
-	case "false", "no", "n", "off", "0":
-		c.Login.NoImmediateData = true
-	default:
-		return fmt.Errorf("%.64q is not true or false", value)
-	}
-	return nil
+func boolean(key string, initial bool, set func(bool)) tunable {
+	return choice(key, strconv.FormatBool(initial), func(value string) error {
+		switch strings.ToLower(value) {
+		case "true", "yes", "y", "on", "1":
+			set(true)
+		case "false", "no", "n", "off", "0":
+			set(false)
+		default:
+			return fmt.Errorf("%.64q is not true or false", value)
+		}
+		return nil
+	})
 }
 
 func (c *Config) setMethod(value string) error {

@@ -2,15 +2,18 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/bytesize"
 	"github.com/srpinit/srpinit/internal/nbd"
+	"github.com/srpinit/srpinit/internal/wire"
 )
 
-// sessionsResult is the result of login, logout and status.
+// sessionsResult is the result of login, logout, status and rescan.
 type sessionsResult struct {
 	Sessions []sessionJSON `json:"sessions"`
 	Failures []failureJSON `json:"failures"`
@@ -27,9 +30,22 @@ type sessionJSON struct {
 	Path        string          `json:"path,omitempty"`
 	Port        string          `json:"port,omitempty"`
 	State       string          `json:"state"`
+	Reason      string          `json:"reason,omitempty"`
+	Addresses   []string        `json:"addresses,omitempty"`
+	Reconnects  uint64          `json:"reconnects"`
+	Retries     uint64          `json:"retries"`
+	MAD         *countersJSON   `json:"mad,omitempty"`
 	Ours        bool            `json:"ours"`
 	Reused      bool            `json:"reused,omitempty"`
 	LUNs        []diskJSON      `json:"luns"`
+}
+
+type countersJSON struct {
+	Sent     uint64 `json:"sent"`
+	Retried  uint64 `json:"retried"`
+	TimedOut uint64 `json:"timed_out"`
+	Dropped  uint64 `json:"dropped"`
+	Queued   uint64 `json:"queued"`
 }
 
 type diskJSON struct {
@@ -41,26 +57,30 @@ type diskJSON struct {
 	Product   string `json:"product"`
 	ReadOnly  bool   `json:"read_only"`
 	Device    string `json:"device,omitempty"`
+	Link      string `json:"link,omitempty"`
+	Problem   string `json:"problem,omitempty"`
 	Export    string `json:"export,omitempty"`
 	URI       string `json:"uri,omitempty"`
 }
 
-// describeSessions needs socket only for exports.
-func describeSessions(attachments []attach.Attachment, failures []error, socket string) sessionsResult {
+func describeSessions(attachments []attach.Attachment, failures []error) sessionsResult {
 	r := sessionsResult{Sessions: []sessionJSON{}, Failures: describeFailures(failures)}
 	for _, a := range attachments {
 		s := sessionJSON{
 			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator, TargetID: a.Target,
 			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Path, Port: a.Port, State: a.State, Ours: a.Ours, Reused: a.Reused,
-			LUNs: []diskJSON{},
+			Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries, MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
+		}
+		for _, p := range a.Paths {
+			s.Addresses = append(s.Addresses, p.Address)
 		}
 		for _, d := range a.Disks {
 			disk := diskJSON{
 				LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize, WWID: d.WWID, Vendor: d.Vendor, Product: d.Product,
-				ReadOnly: d.ReadOnly, Device: d.Device, Export: d.Export,
+				ReadOnly: d.ReadOnly, Device: d.Device, Link: d.Link, Problem: d.Problem, Export: d.Export,
 			}
 			if d.Export != "" {
-				disk.URI = nbd.URI(d.Export, socket)
+				disk.URI = nbd.URI(d.Export, a.Socket)
 			}
 			s.LUNs = append(s.LUNs, disk)
 		}
@@ -96,6 +116,36 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 		if d.ReadOnly {
 			mode = "ro"
 		}
-		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), cmp.Or(d.Device, d.URI))
+		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), cmp.Or(d.Device, d.URI, "-"))
 	}
+	for _, d := range s.LUNs {
+		if d.Problem != "" {
+			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Printable(d.Problem))
+		}
+	}
+}
+
+// choose returns the sessions that args name, or all if there are none. Bad usage is err, before anything is changed.
+func choose(ctx context.Context, host *attach.Host, args []string, o attach.Options) (chosen []attach.Attachment, failures []error, err error) {
+	all, err := host.Attached(ctx)
+	if err != nil {
+		failures = append(failures, err)
+	}
+	if all = slices.DeleteFunc(all, func(a attach.Attachment) bool { return o.IDExt != nil && *o.IDExt != a.IDExt }); len(args) == 0 {
+		return all, failures, nil
+	}
+	for _, what := range args {
+		found, err := host.Find(ctx, all, what)
+		if kind, _ := attach.Diagnose(err); kind == attach.BadInput {
+			return nil, nil, err
+		} else if err != nil {
+			failures = append(failures, err)
+		}
+		for _, s := range found {
+			if !slices.ContainsFunc(chosen, func(c attach.Attachment) bool { return c.Path == s.Path }) {
+				chosen = append(chosen, s)
+			}
+		}
+	}
+	return chosen, failures, nil
 }

@@ -79,7 +79,7 @@ func (a *app) bench(ctx context.Context, args []string, options attach.Options, 
 	case len(options.LUNs) > 1:
 		return badInput(errors.New("bench measures one LUN"), "")
 	}
-	return a.withSessions(ctx, targets, options, func(sessions []*attach.Session, failures []error) error {
+	return a.withSessions(ctx, targets, options, attach.Keeping{}, func(sessions []*attach.Session, failures []error) error {
 		if len(failures) > 0 { // the first LUN may be among them, and --write must not fall on the next
 			return reported{failures[0]}
 		}

@@ -79,16 +79,16 @@ func (a *app) demo(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return a.withSessions(ctx, targets, attach.Options{}, func(sessions []*attach.Session, failures []error) error {
+		return a.withSessions(ctx, targets, attach.Options{}, attach.Keeping{}, func(sessions []*attach.Session, failures []error) error {
 			if len(failures) > 0 {
 				return reported{failures[0]}
 			}
 			s := sessions[0]
-			info := s.Disks[0].Info()
+			info, at := s.Disks[0].Info(), s.Attachment()
 			if err := roundTrip(s.Disks[0], file.Name()); err != nil {
 				return err
 			}
-			return a.print(demoResult{s.Address, s.Entry.IOCGUID.String(), s.Initiator.String(), info.WWID, info.Size})
+			return a.print(demoResult{at.Address, at.IOCGUID.String(), at.Initiator, info.WWID, info.Size})
 		})
 	})
 }

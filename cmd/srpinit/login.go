@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -13,7 +14,6 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/nbd"
 )
 
 type loginResult struct{ sessionsResult }
@@ -46,59 +46,59 @@ func (a *app) loginCommand() *cobra.Command {
 		Long: `Login opens sessions to every SRP service of each TARGET. It succeeds if any connects, and names those
 that do not. TARGET is an IOC GUID, HOST:PORT, an add_target line or an iPXE ib_srp: root path.
 
-On an InfiniBand or RoCE port that the kernel owns, it hands every path to ib_srp, prints the disks and
-returns. What is already attached is reused.
+It prints the disks and returns. On an InfiniBand or RoCE port that the kernel owns, it hands every path to
+ib_srp. Elsewhere the resident service, which it starts if need be, makes each LUN a /dev/nbdN, and fails
+over between the TARGETs that lead to one service. What is already attached is reused.
 
-With --socket it needs no adapter, and serves each LUN as the NBD export named by its number. On SIGINT,
-SIGTERM or SIGHUP it finishes the requests in flight, flushes and logs out.`,
-		Example: `  srpinit login 0002c90300a1b2c0
-  srpinit login 192.0.2.2:5555 --frontend socket --socket disk.sock --foreground
-  nbdcopy image 'nbd+unix:///0?socket=disk.sock'`,
+With --socket, each LUN is instead the NBD export named by its number. That needs no root.`,
+		Example: `  srpinit login 192.0.2.2:5555
+  srpinit login 0002c90300a1b2c0
+  srpinit login 192.0.2.2:5555 --socket disk.sock --foreground`,
 		Args: needs("a TARGET, such as 192.0.2.2:5555"),
 		RunE: func(cmd *cobra.Command, args []string) error { return a.login(cmd.Context(), args, &f) },
 	}
 	flags := cmd.Flags()
 	a.addLoginFlags(flags, &f.Options)
-	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel or socket, which --socket implies")
+	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel, nbd or socket, which --socket implies")
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
-	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket needs this")
+	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket then needs no service")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
 	flags.BoolVar(&f.requireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd
 }
 
-func (f *loginFlags) chooseFrontend() (attach.Frontend, error) {
-	const next = "Use --frontend socket --socket PATH --foreground."
-	switch kind := attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))); {
-	case kind == "ublk" || kind == "nbd":
-		return "", badInput(fmt.Errorf("the %s frontend is not supported yet", kind), next)
-	case kind != attach.Auto && kind != attach.Kernel && kind != attach.Socket:
-		return "", badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), next)
-	case kind != attach.Socket && f.socket == "":
-		return kind, nil
-	case kind == attach.Kernel:
-		return "", badInput(errors.New("the kernel frontend makes block devices, not a socket"), "Leave --socket out.")
+func (f *loginFlags) wish() (w attach.Wish, err error) {
+	w = attach.Wish{Frontend: attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly}
+	switch kind := w.Frontend; {
+	case kind == "ublk":
+		return w, badInput(errors.New("the ublk frontend is not supported yet"), "Use --frontend nbd.")
+	case !slices.Contains([]attach.Frontend{attach.Auto, attach.Kernel, attach.NBD, attach.Socket}, kind):
+		return w, badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), "")
+	case kind == attach.Socket && f.socket == "":
+		return w, badInput(errors.New("--socket is missing"), "Add --socket PATH.")
 	case f.socket == "":
-		return "", badInput(errors.New("--socket is missing"), next)
-	case !f.foreground:
-		return "", badInput(errors.New("--foreground is missing, and there is no background service yet"), next)
+		return w, nil
+	case kind != attach.Auto && kind != attach.Socket:
+		return w, badInput(fmt.Errorf("the %s frontend makes block devices, not a socket", kind), "Leave --socket out.")
 	}
-	return attach.Socket, nil
+	w.Frontend = attach.Socket
+	w.Socket, err = filepath.Abs(f.socket)
+	return w, err
 }
 
 var errPartial = attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	targets, err := parseTargets(args)
-	frontend, flagErr := f.chooseFrontend()
+	wish, flagErr := f.wish()
 	switch err = cmp.Or(err, flagErr); {
 	case err != nil:
 		return err
-	case frontend == attach.Socket:
+	case wish.Frontend == attach.Socket && f.foreground:
 		return a.serveSocket(ctx, targets, f)
 	}
 	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
-		attached, failures := host.Attach(limited, targets, f.Options, frontend, f.readOnly)
+		attached, failures := host.Attach(limited, targets, f.Options, wish)
 		a.report(failures...)
 		var refusal error
 		if f.foreground && slices.ContainsFunc(attached, func(a attach.Attachment) bool { return a.Reused }) {
@@ -108,9 +108,9 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 		}
 		if refusal != nil {
 			a.report(host.Undo(ctx, attached, true)...)
-			return cmp.Or(a.print(loginResult{describeSessions(nil, failures, "")}), refusal)
+			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
 		}
-		if err := a.conclude(loginResult{describeSessions(attached, failures, "")}, len(attached) > 0, failures); err != nil || !f.foreground {
+		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
 			return err
 		}
 		a.log.Info().Msg("attached until interrupted")
@@ -121,20 +121,18 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 
 func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *loginFlags) error {
 	// The socket comes first: a login may evict another session, so it must not be in vain.
-	listener, err := nbd.Listen(ctx, f.socket)
-	if errors.Is(err, nbd.ErrPath) {
-		return badInput(err, "Choose another --socket.")
-	} else if err != nil {
+	listener, err := attach.Listen(ctx, f.socket)
+	if err != nil {
 		return err
 	}
 	defer listener.Close()
 
-	return a.withSessions(ctx, targets, f.Options, func(sessions []*attach.Session, failures []error) error {
+	return a.withSessions(ctx, targets, f.Options, attach.Keeping{Recover: true}, func(sessions []*attach.Session, failures []error) error {
 		if f.requireAll && len(sessions) > 0 && len(failures) > 0 {
-			return cmp.Or(a.print(loginResult{describeSessions(nil, failures, "")}), errPartial)
+			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), errPartial)
 		}
-		exports := attach.NewExports(sessions, f.readOnly)
-		if err := a.conclude(loginResult{describeSessions(exports.Attachments(), failures, f.socket)}, len(sessions) > 0, failures); err != nil {
+		exports := attach.NewExports(sessions, f.socket, f.readOnly)
+		if err := a.conclude(loginResult{describeSessions(exports.Attachments(), failures)}, len(sessions) > 0, failures); err != nil {
 			return err
 		}
 		a.log.Info().Str("socket", f.socket).Msg("serving until interrupted")

@@ -29,7 +29,7 @@ func (a *app) logoutCommand() *cobra.Command {
 	var f logoutFlags
 	cmd := &cobra.Command{
 		Use:   "logout WHAT...|--all",
-		Short: "Flush and remove the kernel's sessions",
+		Short: "Flush and remove sessions",
 		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a device,
 or a path from status. It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
 		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
@@ -51,30 +51,14 @@ or a path from status. It refuses while a disk is mounted or held, or writes may
 	return cmd
 }
 
-func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) (err error) {
-	var chosen []attach.Attachment
-	var failures []error
-	if f.all {
-		if chosen, err = host.Attached(); err != nil {
-			return err
-		}
-		chosen = slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return !a.Ours || f.IDExt != nil && *f.IDExt != a.IDExt })
+func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) error {
+	chosen, failures, err := choose(ctx, host, args, f.Options)
+	if err != nil {
+		return err
 	}
-	for _, what := range args {
-		found, err := host.Find(ctx, what, f.Options)
-		if kind, _ := attach.Diagnose(err); kind == attach.BadInput { // before anything is changed
-			return err
-		} else if err != nil {
-			failures = append(failures, err)
-		}
-		for _, s := range found {
-			if !slices.ContainsFunc(chosen, func(c attach.Attachment) bool { return c.Path == s.Path }) {
-				chosen = append(chosen, s)
-			}
-		}
-	}
+	chosen = slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return f.all && !a.Ours })
 	removed, refused := host.Logout(ctx, chosen, f.force)
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
 	a.report(failures...)
-	return a.conclude(logoutResult{describeSessions(removed, failures, "")}, len(failures) == 0, failures)
+	return a.conclude(logoutResult{describeSessions(removed, failures)}, len(failures) == 0, failures)
 }

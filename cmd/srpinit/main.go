@@ -15,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/trace"
 )
@@ -65,7 +66,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.BoolVar(&a.json, "json", false, "print the result as JSON")
 	flags.StringArrayVar(&a.set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(),
+	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
@@ -110,6 +111,7 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := machine
 	m.Trace, m.Log = a.trace, a.log
+	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.cfg.Given, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

@@ -16,9 +16,12 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
+func console(w io.Writer) io.Writer {
+	return zerolog.ConsoleWriter{Out: w, NoColor: true, TimeFormat: time.TimeOnly}
+}
+
 func newLog(w io.Writer, level zerolog.Level) zerolog.Logger {
-	console := zerolog.ConsoleWriter{Out: w, NoColor: true, TimeFormat: time.TimeOnly}
-	return zerolog.New(console).Level(level).With().Timestamp().Logger()
+	return zerolog.New(console(w)).Level(level).With().Timestamp().Logger()
 }
 
 // badInput is a failure of usage.

@@ -19,15 +19,18 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 }
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
-func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, use func([]*attach.Session, []error) error) error {
+func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, k attach.Keeping, use func([]*attach.Session, []error) error) error {
+	if k.Log = a.log; k.Recover {
+		a.cfg = attach.Recovering(a.cfg)
+	}
 	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
-		sessions, failures := host.Login(ctx, targets, o)
+		sessions, failures := host.Login(ctx, targets, o, k)
 		a.report(failures...)
 		defer func() {
 			for _, s := range sessions {
-				live := s.Err() == nil
-				if err := s.Close(); err != nil && live {
-					a.log.Warn().Err(err).Str("address", s.Address).Msg("the target did not confirm the logout")
+				was := s.Attachment()
+				if err := s.Close(); err != nil && was.State == attach.Running {
+					a.log.Warn().Err(err).Str("address", was.Address).Msg("the target did not confirm the logout")
 				}
 			}
 		}()

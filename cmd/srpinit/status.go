@@ -4,24 +4,34 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/wire"
 )
 
 type statusResult struct{ sessionsResult }
 
 func (r statusResult) writeText(w io.Writer) {
 	if len(r.Sessions) == 0 {
-		fmt.Fprintln(w, "The kernel has no SRP session.")
+		fmt.Fprintln(w, "There is no SRP session.")
 	}
 	for _, s := range r.Sessions {
 		owner := ""
 		if !s.Ours {
 			owner = ", made by another program"
 		}
-		fmt.Fprintf(w, "%s on %s is %s: %s%s, queue depth %d%s.\n", s.Path, s.Port, s.State, s.target(), s.initiator(), s.QueueDepth, owner)
+		fmt.Fprintf(w, "%s on %s is %s: %s%s%s.\n", s.Path, s.Port, s.State, s.target(), s.initiator(), owner)
+		fmt.Fprintf(w, "Queue depth %d, reconnects %d, retries %d.\n", s.QueueDepth, s.Reconnects, s.Retries)
+		if len(s.Addresses) > 1 {
+			fmt.Fprintf(w, "It fails over between %s.\n", strings.Join(s.Addresses, ", "))
+		}
+		if s.Reason != "" {
+			fmt.Fprintf(w, "Reason: %s.\n", wire.Printable(s.Reason))
+		}
 		s.writeDisks(w)
 	}
 }
@@ -30,27 +40,24 @@ func (a *app) statusCommand() *cobra.Command {
 	var check bool
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show the kernel's sessions and their disks",
+		Short: "Show the sessions and their disks",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withHost(cmd.Context(), func(_ context.Context, host *attach.Host) error { return a.status(host, check) })
+			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error { return a.status(ctx, host, check) })
 		},
 	}
-	cmd.Flags().BoolVar(&check, "check", false, "fail if a path is down or has no disks")
+	cmd.Flags().BoolVar(&check, "check", false, "fail if a path is down, or a disk is missing or failing")
 	return cmd
 }
 
-func (a *app) status(host *attach.Host, check bool) error {
-	attached, err := host.Attached()
-	if err != nil {
-		return err
-	}
-	var failures []error
+func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
+	attached, failures, _ := choose(ctx, host, nil, attach.Options{}) // nothing is named
 	for _, s := range attached {
-		if check && (s.State != attach.Running || len(s.Disks) == 0) {
-			failures = append(failures, fmt.Errorf("%s is %s, with %d disks", s.Path, s.State, len(s.Disks)))
+		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d attach.Disk) bool { return d.Problem != "" }))
+		if check && (s.State != attach.Running || working < max(len(s.Disks), 1)) {
+			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working, len(s.Disks)))
 		}
 	}
 	a.report(failures...)
-	return a.conclude(statusResult{describeSessions(attached, failures, "")}, len(failures) == 0, failures)
+	return a.conclude(statusResult{describeSessions(attached, failures)}, len(failures) == 0, failures)
 }

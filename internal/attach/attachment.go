@@ -1,6 +1,15 @@
 package attach
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -12,27 +21,39 @@ type Frontend string
 
 // The frontends.
 const (
-	// Auto is the kernel's on a port that the kernel owns.
+	// Auto is Kernel on a port that the kernel owns, and NBD elsewhere.
 	Auto   Frontend = "auto"
 	Kernel Frontend = "kernel"
+	NBD    Frontend = "nbd"
 	Socket Frontend = "socket"
 )
 
-// Running is the state of a session that carries I/O.
-const Running = ibsrp.Running
+// States of an attachment. The kernel and package session name the others.
+const (
+	// Running carries I/O.
+	Running = ibsrp.Running
+	// Stopped belongs to a resident service that is not running. Its I/O waits.
+	Stopped = "stopped"
+)
 
 // Attachment is a session and its disks, on either data path. What is not known of it is empty.
 type Attachment struct {
 	Frontend Frontend
+	Socket   string
 	// Path is the name by which to log out, and Port that of the local port.
-	Path, Port        string
+	Path, Port string
+	// Address is the destination in use. Paths has all of a session that fails over.
 	Address           string
+	Paths             []Path
 	IOCGUID           mad.GUID
 	IDExt             ioc.Extension
 	Initiator, Target string
-	State             string
-	QueueDepth        int
-	Disks             []Disk
+	// Reason explains a State other than Running.
+	State, Reason       string
+	QueueDepth          int
+	Reconnects, Retries uint64
+	Counters            *mad.Stats
+	Disks               []Disk
 	// Ours says that srpinit made the session, and Reused that it was there before this login.
 	Ours, Reused bool
 
@@ -42,28 +63,129 @@ type Attachment struct {
 // Disk is a LUN, and the block device or the export that it has become.
 type Disk struct {
 	session.Info
-	Device, Export string
+	Device, Link, Export string
+	// Problem says why it fails all I/O, if it does.
+	Problem string
 }
 
-func kernelAttachment(s ibsrp.Session, disks []ibsrp.Disk) Attachment {
-	a := Attachment{
-		Frontend: Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID, IDExt: s.IDExt,
-		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Ours: s.Ours(), kernel: s,
+// Wish is what a login wants made of the LUNs.
+type Wish struct {
+	Frontend Frontend
+	Socket   string // absolute
+	ReadOnly bool
+}
+
+// Resident is the service that keeps srpinit's own sessions. All but Attached and Discover start it if need be.
+type Resident interface {
+	Attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error)
+	Attached(ctx context.Context) ([]Attachment, error)
+	// Discover returns nil if the service is not running.
+	Discover(ctx context.Context, hosts []string) []Unit
+	// Settle waits a little for a session that has no path, as it has none just after a takeover.
+	Settle(ctx context.Context, path string) (Attachment, error)
+	Logout(ctx context.Context, path string, force bool) error
+	// Rescan removes a disk that has a Problem only if its device is among unused.
+	Rescan(ctx context.Context, path string, unused []string) (Attachment, error)
+}
+
+// holder is a data path, as far as it keeps sessions that outlive a command.
+type holder interface {
+	// leadsTo reports whether a has the destination, source and initiator that t states. dest is its address, resolved.
+	leadsTo(a Attachment, t config.Target, dest netip.AddrPort) bool
+	logout(ctx context.Context, a Attachment, force bool) error
+	rescan(ctx context.Context, a Attachment) (Attachment, error)
+}
+
+func (h *Host) holder(a Attachment) holder {
+	if a.Frontend == Kernel {
+		return kernelHolder{h}
 	}
-	for _, d := range disks {
-		a.Disks = append(a.Disks, Disk{Info: d.Info, Device: d.Device})
+	return residentHolder{h}
+}
+
+// Attach logs in to the targets and waits for their disks, which stay when the process has gone.
+// Whatever could not be attached is in failures, and the rest is attached all the same.
+func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
+	var kernels, ours []config.Target
+	for i, kernel := range fanout.Map(parallelHosts, targets, func(t config.Target) bool {
+		return w.Frontend == Kernel || w.Frontend == Auto && h.kernelOwns(ctx, t)
+	}) {
+		if kernel {
+			kernels = append(kernels, targets[i])
+		} else {
+			ours = append(ours, targets[i])
+		}
 	}
-	return a
+	var more []Attachment
+	var moreFailures []error
+	var both sync.WaitGroup
+	if len(ours) > 0 {
+		both.Go(func() { more, moreFailures = residentHolder{h}.attach(ctx, ours, o, w) })
+	}
+	if len(kernels) > 0 {
+		attached, failures = h.attachKernel(ctx, kernels, o, w.ReadOnly)
+	}
+	both.Wait()
+	return append(attached, more...), append(failures, moreFailures...)
+}
+
+// kernelOwns reports whether the way to t leads through a port of the kernel's, or would have to.
+func (h *Host) kernelOwns(ctx context.Context, t config.Target) bool {
+	dgid := netip.AddrFrom16(t.DGID)
+	switch {
+	case h.via.isPort() || t.Form == config.FormIOCGUID:
+		return true
+	case t.Port != 0:
+		l, _ := h.kernelLink(ctx, t.Source, t.Host) // either path reports that error
+		return l.adapter != nil
+	case dgid.Is4In6():
+		return false
+	}
+	return dgid.IsLinkLocalUnicast() && !h.via.addr.IsValid() || slices.ContainsFunc(h.adapters(), func(a adapter) bool { return !a.RoCE && h.allows(a.port()) })
 }
 
 // Attached returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
-func (h *Host) Attached() (attachments []Attachment, err error) {
+// One data path's failure does not hide the other's sessions.
+func (h *Host) Attached(ctx context.Context) (attachments []Attachment, err error) {
 	sessions, err := h.driver.Sessions()
+	reconnects := sync.OnceValue(h.driver.Reconnects)
 	for _, s := range sessions {
 		if h.allows(s.Port) {
 			disks, _ := h.driver.Disks(s)
-			attachments = append(attachments, kernelAttachment(s, disks))
+			a := kernelAttachment(s, disks)
+			a.Reconnects = reconnects()[s.Name]
+			attachments = append(attachments, a)
 		}
 	}
-	return attachments, err
+	if h.resident == nil || h.via.isPort() {
+		return attachments, err
+	}
+	ours, failure := h.resident.Attached(ctx)
+	ours = slices.DeleteFunc(ours, func(a Attachment) bool {
+		return h.via.addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p Path) bool { return p.Local == h.via.addr })
+	})
+	return append(attachments, ours...), errors.Join(err, failure)
 }
+
+// Rescan has attachments pick up added, removed and grown LUNs, and returns them as they then are.
+func (h *Host) Rescan(ctx context.Context, attachments []Attachment) (rescanned []Attachment, failures []error) {
+	type result struct {
+		Attachment
+		err error
+	}
+	for i, r := range fanout.Map(parallelHosts, attachments, func(a Attachment) (r result) {
+		r.Attachment, r.err = h.holder(a).rescan(ctx, a)
+		return r
+	}) {
+		if r.Path != "" {
+			rescanned = append(rescanned, r.Attachment)
+		}
+		if r.err != nil {
+			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Path, needsRoot(r.err)))
+		}
+	}
+	return rescanned, append(failures, h.tune(ctx, rescanned)...)
+}
+
+// ErrNoPath refuses work that needs a session's target.
+var ErrNoPath = Fail(TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
@@ -64,9 +65,9 @@ func explainScan(err error) error {
 }
 
 // explain covers an IB CM login to a target that listens only through RDMA CM.
-func (p *path) explain(err error) error {
-	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.target.Service) {
-		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.address, "PORT")))
+func (p Path) explain(err error) error {
+	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.ServiceID) {
+		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.Address, "PORT")))
 	}
 	return err
 }
@@ -119,11 +120,11 @@ func diagnoseKernel(err error) (kind Kind, next string) {
 		return Refused, "See dmesg."
 	case errors.Is(err, ibsrp.ErrNoPath):
 		return TimedOut, "Check dgid and pkey against `srpinit list -c`, and that the target's port is active."
-	case errors.Is(err, ibsrp.ErrHeld):
+	case errors.Is(err, blockdev.ErrHeld):
 		return InUse, "Unmount or release it first. --force logs out anyway, and loses what is not yet written."
-	case errors.Is(err, ibsrp.ErrBlocked):
+	case errors.Is(err, blockdev.ErrBlocked):
 		return InUse, "Wait for the path to return. --force logs out anyway, and loses those writes."
-	case errors.Is(err, ibsrp.ErrFlush):
+	case errors.Is(err, blockdev.ErrFlush):
 		return Failed, "--force logs out anyway, and loses what is not yet written."
 	}
 	return Failed, ""

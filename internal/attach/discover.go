@@ -22,45 +22,52 @@ type Unit struct {
 	Err error
 	// Port names the local port, if it is the kernel's.
 	Port string
+	Peer netip.Addr
 
-	link
+	link link
 }
 
 // GID returns the host's address.
-func (u Unit) GID() mad.GID { return u.peer.As16() }
+func (u Unit) GID() mad.GID { return u.Peer.As16() }
 
 // parallelHosts is our choice: up to that many silent hosts cost one timeout together.
 const parallelHosts = 256
 
 // Discover asks hosts for their SRP services, all at once, through
-// the kernel where it owns the local port. The results are in the same order.
+// the kernel or the resident service where that owns the local port. The results are in the same order.
 func (h *Host) Discover(ctx context.Context, hosts []string) []Unit {
 	return fanout.Map(parallelHosts, hosts, func(host string) Unit {
-		switch l, err := h.kernelLink(ctx, netip.Addr{}, host); {
+		l, err := h.kernelLink(ctx, netip.Addr{}, host)
+		switch {
 		case err != nil:
 			return Unit{}.finish(host, nil, err)
 		case l.adapter != nil:
 			return h.discoverByKernel(ctx, l, host, 0)
-		default:
-			return h.discover(ctx, l.peer.String(), host, 0)
 		}
+		u := h.discover(ctx, l.peer.String(), host, 0)
+		if kind, _ := Diagnose(u.Err); kind == InUse && h.resident != nil {
+			if units := h.resident.Discover(ctx, []string{host}); len(units) == 1 {
+				return units[0]
+			}
+		}
+		return u
 	})
 }
 
 // discover asks through our own RoCE. name is what the user called address.
 func (h *Host) discover(ctx context.Context, address, name string, pkey mad.PKey) Unit {
 	l, err := h.link(ctx, netip.Addr{}, address)
-	u := Unit{link: l}
+	u := Unit{Peer: l.peer, link: l}
 	if err != nil {
 		return u.finish(name, nil, err)
 	}
-	controllers, err := ioc.Query(ctx, u.endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
+	controllers, err := ioc.Query(ctx, l.endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
 	return u.finish(name, controllers, err)
 }
 
 // discoverByKernel opens the device for each host, because one that is absent holds a descriptor up.
 func (h *Host) discoverByKernel(ctx context.Context, l kernelLink, host string, pkey mad.PKey) Unit {
-	u := Unit{Port: l.adapter.String(), link: link{local: l.local, peer: l.peer}}
+	u := Unit{Port: l.adapter.String(), Peer: l.peer}
 	if !l.adapter.RoCE {
 		return u.finish(host, nil, Fail(BadInput, fmt.Errorf("it is behind the InfiniBand port %v, where discovery does not go by IP address", l.adapter),
 			"Use `srpinit list` without a host. To log in by RDMA CM, name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT."))
@@ -70,7 +77,7 @@ func (h *Host) discoverByKernel(ctx context.Context, l kernelLink, host string, 
 		return u.finish(host, nil, err)
 	}
 	mads := h.newEngine(port, mad.Addr{GID: l.local.As16()})
-	defer h.logCounters(u.Port, mads)
+	defer logCounters(h.log, u.Port, mads)
 	defer mads.Close()
 	controllers, err := ioc.Query(ctx, mads, mad.Addr{GID: u.GID(), PKey: pkey})
 	switch {

@@ -5,37 +5,51 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/nbd"
+	"github.com/srpinit/srpinit/internal/unixsock"
 	"github.com/srpinit/srpinit/session"
 )
 
-// Exports is the socket frontend: the disks of some sessions, as NBD exports.
+// NewExport offers one of a session's disks.
+func (s *Session) NewExport(l *session.LUN, readOnly bool) *nbd.Export {
+	info := l.Info()
+	return &nbd.Export{
+		Names: s.Service().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
+		ReadOnly: readOnly || info.ReadOnly, Trim: info.Discard,
+	}
+}
+
+// Listen makes the socket of the socket frontend.
+func Listen(ctx context.Context, path string) (net.Listener, error) {
+	listener, err := unixsock.Listen(ctx, path)
+	if errors.Is(err, unixsock.ErrPath) {
+		return nil, Fail(BadInput, err, "Choose another --socket.")
+	}
+	return listener, err
+}
+
+// Exports is the socket frontend in the foreground: the disks of some sessions, as NBD exports.
 type Exports struct {
 	sessions []*Session
+	socket   string
+	catalog  nbd.Catalog
 	exports  map[*session.LUN]*nbd.Export
 }
 
-// NewExports offers every disk of sessions. Only those of the first service that was named go by
-// their bare numbers, so that no name leads to another disk because some target is down.
-func NewExports(sessions []*Session, readOnly bool) *Exports {
-	e := &Exports{sessions, make(map[*session.LUN]*nbd.Export)}
+// NewExports offers every disk of sessions.
+func NewExports(sessions []*Session, socket string, readOnly bool) *Exports {
+	e := &Exports{sessions: sessions, socket: socket, exports: make(map[*session.LUN]*nbd.Export)}
 	for _, s := range sessions {
 		for _, l := range s.Disks {
-			info := l.Info()
-			names := []string{fmt.Sprintf("%s-%d", s.service.name, info.Number)}
-			if s.service.first {
-				names = slices.Insert(names, 0, fmt.Sprint(info.Number))
-			}
-			e.exports[l] = &nbd.Export{
-				Names: names, Disk: l, Size: info.Size, BlockSize: info.BlockSize, ReadOnly: readOnly || info.ReadOnly, Trim: info.Discard,
-			}
+			e.exports[l] = s.NewExport(l, readOnly)
+			e.catalog.Add(e.exports[l])
 		}
 	}
 	return e
@@ -44,10 +58,8 @@ func NewExports(sessions []*Session, readOnly bool) *Exports {
 // Attachments describes the sessions and their exports.
 func (e *Exports) Attachments() (attachments []Attachment) {
 	for _, s := range e.sessions {
-		a := Attachment{
-			Frontend: Socket, Address: s.Address, IOCGUID: s.Entry.IOCGUID, IDExt: s.Entry.IDExt,
-			Initiator: s.Initiator.String(), Target: s.Target.String(), State: Running, QueueDepth: s.Depth(), Ours: true,
-		}
+		a := s.Attachment()
+		a.Frontend, a.Socket = Socket, e.socket
 		for _, l := range s.Disks {
 			disk := Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
 			disk.ReadOnly = e.exports[l].ReadOnly
@@ -58,25 +70,28 @@ func (e *Exports) Attachments() (attachments []Attachment) {
 	return attachments
 }
 
+// outageGrace is our choice: how long a process that is told to stop waits for a lost path.
+const outageGrace = 5 * time.Second
+
 // Serve serves until ctx ends or every session has, and then flushes what was written.
 // It fails if any session was lost.
 func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.Logger) error {
 	ctx, stop := context.WithCancel(ctx)
+	finished, finish := context.WithCancel(context.WithoutCancel(ctx))
 	var watchers sync.WaitGroup
+	defer watchers.Wait()
+	defer finish()
 	var lost atomic.Int64
-	var exports []*nbd.Export
 	for _, s := range e.sessions {
-		for _, l := range s.Disks {
-			exports = append(exports, e.exports[l])
-		}
 		watchers.Go(func() {
 			select {
 			case <-ctx.Done():
+				s.closeIfDown(finished)
 			case <-s.Done():
 				if lost.Add(1) == int64(len(e.sessions)) {
 					stop()
 				} else {
-					log.Error().Err(s.Err()).Str("address", s.Address).Msg("lost a session; its disks now fail")
+					log.Error().Err(s.Err()).Stringer("service", s.Service()).Msg("lost a session; its disks now fail")
 				}
 			}
 		})
@@ -86,15 +101,30 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 			log.Info().Msg("finishing requests, flushing and logging out; a second signal quits at once")
 		}
 	})
-	err := nbd.Serve(ctx, listener, exports, log)
+	err := nbd.Serve(ctx, listener, &e.catalog, log)
 	stop()
-	watchers.Wait()
 	return errors.Join(append(fanout.Map(parallelHosts, e.sessions, e.flush), err)...)
 }
 
+// closeIfDown keeps an outage from holding a shutdown up.
+func (s *Session) closeIfDown(ctx context.Context) {
+	for tick := time.Tick(outageGrace); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		if state, _ := s.State(); state != session.Running {
+			_ = s.Close() // the flush reports it
+			return
+		}
+	}
+}
+
 func (e *Exports) flush(s *Session) error {
+	address := s.Attachment().Address
 	if err := s.Err(); err != nil {
-		return fmt.Errorf("%s: %w", s.Address, err)
+		return fmt.Errorf("%s: %w", address, err)
 	}
 	var errs []error
 	for _, l := range s.Disks {
@@ -102,7 +132,7 @@ func (e *Exports) flush(s *Session) error {
 			continue
 		}
 		if err := l.Sync(); err != nil {
-			errs = append(errs, fmt.Errorf("flush %s: %w", s.Address, err))
+			errs = append(errs, fmt.Errorf("flush %s: %w", address, err))
 		}
 	}
 	return errors.Join(errs...)

@@ -2,6 +2,7 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"sync"
@@ -9,7 +10,6 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/trace"
 	"github.com/srpinit/srpinit/mad"
@@ -22,6 +22,9 @@ type Machine struct {
 	ibsrp.Driver
 	// OpenPort is [OpenUmad], except in tests.
 	OpenPort func(info umad.Info, source mad.GID) (PortDevice, error)
+	// Ports is set if several hosts share them, and Resident unless this is that service.
+	Ports    *Ports
+	Resident Resident
 	// Trace, if set, records the management datagrams of every port.
 	Trace *trace.File
 	Log   zerolog.Logger
@@ -44,6 +47,9 @@ type Host struct {
 	driver   ibsrp.Driver
 	openPort func(umad.Info, mad.GID) (PortDevice, error)
 	trace    *trace.File
+	ports    *Ports
+	lease    *lease
+	resident Resident
 	via      via
 
 	// These are read when first needed.
@@ -54,18 +60,18 @@ type Host struct {
 		err error
 	}
 
-	mu        sync.Mutex
-	endpoints map[netip.Addr]*roce.Endpoint
-	loopback  netip.Addr // the one source for all peers on loopback
-	fabric    map[string]*fabricPort
+	mu       sync.Mutex
+	loopback netip.Addr // the one source for all peers on loopback
+	fabric   map[string]*fabricPort
 }
 
 // NewHost checks what cfg says about the local port.
 func NewHost(cfg config.Config, m Machine) (h *Host, err error) {
 	h = &Host{
 		cfg: cfg, log: m.Log, driver: m.Driver, openPort: m.OpenPort, trace: m.Trace,
-		endpoints: make(map[netip.Addr]*roce.Endpoint), fabric: make(map[string]*fabricPort),
+		ports: cmp.Or(m.Ports, new(Ports)), resident: m.Resident, fabric: make(map[string]*fabricPort),
 	}
+	h.lease = h.newLease()
 	h.adapters, h.maxImmediateData = sync.OnceValue(h.readAdapters), sync.OnceValue(h.driver.MaxImmediateData)
 	if h.via, err = h.parseVia(cfg.Via); err != nil {
 		return nil, err
@@ -73,27 +79,20 @@ func NewHost(cfg config.Config, m Machine) (h *Host, err error) {
 	return h, nil
 }
 
-// Close disconnects our own sessions, and releases the local ports. The kernel's sessions stay.
+// Close releases the local ports that no session uses.
 func (h *Host) Close() error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	var errs []error
-	for local, e := range h.endpoints {
-		errs = append(errs, e.Close())
-		stats := e.Stats()
-		h.log.Debug().Stringer("local", local).Uint64("damaged", stats.Damaged).Uint64("dropped", stats.Dropped).
-			Uint64("retransmitted", stats.Retransmitted).Msg("packet counters")
-		h.logCounters(local.String(), e.MAD())
-	}
+	err := h.lease.Close()
 	for name, p := range h.fabric {
-		errs = append(errs, p.mads.Close())
-		h.logCounters(name, p.mads)
+		err = errors.Join(err, p.mads.Close())
+		logCounters(h.log, name, p.mads)
 	}
-	return errors.Join(errs...)
+	return err
 }
 
-func (h *Host) logCounters(port string, mads *mad.Engine) {
-	s := mads.Stats()
-	h.log.Debug().Str("local", port).Uint64("sent", s.Sent).Uint64("retried", s.Retried).Uint64("timed_out", s.TimedOut).
-		Uint64("dropped", s.Dropped).Uint64("queued", s.Queued).Msg("MAD counters")
+// Recovering returns cfg for sessions that recover, which give a silent channel up much sooner.
+func Recovering(cfg config.Config) config.Config {
+	cfg.PathTimeout = cfg.Service.Silence
+	return cfg
 }

@@ -22,10 +22,9 @@ func tidying(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), tidyTime)
 }
 
-// Attach has the kernel log in on every path to the targets, and waits for the disks. Whatever could
-// not be attached is in failures, and the rest is attached all the same. f is Auto or Kernel.
-func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, f Frontend, readOnly bool) (attached []Attachment, failures []error) {
-	rounds, failures := h.planKernel(ctx, targets, o, f)
+// attachKernel has the kernel log in on every path to the targets.
+func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Options, readOnly bool) (attached []Attachment, failures []error) {
+	rounds, failures := h.planKernel(ctx, targets, o)
 	type result struct {
 		Attachment
 		gap error
@@ -38,32 +37,21 @@ func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, f
 			}
 			return result{a, nil}, err
 		})
-		failures = append(failures, split(err)...)
+		failures = append(failures, Split(err)...)
 		for _, r := range results {
 			if attached = append(attached, r.Attachment); r.gap != nil {
 				failures = append(failures, r.gap)
 			}
 		}
 	}
-	if len(attached) > 0 {
-		failures = append(failures, h.tune(ctx)...)
-	}
-	return attached, failures
-}
-
-func (h *Host) tune(ctx context.Context) []error {
-	ctx, cancel := tidying(ctx)
-	defer cancel()
-	if err := h.driver.Tune(ctx); err != nil {
-		return []error{needsRoot(err)}
-	}
-	return nil
+	return attached, append(failures, h.tune(ctx, attached)...)
 }
 
 // attachPath tries each partition once. An error that comes with disks is about other disks.
 func (h *Host) attachPath(ctx context.Context, p *kernelPath, readOnly bool) (Attachment, error) {
 	var errs []error
 	for _, r := range p.requests {
+		r.ReadOnly = readOnly
 		s, reused, err := h.handOver(ctx, r)
 		if s.Name == "" {
 			h.log.Debug().Err(err).Stringer("path", p).Msg("login attempt failed")
@@ -131,32 +119,20 @@ func (h *Host) warnOfShortfalls(r ibsrp.Request, s ibsrp.Session) {
 	}
 }
 
-// kernelDisks returns the wanted disks that a session has. Only what we have just made is narrowed or protected.
+// kernelDisks returns the wanted disks that a session has. Only a session of ours is changed.
 func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64, readOnly bool) ([]ibsrp.Disk, error) {
 	var err error
-	before, _ := h.driver.Disks(s)
-	switch {
-	case !reused && len(luns) > 0:
-		err = h.driver.Keep(s, luns)
-	case reused && s.Ours() && s.State == Running: // an earlier login may have named other LUNs
-		err = h.driver.Scan(ctx, s, luns)
+	if before, _ := h.driver.Disks(s); readOnly && !s.ReadOnly() && slices.ContainsFunc(before, func(d ibsrp.Disk) bool { return !d.ReadOnly }) {
+		return nil, Fail(InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
+	}
+	if s.Ours() && s.State == Running {
+		err = h.driver.Want(ctx, s, luns, !reused)
 	}
 	disks, late := h.driver.AwaitDisks(ctx, s)
-	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
-	for i, d := range disks {
-		if !readOnly || d.ReadOnly {
-			continue
-		}
-		if reused && slices.Contains(before, d) {
-			return nil, Fail(InUse, fmt.Errorf("%s is already attached for writing", d.Device), "Log "+s.Name+" out first, or leave --read-only out.")
-		}
-		if err := h.driver.Protect(d); err != nil {
-			return nil, err
-		}
-		disks[i].ReadOnly = true
-	}
 	if late != nil {
 		late = Fail(TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
 	}
-	return disks, cmp.Or(err, late, checkLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, cmp.Or(s.Initiator, "ID of "+s.Name)))
+	disks, failure := h.protect(s, disks)
+	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
+	return disks, cmp.Or(err, late, failure, CheckLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, cmp.Or(s.Initiator, "ID of "+s.Name)))
 }

@@ -35,16 +35,15 @@ func (p *kernelPath) String() string {
 type kernelPlanner struct {
 	*Host
 	Options
-	frontend Frontend
-	scan     func() ([]ioc.Target, []error) // runs once
+	scan func() ([]ioc.Target, []error) // runs once
 }
 
 // planKernel returns the paths in rounds. Those that the kernel takes for the same are
 // in different rounds, so that the first of them that works is the one that is attached.
-func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options, f Frontend) (rounds [][]*kernelPath, failures []error) {
+func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options) (rounds [][]*kernelPath, failures []error) {
 	ctx, cancel := discoveryTime(ctx, len(targets) > 1 || targets[0].Form == config.FormIOCGUID)
 	defer cancel()
-	planner := kernelPlanner{h, o, f, sync.OnceValues(func() ([]ioc.Target, []error) { return h.Scan(ctx) })}
+	planner := kernelPlanner{h, o, sync.OnceValues(func() ([]ioc.Target, []error) { return h.Scan(ctx) })}
 	type result struct {
 		requests []ibsrp.Request
 		err      error
@@ -101,7 +100,8 @@ func (k kernelPlanner) requests(ctx context.Context, t config.Target) ([]ibsrp.R
 func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests []ibsrp.Request, err error) {
 	l, err := k.kernelLink(ctx, t.Source, t.Host)
 	if err == nil && l.adapter == nil {
-		err = k.errNotKernels(l)
+		err = Fail(NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.local),
+			"Load the adapter's driver, add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or use --frontend nbd.")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("log in to %s: %w", t.Host, err)
@@ -126,17 +126,6 @@ func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests
 		requests = append(requests, r)
 	}
 	return requests, err
-}
-
-const useSocket = "use --frontend socket --socket PATH --foreground."
-
-func (k kernelPlanner) errNotKernels(l kernelLink) error {
-	if k.frontend == Auto {
-		return Fail(BadInput, fmt.Errorf("--socket is missing: the kernel has no RDMA adapter on %v, and a socket is the only other frontend", l.local),
-			"Add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or "+useSocket)
-	}
-	return Fail(NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.local),
-		"Load the adapter's driver, add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or "+useSocket)
 }
 
 func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err error) {
@@ -222,7 +211,7 @@ func (k kernelPlanner) sources(t config.Target) (ports []adapter, err error) {
 		return nil, err
 	case !slices.ContainsFunc(k.adapters(), func(a adapter) bool { return !a.RoCE && k.allows(a.port()) }):
 		return nil, Fail(BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.errNoFabric()),
-			"On RoCE, name the target as HOST:PORT, or "+useSocket)
+			"On RoCE, name the target as HOST:PORT, or use --frontend nbd.")
 	default:
 		return nil, Fail(NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
 	}

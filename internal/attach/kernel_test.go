@@ -74,7 +74,7 @@ func (m *machine) host(t *testing.T, set ...string) *attach.Host {
 func (m *machine) login(t *testing.T, target string, o attach.Options, set ...string) ([]attach.Attachment, []error) {
 	parsed, err := config.ParseTarget(target)
 	check.NoError(t, err)
-	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, attach.Auto, false)
+	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, attach.Wish{Frontend: attach.Auto})
 }
 
 func (m *machine) wantLines(t *testing.T, want ...string) {
@@ -239,13 +239,14 @@ func TestSessionsOfOthers(t *testing.T) {
 		check.Equal(t, m.timers(attached[0].Path), "5 5 60")
 		check.That(t, strings.Contains(m.log.String(), "under another initiator ID"), "got %s", &m.log)
 
-		found, err := m.host(t).Find(t.Context(), "192.0.2.12:5555", attach.Options{})
+		all, _ := m.host(t).Attached(t.Context())
+		found, err := m.host(t).Find(t.Context(), all, "192.0.2.12:5555")
 		check.That(t, err == nil && len(found) == 1 && found[0].Path == "host1", "got %v, %v", found, err)
 
 		// Another program replaces our session, and gets its name.
 		check.NoError(t, m.Store(t.Context(), string(m.Tree)+"/sys/class/srp_remote_ports/port-2:1/delete", "1"))
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+",dest=192.0.2.2:5555,initiator_ext=9"))
-		all, err := m.host(t).Attached()
+		all, err = m.host(t).Attached(t.Context())
 		check.That(t, err == nil && all[2].Path == "host2" && !all[2].Ours, "got %+v, %v", all, err)
 	})
 }

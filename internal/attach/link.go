@@ -2,18 +2,13 @@ package attach
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 	"strconv"
-	"syscall"
 
-	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/trace"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // resolve returns the address of a host name, preferring one that the local address can reach, then IPv4.
@@ -54,14 +49,9 @@ func (h *Host) link(ctx context.Context, local netip.Addr, host string) (l link,
 		return l, Fail(BadInput, fmt.Errorf("%v is this machine's own address, and each end needs UDP port 4791", local),
 			"Pick another local address with --via. For a target in 127.0.0.0/8, leave --via out.")
 	}
-	if l.local, l.endpoint = local, h.endpoints[local]; l.endpoint == nil {
-		if l.endpoint, err = OpenEndpoint(local, h.cfg, h.trace); err != nil {
-			return l, err
-		}
-		h.log.Debug().Stringer("local", local).Stringer("guid", l.endpoint.GUID()).Msg("opened a RoCE port")
-		h.endpoints[local] = l.endpoint
-	}
-	return l, nil
+	l.local = local
+	l.endpoint, err = h.lease.endpoint(local)
+	return l, err
 }
 
 func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
@@ -87,25 +77,6 @@ func (h *Host) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
 		return local, Fail(BadInput, fmt.Errorf("the local address %v cannot reach %v", local, peer), "Use addresses of one IP version.")
 	}
 	return local, nil
-}
-
-// OpenEndpoint binds a RoCE port, for either role.
-func OpenEndpoint(local netip.Addr, cfg config.Config, capture *trace.File) (*roce.Endpoint, error) {
-	if lacksInterface(local) {
-		return nil, Fail(BadInput, fmt.Errorf("%v is link-local", local), "Add an interface of this machine, as in fe80::2%eth0.")
-	}
-	e, err := roce.Open(local, roce.Config{MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout})
-	switch {
-	case err == nil:
-		capture.Record(e.MAD(), mad.Addr{GID: local.As16()})
-	case errors.Is(err, syscall.EADDRINUSE):
-		return nil, Fail(InUse, fmt.Errorf("UDP port 4791 is in use on %v", local),
-			"Another srpinit or the kernel's rdma_rxe module holds it; `ss -ulpn sport = :4791` shows which "+
-				"(rdma_rxe has no process). Stop it, or use another local address. With rdma_rxe, log in through the kernel frontend.")
-	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		return nil, Fail(BadInput, fmt.Errorf("%v is not an address of this machine", local), "`ip address` lists them.")
-	}
-	return e, err
 }
 
 // lacksInterface reports whether addr is link-local, and names no interface that exists.

@@ -1,122 +1,104 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
 
-// Session is a service entry that has been logged in to, with its disks.
-type Session struct {
-	*session.Session
-	Address   string
-	Entry     login.Target
-	Initiator login.PortID
-	Target    login.PortID
-	Disks     []*session.LUN
-
-	service *service
-	missing []error
-	claim   io.Closer
-}
-
-// Close logs out, without flushing.
-func (s *Session) Close() error { return errors.Join(s.Session.Close(), s.claim.Close()) }
-
 // Login opens one session for each service entry that the targets lead to. Whatever could
 // not be attached is in failures, and the rest is attached all the same.
-func (h *Host) Login(ctx context.Context, targets []config.Target, o Options) (sessions []*Session, failures []error) {
-	services, failures := h.plan(ctx, targets, o)
+func (h *Host) Login(ctx context.Context, targets []config.Target, o Options, k Keeping) (sessions []*Session, failures []error) {
+	services, failures := h.Plan(ctx, targets, o)
 	if o.Single && len(services) > 1 {
 		return nil, []error{Fail(BadInput, fmt.Errorf("the target has %d services", len(services)),
 			"Choose one with --id-ext, or give its line from `srpinit list -c`.")}
 	}
-	sessions, err := login.Each(ctx, h.cfg.Retry, services, h.attempt)
-	failures = append(failures, split(err)...)
+	sessions, err := login.Each(ctx, h.cfg.Retry, services, func(ctx context.Context, s *Service) (*Session, error) { return h.Open(ctx, s, k) })
+	failures = append(failures, Split(err)...)
 	for _, s := range sessions {
-		failures = append(failures, s.missing...)
+		failures = append(failures, s.Missing...)
 	}
 	return sessions, failures
 }
 
-// split returns the failure of each entry in an error of [login.Each] or [fanout.Collect].
-func split(err error) []error {
+// Split returns the failure of each entry in an error of [login.Each] or [fanout.Collect].
+func Split(err error) []error {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		return joined.Unwrap()
 	}
 	return nil
 }
 
-// attempt tries each path once, but for those that have refused for good.
-func (h *Host) attempt(ctx context.Context, s *service) (*Session, error) {
-	var errs []error
-	for i := range s.paths {
-		p := &s.paths[i]
-		if p.failure == nil || login.Transient(p.failure) {
-			var opened *Session
-			if opened, p.failure = h.open(ctx, p, s.luns); p.failure == nil {
-				opened.service = s
-				h.logPaths(s, opened)
-				return opened, nil
-			}
-			h.log.Debug().Err(p.failure).Str("address", p.address).Msg("login attempt failed")
-		}
-		errs = append(errs, p.failure)
+// Open is one attempt. It tries each path once, but for those that have refused for good.
+func (h *Host) Open(ctx context.Context, s *Service, k Keeping) (*Session, error) {
+	if s.failures == nil {
+		s.failures = make([]error, len(s.Paths))
 	}
-	return nil, errors.Join(errs...)
+	for s.Active = 0; s.Active < len(s.Paths); s.Active++ {
+		failure, address := &s.failures[s.Active], s.Paths[s.Active].Address
+		if *failure != nil && !login.Transient(*failure) {
+			continue
+		}
+		var opened *Session
+		if opened, *failure = h.open(ctx, s, k); *failure != nil {
+			h.log.Debug().Err(*failure).Str("address", address).Msg("login attempt failed")
+			continue
+		}
+		for i, err := range s.failures[:s.Active] {
+			h.log.Warn().Err(err).Str("address", s.Paths[i].Address).Str("using", address).Msg("a path to the same target port does not work")
+		}
+		return opened, nil
+	}
+	return nil, errors.Join(s.failures...)
 }
 
-func (h *Host) logPaths(s *service, opened *Session) {
-	for _, p := range s.paths {
-		if p.address != opened.Address {
-			h.log.Warn().Err(p.failure).Str("address", p.address).Str("using", opened.Address).Msg("not using another path to the same target port")
-		}
-	}
-}
-
-func (h *Host) open(ctx context.Context, p *path, luns []uint64) (*Session, error) {
-	if p.identity.GUID == 0 {
+func (h *Host) open(ctx context.Context, service *Service, k Keeping) (*Session, error) {
+	p := service.Paths[service.Active]
+	if p.GUID == 0 {
 		return nil, errNoGUID
 	}
-	initiator, target, err := p.identity.PortIDs(p.target)
+	initiator, target, err := p.identity().PortIDs(p.entry())
+	if err = cmp.Or(err, h.checkKernelSessions(initiator, target)); err != nil {
+		return nil, err
+	}
+	s := h.newSession(service, k)
+	conn, err := s.dialer.dial(ctx, service.Active)
 	if err != nil {
+		_ = s.dialer.Close() // the login's failure is the one to report
 		return nil, err
 	}
-	s := &Session{Address: p.address, Entry: p.target, Initiator: initiator, Target: target}
-	if err := h.checkKernelSessions(initiator, target); err != nil {
-		return nil, err
+	if s.dialer.lease.differs(p.Local) {
+		h.log.Warn().Stringer("local", p.Local).Msg("this address keeps the mad, cm, path and recovery.silence tunables of an earlier login")
 	}
-	if s.claim, err = claim(ctx, initiator, target); err != nil {
-		return nil, err
+	// A channel that cannot even carry the scan is a failed login, not an outage.
+	ctx, abandon := context.WithCancelCause(ctx)
+	defer abandon(nil)
+	if k.Recover {
+		s.Session = session.NewRecovering(conn, h.sessionConfig(p), h.recovery(s.dialer, k, abandon))
+	} else {
+		s.Session = session.New(conn, h.sessionConfig(p))
 	}
-	conn, err := login.Dial(ctx, p.endpoint.CM(), p.identity, p.target, p.login)
-	if err != nil {
-		_ = s.claim.Close()
-		return nil, p.explain(err)
-	}
-	s.Session = session.New(conn, p.session)
-	if err := s.scan(ctx, luns); err != nil {
-		_ = s.Close() // the scan's failure is the one to report
+	if s.Disks, err = s.Scan(ctx); err != nil && len(s.Disks) == 0 {
+		_ = s.Close()
 		return nil, err
+	} else if err != nil {
+		s.Missing = []error{fmt.Errorf("%s: %w", p.Address, err)}
 	}
 	return s, nil
 }
 
-// scan fails only if it finds no disk. Other gaps go to s.missing.
-func (s *Session) scan(ctx context.Context, numbers []uint64) (err error) {
-	s.Disks, err = s.LUNs(ctx, numbers...)
+// Scan returns the wanted disks. It may return some, and an error about others.
+func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
+	service := s.Service()
+	disks, err := s.LUNs(ctx, service.LUNs...)
 	if err != nil {
-		err = explainScan(fmt.Errorf("scan for disks: %w", err))
-	} else {
-		err = checkLUNs(numbers, s.Disks, func(l *session.LUN) uint64 { return l.Info().Number }, s.Initiator.String())
+		return disks, explainScan(fmt.Errorf("scan for disks: %w", err))
 	}
-	if err != nil && len(s.Disks) > 0 {
-		s.missing, err = []error{fmt.Errorf("%s: %w", s.Address, err)}, nil
-	}
-	return err
+	return disks, CheckLUNs(service.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, service.Attachment().Initiator)
 }

@@ -87,11 +87,11 @@ func mergeLUNs(a, b []uint64) []uint64 {
 	if len(a) == 0 || len(b) == 0 {
 		return nil
 	}
-	return slices.Concat(a, b)
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b))))
 }
 
-// checkLUNs fails unless there is a disk, and one at each wanted LUN.
-func checkLUNs[D any](wanted []uint64, disks []D, number func(D) uint64, initiator string) error {
+// CheckLUNs fails unless there is a disk, and one at each wanted LUN.
+func CheckLUNs[D any](wanted []uint64, disks []D, number func(D) uint64, initiator string) error {
 	absent := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(wanted))), func(n uint64) bool {
 		return slices.ContainsFunc(disks, func(d D) bool { return number(d) == n })
 	})

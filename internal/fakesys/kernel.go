@@ -143,7 +143,7 @@ func (k *Kernel) addHost(n int, wwid string, items []string) error {
 	host, disk := fmt.Sprint("sys/class/scsi_host/host", n), fmt.Sprintf("sd%c", 'a'+n)
 	unit := fmt.Sprintf("%s/device/target%d:0:0/%[2]d:0:0:", host, n)
 	return errors.Join(
-		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
+		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "failed_reconnects 0", "reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
 		k.Put(unit+"0", "inquiry \x0c", "delete"),
 		k.Put(unit+"1", "inquiry \x00", "delete", "wwid eui."+wwid, "vendor evil\x1b[2J", "model disk"),
 		k.Put(unit+"1/block/"+disk, "size 2048", "ro 0", "queue/logical_block_size 4096"),

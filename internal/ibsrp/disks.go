@@ -3,7 +3,6 @@ package ibsrp
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/session"
@@ -84,52 +84,7 @@ func (d Driver) AwaitDisks(ctx context.Context, s Session) (disks []Disk, err er
 	return disks, err
 }
 
-func (d Driver) unborn(disk Disk) bool {
-	f, err := d.open(disk, 0)
-	if err == nil {
-		_ = f.Close() // nothing was written
-	}
-	return errors.Is(err, unix.ENXIO)
-}
+func (d Driver) unborn(disk Disk) bool { return errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO) }
 
-func (d Driver) open(disk Disk, flags int) (*os.File, error) {
-	return os.OpenFile(filepath.Join(d.Root, disk.Device), os.O_RDONLY|unix.O_NONBLOCK|flags, 0)
-}
-
-// Keep drops all of a new session's logical units but luns. The kernel cannot be told so before its scan.
-func (d Driver) Keep(s Session, luns []uint64) (err error) {
-	numbers, dirs := d.units(s)
-	for _, n := range numbers {
-		if !slices.Contains(luns, n) {
-			err = errors.Join(err, dirs[n].Write("delete", "1"))
-		}
-	}
-	return err
-}
-
-// Scan adds luns to a session, or all that the target has if there are none.
-func (d Driver) Scan(ctx context.Context, s Session, luns []uint64) error {
-	path := filepath.Join(d.class("scsi_host", s.Name).Path, "scan")
-	if len(luns) == 0 {
-		return d.Store(ctx, path, "0 0 -")
-	}
-	for _, n := range luns {
-		if err := d.Store(ctx, path, fmt.Sprintf("0 0 %d", n)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Protect makes a disk and its partitions read-only.
-func (d Driver) Protect(disk Disk) error {
-	f, err := d.open(disk, 0)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	if err := unix.IoctlSetPointerInt(int(f.Fd()), unix.BLKROSET, 1); err != nil {
-		return fmt.Errorf("make %s read-only: %w", disk.Device, err)
-	}
-	return nil
-}
+// Block returns one of the machine's block devices.
+func (d Driver) Block(path string) blockdev.Device { return blockdev.Device{Root: d.Root, Path: path} }

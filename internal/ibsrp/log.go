@@ -155,6 +155,20 @@ func loggedAddress(s Session, log []string) netip.Addr {
 	return netip.Addr{}
 }
 
+// Reconnects returns how often each session has reconnected, by name, as far as the kernel's log goes back.
+func (d Driver) Reconnects() map[string]uint64 {
+	counts := make(map[string]uint64)
+	for _, line := range d.Log(true)() {
+		switch name, text, _ := strings.Cut(strings.TrimPrefix(line, "scsi "), ": ib_srp: "); {
+		case strings.HasPrefix(text, "new target"):
+			counts[name] = 0
+		case text == "reconnect succeeded":
+			counts[name]++
+		}
+	}
+	return counts
+}
+
 func parseGID(s string) mad.GID {
 	addr, _ := netip.ParseAddr(s)
 	return addr.As16()

@@ -107,7 +107,7 @@ func (d Driver) created(r Request, before []Session) (Session, error) {
 	}
 	s := after[0]
 	s.adopt(r)
-	s.record = &record{Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target, Timers: r.Timers}
+	s.record = &record{Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target, Timers: r.Timers, ReadOnly: r.ReadOnly}
 	return s, d.save(s)
 }
 

@@ -2,20 +2,10 @@ package ibsrp
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
-	"golang.org/x/sys/unix"
-)
-
-// The reasons why a logout needs force.
-var (
-	ErrHeld    = errors.New("is mounted or held")
-	ErrBlocked = errors.New("the path is down, and writes may be waiting for it")
-	ErrFlush   = errors.New("cannot flush")
+	"github.com/srpinit/srpinit/internal/blockdev"
 )
 
 // Logout flushes a session's disks, removes it and waits until it has gone. With force, it does so whatever that loses.
@@ -37,37 +27,18 @@ func (d Driver) Logout(ctx context.Context, s Session, force bool) error {
 
 func (d Driver) remove(ctx context.Context, s Session, force bool) error {
 	if s.State == "blocked" && !force {
-		return ErrBlocked
+		return blockdev.ErrBlocked
 	}
+	var claims blockdev.Claims
+	defer claims.Release()
 	disks, _ := d.Disks(s)
 	for _, disk := range disks {
-		if force && s.State != Running {
+		if force && s.State != Running { // even opening it could hang
 			break
 		}
-		// The claim fails if a file system, swap, RAID or a mapper has the disk or a partition, and keeps them off.
-		f, err := d.open(disk, unix.O_EXCL)
-		if errors.Is(err, unix.EBUSY) && force {
-			f, err = d.open(disk, 0)
-		}
-		if err == nil {
-			defer f.Close()
-			if s.State == Running {
-				err = f.Sync()
-			}
-		}
-		switch {
-		case errors.Is(err, unix.EBUSY):
-			return fmt.Errorf("%s %w%s", disk.Device, ErrHeld, d.holders(disk))
-		case err != nil && !force && s.State == Running:
-			return fmt.Errorf("%w %s: %w", ErrFlush, disk.Device, err)
+		if err := claims.Add(d.Block(disk.Device), s.State == Running, force); err != nil {
+			return err
 		}
 	}
 	return d.Store(context.WithoutCancel(ctx), filepath.Join(d.remote(s).Path, "delete"), "1") // even after a long flush
-}
-
-func (d Driver) holders(disk Disk) string {
-	if names := d.class("block", filepath.Base(disk.Device)).List("holders", "*"); len(names) > 0 {
-		return " by " + strings.Join(names, ", ")
-	}
-	return ""
 }

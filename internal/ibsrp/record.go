@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/jsonfile"
 	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -23,6 +24,8 @@ type record struct {
 	Ext       ioc.Extension  `json:"initiator_ext,string"`
 	Initiator string         `json:"initiator_id"`
 	Target    string         `json:"target_id"`
+	ReadOnly  bool           `json:"read_only,omitempty"`
+	LUNs      []uint64       `json:"luns,omitempty"`
 	Timers    config.Timers  `json:"timers"`
 }
 
@@ -52,7 +55,7 @@ func (d Driver) load(s Session) (*record, error) {
 	return &r, nil
 }
 
-// save needs the lock of the session's port.
+// save replaces the record in one step.
 func (d Driver) save(s Session) error {
 	s.record.Version = recordVersion
 	path := d.recordPath(s)
@@ -61,14 +64,7 @@ func (d Driver) save(s Session) error {
 			_ = os.Remove(filepath.Join(d.runDir(), name))
 		}
 	}
-	b, err := json.Marshal(s.record)
-	if err == nil {
-		err = os.WriteFile(path+".new", b, 0o644)
-	}
-	if err == nil {
-		err = os.Rename(path+".new", path)
-	}
-	if err != nil {
+	if err := jsonfile.Write(path, s.record); err != nil {
 		return fmt.Errorf("%s is logged in, but could not be recorded: %w", s.Name, err)
 	}
 	return nil

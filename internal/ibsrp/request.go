@@ -30,6 +30,8 @@ type Request struct {
 	Options map[string]int
 	Timers  config.Timers
 	Timeout time.Duration
+	// ReadOnly is only recorded: the kernel has no such key.
+	ReadOnly bool
 }
 
 // Address returns the destination as a user would name it.

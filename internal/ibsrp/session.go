@@ -34,6 +34,8 @@ type Session struct {
 	// State is running, blocked or fail-fast.
 	State                string
 	QueueDepth, Channels int
+	// Retries is the failed reconnects of the present outage.
+	Retries uint64
 
 	dests  []netip.AddrPort // where an RDMA-CM session may lead; port 0 is unknown
 	inode  uint64           // tells it from other hosts of the same name
@@ -46,6 +48,9 @@ const Running = "running"
 
 // Ours reports whether srpinit made the session.
 func (s Session) Ours() bool { return s.record != nil }
+
+// ReadOnly reports whether the session's disks are to be protected.
+func (s Session) ReadOnly() bool { return s.Ours() && s.record.ReadOnly }
 
 // HasExt reports whether the session's initiator_ext is ext, or may be.
 func (s Session) HasExt(ext ioc.Extension) bool { return !s.Ours() || s.record.Ext == ext }
@@ -137,7 +142,7 @@ func (d Driver) readSession(name string) (Session, bool) {
 	}
 	s.remote, s.inode = remotes[0], d.inode(name)
 	remote := d.remote(s)
-	s.State = remote.Text("state")
+	s.State, s.Retries = remote.Text("state"), remote.Number("failed_reconnects")
 	return s, host.Err == nil && remote.Err == nil && s.State != "lost"
 }
 

@@ -21,8 +21,8 @@ type budget struct {
 	returned        chan struct{} // capacity 1
 }
 
-// borrow waits until the client may have another buffer. It may always have one.
-func (b *budget) borrow(ctx context.Context, size int) (*bufpool.Buffer, error) {
+// Get waits until the client may have another buffer. It may always have one.
+func (b *budget) Get(ctx context.Context, size int) (*bufpool.Buffer, error) {
 	for ctx.Err() == nil {
 		share := min(sharedBytes/b.clients.Load(), maxPayload)
 		if n := b.requests.Load(); n == 0 || n < maxRequests && b.bytes.Load()+int64(size) <= share {
@@ -38,7 +38,7 @@ func (b *budget) borrow(ctx context.Context, size int) (*bufpool.Buffer, error) 
 	return nil, ctx.Err()
 }
 
-func (b *budget) giveBack(buf *bufpool.Buffer) {
+func (b *budget) Put(buf *bufpool.Buffer) {
 	b.bytes.Add(-int64(len(buf.B)))
 	b.requests.Add(-1)
 	buf.Put()

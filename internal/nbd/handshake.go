@@ -117,11 +117,16 @@ func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Expo
 }
 
 func (e *Export) appendSizeAndFlags(b []byte) []byte {
+	return be.AppendUint16(be.AppendUint64(b, uint64(e.Len())), e.Flags())
+}
+
+// Flags returns the transmission flags, which say what the export can do.
+func (e *Export) Flags() uint16 {
 	flags := uint16(flagHasFlags | flagFlush | flagFUA | flagMultiConn)
 	if e.ReadOnly {
 		flags |= flagReadOnly
 	} else if e.Trim {
 		flags |= flagTrim
 	}
-	return be.AppendUint16(be.AppendUint64(b, uint64(e.Size)), flags)
+	return flags
 }

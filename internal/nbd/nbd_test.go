@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"net"
-	"os"
 	"strings"
 	"sync"
 	"syscall"
@@ -19,6 +18,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/unixsock"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -70,10 +70,10 @@ type peer struct {
 }
 
 func export(d *disk) *server {
-	return newServer([]*Export{
+	return newServer(&Catalog{exports: []*Export{
 		{Names: []string{"0", "alias"}, Disk: d, Size: diskSize, BlockSize: 512, Trim: true},
 		{Names: []string{"1"}, Disk: d, Size: diskSize, BlockSize: 8192, ReadOnly: true},
-	}, zerolog.Nop())
+	}}, zerolog.Nop())
 }
 
 func connect(t *testing.T, s *server) peer {
@@ -263,7 +263,7 @@ func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
 
 func TestWhatADeadClientLeftUnreadIsDropped(t *testing.T) {
 	t.Chdir(t.TempDir())
-	listener, err := Listen(t.Context(), "s")
+	listener, err := unixsock.Listen(t.Context(), "s")
 	check.NoError(t, err)
 	defer listener.Close()
 	conn, err := net.Dial("unix", "s")
@@ -295,38 +295,7 @@ func TestOversizeInputEndsTheConnection(t *testing.T) {
 	p.wantEnd()
 }
 
-func TestListen(t *testing.T) {
-	t.Chdir(t.TempDir())
-	defer syscall.Umask(syscall.Umask(0))
-	for _, path := range []string{"a b.sock", "@abstract"} {
-		stale, err := net.ListenUnix("unix", &net.UnixAddr{Name: "./" + path})
-		check.NoError(t, err)
-		stale.SetUnlinkOnClose(false)
-		_, err = Listen(t.Context(), path)
-		check.ErrorIs(t, err, syscall.EADDRINUSE)
-		check.NoError(t, stale.Close())
-
-		listener, err := Listen(t.Context(), path)
-		check.NoError(t, err)
-		info, err := os.Stat(path)
-		check.NoError(t, err)
-		check.Equal(t, info.Mode(), fs.ModeSocket|0o600)
-
-		check.NoError(t, os.Remove(path))
-		successor, err := Listen(t.Context(), path)
-		check.NoError(t, err)
-		check.NoError(t, listener.Close())
-		_, err = os.Stat(path)
-		check.NoError(t, err)
-		check.NoError(t, successor.Close())
-		_, err = os.Stat(path)
-		check.ErrorIs(t, err, fs.ErrNotExist)
-	}
-	check.NoError(t, os.WriteFile("precious", []byte("data"), 0o600))
-	for _, path := range []string{"precious", "precious/disk.sock", "missing/disk.sock", strings.Repeat("x", 108)} {
-		_, err := Listen(t.Context(), path)
-		check.ErrorIs(t, err, ErrPath)
-	}
+func TestURI(t *testing.T) {
 	check.Equal(t, URI("0", "/run/a b&é.sock"), "nbd+unix:///0?socket=/run/a%20b%26%C3%A9.sock")
 }
 

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/bufpool"
 )
 
 // Disk is what an export serves. It must be safe for concurrent use, at any offset and length.
@@ -28,15 +30,26 @@ type Disk interface {
 // Export is a disk on offer.
 type Export struct {
 	// Names all select the export. The first is the one listed.
-	Names     []string
-	Disk      Disk
+	Names []string
+	Disk  Disk
+	// Size is as at the start. See Grow.
 	Size      int64
 	BlockSize int
 	ReadOnly  bool
 	Trim      bool
 
-	order order
+	order          order
+	grown, clients atomic.Int64
 }
+
+// Grow raises the export's size, for new clients and for one that is told by other means.
+func (e *Export) Grow(size int64) { e.grown.Store(size) }
+
+// Len returns the present size.
+func (e *Export) Len() int64 { return max(e.Size, e.grown.Load()) }
+
+// InUse reports whether a client has the export open.
+func (e *Export) InUse() bool { return e.clients.Load() > 0 }
 
 // Changed reports whether any client has asked to write or trim.
 func (e *Export) Changed() bool { return e.order.used.Load() }
@@ -50,7 +63,7 @@ const (
 
 // Serve accepts clients until ctx ends, and returns when the requests
 // that they have sent are answered. It closes listener.
-func Serve(ctx context.Context, listener net.Listener, exports []*Export, log zerolog.Logger) error {
+func Serve(ctx context.Context, listener net.Listener, exports *Catalog, log zerolog.Logger) error {
 	s := newServer(exports, log)
 	var clients sync.WaitGroup
 	defer clients.Wait()
@@ -84,14 +97,28 @@ func Serve(ctx context.Context, listener net.Listener, exports []*Export, log ze
 
 // server is what the clients share.
 type server struct {
-	exports []*Export
+	exports *Catalog
 	log     zerolog.Logger
 	clients atomic.Int64 // past the handshake
 }
 
-func newServer(exports []*Export, log zerolog.Logger) *server {
-	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second}) // a dead disk fails everything
+func newServer(exports *Catalog, log zerolog.Logger) *server {
+	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
 	return &server{exports: exports, log: log}
+}
+
+// lender bounds the buffers of requests. While it lends none, no request is read.
+type lender interface {
+	Get(ctx context.Context, size int) (*bufpool.Buffer, error)
+	Put(*bufpool.Buffer)
+}
+
+// ServeKernel serves Linux's NBD driver, which has no handshake, and closes conn.
+// It returns nil if the driver has said goodbye.
+func ServeKernel(ctx context.Context, conn net.Conn, e *Export, pool *bufpool.Bounded, log zerolog.Logger) error {
+	defer conn.Close()
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: newServer(nil, log), buffers: pool}
+	return c.transmit(ctx, e)
 }
 
 // client is one connection.
@@ -99,7 +126,7 @@ type client struct {
 	conn    net.Conn
 	in      *bufio.Reader
 	server  *server
-	budget  *budget
+	buffers lender
 	writing sync.Mutex // keeps a reply in one piece
 }
 
@@ -109,8 +136,8 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
 	})()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, budget: &budget{clients: &s.clients, returned: make(chan struct{}, 1)}}
-	export, err := c.negotiate(s.exports)
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, buffers: &budget{clients: &s.clients, returned: make(chan struct{}, 1)}}
+	export, err := c.negotiate(s.exports.list())
 	if export != nil && err == nil {
 		err = c.transmit(ctx, export)
 	}

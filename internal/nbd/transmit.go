@@ -32,6 +32,8 @@ func (r *request) changes() bool { return r.command == commandWrite || r.command
 func (c *client) transmit(ctx context.Context, e *Export) error {
 	c.server.clients.Add(1)
 	defer c.server.clients.Add(-1)
+	e.clients.Add(1)
+	defer e.clients.Add(-1)
 	var running sync.WaitGroup
 	defer running.Wait()
 	header := make([]byte, requestLen)
@@ -52,10 +54,13 @@ func (c *client) transmit(ctx context.Context, e *Export) error {
 			return fmt.Errorf("a write has %d bytes, and the limit is %d", r.length, maxPayload)
 		}
 		if err := c.accept(ctx, e, &r); err != nil {
+			if r.data != nil {
+				c.buffers.Put(r.data)
+			}
 			return err
 		}
 		running.Go(func() {
-			defer c.budget.giveBack(r.data)
+			defer c.buffers.Put(r.data)
 			c.reply(ctx, &r, c.run(e, &r))
 		})
 	}
@@ -67,7 +72,7 @@ func (c *client) accept(ctx context.Context, e *Export, r *request) (err error) 
 	if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
 		size = int(r.length)
 	}
-	if r.data, err = c.budget.borrow(ctx, size); err != nil || !r.changes() {
+	if r.data, err = c.buffers.Get(ctx, size); err != nil || !r.changes() {
 		return err
 	}
 	if _, err := io.ReadFull(c.in, r.data.B); err != nil {
@@ -99,7 +104,7 @@ func hungUp(conn net.Conn) (gone bool) {
 }
 
 func (e *Export) check(r *request) errno {
-	outside := r.offset > uint64(e.Size) || uint64(r.length) > uint64(e.Size)-r.offset
+	outside := r.offset > uint64(e.Len()) || uint64(r.length) > uint64(e.Len())-r.offset
 	switch {
 	case r.flags&^commandFlagFUA != 0 || r.command > commandTrim || r.command == commandRead && r.length > maxPayload:
 		return errnoInvalid

@@ -57,7 +57,7 @@ func TestAddTargetLinesEqualSrpDaemons(t *testing.T) {
 	}
 	h, kernel := l.host(nil, "initiator_ext=target-guid")
 	defer h.Close()
-	attached, failures := h.Attach(t.Context(), targets, attach.Options{}, attach.Auto, false)
+	attached, failures := h.Attach(t.Context(), targets, attach.Options{}, attach.Wish{Frontend: attach.Auto})
 	check.That(t, len(want) > 8 && len(attached) == len(want) && len(failures) == 0, "attached %d of %d: %v", len(attached), len(want), failures)
 	check.DeepEqual(t, slices.Sorted(slices.Values(kernel.Lines())), slices.Sorted(slices.Values(want)))
 }

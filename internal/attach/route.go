@@ -11,28 +11,14 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
-	"github.com/srpinit/srpinit/session"
 )
-
-// path is one way to a service entry, with all that a login needs.
-type path struct {
-	address  string // as a user would name it
-	endpoint *roce.Endpoint
-	target   login.Target
-	identity login.Identity
-	login    login.Config
-	session  session.Config
-	luns     []uint64
-	failure  error // of the last attempt
-}
 
 // route is the paths that one TARGET leads to. It may have both paths and an error.
 type route struct {
 	link
-	paths []path
+	paths []Path
 	err   error
 }
 
@@ -53,7 +39,7 @@ func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) 
 	entries, err := o.entriesOf(u, t)
 	r := route{link: u.link, err: err}
 	for _, entry := range entries {
-		r.paths = append(r.paths, h.newPath(u.link, entry, t, o))
+		r.paths = append(r.paths, h.newPath(u.link, entry, t))
 	}
 	return r
 }
@@ -70,27 +56,29 @@ func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r r
 	}
 	host := cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String())
 	if r.link, r.err = h.link(ctx, local, host); r.err == nil {
-		r.paths = []path{h.newPath(r.link, entry, t, o)}
+		r.paths = []Path{h.newPath(r.link, entry, t)}
 	}
 	return r
 }
 
-func (h *Host) newPath(l link, entry login.Target, t config.Target, o Options) path {
-	p := path{
-		address: l.peer.String(), endpoint: l.endpoint, target: entry,
-		identity: h.identity(t), login: h.cfg.Login, session: h.cfg.Session, luns: o.luns(t),
+func (h *Host) newPath(l link, entry login.Target, t config.Target) Path {
+	id, size, depth := h.identity(t), h.cfg.Login.MessageSize, h.cfg.Session.QueueDepth
+	p := Path{
+		Address: l.peer.String(), Local: l.local, Peer: l.peer, PKey: entry.Addr.PKey, ServiceID: entry.Service,
+		IOCGUID: entry.IOCGUID, IDExt: entry.IDExt, Class: entry.Class, GUID: id.GUID, Ext: id.Extension(entry),
+		MessageSize: min(size, cmp.Or(entry.MessageSize, size)), QueueDepth: min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: h.cfg.Session.MaxTransfer,
 	}
-	if p.target.Addr.GID = l.peer.As16(); t.Port != 0 {
-		p.address, p.target.Service = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
+	if t.Port != 0 {
+		p.Address, p.ServiceID = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
 		switch n := t.Options[key]; key {
 		case "queue_size", "max_cmd_per_lun", "target_can_queue":
-			p.session.QueueDepth = min(p.session.QueueDepth, n)
+			p.QueueDepth = min(p.QueueDepth, n)
 		case "max_sect":
-			p.session.MaxTransfer = 512 * min(p.session.MaxTransfer/512, n)
+			p.MaxTransfer = 512 * min(p.MaxTransfer/512, n)
 		case "max_it_iu_size":
-			p.login.MessageSize = min(p.login.MessageSize, cmp.Or(n, p.login.MessageSize))
+			p.MessageSize = min(p.MessageSize, cmp.Or(n, p.MessageSize))
 		default:
 			h.log.Warn().Str("key", key).Msg("ignoring a key that only the kernel's initiator has")
 		}

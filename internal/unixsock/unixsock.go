@@ -1,4 +1,5 @@
-package nbd
+// Package unixsock listens on a socket file that only its owner can use.
+package unixsock
 
 import (
 	"context"
@@ -6,7 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
-	"net/url"
 	"os"
 	"strings"
 	"syscall"
@@ -82,9 +82,4 @@ func (s *socketFile) Close() error {
 	}
 	s.made = nil
 	return s.Listener.Close()
-}
-
-// URI returns the address of an export, as NBD clients take it.
-func URI(export, socket string) string {
-	return "nbd+unix:///" + export + "?socket=" + strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(socket))
 }

@@ -1,0 +1,94 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/nbd/device"
+	"github.com/srpinit/srpinit/session"
+)
+
+// residentHolder is the resident service, and the work on its block devices that it must not do itself.
+type residentHolder struct{ *Host }
+
+func (r residentHolder) attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error) {
+	if w.Frontend == Auto {
+		w.Frontend = NBD
+	}
+	attached, failures := r.resident.Attach(ctx, targets, o, w)
+	for _, a := range attached {
+		if err := r.awaitDevices(ctx, a); err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
+		}
+	}
+	return attached, failures
+}
+
+// awaitDevices gives the devices their sizes and partitions.
+func (r residentHolder) awaitDevices(ctx context.Context, a Attachment) error {
+	for _, d := range a.Disks {
+		if d.Device == "" || d.Problem != "" || a.State != Running {
+			continue
+		}
+		if err := device.Resize(d.Device, d.Size); err != nil {
+			return fmt.Errorf("resize %s: %w", d.Device, err)
+		}
+		if err := cmp.Or(context.Cause(ctx), r.driver.Block(d.Device).Touch()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (err error) {
+	if !force {
+		if a, err = r.resident.Settle(ctx, a.Path); err != nil {
+			return err
+		} else if a.State == session.Paused.String() {
+			return blockdev.ErrBlocked
+		}
+	}
+	var claims blockdev.Claims
+	defer claims.Release()
+	for _, d := range a.Disks {
+		if d.Device != "" && (a.State == Running || !force) {
+			if err := claims.Add(r.driver.Block(d.Device), a.State == Running && d.Problem == "", force); err != nil {
+				return err
+			}
+		}
+	}
+	return r.resident.Logout(context.WithoutCancel(ctx), a.Path, force) // even after a long flush
+}
+
+func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment, err error) {
+	if a, err = r.resident.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != Running {
+		return a, err
+	}
+	var claims blockdev.Claims
+	defer claims.Release()
+	var unused []string
+	var held error
+	for _, d := range a.Disks {
+		if d.Problem == "" {
+			continue
+		}
+		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the service would have removed it
+		if d.Device != "" {
+			failure = claims.Add(r.driver.Block(d.Device), false, false)
+		}
+		if failure == nil {
+			unused = append(unused, d.Device)
+		} else {
+			held = errors.Join(held, Fail(InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem, failure), "Unmount or release it, and rescan again."))
+		}
+	}
+	if len(unused) > 0 {
+		a, err = r.resident.Rescan(ctx, a.Path, unused)
+	}
+	claims.Release()
+	return a, errors.Join(err, held, r.awaitDevices(ctx, a))
+}

@@ -1,0 +1,117 @@
+package attach
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/session"
+)
+
+// Keeping says how a session outlives faults. With its zero value, it ends with its channel.
+type Keeping struct {
+	// Recover makes it reconnect, and Persist go on doing so while I/O fails.
+	Recover, Persist bool
+	// Moved, if set, must succeed before I/O goes to another address.
+	Moved func() error
+	// Log is for the session's lifetime.
+	Log zerolog.Logger
+}
+
+// Session is one of srpinit's own sessions.
+type Session struct {
+	*session.Session
+	// Disks is those that it had at the start, and Missing says why there are no more.
+	Disks   []*session.LUN
+	Missing []error
+
+	dialer *dialer
+	close  func() error
+}
+
+func (h *Host) newSession(s *Service, k Keeping) *Session {
+	opened := &Session{dialer: &dialer{lease: h.newLease(), login: h.cfg.Login, moved: k.Moved, service: *s}}
+	opened.dialer.lease.log = k.Log
+	opened.close = sync.OnceValue(func() error { return errors.Join(opened.Session.Close(), opened.dialer.Close()) })
+	return opened
+}
+
+func (h *Host) sessionConfig(p Path) session.Config {
+	cfg := h.cfg.Session
+	cfg.QueueDepth, cfg.MaxTransfer = p.QueueDepth, p.MaxTransfer
+	return cfg
+}
+
+// recovery calls lost, if that is set, each time that the session loses its channel.
+func (h *Host) recovery(d *dialer, k Keeping, lost func(error)) session.Recovery {
+	r := h.cfg.Service.Recovery
+	r.Redial, r.Persist = d.redial, k.Persist
+	r.Notify = func(state session.State, why error) {
+		d.mu.Lock()
+		address := d.service.Paths[d.service.Active].Address
+		if state != session.Failing {
+			d.standby, d.failure = errors.Is(why, session.ErrStandby), nil
+		}
+		d.mu.Unlock()
+		switch state {
+		case session.Running:
+			k.Log.Info().Str("address", address).Msg("logged in again; I/O resumes")
+		case session.Paused:
+			if k.Log.Warn().Err(why).Str("address", address).Msg("no path; I/O waits"); lost != nil {
+				lost(why)
+			}
+		default:
+			k.Log.Error().Err(why).Str("address", address).Msg("I/O fails until a login succeeds")
+		}
+	}
+	return r
+}
+
+// Resume takes a session over from a process that has died with disks open.
+func (h *Host) Resume(s *Service, disks []session.Info, k Keeping) *Session {
+	opened := h.newSession(s, k)
+	opened.Session, opened.Disks = session.Resume(disks, h.sessionConfig(s.Paths[s.Active]), h.recovery(opened.dialer, k, nil))
+	return opened
+}
+
+// Close logs out, without flushing.
+func (s *Session) Close() error { return s.close() }
+
+// Service returns the session's paths as they are now.
+func (s *Session) Service() *Service { return new(s.dialer.snapshot()) }
+
+// Widen adds the paths and LUNs of another login to the same service.
+func (s *Session) Widen(other *Service) {
+	s.dialer.mu.Lock()
+	defer s.dialer.mu.Unlock()
+	for _, p := range other.Paths {
+		s.dialer.service.add(p, other.LUNs)
+	}
+}
+
+// Attachment describes the session, without its frontend and disks.
+func (s *Session) Attachment() Attachment {
+	a := s.Service().Attachment()
+	state, why := s.State()
+	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
+	s.dialer.mu.Lock()
+	failure, local := s.dialer.failure, s.dialer.service.Paths[s.dialer.service.Active].Local
+	s.dialer.mu.Unlock()
+	if a.Counters = s.dialer.lease.counters(local); why != nil {
+		if a.Reason = why.Error(); failure != nil {
+			a.Reason += "; then " + failure.Error()
+		}
+	}
+	return a
+}
+
+// Attachment describes a session to s, as far as that can be done without it.
+func (s *Service) Attachment() Attachment {
+	p := s.Paths[s.Active]
+	initiator, target, _ := p.identity().PortIDs(p.entry()) // they have logged in
+	return Attachment{
+		Port: p.Local.String(), Address: p.Address, Paths: s.Paths, IOCGUID: p.IOCGUID, IDExt: p.IDExt,
+		Initiator: initiator.String(), Target: target.String(), Ours: true,
+	}
+}

@@ -1,0 +1,140 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+// Client implements [attach.Resident].
+type Client struct {
+	Dir Dir
+	// Settings is [config.Config.Given].
+	Settings []string
+	// Log gets the service's events, in zerolog's JSON.
+	Log io.Writer
+}
+
+var errNotRunning = errors.New("the service is not running")
+
+// grace is our choice: how long past a deadline the service has to say what it was waiting for.
+const grace = 10 * time.Second
+
+func (c Client) send(ctx context.Context, r request) (answer response, err error) {
+	if c.Dir == "" {
+		return answer, errNotRunning
+	}
+	conn, err := new(net.Dialer).DialContext(context.WithoutCancel(ctx), "unix", c.Dir.socket())
+	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED) {
+		return answer, errNotRunning
+	} else if err != nil {
+		return answer, err
+	}
+	defer conn.Close()
+	r.Version, r.Settings, r.Network = protocolVersion, c.Settings, network()
+	if deadline, ok := ctx.Deadline(); ok {
+		r.Timeout = max(time.Until(deadline).Round(100*time.Millisecond), time.Until(deadline).Round(time.Millisecond), time.Millisecond)
+	}
+	defer context.AfterFunc(ctx, func() {
+		if errors.Is(ctx.Err(), context.Canceled) {
+			_ = conn.Close()
+		}
+		_ = conn.SetDeadline(time.Now().Add(grace))
+	})()
+	if err = json.NewEncoder(conn).Encode(r); err == nil {
+		err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&answer)
+	}
+	if err != nil && ctx.Err() != nil {
+		return answer, fmt.Errorf("the service has not answered: %w", context.Cause(ctx))
+	} else if err != nil { // every request may be repeated
+		return answer, fmt.Errorf("%w: %w", errNotRunning, err)
+	}
+	for _, event := range answer.Log {
+		_, _ = c.Log.Write(event)
+	}
+	return answer, nil
+}
+
+// insist starts the service if need be.
+func (c Client) insist(ctx context.Context, r request) (answer response, err error) {
+	for range 3 { // one that is just leaving, or has just died
+		if answer, err = c.send(ctx, r); !errors.Is(err, errNotRunning) {
+			break
+		}
+		if err := c.start(ctx); err != nil {
+			return answer, err
+		}
+	}
+	return answer, err
+}
+
+// Attach implements [attach.Resident].
+func (c Client) Attach(ctx context.Context, targets []config.Target, o attach.Options, w attach.Wish) ([]attach.Attachment, []error) {
+	if w.Frontend == attach.NBD && os.Geteuid() != 0 {
+		return nil, []error{attach.Fail(attach.BadInput, errors.New("--socket is missing, and a block device needs root"), "Run it as root, or add --socket PATH.")}
+	}
+	answer, err := c.insist(ctx, request{Operation: opAttach, Targets: targets, Options: o, Wish: w})
+	if err != nil {
+		return nil, []error{err}
+	}
+	return answer.Attachments, decodeFailures(answer.Failures)
+}
+
+// Attached implements [attach.Resident]. Without a service, it reads what the last one has left.
+func (c Client) Attached(ctx context.Context) (attachments []attach.Attachment, err error) {
+	answer, err := c.send(ctx, request{Operation: opAttached})
+	if !errors.Is(err, errNotRunning) {
+		return answer.Attachments, cmp.Or(err, errors.Join(decodeFailures(answer.Failures)...))
+	} else if c.Dir == "" {
+		return nil, nil
+	}
+	records, err := c.Dir.load()
+	for _, r := range records {
+		attachments = append(attachments, r.attachment())
+	}
+	return attachments, err
+}
+
+// Discover implements [attach.Resident].
+func (c Client) Discover(ctx context.Context, hosts []string) (units []attach.Unit) {
+	answer, _ := c.send(ctx, request{Operation: opDiscover, Hosts: hosts}) // the caller has its own failure to report
+	for _, u := range answer.Units {
+		units = append(units, attach.Unit{Controllers: u.Controllers, Peer: u.Peer, Err: errors.Join(decodeFailures(u.Failures)...)})
+	}
+	return units
+}
+
+// one runs a request about one session.
+func (c Client) one(ctx context.Context, r request) (a attach.Attachment, err error) {
+	answer, err := c.insist(ctx, r)
+	if len(answer.Attachments) > 0 {
+		a = answer.Attachments[0]
+	}
+	return a, cmp.Or(err, errors.Join(decodeFailures(answer.Failures)...))
+}
+
+// Settle implements [attach.Resident].
+func (c Client) Settle(ctx context.Context, path string) (attach.Attachment, error) {
+	return c.one(ctx, request{Operation: opSettle, Path: path})
+}
+
+// Logout implements [attach.Resident].
+func (c Client) Logout(ctx context.Context, path string, force bool) error {
+	_, err := c.one(ctx, request{Operation: opLogout, Path: path, Force: force})
+	return err
+}
+
+// Rescan implements [attach.Resident].
+func (c Client) Rescan(ctx context.Context, path string, unused []string) (attach.Attachment, error) {
+	return c.one(ctx, request{Operation: opRescan, Path: path, Unused: unused})
+}

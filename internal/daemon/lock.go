@@ -1,0 +1,51 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// acquire makes this process the one service of its directory, until it closes the result or dies.
+func (d Dir) acquire() (io.Closer, error) {
+	f, err := os.OpenFile(d.lock(), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	err = unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
+	if errors.Is(err, unix.EAGAIN) {
+		err = attach.Fail(attach.InUse, fmt.Errorf("another srpinit daemon, process %s, holds %s", d.holder(), d.lock()),
+			"`srpinit status` shows its sessions. One service is enough for all.")
+	}
+	if err == nil {
+		err = f.Truncate(0)
+	}
+	if err == nil {
+		_, err = fmt.Fprintln(f, os.Getpid())
+	}
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+// holder returns the ID of the process that has the lock, or "" if none has.
+func (d Dir) holder() string {
+	f, err := os.Open(d.lock())
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	lock := unix.Flock_t{Type: unix.F_WRLCK}
+	if unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type == unix.F_UNLCK {
+		return ""
+	}
+	return cmp.Or(sysfs.At(d.lock()).Text(""), "unknown")
+}

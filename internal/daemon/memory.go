@@ -1,0 +1,50 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// BecomeFlusher keeps the process's own allocations from waiting for writes to the disks that it serves.
+// The mark is a thread's, and the runtime already has several, so it marks one and executes the program
+// again from there. It returns if the process has the mark, or cannot get it.
+func BecomeFlusher() error {
+	if marked, err := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0); err != nil || marked == 1 {
+		return err
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0); err != nil {
+		return err
+	}
+	program, err := os.Executable()
+	if err != nil || !sysfs.At(program).Has("") {
+		program = "/proc/self/exe"
+	}
+	return unix.Exec(program, os.Args, os.Environ())
+}
+
+// StayResident keeps the process from being killed or paged out when memory is short.
+func StayResident() error {
+	self := sysfs.At("/proc/self")
+	comm := filepath.Base(os.Args[0]) // started as /proc/self/exe, it would go by "exe"
+	// Without ONFAULT this would fill the runtime's large, empty tables.
+	err := errors.Join(self.Write("comm", comm), self.Write("oom_score_adj", "-1000"), unix.Mlockall(unix.MCL_CURRENT|unix.MCL_FUTURE|unix.MCL_ONFAULT))
+	for line := range strings.Lines(self.Text("maps")) { // code that has yet to run must not need a disk either
+		var from, to uintptr
+		if _, scanErr := fmt.Sscanf(line, "%x-%x r", &from, &to); scanErr == nil && err == nil && strings.Contains(line, " /") {
+			if _, _, errno := unix.Syscall(unix.SYS_MLOCK, from, to-from, 0); errno != 0 {
+				err = errno
+			}
+		}
+	}
+	return errors.Join(err, self.Err)
+}

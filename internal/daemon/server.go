@@ -1,0 +1,244 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	sd "github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/unixsock"
+)
+
+// Config describes a service.
+type Config struct {
+	Dir     Dir
+	Machine attach.Machine
+	// Settings is [config.Config.Given].
+	Settings []string
+	// OnDemand ends the service when it has had no session and no client for a moment.
+	OnDemand bool
+}
+
+// Our choices.
+const (
+	idleTime    = time.Second
+	requestTime = 10 * time.Second // for a client to send its request
+)
+
+type server struct {
+	registry
+	listener net.Listener
+	clients  atomic.Int64
+	lastUsed atomic.Int64 // as a duration since started
+	started  time.Time
+}
+
+// step is a part of the start-up, and how to undo it.
+type step struct {
+	name string
+	do   func() (undo func(), err error)
+}
+
+// Run serves until ctx ends. The disks stay, and their I/O waits for a successor.
+func Run(ctx context.Context, cfg Config) error {
+	cfg.Machine.Ports = new(attach.Ports)
+	s := &server{started: time.Now(), registry: registry{
+		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]bool), busy: make(map[string]chan struct{}),
+		frontends: map[attach.Frontend]frontend{
+			attach.NBD:    &devices{root: cfg.Machine.Root, links: make(map[string]bool)},
+			attach.Socket: &sockets{log: cfg.Machine.Log, servers: make(map[string]*socketServer)},
+		},
+	}}
+	for _, step := range s.steps(ctx) {
+		undo, err := step.do()
+		if undo != nil {
+			defer undo()
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	cfg.Machine.Log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.socket()).Msg("the service is ready")
+	return s.serve(ctx, cfg.OnDemand)
+}
+
+func (s *server) steps(ctx context.Context) []step {
+	return []step{
+		{"make the service's directory", func() (func(), error) {
+			return nil, cmp.Or(os.MkdirAll(string(s.dir), 0o755), os.MkdirAll(s.dir.sessions(), 0o700))
+		}},
+		{"take the lock", func() (func(), error) {
+			lock, err := s.dir.acquire()
+			if err != nil {
+				return nil, err
+			}
+			return func() { _ = lock.Close() }, nil
+		}},
+		{"take sessions over", func() (func(), error) {
+			records, err := s.dir.load()
+			if err != nil {
+				s.machine.Log.Error().Err(err).Msg("a session cannot be taken over")
+			}
+			undo := func() { leave(s.list()) }
+			for _, r := range records {
+				if err := s.takeOver(ctx, r); err != nil {
+					return undo, fmt.Errorf("%s: %w", r.Path, err)
+				}
+			}
+			return undo, nil
+		}},
+		{"listen", func() (undo func(), err error) {
+			if s.listener, err = unixsock.Listen(ctx, s.dir.socket()); err != nil {
+				return nil, err
+			}
+			return func() { _ = s.listener.Close() }, nil
+		}},
+		{"tell systemd", func() (func(), error) {
+			_, err := sd.SdNotify(false, sd.SdNotifyReady)
+			return nil, err
+		}},
+	}
+}
+
+func (s *server) serve(ctx context.Context, onDemand bool) error {
+	ctx, stop := context.WithCancel(ctx)
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	defer stop()
+	clients.Go(func() {
+		s.awaitEnd(ctx, onDemand)
+		stop()
+		_ = s.listener.Close()
+		if n := len(s.list()); n > 0 {
+			s.machine.Log.Warn().Int("sessions", n).Msg("stopping; the disks stay, and their I/O waits for the next service")
+			leave(s.list()) // which also frees the operations that wait for a path
+		}
+	})
+	for {
+		conn, err := s.listener.Accept()
+		if ctx.Err() != nil {
+			if err == nil {
+				_ = conn.Close()
+			}
+			return nil
+		} else if err != nil { // such as a lack of descriptors, which must not take the disks down
+			s.machine.Log.Error().Err(err).Msg("cannot accept a client")
+			time.Sleep(time.Second)
+			continue
+		}
+		s.clients.Add(1)
+		clients.Go(func() {
+			defer s.clients.Add(-1)
+			s.answer(ctx, conn)
+			s.lastUsed.Store(int64(time.Since(s.started)))
+		})
+	}
+}
+
+func (s *server) awaitEnd(ctx context.Context, onDemand bool) {
+	var tick <-chan time.Time
+	if onDemand {
+		tick = time.Tick(idleTime)
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+			if s.clients.Load() == 0 && len(s.list()) == 0 && time.Since(s.started)-time.Duration(s.lastUsed.Load()) >= idleTime {
+				return
+			}
+		}
+	}
+}
+
+func (s *server) answer(ctx context.Context, conn net.Conn) {
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	defer conn.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now().Add(time.Second)) })()
+	var r request
+	_ = conn.SetReadDeadline(time.Now().Add(requestTime))
+	err := json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&r)
+	_ = conn.SetReadDeadline(time.Time{})
+	watcher.Go(func() {
+		_, _ = io.Copy(io.Discard, conn)
+		cancel()
+	})
+	var answer response
+	switch {
+	case errors.Is(err, io.EOF): // a client that only looks whether we listen
+		return
+	case r.Version != protocolVersion:
+		err = attach.Fail(attach.Failed, fmt.Errorf("the running service speaks version %d of its protocol, and this srpinit version %d", protocolVersion, r.Version),
+			fmt.Sprintf("Stop process %d and run `srpinit daemon`. The disks stay.", os.Getpid()))
+	case err == nil && r.Network != network() && (r.Operation == opAttach || r.Operation == opDiscover):
+		err = attach.Fail(attach.InUse, errors.New("the running service is in another network namespace"), "Start one for this namespace with --set run_dir=DIR.")
+	case err == nil:
+		answer = s.execute(ctx, &r)
+	}
+	answer.Failures = append(answer.Failures, encodeFailures(err)...)
+	_ = json.NewEncoder(conn).Encode(answer) // the client may have left
+}
+
+func (s *server) execute(ctx context.Context, r *request) (answer response) {
+	if r.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = attach.WithTimeout(ctx, r.Timeout)
+		defer cancel()
+	}
+	var log transcript
+	var failures []error
+	switch r.Operation {
+	case opAttach:
+		answer.Attachments, failures = s.attach(ctx, r, &log)
+	case opAttached:
+		for _, k := range s.list() {
+			answer.Attachments = append(answer.Attachments, k.attachment())
+		}
+		_, err := s.dir.load()
+		failures = []error{err}
+	case opDiscover:
+		answer.Units, failures = s.discover(ctx, r, &log)
+	case opLogout:
+		failures = s.logout(ctx, r.Path, r.Force)
+	case opSettle, opRescan:
+		failures = s.with(ctx, r.Path, func(k *kept) (failures []error) {
+			if r.Operation == opRescan {
+				failures = k.rescan(ctx, r.Unused)
+			} else {
+				k.settle(ctx)
+			}
+			answer.Attachments = []attach.Attachment{k.attachment()}
+			return failures
+		})
+	default:
+		failures = []error{fmt.Errorf("the running service has no operation %.64q", r.Operation)}
+	}
+	answer.Failures, answer.Log = encodeFailures(failures...), log.take()
+	return answer
+}
+
+func (s *server) discover(ctx context.Context, r *request, log io.Writer) (units []unit, _ []error) {
+	h, _, err := s.host(r.Settings, log)
+	if err != nil {
+		return nil, []error{err}
+	}
+	defer h.Close()
+	for _, u := range h.Discover(ctx, r.Hosts) {
+		units = append(units, unit{u.Controllers, u.Peer, encodeFailures(u.Err)})
+	}
+	return units, nil
+}

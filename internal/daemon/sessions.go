@@ -1,0 +1,259 @@
+package daemon
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/bufpool"
+	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/session"
+)
+
+// registry is the service's sessions.
+type registry struct {
+	dir       Dir
+	machine   attach.Machine
+	settings  []string // the service's own, which a login's override
+	frontends map[attach.Frontend]frontend
+
+	mu       sync.Mutex
+	sessions []*kept
+	names    map[string]bool          // of sessions, and of logins in progress
+	busy     map[string]chan struct{} // by key; closed when the operation on that service has ended
+}
+
+// host returns this machine with a client's tunables.
+func (r *registry) host(settings []string, log io.Writer) (*attach.Host, config.Config, error) {
+	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings)})
+	if err != nil {
+		return nil, cfg, attach.Fail(attach.BadInput, err, "")
+	}
+	m := r.machine
+	if log != nil {
+		m.Log = zerolog.New(log).Level(cfg.LogLevel).With().Timestamp().Logger()
+	}
+	h, err := attach.NewHost(attach.Recovering(cfg), m)
+	return h, cfg, err
+}
+
+func (r *registry) list() []*kept {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.sessions)
+}
+
+func (r *registry) find(match func(*kept) bool) *kept {
+	for _, k := range r.list() {
+		if match(k) {
+			return k
+		}
+	}
+	return nil
+}
+
+// exclude waits for other operations on one service.
+func (r *registry) exclude(ctx context.Context, key string) (done func(), err error) {
+	for {
+		r.mu.Lock()
+		other, mine := r.busy[key], make(chan struct{})
+		if other == nil {
+			r.busy[key] = mine
+		}
+		r.mu.Unlock()
+		if other == nil {
+			return func() {
+				r.mu.Lock()
+				defer r.mu.Unlock()
+				delete(r.busy, key)
+				close(mine)
+			}, nil
+		}
+		select {
+		case <-other:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx))
+		}
+	}
+}
+
+// prepare reserves a name, the first that is free unless the record has one.
+func (r *registry) prepare(rec record, cfg config.Config) *kept {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for n := 0; rec.Path == ""; n++ {
+		if name := fmt.Sprint("srp", n); !r.names[name] && !sysfs.At(r.dir.recordFile(name)).Has("") { // not even that of a record which we cannot read
+			rec.Path = name
+		}
+	}
+	r.names[rec.Path], rec.Service, rec.Disks = true, nil, nil
+	return &kept{
+		dir: r.dir, cfg: cfg, record: rec, frontend: r.frontends[rec.Frontend],
+		pool: bufpool.NewBounded(cfg.Service.Buffers), log: r.machine.Log.With().Str("path", rec.Path).Logger(),
+	}
+}
+
+func (r *registry) admit(k *kept) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sessions = append(r.sessions, k)
+}
+
+func (r *registry) drop(k *kept) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.names, k.record.Path)
+	r.sessions = slices.DeleteFunc(r.sessions, func(other *kept) bool { return other == k })
+}
+
+// takeOver resumes a predecessor's session. Its target need not be there.
+func (r *registry) takeOver(ctx context.Context, rec *record) error {
+	if r.frontends[rec.Frontend] == nil {
+		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
+	}
+	h, cfg, err := r.host(rec.Settings, nil)
+	if err != nil {
+		return err
+	}
+	defer h.Close()
+	var disks []session.Info
+	for _, d := range rec.Disks {
+		disks = append(disks, session.Info(d))
+	}
+	k := r.prepare(*rec, cfg)
+	k.change(func() { k.Session = h.Resume(rec.Service, disks, k.keeping()) })
+	r.admit(k)
+	for _, err := range k.add(ctx, k.Disks, true) {
+		if !errors.Is(err, errGone) {
+			return err
+		}
+		k.log.Warn().Err(err).Msg("dropping a disk")
+	}
+	if len(k.list()) > 0 {
+		return nil
+	}
+	defer r.drop(k)
+	return k.remove()
+}
+
+// outcome is an attachment, and what is missing from it.
+type outcome struct {
+	attach.Attachment
+	gaps []error
+}
+
+func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (attached []attach.Attachment, failures []error) {
+	h, cfg, err := r.host(req.Settings, log)
+	if err != nil {
+		return nil, []error{err}
+	}
+	defer h.Close()
+	if r.frontends[req.Wish.Frontend] == nil {
+		return nil, []error{fmt.Errorf("the running service has no frontend %q", req.Wish.Frontend)}
+	}
+	services, failures := h.Plan(ctx, req.Targets, req.Options)
+	outcomes, err := login.Each(ctx, cfg.Retry, services, func(ctx context.Context, s *attach.Service) (outcome, error) {
+		done, err := r.exclude(ctx, s.Key())
+		if err != nil {
+			return outcome{}, err
+		}
+		defer done()
+		if k := r.find(func(k *kept) bool { return k.Service().Key() == s.Key() }); k != nil {
+			return k.reuse(ctx, s, req.Wish)
+		}
+		return r.open(ctx, h, s, r.prepare(record{
+			Version: recordVersion, Token: rand.Text()[:10], Frontend: req.Wish.Frontend, Socket: req.Wish.Socket,
+			ReadOnly: req.Wish.ReadOnly, Settings: lasting(slices.Concat(r.settings, req.Settings)),
+		}, cfg))
+	})
+	failures = append(failures, attach.Split(err)...)
+	for _, o := range outcomes {
+		attached, failures = append(attached, o.Attachment), append(failures, o.gaps...)
+	}
+	return attached, failures
+}
+
+// lasting leaves out the choice of a local port, which the paths have and a takeover must not depend on.
+func lasting(settings []string) []string {
+	return slices.DeleteFunc(settings, func(s string) bool { return strings.HasPrefix(s, "via=") })
+}
+
+func (r *registry) open(ctx context.Context, h *attach.Host, s *attach.Service, k *kept) (o outcome, err error) {
+	opened, err := h.Open(ctx, s, k.keeping())
+	if err != nil {
+		r.drop(k)
+		return o, err
+	}
+	k.change(func() { k.Session = opened })
+	if o.gaps = k.add(ctx, opened.Disks, false); len(k.list()) == 0 {
+		defer r.drop(k)
+		return o, errors.Join(o.gaps[0], k.remove())
+	}
+	r.admit(k)
+	k.log.Info().Stringer("service", s).Msg("logged in")
+	return outcome{k.attachment(), append(o.gaps, opened.Missing...)}, nil
+}
+
+// reuse serves a login to what is already attached. It may name further addresses and LUNs.
+func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o outcome, err error) {
+	if r := k.record; r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
+		return o, attach.Fail(attach.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Path),
+			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
+	}
+	before := k.Service().LUNs
+	if k.Widen(s); len(before) > 0 && !slices.Equal(before, k.Service().LUNs) {
+		o.gaps = k.rescan(ctx, nil)
+	}
+	o.Attachment = k.attachment()
+	o.Disks = slices.DeleteFunc(o.Disks, func(d attach.Disk) bool { return len(s.LUNs) > 0 && !slices.Contains(s.LUNs, d.Number) })
+	o.Reused = true
+	gap := attach.CheckLUNs(s.LUNs, o.Disks, func(d attach.Disk) uint64 { return d.Number }, o.Initiator)
+	if len(o.Disks) == 0 {
+		return o, gap
+	}
+	o.gaps = append(o.gaps, gap, k.save())
+	return o, nil
+}
+
+// with runs f on one session, while no other operation does.
+func (r *registry) with(ctx context.Context, path string, f func(*kept) []error) []error {
+	named := func(k *kept) bool { return k.record.Path == path }
+	k := r.find(named)
+	if k != nil {
+		done, err := r.exclude(ctx, k.Service().Key())
+		if err != nil {
+			return []error{err}
+		}
+		defer done()
+	}
+	if k == nil || r.find(named) != k {
+		return []error{attach.Fail(attach.NotFound, fmt.Errorf("%.64s is not attached", path), "`srpinit status` shows what is.")}
+	}
+	return f(k)
+}
+
+func (r *registry) logout(ctx context.Context, path string, force bool) []error {
+	if k := r.find(func(k *kept) bool { return k.record.Path == path }); k != nil && force {
+		_ = k.Close() // first, to free an operation that waits for the path; remove reports the result
+	}
+	return r.with(ctx, path, func(k *kept) []error {
+		if !force {
+			if err := k.flush(); err != nil {
+				return []error{err}
+			}
+		}
+		defer r.drop(k)
+		k.log.Info().Bool("forced", force).Msg("logging out")
+		return []error{k.remove()}
+	})
+}

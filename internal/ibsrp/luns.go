@@ -1,0 +1,74 @@
+package ibsrp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/srpinit/srpinit/internal/blockdev"
+)
+
+// Want sets which LUNs a session of ours has: luns, or all if there are none. For a new session it drops the
+// others, as the kernel cannot be told before its scan. For an older one it adds them to those that it has.
+func (d Driver) Want(ctx context.Context, s Session, luns []uint64, isNew bool) (err error) {
+	if isNew && len(luns) == 0 {
+		return nil
+	}
+	if !isNew && (len(luns) == 0 || len(s.record.LUNs) == 0) {
+		s.record.LUNs = nil
+	} else {
+		s.record.LUNs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.record.LUNs, luns))))
+	}
+	if err := d.save(s); err != nil || !isNew {
+		return cmp.Or(err, d.scan(ctx, s, luns))
+	}
+	numbers, dirs := d.units(s)
+	for _, n := range numbers {
+		if !slices.Contains(luns, n) {
+			err = errors.Join(err, dirs[n].Write("delete", "1"))
+		}
+	}
+	return err
+}
+
+// scan adds luns to a session, or all that the target has if there are none.
+func (d Driver) scan(ctx context.Context, s Session, luns []uint64) error {
+	path := filepath.Join(d.class("scsi_host", s.Name).Path, "scan")
+	if len(luns) == 0 {
+		return d.Store(ctx, path, "0 0 -")
+	}
+	for _, n := range luns {
+		if err := d.Store(ctx, path, fmt.Sprintf("0 0 %d", n)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Rescan has a running session pick up added, removed and grown LUNs. A removed one whose disk is in use stays.
+func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
+	_, dirs := d.units(s)
+	disks, _ := d.Disks(s)
+	for _, disk := range disks {
+		unit := dirs[disk.Number]
+		failure := unit.Write("rescan", "1")
+		if now, ok := d.readDisk(disk.Number, unit); failure == nil && ok && now.Size == 0 { // it has no capacity to read
+			var claims blockdev.Claims
+			failure = claims.Add(d.Block(disk.Device), false, false)
+			if claims.Release(); failure == nil {
+				failure = unit.Write("delete", "1")
+			}
+		}
+		if failure != nil {
+			err = errors.Join(err, fmt.Errorf("LUN %d has gone or cannot be read: %w", disk.Number, failure))
+		}
+	}
+	var luns []uint64
+	if s.Ours() {
+		luns = s.record.LUNs
+	}
+	return errors.Join(err, d.scan(ctx, s, luns))
+}

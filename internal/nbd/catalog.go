@@ -1,0 +1,43 @@
+package nbd
+
+import (
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Catalog is the exports of a server, which may change while it runs. Its zero value is empty.
+type Catalog struct {
+	mu      sync.Mutex
+	exports []*Export
+}
+
+// Add offers e. A name that another export has stays that one's.
+func (c *Catalog) Add(e *Export) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e.Names = slices.DeleteFunc(slices.Clone(e.Names), func(name string) bool {
+		return slices.ContainsFunc(c.exports, func(other *Export) bool { return slices.Contains(other.Names, name) })
+	})
+	c.exports = append(c.exports, e)
+}
+
+// Remove takes e from new clients, and returns how many exports are left.
+func (c *Catalog) Remove(e *Export) int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.exports = slices.DeleteFunc(c.exports, func(other *Export) bool { return other == e })
+	return len(c.exports)
+}
+
+func (c *Catalog) list() []*Export {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.exports)
+}
+
+// URI returns the address of an export, as NBD clients take it.
+func URI(export, socket string) string {
+	return "nbd+unix:///" + export + "?socket=" + strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(socket))
+}
