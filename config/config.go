@@ -45,9 +45,6 @@ type Config struct {
 	Kernel      Kernel
 	Service     Service
 
-	// Given is what did not keep its default, as items for [Sources.Set].
-	Given []string
-
 	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
 }
@@ -60,10 +57,7 @@ type Sources struct {
 	Set []string
 }
 
-// Load reads the tunables. An unknown key or a value of the wrong kind is an error.
-func Load(src Sources) (Config, error) {
-	var c Config
-	table := c.tunables()
+func (src Sources) merge(table []tunable) (*viper.Viper, []string, error) {
 	v := viper.New()
 	v.SetEnvPrefix(envPrefix)
 	v.SetEnvKeyReplacer(strings.NewReplacer(".", "_"))
@@ -76,7 +70,7 @@ func Load(src Sources) (Config, error) {
 		}
 		if flag := src.Flags.Lookup(strings.ReplaceAll(t.key, "_", "-")); flag != nil {
 			if err := v.BindPFlag(t.key, flag); err != nil {
-				return Config{}, err
+				return nil, nil, err
 			}
 		}
 	}
@@ -85,17 +79,38 @@ func Load(src Sources) (Config, error) {
 		i := slices.IndexFunc(keys, func(key string) bool { return plainKey(key) == plainKey(name) })
 		switch {
 		case i < 0:
-			return Config{}, fmt.Errorf("there is no tunable %.64q; there are: %s", name, strings.Join(keys, ", "))
+			return nil, nil, fmt.Errorf("there is no tunable %.64q; there are: %s", name, strings.Join(keys, ", "))
 		case !ok:
-			return Config{}, fmt.Errorf("%s has no value: write %[1]s=VALUE", keys[i])
+			return nil, nil, fmt.Errorf("%s has no value: write %[1]s=VALUE", keys[i])
 		}
 		v.Set(keys[i], value)
+	}
+	return v, keys, nil
+}
+
+// Given returns what the sources and the environment state, as items for Set. Another process can load the same from them.
+func (src Sources) Given() (items []string, err error) {
+	v, keys, err := src.merge(new(Config).tunables())
+	for _, key := range keys {
+		if v.IsSet(key) {
+			items = append(items, key+"="+v.GetString(key))
+		}
+	}
+	return items, err
+}
+
+// Load reads the tunables. An unknown key or a value of the wrong kind is an error.
+func Load(src Sources) (Config, error) {
+	var c Config
+	table := c.tunables()
+	v, keys, err := src.merge(table)
+	if err != nil {
+		return Config{}, err
 	}
 	for _, t := range table {
 		value := t.initial
 		if v.IsSet(t.key) {
 			value = strings.TrimSpace(v.GetString(t.key))
-			c.Given = append(c.Given, t.key+"="+value)
 		}
 		clamped, err := t.set(value)
 		if err != nil {
@@ -111,8 +126,9 @@ func Load(src Sources) (Config, error) {
 	if err := c.Kernel.Timers.check(); err != nil {
 		return Config{}, err
 	}
-	if c.Kernel.inherit(&c, v.IsSet); v.IsSet("path.timeout") && !v.IsSet("recovery.limit") {
-		c.Service.Recovery.Limit = c.PathTimeout // either says how long I/O waits for a silent target
+	c.Kernel.inherit(&c, v.IsSet)
+	if c.Service.ForegroundLimit = c.PathTimeout; v.IsSet("recovery.limit") {
+		c.Service.ForegroundLimit = c.Service.Recovery.Limit
 	}
 	c.warnOfUnknownVariables(keys)
 	return c, nil

@@ -76,6 +76,20 @@ func (t Timers) For(severalPaths bool) Timers {
 	return t
 }
 
+// With returns t with the timers that later states. If they do not go together, later counts alone.
+func (t Timers) With(later Timers) Timers {
+	pick := func(old, stated Timer) Timer {
+		if stated == TimerAuto {
+			return old
+		}
+		return stated
+	}
+	if t = (Timers{pick(t.ReconnectDelay, later.ReconnectDelay), pick(t.FastIOFail, later.FastIOFail), pick(t.DevLoss, later.DevLoss)}); t.check() != nil {
+		return later
+	}
+	return t
+}
+
 // check refuses what the kernel would, after the login.
 func (t Timers) check() error {
 	switch t = t.For(false); {

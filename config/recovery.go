@@ -15,6 +15,8 @@ import (
 type Service struct {
 	// Recovery lacks its functions, and Persist.
 	Recovery session.Recovery
+	// ForegroundLimit replaces Recovery.Limit where a process serves its own socket, and exits at that limit.
+	ForegroundLimit time.Duration
 	// Silence replaces PathTimeout.
 	Silence time.Duration
 	// Buffers is the high-water mark of one session's block devices, in bytes.

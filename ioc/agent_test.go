@@ -144,7 +144,7 @@ func TestOneLostLookupHidesNoOtherButASilentSAEndsTheScan(t *testing.T) {
 			targets, failures := f.agent(ioc.AgentConfig{}).Scan(t.Context())
 			check.Equal(t, len(targets), int(60-lost))
 			check.ErrorHas(t, failures[len(failures)-1], want)
-			check.That(t, time.Since(start) < 6*time.Second, "it took %v", time.Since(start))
+			check.That(t, time.Since(start) < 11*time.Second, "it took %v", time.Since(start))
 		})
 	}
 }

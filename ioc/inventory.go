@@ -52,6 +52,15 @@ func newInventory(emit func(Event)) *inventory {
 	return &inventory{emit, make(map[targetID]Target), make(map[string]mad.Addr)}
 }
 
+// ports returns the LID and the GID of each port that has a target, as traps name them.
+func (i *inventory) ports() map[mad.Addr]bool {
+	ports := make(map[mad.Addr]bool)
+	for _, t := range i.targets {
+		ports[mad.Addr{LID: t.Addr.LID}], ports[mad.Addr{GID: t.Addr.GID}] = true, true
+	}
+	return ports
+}
+
 // pass is one scan, of the subnet or of some ports.
 type pass struct {
 	*inventory

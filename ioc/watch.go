@@ -20,11 +20,12 @@ import (
 // Our choices.
 const (
 	portPoll = 2 * time.Second
-	// trapDelay gathers a burst of traps. More than maxTraps cost one full scan.
-	trapDelay = 100 * time.Millisecond
-	maxTraps  = 32
-	// retryDelay is how soon a scan is repeated if the SA has failed it.
-	retryDelay = 5 * time.Second
+	// trapDelay gathers a burst of traps. They cause at most maxLookups in each calm; more wait for one full scan.
+	trapDelay  = 100 * time.Millisecond
+	maxLookups = 32
+	maxNotices = 4096
+	// calm is the least time between full scans that traps or a failure of the SA cause.
+	calm = 5 * time.Second
 	// farewell bounds the unsubscribing.
 	farewell = time.Second
 )
@@ -82,13 +83,15 @@ type watcher struct {
 	*scanner
 	known    *inventory
 	rescan   time.Duration
-	trapped  chan mad.Addr // with a LID or a GID
+	notices  chan sa.Notice
 	overflow atomic.Bool
+	lookups  int // since window
+	window   time.Time
 	stop     func() // waits
 }
 
 func (a *Agent) startWatcher(watch context.Context, p Port, known *inventory) *watcher {
-	w := &watcher{scanner: a.scanner(p), known: known, rescan: cmp.Or(a.cfg.Rescan, defaults.Rescan), trapped: make(chan mad.Addr, maxTraps)}
+	w := &watcher{scanner: a.scanner(p), known: known, rescan: cmp.Or(a.cfg.Rescan, defaults.Rescan), notices: make(chan sa.Notice, maxNotices)}
 	ctx, cancel := context.WithCancel(watch)
 	var running sync.WaitGroup
 	w.stop = func() {
@@ -114,11 +117,8 @@ func (a *Agent) startWatcher(watch context.Context, p Port, known *inventory) *w
 }
 
 func (w *watcher) notice(n sa.Notice) {
-	if n.LID == 0 && n.GID == (mad.GID{}) {
-		return
-	}
 	select {
-	case w.trapped <- mad.Addr{LID: n.LID, GID: n.GID}:
+	case w.notices <- n:
 	default:
 		w.overflow.Store(true)
 	}
@@ -132,49 +132,67 @@ func (w *watcher) inform(ctx context.Context, call func(context.Context, sa.Trap
 }
 
 func (w *watcher) run(ctx context.Context) {
-	// Nodes that booted together drift apart.
-	after := func(d time.Duration) time.Time { return time.Now().Add(d - rand.N(d/8+1)) }
-	for due := time.Now(); ; {
+	var due, subscribed time.Time
+	for {
 		var ok bool
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(time.Until(due)):
-			ok, due = w.scanAll(ctx), after(w.rescan)
-		case first := <-w.trapped:
+			if ok = w.scanAll(ctx, &subscribed); ok {
+				due = time.Now().Add(w.rescan - rand.N(w.rescan/8+1)) // nodes that booted together drift apart
+				continue
+			}
+			due = time.Now().Add(w.rescan)
+		case first := <-w.notices:
 			ok = w.follow(ctx, first)
 		}
-		if soon := after(retryDelay); !ok && soon.Before(due) {
-			due = soon
+		if !ok && time.Until(due) > 2*calm {
+			due = time.Now().Add(calm + rand.N(calm))
 		}
 	}
 }
 
-// scanAll subscribes each time, because an SM that has restarted knows no subscribers.
-func (w *watcher) scanAll(ctx context.Context) (ok bool) {
-	subscribed := w.inform(ctx, w.sa.Subscribe)
+// scanAll renews the subscriptions about once a period, because an SM that has restarted knows none.
+func (w *watcher) scanAll(ctx context.Context, subscribed *time.Time) (ok bool) {
+	var refused error
+	if time.Since(*subscribed) > w.rescan/2 {
+		if refused = w.inform(ctx, w.sa.Subscribe); refused == nil {
+			*subscribed = time.Now()
+		}
+	}
 	return w.update(ctx, everything, func(found func(finding)) error {
 		err := w.scan(ctx, found)
-		if err == nil && subscribed != nil {
-			found(finding{failures: []*ScanError{{Port: w.Name, Err: fmt.Errorf("subscribe to traps: %w", subscribed)}}})
+		if err == nil && refused != nil {
+			found(finding{failures: []*ScanError{{Port: w.Name, Err: fmt.Errorf("subscribe to traps: %w", refused)}}})
 		}
 		return err
 	})
 }
 
-// follow looks at the ports that traps have named. A trap is only a hint: the SA decides.
-func (w *watcher) follow(ctx context.Context, first mad.Addr) (ok bool) {
+// follow looks at the ports that traps have named, and reports whether it could.
+// A trap is only a hint: the SA decides.
+func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 	select {
 	case <-time.After(trapDelay):
 	case <-ctx.Done():
 		return true
 	}
-	named := map[mad.Addr]bool{first: true}
-	for range len(w.trapped) {
-		named[<-w.trapped] = true
+	named, known := make(map[mad.Addr]bool), w.known.ports()
+	for n, left := first, len(w.notices); ; n, left = <-w.notices, left-1 {
+		// Most traps are about hosts. Only a new port's capabilities have to be asked for.
+		if addr := (mad.Addr{LID: n.LID, GID: n.GID}); addr != (mad.Addr{}) && (n.Trap == sa.TrapInService || n.Capabilities&sa.IsDM != 0 || known[addr]) {
+			named[addr] = true
+		}
+		if left == 0 {
+			break
+		}
 	}
-	if w.overflow.Swap(false) {
-		return w.scanAll(ctx)
+	if time.Since(w.window) > calm {
+		w.window, w.lookups = time.Now(), 0
+	}
+	if w.lookups += len(named); w.overflow.Swap(false) || w.lookups > maxLookups {
+		return false
 	}
 	var remotes []remote
 	for addr := range named {

@@ -75,11 +75,16 @@ func TestWatchFollowsTraps(t *testing.T) {
 		check.Equal(t, asked(ib.MethodGetTable, ib.AttrPortInfoRecord), 1)
 
 		f.sa.SetNodes(f.nodes...)
-		for lid := range mad.LID(200) { // none of this burst names the target
+		before := asked(ib.MethodGet, ib.AttrPathRecord)
+		for lid := range mad.LID(1000) { // hosts boot, and no trap names the target
+			f.sa.Report(t, ib.Notice{Trap: 64, GID: node(100 + lid).GID()})
 			f.sa.Report(t, ib.Notice{Trap: 144, LID: 100 + lid})
+			time.Sleep(4 * time.Millisecond)
 		}
-		expect(time.Second, "+ 4")
+		expect(7*time.Second, "+ 4")
 		check.Equal(t, asked(ib.MethodGetTable, ib.AttrPortInfoRecord), 2)
+		check.Equal(t, asked(ib.MethodSet, ib.AttrInformInfo), 3)
+		check.That(t, asked(ib.MethodGet, ib.AttrPathRecord)-before <= 2*32, "%d lookups", asked(ib.MethodGet, ib.AttrPathRecord)-before)
 
 		check.Equal(t, f.sa.Subscriptions(), 3)
 		stop()
@@ -105,7 +110,7 @@ func TestWatchRescansAndSilenceRemovesNothing(t *testing.T) {
 
 		f.Serve(t, node(3))
 		f.SetFilter(nil)
-		expect(11*time.Second, "+ 3")
+		expect(21*time.Second, "+ 3")
 	})
 }
 

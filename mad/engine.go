@@ -64,7 +64,7 @@ type Engine struct {
 	lastID   transactionID
 	pending  map[transactionID]*exchange
 	handlers map[route]Handler
-	slots    map[Class]chan struct{}
+	lanes    map[Class]*lane
 	outbound map[transferID]*outbound
 	inbound  inboundTable
 }
@@ -84,7 +84,7 @@ func New(port Port, cfg Config) *Engine {
 		lastID:    transactionID(rand.Uint32()), // an earlier process may still have replies on the way
 		pending:   make(map[transactionID]*exchange),
 		handlers:  make(map[route]Handler),
-		slots:     make(map[Class]chan struct{}),
+		lanes:     make(map[Class]*lane),
 		outbound:  make(map[transferID]*outbound),
 		inbound:   inboundTable{byID: make(map[transferID]*inbound)},
 	}
@@ -140,11 +140,6 @@ func (e *Engine) send(to Addr, m ib.MAD, wait time.Duration) error {
 	}
 	e.sent.Add(1)
 	return nil
-}
-
-// wait returns how long the nth attempt waits for an answer.
-func (e *Engine) wait(n int) time.Duration {
-	return time.Duration(min(float64(e.cfg.Timeout)*float64(n)*float64(n), float64(e.cfg.MaxTimeout)))
 }
 
 // Stats returns the counters.

@@ -68,6 +68,7 @@ func (c *call) exchange(ctx context.Context, to Addr, request Message) (Message,
 
 func (c *call) awaitResponse(ctx context.Context, x *exchange, prompt ib.MAD) (Message, error) {
 	var waited time.Duration
+	began := time.Now()
 	n := 1
 	for ; c.mayTry(n) && !c.answered(x); n++ {
 		if err := context.Cause(ctx); err != nil {
@@ -81,6 +82,9 @@ func (c *call) awaitResponse(ctx context.Context, x *exchange, prompt ib.MAD) (M
 			c.countRetry()
 		}
 		if reply, err := c.await(ctx, x.outcome, time.After(wait)); !errors.Is(err, errWaited) {
+			if err == nil && !reply.RMPP {
+				c.learn(time.Since(began))
+			}
 			return reply, err
 		}
 		waited += wait
@@ -94,7 +98,9 @@ func (c *call) awaitResponse(ctx context.Context, x *exchange, prompt ib.MAD) (M
 	case busy:
 		return Message{}, &StatusError{ib.StatusBusy}
 	}
-	c.timedOut.Add(1)
+	if c.timedOut.Add(1); c.lane != nil {
+		return Message{}, fmt.Errorf("%w from %v within %v", ErrTimeout, x.to, c.lane.Timeout)
+	}
 	return Message{}, fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, x.to, n-1, waited)
 }
 

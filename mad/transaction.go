@@ -34,11 +34,11 @@ func (e *Engine) Do(ctx context.Context, to Addr, request Message) (Result, erro
 // call is the state of one transaction or transfer, across its hops.
 type call struct {
 	*Engine
-	retries int
-	timed   atomic.Bool // a deadline has replaced the limit on attempts
+	retries  int
+	lane     *lane       // if the class has limits
+	deadline time.Time   // of those
+	timed    atomic.Bool // a deadline has replaced the limit on attempts
 }
-
-func (c *call) mayTry(n int) bool { return n <= c.cfg.Attempts || c.timed.Load() }
 
 func (c *call) countRetry() {
 	c.retries++
@@ -65,46 +65,6 @@ func (c *call) do(ctx context.Context, to Addr, request Message) (Result, error)
 		}
 		to = Addr(next)
 	}
-}
-
-// Limit lets n transactions of a class run at once. The others wait in order
-// of arrival, for as long as their contexts allow. An n of 0 removes the limit.
-func (e *Engine) Limit(class Class, n int) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if n <= 0 {
-		delete(e.slots, class)
-	} else if cap(e.slots[class]) != n {
-		e.slots[class] = make(chan struct{}, n)
-	}
-}
-
-func (e *Engine) admit(ctx context.Context, class Class) (release func(), err error) {
-	e.mu.Lock()
-	slots := e.slots[class]
-	e.mu.Unlock()
-	if slots == nil {
-		return func() {}, nil
-	}
-	release = func() { <-slots }
-	select {
-	case slots <- struct{}{}:
-		return release, nil
-	default:
-		e.queued.Add(1)
-	}
-	select {
-	case slots <- struct{}{}:
-		if deadline, ok := ctx.Deadline(); !ok || time.Now().Before(deadline) {
-			return release, nil
-		}
-		release() // requests that came together expire together, and must not be sent as they do
-		<-ctx.Done()
-	case <-ctx.Done():
-	case <-e.done:
-		return nil, e.err
-	}
-	return nil, fmt.Errorf("queued behind %d requests: %w", cap(slots), context.Cause(ctx))
 }
 
 // Transaction is a request in progress. It is safe for concurrent use.

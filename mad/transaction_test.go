@@ -48,7 +48,7 @@ func TestLimitQueuesInOrder(t *testing.T) {
 		return nil
 	}
 	run(t, script, func(t *testing.T, e *mad.Engine, p *port) {
-		e.Limit(ib.ClassDM, 1)
+		e.Limit(ib.ClassDM, mad.Limits{Outstanding: 1, Timeout: time.Minute})
 		var txs []*mad.Transaction
 		for i := range uint32(5) {
 			r := request

@@ -83,6 +83,9 @@ func (r listResult) writeHosts(w io.Writer) {
 	for _, arguments := range slices.Compact(logins) {
 		fmt.Fprintln(w, "  srpinit login", arguments)
 	}
+	if slices.ContainsFunc(r.Services, func(s serviceJSON) bool { return s.Port == "" }) {
+		fmt.Fprintln(w, "As root, leave the flags out to get block devices.")
+	}
 }
 
 func (a *app) listCommand() *cobra.Command {
@@ -130,7 +133,8 @@ func (a *app) list(ctx context.Context, host *attach.Host, args []string, lines 
 	}
 	a.report(failures...)
 	r.Failures = describeFailures(failures)
-	return a.conclude(r, len(r.Services) > 0, failures)
+	interrupted := errors.Is(ctx.Err(), context.Canceled) && len(failures) > 0
+	return a.conclude(r, len(r.Services) > 0 && !interrupted, failures)
 }
 
 func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []string) (failures []error, err error) {

@@ -34,8 +34,8 @@ func (r loginResult) writeText(w io.Writer) {
 
 type loginFlags struct {
 	attach.Options
-	frontend, socket                 string
-	foreground, readOnly, requireAll bool
+	frontend, socket     string
+	foreground, readOnly bool
 }
 
 func (a *app) loginCommand() *cobra.Command {
@@ -63,12 +63,12 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
 	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket then needs no service")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
-	flags.BoolVar(&f.requireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
+	flags.BoolVar(&f.RequireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd
 }
 
 func (f *loginFlags) wish() (w attach.Wish, err error) {
-	w = attach.Wish{Frontend: attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly}
+	w = attach.Wish{Frontend: attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
 	switch kind := w.Frontend; {
 	case kind == "ublk":
 		return w, badInput(errors.New("the ublk frontend is not supported yet"), "Use --frontend nbd.")
@@ -88,6 +88,11 @@ func (f *loginFlags) wish() (w attach.Wish, err error) {
 
 var errPartial = attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
 
+func inUse(err error) bool {
+	kind, _ := attach.Diagnose(err)
+	return kind == attach.InUse
+}
+
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	targets, err := parseTargets(args)
 	wish, flagErr := f.wish()
@@ -101,9 +106,9 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 		attached, failures := host.Attach(limited, targets, f.Options, wish)
 		a.report(failures...)
 		var refusal error
-		if f.foreground && slices.ContainsFunc(attached, func(a attach.Attachment) bool { return a.Reused }) {
-			refusal = attach.Fail(attach.InUse, errors.New("a path is already attached, and --foreground would log it out"), "Leave --foreground out.")
-		} else if f.requireAll && len(attached) > 0 && len(failures) > 0 {
+		if i := slices.IndexFunc(failures, inUse); f.foreground && i >= 0 {
+			refusal = reported{failures[i]}
+		} else if f.RequireAll && len(attached) > 0 && len(failures) > 0 {
 			refusal = errPartial
 		}
 		if refusal != nil {
@@ -128,7 +133,7 @@ func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *login
 	defer listener.Close()
 
 	return a.withSessions(ctx, targets, f.Options, attach.Keeping{Recover: true}, func(sessions []*attach.Session, failures []error) error {
-		if f.requireAll && len(sessions) > 0 && len(failures) > 0 {
+		if f.RequireAll && len(sessions) > 0 && len(failures) > 0 {
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), errPartial)
 		}
 		exports := attach.NewExports(sessions, f.socket, f.readOnly)

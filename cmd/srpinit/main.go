@@ -37,7 +37,7 @@ var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux
 type app struct {
 	stdout, stderr io.Writer
 	json           bool
-	set            []string
+	set, given     []string
 	cfg            config.Config
 	log            zerolog.Logger
 	tracePath      string
@@ -66,7 +66,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.BoolVar(&a.json, "json", false, "print the result as JSON")
 	flags.StringArrayVar(&a.set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(),
+	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
@@ -91,7 +91,11 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 }
 
 func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
-	if a.cfg, err = config.Load(config.Sources{Flags: cmd.Flags(), Set: a.set}); err != nil {
+	sources := config.Sources{Flags: cmd.Flags(), Set: a.set}
+	if a.cfg, err = config.Load(sources); err != nil {
+		return err
+	}
+	if a.given, err = sources.Given(); err != nil {
 		return err
 	}
 	a.log = newLog(a.stderr, a.cfg.LogLevel)
@@ -111,7 +115,7 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := machine
 	m.Trace, m.Log = a.trace, a.log
-	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.cfg.Given, Log: console(a.stderr)}
+	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.given, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

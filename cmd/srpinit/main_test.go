@@ -11,11 +11,13 @@ import (
 	"os/exec"
 	"regexp"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
@@ -61,14 +63,23 @@ func TestScripts(t *testing.T) {
 				}
 				env.Setenv(name, addr.String())
 			}
+			env.Defer(func() { stopService(env.WorkDir) })
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port,
+			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port, "eventually": eventually, "signal": signalHolder,
 			"array": func(ts *testscript.TestScript, _ bool, args []string) { array(t, ts, args) },
 		},
 	})
+}
+
+// stopService ends a service that a failed script has left, which is still the one in its directory.
+func stopService(work string) {
+	pid := fakesys.Tree(work).Get("run/srpinit/daemon.lock")
+	if n, err := strconv.Atoi(pid); err == nil && strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
+		_ = unix.Kill(n, unix.SIGTERM)
+	}
 }
 
 // exits CODE ARGS... runs srpinit and checks its exit code.
@@ -94,6 +105,37 @@ func await(ts *testscript.TestScript, _ bool, args []string) {
 		}
 		if time.Now().After(deadline) {
 			ts.Fatalf("no match in:\n%s", text)
+		}
+	}
+}
+
+// eventually PATTERN ARGS... runs srpinit until its output matches.
+func eventually(ts *testscript.TestScript, _ bool, args []string) {
+	pattern := regexp.MustCompile(args[0])
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(20 * time.Millisecond) {
+		if _ = ts.Exec("srpinit", args[1:]...); pattern.MatchString(ts.ReadFile("stdout")) {
+			return
+		}
+		if time.Now().After(deadline) {
+			ts.Fatalf("no match")
+		}
+	}
+}
+
+// signal KILL|TERM|NONE signals the script's service, and waits until that process has ended.
+func signalHolder(ts *testscript.TestScript, _ bool, args []string) {
+	pid, err := strconv.Atoi(strings.TrimSpace(ts.ReadFile("run/srpinit/daemon.lock")))
+	ts.Check(err)
+	fd, err := unix.PidfdOpen(pid, 0)
+	if errors.Is(err, unix.ESRCH) && args[0] == "NONE" {
+		return
+	}
+	ts.Check(err)
+	defer unix.Close(fd)
+	ts.Check(unix.PidfdSendSignal(fd, unix.SignalNum("SIG"+args[0]), nil, 0))
+	for n := 0; n != 1; {
+		if n, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 60_000); n == 0 && err == nil {
+			ts.Fatalf("process %d has not ended", pid)
 		}
 	}
 }

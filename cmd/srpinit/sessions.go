@@ -22,6 +22,7 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, k attach.Keeping, use func([]*attach.Session, []error) error) error {
 	if k.Log = a.log; k.Recover {
 		a.cfg = attach.Recovering(a.cfg)
+		a.cfg.Service.Recovery.Limit = a.cfg.Service.ForegroundLimit
 	}
 	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
 		sessions, failures := host.Login(ctx, targets, o, k)

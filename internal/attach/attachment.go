@@ -73,6 +73,8 @@ type Wish struct {
 	Frontend Frontend
 	Socket   string // absolute
 	ReadOnly bool
+	// Exclusive refuses a path that is already attached.
+	Exclusive bool
 }
 
 // Resident is the service that keeps srpinit's own sessions. All but Attached and Discover start it if need be.
@@ -123,7 +125,7 @@ func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w
 		both.Go(func() { more, moreFailures = residentHolder{h}.attach(ctx, ours, o, w) })
 	}
 	if len(kernels) > 0 {
-		attached, failures = h.attachKernel(ctx, kernels, o, w.ReadOnly)
+		attached, failures = h.attachKernel(ctx, kernels, o, w)
 	}
 	both.Wait()
 	return append(attached, more...), append(failures, moreFailures...)

@@ -48,8 +48,12 @@ func Fail(kind Kind, err error, next string) error { return &failure{err, kind, 
 
 // WithTimeout is [context.WithTimeout] with a cause that Diagnose explains.
 func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("timed out after %v", d), checkPeer+" --timeout allows more time."))
+	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("%w after %v", errDeadline, d), checkPeer+moreTime))
 }
+
+var errDeadline = errors.New("timed out")
+
+const moreTime = " --timeout allows more time."
 
 const (
 	checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
@@ -106,8 +110,8 @@ func Diagnose(err error) (kind Kind, next string) {
 // diagnoseKernel covers the kernel's ports and sessions.
 func diagnoseKernel(err error) (kind Kind, next string) {
 	if conflict, ok := errors.AsType[*ibsrp.ConflictError](err); ok {
-		return InUse, "The kernel tells the paths of one local port apart only by their initiator IDs. Give this one its own with " +
-			"--initiator-ext (HEX, or target-guid on InfiniBand), which the target's ACL must admit, or log " + conflict.Session.Name + " out."
+		return InUse, "The kernel tells the paths of one local port apart only by their initiator IDs. Name this path alone with --initiator-ext HEX, or on " +
+			"InfiniBand log " + conflict.Session.Name + " out and log in again with --initiator-ext target-guid. The target's ACL must admit the new ID."
 	}
 	switch {
 	case errors.Is(err, umad.ErrDown):
@@ -140,6 +144,9 @@ func needsRoot(err error) error {
 
 // onInfiniBand replaces the advice on a timeout, which otherwise is about RoCE.
 func onInfiniBand(err error, next string) error {
+	if errors.Is(err, errDeadline) {
+		next += moreTime
+	}
 	if kind, _ := Diagnose(err); kind == TimedOut && !errors.Is(err, ibsrp.ErrNoPath) {
 		return Fail(kind, err, next)
 	}

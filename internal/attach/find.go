@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -49,13 +48,18 @@ func (h *Host) matcher(ctx context.Context, what string) (func(Attachment) (ok, 
 		what = "/dev/" + what
 	}
 	if strings.HasPrefix(what, "/") {
-		named, _ := os.Stat(filepath.Join(h.driver.Root, what)) // through any link; nil is no disk
 		return func(a Attachment) (bool, bool) {
 			return a.Socket == filepath.Clean(what) || slices.ContainsFunc(a.Disks, func(d Disk) bool {
-				disk, _ := os.Stat(filepath.Join(h.driver.Root, d.Device))
-				return d.Device != "" && os.SameFile(named, disk)
+				return d.Device != "" && h.driver.Block(d.Device).Underlies(h.driver.Block(what))
 			}), true
 		}, nil
+	}
+	if host, port, _ := config.ParseHost(what); port == 0 {
+		if addr, err := netip.ParseAddr(host); err == nil { // any RDMA-CM port
+			return func(a Attachment) (bool, bool) {
+				return h.leadsTo(a, config.Target{Form: config.FormHost, Host: host}, addr), a.Address != ""
+			}, nil
+		}
 	}
 	t, err := config.ParseTarget(what)
 	if err != nil {
@@ -85,7 +89,7 @@ func (h *Host) leadsTo(a Attachment, t config.Target, peer netip.Addr) bool {
 
 func (residentHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort) bool {
 	return slices.ContainsFunc(a.Paths, func(p Path) bool {
-		return (p.Address == dest.String() || t.Port == 0 && p.Peer.As16() == t.DGID) &&
+		return (p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
 			(t.InitiatorExt == nil || *t.InitiatorExt == p.Ext) && (!t.Source.IsValid() || t.Source == p.Local)
 	})
 }
@@ -95,7 +99,7 @@ func (h kernelHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort
 	switch {
 	case t.InitiatorExt != nil && !s.HasExt(*t.InitiatorExt):
 		return false
-	case t.Port == 0:
+	case t.Host == "":
 		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) && (t.SGID == mad.GID{} || t.SGID == s.SGID)
 	}
 	if owner := h.owner(t.Source); t.Source.IsValid() && (owner == nil || owner.port() != s.Port) {

@@ -3,8 +3,10 @@ package attach
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 )
 
@@ -24,7 +26,7 @@ func kernelAttachment(s ibsrp.Session, disks []ibsrp.Disk) Attachment {
 
 func (k kernelHolder) logout(ctx context.Context, a Attachment, force bool) error {
 	err := k.driver.Logout(ctx, a.kernel, force)
-	if kind, _ := Diagnose(err); kind == TimedOut {
+	if kind, _ := Diagnose(err); kind == TimedOut && !errors.Is(err, blockdev.ErrFlush) {
 		err = Fail(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
 	}
 	return err

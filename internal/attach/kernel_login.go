@@ -23,7 +23,7 @@ func tidying(ctx context.Context) (context.Context, context.CancelFunc) {
 }
 
 // attachKernel has the kernel log in on every path to the targets.
-func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Options, readOnly bool) (attached []Attachment, failures []error) {
+func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
 	rounds, failures := h.planKernel(ctx, targets, o)
 	type result struct {
 		Attachment
@@ -31,7 +31,7 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 	}
 	for _, paths := range rounds {
 		results, err := login.Each(ctx, h.cfg.Retry, paths, func(ctx context.Context, p *kernelPath) (result, error) {
-			a, err := h.attachPath(ctx, p, readOnly)
+			a, err := h.attachPath(ctx, p, w)
 			if len(a.Disks) > 0 && err != nil {
 				return result{a, fmt.Errorf("%v: %w", p, err)}, nil
 			}
@@ -48,10 +48,10 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 }
 
 // attachPath tries each partition once. An error that comes with disks is about other disks.
-func (h *Host) attachPath(ctx context.Context, p *kernelPath, readOnly bool) (Attachment, error) {
+func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachment, error) {
 	var errs []error
 	for _, r := range p.requests {
-		r.ReadOnly = readOnly
+		r.ReadOnly = w.ReadOnly
 		s, reused, err := h.handOver(ctx, r)
 		if s.Name == "" {
 			h.log.Debug().Err(err).Stringer("path", p).Msg("login attempt failed")
@@ -59,8 +59,11 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, readOnly bool) (At
 			continue
 		}
 		var disks []ibsrp.Disk
+		if err == nil && reused {
+			err = h.reuse(s, r, w)
+		}
 		if err == nil {
-			disks, err = h.kernelDisks(ctx, s, reused, p.luns, readOnly)
+			disks, err = h.kernelDisks(ctx, s, reused, p.luns)
 		}
 		if len(disks) == 0 && !reused {
 			ctx, cancel := tidying(ctx)
@@ -112,19 +115,36 @@ func (h *Host) warnOfShortfalls(r ibsrp.Request, s ibsrp.Session) {
 	}
 	others, _ := h.driver.Sessions() // only for a warning
 	for _, other := range others {
-		if !other.Ours() && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt && other.Address() == s.Address() {
+		if other.Name != s.Name && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt && other.Address() == s.Address() {
 			h.log.Warn().Str("path", s.Name).Str("other", other.Name).
-				Msg("another program is logged in there under another initiator ID; if that is srp_daemon, --initiator-ext target-guid reuses its session")
+				Msg("this path is now attached twice, once under another initiator ID; that of srp_daemon -n is --initiator-ext target-guid")
 		}
 	}
 }
 
-// kernelDisks returns the wanted disks that a session has. Only a session of ours is changed.
-func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64, readOnly bool) ([]ibsrp.Disk, error) {
-	var err error
-	if before, _ := h.driver.Disks(s); readOnly && !s.ReadOnly() && slices.ContainsFunc(before, func(d ibsrp.Disk) bool { return !d.ReadOnly }) {
-		return nil, Fail(InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
+// ErrAttached refuses a login that must have a path to itself.
+var ErrAttached = Fail(InUse, errors.New("it is already attached, and --foreground would log it out"), "Leave --foreground out.")
+
+// reuse refuses, before anything is changed, a session that is not what the login wants.
+func (h *Host) reuse(s ibsrp.Session, r ibsrp.Request, w Wish) error {
+	disks, _ := h.driver.Disks(s)
+	switch {
+	case w.Exclusive:
+		return ErrAttached
+	case w.ReadOnly && !s.ReadOnly() && slices.ContainsFunc(disks, func(d ibsrp.Disk) bool { return !d.ReadOnly }):
+		return Fail(InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
+	case len(r.Options) > 0:
+		h.log.Info().Str("path", s.Name).Msg("the session keeps the tuning keys that it was made with")
 	}
+	if !s.Ours() {
+		return nil
+	}
+	return h.driver.Retime(s, r.Timers)
+}
+
+// kernelDisks returns the wanted disks that a session has. Only a session of ours is changed.
+func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64) ([]ibsrp.Disk, error) {
+	var err error
 	if s.Ours() && s.State == Running {
 		err = h.driver.Want(ctx, s, luns, !reused)
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/sa"
+	"github.com/srpinit/srpinit/mad/umad"
 )
 
 // kernelPath is one path for the kernel. It has a request for each partition that may carry it.
@@ -128,16 +129,41 @@ func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests
 	return requests, err
 }
 
+// doubt warns of failures, or returns them if every path is required.
+func (k kernelPlanner) doubt(failures []error) error {
+	if k.RequireAll {
+		return errors.Join(failures...)
+	}
+	for _, failure := range failures {
+		k.log.Warn().Err(failure).Msg("a path may be missing")
+	}
+	return nil
+}
+
+// rotate lets the nth local port start with another target port, as only its first will do without an extension.
+func rotate(entries []login.Target, n int) []login.Target {
+	var starts []int
+	for i := range entries {
+		if i == 0 || entries[i].Addr.GID != entries[i-1].Addr.GID {
+			starts = append(starts, i)
+		}
+	}
+	if len(starts) == 0 {
+		return nil
+	}
+	return slices.Concat(entries[starts[n%len(starts)]:], entries[:starts[n%len(starts)]])
+}
+
 func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err error) {
 	targets, failures := k.scan()
-	for _, a := range k.adapters() {
+	for n, a := range k.adapters() {
 		var entries []login.Target
 		for _, found := range targets {
 			if found.Port == a.String() && found.Controller.GUID == t.IOCGUID && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
 				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
 			}
 		}
-		entries, failure := k.choose("controller "+t.IOCGUID.String(), entries)
+		entries, failure := k.choose("controller "+t.IOCGUID.String(), rotate(entries, n))
 		err = cmp.Or(err, failure)
 		for _, entry := range entries {
 			r, err := k.request(&a, entry, t)
@@ -150,11 +176,8 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	if len(requests) == 0 && len(targets) == 0 {
 		return nil, fmt.Errorf("find controller %v: %w", t.IOCGUID, failures[0])
 	}
-	for _, failure := range failures { // whether it hides a path to this controller, nobody can tell
-		k.log.Warn().Err(failure).Msg("the scan may have missed a path")
-	}
-	if len(requests) > 0 {
-		return requests, nil
+	if gap := k.doubt(failures); len(requests) > 0 { // whether one hides a path to this controller, nobody can tell
+		return requests, gap
 	}
 	return nil, cmp.Or(err, Fail(NotFound, fmt.Errorf("the fabric has no controller %v", t.IOCGUID),
 		"`srpinit list` shows the controllers that there are, and their partitions."))
@@ -167,7 +190,7 @@ func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []i
 		return nil, err
 	}
 	entry.PortGUID = t.DGID.GUID()
-	ports, err := k.sources(t)
+	ports, unready, err := k.sources(t, cmp.Or(entry.Addr.PKey, ib.DefaultPKey))
 	if err != nil {
 		return nil, fmt.Errorf("log in to %v: %w", t.DGID, err)
 	}
@@ -189,31 +212,35 @@ func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []i
 		}
 		requests = append(requests, r)
 	}
-	return requests, nil
+	return requests, k.doubt(unready)
 }
 
-// sources returns the active InfiniBand ports that the user allows.
-func (k kernelPlanner) sources(t config.Target) (ports []adapter, err error) {
+// sources returns the active InfiniBand ports in a partition that the user allows, and what keeps cabled ones from being so.
+func (k kernelPlanner) sources(t config.Target, key mad.PKey) (ports []adapter, unready []error, err error) {
 	for _, a := range k.adapters() {
 		switch {
 		case a.RoCE || !k.allows(a.port()):
 		case t.SGID != mad.GID{} && t.SGID != a.GID && k.via == via{}:
 		case a.check() != nil:
-			err = cmp.Or(err, a.check())
+			if err = cmp.Or(err, a.check()); !errors.Is(a.check(), umad.ErrDown) {
+				unready = append(unready, a.check())
+			}
+		case !slices.ContainsFunc(a.PKeys, func(own mad.PKey) bool { return own.Partition() == key.Partition() }):
+			err = Fail(NotFound, fmt.Errorf("%v is not in partition %04x", a.Info, uint16(key)), "Check the P_Key, and the subnet manager's partitions.")
 		default:
 			ports = append(ports, a)
 		}
 	}
 	switch {
 	case len(ports) > 0:
-		return ports, nil
+		return ports, unready, nil
 	case err != nil:
-		return nil, err
+		return nil, nil, err
 	case !slices.ContainsFunc(k.adapters(), func(a adapter) bool { return !a.RoCE && k.allows(a.port()) }):
-		return nil, Fail(BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.errNoFabric()),
+		return nil, nil, Fail(BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.errNoFabric()),
 			"On RoCE, name the target as HOST:PORT, or use --frontend nbd.")
 	default:
-		return nil, Fail(NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
+		return nil, nil, Fail(NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
 	}
 }
 

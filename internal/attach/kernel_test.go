@@ -108,7 +108,7 @@ func TestLoginTakesEveryPath(t *testing.T) {
 		m.wantLines(t,
 			line(1, "33", "ffff", ",initiator_ext=0000000000000033"+rest), line(1, "44", "ffff", ",initiator_ext=0000000000000044"+rest),
 			line(2, "33", "ffff", ",initiator_ext=0000000000000033"+rest), line(2, "44", "ffff", ",initiator_ext=0000000000000044"+rest))
-		check.Equal(t, attached[3].Initiator, "00000000000000440000000000000012")
+		check.Equal(t, attached[3].Initiator, "00000000000000330000000000000012")
 		check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(m.Modules()))), []string{"ib_srp", "sd_mod"})
 		check.That(t, strings.Contains(m.log.String(), "grants less than ch_count"), "got %s", &m.log)
 
@@ -162,6 +162,8 @@ func TestTopspinGetsTheNodeGUID(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		attached, _ := m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7", attach.Options{}, "via=mlx5_0:2")
 		check.Equal(t, attached[0].Initiator, "00000000000000000000000000000010")
+		attached, _ = m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66", attach.Options{}, "via=mlx5_0:2")
+		check.That(t, attached[0].Reused && len(m.Lines()) == 1, "a second login has the same IDs: %v", m.Lines())
 	})
 }
 
@@ -236,7 +238,7 @@ func TestSessionsOfOthers(t *testing.T) {
 
 		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", attach.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
-		check.Equal(t, m.timers(attached[0].Path), "5 5 60")
+		check.Equal(t, m.timers(attached[0].Path), "5 5 60") // the other address is a second path
 		check.That(t, strings.Contains(m.log.String(), "under another initiator ID"), "got %s", &m.log)
 
 		all, _ := m.host(t).Attached(t.Context())
@@ -273,4 +275,54 @@ func TestLinesFollowTheLoadedModule(t *testing.T) {
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "use_imm_data Y", "max_imm_data 8192"))
 		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want+",max_it_iu_size=4148")
 	}, left)
+}
+
+func TestLocalPortsSpreadOverTargetPorts(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, controller, attach.Options{})
+		check.That(t, len(attached) == 2 && attached[0].Address != attached[1].Address, "got %v", attached)
+	}, left, right)
+}
+
+func TestTwoSessionsOnOneCableAreOnePath(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.dev_loss_tmo=900")
+		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "initiator_ext=7")
+		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.reconnect_delay=3")
+		check.Equal(t, m.timers("host0")+", "+m.timers("host1"), "3 600 900, 5 600 off")
+		check.That(t, strings.Contains(m.log.String(), "attached twice"), "got %s", &m.log)
+	})
+}
+
+func TestWhatMayHideAPathFailsRequireAll(t *testing.T) {
+	for _, target := range []string{controller, stated} {
+		run(t, func(t *testing.T, m *machine) {
+			m.setPort(t, 2, "state 2: INIT")
+			attached, failures := m.login(t, target, attach.Options{})
+			check.That(t, len(attached) == 1 && len(failures) == 0 && strings.Contains(m.log.String(), "no subnet manager"), "got %v and %s", failures, &m.log)
+			_, failures = m.login(t, target, attach.Options{RequireAll: true})
+			check.ErrorIs(t, failures[0], umad.ErrNoSM)
+		}, left)
+	}
+}
+
+func TestPortOutsideThePartition(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		_, failures := m.login(t, stated+",pkey=8005", attach.Options{})
+		wantFailure(t, failures[0], attach.NotFound, "is not in partition 8005")
+	})
+}
+
+func TestMessagesAreFittedToTheModule(t *testing.T) {
+	for want, parameters := range map[string][]string{
+		",cmd_sg_entries=58,max_it_iu_size=996": {"cmd_sg_entries 255", "use_imm_data N"},
+		",max_it_iu_size=996":                   {"cmd_sg_entries 12", "use_imm_data Y"},
+		",cmd_sg_entries=58":                    {"cmd_sg_entries 255"},
+	} {
+		run(t, func(t *testing.T, m *machine) {
+			check.NoError(t, m.Put("sys/module/ib_srp/parameters", parameters...))
+			m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "message_size=996")
+			m.wantLines(t, line(1, "33", "ffff", want))
+		})
+	}
 }

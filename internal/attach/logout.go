@@ -2,9 +2,11 @@ package attach
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/fanout"
 )
 
@@ -12,6 +14,9 @@ import (
 func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool) (removed []Attachment, failures []error) {
 	removed, err := fanout.Collect(parallelHosts, attachments, func(a Attachment) (Attachment, error) {
 		if err := h.holder(a).logout(ctx, a, force); err != nil {
+			if kind, _ := Diagnose(err); kind == TimedOut && errors.Is(err, blockdev.ErrFlush) {
+				err = Fail(kind, err, "The path may be down. --force logs out anyway, and loses what is not yet written.")
+			}
 			return a, fmt.Errorf("log out of %s: %w", a.Path, needsRoot(err))
 		}
 		return a, nil

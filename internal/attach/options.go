@@ -21,6 +21,8 @@ type Options struct {
 	PKey  mad.PKey
 	// Single refuses, before any login, targets that lead to more than one service entry.
 	Single bool
+	// RequireAll makes a failure of what may have hidden a path, where otherwise it is a warning.
+	RequireAll bool
 }
 
 // identity lets a TARGET win over the tunables. For all else, the options win over the TARGET.

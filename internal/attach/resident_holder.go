@@ -52,16 +52,20 @@ func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (e
 			return blockdev.ErrBlocked
 		}
 	}
-	var claims blockdev.Claims
-	defer claims.Release()
+	var devices, flushed []string
 	for _, d := range a.Disks {
-		if d.Device != "" && (a.State == Running || !force) {
-			if err := claims.Add(r.driver.Block(d.Device), a.State == Running && d.Problem == "", force); err != nil {
-				return err
+		if d.Device != "" {
+			if devices = append(devices, d.Device); a.State == Running && d.Problem == "" {
+				flushed = append(flushed, d.Device)
 			}
 		}
 	}
-	return r.resident.Logout(context.WithoutCancel(ctx), a.Path, force) // even after a long flush
+	release, err := r.driver.Quiesce(ctx, devices, flushed, force)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return r.resident.Logout(ctx, a.Path, force)
 }
 
 func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment, err error) {
@@ -78,7 +82,7 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 		}
 		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the service would have removed it
 		if d.Device != "" {
-			failure = claims.Add(r.driver.Block(d.Device), false, false)
+			failure = claims.Add(r.driver.Block(d.Device))
 		}
 		if failure == nil {
 			unused = append(unused, d.Device)

@@ -6,8 +6,10 @@ package blockdev
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +33,18 @@ func (d Device) open(flags int) (*os.File, error) {
 
 // Sysfs returns the device's directory.
 func (d Device) Sysfs() *sysfs.Dir { return sysfs.At(d.Root, "sys/class/block", filepath.Base(d.Path)) }
+
+// Underlies reports whether other is d, one of its partitions, or a mapper or RAID device on it.
+func (d Device) Underlies(other Device) bool {
+	path, err := filepath.EvalSymlinks(filepath.Join(other.Root, other.Path))
+	other.Path = "/dev/" + filepath.Base(path)
+	if err != nil || !sysfs.At(other.Root).Has(other.Path) {
+		return false
+	}
+	return other == d || d.Sysfs().Has(filepath.Base(path)+"/partition") || slices.ContainsFunc(other.Sysfs().List("slaves", "*"), func(name string) bool {
+		return d.Underlies(Device{d.Root, "/dev/" + name})
+	})
+}
 
 // Touch opens the device, which has the kernel read its partition table if it is yet to.
 func (d Device) Touch() error {
@@ -57,27 +71,19 @@ func (d Device) Protect() error {
 // Claims keeps file systems, swap, RAID and mappers off some devices and their partitions.
 type Claims []*os.File
 
-// Add claims d, and flushes it if asked to. With force, it only does what it can.
-func (c *Claims) Add(d Device, flush, force bool) error {
+// Add claims d. It fails only if d is held, or we may not open it.
+func (c *Claims) Add(d Device) error {
 	f, err := d.open(unix.O_EXCL)
-	if errors.Is(err, unix.EBUSY) && force {
-		f, err = d.open(0)
-	}
-	if err == nil {
-		if *c = append(*c, f); flush {
-			err = f.Sync()
-		}
-	}
 	switch {
-	case force || err == nil:
-		return nil
+	case err == nil:
+		*c = append(*c, f)
+	case errors.Is(err, fs.ErrPermission):
+		return err
 	case errors.Is(err, unix.EBUSY):
 		if holders := d.Sysfs().List("holders", "*"); len(holders) > 0 {
 			return fmt.Errorf("%s %w by %s", d.Path, ErrHeld, strings.Join(holders, ", "))
 		}
 		return fmt.Errorf("%s %w", d.Path, ErrHeld)
-	case flush:
-		return fmt.Errorf("%w %s: %w", ErrFlush, d.Path, err)
 	}
 	return nil
 }

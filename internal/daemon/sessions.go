@@ -206,7 +206,9 @@ func (r *registry) open(ctx context.Context, h *attach.Host, s *attach.Service, 
 
 // reuse serves a login to what is already attached. It may name further addresses and LUNs.
 func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o outcome, err error) {
-	if r := k.record; r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
+	if w.Exclusive {
+		return o, attach.ErrAttached
+	} else if r := k.record; r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
 		return o, attach.Fail(attach.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Path),
 			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
 	}

@@ -20,8 +20,8 @@ const (
 const (
 	// SAOutstanding hides the round trip, and is a small share of an SM's queue.
 	SAOutstanding = 16
-	// SATimeout covers a wait in the queue and then RMPPTimeout.
-	SATimeout = time.Minute
+	// SATimeout is short, because a port stays active when its SM has died.
+	SATimeout = 10 * time.Second
 	// Rescan is what srp_daemon's packaged service uses.
 	Rescan = time.Minute
 )

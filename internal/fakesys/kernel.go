@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -55,6 +56,9 @@ func (k *Kernel) Load(_ context.Context, module string) error {
 	}
 	return fmt.Errorf("no module %s", module)
 }
+
+// Flush implements [ibsrp.Kernel].
+func (*Kernel) Flush(_ context.Context, path string) error { return blockdev.FlushHere(path) }
 
 // Log implements [ibsrp.Kernel].
 func (k *Kernel) Log(oldest bool) func() []string {

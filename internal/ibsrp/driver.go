@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/kmod"
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -22,6 +23,8 @@ type Kernel interface {
 	Load(ctx context.Context, module string) error
 	// Store writes to an attribute that does its work before the write returns.
 	Store(ctx context.Context, path, value string) error
+	// Flush is [blockdev.Flush].
+	Flush(ctx context.Context, path string) error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
 	Log(oldest bool) (read func() []string)
 	// Peers returns the destinations of ib_srp's RDMA-CM connections on a port.
@@ -33,6 +36,9 @@ type Linux struct{}
 
 // Load implements Kernel.
 func (Linux) Load(ctx context.Context, module string) error { return kmod.Load(ctx, module) }
+
+// Flush implements Kernel.
+func (Linux) Flush(ctx context.Context, path string) error { return blockdev.Flush(ctx, path) }
 
 // Driver is ib_srp on the machine whose sys, dev and run are in Root.
 type Driver struct {
@@ -69,7 +75,7 @@ func (d Driver) MaxImmediateData() int {
 	return int(parameters.Number("max_imm_data"))
 }
 
-// lock excludes all other holders of a name, in any process. A port's name guards its sessions and their records.
+// lock excludes all other holders of a name, in any process. A port's name guards its logins.
 func (d Driver) lock(ctx context.Context, name string) (unlock func(), err error) {
 	if err := os.MkdirAll(d.runDir(), 0o755); err != nil {
 		return nil, err
@@ -78,7 +84,7 @@ func (d Driver) lock(ctx context.Context, name string) (unlock func(), err error
 	if err != nil {
 		return nil, err
 	}
-	err = poll(ctx, "another login or logout on "+name, func() (bool, error) {
+	err = poll(ctx, "another login on "+name, func() (bool, error) {
 		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 		if errors.Is(err, unix.EWOULDBLOCK) {
 			return false, nil

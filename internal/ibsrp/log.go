@@ -89,10 +89,7 @@ func explain(r Request, err error, log []string) error {
 	if _, isErrno := err.(unix.Errno); !isErrno { //nolint:errorlint // a bare one is the write's own
 		return err
 	}
-	if len(log) > 0 {
-		return fmt.Errorf("the kernel's login failed: %w (%s)", err, log[len(log)-1])
-	}
-	return fmt.Errorf("the kernel's login failed: %w", err)
+	return fmt.Errorf("the kernel's login failed, and dmesg may say why: %w", err)
 }
 
 func rejection(r Request, text string) error {

@@ -5,14 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
 )
@@ -40,17 +42,41 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 		return s, false, err
 	}
 
+	// The kernel leaves initiator_ext out of these vendors' port IDs, so a second session would evict the first.
+	if vendor := r.Target.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco {
+		rivals, err := d.rivals(r)
+		if i := slices.IndexFunc(rivals, func(s Session) bool { return s.serves(r) }); i >= 0 {
+			rivals[i].adopt(r)
+			return rivals[i], true, err
+		}
+	}
+
 	size := cmp.Or(r.Options[sizeKey], defaults.MaxIULen)
-	if limit := r.Target.MessageSize; limit != 0 && limit < size {
-		size, r = limit, r.withSize(limit)
+	if size = min(size, cmp.Or(r.Target.MessageSize, size)); size < defaults.MaxIULen {
+		r = d.fit(r, size)
 	}
 	s, reused, err = d.add(ctx, r)
 	for _, smaller := range defaults.SmallerIULens() {
 		if rej, ok := errors.AsType[*login.RejectError](err); ok && rej.Reason == srp.RejectIUTooLarge && smaller < size {
-			s, reused, err = d.add(ctx, r.withSize(smaller))
+			s, reused, err = d.add(ctx, d.fit(r, smaller))
 		}
 	}
 	return s, reused, err
+}
+
+// fit limits r's messages to size. The kernel would not lower the number of their descriptors to match.
+func (d Driver) fit(r Request, size int) Request {
+	const fixed, descriptor, key = 68, 16, "cmd_sg_entries"
+	parameters, options := sysfs.At(d.Root, "sys/module/ib_srp/parameters"), make(map[string]int)
+	maps.Copy(options, r.Options)
+	if options[sizeKey] = size; parameters.Has(key) && !parameters.Has("use_imm_data") {
+		delete(options, sizeKey) // a module without immediate data has no such key
+	}
+	if most := max((size-fixed)/descriptor, 1); cmp.Or(options[key], int(parameters.Number(key))) > most {
+		options[key] = most
+	}
+	r.Options = options
+	return r
 }
 
 func (d Driver) add(ctx context.Context, r Request) (s Session, reused bool, err error) {
@@ -126,13 +152,8 @@ func (d Driver) existing(r Request) (s Session, found bool, err error) {
 	if i < 0 {
 		return s, false, &ConflictError{rivals[0]}
 	}
-	auto := config.Timers{ReconnectDelay: config.TimerAuto, FastIOFail: config.TimerAuto, DevLoss: config.TimerAuto}
-	switch s = rivals[i]; {
-	case !s.Ours() && len(rivals) == 1:
+	if s = rivals[i]; !s.Ours() && len(rivals) == 1 {
 		s.adopt(r)
-	case s.Ours() && r.Timers != auto:
-		s.record.Timers = r.Timers
-		err = d.save(s)
 	}
 	return s, true, err
 }

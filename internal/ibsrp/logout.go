@@ -1,22 +1,20 @@
 package ibsrp
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/fanout"
 )
 
 // Logout flushes a session's disks, removes it and waits until it has gone. With force, it does so whatever that loses.
 func (d Driver) Logout(ctx context.Context, s Session, force bool) error {
-	unlock, err := d.lock(ctx, s.Port.String())
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	now, ok := d.readSession(s.Name)
-	if ok && now.inode == s.inode {
+	if now, ok := d.readSession(s.Name); ok && now.inode == s.inode {
 		if err := d.remove(ctx, now, force); err != nil {
 			return err
 		}
@@ -29,16 +27,56 @@ func (d Driver) remove(ctx context.Context, s Session, force bool) error {
 	if s.State == "blocked" && !force {
 		return blockdev.ErrBlocked
 	}
-	var claims blockdev.Claims
-	defer claims.Release()
+	var devices []string
 	disks, _ := d.Disks(s)
 	for _, disk := range disks {
-		if force && s.State != Running { // even opening it could hang
-			break
-		}
-		if err := claims.Add(d.Block(disk.Device), s.State == Running, force); err != nil {
-			return err
-		}
+		devices = append(devices, disk.Device)
 	}
-	return d.Store(context.WithoutCancel(ctx), filepath.Join(d.remote(s).Path, "delete"), "1") // even after a long flush
+	flushed := devices
+	if s.State != Running {
+		flushed = nil
+	}
+	release, err := d.Quiesce(ctx, devices, flushed, force)
+	if err != nil {
+		return err
+	}
+	defer release()
+	if !d.exists(s) { // another program has been quicker, and the name may be a new session's
+		return nil
+	}
+	return d.Store(context.WithoutCancel(ctx), filepath.Join(d.remote(s).Path, "delete"), "1")
+}
+
+// forcedFlush is our choice: the most that a forced logout spends on saving what it can.
+const forcedFlush = 5 * time.Second
+
+// Quiesce readies block devices of any driver for removal: it claims them until release, and flushes some of
+// them. With force it claims nothing, tries the flush briefly, and never fails.
+func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bool) (release func(), err error) {
+	claims := new(blockdev.Claims)
+	if force {
+		limit := forcedFlush
+		if deadline, ok := ctx.Deadline(); ok {
+			limit = min(limit, time.Until(deadline)/4)
+		}
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit)
+		defer cancel()
+		devices = nil
+	}
+	for _, device := range devices {
+		err = cmp.Or(err, claims.Add(d.Block(device)))
+	}
+	if err == nil {
+		err = cmp.Or(fanout.Map(16, flushed, func(device string) error {
+			if err := d.Flush(ctx, filepath.Join(d.Root, device)); err != nil && !force {
+				return fmt.Errorf("%w %s: %w", blockdev.ErrFlush, device, err)
+			}
+			return nil
+		})...)
+	}
+	if err != nil {
+		claims.Release()
+	}
+	return claims.Release, err
 }

@@ -57,7 +57,7 @@ func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
 		failure := unit.Write("rescan", "1")
 		if now, ok := d.readDisk(disk.Number, unit); failure == nil && ok && now.Size == 0 { // it has no capacity to read
 			var claims blockdev.Claims
-			failure = claims.Add(d.Block(disk.Device), false, false)
+			failure = claims.Add(d.Block(disk.Device))
 			if claims.Release(); failure == nil {
 				failure = unit.Write("delete", "1")
 			}

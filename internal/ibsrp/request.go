@@ -86,11 +86,3 @@ func (r Request) Line() (string, error) {
 	_, err := config.ParseTarget(line)
 	return line, err
 }
-
-// withSize returns r with a limit on the size of its messages.
-func (r Request) withSize(size int) Request {
-	options := map[string]int{}
-	maps.Copy(options, r.Options)
-	options[sizeKey], r.Options = size, options
-	return r
-}

@@ -76,10 +76,10 @@ func (s Session) Destination() string {
 	return cmp.Or(s.Address(), "another address")
 }
 
-// MayLeadTo reports whether dest is the session's RDMA-CM destination, or one of those that can be.
+// MayLeadTo reports whether dest is the session's RDMA-CM destination, or one of those that can be. Port 0 is any.
 func (s Session) MayLeadTo(dest netip.AddrPort) bool {
 	return slices.ContainsFunc(s.dests, func(d netip.AddrPort) bool {
-		return d.Addr().WithZone("") == dest.Addr().WithZone("") && (d.Port() == 0 || d.Port() == dest.Port())
+		return d.Addr().WithZone("") == dest.Addr().WithZone("") && (d.Port() == 0 || dest.Port() == 0 || d.Port() == dest.Port())
 	})
 }
 

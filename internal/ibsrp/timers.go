@@ -18,14 +18,14 @@ func (d Driver) Tune(ctx context.Context) error {
 	}
 	defer unlock()
 	sessions, err := d.Sessions()
-	identities, paths := make([][]string, len(sessions)), make(map[string]int)
+	identities, paths := make([][]string, len(sessions)), make(map[string][]string)
 	for i, s := range sessions {
 		disks, _ := d.Disks(s)
 		for _, disk := range disks {
 			id := cmp.Or(disk.WWID, fmt.Sprint(s.IOCGUID, s.IDExt, disk.Number))
-			if !slices.Contains(identities[i], id) {
-				identities[i] = append(identities[i], id)
-				paths[id]++
+			identities[i] = append(identities[i], id)
+			if path := s.Port.String() + s.Address(); !slices.Contains(paths[id], path) { // a second session on one cable is no second path
+				paths[id] = append(paths[id], path)
 			}
 		}
 	}
@@ -34,7 +34,7 @@ func (d Driver) Tune(ctx context.Context) error {
 			continue
 		}
 		// One disk that has no other path is reason enough to wait.
-		several := len(identities[i]) > 0 && !slices.ContainsFunc(identities[i], func(id string) bool { return paths[id] == 1 })
+		several := len(identities[i]) > 0 && !slices.ContainsFunc(identities[i], func(id string) bool { return len(paths[id]) == 1 })
 		if failure := d.setTimers(s, s.record.Timers.For(several)); failure != nil && d.exists(s) {
 			err = errors.Join(err, fmt.Errorf("set the timers of %s: %w", s.Name, failure))
 		}
@@ -58,4 +58,14 @@ func (d Driver) setTimers(s Session, t config.Timers) error {
 		}
 	}
 	return nil
+}
+
+// Retime changes those timers of a session of ours that t states. [Driver.Tune] applies them.
+func (d Driver) Retime(s Session, t config.Timers) error {
+	merged := s.record.Timers.With(t)
+	if merged == s.record.Timers {
+		return nil
+	}
+	s.record.Timers = merged
+	return d.save(s)
 }

@@ -23,25 +23,26 @@ func inClient(t *testing.T, want int, args string, parts ...string) string {
 	return out
 }
 
-// kernelSession is a session in the client. Its disks are in the order of their LUNs.
-type kernelSession struct {
-	Path, State string
-	Reused      bool
-	LUNs        []struct{ Device, WWID string }
+// clientSession is a session in the client. Its disks are in the order of their LUNs.
+type clientSession struct {
+	Path, State, Address string
+	Reconnects           int
+	Reused               bool
+	LUNs                 []struct{ Device, WWID string }
 }
 
-func kernelLogin(t *testing.T, args string) kernelSession {
+func clientLogin(t *testing.T, args string) clientSession {
 	t.Helper()
-	var result struct{ Sessions []kernelSession }
+	var result struct{ Sessions []clientSession }
 	check.NoError(t, json.Unmarshal([]byte(inClient(t, 0, "login --json 2>/dev/null "+args)), &result))
 	return result.Sessions[0]
 }
 
-func (s kernelSession) remote() string {
+func (s clientSession) remote() string {
 	return "/sys/class/srp_remote_ports/port-" + strings.TrimPrefix(s.Path, "host") + ":1"
 }
 
-func (s kernelSession) timers(t *testing.T) string {
+func (s clientSession) timers(t *testing.T) string {
 	t.Helper()
 	return strings.TrimSpace(on(t, "client", "echo $(cat "+s.remote()+"/{reconnect_delay,fast_io_fail_tmo,dev_loss_tmo})"))
 }
@@ -59,7 +60,7 @@ func TestSmokeKernelFrontend(t *testing.T) {
 	wantText(t, run(t, "tshark", "-r", "umad.pcap", "-T", "fields", "-e", "infiniband.grh.sgid", "-e", "infiniband.mad.method", "-e", "infiniband.mad.attributeid"),
 		"::ffff:192.0.2.3\t0x01\t0x0010", "::ffff:192.0.2.2\t0x81\t0x0012", "2001:db8::2\t0x81\t0x0011")
 
-	s := kernelLogin(t, openTarget)
+	s := clientLogin(t, openTarget)
 	check.Equal(t, s.LUNs[1].WWID, "naa.60014055b1ab00100000000000000000")
 	check.Equal(t, s.timers(t), "5 600 off")
 	job := fioJob("16m")
@@ -115,13 +116,13 @@ func TestKernelPaths(t *testing.T) {
 	startKernelRDMA(t)
 	const ids = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID
 	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s; echo '%[1]s,dest=%[4]s,initiator_ext=6' >%[3]s", ids, openTarget, addTarget, openTarget6))
-	theirs, theirs6 := kernelLogin(t, openTarget), kernelLogin(t, "'"+openTarget6+"' --initiator-ext 6")
+	theirs, theirs6 := clientLogin(t, openTarget), clientLogin(t, "'"+openTarget6+"' --initiator-ext 6")
 	check.That(t, theirs.Reused && theirs.Path == "host0" && theirs6.Reused && theirs6.Path == "host1", "got %+v and %+v", theirs, theirs6)
 	inClient(t, 6, "login 192.0.2.12:5555", "--initiator-ext", "leads to "+openTarget)
 	inClient(t, 6, "login 192.0.2.2:5556", "--initiator-ext")
 
-	ours := kernelLogin(t, "192.0.2.12:5555 --initiator-ext 1 --via rxe0:1 --set kernel.max_cmd_per_lun=7")
-	check.That(t, !ours.Reused && kernelLogin(t, "192.0.2.12:5555 --initiator-ext 1").Reused, "the second login is the reuse")
+	ours := clientLogin(t, "192.0.2.12:5555 --initiator-ext 1 --via rxe0:1 --set kernel.max_cmd_per_lun=7")
+	check.That(t, !ours.Reused && clientLogin(t, "192.0.2.12:5555 --initiator-ext 1").Reused, "the second login is the reuse")
 	check.Equal(t, ours.timers(t), "5 5 off")
 	check.Equal(t, theirs.timers(t), "10 15 600")
 	check.Equal(t, on(t, "client", "cat /sys/class/scsi_host/"+ours.Path+"/cmd_per_lun"), "7\n")
@@ -129,8 +130,8 @@ func TestKernelPaths(t *testing.T) {
 
 	inClient(t, 0, "logout '"+openTarget6+"' "+theirs.LUNs[1].Device, "host0", "host1")
 	check.Equal(t, ours.timers(t), "5 600 off")
-	for set, want := range map[string]string{"fast_io_fail_tmo=off": "5 off 600", "dev_loss_tmo=1h": "5 600 3600", "reconnect_delay=off --set kernel.dev_loss_tmo=9": "off off 9"} {
-		check.Equal(t, kernelLogin(t, "192.0.2.12:5555 --initiator-ext 1 --set kernel."+set).timers(t), want)
+	for _, step := range [][2]string{{"fast_io_fail_tmo=off", "5 off 600"}, {"dev_loss_tmo=1h", "5 600 3600"}, {"reconnect_delay=off", "off 600 3600"}, {"dev_loss_tmo=9", "off off 9"}} {
+		check.Equal(t, clientLogin(t, "192.0.2.12:5555 --initiator-ext 1 --set kernel."+step[0]).timers(t), step[1])
 	}
 
 	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s", ids, openTarget, addTarget))
@@ -141,7 +142,7 @@ func TestKernelPaths(t *testing.T) {
 
 func TestKernelDisksInUse(t *testing.T) {
 	startKernelRDMA(t)
-	s := kernelLogin(t, openTarget+" --lun 1")
+	s := clientLogin(t, openTarget+" --lun 1")
 	check.Equal(t, on(t, "client", "ls /dev/sd*"), s.LUNs[0].Device+"\n")
 	on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s 16M; mount %[1]s /mnt", s.LUNs[0].Device))
 	inClient(t, 6, "logout --all", "is mounted or held")
@@ -162,7 +163,7 @@ func TestKernelDisksInUse(t *testing.T) {
 // With the kernel's own timers, this write fails after 15 s.
 func TestSinglePathOutlastsAnOutage(t *testing.T) {
 	startKernelRDMA(t)
-	s, data := kernelLogin(t, openTarget), random(4096)
+	s, data := clientLogin(t, openTarget), random(4096)
 	writeShared(t, "image", data)
 	t.Cleanup(func() { try(t, "srplab", "on", "target", "echo 1 >"+portGroup+"/enable") })
 	on(t, "target", "echo 0 >"+portGroup+"/enable")
@@ -173,4 +174,13 @@ func TestSinglePathOutlastsAnOutage(t *testing.T) {
 	on(t, "target", "echo 1 >"+portGroup+"/enable")
 	wantText(t, on(t, "client", "until [ -s /tmp/dd ]; do sleep 0.1; done; cat /tmp/dd"), "exit 0")
 	wantStored(t, 0, 0, data)
+}
+
+// The kernel still takes such a session for running, and a flush cannot be interrupted.
+func TestLogoutFromASilentTarget(t *testing.T) {
+	startKernelRDMA(t)
+	clientLogin(t, openTarget)
+	filter(t, "udp dport 4791 drop")
+	inClient(t, 5, "logout 192.0.2.2 --timeout 2s", "cannot flush", "--force")
+	on(t, "client", clientProgram+" logout --all --force --timeout 8s || [ $? = 5 ]; while [ -e /sys/class/srp_remote_ports/port-0:1 ]; do sleep 0.1; done")
 }

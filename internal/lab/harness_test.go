@@ -23,7 +23,7 @@ import (
 // patience bounds every step, so that a dead guest fails a test instead of hanging it.
 const patience = 3 * time.Minute
 
-func command(t *testing.T, name string, args ...string) *exec.Cmd {
+func command(t testing.TB, name string, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), patience) // not t's, which ends before clean-ups
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, name, args...)
@@ -32,7 +32,7 @@ func command(t *testing.T, name string, args ...string) *exec.Cmd {
 }
 
 // try returns a command's output and exit code.
-func try(t *testing.T, name string, args ...string) (string, int) {
+func try(t testing.TB, name string, args ...string) (string, int) {
 	t.Helper()
 	cmd := command(t, name, args...)
 	out, err := cmd.CombinedOutput()
@@ -42,7 +42,7 @@ func try(t *testing.T, name string, args ...string) (string, int) {
 	return string(out), cmd.ProcessState.ExitCode()
 }
 
-func run(t *testing.T, name string, args ...string) string {
+func run(t testing.TB, name string, args ...string) string {
 	t.Helper()
 	out, code := try(t, name, args...)
 	if code != 0 {
@@ -52,7 +52,7 @@ func run(t *testing.T, name string, args ...string) string {
 }
 
 // on runs a script in a guest, stopping at its first failure.
-func on(t *testing.T, guest, script string) string {
+func on(t testing.TB, guest, script string) string {
 	t.Helper()
 	return run(t, "srplab", "on", guest, "set -eo pipefail\n"+script)
 }
@@ -141,7 +141,7 @@ func random(n int) []byte {
 	return data
 }
 
-func writeShared(t *testing.T, name string, data []byte) {
+func writeShared(t testing.TB, name string, data []byte) {
 	t.Helper()
 	if err := os.WriteFile(filepath.Join(shared, name), data, 0o600); err != nil {
 		t.Fatal(err)
@@ -202,7 +202,7 @@ const (
 
 // filter applies nft rules to both directions of this host's traffic. It returns
 // a function that reads the rules' counters in order, inbound before outbound.
-func filter(t *testing.T, rules ...string) func() []int {
+func filter(t testing.TB, rules ...string) func() []int {
 	t.Helper()
 	script := "table bridge fault {\n"
 	for _, hook := range []string{"input", "postrouting"} {
@@ -220,7 +220,7 @@ func filter(t *testing.T, rules ...string) func() []int {
 	}
 }
 
-func heal(t *testing.T) { run(t, "nft", "table bridge fault; delete table bridge fault") }
+func heal(t testing.TB) { run(t, "nft", "table bridge fault; delete table bridge fault") }
 
 // lose drops 2% of RoCE packets each way, and fails the test unless both directions lost some.
 func lose(t *testing.T) {

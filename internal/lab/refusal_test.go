@@ -63,7 +63,7 @@ func TestHostWithoutTarget(t *testing.T) {
 const portGroup = "/sys/kernel/config/target/srpt/5054:00ff:fe00:0002/tpgt_1"
 
 func TestDisabledPort(t *testing.T) {
-	a := attach(t, openTarget)
+	a := attach(t, openTarget, "--set", "recovery.limit=1s")
 	t.Cleanup(func() { on(t, "target", "echo 1 >"+portGroup+"/enable") })
 	on(t, "target", "echo 0 >"+portGroup+"/enable") // this returns only after our DREP
 	if code := a.wait(); code != 1 {

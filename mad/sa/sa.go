@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -21,23 +20,20 @@ var ErrNoRecords = errors.New("the subnet manager has no such record")
 type Config struct {
 	// Outstanding is how many requests an engine has at the SA at once (16). The rest queue.
 	Outstanding int
-	// Timeout is the deadline of each request, with its time in the queue (1 min).
+	// Timeout is how long a request may go unanswered, with its time in the queue (10 s).
 	Timeout time.Duration
 }
 
 // Client asks one SA. It holds nothing that needs closing, and is safe for concurrent use.
 type Client struct {
-	mads    *mad.Engine
-	addr    mad.Addr
-	timeout time.Duration
-	expired error
+	mads *mad.Engine
+	addr mad.Addr
 }
 
 // New returns a client of the SA at addr. All clients of an engine share one queue.
 func New(mads *mad.Engine, addr mad.Addr, cfg Config) *Client {
-	mads.Limit(ib.ClassSA, cmp.Or(cfg.Outstanding, defaults.SAOutstanding))
-	timeout := cmp.Or(cfg.Timeout, defaults.SATimeout)
-	return &Client{mads, addr, timeout, fmt.Errorf("%w from %v within %v", mad.ErrTimeout, addr, timeout)}
+	mads.Limit(ib.ClassSA, mad.Limits{Outstanding: cmp.Or(cfg.Outstanding, defaults.SAOutstanding), Timeout: cmp.Or(cfg.Timeout, defaults.SATimeout)})
+	return &Client{mads, addr}
 }
 
 // query is a request without its method.
@@ -50,8 +46,6 @@ type query struct {
 
 // do returns the reply's Data.
 func (c *Client) do(ctx context.Context, method mad.Method, q query) ([]byte, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, c.expired)
-	defer cancel()
 	result, err := c.mads.Do(ctx, c.addr, mad.Message{
 		Class: ib.ClassSA, Version: ib.VersionSA, Method: method, Attribute: q.attribute, Modifier: q.modifier,
 		Data: append((&ib.SAHeader{Mask: q.mask}).Append(nil), q.record...),

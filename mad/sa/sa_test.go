@@ -106,3 +106,21 @@ func TestCongestionControl(t *testing.T) {
 		time.Sleep(service)
 	})
 }
+
+func TestSlowSAGetsLittleMoreLoad(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const latency, requests = 6 * time.Second, 100
+		var subnet fakefabric.Subnet
+		server, client := subnet.Engine(t, 1, mad.Config{}), subnet.Engine(t, 2, mad.Config{})
+		server.Handle(ib.ClassSA, ib.MethodGet, func(from mad.Addr, m mad.Message) {
+			time.AfterFunc(latency, func() { _ = server.Send(from, m.Response(0, nil)) })
+		})
+		c := sa.New(client, sm, sa.Config{Timeout: 10 * time.Minute})
+		_, err := c.ClassPortInfo(t.Context())
+		check.NoError(t, err)
+		_, err = fanout.Collect(requests, make([]int, requests), func(int) (sa.ClassPortInfo, error) { return c.ClassPortInfo(t.Context()) })
+		check.NoError(t, err)
+		check.Equal(t, client.Stats().Retried, 3) // all before its pace was known
+		time.Sleep(latency)
+	})
+}

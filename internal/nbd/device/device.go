@@ -178,9 +178,10 @@ func (d *Device) Leave() {
 // Wait returns after Leave, once the export's disk has finished or failed all that is in flight.
 func (d *Device) Wait() { <-d.done }
 
-// Remove is Leave, and disconnects the device. What is in flight fails.
+// Remove disconnects the device, and leaves it. What is in flight fails. The export must not be holding I/O back.
 func (d *Device) Remove() (err error) {
-	if d.Leave(); d.ours() {
+	defer d.Leave()
+	if d.ours() {
 		_, err = call(cmdDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, d.index) })
 	}
 	return err

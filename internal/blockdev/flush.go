@@ -1,0 +1,46 @@
+package blockdev
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"time"
+)
+
+// FlushCommand is the hidden command of this program that calls [FlushHere] on its argument.
+const FlushCommand = "flush"
+
+// Flush makes a device's writes durable. A flush over a dead path cannot be interrupted, and would keep
+// this process from exiting, so a child makes it. When ctx ends, that child is left to finish by itself.
+func Flush(ctx context.Context, path string) error {
+	read, write, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer read.Close()
+	child := &exec.Cmd{Path: "/proc/self/exe", Args: []string{"srpinit", FlushCommand, path}, Stdout: write, Env: []string{}}
+	if err := cmp.Or(child.Start(), write.Close()); err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = read.SetReadDeadline(time.Now()) })()
+	failure, err := io.ReadAll(read)
+	if err != nil {
+		return errors.Join(context.Cause(ctx), child.Process.Release())
+	}
+	if err := child.Wait(); len(failure) == 0 {
+		return err
+	}
+	return errors.New(string(failure))
+}
+
+// FlushHere flushes a device in this process.
+func FlushHere(path string) error {
+	f, err := Device{Path: path}.open(0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Sync(), f.Close())
+}

@@ -1,0 +1,166 @@
+//go:build lab
+
+package lab
+
+import (
+	"bytes"
+	"fmt"
+	"math/bits"
+	"net"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+)
+
+const dropAll = "udp dport 4791 drop"
+
+func TestDeviceUnderLoss(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	lost := filter(t, "udp dport 4791 numgen random mod 100 < 5 counter drop")
+	d.startFio(0, 16, "")()
+	t.Logf("dropped %d packets, with %d reconnects", lost()[1], d.status().Reconnects)
+	check.That(t, lost()[1] > 100, "the test met little loss")
+}
+
+func TestDeviceThroughAPartition(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	finish := d.startFio(0, 32, "--rate=4m")
+	filter(t, dropAll)
+	time.Sleep(20 * time.Second) // the length of the fault
+	d.wantBusy()
+	inClient(t, 1, "status --check", "is paused", "no answer")
+	heal(t)
+	finish()
+}
+
+func setPort(t testing.TB, enabled int) {
+	on(t, "target", fmt.Sprintf("echo %d >%s/enable", enabled, portGroup))
+}
+
+func TestDeviceThroughADisabledPort(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	finish := d.startFio(1, 32, "--rate=4m")
+	t.Cleanup(func() { try(t, "srplab", "on", "target", "echo 1 >"+portGroup+"/enable") })
+	setPort(t, 0)
+	time.Sleep(20 * time.Second) // the kernel fails I/O after 15
+	d.wantBusy()
+	inClient(t, 0, "status", "is paused", "0x00010001")
+	setPort(t, 1)
+	finish()
+}
+
+func TestIOFailsAtTheLimitAndWorksAgain(t *testing.T) {
+	d := loginNBD(t, openTarget+" --set recovery.limit=2s")
+	filter(t, dropAll)
+	read := "dd of=/dev/null count=1 iflag=direct if=" + d.LUNs[0].Device
+	on(t, "client", "if "+read+"; then exit 1; fi")
+	check.Equal(t, d.status().State, "failing")
+	heal(t)
+	await(t, "the path", func() bool { return d.status().State == "running" })
+	on(t, "client", read)
+}
+
+func TestForcedLogoutEndsWaitingIO(t *testing.T) {
+	d := loginNBD(t, openTarget+" --set recovery.limit=never")
+	d.startFio(0, 64, "--rate=4m")
+	filter(t, dropAll)
+	await(t, "the pause", func() bool { return d.status().State == "paused" })
+	inClient(t, 6, "logout --all", "writes may be waiting")
+	inClient(t, 0, "logout --all --force")
+	wantText(t, on(t, "client", "until [ -s /tmp/fio.end ]; do sleep 0.1; done; cat /tmp/fio.out"), "Input/output error")
+}
+
+const servicePID = "$(cat /run/srpinit/daemon.lock)"
+
+func TestSmokeTakeover(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	finish := d.startFio(0, 24, "")
+	// The service is stopped first, so that it is sure to die with writes in flight.
+	on(t, "client", fmt.Sprintf(`pid=%s; kill -STOP $pid
+		until [ $(awk '{print $2}' /sys/block/%s/inflight) -gt 0 ]; do test ! -e /tmp/fio.end; sleep 0.05; done; kill -KILL $pid`, servicePID, filepath.Base(d.LUNs[0].Device)))
+	finish()
+	check.DeepEqual(t, d.status().LUNs, d.LUNs)
+}
+
+func TestTakeoverWithoutSupervisorOrTarget(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	finish := d.startFio(1, 32, "--rate=4m")
+	filter(t, dropAll)
+	on(t, "client", fmt.Sprintf(`pid=%s; kill -KILL $(awk '/^PPid/ {print $2}' /proc/$pid/status) $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done`, servicePID))
+	inClient(t, 1, "status --check", "is stopped", d.LUNs[1].Device)
+	inClient(t, 5, "rescan", "its path is down")
+	heal(t)
+	finish()
+}
+
+// The write is held up for longer than any packet lifetime, so only closing its channel through the other port stops it.
+func TestFailoverFencesAHeldWrite(t *testing.T) {
+	d := loginNBD(t, openTarget)
+	// Its first channel has immediate data, which lets the held write land without any answer from us.
+	inClient(t, 0, "login "+secondPort, "Already logged in")
+	older, newer := random(4096), random(4096)
+	writeShared(t, "older", older)
+	writeShared(t, "newer", newer)
+
+	release := holdUp(t, "192.0.2.2")
+	on(t, "client", fmt.Sprintf("for f in older newer; do dd if=%s/$f of=%s bs=4k seek=9 oflag=direct,dsync; done", shared, d.LUNs[1].Device))
+	check.Equal(t, d.status().Address, secondPort)
+	wantStored(t, 1, 9*4096, newer)
+	release(older)
+	inClient(t, 0, "list 192.0.2.2") // it follows the released packets through the target
+	on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+d.LUNs[1].Device)
+	wantStored(t, 1, 9*4096, newer)
+
+	finish := d.startFio(0, 32, "--rate=4m") // and back, under load
+	filter(t, "ip daddr 203.0.113.2 "+dropAll, "ip saddr 203.0.113.2 "+dropAll)
+	finish()
+	check.Equal(t, d.status().Address, openTarget)
+	wantText(t, on(t, "client", "cat /run/srpinit/sessions/*"), `"active":0`)
+}
+
+// holdUp cuts an address of the target off, and keeps the data packets that the client
+// sends there. The result mends the cut and delivers them, after checking that they hold a write.
+func holdUp(t *testing.T, addr string) (release func(write []byte)) {
+	t.Helper()
+	socket := func(link string, protocol uint16) int {
+		device, err := net.InterfaceByName(link)
+		check.NoError(t, err)
+		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK, 0)
+		check.NoError(t, err)
+		t.Cleanup(func() { _ = unix.Close(fd) })
+		check.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20))
+		check.NoError(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: device.Index, Protocol: bits.ReverseBytes16(protocol)}))
+		return fd
+	}
+	in, out := socket("tap-client", unix.ETH_P_ALL), socket("tap-target", 0)
+	filter(t, "ip daddr "+addr+" "+dropAll, "ip saddr "+addr+" "+dropAll)
+	return func(write []byte) {
+		t.Helper()
+		heal(t)
+		var held [][]byte
+		for b := make([]byte, 1<<16); ; {
+			n, err := unix.Read(in, b)
+			if err != nil {
+				break
+			}
+			packet := gopacket.NewPacket(b[:n], layers.LayerTypeEthernet, gopacket.Default)
+			udp, ok := packet.TransportLayer().(*layers.UDP)
+			if ok && udp.DstPort == ib.RoCEPort && packet.NetworkLayer().NetworkFlow().Dst().String() == addr && ib.Opcode(udp.Payload[0]).Reliable() {
+				held = append(held, packet.Data())
+			}
+		}
+		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, write[:64]) }), "the write is not among %d packets", len(held))
+		for _, frame := range held {
+			_, err := unix.Write(out, frame)
+			check.NoError(t, err)
+		}
+	}
+}
