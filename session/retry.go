@@ -61,10 +61,7 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 	var firstLost time.Time
 	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
 		o := s.issue(ctx, r)
-		if s.recovery != nil && o.wrongPath() {
-			s.lose(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), &o)))
-			o.err = errLost
-		}
+		s.leaveIfStandby(r, &o)
 		switch key := o.sense.Key; {
 		case errors.Is(o.err, errLost):
 			if err := s.mayRepeat(r, &firstLost); err != nil {
@@ -110,9 +107,12 @@ func (s *Session) mayRepeat(r *request, firstLost *time.Time) error {
 // ErrStandby is why a recovering session leaves a target port that does not serve a LUN now. Its Redial should prefer another.
 var ErrStandby = errors.New("the target port is on standby")
 
-func (o *outcome) wrongPath() bool {
+func (s *Session) leaveIfStandby(r *request, o *outcome) {
 	code := o.sense.Code
-	return o.sense.Key == scsi.NotReady && (code == scsi.ALUAStandby || code == scsi.ALUAUnavailable || code == scsi.ALUAOffline)
+	if s.recovery != nil && o.sense.Key == scsi.NotReady && (code == scsi.ALUAStandby || code == scsi.ALUAUnavailable || code == scsi.ALUAOffline) {
+		s.lose(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), o)))
+		o.err = errLost
+	}
 }
 
 // busy reports whether the command did not run, and may if we wait.

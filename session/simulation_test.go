@@ -29,7 +29,7 @@ const lifetime = 6 * time.Second
 type fence struct{ wait, ordered bool }
 
 // simulate runs writers against faults, and returns how the disk differs from its model.
-func simulate(t *testing.T, seed uint64, f fence) (verdict error, stats session.Stats) {
+func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict error) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		a, r := newArray(t, b), session.Recovery{PacketLifetime: time.Nanosecond, AbortTimeout: time.Second}
 		if a.unordered = !f.ordered; f.wait {
@@ -62,7 +62,7 @@ func simulate(t *testing.T, seed uint64, f fence) (verdict error, stats session.
 			verdict = errStale
 		}
 	})
-	return verdict, stats
+	return stats, verdict
 }
 
 var errStale = errors.New("the disk has bytes that were overwritten, or never written")
@@ -121,7 +121,7 @@ func disturb(random *rand.Rand, a *array) {
 func TestSimulation(t *testing.T) {
 	var reconnects, aborts uint64
 	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
-		verdict, stats := simulate(t, seed, fence{wait: true, ordered: true})
+		stats, verdict := simulate(t, seed, fence{wait: true, ordered: true})
 		check.That(t, verdict == nil, "%v; again with: go test ./session -run 'Simulation$' -seed %d -schedules 1 -count 20", verdict, seed)
 		reconnects, aborts = reconnects+stats.Reconnects, aborts+stats.Aborts
 	}
@@ -134,7 +134,7 @@ func TestSimulationFailsWithoutTheFence(t *testing.T) {
 		var verdict error
 		seed := uint64(0)
 		for ; verdict == nil && seed < 2000; seed++ {
-			verdict, _ = simulate(t, seed, f)
+			_, verdict = simulate(t, seed, f)
 		}
 		t.Logf("with %+v, seed %d: %v", f, seed-1, verdict)
 		check.ErrorIs(t, verdict, errStale)

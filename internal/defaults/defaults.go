@@ -64,10 +64,11 @@ const (
 	RecoveryLimit = 10 * time.Minute
 	// PacketLifetime is far above the queues of any switch, and above the wait for a neighbour's address.
 	PacketLifetime = 2 * time.Second
-	// A dead channel is found within Keepalive and then Silence. A fault must last a second before a
-	// target drops a channel, so I/O resumes within 2 s of its end. A needless reconnect is harmless.
+	// Keepalive and then Silence find a dead channel. A fault must last a second before
+	// a target drops a channel, so I/O resumes within 2 s of its end.
 	Keepalive = time.Second
-	Silence   = 1500 * time.Millisecond
+	// Silence can be short, because a needless reconnect is harmless.
+	Silence = 1500 * time.Millisecond
 	// AbortTimeout is Linux's.
 	AbortTimeout = 5 * time.Second
 )

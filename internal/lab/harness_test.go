@@ -200,11 +200,11 @@ const (
 	syncCache = opcode + "4 @th,416,8 0x35 "
 )
 
-// filter applies nft rules to both directions of this host's traffic. It returns
+// filter applies nft rules, in place of any others, to both directions of this host's traffic. It returns
 // a function that reads the rules' counters in order, inbound before outbound.
 func filter(t testing.TB, rules ...string) func() []int {
 	t.Helper()
-	script := "table bridge fault {\n"
+	script := "table bridge fault; delete table bridge fault; table bridge fault {\n"
 	for _, hook := range []string{"input", "postrouting"} {
 		script += fmt.Sprintf("chain %s { type filter hook %[1]s priority 0;\n%s\n}\n", hook, strings.Join(rules, "\n"))
 	}
