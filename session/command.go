@@ -38,7 +38,9 @@ type outcome struct {
 	overrun bool
 	// coded says that the response had a code, as that of task management must.
 	coded bool
-	conn  *login.Conn
+	// standby says that the port does not serve the unit, and cannot be left yet.
+	standby bool
+	conn    *login.Conn
 }
 
 // command is a request on its way. The session's lock guards it while it has a slot.

@@ -9,6 +9,9 @@ import (
 
 func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() && l.Err() == nil }
 
+// Confirm makes now the checks that the disk's next I/O would wait for, if there are any.
+func (l *LUN) Confirm() error { return l.wrap(l.confirm()) }
+
 // confirm fences the unit if need be, and compares the disk behind it with the one that was opened, until no attention is newer.
 func (l *LUN) confirm() error {
 	if l.confirmed() {
@@ -31,12 +34,9 @@ func (l *LUN) confirm() error {
 
 // check is one round. A doubt is counted before its attention and read after it, so none is missed.
 func (l *LUN) check() error {
-	attentions, doubts := l.attentions.Load(), l.doubts.Load()
-	if doubts != l.fenced.Load() {
-		if err := l.fence(); err != nil {
-			return err
-		}
-		l.fenced.Store(doubts)
+	attentions := l.attentions.Load()
+	if err := l.fence(context.Background()); err != nil {
+		return err
 	}
 	if l.known.Load().partial {
 		return l.reread(context.Background(), false)

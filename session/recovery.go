@@ -65,7 +65,6 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 		capacity := scsi.Capacity{LastLBA: scsi.LBA(info.Size/int64(info.BlockSize) - 1), BlockSize: uint32(info.BlockSize)}
 		l.known.Store(&description{info: info, id: identity{info.WWID, capacity}, partial: true})
 		l.written.Add(1)
-		l.doubts.Add(1)
 		l.attentions.Add(1)
 		luns = append(luns, l)
 	}
@@ -156,11 +155,15 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-// fence returns when every command that the target took earlier for the unit, on any channel, has ended.
-func (u unit) fence() error {
-	_, err := u.s.execute(context.Background(), &request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true})
-	if err != nil {
+// fence returns when no write that is in doubt can still land: the target has ended all that it took earlier for the unit, on any channel.
+func (l *LUN) fence(ctx context.Context) error {
+	doubts := l.doubts.Load()
+	if doubts == l.fenced.Load() {
+		return nil
+	}
+	if _, err := l.s.execute(ctx, &request{lun: l.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true}); err != nil {
 		return fmt.Errorf("fence writes that are in doubt: %w", err)
 	}
+	l.fenced.Store(doubts)
 	return nil
 }

@@ -198,10 +198,16 @@ func TestResumeFencesAndChecks(t *testing.T) {
 func TestStandbyPortIsLeft(t *testing.T) {
 	runArray(t, func(t *testing.T, a *array) {
 		var why error
-		_, lun := a.open(session.Config{}, session.Recovery{Notify: func(_ session.State, err error) { a.change(func() { why = cmp.Or(why, err) }) }})
+		s, lun := a.open(session.Config{}, session.Recovery{Notify: func(_ session.State, err error) { a.change(func() { why = cmp.Or(why, err) }) }})
 		a.change(func() { a.fault = first(1, func(c *command) bool { return c.fail(scsi.NotReady, scsi.ALUAStandby) }) })
 		check.NoError(t, <-startWrite(lun))
 		a.change(func() { check.ErrorIs(t, why, session.ErrStandby) })
+
+		a.change(func() {
+			a.fault = first(1<<30, func(c *command) bool { return c.fail(scsi.NotReady, scsi.ALUAStandby) })
+		})
+		check.Equal(t, check.ErrorAs[*session.CommandError](t, <-startWrite(lun)).ASCQ, 0x0b)
+		check.That(t, s.Stats().Reconnects < 10, "got %+v", s.Stats())
 	})
 }
 
@@ -219,4 +225,12 @@ func TestPowerOnFailsTheFlushOfWhatWasCached(t *testing.T) {
 			check.Equal(t, lun.Sync() != nil, tc.lost)
 		})
 	}
+}
+
+func TestFirstLoginFencesItsPredecessor(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		a.lastWrite = time.Now().Add(10 * time.Second)
+		a.open(session.Config{}, session.Recovery{})
+		check.That(t, time.Now().After(a.lastWrite), "the disk was opened before an old write had landed")
+	})
 }

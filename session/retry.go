@@ -107,16 +107,25 @@ func (s *Session) mayRepeat(r *request, firstLost *time.Time) error {
 // ErrStandby is why a recovering session leaves a target port that does not serve a LUN now. Its Redial should prefer another.
 var ErrStandby = errors.New("the target port is on standby")
 
+// standbyPause is our choice: a LUN that no port serves must not keep the others reconnecting.
+const standbyPause = 10 * time.Second
+
+// leaveIfStandby makes such an answer a lost command or, soon after the last, a busy one.
 func (s *Session) leaveIfStandby(r *request, o *outcome) {
 	code := o.sense.Code
-	if s.recovery != nil && o.sense.Key == scsi.NotReady && (code == scsi.ALUAStandby || code == scsi.ALUAUnavailable || code == scsi.ALUAOffline) {
-		s.lose(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), o)))
-		o.err = errLost
+	if s.recovery == nil || o.sense.Key != scsi.NotReady || code != scsi.ALUAStandby && code != scsi.ALUAUnavailable && code != scsi.ALUAOffline {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if o.standby = time.Since(s.leftStandby) < standbyPause; !o.standby {
+		s.loseLocked(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), o)))
+		s.leftStandby, o.err = time.Now(), errLost
 	}
 }
 
 // busy reports whether the command did not run, and may if we wait.
 func (o *outcome) busy() bool {
-	return o.status == scsi.Busy || o.status == scsi.TaskSetFull || o.status == scsi.TaskAborted ||
+	return o.standby || o.status == scsi.Busy || o.status == scsi.TaskSetFull || o.status == scsi.TaskAborted ||
 		o.sense.Key == scsi.NotReady && (o.sense.Code == scsi.BecomingReady || o.sense.Code == scsi.ALUATransition)
 }

@@ -82,20 +82,21 @@ type Session struct {
 	retried, dropped, reconnects, aborts atomic.Uint64
 	heard                                atomic.Bool // an IU has come since watch last looked
 
-	mu       sync.Mutex
-	room     sync.Cond // a command may be sent, or must fail
-	state    State
-	err      error       // why it is not Running
-	conn     *login.Conn // the channel while Running, and otherwise the last one, if any
-	depth    int
-	slots    []*command
-	free     []int
-	issued   uint64
-	credits  int64
-	waiting  int  // on room
-	managing bool // I/O waits for task management
-	inDoubt  bool // the last channel took writes with it
-	units    map[scsi.LUN]*unitState
+	mu          sync.Mutex
+	room        sync.Cond // a command may be sent, or must fail
+	state       State
+	err         error       // why it is not Running
+	conn        *login.Conn // the channel while Running, and otherwise the last one, if any
+	depth       int
+	slots       []*command
+	free        []int
+	issued      uint64
+	credits     int64
+	waiting     int  // on room
+	managing    bool // I/O waits for task management
+	inDoubt     bool // the last channel took writes with it
+	leftStandby time.Time
+	units       map[scsi.LUN]*unitState
 }
 
 // New starts a session, which owns conn from then on.

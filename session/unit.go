@@ -43,6 +43,9 @@ func (u unit) state() *unitState {
 	defer u.s.mu.Unlock()
 	if u.s.units[u.addr] == nil {
 		u.s.units[u.addr] = &unitState{patching: newRWLock()}
+		if u.s.recovery != nil { // an earlier session may have been cut off
+			u.s.units[u.addr].doubts.Add(1)
+		}
 	}
 	return u.s.units[u.addr]
 }
@@ -122,10 +125,11 @@ func (u unit) newLUN() *LUN { return &LUN{unit: u, unitState: u.state(), checkin
 
 func (u unit) open(ctx context.Context) (*LUN, error) {
 	l := u.newLUN()
-	if l.checked.Store(l.attentions.Load()); l.doubts.Load() != l.fenced.Load() {
-		l.checked.Add(math.MaxUint64) // one less, so that it is not used before the fence either
-	}
+	l.checked.Store(l.attentions.Load())
 	d, err := u.describe(ctx)
+	if err == nil {
+		err = l.fence(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}

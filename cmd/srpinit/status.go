@@ -16,7 +16,7 @@ import (
 type statusResult struct{ sessionsResult }
 
 func (r statusResult) writeText(w io.Writer) {
-	if len(r.Sessions) == 0 {
+	if len(r.Sessions) == 0 && len(r.Failures) == 0 {
 		fmt.Fprintln(w, "There is no SRP session.")
 	}
 	for _, s := range r.Sessions {

@@ -3,7 +3,6 @@ package attach
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -168,26 +167,3 @@ func (h *Host) Attached(ctx context.Context) (attachments []Attachment, err erro
 	})
 	return append(attachments, ours...), errors.Join(err, failure)
 }
-
-// Rescan has attachments pick up added, removed and grown LUNs, and returns them as they then are.
-func (h *Host) Rescan(ctx context.Context, attachments []Attachment) (rescanned []Attachment, failures []error) {
-	type result struct {
-		Attachment
-		err error
-	}
-	for i, r := range fanout.Map(parallelHosts, attachments, func(a Attachment) (r result) {
-		r.Attachment, r.err = h.holder(a).rescan(ctx, a)
-		return r
-	}) {
-		if r.Path != "" {
-			rescanned = append(rescanned, r.Attachment)
-		}
-		if r.err != nil {
-			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Path, needsRoot(r.err)))
-		}
-	}
-	return rescanned, append(failures, h.tune(ctx, rescanned)...)
-}
-
-// ErrNoPath refuses work that needs a session's target.
-var ErrNoPath = Fail(TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")

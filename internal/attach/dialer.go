@@ -28,11 +28,12 @@ type dialer struct {
 	// moved, if set, is called before a login on another path is used.
 	moved func() error
 
-	mu      sync.Mutex
-	service Service
-	claim   io.Closer
-	standby bool  // the active path is to be avoided
-	failure error // of the last attempt
+	mu       sync.Mutex
+	service  Service
+	claim    io.Closer
+	endRound func() // makes a redial start again, with the paths as they then are
+	standby  bool   // the active path is to be avoided
+	failure  error  // of the last attempt
 }
 
 // snapshot returns the service as it is now.
@@ -79,9 +80,10 @@ func (d *dialer) redial(ctx context.Context) (*login.Conn, error) {
 	if d.standby {
 		preferred = (was + 1) % n
 	}
-	d.mu.Unlock()
-	round, stop := context.WithTimeout(ctx, time.Minute) // the next has the paths that were added meanwhile
+	round, stop := context.WithCancel(ctx)
 	defer stop()
+	d.endRound = stop
+	d.mu.Unlock()
 	conns := make([]*login.Conn, n)
 	var dials sync.WaitGroup
 	for i := range n {

@@ -15,7 +15,7 @@ func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool)
 	removed, err := fanout.Collect(parallelHosts, attachments, func(a Attachment) (Attachment, error) {
 		if err := h.holder(a).logout(ctx, a, force); err != nil {
 			if kind, _ := Diagnose(err); kind == TimedOut && errors.Is(err, blockdev.ErrFlush) {
-				err = Fail(kind, err, "The path may be down. --force logs out anyway, and loses what is not yet written.")
+				err = Fail(kind, err, AfterSlowFlush)
 			}
 			return a, fmt.Errorf("log out of %s: %w", a.Path, needsRoot(err))
 		}
@@ -31,3 +31,6 @@ func (h *Host) Undo(ctx context.Context, attachments []Attachment, force bool) (
 	_, failures = h.Logout(ctx, slices.DeleteFunc(slices.Clone(attachments), func(a Attachment) bool { return a.Reused }), force)
 	return failures
 }
+
+// AfterSlowFlush is the next step when a logout runs out of time.
+const AfterSlowFlush = "The path may be down. --force logs out anyway, and loses what is not yet written."

@@ -9,7 +9,6 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/session"
 )
 
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
@@ -23,6 +22,14 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o O
 	for _, a := range attached {
 		if err := r.awaitDevices(ctx, a); err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
+		}
+		if a.State != Running {
+			r.log.Warn().Str("path", a.Path).Str("state", a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
+		}
+		for _, d := range a.Disks {
+			if d.Device != "" && d.Link == "" && d.WWID != "" && !a.Reused {
+				r.log.Warn().Str("device", d.Device).Msg("it has no link, probably because the disk is attached twice; name the addresses of one target in one login")
+			}
 		}
 	}
 	return attached, failures
@@ -48,7 +55,7 @@ func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (e
 	if !force {
 		if a, err = r.resident.Settle(ctx, a.Path); err != nil {
 			return err
-		} else if a.State == session.Paused.String() {
+		} else if a.State != Running {
 			return blockdev.ErrBlocked
 		}
 	}

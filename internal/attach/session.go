@@ -15,6 +15,8 @@ type Keeping struct {
 	Recover, Persist bool
 	// Moved, if set, must succeed before I/O goes to another address.
 	Moved func() error
+	// Resumed, if set, follows each reconnect. It must not block.
+	Resumed func()
 	// Log is for the session's lifetime.
 	Log zerolog.Logger
 }
@@ -56,7 +58,9 @@ func (h *Host) recovery(d *dialer, k Keeping, lost func(error)) session.Recovery
 		d.mu.Unlock()
 		switch state {
 		case session.Running:
-			k.Log.Info().Str("address", address).Msg("logged in again; I/O resumes")
+			if k.Log.Info().Str("address", address).Msg("logged in again; I/O resumes"); k.Resumed != nil {
+				k.Resumed()
+			}
 		case session.Paused:
 			if k.Log.Warn().Err(why).Str("address", address).Msg("no path; I/O waits"); lost != nil {
 				lost(why)
@@ -85,8 +89,12 @@ func (s *Session) Service() *Service { return new(s.dialer.snapshot()) }
 func (s *Session) Widen(other *Service) {
 	s.dialer.mu.Lock()
 	defer s.dialer.mu.Unlock()
+	before := len(s.dialer.service.Paths)
 	for _, p := range other.Paths {
 		s.dialer.service.add(p, other.LUNs)
+	}
+	if len(s.dialer.service.Paths) > before && s.dialer.endRound != nil {
+		s.dialer.endRound()
 	}
 }
 

@@ -30,7 +30,8 @@ type kept struct {
 	frontend frontend
 	pool     *bufpool.Bounded
 	log      zerolog.Logger
-	record   record // but for Service and Disks
+	work     sync.WaitGroup // flushes and checks, which end with the session
+	record   record         // but for Service and Disks
 
 	mu     sync.Mutex
 	disks  []*disk
@@ -47,7 +48,21 @@ type disk struct {
 }
 
 func (k *kept) keeping() attach.Keeping {
-	return attach.Keeping{Recover: true, Persist: true, Moved: k.save, Log: k.log}
+	return attach.Keeping{Recover: true, Persist: true, Moved: k.save, Resumed: func() { k.work.Go(k.confirm) }, Log: k.log}
+}
+
+// confirm finds another disk behind a LUN before any I/O does.
+func (k *kept) confirm() {
+	for _, d := range k.list() {
+		if err := d.lun.Confirm(); errors.Is(err, session.ErrChanged) {
+			k.log.Error().Err(err).Msg("the disk fails all I/O")
+		}
+	}
+}
+
+func (k *kept) close() error {
+	defer k.work.Wait()
+	return k.Close()
 }
 
 // save writes the record, unless the session is yet to have one or has been logged out.
@@ -86,7 +101,10 @@ func (k *kept) add(ctx context.Context, luns []*session.LUN, takeOver bool) (fai
 		k.disks, k.onDisk = append(k.disks, added...), true
 		slices.SortFunc(k.disks, func(a, b *disk) int { return cmp.Compare(a.lun.Info().Number, b.lun.Info().Number) })
 	})
-	unsaved := k.save()
+	var unsaved error
+	if !takeOver {
+		unsaved = k.save()
+	}
 	for _, d := range added {
 		e, err := exposure(nil), unsaved
 		if err == nil {
@@ -147,6 +165,23 @@ func (k *kept) settle(ctx context.Context) session.State {
 	}
 }
 
+// extend adds the wanted LUNs that have no disk yet, and touches no other.
+func (k *kept) extend(ctx context.Context) []error {
+	if k.settle(ctx) != session.Running {
+		return []error{attach.ErrNoPath}
+	}
+	luns, err := k.Scan(ctx)
+	if kind, _ := attach.Diagnose(err); kind == attach.NotFound { // the caller knows which of them it has named
+		err = nil
+	}
+	for _, d := range k.list() {
+		luns = slices.DeleteFunc(luns, d.sameLUN)
+	}
+	return append(k.add(ctx, luns, false), err)
+}
+
+func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.lun.Info().Number }
+
 // rescan adds, grows and removes disks. One with a problem goes if nobody uses it, and then its LUN is free for another.
 func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 	if k.settle(ctx) != session.Running {
@@ -159,8 +194,7 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 		failures = append(failures, err)
 	}
 	for _, d := range k.list() {
-		sameNumber := func(l *session.LUN) bool { return l.Info().Number == d.lun.Info().Number }
-		listed := slices.ContainsFunc(luns, sameNumber)
+		listed := slices.ContainsFunc(luns, d.sameLUN)
 		if listed {
 			if err := d.lun.Refresh(ctx); err != nil && !errors.Is(err, session.ErrChanged) {
 				failures = append(failures, err)
@@ -169,9 +203,10 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 		var now attach.Disk
 		k.change(func() { d.unlisted = !listed && whole; now = d.describeLocked() })
 		if now.Problem == "" || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
-			luns = slices.DeleteFunc(luns, sameNumber)
+			luns = slices.DeleteFunc(luns, d.sameLUN)
 			continue
 		}
+		k.log.Warn().Uint64("lun", now.Number).Str("because", now.Problem).Msg("removing a disk")
 		failures = append(failures, d.exposure.remove())
 		d.exposure.wait()
 		k.forget(d)
@@ -183,21 +218,41 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 	return failures
 }
 
-// flush fails unless a logout would lose nothing that can still be saved.
-func (k *kept) flush() error {
-	state, _ := k.State()
-	if state == session.Paused {
+// flush fails unless a logout would lose nothing. The client's claims on the devices last only as long as ctx.
+func (k *kept) flush(ctx context.Context) error {
+	if err := k.idle(); err != nil {
+		return err
+	}
+	flushed := make(chan error, 1)
+	k.work.Go(func() { flushed <- k.sync() })
+	select {
+	case err := <-flushed:
+		return cmp.Or(err, context.Cause(ctx), k.idle())
+	case <-ctx.Done():
+		return attach.Fail(attach.TimedOut, fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx)), attach.AfterSlowFlush)
+	}
+}
+
+func (k *kept) idle() error {
+	if state, _ := k.State(); state != session.Running {
 		return blockdev.ErrBlocked
 	}
 	for _, d := range k.list() {
-		var now attach.Disk
-		if k.change(func() { now = d.describeLocked() }); d.exposure.inUse() {
-			return fmt.Errorf("export %s %w by a client", now.Export, blockdev.ErrHeld)
+		if d.exposure.inUse() {
+			return fmt.Errorf("export %s %w by a client", d.export.Names[0], blockdev.ErrHeld)
 		}
-		if state == session.Running && now.Problem == "" && !now.ReadOnly {
-			if err := d.lun.Sync(); err != nil && !errors.Is(err, session.ErrChanged) {
-				return fmt.Errorf("%w: %w", blockdev.ErrFlush, err)
-			}
+	}
+	return nil
+}
+
+func (k *kept) sync() error {
+	for _, d := range k.list() {
+		var skip bool
+		if k.change(func() { skip = d.unlisted || d.export.ReadOnly }); skip {
+			continue
+		}
+		if err := d.lun.Sync(); err != nil && !errors.Is(err, session.ErrChanged) {
+			return fmt.Errorf("%w: %w", blockdev.ErrFlush, err)
 		}
 	}
 	return nil
@@ -205,7 +260,7 @@ func (k *kept) flush() error {
 
 // remove logs out, and ends all that is left of the session.
 func (k *kept) remove() (err error) {
-	if failure := k.Close(); failure != nil {
+	if failure := k.close(); failure != nil {
 		k.log.Warn().Err(failure).Msg("the target did not confirm the logout")
 	}
 	for _, d := range k.list() {
@@ -225,14 +280,18 @@ func (k *kept) remove() (err error) {
 func leave(sessions []*kept) {
 	var exposures []exposure
 	for _, k := range sessions {
-		for _, d := range k.list() {
-			if d.exposure != nil {
-				d.exposure.leave()
-				exposures = append(exposures, d.exposure)
+		k.change(func() {
+			for _, d := range k.disks {
+				if d.exposure != nil {
+					exposures = append(exposures, d.exposure)
+				}
 			}
-		}
+		})
 	}
-	fanout.Map(max(1, len(sessions)), sessions, (*kept).Close) // the successor fences, whatever the target says
+	for _, e := range exposures {
+		e.leave()
+	}
+	fanout.Map(max(1, len(sessions)), sessions, (*kept).close) // the successor fences, whatever the target says
 	for _, e := range exposures {
 		e.wait()
 	}

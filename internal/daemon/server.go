@@ -38,6 +38,7 @@ const (
 type server struct {
 	registry
 	listener net.Listener
+	stranded error // why some records have no session
 	clients  atomic.Int64
 	lastUsed atomic.Int64 // as a duration since started
 	started  time.Time
@@ -53,7 +54,7 @@ type step struct {
 func Run(ctx context.Context, cfg Config) error {
 	cfg.Machine.Ports = new(attach.Ports)
 	s := &server{started: time.Now(), registry: registry{
-		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]bool), busy: make(map[string]chan struct{}),
+		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
 		frontends: map[attach.Frontend]frontend{
 			attach.NBD:    &devices{root: cfg.Machine.Root, links: make(map[string]bool)},
 			attach.Socket: &sockets{log: cfg.Machine.Log, servers: make(map[string]*socketServer)},
@@ -86,16 +87,17 @@ func (s *server) steps(ctx context.Context) []step {
 		}},
 		{"take sessions over", func() (func(), error) {
 			records, err := s.dir.load()
-			if err != nil {
-				s.machine.Log.Error().Err(err).Msg("a session cannot be taken over")
-			}
-			undo := func() { leave(s.list()) }
-			for _, r := range records {
-				if err := s.takeOver(ctx, r); err != nil {
-					return undo, fmt.Errorf("%s: %w", r.Path, err)
+			for _, r := range records { // one that fails must not keep the others' I/O waiting
+				if failure := s.takeOver(ctx, r); failure != nil {
+					s.stranded = errors.Join(s.stranded, fmt.Errorf("%s: %w", s.dir.recordFile(r.Path), failure))
 				}
 			}
-			return undo, nil
+			if s.stranded = errors.Join(err, s.stranded); s.stranded != nil {
+				s.stranded = attach.Fail(attach.Failed, fmt.Errorf("cannot take over %w", s.stranded),
+					"Mend the cause, or remove that file to give the session up, and restart the service.")
+				s.machine.Log.Error().Err(s.stranded).Msg("a session is not served")
+			}
+			return func() { leave(s.list()) }, nil
 		}},
 		{"listen", func() (undo func(), err error) {
 			if s.listener, err = unixsock.Listen(ctx, s.dir.socket()); err != nil {
@@ -208,8 +210,7 @@ func (s *server) execute(ctx context.Context, r *request) (answer response) {
 		for _, k := range s.list() {
 			answer.Attachments = append(answer.Attachments, k.attachment())
 		}
-		_, err := s.dir.load()
-		failures = []error{err}
+		failures = []error{s.stranded}
 	case opDiscover:
 		answer.Units, failures = s.discover(ctx, r, &log)
 	case opLogout:

@@ -29,8 +29,14 @@ type registry struct {
 
 	mu       sync.Mutex
 	sessions []*kept
-	names    map[string]bool          // of sessions, and of logins in progress
+	names    map[string]naming        // by path, for sessions and for logins in progress
 	busy     map[string]chan struct{} // by key; closed when the operation on that service has ended
+}
+
+// naming is the export names that a session has on its socket.
+type naming struct {
+	socket, name string
+	first        bool
 }
 
 // host returns this machine with a client's tunables.
@@ -82,21 +88,30 @@ func (r *registry) exclude(ctx context.Context, key string) (done func(), err er
 		select {
 		case <-other:
 		case <-ctx.Done():
-			return nil, fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx))
+			return nil, attach.Fail(attach.TimedOut, fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx)), "`srpinit status` shows whether its path is down.")
 		}
 	}
 }
 
-// prepare reserves a name, the first that is free unless the record has one.
-func (r *registry) prepare(rec record, cfg config.Config) *kept {
+// prepare reserves a path, the first that is free unless the record has one. A new
+// service gives up the export names that another has, for good, so that none ever changes its disk.
+func (r *registry) prepare(rec record, s *attach.Service, cfg config.Config) *kept {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	for _, other := range r.names {
+		if rec.Path != "" || rec.Socket == "" || other.socket != rec.Socket {
+			continue
+		}
+		if s.First = s.First && !other.first; other.name == s.Name {
+			s.Name = s.Key()
+		}
+	}
 	for n := 0; rec.Path == ""; n++ {
-		if name := fmt.Sprint("srp", n); !r.names[name] && !sysfs.At(r.dir.recordFile(name)).Has("") { // not even that of a record which we cannot read
+		if name := fmt.Sprint("srp", n); r.names[name] == (naming{}) && !sysfs.At(r.dir.recordFile(name)).Has("") { // not even that of a record which we cannot read
 			rec.Path = name
 		}
 	}
-	r.names[rec.Path], rec.Service, rec.Disks = true, nil, nil
+	r.names[rec.Path], rec.Service, rec.Disks = naming{rec.Socket, s.Name, s.First}, nil, nil
 	return &kept{
 		dir: r.dir, cfg: cfg, record: rec, frontend: r.frontends[rec.Frontend],
 		pool: bufpool.NewBounded(cfg.Service.Buffers), log: r.machine.Log.With().Str("path", rec.Path).Logger(),
@@ -116,7 +131,7 @@ func (r *registry) drop(k *kept) {
 	r.sessions = slices.DeleteFunc(r.sessions, func(other *kept) bool { return other == k })
 }
 
-// takeOver resumes a predecessor's session. Its target need not be there.
+// takeOver resumes a predecessor's session. Its target need not be there. After an error, the record stays.
 func (r *registry) takeOver(ctx context.Context, rec *record) error {
 	if r.frontends[rec.Frontend] == nil {
 		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
@@ -130,16 +145,17 @@ func (r *registry) takeOver(ctx context.Context, rec *record) error {
 	for _, d := range rec.Disks {
 		disks = append(disks, session.Info(d))
 	}
-	k := r.prepare(*rec, cfg)
+	k := r.prepare(*rec, rec.Service, cfg)
 	k.change(func() { k.Session = h.Resume(rec.Service, disks, k.keeping()) })
-	r.admit(k)
 	for _, err := range k.add(ctx, k.Disks, true) {
 		if !errors.Is(err, errGone) {
+			leave([]*kept{k})
 			return err
 		}
 		k.log.Warn().Err(err).Msg("dropping a disk")
 	}
 	if len(k.list()) > 0 {
+		r.admit(k)
 		return nil
 	}
 	defer r.drop(k)
@@ -174,7 +190,7 @@ func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (att
 		return r.open(ctx, h, s, r.prepare(record{
 			Version: recordVersion, Token: rand.Text()[:10], Frontend: req.Wish.Frontend, Socket: req.Wish.Socket,
 			ReadOnly: req.Wish.ReadOnly, Settings: lasting(slices.Concat(r.settings, req.Settings)),
-		}, cfg))
+		}, s, cfg))
 	})
 	failures = append(failures, attach.Split(err)...)
 	for _, o := range outcomes {
@@ -214,7 +230,7 @@ func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o o
 	}
 	before := k.Service().LUNs
 	if k.Widen(s); len(before) > 0 && !slices.Equal(before, k.Service().LUNs) {
-		o.gaps = k.rescan(ctx, nil)
+		o.gaps = k.extend(ctx)
 	}
 	o.Attachment = k.attachment()
 	o.Disks = slices.DeleteFunc(o.Disks, func(d attach.Disk) bool { return len(s.LUNs) > 0 && !slices.Contains(s.LUNs, d.Number) })
@@ -250,7 +266,7 @@ func (r *registry) logout(ctx context.Context, path string, force bool) []error 
 	}
 	return r.with(ctx, path, func(k *kept) []error {
 		if !force {
-			if err := k.flush(); err != nil {
+			if err := k.flush(ctx); err != nil {
 				return []error{err}
 			}
 		}

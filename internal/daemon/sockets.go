@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rs/zerolog"
 
@@ -30,7 +31,7 @@ type exposedExport struct {
 	path   string
 	server *socketServer
 	export *nbd.Export
-	last   bool // it has stopped its server
+	last   atomic.Bool // it has stopped its server
 }
 
 func (f *sockets) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (exposure, error) {
@@ -70,14 +71,14 @@ func (e *exposedExport) leave() {
 	e.owner.mu.Lock()
 	defer e.owner.mu.Unlock()
 	if e.server.catalog.Remove(e.export) == 0 && e.owner.servers[e.path] == e.server {
-		e.last = true
+		e.last.Store(true)
 		e.server.stop()
 		delete(e.owner.servers, e.path)
 	}
 }
 
 func (e *exposedExport) wait() {
-	if e.last {
+	if e.last.Load() {
 		e.server.running.Wait()
 	}
 }

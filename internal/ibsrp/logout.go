@@ -24,7 +24,7 @@ func (d Driver) Logout(ctx context.Context, s Session, force bool) error {
 }
 
 func (d Driver) remove(ctx context.Context, s Session, force bool) error {
-	if s.State == "blocked" && !force {
+	if s.State != Running && !force {
 		return blockdev.ErrBlocked
 	}
 	var devices []string

@@ -13,13 +13,10 @@ type Catalog struct {
 	exports []*Export
 }
 
-// Add offers e. A name that another export has stays that one's.
+// Add offers e, whose names must be its own.
 func (c *Catalog) Add(e *Export) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	e.Names = slices.DeleteFunc(slices.Clone(e.Names), func(name string) bool {
-		return slices.ContainsFunc(c.exports, func(other *Export) bool { return slices.Contains(other.Names, name) })
-	})
 	c.exports = append(c.exports, e)
 }
 
