@@ -103,7 +103,7 @@ func TestTakeoverWithoutSupervisorOrTarget(t *testing.T) {
 
 // The write is held up for longer than any packet lifetime, so only closing its channel through the other port stops it.
 func TestFailoverFencesAHeldWrite(t *testing.T) {
-	d := loginNBD(t, openTarget)
+	d := loginNBD(t, openTarget+" --set recovery.keepalive=1h") // a probe must not go first
 	// Its first channel has immediate data, which lets the held write land without any answer from us.
 	inClient(t, 0, "login "+secondPort, "Already logged in")
 	older, newer := random(4096), random(4096)
@@ -118,12 +118,15 @@ func TestFailoverFencesAHeldWrite(t *testing.T) {
 	inClient(t, 0, "list 192.0.2.2") // it follows the released packets through the target
 	on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+d.LUNs[1].Device)
 	wantStored(t, 1, 9*4096, newer)
+}
 
-	finish := d.startFio(0, 32, "--rate=4m") // and back, under load
-	filter(t, "ip daddr 203.0.113.2 "+dropAll, "ip saddr 203.0.113.2 "+dropAll)
+func TestFailoverUnderLoad(t *testing.T) {
+	d := loginNBD(t, openTarget+" "+secondPort)
+	finish := d.startFio(0, 24, "--rate=4m")
+	filter(t, "ip daddr 192.0.2.2 "+dropAll, "ip saddr 192.0.2.2 "+dropAll)
 	finish()
-	check.Equal(t, d.status().Address, openTarget)
-	wantText(t, on(t, "client", "cat /run/srpinit/sessions/*"), `"active":0`)
+	check.Equal(t, d.status().Address, secondPort)
+	wantText(t, on(t, "client", "cat /run/srpinit/sessions/*"), `"active":1`)
 }
 
 // holdUp cuts an address of the target off, and keeps the data packets that the client
