@@ -5,19 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/bufpool"
-	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/nbd"
 	"github.com/srpinit/srpinit/session"
 )
@@ -149,150 +144,4 @@ func (d *disk) describeLocked() attach.Disk {
 	}
 	d.exposure.describe(&described)
 	return described
-}
-
-// settleTime is our choice. It covers a takeover with the default packet lifetime.
-const settleTime = 5 * time.Second
-
-func (k *kept) settle(ctx context.Context) session.State {
-	ctx, cancel := context.WithTimeout(ctx, settleTime)
-	defer cancel()
-	for {
-		if state, _ := k.State(); state != session.Paused || ctx.Err() != nil {
-			return state
-		}
-		time.Sleep(10 * time.Millisecond)
-	}
-}
-
-// extend adds the wanted LUNs that have no disk yet, and touches no other.
-func (k *kept) extend(ctx context.Context) []error {
-	if k.settle(ctx) != session.Running {
-		return []error{attach.ErrNoPath}
-	}
-	luns, err := k.Scan(ctx)
-	if kind, _ := attach.Diagnose(err); kind == attach.NotFound { // the caller knows which of them it has named
-		err = nil
-	}
-	for _, d := range k.list() {
-		luns = slices.DeleteFunc(luns, d.sameLUN)
-	}
-	return append(k.add(ctx, luns, false), err)
-}
-
-func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.lun.Info().Number }
-
-// rescan adds, grows and removes disks. One with a problem goes if nobody uses it, and then its LUN is free for another.
-func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
-	if k.settle(ctx) != session.Running {
-		return []error{attach.ErrNoPath}
-	}
-	luns, err := k.Scan(ctx)
-	kind, _ := attach.Diagnose(err)
-	whole := err == nil || kind == attach.NotFound
-	if !whole {
-		failures = append(failures, err)
-	}
-	for _, d := range k.list() {
-		listed := slices.ContainsFunc(luns, d.sameLUN)
-		if listed {
-			if err := d.lun.Refresh(ctx); err != nil && !errors.Is(err, session.ErrChanged) {
-				failures = append(failures, err)
-			}
-		}
-		var now attach.Disk
-		k.change(func() { d.unlisted = !listed && whole; now = d.describeLocked() })
-		if now.Problem == "" || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
-			luns = slices.DeleteFunc(luns, d.sameLUN)
-			continue
-		}
-		k.log.Warn().Uint64("lun", now.Number).Str("because", now.Problem).Msg("removing a disk")
-		failures = append(failures, d.exposure.remove())
-		d.exposure.wait()
-		k.forget(d)
-	}
-	failures = append(failures, k.add(ctx, luns, false)...)
-	for _, d := range k.list() { // now that the record has the new sizes
-		d.export.Grow(d.lun.Info().Size)
-	}
-	return failures
-}
-
-// flush fails unless a logout would lose nothing. The client's claims on the devices last only as long as ctx.
-func (k *kept) flush(ctx context.Context) error {
-	if err := k.idle(); err != nil {
-		return err
-	}
-	flushed := make(chan error, 1)
-	k.work.Go(func() { flushed <- k.sync() })
-	select {
-	case err := <-flushed:
-		return cmp.Or(err, context.Cause(ctx), k.idle())
-	case <-ctx.Done():
-		return attach.Fail(attach.TimedOut, fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx)), attach.AfterSlowFlush)
-	}
-}
-
-func (k *kept) idle() error {
-	if state, _ := k.State(); state != session.Running {
-		return blockdev.ErrBlocked
-	}
-	for _, d := range k.list() {
-		if d.exposure.inUse() {
-			return fmt.Errorf("export %s %w by a client", d.export.Names[0], blockdev.ErrHeld)
-		}
-	}
-	return nil
-}
-
-func (k *kept) sync() error {
-	for _, d := range k.list() {
-		var skip bool
-		if k.change(func() { skip = d.unlisted || d.export.ReadOnly }); skip {
-			continue
-		}
-		if err := d.lun.Sync(); err != nil && !errors.Is(err, session.ErrChanged) {
-			return fmt.Errorf("%w: %w", blockdev.ErrFlush, err)
-		}
-	}
-	return nil
-}
-
-// remove logs out, and ends all that is left of the session.
-func (k *kept) remove() (err error) {
-	if failure := k.close(); failure != nil {
-		k.log.Warn().Err(failure).Msg("the target did not confirm the logout")
-	}
-	for _, d := range k.list() {
-		err = errors.Join(err, d.exposure.remove())
-		d.exposure.wait()
-	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.disks, k.onDisk = nil, false
-	if failure := os.Remove(k.dir.recordFile(k.record.Path)); !errors.Is(failure, fs.ErrNotExist) {
-		err = errors.Join(err, failure)
-	}
-	return err
-}
-
-// leave hands sessions on to a successor. The disks stop answering first, so that no I/O sees a session end.
-func leave(sessions []*kept) {
-	var exposures []exposure
-	for _, k := range sessions {
-		k.change(func() {
-			for _, d := range k.disks {
-				if d.exposure != nil {
-					exposures = append(exposures, d.exposure)
-				}
-			}
-		})
-	}
-	for _, e := range exposures {
-		e.leave()
-	}
-	fanout.Map(max(1, len(sessions)), sessions, (*kept).close) // the successor fences, whatever the target says
-	for _, e := range exposures {
-		e.wait()
-	}
 }

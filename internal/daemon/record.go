@@ -58,7 +58,7 @@ func (r *record) attachment() attach.Attachment {
 	for _, d := range r.Disks {
 		disk := attach.Disk{Info: session.Info(d)}
 		if disk.ReadOnly = d.ReadOnly || r.ReadOnly; r.Frontend == attach.NBD {
-			disk.Device = device.Find(r.backend(disk.Info))
+			disk.Device = cmp.Or(device.Find(r.backend(disk.Info))...)
 		} else {
 			disk.Export = r.Service.ExportNames(d.Number)[0]
 		}

@@ -157,6 +157,7 @@ func holdUp(t *testing.T, addr string) (release func(write []byte)) {
 			packet := gopacket.NewPacket(b[:n], layers.LayerTypeEthernet, gopacket.Default)
 			udp, ok := packet.TransportLayer().(*layers.UDP)
 			if ok && udp.DstPort == ib.RoCEPort && packet.NetworkLayer().NetworkFlow().Dst().String() == addr && ib.Opcode(udp.Payload[0]).Reliable() {
+				clear(udp.Contents[6:]) // the guest has left its checksum to the device
 				held = append(held, packet.Data())
 			}
 		}

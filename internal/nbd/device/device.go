@@ -79,16 +79,15 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 
 // TakeOver serves the device that a predecessor has left.
 func TakeOver(cfg Config) (*Device, error) {
-	path := Find(cfg.Backend)
-	if path == "" {
-		return nil, ErrGone
+	for _, path := range Find(cfg.Backend) {
+		d := Device{cfg: cfg, index: indexOf(path)}
+		if conn, err := d.reconnect(); err == nil {
+			return start(cfg, d.index, conn), nil
+		} else if !errors.Is(err, ErrGone) {
+			return nil, fmt.Errorf("take %s over: %w", path, err)
+		}
 	}
-	d := Device{cfg: cfg, index: indexOf(path)}
-	conn, err := d.reconnect()
-	if err != nil {
-		return nil, fmt.Errorf("take %s over: %w", path, err)
-	}
-	return start(cfg, d.index, conn), nil
+	return nil, ErrGone
 }
 
 func start(cfg Config, index uint32, conn net.Conn) *Device {
@@ -105,15 +104,15 @@ func indexOf(path string) uint32 {
 	return uint32(n)
 }
 
-// Find returns the path of the device that has a backend, or "".
-func Find(backend string) string {
+// Find returns the paths of the devices that have a backend. One that was removed keeps it for as long as it is open.
+func Find(backend string) (paths []string) {
 	block := sysfs.At("/sys/block")
 	for _, name := range block.List("", "nbd*") {
 		if block.Text(name+"/backend") == backend {
-			return "/dev/" + name
+			paths = append(paths, "/dev/"+name)
 		}
 	}
-	return ""
+	return paths
 }
 
 // Path returns the device's node.
