@@ -1,4 +1,4 @@
-// Package config turns targets, flags and the environment into validated values.
+// Package config turns targets, a file, flags and the environment into validated values.
 package config
 
 import (
@@ -21,7 +21,7 @@ import (
 
 const envPrefix = "srpinit"
 
-// Config is every tunable, each within its range.
+// Config is every tunable, each within its range, and what a file wants of the machine.
 type Config struct {
 	// Timeout is one deadline for discovery, login and the scan for LUNs.
 	Timeout  time.Duration
@@ -44,27 +44,43 @@ type Config struct {
 	Discovery   ioc.AgentConfig
 	Kernel      Kernel
 	Service     Service
+	// Metrics is the address to serve them on, or empty.
+	Metrics string
 
+	Targets []Entry
+	Mounts  []Mount
+	// Rules is the file's deny rules, then its allow rules, then those of the rules file.
+	Rules Rules
+
+	// Settings is what the sources state about sessions, as items for [Sources.Set]. Another process can load the same from them.
+	Settings []string
 	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
 }
 
-// Sources is what overrides the SRPINIT_* variables, which override the defaults.
+// Sources is a file, which the SRPINIT_* variables override, and what overrides those.
 type Sources struct {
+	// File is the path of a config file, or empty. It is TOML or JSON if its extension says so, and otherwise YAML.
+	File string
 	// Flags may hold a flag for any key, spelled with dashes: --log-level sets log_level.
 	Flags *pflag.FlagSet
 	// Set is KEY=VALUE items, which override everything.
 	Set []string
 }
 
-func (src Sources) merge(table []tunable) (*viper.Viper, []string, error) {
+// FileVariable names the config file, where a flag does not.
+const FileVariable = "SRPINIT_CONFIG"
+
+func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 	v := viper.New()
 	v.SetEnvPrefix(envPrefix)
 	v.SetEnvKeyReplacer(strings.NewReplacer(".", "_"))
 	v.AutomaticEnv()
 	var keys []string
-	for _, t := range table {
-		keys = append(keys, t.key)
+	for _, t := range f.table {
+		if keys = append(keys, t.key); f.tunables[t.key].node != nil {
+			v.SetDefault(t.key, f.setting(t.key))
+		}
 		if src.Flags == nil {
 			continue
 		}
@@ -88,42 +104,31 @@ func (src Sources) merge(table []tunable) (*viper.Viper, []string, error) {
 	return v, keys, nil
 }
 
-// Given returns what the sources and the environment state, as items for Set. Another process can load the same from them.
-func (src Sources) Given() (items []string, err error) {
-	v, keys, err := src.merge(new(Config).tunables())
-	for _, key := range keys {
-		if v.IsSet(key) {
-			items = append(items, key+"="+v.GetString(key))
-		}
-	}
-	return items, err
-}
-
-// Load reads the tunables. An unknown key or a value of the wrong kind is an error.
+// Load reads all the sources. An unknown key, a value of the wrong kind or a missing file is an error.
 func Load(src Sources) (Config, error) {
-	var c Config
-	table := c.tunables()
-	v, keys, err := src.merge(table)
+	f, err := readFile(src.File)
 	if err != nil {
 		return Config{}, err
 	}
-	for _, t := range table {
+	v, keys, err := src.merge(f)
+	if err != nil {
+		return Config{}, err
+	}
+	c := Config{Targets: f.targets, Mounts: f.mounts, Rules: slices.Concat(f.deny, f.allow)}
+	for _, t := range c.tunables() {
 		value := t.initial
 		if v.IsSet(t.key) {
-			value = strings.TrimSpace(v.GetString(t.key))
-		}
-		clamped, err := t.set(value)
-		if err != nil {
-			if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
-				err = fmt.Errorf("%w (from %s)", err, variable(t.key))
+			if value = strings.TrimSpace(v.GetString(t.key)); t.key != "rules" && t.key != "metrics" {
+				c.Settings = append(c.Settings, t.key+"="+value)
 			}
-			return Config{}, fmt.Errorf("%s: %w", t.key, err)
 		}
-		if clamped != "" {
-			c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %.64s is out of range, so it is %s", t.key, value, clamped))
+		if err := c.set(t, value, f); err != nil {
+			return Config{}, err
 		}
 	}
-	if err := c.Kernel.Timers.check(); err != nil {
+	if err := c.Kernel.Timers.check(); err != nil && src.File != "" {
+		return Config{}, fmt.Errorf("%s: %w", src.File, err)
+	} else if err != nil {
 		return Config{}, err
 	}
 	c.Kernel.inherit(&c, v.IsSet)
@@ -134,10 +139,34 @@ func Load(src Sources) (Config, error) {
 	return c, nil
 }
 
+// set stores a tunable. What it says of a value names that value's source.
+func (c *Config) set(t tunable, value string, f *file) error {
+	blame := func(err error) error {
+		if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
+			err = fmt.Errorf("%w (from %s)", err, variable(t.key))
+		} else if v := f.tunables[t.key]; v.node != nil && f.setting(t.key) == value {
+			return v.fail(err)
+		}
+		return fmt.Errorf("%s: %w", t.key, err)
+	}
+	clamped, err := t.set(value)
+	if t.key == "rules" && value != "" {
+		var rules Rules
+		rules, err = ReadRules(value)
+		c.Rules = append(c.Rules, rules...)
+	}
+	if err != nil {
+		return blame(err)
+	} else if clamped != "" {
+		c.Warnings = append(c.Warnings, blame(fmt.Errorf("%.64s is out of range, so it is %s", value, clamped)).Error())
+	}
+	return nil
+}
+
 func (c *Config) warnOfUnknownVariables(keys []string) {
 	for _, item := range os.Environ() {
 		name, _, _ := strings.Cut(item, "=")
-		if strings.HasPrefix(name, variable("")) && !slices.ContainsFunc(keys, func(key string) bool { return variable(key) == name }) {
+		if strings.HasPrefix(name, variable("")) && name != FileVariable && !slices.ContainsFunc(keys, func(key string) bool { return variable(key) == name }) {
 			c.Warnings = append(c.Warnings, fmt.Sprintf("%.64q sets no tunable", name))
 		}
 	}
@@ -147,6 +176,6 @@ func (c *Config) warnOfUnknownVariables(keys []string) {
 func variable(key string) string { return strings.ToUpper(envPrefix + "_" + plainKey(key)) }
 
 // plainKey makes the spellings of a key, a flag and a variable equal.
-func plainKey(key string) string {
-	return strings.NewReplacer(".", "_", "-", "_").Replace(strings.ToLower(strings.TrimSpace(key)))
-}
+func plainKey(key string) string { return separators.Replace(strings.ToLower(strings.TrimSpace(key))) }
+
+var separators = strings.NewReplacer(".", "_", "-", "_")

@@ -19,6 +19,10 @@ func load(t *testing.T, set ...string) Config {
 	t.Helper()
 	c, err := Load(Sources{Set: set})
 	check.NoError(t, err)
+	again, err := Load(Sources{Set: c.Settings})
+	check.NoError(t, err)
+	check.DeepEqual(t, again.Settings, c.Settings)
+	c.Settings = nil // which keeps the spelling
 	return c
 }
 

@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -34,6 +35,8 @@ func (c *Config) tunables() []tunable {
 		choice("via", "", func(v string) error { c.Via = v; return nil }),
 		choice("initiator_guid", "port", c.setGUID),
 		choice("initiator_ext", "none", c.setExt),
+		choice("rules", "", func(string) error { return nil }), // only the one that counts is read
+		choice("metrics", "", c.setMetrics),
 
 		duration("mad.timeout", &c.MAD.Timeout, defaults.MADTimeout, ms, time.Minute),
 		duration("mad.max_timeout", &c.MAD.MaxTimeout, defaults.MADMaxTimeout, ms, time.Minute),
@@ -123,16 +126,32 @@ func (c *Config) setLogLevel(value string) (err error) {
 
 func boolean(key string, initial bool, set func(bool)) tunable {
 	return choice(key, strconv.FormatBool(initial), func(value string) error {
-		switch strings.ToLower(value) {
-		case "true", "yes", "y", "on", "1":
-			set(true)
-		case "false", "no", "n", "off", "0":
-			set(false)
-		default:
-			return fmt.Errorf("%.64q is not true or false", value)
-		}
-		return nil
+		on, err := parseBool(value)
+		set(on)
+		return err
 	})
+}
+
+func parseBool(value string) (bool, error) {
+	switch strings.ToLower(value) {
+	case "true", "yes", "y", "on", "1":
+		return true, nil
+	case "false", "no", "n", "off", "0":
+		return false, nil
+	}
+	return false, fmt.Errorf("%.64q is not true or false", value)
+}
+
+func (c *Config) setMetrics(value string) error {
+	if on, err := parseBool(value); value == "" || err == nil && !on {
+		return nil
+	}
+	_, port, _ := net.SplitHostPort(value)
+	if _, err := strconv.ParseUint(port, 10, 16); err != nil {
+		return fmt.Errorf("%.64q is not off, or an address such as 127.0.0.1:9479", value)
+	}
+	c.Metrics = value
+	return nil
 }
 
 func (c *Config) setMethod(value string) error {

@@ -55,5 +55,5 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	defer log.Close()
 	m := machine
 	m.Trace, m.Log = a.trace, newLog(log, a.cfg.LogLevel)
-	return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.given, OnDemand: f.onDemand})
+	return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand})
 }

@@ -40,6 +40,10 @@ func addPortFlags(flags *pflag.FlagSet) {
 	flags.String("timeout", "90s", "give up after this `DURATION`")
 }
 
+func addRulesFlag(flags *pflag.FlagSet) {
+	flags.String("rules", "", "allow and deny services as this srp_daemon.conf `FILE` does")
+}
+
 func (a *app) addTraceFlag(flags *pflag.FlagSet) {
 	flags.StringVar(&a.tracePath, "trace", "", "write every management datagram to this capture `FILE`")
 }

@@ -37,7 +37,7 @@ var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux
 type app struct {
 	stdout, stderr io.Writer
 	json           bool
-	set, given     []string
+	sources        config.Sources
 	cfg            config.Config
 	log            zerolog.Logger
 	tracePath      string
@@ -64,7 +64,8 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	}
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print the result as JSON")
-	flags.StringArrayVar(&a.set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
+	flags.StringArrayVar(&a.sources.Set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
+	flags.StringVar(&a.sources.File, "config", "", "config `FILE` in YAML, TOML or JSON (default "+defaultConfig+")")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
 	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
@@ -90,32 +91,11 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	return int(kind)
 }
 
-func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
-	sources := config.Sources{Flags: cmd.Flags(), Set: a.set}
-	if a.cfg, err = config.Load(sources); err != nil {
-		return err
-	}
-	if a.given, err = sources.Given(); err != nil {
-		return err
-	}
-	a.log = newLog(a.stderr, a.cfg.LogLevel)
-	for _, warning := range a.cfg.Warnings {
-		a.log.Warn().Msg(warning)
-	}
-	if a.started = true; a.tracePath == "" {
-		return nil
-	}
-	if a.trace, err = trace.Create(a.tracePath); err != nil {
-		return badInput(err, "Choose another file for --trace.")
-	}
-	return nil
-}
-
 // withHost runs use on this machine's ports, with the deadline of --timeout in limited.
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := machine
 	m.Trace, m.Log = a.trace, a.log
-	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.given, Log: console(a.stderr)}
+	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

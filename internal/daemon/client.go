@@ -19,7 +19,7 @@ import (
 // Client implements [attach.Resident].
 type Client struct {
 	Dir Dir
-	// Settings is [config.Sources.Given].
+	// Settings is [config.Config.Settings].
 	Settings []string
 	// Log gets the service's events, in zerolog's JSON.
 	Log io.Writer

@@ -23,7 +23,7 @@ import (
 type Config struct {
 	Dir     Dir
 	Machine attach.Machine
-	// Settings is [config.Sources.Given].
+	// Settings is [config.Config.Settings].
 	Settings []string
 	// OnDemand ends the service when it has had no session and no client for a moment.
 	OnDemand bool

@@ -41,7 +41,7 @@ type naming struct {
 
 // host returns this machine with a client's tunables.
 func (r *registry) host(settings []string, log io.Writer) (*attach.Host, config.Config, error) {
-	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings)})
+	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings, []string{"rules="})}) // a request has its own
 	if err != nil {
 		return nil, cfg, attach.Fail(attach.BadInput, err, "")
 	}

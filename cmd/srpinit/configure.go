@@ -1,0 +1,75 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/trace"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+const defaultConfig = "/etc/srpinit/config.yaml"
+
+// The commands that read the default file. The second kind must work while it is broken.
+var (
+	configured = []string{"up", "down", "daemon", "list", "login", "bench", "identity", "doctor"}
+	tolerant   = []string{"status", "logout", "rescan"}
+)
+
+// configPath returns the file that is named, or else the default, which need not exist.
+func (a *app) configPath() (path string, named bool) {
+	path = cmp.Or(a.sources.File, os.Getenv(config.FileVariable))
+	absolute, _ := filepath.Abs(cmp.Or(path, filepath.Join(machine.Root, defaultConfig))) // reading it fails too
+	return absolute, path != ""
+}
+
+// hasConfig reports whether there is a file to read.
+func (a *app) hasConfig() bool {
+	path, named := a.configPath()
+	_, err := os.Lstat(path)
+	return named || !errors.Is(err, fs.ErrNotExist)
+}
+
+// load reads all sources afresh, with the file or without.
+func (a *app) load(withFile bool) (config.Config, error) {
+	sources := a.sources
+	if sources.File = ""; withFile && a.hasConfig() {
+		sources.File, _ = a.configPath()
+	}
+	return config.Load(sources)
+}
+
+func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
+	a.sources.Flags = cmd.Flags()
+	_, named := a.configPath()
+	lenient := slices.Contains(tolerant, cmd.Name())
+	a.cfg, err = a.load(named || lenient || slices.Contains(configured, cmd.Name()))
+	if broken := err; broken != nil {
+		if a.cfg, err = a.load(false); err != nil {
+			return err
+		}
+		if named || !lenient && !errors.Is(broken, fs.ErrPermission) {
+			a.started = true
+			return badInput(broken, "")
+		}
+		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+broken.Error())
+	}
+	a.log = newLog(a.stderr, a.cfg.LogLevel)
+	for _, warning := range a.cfg.Warnings {
+		a.log.Warn().Msg(wire.Printable(warning))
+	}
+	if a.started = true; a.tracePath == "" {
+		return nil
+	}
+	if a.trace, err = trace.Create(a.tracePath); err != nil {
+		return badInput(err, "Choose another file for --trace.")
+	}
+	return nil
+}

@@ -1,0 +1,139 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Entry is one of a file's targets. The fields after Paths are as the flags of login.
+type Entry struct {
+	// Name is the first address, unless the file gives one.
+	Name string
+	// Addresses is as they were written, and Paths as they were parsed.
+	Addresses []string
+	Paths     []Target
+
+	Frontend string
+	// Socket is absolute, or empty.
+	Socket   string
+	LUNs     []uint64
+	IDExt    *ioc.Extension
+	PKey     mad.PKey
+	Class    ioc.Class
+	ReadOnly bool
+	// Optional says that the machine is up without it.
+	Optional bool
+}
+
+// Entry returns the target with a name, in any case.
+func (c Config) Entry(name string) (Entry, bool) { return findEntry(c.Targets, name) }
+
+func findEntry(entries []Entry, name string) (Entry, bool) {
+	i := slices.IndexFunc(entries, func(e Entry) bool { return strings.EqualFold(e.Name, strings.TrimSpace(name)) })
+	if i < 0 {
+		return Entry{}, false
+	}
+	return entries[i], true
+}
+
+// maxEntries is our choice, for targets and for mounts.
+const maxEntries = 1024
+
+var errTooMany = fmt.Errorf("the limit is %d", maxEntries)
+
+func (f *file) addTarget(v value) (err error) {
+	e := Entry{Frontend: "auto"}
+	if v.node.Kind == yaml.ScalarNode {
+		err = text(e.addAddress)(v)
+	} else {
+		err = v.fields(map[string]reader{
+			"name":     scalar(e.setName),
+			"address":  list(text(e.addAddress)),
+			"frontend": scalar(e.setFrontend),
+			"socket":   text(func(s string) error { e.Socket = v.besideFile(s); return nil }),
+			"luns":     list(scalar(e.addLUNs)),
+			"id_ext": text(func(s string) error {
+				e.IDExt = new(ioc.Extension)
+				return into(e.IDExt, hexid.Parse[ioc.Extension])(s)
+			}),
+			"pkey":      text(into(&e.PKey, hexid.PKey)),
+			"io_class":  text(into(&e.Class, hexid.Class)),
+			"read_only": scalar(into(&e.ReadOnly, parseBool)),
+			"optional":  scalar(into(&e.Optional, parseBool)),
+		})
+	}
+	if err != nil {
+		return err
+	} else if err := e.complete(); err != nil {
+		return v.fail(err)
+	}
+	if _, taken := findEntry(f.targets, e.Name); taken {
+		return v.fail(fmt.Errorf("another target has the name %.200s", e.Name))
+	} else if f.targets = append(f.targets, e); len(f.targets) > maxEntries {
+		return v.fail(errTooMany)
+	}
+	return nil
+}
+
+func (e *Entry) complete() error {
+	switch {
+	case len(e.Paths) == 0:
+		return errors.New("address is missing")
+	case e.Socket != "" && e.Frontend == "auto":
+		e.Frontend = "socket"
+	case e.Socket != "" && e.Frontend != "socket":
+		return fmt.Errorf("the %s frontend makes block devices, not a socket", e.Frontend)
+	case e.Socket == "" && e.Frontend == "socket" && e.Name == "":
+		return errors.New("the socket frontend needs socket, or a name to call one by")
+	}
+	if e.Name == "" {
+		e.Name = e.Addresses[0]
+	}
+	return nil
+}
+
+var entryName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,63}$`)
+
+func (e *Entry) setName(name string) error {
+	if e.Name = name; !entryName.MatchString(name) {
+		return fmt.Errorf("%.64q is not up to 64 letters, digits, dots, dashes and underscores", name)
+	}
+	return nil
+}
+
+func (e *Entry) addAddress(address string) error {
+	const maxAddresses = 64
+	t, err := ParseTarget(address)
+	if e.Addresses, e.Paths = append(e.Addresses, address), append(e.Paths, t); len(e.Paths) > maxAddresses {
+		return fmt.Errorf("the limit is %d addresses", maxAddresses)
+	}
+	return err
+}
+
+func (e *Entry) setFrontend(kind string) error {
+	if e.Frontend = strings.ToLower(kind); !slices.Contains([]string{"auto", "kernel", "nbd", "socket"}, e.Frontend) {
+		return fmt.Errorf("%.64q is not auto, kernel, nbd or socket", kind)
+	}
+	return nil
+}
+
+func (e *Entry) addLUNs(numbers string) error {
+	for item := range strings.SplitSeq(numbers, ",") {
+		n, err := strconv.ParseUint(strings.TrimSpace(item), 10, 64)
+		if err != nil {
+			return fmt.Errorf("%.64q is not a decimal LUN number", item)
+		}
+		e.LUNs = append(e.LUNs, n)
+	}
+	return nil
+}

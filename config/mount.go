@@ -1,0 +1,160 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+)
+
+// Mount is one of a file's mounts.
+type Mount struct {
+	Source Source
+	// Path is absolute and clean.
+	Path string
+	// Type is empty if the disk is to tell. Options is as in fstab.
+	Type, Options string
+	// Optional says that the machine is up without it.
+	Optional bool
+}
+
+// Source names a file system's place on an SRP disk.
+type Source struct {
+	// Kind is WWID, UUID, LABEL, PARTUUID or PARTLABEL. If it is empty, Value is a target's name, and LUN counts.
+	Kind, Value string
+	LUN         uint64
+	// Partition is the number of one on the disk that a WWID or a LUN names, or zero.
+	Partition int
+}
+
+func (s Source) String() (text string) {
+	if text = s.Kind + "=" + s.Value; s.Kind == "" {
+		text = fmt.Sprintf("%s/%d", s.Value, s.LUN)
+	}
+	if s.Partition != 0 {
+		text += fmt.Sprint("-part", s.Partition)
+	}
+	return text
+}
+
+var (
+	sourceKinds = []string{"WWID", "UUID", "LABEL", "PARTUUID", "PARTLABEL"}
+	// partitioned is udev's notation.
+	partitioned = regexp.MustCompile(`(?i)^(.+)-part([1-9]\d{0,2})$`)
+	uuid        = regexp.MustCompile(`^[[:xdigit:]][[:xdigit:]-]{7,35}$`)
+)
+
+const linkPrefix = "/dev/disk/by-id/srp-"
+
+func parseSource(text string) (s Source, err error) {
+	text = strings.Replace(text, linkPrefix, "WWID=", 1)
+	kind, value, keyed := strings.Cut(text, "=")
+	if s.Value = text; keyed {
+		s.Kind, s.Value = strings.ToUpper(strings.TrimSpace(kind)), strings.TrimSpace(value)
+	}
+	if n := len(s.Value); n >= 2 && s.Value[0] == '"' && s.Value[n-1] == '"' { // as blkid prints it
+		s.Value = s.Value[1 : n-1]
+	}
+	if m := partitioned.FindStringSubmatch(s.Value); m != nil && (!keyed || s.Kind == "WWID") {
+		s.Value = m[1]
+		s.Partition, _ = strconv.Atoi(m[2]) // three digits
+	}
+	if !keyed {
+		var number string
+		s.Value, number, _ = strings.Cut(s.Value, "/")
+		s.LUN, err = strconv.ParseUint(number, 10, 64)
+	}
+	switch {
+	case err != nil || s.Value == "" || keyed && !slices.Contains(sourceKinds, s.Kind) || len(s.Value) > 256:
+		return s, fmt.Errorf("%.64q is not WWID=, UUID=, LABEL=, PARTUUID= or PARTLABEL= with a value, nor TARGET/LUN", text)
+	case strings.HasSuffix(s.Kind, "UUID") && !uuid.MatchString(s.Value):
+		return s, fmt.Errorf("%.64q is not a UUID as blkid prints it", s.Value)
+	}
+	return s, plainText(s.Value)
+}
+
+func plainText(s string) error {
+	if strings.ContainsFunc(s, unicode.IsControl) {
+		return fmt.Errorf("%.64q has a control character", s)
+	}
+	return nil
+}
+
+func (f *file) addMount(v value) error {
+	var m Mount
+	err := v.fields(map[string]reader{
+		"source":   text(func(s string) error { return f.setSource(&m, s) }),
+		"path":     text(m.setPath),
+		"type":     text(m.setType),
+		"options":  list(text(m.addOptions)),
+		"optional": scalar(into(&m.Optional, parseBool)),
+	})
+	switch {
+	case err != nil:
+		return err
+	case m.Source == Source{}:
+		return v.fail(errors.New("source is missing"))
+	case m.Path == "":
+		return v.fail(errors.New("path is missing"))
+	case slices.ContainsFunc(f.mounts, func(other Mount) bool { return other.Path == m.Path }):
+		return v.fail(fmt.Errorf("another mount has the path %s", m.Path))
+	case len(f.mounts) == maxEntries:
+		return v.fail(errTooMany)
+	}
+	m.Optional = m.Optional || slices.Contains(strings.Split(m.Options, ","), "nofail")
+	f.mounts = append(f.mounts, m)
+	return nil
+}
+
+func (f *file) setSource(m *Mount, text string) (err error) {
+	if m.Source, err = parseSource(text); err != nil || m.Source.Kind != "" {
+		return err
+	}
+	e, found := findEntry(f.targets, m.Source.Value)
+	switch {
+	case !found:
+		return fmt.Errorf("no target has the name %.64q", m.Source.Value)
+	case e.Frontend == "socket":
+		return fmt.Errorf("%s has the socket frontend, which makes no block devices", e.Name)
+	case len(e.LUNs) > 0 && !slices.Contains(e.LUNs, m.Source.LUN):
+		return fmt.Errorf("the luns of %s leave LUN %d out", e.Name, m.Source.LUN)
+	}
+	m.Source.Value = e.Name
+	return nil
+}
+
+func (m *Mount) setPath(path string) error {
+	const pathMax = 4095
+	if m.Path = filepath.Clean(path); !filepath.IsAbs(path) || m.Path == "/" || len(path) > pathMax {
+		return fmt.Errorf("%.64q is not an absolute path below /", path)
+	}
+	return plainText(path)
+}
+
+var typeName = regexp.MustCompile(`^\w{0,32}$`)
+
+func (m *Mount) setType(name string) error {
+	if m.Type = strings.ToLower(name); m.Type == "auto" {
+		m.Type = ""
+	} else if !typeName.MatchString(name) {
+		return fmt.Errorf("%.64q is not the name of a file system", name)
+	}
+	return nil
+}
+
+func (m *Mount) addOptions(options string) error {
+	const page = 4095
+	for option := range strings.SplitSeq(options, ",") {
+		if option = strings.TrimSpace(option); option != "" {
+			m.Options = strings.TrimPrefix(m.Options+","+option, ",")
+		}
+		if len(m.Options) > page {
+			return fmt.Errorf("the limit is %d bytes", page)
+		}
+	}
+	return plainText(options)
+}

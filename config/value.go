@@ -1,0 +1,142 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// maxExpanded is our choice. It bounds what YAML's aliases make of a file.
+const maxExpanded = 8 * maxFileSize
+
+// value is a place in a file. Its errors name the file, the line and the key.
+type value struct {
+	node      *yaml.Node
+	file, key string
+	budget    *int
+}
+
+func (v value) origin() string {
+	if v.node.Line == 0 {
+		return v.file + ": " + v.key
+	}
+	return fmt.Sprintf("%s:%d", v.file, v.node.Line)
+}
+
+func (v value) fail(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case v.node.Line == 0 || v.key == "":
+		return fmt.Errorf("%s: %w", v.origin(), err)
+	}
+	return fmt.Errorf("%s: %s: %w", v.origin(), v.key, err)
+}
+
+func (v value) at(n *yaml.Node, key string) (value, error) {
+	const overhead = 16
+	if v.node, v.key = n, key; n.Kind == yaml.AliasNode {
+		v.node = n.Alias
+	}
+	if *v.budget -= overhead + len(v.node.Value); *v.budget < 0 {
+		return v, v.fail(errors.New("with its aliases expanded, the file is larger than the limit of 8 MiB"))
+	}
+	return v, nil
+}
+
+// members calls f for each key, in its plain spelling. Those that a YAML merge brings come last, and yield.
+func (v value) members(f func(key string, member value) error) error {
+	seen := make(map[string]bool)
+	for queue := []value{v}; len(queue) > 0; queue = queue[1:] {
+		m, own := queue[0], make(map[string]bool)
+		if m.node.Kind != yaml.MappingNode {
+			return m.fail(errors.New("it must be keys with values"))
+		}
+		for pair := range slices.Chunk(m.node.Content, 2) {
+			key := plainKey(pair[0].Value)
+			member, err := m.at(pair[1], strings.TrimPrefix(fmt.Sprintf("%s.%.64s", v.key, pair[0].Value), "."))
+			switch {
+			case err != nil:
+			case pair[0].Tag == "!!merge":
+				err = member.each(func(merged value) error { queue = append(queue, merged); return nil })
+			case own[key]:
+				err = member.fail(errors.New("the key is given twice"))
+			case !seen[key]:
+				err = f(key, member)
+			}
+			if own[key], seen[key] = true, true; err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// reader takes a value in.
+type reader func(value) error
+
+// fields reads a mapping that may have only those keys. One without a value counts as left out.
+func (v value) fields(readers map[string]reader) error {
+	return v.members(func(key string, member value) error {
+		if read := readers[key]; read == nil {
+			return member.fail(fmt.Errorf("there is no such key; there are: %s", strings.Join(slices.Sorted(maps.Keys(readers)), ", ")))
+		} else if !isNull(member.node) {
+			return read(member)
+		}
+		return nil
+	})
+}
+
+// each reads the items of a list, or else the one value.
+func (v value) each(read reader) error {
+	if isNull(v.node) {
+		return nil
+	} else if v.node.Kind != yaml.SequenceNode {
+		return read(v)
+	}
+	for i, n := range v.node.Content {
+		item, err := v.at(n, fmt.Sprintf("%s[%d]", v.key, i))
+		if err == nil {
+			err = read(item)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func list(read reader) reader { return func(v value) error { return v.each(read) } }
+
+// scalar reads one value as it was typed.
+func scalar(take func(string) error) reader {
+	return func(v value) error {
+		if v.node.Kind != yaml.ScalarNode || isNull(v.node) {
+			return v.fail(errors.New("it must be a single value"))
+		}
+		return v.fail(take(strings.TrimSpace(v.node.Value)))
+	}
+}
+
+// text is scalar for what may look like a number and is none.
+func text(take func(string) error) reader {
+	return func(v value) error {
+		if v.node.Tag == converted {
+			return v.fail(errors.New("it must be text; quote it"))
+		}
+		return scalar(take)(v)
+	}
+}
+
+// besideFile resolves a relative path.
+func (v value) besideFile(path string) string {
+	if filepath.IsAbs(path) || path == "" {
+		return path
+	}
+	return filepath.Join(filepath.Dir(v.file), path)
+}
