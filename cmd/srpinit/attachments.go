@@ -126,16 +126,24 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 }
 
 // choose returns the sessions that args name, or all if there are none. Bad usage is err, before anything is changed.
-func choose(ctx context.Context, host *attach.Host, args []string, o attach.Options) (chosen []attach.Attachment, failures []error, err error) {
+func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o attach.Options) (chosen []attach.Attachment, failures []error, err error) {
 	all, err := host.Attached(ctx)
 	if err != nil {
 		failures = append(failures, err)
 	}
-	if all = slices.DeleteFunc(all, func(a attach.Attachment) bool { return o.IDExt != nil && *o.IDExt != a.IDExt }); len(args) == 0 {
+	if all = slices.DeleteFunc(all, func(s attach.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt }); len(args) == 0 {
 		return all, failures, nil
 	}
 	for _, what := range args {
-		found, err := host.Find(ctx, all, what)
+		var found []attach.Attachment
+		if e, named := a.cfg.Entry(what); named {
+			found, err = host.FindEntry(ctx, all, e)
+			if slices.ContainsFunc(all, func(s attach.Attachment) bool { return s.Path == what }) && (len(found) != 1 || found[0].Path != what) {
+				err = badInput(fmt.Errorf("%s names both a target of the config file and another path", what), "Name an address or a device.")
+			}
+		} else {
+			found, err = host.Find(ctx, all, what)
+		}
 		if kind, _ := attach.Diagnose(err); kind == attach.BadInput {
 			return nil, nil, err
 		} else if err != nil {

@@ -46,26 +46,40 @@ func (a *app) load(withFile bool) (config.Config, error) {
 	return config.Load(sources)
 }
 
-func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
-	a.sources.Flags = cmd.Flags()
+// readFile adds the config file to a.cfg, if cmd has a use for it.
+func (a *app) readFile(cmd *cobra.Command) error {
 	_, named := a.configPath()
 	lenient := slices.Contains(tolerant, cmd.Name())
-	a.cfg, err = a.load(named || lenient || slices.Contains(configured, cmd.Name()))
-	if broken := err; broken != nil {
-		if a.cfg, err = a.load(false); err != nil {
-			return err
-		}
-		if named || !lenient && !errors.Is(broken, fs.ErrPermission) {
-			a.started = true
-			return badInput(broken, "")
-		}
-		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+broken.Error())
+	if isService := cmd.Flags().Changed("unsupervised") || cmd.Flags().Changed("on-demand"); isService || !named && !lenient && !slices.Contains(configured, cmd.Name()) {
+		return nil
+	}
+	switch cfg, err := a.load(true); {
+	case err == nil:
+		a.cfg = cfg
+	case cmd.Name() == "daemon":
+		a.broken = err
+	case !named && (lenient || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up" && cmd.Name() != "down"):
+		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+err.Error())
+	default:
+		return badInput(err, "")
+	}
+	return nil
+}
+
+func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
+	a.sources.Flags = cmd.Flags()
+	if a.cfg, err = a.load(false); err != nil {
+		return err
+	}
+	a.started = true
+	if err := a.readFile(cmd); err != nil {
+		return err
 	}
 	a.log = newLog(a.stderr, a.cfg.LogLevel)
 	for _, warning := range a.cfg.Warnings {
 		a.log.Warn().Msg(wire.Printable(warning))
 	}
-	if a.started = true; a.tracePath == "" {
+	if a.tracePath == "" {
 		return nil
 	}
 	if a.trace, err = trace.Create(a.tracePath); err != nil {

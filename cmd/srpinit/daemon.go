@@ -4,48 +4,56 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/up"
 )
 
-type daemonFlags struct{ unsupervised, onDemand bool }
+type daemonFlags struct{ unsupervised, onDemand, dry bool }
 
 func (a *app) daemonCommand() *cobra.Command {
 	var f daemonFlags
 	cmd := &cobra.Command{
 		Use:   "daemon",
-		Short: "Run the resident service, which keeps sessions and their devices",
-		Long: `Daemon keeps the sessions that need no RDMA adapter. Login starts it if need be, so this is for running it
-from an init system or watching its log. It restarts itself if it dies, unless systemd is there to do that.
-When it stops, its disks stay, and their I/O waits for the next one.`,
+		Short: "Keep sessions alive, and the machine matching the config file",
+		Long: `Daemon runs the service that keeps the sessions that need no RDMA adapter, and restarts it if it dies.
+If there is a config file, it also attaches and mounts what that names or allows, whenever it appears.
+SIGHUP reads the file again. What a person has unmounted or logged out stays so.
+When it stops, the disks and mounts stay, and the I/O of its own sessions waits for the next one.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return a.daemon(cmd.Context(), f) },
 	}
 	flags := cmd.Flags()
-	flags.BoolVar(&f.unsupervised, "unsupervised", false, "leave restarts to another program, as under a systemd unit of Type=notify")
-	flags.BoolVar(&f.onDemand, "on-demand", false, "exit when there is no session, and cap the log; login starts it so")
+	addPortFlags(flags)
+	addIdentityFlags(flags)
+	addRulesFlag(flags)
+	flags.String("metrics", "off", "serve Prometheus metrics on this `ADDRESS`, such as 127.0.0.1:9479")
+	flags.BoolVar(&f.dry, "dry-run", false, "print the plan, as up does, and exit")
+	flags.BoolVar(&f.unsupervised, "unsupervised", false, "be only the service: follow no file, and leave restarts to another program")
+	flags.BoolVar(&f.onDemand, "on-demand", false, "follow no file, exit when there is no session, and cap the log; login starts it so")
 	a.addTraceFlag(flags)
 	return cmd
 }
 
 func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	dir := daemon.DirFor(a.cfg, machine.Root)
-	if dir == "" {
-		return badInput(errors.New("XDG_RUNTIME_DIR is not set"), "Run it as root, or choose a directory with --set run_dir=DIR.")
+	switch {
+	case a.broken != nil && (f.dry || !dir.HasSessions()): // their I/O must not wait for a file to be mended
+		return badInput(a.broken, "")
+	case f.dry:
+		return a.withMachine(ctx, true, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Plan(ctx) })
+	case dir == "":
+		return errNoRunDir
 	}
+	signal.Ignore(syscall.SIGHUP)
 	if err := errors.Join(daemon.BecomeFlusher(), daemon.StayResident()); err != nil && os.Geteuid() == 0 {
 		a.log.Warn().Err(err).Msg("the service may stall when memory is short")
-	}
-	if !f.unsupervised && os.Getenv("NOTIFY_SOCKET") == "" {
-		code, err := daemon.Supervise(ctx, append(slices.Clone(os.Args), "--unsupervised"), os.Stderr, a.log)
-		if code != 0 {
-			return reported{attach.Fail(attach.Kind(code), errors.New("the service has said why"), "")}
-		}
-		return err
 	}
 	out := a.stderr
 	if f.onDemand {
@@ -53,7 +61,23 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	}
 	log := daemon.Unblocked(out)
 	defer log.Close()
-	m := machine
-	m.Trace, m.Log = a.trace, newLog(log, a.cfg.LogLevel)
-	return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand})
+	switch a.log = newLog(log, a.cfg.LogLevel); {
+	case f.unsupervised:
+		m := machine
+		m.Trace, m.Log = a.trace, a.log
+		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand})
+	case f.onDemand:
+		return a.supervise(ctx, dir, false)
+	}
+	return a.keep(ctx, dir)
+}
+
+// supervise runs the service until ctx ends. It reads no file, so that none can keep it from restarting.
+func (a *app) supervise(ctx context.Context, dir daemon.Dir, standBy bool) error {
+	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set", "log_level="+a.cfg.LogLevel.String())
+	code, err := dir.Supervise(ctx, args, standBy, a.log)
+	if code != 0 {
+		return reported{attach.Fail(attach.Kind(code), errors.New("the service has said why"), "")}
+	}
+	return err
 }

@@ -55,12 +55,16 @@ func addIDExtFlag(flags *pflag.FlagSet, o *attach.Options) {
 	}, "id-ext", "use only the service with this id_ext, in `HEX`")
 }
 
+func addIdentityFlags(flags *pflag.FlagSet) {
+	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
+	flags.String("initiator-ext", "none", "`EXTENSION` of the initiator port ID: none, target-guid, reversed, id-ext or hex digits")
+}
+
 // addLoginFlags adds the flags of every command that logs in.
 func (a *app) addLoginFlags(flags *pflag.FlagSet, o *attach.Options) {
 	addPortFlags(flags)
 	a.addTraceFlag(flags)
-	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
-	flags.String("initiator-ext", "none", "`EXTENSION` of the initiator port ID: none, target-guid, reversed, id-ext or hex digits")
+	addIdentityFlags(flags)
 	parsedFlag(flags, &o.PKey, hexid.PKey, "pkey", "partition key in `HEX` (default ffff)")
 	parsedFlag(flags, &o.Class, hexid.Class, "io-class", "order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
 	addIDExtFlag(flags, o)

@@ -115,6 +115,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			a.report(host.Undo(ctx, attached, true)...)
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
 		}
+		a.hold(attached, false)
 		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
 			return err
 		}

@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/up"
 )
 
 type logoutResult struct{ sessionsResult }
@@ -30,8 +32,8 @@ func (a *app) logoutCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "logout WHAT...|--all",
 		Short: "Flush and remove sessions",
-		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a device,
-or a path from status. It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
+		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a name in the config
+file, a device, or a path from status. It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
 		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
 		Args: func(_ *cobra.Command, args []string) error {
 			if f.all == (len(args) > 0) {
@@ -52,13 +54,26 @@ or a path from status. It refuses while a disk is mounted or held, or writes may
 }
 
 func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) error {
-	chosen, failures, err := choose(ctx, host, args, f.Options)
+	chosen, failures, err := a.choose(ctx, host, args, f.Options)
 	if err != nil {
 		return err
 	}
 	chosen = slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return f.all && !a.Ours })
+	a.hold(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
+	a.hold(slices.DeleteFunc(chosen, func(s attach.Attachment) bool {
+		return slices.ContainsFunc(removed, func(gone attach.Attachment) bool { return gone.Path == s.Path })
+	}), false)
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
 	a.report(failures...)
 	return a.conclude(logoutResult{describeSessions(removed, failures)}, len(failures) == 0, failures)
+}
+
+// hold keeps a daemon from logging in to sessions again, or lets it.
+func (a *app) hold(sessions []attach.Attachment, held bool) {
+	for _, s := range sessions {
+		if err := up.HoldsIn(string(daemon.DirFor(a.cfg, machine.Root))).Set(s.Key(), held); err != nil {
+			a.log.Warn().Err(err).Msg("cannot tell the daemon")
+		}
+	}
 }

@@ -42,6 +42,8 @@ type app struct {
 	log            zerolog.Logger
 	tracePath      string
 	trace          *trace.File
+	// broken says why the daemon has no config file.
+	broken error
 	// started says that the command line was good, so a later error is not one of usage.
 	started bool
 }
@@ -67,7 +69,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.StringArrayVar(&a.sources.Set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.StringVar(&a.sources.File, "config", "", "config `FILE` in YAML, TOML or JSON (default "+defaultConfig+")")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
+	root.AddCommand(a.demoCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)

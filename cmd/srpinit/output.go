@@ -21,7 +21,11 @@ func console(w io.Writer) io.Writer {
 }
 
 func newLog(w io.Writer, level zerolog.Level) zerolog.Logger {
-	return zerolog.New(console(w)).Level(level).With().Timestamp().Logger()
+	return jsonLog(console(w), level)
+}
+
+func jsonLog(w io.Writer, level zerolog.Level) zerolog.Logger {
+	return zerolog.New(w).Level(level).With().Timestamp().Logger()
 }
 
 // badInput is a failure of usage.

@@ -18,7 +18,7 @@ func (a *app) rescanCommand() *cobra.Command {
 A disk whose LUN has gone stays for as long as it is mounted or held.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
-				chosen, missing, err := choose(ctx, host, args, o)
+				chosen, missing, err := a.choose(ctx, host, args, o)
 				if err != nil {
 					return err
 				}

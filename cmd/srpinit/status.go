@@ -51,7 +51,7 @@ func (a *app) statusCommand() *cobra.Command {
 }
 
 func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
-	attached, failures, _ := choose(ctx, host, nil, attach.Options{}) // nothing is named
+	attached, failures, _ := a.choose(ctx, host, nil, attach.Options{}) // nothing is named
 	for _, s := range attached {
 		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d attach.Disk) bool { return d.Problem != "" }))
 		if check && (s.State != attach.Running || working < max(len(s.Disks), 1)) {

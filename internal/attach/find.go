@@ -107,3 +107,20 @@ func (h kernelHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort
 	}
 	return s.MayLeadTo(dest)
 }
+
+// FindEntry returns those of all that a config file's target leads to. It fails if there is none.
+func (h *Host) FindEntry(ctx context.Context, all []Attachment, e config.Entry) (found []Attachment, err error) {
+	all = slices.DeleteFunc(slices.Clone(all), func(a Attachment) bool { return e.IDExt != nil && *e.IDExt != a.IDExt })
+	for _, address := range e.Addresses {
+		more, _ := h.Find(ctx, all, address)
+		for _, a := range more {
+			if !slices.ContainsFunc(found, func(b Attachment) bool { return a.Path == b.Path }) {
+				found = append(found, a)
+			}
+		}
+	}
+	if len(found) == 0 {
+		return nil, Fail(NotFound, fmt.Errorf("%.200s is not attached", e.Name), "`srpinit status` shows what is.")
+	}
+	return found, nil
+}

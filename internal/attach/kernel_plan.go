@@ -36,7 +36,8 @@ func (p *kernelPath) String() string {
 type kernelPlanner struct {
 	*Host
 	Options
-	scan func() ([]ioc.Target, []error) // runs once
+	scan    func() ([]ioc.Target, []error) // runs once
+	skipped *[]error                       // of the target in hand
 }
 
 // planKernel returns the paths in rounds. Those that the kernel takes for the same are
@@ -44,9 +45,10 @@ type kernelPlanner struct {
 func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options) (rounds [][]*kernelPath, failures []error) {
 	ctx, cancel := discoveryTime(ctx, len(targets) > 1 || targets[0].Form == config.FormIOCGUID)
 	defer cancel()
-	planner := kernelPlanner{h, o, sync.OnceValues(func() ([]ioc.Target, []error) { return h.Scan(ctx) })}
+	scan := sync.OnceValues(func() ([]ioc.Target, []error) { return h.sharedScan(ctx) })
 	type result struct {
 		requests []ibsrp.Request
+		skipped  []error
 		err      error
 	}
 	type slot struct {
@@ -56,13 +58,17 @@ func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Option
 	}
 	rivals := make(map[slot][]*kernelPath)
 	for i, found := range fanout.Map(parallelHosts, targets, func(t config.Target) (r result) {
-		r.requests, r.err = planner.requests(ctx, t)
+		r.requests, r.err = kernelPlanner{h, o, scan, &r.skipped}.requests(ctx, t)
 		return r
 	}) {
-		if found.err != nil {
+		if failures = append(failures, found.skipped...); found.err != nil {
 			failures = append(failures, found.err)
 		}
 		for _, r := range found.requests {
+			if err := o.Holds.check(requestKey(r), &kernelPath{requests: []ibsrp.Request{r}}); err != nil {
+				failures = append(failures, err)
+				continue
+			}
 			key, luns := slot{r.Port, r.Target.IOCGUID, r.Target.IDExt, r.Identity.Extension(r.Target)}, o.luns(targets[i])
 			n := slices.IndexFunc(rivals[key], func(p *kernelPath) bool { return p.requests[0].Address() == r.Address() })
 			if n < 0 {
@@ -76,6 +82,29 @@ func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Option
 		}
 	}
 	return rounds, failures
+}
+
+// sharedScan joins a scan that is under way, so that a file's many targets cost the subnet manager one.
+func (h *Host) sharedScan(ctx context.Context) ([]ioc.Target, []error) {
+	type found struct {
+		targets  []ioc.Target
+		failures []error
+	}
+	result, _, _ := h.ports.scans.Do(h.cfg.Via, func() (any, error) {
+		targets, failures := h.Scan(ctx)
+		return found{targets, failures}, nil
+	})
+	f, _ := result.(found)
+	return f.targets, f.failures
+}
+
+// admitted returns the target with its rule's options, or notes that the entry is skipped.
+func (k kernelPlanner) admitted(entry login.Target, t config.Target) (config.Target, bool) {
+	t, err := k.admit(entry, t)
+	if err != nil {
+		*k.skipped = append(*k.skipped, err)
+	}
+	return t, err == nil
 }
 
 func (p *kernelPath) add(r ibsrp.Request, luns []uint64) {
@@ -117,6 +146,11 @@ func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests
 		return nil, err
 	}
 	for _, entry := range entries {
+		entry.Addr.GID = l.peer.As16()
+		t, ok := k.admitted(entry, t)
+		if !ok {
+			continue
+		}
 		r, err := k.request(l.adapter, entry, t)
 		if err != nil {
 			return nil, err
@@ -159,13 +193,17 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	for n, a := range k.adapters() {
 		var entries []login.Target
 		for _, found := range targets {
-			if found.Port == a.String() && found.Controller.GUID == t.IOCGUID && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
+			if found.Port == a.String() && (k.Fabric || found.Controller.GUID == t.IOCGUID) && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
 				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
 			}
 		}
 		entries, failure := k.choose("controller "+t.IOCGUID.String(), rotate(entries, n))
 		err = cmp.Or(err, failure)
 		for _, entry := range entries {
+			t, ok := k.admitted(entry, t)
+			if !ok {
+				continue
+			}
 			r, err := k.request(&a, entry, t)
 			if err != nil {
 				return nil, err
@@ -173,10 +211,12 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 			requests = append(requests, r)
 		}
 	}
-	if len(requests) == 0 && len(targets) == 0 {
+	if len(targets) == 0 && k.Fabric {
+		return nil, fmt.Errorf("scan the fabric: %w", failures[0])
+	} else if len(targets) == 0 {
 		return nil, fmt.Errorf("find controller %v: %w", t.IOCGUID, failures[0])
 	}
-	if gap := k.doubt(failures); len(requests) > 0 { // whether one hides a path to this controller, nobody can tell
+	if gap := k.doubt(failures); len(requests)+len(*k.skipped) > 0 { // whether one hides a path to this controller, nobody can tell
 		return requests, gap
 	}
 	return nil, cmp.Or(err, Fail(NotFound, fmt.Errorf("the fabric has no controller %v", t.IOCGUID),
@@ -190,6 +230,10 @@ func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []i
 		return nil, err
 	}
 	entry.PortGUID = t.DGID.GUID()
+	t, ok := k.admitted(entry, t)
+	if !ok {
+		return nil, nil
+	}
 	ports, unready, err := k.sources(t, cmp.Or(entry.Addr.PKey, ib.DefaultPKey))
 	if err != nil {
 		return nil, fmt.Errorf("log in to %v: %w", t.DGID, err)

@@ -34,3 +34,13 @@ func (h *Host) Undo(ctx context.Context, attachments []Attachment, force bool) (
 
 // AfterSlowFlush is the next step when a logout runs out of time.
 const AfterSlowFlush = "The path may be down. --force logs out anyway, and loses what is not yet written."
+
+// Settle returns a as it is after a moment's wait for its path. It starts the resident service if need be.
+func (h *Host) Settle(ctx context.Context, a Attachment) Attachment {
+	if a.State != Running && a.Frontend != Kernel {
+		if settled, err := h.resident.Settle(ctx, a.Path); err == nil {
+			return settled
+		}
+	}
+	return a
+}

@@ -18,7 +18,7 @@ func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (se
 	routes := fanout.Map(parallelHosts, targets, func(t config.Target) route { return h.route(ctx, t, o) })
 	guid, named := h.firstGUID(routes), make(map[string]*Service)
 	for i, r := range routes {
-		if r.err != nil {
+		if failures = append(failures, r.skipped...); r.err != nil {
 			failures = append(failures, r.err)
 		}
 		for j, p := range r.paths {
@@ -33,12 +33,19 @@ func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (se
 				if t.InitiatorGUID != 0 || t.InitiatorExt != nil {
 					short = full
 				}
-				named[full] = &Service{Name: short, LUNs: o.luns(t), First: i == 0 && j == 0 && r.err == nil}
+				named[full] = &Service{Name: short, LUNs: o.luns(t), First: i == 0 && j == 0 && r.err == nil && len(r.skipped) == 0}
 				services = append(services, named[full])
 			}
 			named[full].add(p, o.luns(t))
 		}
 	}
+	services = slices.DeleteFunc(services, func(s *Service) bool {
+		err := o.Holds.check(s.Key(), s)
+		if err != nil {
+			failures = append(failures, err)
+		}
+		return err != nil
+	})
 	return services, failures
 }
 

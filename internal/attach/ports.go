@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
@@ -20,6 +21,8 @@ import (
 type Ports struct {
 	mu   sync.Mutex
 	open map[netip.Addr]*sharedPort
+
+	scans singleflight.Group // of InfiniBand, by --via
 }
 
 type sharedPort struct {

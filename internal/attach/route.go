@@ -18,8 +18,17 @@ import (
 // route is the paths that one TARGET leads to. It may have both paths and an error.
 type route struct {
 	link
-	paths []Path
-	err   error
+	paths   []Path
+	skipped []error
+	err     error
+}
+
+func (r *route) add(h *Host, entry login.Target, t config.Target, o Options) {
+	if t, err := o.admit(entry, t); err != nil {
+		r.skipped = append(r.skipped, err)
+	} else {
+		r.paths = append(r.paths, h.newPath(r.link, entry, t))
+	}
 }
 
 func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
@@ -39,7 +48,7 @@ func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) 
 	entries, err := o.entriesOf(u, t)
 	r := route{link: u.link, err: err}
 	for _, entry := range entries {
-		r.paths = append(r.paths, h.newPath(u.link, entry, t))
+		r.add(h, entry, t, o)
 	}
 	return r
 }
@@ -56,7 +65,8 @@ func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r r
 	}
 	host := cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String())
 	if r.link, r.err = h.link(ctx, local, host); r.err == nil {
-		r.paths = []Path{h.newPath(r.link, entry, t)}
+		entry.Addr.GID = r.peer.As16()
+		r.add(h, entry, t, o)
 	}
 	return r
 }

@@ -23,6 +23,8 @@ type Client struct {
 	Settings []string
 	// Log gets the service's events, in zerolog's JSON.
 	Log io.Writer
+	// Supervised waits for the service, where otherwise it is started.
+	Supervised bool
 }
 
 var errNotRunning = errors.New("the service is not running")
@@ -71,7 +73,7 @@ func (c Client) insist(ctx context.Context, r request) (answer response, err err
 		if answer, err = c.send(ctx, r); !errors.Is(err, errNotRunning) {
 			break
 		}
-		if err := c.start(ctx); err != nil {
+		if err := c.Await(ctx); err != nil {
 			return answer, err
 		}
 	}

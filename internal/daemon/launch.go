@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -21,14 +22,25 @@ import (
 
 const unitName = "srpinit.service"
 
-// start returns when a service listens, whoever has started it.
-func (c Client) start(ctx context.Context) error {
+var starting sync.Mutex
+
+func (c Client) listens(ctx context.Context) bool {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", c.Dir.socket())
+	return err == nil && conn.Close() == nil
+}
+
+// Await returns when a service listens, whoever has started it.
+func (c Client) Await(ctx context.Context) error {
 	if c.Dir == "" {
 		return attach.Fail(attach.BadInput, errors.New("there is no place for a background service, as XDG_RUNTIME_DIR is not set"),
 			"Add --foreground, or choose a directory with --set run_dir=DIR.")
 	}
+	if !c.Supervised { // a file's many targets need one service
+		starting.Lock()
+		defer starting.Unlock()
+	}
 	var child *os.Process
-	if c.Dir != "/run/srpinit" || !sysfs.At("/run/systemd/system").Has("") || exec.CommandContext(ctx, "systemctl", "start", unitName).Run() != nil {
+	if !c.Supervised && !c.listens(ctx) && (c.Dir != "/run/srpinit" || !sysfs.At("/run/systemd/system").Has("") || exec.CommandContext(ctx, "systemctl", "start", unitName).Run() != nil) {
 		var err error
 		if child, err = c.spawn(); err != nil {
 			return fmt.Errorf("start the service: %w", err)
@@ -36,8 +48,8 @@ func (c Client) start(ctx context.Context) error {
 		defer child.Release() //nolint:errcheck // it only closes a descriptor
 	}
 	for {
-		if conn, err := new(net.Dialer).DialContext(ctx, "unix", c.Dir.socket()); err == nil {
-			return conn.Close()
+		if c.listens(ctx) {
+			return nil
 		}
 		var status unix.WaitStatus
 		if child != nil {
@@ -45,7 +57,7 @@ func (c Client) start(ctx context.Context) error {
 				if child = nil; status.ExitStatus() != int(attach.InUse) { // otherwise another has won the lock
 					log, _ := os.ReadFile(c.Dir.log())
 					return fmt.Errorf("the service did not start. The end of %s:\n%s", c.Dir.log(), log[max(0, len(log)-1000):])
-				} else if c.Dir.holder() == "" {
+				} else if holder(c.Dir.lock()) == "" {
 					return nil // and has left already, so the caller tries again
 				}
 			}

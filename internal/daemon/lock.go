@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -14,14 +15,24 @@ import (
 )
 
 // acquire makes this process the one service of its directory, until it closes the result or dies.
-func (d Dir) acquire() (io.Closer, error) {
-	f, err := os.OpenFile(d.lock(), os.O_RDWR|os.O_CREATE, 0o600)
+func (d Dir) acquire() (io.Closer, error) { return acquire(d.lock()) }
+
+// AcquireKeeper does the same for the one process that follows a config file.
+func (d Dir) AcquireKeeper() (io.Closer, error) {
+	if err := os.MkdirAll(string(d), 0o755); err != nil {
+		return nil, err
+	}
+	return acquire(filepath.Join(string(d), "keeper.lock"))
+}
+
+func acquire(path string) (io.Closer, error) {
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	err = unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
 	if errors.Is(err, unix.EAGAIN) {
-		err = attach.Fail(attach.InUse, fmt.Errorf("another srpinit daemon, process %s, holds %s", d.holder(), d.lock()),
+		err = attach.Fail(attach.InUse, fmt.Errorf("another srpinit daemon, process %s, holds %s", holder(path), path),
 			"`srpinit status` shows its sessions. One service is enough for all.")
 	}
 	if err == nil {
@@ -37,8 +48,8 @@ func (d Dir) acquire() (io.Closer, error) {
 }
 
 // holder returns the ID of the process that has the lock, or "" if none has.
-func (d Dir) holder() string {
-	f, err := os.Open(d.lock())
+func holder(path string) string {
+	f, err := os.Open(path)
 	if err != nil {
 		return ""
 	}
@@ -47,5 +58,5 @@ func (d Dir) holder() string {
 	if unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type == unix.F_UNLCK {
 		return ""
 	}
-	return cmp.Or(sysfs.At(d.lock()).Text(""), "unknown")
+	return cmp.Or(sysfs.At(path).Text(""), "unknown")
 }

@@ -88,13 +88,14 @@ type unit struct {
 type failure struct {
 	Text, Next string
 	Kind       attach.Kind
+	Passing    bool
 }
 
 func encodeFailures(errs ...error) (failures []failure) {
 	for _, err := range errs {
 		if err != nil {
 			kind, next := attach.Diagnose(err)
-			failures = append(failures, failure{err.Error(), next, kind})
+			failures = append(failures, failure{err.Error(), next, kind, !attach.Lasting(err)})
 		}
 	}
 	return failures
@@ -102,7 +103,11 @@ func encodeFailures(errs ...error) (failures []failure) {
 
 func decodeFailures(failures []failure) (errs []error) {
 	for _, f := range failures {
-		errs = append(errs, attach.Fail(f.Kind, errors.New(f.Text), f.Next))
+		err := errors.New(f.Text)
+		if f.Passing {
+			err = attach.Passing(err)
+		}
+		errs = append(errs, attach.Fail(f.Kind, err, f.Next))
 	}
 	return errs
 }

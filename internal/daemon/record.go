@@ -102,3 +102,6 @@ func (d Dir) load() (records []*record, err error) {
 }
 
 func (d Dir) save(r *record) error { return jsonfile.Write(d.recordFile(r.Path), r) }
+
+// HasSessions reports whether there are any that a service keeps, or should.
+func (d Dir) HasSessions() bool { return d != "" && len(sysfs.At(d.sessions()).List("", "*.json")) > 0 }

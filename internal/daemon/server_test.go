@@ -43,5 +43,5 @@ func TestSystemdHearsOfReadinessAndStrangersAreRefused(t *testing.T) {
 	}
 	stop()
 	check.NoError(t, service.Wait())
-	check.Equal(t, dir.holder(), "")
+	check.Equal(t, holder(dir.lock()), "")
 }

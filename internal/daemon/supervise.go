@@ -2,8 +2,10 @@ package daemon
 
 import (
 	"context"
-	"io"
+	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -20,12 +22,17 @@ const (
 
 // Supervise runs this program with args until that succeeds or ctx ends, and returns its last exit code.
 // It restarts the program whenever it dies, unless it refuses to start the first time or finds another service.
-func Supervise(ctx context.Context, args []string, stderr io.Writer, log zerolog.Logger) (int, error) {
+// With standBy, it waits for that one to leave instead.
+func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zerolog.Logger) (int, error) {
 	const goPanic = 2
 	for restarts := 0; ; restarts++ {
+		for standBy && holder(d.lock()) != "" && ctx.Err() == nil {
+			sleep(ctx, slowRestart)
+		}
 		// That name still leads to the program when its file has been replaced.
 		cmd := exec.CommandContext(ctx, "/proc/self/exe")
-		cmd.Args, cmd.Stderr = args, stderr
+		cmd.Args, cmd.Stderr = args, os.Stderr
+		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NOTIFY_SOCKET=") })
 		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 		began := time.Now()
 		err := cmd.Run()
@@ -35,6 +42,9 @@ func Supervise(ctx context.Context, args []string, stderr io.Writer, log zerolog
 			return max(code, 0), nil
 		case cmd.ProcessState == nil && restarts == 0:
 			return 0, err
+		case standBy && code == int(attach.InUse):
+			sleep(ctx, firstRestart)
+			continue
 		case code == 0 || code == int(attach.InUse) || restarts == 0 && code > 0 && code != goPanic:
 			return code, nil
 		}
@@ -43,9 +53,13 @@ func Supervise(ctx context.Context, args []string, stderr io.Writer, log zerolog
 		if restarts > 0 && time.Since(began) < slowRestart {
 			pause = slowRestart
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
+		sleep(ctx, pause)
+	}
+}
+
+func sleep(ctx context.Context, pause time.Duration) {
+	select {
+	case <-time.After(pause):
+	case <-ctx.Done():
 	}
 }

@@ -3,16 +3,13 @@ package ibsrp
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/flock"
 	"github.com/srpinit/srpinit/internal/kmod"
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -77,24 +74,10 @@ func (d Driver) MaxImmediateData() int {
 
 // lock excludes all other holders of a name, in any process. A port's name guards its logins.
 func (d Driver) lock(ctx context.Context, name string) (unlock func(), err error) {
-	if err := os.MkdirAll(d.runDir(), 0o755); err != nil {
-		return nil, err
+	if unlock, err = flock.Lock(ctx, filepath.Join(d.runDir(), name+".lock"), flock.Exclusive); err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("wait for another login on %s: %w", name, err)
 	}
-	f, err := os.OpenFile(filepath.Join(d.runDir(), name+".lock"), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	err = poll(ctx, "another login on "+name, func() (bool, error) {
-		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			return false, nil
-		}
-		return true, err
-	})
-	if err != nil {
-		return nil, errors.Join(err, f.Close())
-	}
-	return func() { _ = f.Close() }, nil
+	return unlock, err
 }
 
 // poll waits for a condition that sysfs does not signal.

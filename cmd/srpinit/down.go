@@ -1,0 +1,29 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/internal/up"
+)
+
+func (a *app) downCommand() *cobra.Command {
+	var dry, force bool
+	cmd := &cobra.Command{
+		Use:   "down",
+		Short: "Unmount and log out of what the config file names",
+		Long: `Down undoes up, in reverse. It leaves what is in use, with exit 6, and the sessions of other programs.
+A daemon that follows the file leaves it down until the next up.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return a.withMachine(cmd.Context(), dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Down(ctx, force, dry) })
+		},
+	}
+	flags := cmd.Flags()
+	addPortFlags(flags)
+	addRulesFlag(flags)
+	flags.BoolVar(&dry, "dry-run", false, "print the plan, and change nothing")
+	flags.BoolVar(&force, "force", false, "unmount and log out even if that loses data")
+	return cmd
+}

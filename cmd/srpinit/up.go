@@ -1,0 +1,147 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// stepsResult is the result of up and down.
+type stepsResult struct {
+	DryRun bool       `json:"dry_run"`
+	Steps  []stepJSON `json:"steps"`
+	sessionsResult
+}
+
+type stepJSON struct {
+	Kind     string    `json:"kind"`
+	Name     string    `json:"name"`
+	Action   up.Action `json:"action"`
+	Source   string    `json:"source"`
+	Devices  []string  `json:"devices"`
+	Optional bool      `json:"optional"`
+	Reason   string    `json:"reason,omitempty"`
+}
+
+// verbs has each action as it was done, and as it would be.
+var verbs = map[up.Action][2]string{
+	up.LogIn: {"logged in", "would log in"}, up.LogOut: {"logged out", "would log out"},
+	up.Mount: {"mounted", "would mount"}, up.Unmount: {"unmounted", "would unmount"},
+	up.Keep: {"already up", "already up"}, up.Skip: {"skipped", "would skip"}, up.Fail: {"failed", "would fail"},
+}
+
+func (r stepsResult) writeText(w io.Writer) {
+	if len(r.Steps) == 0 {
+		fmt.Fprintln(w, "There is nothing to do.")
+		return
+	}
+	fmt.Fprintln(w, "WHAT\tRESULT\tSOURCE\tDEVICES")
+	for _, s := range r.Steps {
+		verb, last := verbs[s.Action][0], cmp.Or(strings.Join(s.Devices, " "), "-")
+		if r.DryRun {
+			verb = verbs[s.Action][1]
+		}
+		if s.Action == up.Fail && s.Optional {
+			verb += " (optional)"
+		} else if s.Action == up.Skip {
+			last = "none: " + s.Reason
+		}
+		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")), wire.Printable(last))
+	}
+}
+
+func (a *app) upCommand() *cobra.Command {
+	var dry, requireAll bool
+	cmd := &cobra.Command{
+		Use:   "up",
+		Short: "Attach and mount what the config file names",
+		Long: `Up logs in to all of the file's targets at once, and to what its rules allow, and mounts parents before children.
+It waits until --timeout for what is required, and says for what. What is already up stays as it is, and
+what an earlier up has made and the file no longer has is taken down, unless it is in use.`,
+		Example: "  srpinit up --dry-run\n  srpinit up --config scratch.yaml",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return a.withMachine(cmd.Context(), dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) {
+				if m.RequireAll = requireAll; dry {
+					return m.Plan(ctx)
+				}
+				return m.Up(ctx)
+			})
+		},
+	}
+	flags := cmd.Flags()
+	addPortFlags(flags)
+	addIdentityFlags(flags)
+	addRulesFlag(flags)
+	flags.BoolVar(&dry, "dry-run", false, "print the plan, and change nothing")
+	flags.BoolVar(&requireAll, "require-all", false, "wait for every path and LUN of each required target, and exit 7 without")
+	return cmd
+}
+
+// machineFor returns what follows cfg. launch says whether it may start the service.
+func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
+	file, _ := a.configPath()
+	dir, ports := daemon.DirFor(cfg, machine.Root), new(attach.Ports)
+	return &up.Machine{
+		Config: cfg, File: file, Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
+		NewHost: func(log io.Writer) (*attach.Host, error) {
+			m := machine
+			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
+			m.Resident = daemon.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch}
+			return attach.NewHost(cfg, m)
+		},
+	}
+}
+
+var errNoRunDir = badInput(errors.New("XDG_RUNTIME_DIR is not set"), "Run it as root, or choose a directory with --set run_dir=DIR.")
+
+// withMachine runs up or down under the deadline, and prints its steps.
+func (a *app) withMachine(ctx context.Context, dry bool, do func(context.Context, *up.Machine) ([]up.Step, error)) error {
+	m := a.machineFor(a.cfg, true)
+	if !a.hasConfig() && len(a.cfg.Rules) == 0 {
+		return badInput(fmt.Errorf("%s: %w", m.File, fs.ErrNotExist), "Write it, or name another with --config.")
+	} else if m.RunDir == "" && !dry {
+		return errNoRunDir
+	}
+	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	defer cancel()
+	steps, err := do(ctx, m)
+	if err != nil && len(steps) == 0 {
+		return err
+	}
+	r := stepsResult{DryRun: dry, Steps: []stepJSON{}}
+	var sessions []attach.Attachment
+	var failures []error
+	for _, s := range steps {
+		step := stepJSON{Kind: "target", Name: s.Name, Action: s.Action, Source: s.Source, Devices: append([]string{}, s.Devices...), Optional: s.Optional}
+		if s.IsMount {
+			step.Kind = "mount"
+		}
+		if len(s.Errs) > 0 {
+			step.Reason = s.Errs[0].Error()
+		}
+		if r.Steps, sessions = append(r.Steps, step), append(sessions, s.Sessions...); s.Action != up.Skip {
+			failures = append(failures, s.Errs...)
+		}
+	}
+	r.sessionsResult = describeSessions(sessions, failures)
+	a.report(failures...)
+	if err = cmp.Or(a.print(r), err); err != nil {
+		return err
+	} else if verdict := m.Verdict(steps); verdict != nil {
+		return reported{verdict}
+	}
+	return nil
+}

@@ -1,0 +1,169 @@
+package up
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"syscall"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/flock"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// Down unmounts and logs out of all that the file names or has brought up, but for other programs' sessions.
+// A daemon leaves the file down until the next Up.
+func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err error) {
+	if dry {
+		err = m.look(ctx, func(s *survey) error { s.dry = true; steps = s.down(ctx, force); return nil })
+		return steps, err
+	}
+	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil {
+		return nil, err
+	}
+	leave, err := m.enter(ctx, flock.Exclusive)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	err = m.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
+	return steps, err
+}
+
+func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
+	named := s.named(ctx)
+	for _, m := range s.mounts() { // such as one that was mounted by hand
+		if present := s.table.At(m.Name); present != "" && s.record.Mounts[m.Name].Device != present {
+			if v, err := volume.Find(m.entry.Source, s.disks(named)); err == nil && v.Path == present {
+				s.remember(m, v)
+			}
+		}
+	}
+	for _, e := range s.Config.Targets {
+		for _, a := range named[e.Name] {
+			if _, known := s.record.Sessions[a.Key()]; a.Ours && !known {
+				s.record.Sessions[a.Key()] = e.Addresses
+			} else if !a.Ours {
+				steps = append(steps, Step{Name: e.Name, Action: Skip, Source: a.Address, Errs: []error{fmt.Errorf("another program has made %s", a.Path)}})
+			}
+		}
+	}
+	if s.partial != nil {
+		steps = append(steps, Step{Name: "(sessions)", Action: Fail, Errs: []error{s.partial}})
+	}
+	return slices.Concat(s.takeDown(ctx, slices.Collect(maps.Keys(s.record.Mounts)), s.recorded(), named, force), steps)
+}
+
+func (s *survey) named(ctx context.Context) map[string][]attach.Attachment {
+	named := make(map[string][]attach.Attachment)
+	for _, e := range s.Config.Targets {
+		named[e.Name] = s.sessionsOf(ctx, e)
+	}
+	return named
+}
+
+// recorded returns the sessions that the file has brought up, and forgets those that have gone.
+func (s *survey) recorded() []attach.Attachment {
+	maps.DeleteFunc(s.record.Sessions, func(key string, _ []string) bool { return s.partial == nil && s.Config.Via == "" && !s.has(key) })
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		_, known := s.record.Sessions[a.Key()]
+		return !known || !a.Ours
+	})
+}
+
+// prune takes down what the file has brought up, and no longer has.
+func (s *survey) prune(ctx context.Context) []Step {
+	var paths []string
+	for path, made := range s.record.Mounts {
+		if !slices.ContainsFunc(s.Config.Mounts, func(m config.Mount) bool { return m.Path == path && made.isOf(m) }) {
+			paths = append(paths, path)
+		}
+	}
+	for _, m := range s.Config.Mounts { // those in one that goes are mounted again later
+		if _, ours := s.record.Mounts[m.Path]; ours && !slices.Contains(paths, m.Path) &&
+			slices.ContainsFunc(paths, func(dir string) bool { return volume.Below(volume.Canonical(m.Path), volume.Canonical(dir)) }) {
+			paths = append(paths, m.Path)
+		}
+	}
+	sessions := slices.DeleteFunc(s.recorded(), func(a attach.Attachment) bool { return a.AllowedBy(s.Config.Rules) })
+	if len(sessions) > 0 {
+		for _, wanted := range s.named(ctx) {
+			sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return hasPath(wanted, a.Path) })
+		}
+	}
+	return s.takeDown(ctx, paths, sessions, nil, false)
+}
+
+func hasPath(sessions []attach.Attachment, path string) bool {
+	return slices.ContainsFunc(sessions, func(a attach.Attachment) bool { return a.Path == path })
+}
+
+func isRunning(a attach.Attachment) bool { return a.State == attach.Running }
+
+// takeDown unmounts children before parents, and then logs out.
+func (s *survey) takeDown(ctx context.Context, paths []string, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
+	slices.SortFunc(paths, func(a, b string) int { return cmp.Compare(volume.Canonical(b), volume.Canonical(a)) })
+	var early []Step
+	if force { // or an unmount would wait for the path
+		early = s.logOut(ctx, slices.DeleteFunc(slices.Clone(sessions), isRunning), named, true)
+		sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return !isRunning(a) })
+	}
+	for _, path := range paths {
+		made := s.record.Mounts[path]
+		if s.table.At(path) != made.Device {
+			delete(s.record.Mounts, path)
+			continue
+		}
+		step := Step{IsMount: true, Name: path, Action: Unmount, Source: made.Source, Devices: []string{made.Device}}
+		if err := s.unmount(ctx, path, made.Device, force); err != nil {
+			step.Action, step.Errs = Fail, []error{fmt.Errorf("unmount %s: %w", path, err)}
+		} else {
+			delete(s.record.Mounts, path)
+			delete(s.table, volume.Canonical(path))
+		}
+		steps = append(steps, step)
+	}
+	return slices.Concat(steps, early, s.logOut(ctx, sessions, named, force))
+}
+
+func (s *survey) unmount(ctx context.Context, path, device string, force bool) error {
+	const advice = " --force goes on anyway, and loses what is not yet written."
+	if s.dry {
+		return nil
+	}
+	if beneath := s.beneath(device); !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, func(a attach.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }) {
+		return attach.Fail(attach.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
+	}
+	err := volume.Unmount(path, force)
+	if errors.Is(err, syscall.EBUSY) {
+		return attach.Fail(attach.InUse, errors.New("it is in use"), "`fuser -vm` on that directory shows by whom."+advice)
+	}
+	return err
+}
+
+func (s *survey) logOut(ctx context.Context, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
+	removed, failures := sessions, []error(nil)
+	if !s.dry && len(sessions) > 0 {
+		removed, failures = s.host.Logout(ctx, sessions, force)
+	}
+	for _, a := range sessions {
+		step := Step{Name: a.Path, Action: LogOut, Source: a.Address, Sessions: []attach.Attachment{a}}
+		for _, e := range s.Config.Targets {
+			if hasPath(named[e.Name], a.Path) {
+				step.Name = e.Name
+			}
+		}
+		if step.Devices = devicesOf(step.Sessions); hasPath(removed, a.Path) {
+			delete(s.record.Sessions, a.Key())
+			s.sessions = slices.DeleteFunc(s.sessions, func(b attach.Attachment) bool { return b.Path == a.Path })
+		} else { // the failures are in the sessions' order
+			step.Action, step.Errs, step.Sessions, failures = Fail, failures[:1], nil, failures[1:]
+		}
+		steps = append(steps, step)
+	}
+	return steps
+}

@@ -1,0 +1,133 @@
+package up
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/flock"
+	"github.com/srpinit/srpinit/ioc"
+)
+
+// followTime is our choice: how often a daemon looks at the sessions and the mounts.
+const followTime = time.Second
+
+// Follow keeps the machine matching the file until ctx ends, and then leaves it as it is.
+// It calls seen with the state of everything each time that it has looked.
+func (m *Machine) Follow(ctx context.Context, seen func([]Step)) {
+	holds, log := HoldsIn(m.RunDir), m.log().Output(&changes{out: m.Console})
+	for wasDown := false; ctx.Err() == nil; {
+		if holds.Has(m.id()) {
+			if !wasDown {
+				m.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
+				seen(m.idle())
+			}
+			wasDown = true
+		} else if err := m.follow(ctx, seen); err != nil && ctx.Err() == nil {
+			log.Error().Err(err).Msg("cannot follow the file; trying again")
+		} else {
+			wasDown = false
+		}
+		select {
+		case <-time.After(followTime):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (m *Machine) idle() []Step { return (&run{targets: m.targets(false), mounts: m.mounts()}).steps() }
+
+// follow returns when the file is taken down.
+func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
+	leave, err := m.enter(ctx, flock.Shared)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	r, err := m.newRun(true)
+	if err = errors.Join(err, os.MkdirAll(string(HoldsIn(m.RunDir)), 0o755)); err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	defer func() {
+		stop()
+		watcher.Wait()
+		err = errors.Join(err, r.finish(ctx))
+	}()
+	appeared := make(chan struct{}, 1)
+	if slices.ContainsFunc(r.targets, (*target).onFabric) {
+		watcher.Go(func() { m.watch(ctx, appeared) })
+	}
+	for ctx.Err() == nil && !HoldsIn(m.RunDir).Has(m.id()) {
+		if r.pruned.IsZero() || len(r.steps()) > 0 {
+			if err := r.pass(ctx); err != nil {
+				return err
+			}
+		}
+		r.start(ctx)
+		r.narrate()
+		if seen(r.steps()[len(r.dropped):]); r.await(ctx, followTime, appeared) {
+			for _, t := range r.targets {
+				if t.onFabric() {
+					t.due = time.Now().Add(pollTime) // they come in bursts
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// watch signals each service that appears on InfiniBand. It waits for an adapter if there is none.
+func (m *Machine) watch(ctx context.Context, appeared chan<- struct{}) {
+	for ctx.Err() == nil {
+		_ = m.withHost(func(h *attach.Host) error { // the logins report the same failures
+			return h.Watch(ctx, func(e ioc.Event) {
+				if e.Kind == ioc.Added && len(appeared) == 0 {
+					appeared <- struct{}{}
+				}
+			}, func(error) {})
+		})
+		select {
+		case <-time.After(lastingPause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// notice makes the targets due whose sessions have gone, or are no longer held.
+func (r *run) notice(s *survey) {
+	holds := HoldsIn(r.RunDir)
+	for _, t := range r.targets {
+		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return !s.has(a.Key()) })
+		released := len(t.skipped) > 0 && slices.ContainsFunc(t.holds, func(key string) bool { return !holds.Has(key) })
+		if (lost || released) && !t.busy {
+			t.Sessions = slices.DeleteFunc(slices.Clone(t.Sessions), func(a attach.Attachment) bool { return !s.has(a.Key()) })
+			t.due = time.Now()
+			t.log.reset()
+		}
+	}
+}
+
+// leftAlone reports whether m is not to be mounted now. One that a person has unmounted
+// stays so for as long as its disk is attached, since that is the first half of a logout.
+func (r *run) leftAlone(s *survey, m *mount) bool {
+	made, ours := s.record.Mounts[m.Name]
+	switch {
+	case ours && s.table.At(m.Name) == made.Device:
+		return false
+	case ours && (s.partial != nil || slices.ContainsFunc(s.sessions, made.isOn)):
+		m.set(Skip, errors.New("it was unmounted by hand, and stays so until `srpinit up`"))
+		return true
+	}
+	delete(s.record.Mounts, m.Name)
+	return m.failed() && time.Now().Before(m.retry)
+}
+
+func (r mountRecord) isOn(a attach.Attachment) bool {
+	return slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.WWID == r.WWID })
+}

@@ -1,0 +1,105 @@
+// Package up makes a machine match a config file: once, for as long as it runs, or in reverse.
+package up
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"path/filepath"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/flock"
+)
+
+// Machine is a config file, and what it takes to follow it.
+type Machine struct {
+	Config config.Config
+	// File is the absolute path under which what has been brought up is remembered.
+	File string
+	// Root has sys and dev, and RunDir is the service's directory.
+	Root, RunDir string
+	// NewHost returns the local ports as they are now. Its events go to log, in zerolog's JSON.
+	NewHost func(log io.Writer) (*attach.Host, error)
+	// Console takes that JSON.
+	Console io.Writer
+
+	// RequireAll waits for every path and LUN of a target, where otherwise one will do.
+	RequireAll bool
+	// Patient waits even after a refusal that a person must mend.
+	Patient bool
+}
+
+// Step is what has become of one target or mount, or would in a dry run.
+type Step struct {
+	// IsMount tells a mount, whose Name is its path, from a target.
+	IsMount  bool
+	Name     string
+	Action   Action
+	Optional bool
+	// Source is a mount's source, or a target's addresses.
+	Source  string
+	Devices []string
+	// Sessions is those of a target.
+	Sessions []attach.Attachment
+	// Errs says why it has failed or was skipped, or else what is missing from it.
+	Errs []error
+}
+
+// IsUp reports whether it is attached or mounted.
+func (s Step) IsUp() bool { return s.Action == LogIn || s.Action == Mount || s.Action == Keep }
+
+func (s Step) failed() bool { return s.Action == Fail }
+
+// Action is a change, or the lack of one.
+type Action string
+
+// The actions.
+const (
+	LogIn   Action = "login"
+	LogOut  Action = "logout"
+	Mount   Action = "mount"
+	Unmount Action = "unmount"
+	Keep    Action = "keep"
+	Skip    Action = "skip"
+	Fail    Action = "fail"
+)
+
+// HoldsIn returns what operators have logged out beneath a daemon.
+func HoldsIn(runDir string) attach.Holds {
+	if runDir == "" {
+		return ""
+	}
+	return attach.Holds(filepath.Join(runDir, "held"))
+}
+
+// id names the file among those that are up. As a hold, it says that the whole file is down.
+func (m *Machine) id() string { return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(m.File))) }
+
+func (m *Machine) log() *zerolog.Logger {
+	return new(zerolog.New(m.Console).Level(m.Config.LogLevel).With().Timestamp().Logger())
+}
+
+// enter is shared by all who bring the file up, so that down can wait for them.
+func (m *Machine) enter(ctx context.Context, mode flock.Mode) (leave func(), err error) {
+	return m.lock(ctx, m.id(), mode)
+}
+
+func (m *Machine) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {
+	if unlock, err = flock.Lock(ctx, filepath.Join(m.RunDir, "up", name+".lock"), mode); err != nil && ctx.Err() != nil {
+		err = attach.Fail(attach.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err), "It may be stuck on a disk whose path is down; see `srpinit status`.")
+	}
+	return unlock, err
+}
+
+func (m *Machine) withHost(use func(*attach.Host) error) error {
+	host, err := m.NewHost(m.Console)
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	return use(host)
+}

@@ -1,0 +1,97 @@
+package up
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// quietTime is our choice: a wait that is shorter is not worth a line.
+const quietTime = time.Second
+
+// narrate logs what has changed since it last did. Up leaves its successes to its result.
+func (r *run) narrate() {
+	r.narrateSkips()
+	for _, t := range r.targets {
+		r.say("target", t.Step, &t.said)
+	}
+	for _, m := range r.mounts {
+		r.say("mount", m.Step, &m.said)
+	}
+}
+
+func (r *run) narrateSkips() {
+	for _, t := range r.targets {
+		log := r.log().Output(t.log)
+		for _, err := range t.skipped {
+			log.Info().Str("target", t.Name).Msg("skipping " + wire.Printable(err.Error()))
+		}
+	}
+}
+
+func (r *run) say(noun string, s Step, said *string) {
+	level, text := zerolog.InfoLevel, ""
+	switch {
+	case s.Action == Skip && s.IsMount:
+		text = "leaving it: " + causes(s.Errs)
+	case s.Action == Skip:
+	case s.Action == "" && time.Since(r.began) < quietTime:
+		return
+	case s.Action == "":
+		text = "waiting: " + cmp.Or(causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
+	case s.failed():
+		level, text = zerolog.WarnLevel, "waiting: "+causes(s.Errs)
+		if !r.follow && (s.IsMount || attach.Lasting(s.Errs[0]) && !r.Patient) { // its result says so
+			return
+		}
+	case len(s.Errs) > 0 && (r.follow || r.RequireAll):
+		level, text = zerolog.WarnLevel, "up in part, and waiting: "+causes(s.Errs)
+	case r.follow || *said != "":
+		text = "up: " + strings.Join(s.Devices, " ")
+	}
+	if text != *said && text != "" {
+		r.log().WithLevel(level).Str(noun, s.Name).Msg(wire.Printable(text))
+	}
+	*said = text
+}
+
+// causes names the first few failures, and the next step for the first.
+func causes(errs []error) string {
+	const most = 3
+	var texts []string
+	for _, err := range errs[:min(len(errs), most)] {
+		texts = append(texts, strings.Join(strings.Fields(err.Error()), " "))
+	}
+	if len(errs) > most {
+		texts = append(texts, fmt.Sprint(len(errs)-most, " more"))
+	}
+	if len(errs) == 0 {
+		return ""
+	}
+	_, next := attach.Diagnose(errs[0])
+	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + next)
+}
+
+// noteDropped logs what a daemon has taken down, and each new reason why it could not.
+func (r *run) noteDropped(steps []Step) {
+	known := make(map[string]bool)
+	for _, s := range r.dropped {
+		known[causes(s.Errs)] = s.failed()
+	}
+	for _, s := range steps {
+		switch {
+		case !r.follow || known[causes(s.Errs)]:
+		case s.failed():
+			r.log().Warn().Msg(wire.Printable("the file no longer has this, but it stays: " + causes(s.Errs)))
+		default:
+			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).Msg("the file no longer has this")
+		}
+	}
+	r.dropped = steps
+}

@@ -1,0 +1,190 @@
+package up
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// run brings a file up. One goroutine owns it, and starts another for each login.
+type run struct {
+	*Machine
+	// follow never gives up, and respects what an operator has taken away.
+	follow bool
+	began  time.Time
+
+	targets []*target
+	mounts  []*mount
+	// dropped is what the file no longer names.
+	dropped []Step
+	// pruned and rescanned are when those were last done.
+	pruned, rescanned time.Time
+
+	results chan attempt
+	logins  sync.WaitGroup
+}
+
+func (m *Machine) newRun(follow bool) (r *run, err error) {
+	r = &run{Machine: m, follow: follow, began: time.Now(), mounts: m.mounts()}
+	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.HasFabric()); return nil })
+	r.results = make(chan attempt, len(r.targets))
+	return r, err
+}
+
+// start logs in to the targets that are due.
+func (r *run) start(ctx context.Context) {
+	var holds attach.Holds
+	if r.follow {
+		holds = HoldsIn(r.RunDir)
+	}
+	for _, t := range r.targets {
+		if t.busy || t.due.IsZero() || time.Now().Before(t.due) {
+			continue
+		}
+		t.busy, t.due, t.holds = true, time.Time{}, holds.Keys()
+		r.logins.Go(func() {
+			limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+			defer cancel()
+			attached, failures := r.try(limited, t.entry, holds, t.log)
+			r.results <- attempt{t, attached, failures, ctx.Err() != nil}
+		})
+	}
+}
+
+// await returns when logins have ended or something is due, or else after longest.
+func (r *run) await(ctx context.Context, longest time.Duration, wake <-chan struct{}) (woken bool) {
+	for _, t := range r.targets {
+		if !t.busy && !t.due.IsZero() {
+			longest = min(longest, time.Until(t.due))
+		}
+	}
+	select {
+	case a := <-r.results:
+		a.note(a)
+	case <-wake:
+		woken = true
+	case <-time.After(longest):
+	case <-ctx.Done():
+	}
+	r.drain()
+	return woken
+}
+
+func (r *run) drain() {
+	for len(r.results) > 0 {
+		a := <-r.results
+		a.note(a)
+	}
+}
+
+// finish waits for the logins, whose context has ended, and records what they have made.
+func (r *run) finish(ctx context.Context) error {
+	r.logins.Wait()
+	r.drain()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+	defer cancel()
+	return r.change(ctx, r.adopt)
+}
+
+// adopt records the sessions that the logins have found.
+func (r *run) adopt(s *survey) {
+	for _, t := range r.targets {
+		for _, a := range t.Sessions {
+			key := a.Key()
+			if a.Ours && s.has(key) {
+				s.record.Sessions[key] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.record.Sessions[key], t.entry.Addresses))))
+			}
+			if !r.follow {
+				_ = HoldsIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
+			}
+		}
+	}
+}
+
+// pass does all that needs no login.
+func (r *run) pass(ctx context.Context) error {
+	return r.change(ctx, func(s *survey) {
+		if r.adopt(s); r.pruned.IsZero() || r.follow && time.Since(r.pruned) > lastingPause && slices.ContainsFunc(r.dropped, Step.failed) {
+			r.noteDropped(s.prune(ctx))
+			r.pruned = time.Now()
+		}
+		if r.follow {
+			r.notice(s)
+		}
+		if r.mountAll(ctx, s); r.rescan(ctx, s) {
+			r.mountAll(ctx, s)
+		}
+	})
+}
+
+func (r *run) mountAll(ctx context.Context, s *survey) {
+	named := make(map[string][]attach.Attachment)
+	for _, t := range r.targets {
+		named[t.Name] = t.Sessions
+	}
+	for _, m := range r.mounts {
+		if ctx.Err() != nil || !r.follow && m.Action != "" || r.follow && r.leftAlone(s, m) {
+			continue
+		}
+		s.bring(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
+			if t := r.untried(m); t != nil {
+				return volume.Volume{}, attach.Fail(attach.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
+			}
+			return volume.Find(m.entry.Source, s.disks(named))
+		})
+		if m.failed() {
+			m.retry = time.Now().Add(lastingPause)
+		}
+	}
+}
+
+// untried returns a target that may have another disk or path for m, so that the order of their answers decides nothing.
+func (r *run) untried(m *mount) *target {
+	for _, t := range r.targets {
+		if !t.tried && t.entry.Frontend != string(attach.Socket) && (m.entry.Source.Kind != "" || m.entry.Source.Value == t.Name) {
+			return t
+		}
+	}
+	return nil
+}
+
+// rescan looks for LUNs that were mapped after the login, if a disk is missing. It does so more and more rarely.
+func (r *run) rescan(ctx context.Context, s *survey) bool {
+	if !slices.ContainsFunc(r.mounts, (*mount).missing) || time.Since(r.rescanned) < min(max(time.Since(r.began)/4, time.Second), r.Config.Discovery.Rescan) {
+		return false
+	}
+	ctx, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+	defer cancel()
+	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		_, ours := s.record.Sessions[a.Key()]
+		return !ours || a.State != attach.Running || a.Frontend == attach.Socket || slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.Problem != "" })
+	}))
+	if len(failures) > 0 {
+		r.log().Debug().Err(errors.Join(failures...)).Msg("a rescan has failed")
+	}
+	r.rescanned = time.Now()
+	s.sessions, s.partial = s.host.Attached(ctx)
+	return true
+}
+
+// steps returns the state of everything, in the order in which it is done.
+func (r *run) steps() []Step {
+	steps := slices.Clone(r.dropped)
+	for _, t := range r.targets {
+		step := t.Step
+		if t.Action == Skip {
+			step.Errs = t.skipped
+		}
+		steps = append(steps, step)
+	}
+	for _, m := range r.mounts {
+		steps = append(steps, m.Step)
+	}
+	return steps
+}

@@ -1,0 +1,102 @@
+package up
+
+import (
+	"context"
+	"slices"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// survey is the machine at one moment.
+type survey struct {
+	*Machine
+	host     *attach.Host
+	sessions []attach.Attachment
+	// partial says why some sessions may be missing.
+	partial error
+	table   volume.Table
+	record  *record
+	// dry makes no change.
+	dry bool
+}
+
+func (m *Machine) look(ctx context.Context, use func(*survey) error) error {
+	return m.withHost(func(host *attach.Host) (err error) {
+		s := &survey{Machine: m, host: host}
+		s.sessions, s.partial = host.Attached(ctx)
+		if s.table, err = volume.ReadTable(); err != nil {
+			return err
+		}
+		if s.record, err = m.readRecord(); err != nil {
+			return err
+		}
+		return use(s)
+	})
+}
+
+func (s *survey) has(key string) bool {
+	return slices.ContainsFunc(s.sessions, func(a attach.Attachment) bool { return a.Key() == key })
+}
+
+// sessionsOf returns those that e's addresses lead to, or did when they were attached.
+func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []attach.Attachment {
+	found, _ := s.host.FindEntry(ctx, s.sessions, e)
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		return !slices.ContainsFunc(found, func(b attach.Attachment) bool { return a.Path == b.Path }) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
+			!slices.ContainsFunc(s.record.Sessions[a.Key()], func(address string) bool { return slices.Contains(e.Addresses, address) }))
+	})
+}
+
+// disks returns all that have devices. named has the sessions of each target.
+func (s *survey) disks(named map[string][]attach.Attachment) (disks []volume.Disk) {
+	targets := make(map[string][]string)
+	for name, sessions := range named {
+		for _, a := range sessions {
+			targets[a.Path+a.Key()] = append(targets[a.Path+a.Key()], name)
+		}
+	}
+	for _, a := range s.sessions {
+		for _, d := range a.Disks {
+			if d.Device != "" {
+				disks = append(disks, volume.Disk{
+					Device: s.block(d.Device), WWID: d.WWID, LUN: d.Number, Targets: targets[a.Path+a.Key()], ReadOnly: d.ReadOnly,
+					Down: a.State != attach.Running || d.Problem != "",
+				})
+			}
+		}
+	}
+	for i, d := range disks {
+		for _, device := range s.table {
+			disks[i].Mounted = disks[i].Mounted || device[0] == '/' && d.Underlies(s.block(device))
+		}
+	}
+	return disks
+}
+
+func (s *survey) block(device string) blockdev.Device {
+	return blockdev.Device{Root: s.Root, Path: device}
+}
+
+// beneath returns the sessions that a mounted device rests on.
+func (s *survey) beneath(device string) []attach.Attachment {
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		return !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.Device != "" && s.block(d.Device).Underlies(s.block(device)) })
+	})
+}
+
+func devicesOf(sessions []attach.Attachment) (devices []string) {
+	for _, a := range sessions {
+		if a.Socket != "" {
+			devices = append(devices, a.Socket)
+		}
+		for _, d := range a.Disks {
+			if d.Device != "" {
+				devices = append(devices, d.Device)
+			}
+		}
+	}
+	return slices.Compact(devices)
+}

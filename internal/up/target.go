@@ -1,0 +1,140 @@
+package up
+
+import (
+	"context"
+	"io"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+// fabricName stands for the services that the rules allow. No target can have it.
+const fabricName = "(fabric)"
+
+// target is an entry of the file, or the fabric, and how far it has come.
+type target struct {
+	Step
+	entry config.Entry
+	log   *changes
+
+	busy, tried bool
+	// due is when to try again. It is zero while there is no cause.
+	due   time.Time
+	pause backoff.ExponentialBackOff
+	// skipped is the services that rules and holds keep it from, and holds those that there were then.
+	skipped []error
+	holds   []string
+	said    string
+}
+
+func (m *Machine) targets(hasFabric bool) (targets []*target) {
+	entries := m.Config.Targets
+	if slices.ContainsFunc(m.Config.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
+		entries = append(slices.Clip(entries), config.Entry{
+			Name: fabricName, Addresses: nil, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(attach.Kernel), Optional: len(entries) > 0,
+		})
+	}
+	for _, e := range entries {
+		targets = append(targets, &target{
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.optional(e)}, entry: e, log: &changes{out: m.Console}, due: time.Now(),
+			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(m.Config.Retry.Backoff, longestPause)},
+		})
+	}
+	return targets
+}
+
+// longestPause is our choice. It bounds how late a target is noticed, and so is short.
+const longestPause = 2 * time.Second
+
+// lastingPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
+const lastingPause = 15 * time.Second
+
+func (m *Machine) optional(e config.Entry) bool {
+	var named, needed bool
+	for _, mount := range m.Config.Mounts {
+		if mount.Source.Kind == "" && mount.Source.Value == e.Name {
+			named, needed = true, needed || !mount.Optional
+		}
+	}
+	return e.Optional || named && !needed
+}
+
+// attempt is the outcome of one login to all of a target's paths.
+type attempt struct {
+	*target
+	attached []attach.Attachment
+	failures []error
+	cutShort bool
+}
+
+func (m *Machine) options(e config.Entry, holds attach.Holds) attach.Options {
+	return attach.Options{
+		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: m.RequireAll,
+		Rules: m.Config.Rules, Holds: holds, Fabric: e.Name == fabricName,
+	}
+}
+
+func (m *Machine) try(ctx context.Context, e config.Entry, holds attach.Holds, log io.Writer) ([]attach.Attachment, []error) {
+	host, err := m.NewHost(log)
+	if err != nil {
+		return nil, []error{err}
+	}
+	defer host.Close()
+	w := attach.Wish{Frontend: attach.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
+	if w.Frontend == attach.Socket && w.Socket == "" {
+		w.Socket = filepath.Join(m.RunDir, e.Name+".sock")
+	}
+	return host.Attach(ctx, e.Paths, m.options(e, holds), w)
+}
+
+func isSkip(err error) bool {
+	kind, _ := attach.Diagnose(err)
+	return kind == attach.Denied || kind == attach.Held
+}
+
+// note takes an attempt in. One that the deadline has cut short knows less than the one before.
+func (t *target) note(a attempt) {
+	t.busy = false
+	if a.cutShort && t.tried && len(a.attached) == 0 {
+		return
+	}
+	t.tried, t.Sessions, t.Devices = true, a.attached, devicesOf(a.attached)
+	t.skipped = slices.DeleteFunc(slices.Clone(a.failures), func(err error) bool { return !isSkip(err) })
+	t.Errs = slices.DeleteFunc(a.failures, isSkip)
+	switch {
+	case slices.ContainsFunc(a.attached, func(a attach.Attachment) bool { return !a.Reused }):
+		t.Action = LogIn
+		t.log.reset()
+	case len(a.attached) > 0 && t.Action != LogIn:
+		t.Action = Keep
+	case len(a.attached) > 0:
+	case len(t.Errs) > 0:
+		t.Action = Fail
+	default:
+		t.Action = Skip
+	}
+	switch {
+	case len(t.Errs) == 0:
+		t.pause.Reset()
+	case t.hopeless():
+		t.due = time.Now().Add(lastingPause)
+	default:
+		t.due = time.Now().Add(t.pause.NextBackOff())
+	}
+}
+
+// hopeless reports whether all that is wrong needs a person.
+func (t *target) hopeless() bool {
+	return len(t.Errs) > 0 && !slices.ContainsFunc(t.Errs, func(err error) bool { return !attach.Lasting(err) })
+}
+
+// onFabric reports whether a change on InfiniBand may concern it.
+func (t *target) onFabric() bool {
+	return slices.ContainsFunc(t.entry.Paths, func(p config.Target) bool { return p.Port == 0 })
+}

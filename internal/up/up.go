@@ -1,0 +1,113 @@
+package up
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/flock"
+)
+
+// pollTime is our choice: how often Up looks for a disk that it waits for.
+const pollTime = 250 * time.Millisecond
+
+// Up attaches and mounts what the file names, and takes down what it no longer does.
+// It waits for what is required until ctx ends. Each step says how it went.
+func (m *Machine) Up(ctx context.Context) ([]Step, error) {
+	leave, err := m.enter(ctx, flock.Shared)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	r, err := m.newRun(false)
+	if err = cmp.Or(err, HoldsIn(m.RunDir).Set(m.id(), false)); err != nil {
+		return nil, err
+	}
+	logins, stop := context.WithCancel(ctx)
+	defer stop()
+	for {
+		if r.pruned.IsZero() || slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.Action == "" }) {
+			err = r.pass(ctx)
+		}
+		if err != nil || r.settled() || ctx.Err() != nil {
+			break
+		}
+		r.start(logins)
+		r.narrate()
+		r.await(ctx, pollTime, nil)
+	}
+	if stop(); ctx.Err() != nil {
+		err = nil
+	}
+	err = cmp.Or(err, r.finish(ctx))
+	r.narrateSkips()
+	return r.conclude(ctx), err
+}
+
+// settled reports whether there is nothing more to wait for. What is optional gets one attempt.
+func (r *run) settled() bool {
+	var doomed bool // a required target will not come, so its disks will not
+	for _, t := range r.targets {
+		switch {
+		case !t.tried:
+			return false
+		case t.Optional || len(t.Errs) == 0 || !t.failed() && !r.RequireAll:
+		case t.hopeless() && !r.Patient:
+			doomed = true
+		default:
+			return false
+		}
+	}
+	return !slices.ContainsFunc(r.mounts, func(m *mount) bool {
+		if m.Action != "" {
+			return false
+		}
+		own := slices.IndexFunc(r.targets, func(t *target) bool { return m.entry.Source.Kind == "" && t.Name == m.entry.Source.Value })
+		hopeless := doomed || own >= 0 && (r.targets[own].Action == Skip || r.targets[own].failed() && r.targets[own].hopeless() && !r.Patient)
+		return !m.found.IsZero() || r.needs(m) && !hopeless
+	})
+}
+
+// needs reports whether m is required, or has a mount in it that is.
+func (r *run) needs(m *mount) bool {
+	return !m.Optional || slices.ContainsFunc(r.mounts, func(child *mount) bool { return parentOf(child, r.mounts) == m && r.needs(child) })
+}
+
+// conclude fails what is still awaited.
+func (r *run) conclude(ctx context.Context) []Step {
+	steps := r.steps()
+	for i := range steps {
+		s := &steps[i]
+		if s.Action == "" {
+			if s.Action = Fail; len(s.Errs) == 0 {
+				s.Errs = []error{fmt.Errorf("%s: %w", s.Name, cmp.Or(context.Cause(ctx), context.Canceled))}
+			}
+		}
+		if s.IsMount || s.Name == s.Source || s.Name == fabricName {
+			continue
+		}
+		s.Errs = slices.Clone(s.Errs)
+		for j, err := range s.Errs {
+			s.Errs[j] = fmt.Errorf("target %s: %w", s.Name, err)
+		}
+	}
+	return steps
+}
+
+// Verdict returns the failure that decides the exit code, or nil.
+func (m *Machine) Verdict(steps []Step) error {
+	for _, s := range steps {
+		if s.failed() && !s.Optional {
+			return s.Errs[0]
+		}
+	}
+	for _, s := range steps {
+		if m.RequireAll && !s.Optional && s.Action != Skip && len(s.Errs) > 0 {
+			return attach.Fail(attach.Partial, s.Errs[0], "")
+		}
+	}
+	return nil
+}

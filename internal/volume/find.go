@@ -1,0 +1,178 @@
+// Package volume finds the file system that a mount's source names among some disks, and mounts it.
+//
+// A process must not use it on a device that it serves: killed in such a call, it could never exit.
+package volume
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/blockdev"
+)
+
+// Disk is one path to a LUN.
+type Disk struct {
+	blockdev.Device
+	WWID string
+	LUN  uint64
+	// Targets is the names under which the config file has it.
+	Targets  []string
+	ReadOnly bool
+	// Down says that I/O would wait or fail, and Mounted that it or a partition is mounted.
+	Down, Mounted bool
+}
+
+// Volume is a LUN, or one of its partitions.
+type Volume struct {
+	blockdev.Device
+	// Disk is the path that was chosen. Under dm-multipath it is any of them.
+	Disk Disk
+	// Unjoined says that the LUN has several paths, and no dm-multipath device.
+	Unjoined bool
+}
+
+// Why Find fails.
+var (
+	ErrMissing   = errors.New("no SRP disk matches")
+	ErrAmbiguous = errors.New("several disks match")
+)
+
+// Find returns the one volume that source names.
+func Find(source config.Source, disks []Disk) (Volume, error) {
+	var found []Volume
+	var unread []string
+	for _, paths := range byLUN(disks) {
+		volumes, err := matches(source, paths)
+		if found = append(found, volumes...); err != nil {
+			unread = append(unread, fmt.Sprintf("%s cannot be read: %v", paths[0].Path, err))
+		}
+	}
+	switch len(found) {
+	case 0:
+		return Volume{}, fmt.Errorf("%w %s", ErrMissing, strings.Join(append([]string{source.String()}, unread...), "; "))
+	case 1:
+		return found[0], nil
+	}
+	var names []string
+	for _, v := range found {
+		names = append(names, fmt.Sprintf("%s (%s)", v.Path, cmp.Or(v.Disk.WWID, "no WWID")))
+	}
+	return Volume{}, fmt.Errorf("%w %v: %s", ErrAmbiguous, source, strings.Join(names, ", "))
+}
+
+func byLUN(disks []Disk) (luns [][]Disk) {
+	for _, d := range disks {
+		if i := slices.IndexFunc(luns, func(paths []Disk) bool { return d.WWID != "" && paths[0].WWID == d.WWID }); i >= 0 {
+			luns[i] = append(luns[i], d)
+		} else {
+			luns = append(luns, []Disk{d})
+		}
+	}
+	return luns
+}
+
+// whole returns the device to use for a LUN. A path that is mounted stays the one,
+// because a file system that is mounted through two devices destroys itself.
+func whole(paths []Disk) Volume {
+	working := paths[max(0, slices.IndexFunc(paths, func(d Disk) bool { return !d.Down }))]
+	for _, d := range paths {
+		if maps := mappers(d.Device, "mpath-"); len(maps) > 0 {
+			return Volume{Device: maps[0], Disk: working}
+		}
+	}
+	if i := slices.IndexFunc(paths, func(d Disk) bool { return d.Mounted }); i >= 0 {
+		working = paths[i]
+	}
+	return Volume{Device: working.Device, Disk: working, Unjoined: len(paths) > 1}
+}
+
+// mappers returns the device-mapper devices on d whose UUIDs have a prefix.
+func mappers(d blockdev.Device, prefix string) (found []blockdev.Device) {
+	for _, name := range d.Sysfs().List("holders", "dm-*") {
+		if holder := (blockdev.Device{Root: d.Root, Path: "/dev/" + name}); strings.HasPrefix(holder.Sysfs().Text("dm/uuid"), prefix) {
+			found = append(found, holder)
+		}
+	}
+	return found
+}
+
+// partitions returns those that the kernel or kpartx has made, by their numbers.
+func (v Volume) partitions() map[int]Volume {
+	found, dir := make(map[int]Volume), v.Sysfs()
+	for _, name := range dir.List("", filepath.Base(v.Path)+"*") {
+		part := v
+		part.Path = "/dev/" + name
+		found[int(dir.Number(name+"/partition"))] = part
+	}
+	for _, d := range mappers(v.Device, "part") {
+		var number int
+		if _, err := fmt.Sscanf(d.Sysfs().Text("dm/uuid"), "part%d-", &number); err == nil {
+			found[number] = Volume{Device: d, Disk: v.Disk}
+		}
+	}
+	return found
+}
+
+func matches(source config.Source, paths []Disk) (found []Volume, err error) {
+	lun := whole(paths)
+	candidates := lun.partitions()
+	if source.Kind == "" || source.Kind == "WWID" {
+		candidates[0] = lun
+		if v, ok := candidates[source.Partition]; ok && slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) }) {
+			found = append(found, v)
+		}
+		return found, nil
+	}
+	if lun.Disk.Down {
+		return nil, errors.New("its path is down")
+	}
+	if len(candidates) == 0 && !strings.HasPrefix(source.Kind, "PART") { // beside partitions, a superblock is a leftover
+		candidates[0] = lun
+	}
+	for _, number := range slices.Sorted(maps.Keys(candidates)) {
+		uuid, label, failure := names(source, lun, candidates[number], number)
+		if err = cmp.Or(err, failure); strings.HasSuffix(source.Kind, "UUID") && sameID(source.Value, uuid) || strings.HasSuffix(source.Kind, "LABEL") && source.Value == label {
+			found = append(found, candidates[number])
+		}
+	}
+	return found, err
+}
+
+func (d Disk) namedBy(source config.Source) bool {
+	if source.Kind == "WWID" {
+		return sameWWID(source.Value, d.WWID)
+	}
+	return d.LUN == source.LUN && slices.Contains(d.Targets, source.Value)
+}
+
+// names reads those of a file system or of a partition, as source asks.
+func names(source config.Source, lun, v Volume, number int) (uuid, label string, err error) {
+	if !strings.HasPrefix(source.Kind, "PART") {
+		fs, err := v.fileSystem()
+		return fs.uuid, fs.label, err
+	}
+	f, err := lun.open()
+	if err != nil {
+		return "", "", err
+	}
+	defer f.Close()
+	return probePartition(f, max(512, int(lun.Sysfs().Number("queue/logical_block_size"))), number)
+}
+
+func (v Volume) open() (*os.File, error) { return os.Open(filepath.Join(v.Root, v.Path)) }
+
+func (v Volume) fileSystem() (fileSystem, error) {
+	f, err := v.open()
+	if err != nil {
+		return fileSystem{}, err
+	}
+	defer f.Close()
+	return probe(f)
+}

@@ -1,0 +1,135 @@
+package volume
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/u-root/u-root/pkg/mount"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/kmod"
+)
+
+// ErrNoFileSystem says that a volume has none that srpinit can name.
+var ErrNoFileSystem = errors.New("has no file system that srpinit knows")
+
+// Mount mounts v as m says, and makes the directory if need be. A disk that is read-only is mounted so.
+func (v Volume) Mount(ctx context.Context, m config.Mount) error {
+	flags, data := parseOptions(m.Options)
+	if v.Disk.ReadOnly {
+		flags |= unix.MS_RDONLY
+	}
+	if m.Type == "" {
+		fs, err := v.fileSystem()
+		if m.Type = fs.fsType; err != nil {
+			return err
+		}
+	}
+	if m.Type == "" {
+		fsType, extra, err := mount.FSFromBlock(filepath.Join(v.Root, v.Path))
+		if m.Type, flags = fsType, flags|extra; err != nil {
+			return fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
+		}
+	}
+	if mount.FindFileSystem(m.Type) != nil { // in an initramfs, the kernel has no helper to do it
+		if err := kmod.Load(ctx, cmp.Or(map[string]string{"ext2": "ext4", "ext3": "ext4"}[m.Type], m.Type)); err != nil {
+			return err
+		}
+	}
+	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, func() error { return os.MkdirAll(m.Path, 0o755) })
+	if errno, ok := errors.AsType[unix.Errno](err); ok && strings.HasPrefix(err.Error(), "mount ") {
+		return fmt.Errorf("the kernel refuses %s as %s: %w", v.Path, m.Type, errno)
+	}
+	return err
+}
+
+// Unmount unmounts path. With force, a file system that is busy leaves the tree all the same.
+func Unmount(path string, force bool) error {
+	err := mount.Unmount(Canonical(path), false, false)
+	if force && errors.Is(err, unix.EBUSY) {
+		err = mount.Unmount(Canonical(path), false, true)
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return errno
+	}
+	return err
+}
+
+// flagOptions is the options that mount(2) takes as flags, each with the one that takes it back.
+var flagOptions = []struct {
+	set, unset string
+	flag       uintptr
+}{
+	{"ro", "rw", unix.MS_RDONLY},
+	{"nosuid", "suid", unix.MS_NOSUID},
+	{"nodev", "dev", unix.MS_NODEV},
+	{"noexec", "exec", unix.MS_NOEXEC},
+	{"sync", "async", unix.MS_SYNCHRONOUS},
+	{"dirsync", "nodirsync", unix.MS_DIRSYNC},
+	{"noatime", "atime", unix.MS_NOATIME},
+	{"nodiratime", "diratime", unix.MS_NODIRATIME},
+	{"relatime", "norelatime", unix.MS_RELATIME},
+	{"strictatime", "nostrictatime", unix.MS_STRICTATIME},
+	{"lazytime", "nolazytime", unix.MS_LAZYTIME},
+	{"nosymfollow", "symfollow", unix.MS_NOSYMFOLLOW},
+	{"iversion", "noiversion", unix.MS_I_VERSION},
+	{"silent", "loud", unix.MS_SILENT},
+}
+
+func parseOptions(options string) (flags uintptr, data string) {
+	var rest []string
+	for option := range strings.SplitSeq(options, ",") {
+		known := strings.Contains(",,defaults,auto,nofail,nouser,_netdev,", ","+option+",") || strings.HasPrefix(option, "x-")
+		for _, o := range flagOptions {
+			switch option {
+			case o.set:
+				flags, known = flags|o.flag, true
+			case o.unset:
+				flags, known = flags&^o.flag, true
+			}
+		}
+		if !known {
+			rest = append(rest, option)
+		}
+	}
+	return flags, strings.Join(rest, ",")
+}
+
+// Table has the device of the topmost mount on each directory. For a mount without one, it has the type.
+type Table map[string]string
+
+// ReadTable returns the mounts of this process.
+func ReadTable() (Table, error) {
+	mounts, err := mountinfo.GetMounts(nil)
+	table := make(Table)
+	for _, m := range mounts {
+		table[m.Mountpoint] = m.FSType
+		if link, err := os.Readlink(fmt.Sprintf("/sys/dev/block/%d:%d", m.Major, m.Minor)); err == nil {
+			table[m.Mountpoint] = "/dev/" + filepath.Base(link)
+		} else if strings.HasPrefix(m.Source, "/dev/") { // Btrfs shows no device number
+			table[m.Mountpoint] = Canonical(m.Source)
+		}
+	}
+	return table, err
+}
+
+// At returns what is mounted on path, or "".
+func (t Table) At(path string) string { return t[Canonical(path)] }
+
+// Canonical resolves the links in as much of an absolute path as exists.
+func Canonical(path string) string {
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		return resolved
+	}
+	return filepath.Join(Canonical(filepath.Dir(path)), filepath.Base(path))
+}
+
+// Below reports whether path is inside dir. Both are canonical.
+func Below(path, dir string) bool { return strings.HasPrefix(path, dir+"/") }

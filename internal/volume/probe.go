@@ -1,0 +1,93 @@
+package volume
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode/utf16"
+)
+
+// superblock says where a file system keeps its names.
+type superblock struct {
+	fsType, magic            string
+	magicAt, uuidAt, labelAt int
+	labelLen                 int
+}
+
+// The ext4 driver also mounts ext2 and ext3.
+var superblocks = []superblock{
+	{"xfs", "XFSB", 0, 32, 108, 12},
+	{"btrfs", "_BHRfS_M", 0x10040, 0x10020, 0x1012b, 256},
+	{"vfat", "FAT32   ", 82, 67, 71, 11},
+	{"vfat", "FAT1", 54, 39, 43, 11},
+	{"ext4", "\x53\xef", 0x438, 0x468, 0x478, 16},
+}
+
+type fileSystem struct{ fsType, uuid, label string }
+
+// probe returns nothing for what it does not know. u-root's prober reads no labels.
+func probe(r io.ReaderAt) (fileSystem, error) {
+	b := make([]byte, 0x11000)
+	if _, err := r.ReadAt(b, 0); err != nil && !errors.Is(err, io.EOF) {
+		return fileSystem{}, err
+	}
+	for _, s := range superblocks {
+		if !bytes.HasPrefix(b[s.magicAt:], []byte(s.magic)) {
+			continue
+		}
+		label, _, _ := strings.Cut(string(b[s.labelAt:][:s.labelLen]), "\x00")
+		if s.fsType == "vfat" {
+			return fileSystem{s.fsType, fmt.Sprintf("%08x", binary.LittleEndian.Uint32(b[s.uuidAt:])), strings.TrimRight(label, " ")}, nil
+		}
+		return fileSystem{s.fsType, fmt.Sprintf("%x", b[s.uuidAt:][:16]), label}, nil
+	}
+	return fileSystem{}, nil
+}
+
+// probePartition returns the names of a partition that the kernel has found, and so has checked.
+func probePartition(disk io.ReaderAt, blockSize, number int) (uuid, label string, err error) {
+	const protective, types = 0xee, 446 + 4
+	le, b := binary.LittleEndian, make([]byte, blockSize+92)
+	if _, err := disk.ReadAt(b, 0); err != nil {
+		return "", "", err
+	}
+	if !slices.Contains([]byte{b[types], b[types+16], b[types+32], b[types+48]}, protective) {
+		return fmt.Sprintf("%08x%02x", le.Uint32(b[440:]), number), "", nil
+	}
+	header, entry := b[blockSize:], make([]byte, 128)
+	if !bytes.HasPrefix(header, []byte("EFI PART")) {
+		return "", "", errors.New("its first GPT header is damaged")
+	}
+	if _, err := disk.ReadAt(entry, int64(le.Uint64(header[72:]))*int64(blockSize)+int64(number-1)*int64(le.Uint32(header[84:]))); err != nil {
+		return "", "", err
+	}
+	var name []uint16
+	for unit := range slices.Chunk(entry[56:], 2) {
+		name = append(name, le.Uint16(unit))
+	}
+	label, _, _ = strings.Cut(string(utf16.Decode(name)), "\x00")
+	return fmt.Sprintf("%08x%04x%04x%x", le.Uint32(entry[16:]), le.Uint16(entry[20:]), le.Uint16(entry[22:]), entry[24:32]), label, nil
+}
+
+// sameID compares UUIDs and WWIDs however they are punctuated.
+func sameID(a, b string) bool {
+	plain := func(s string) string {
+		return strings.Map(func(r rune) rune {
+			if '0' <= r && r <= '9' || 'a' <= r && r <= 'z' {
+				return r
+			}
+			return -1
+		}, strings.TrimPrefix(strings.ToLower(s), "0x"))
+	}
+	return plain(a) != "" && plain(a) == plain(b)
+}
+
+// sameWWID also takes a bare designator, and multipath's spelling, which has a digit for the type.
+func sameWWID(written, wwid string) bool {
+	kind, designator, _ := strings.Cut(wwid, ".")
+	return sameID(written, wwid) || sameID(written, designator) || sameID(written, map[string]string{"t10": "1", "eui": "2", "naa": "3"}[kind]+designator)
+}
