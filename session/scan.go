@@ -13,6 +13,7 @@ import (
 
 // Our choices.
 const (
+	usualLUNs     = 255
 	maxLUNs       = 16384
 	parallelScans = 8
 )
@@ -21,7 +22,7 @@ const (
 // exist. It skips units that are not disks. One that cannot be read hides no other: the rest are
 // returned together with an error that names it.
 func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
-	addrs, err := s.reportLUNs(ctx)
+	addrs, err := s.reportLUNs(ctx, usualLUNs)
 	if err != nil {
 		return nil, err
 	}
@@ -41,9 +42,9 @@ func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
 	return slices.DeleteFunc(luns, func(l *LUN) bool { return l == nil }), err
 }
 
-func (s *Session) reportLUNs(ctx context.Context) ([]scsi.LUN, error) {
+func (s *Session) reportLUNs(ctx context.Context, room int) ([]scsi.LUN, error) {
 	var list scsi.LUNList
-	for room := 255; ; room = maxLUNs {
+	for ; ; room = maxLUNs {
 		n := scsi.LUNListLen(room)
 		err := unit{s: s}.report(ctx, scsi.ReportLUNs(uint32(n)), list.Parse)
 		switch {

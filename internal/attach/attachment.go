@@ -76,12 +76,15 @@ type Wish struct {
 	Exclusive bool
 }
 
-// Resident is the service that keeps srpinit's own sessions. All but Attached and Discover start it if need be.
+// Resident is the service that keeps srpinit's own sessions. All but Attached, Discover, Plan and Probe start it if need be.
 type Resident interface {
 	Attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error)
 	Attached(ctx context.Context) ([]Attachment, error)
 	// Discover returns nil if the service is not running.
 	Discover(ctx context.Context, hosts []string) []Unit
+	// Plan and Probe are those of [Host]. ok is false if the service is not running, or cannot stand in.
+	Plan(ctx context.Context, targets []config.Target, o Options) (services []*Service, failures []error, ok bool)
+	Probe(ctx context.Context, p Path) (found Probe, ok bool)
 	// Settle waits a little for a session that has no path, as it has none just after a takeover.
 	Settle(ctx context.Context, path string) (Attachment, error)
 	Logout(ctx context.Context, path string, force bool) error

@@ -57,6 +57,7 @@ const moreTime = " --timeout allows more time."
 
 const (
 	checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
+	checkSM   = "Check that the subnet manager runs and is not overloaded; sminfo shows it."
 	checkMTU  = "If the target's link has a smaller MTU than ours, try --set path.mtu=1024. Otherwise see the target's log."
 )
 
@@ -68,12 +69,24 @@ func explainScan(err error) error {
 	return err
 }
 
-// explain covers an IB CM login to a target that listens only through RDMA CM.
+// explain covers a refused login of our own, such as one by IB CM to a target that listens only through RDMA CM.
 func (p Path) explain(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.ServiceID) {
 		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.Address, "PORT")))
 	}
-	return err
+	return withACLNames(withChannels(err, 1), mad.GID{})
+}
+
+// withChannels says what a login asks of a target that has run out of connections.
+func withChannels(err error, channels int) error {
+	rej, ok := errors.AsType[*connection.RejectError](err)
+	switch {
+	case !ok || rej.Reason != ib.RejectNoResources && rej.Reason != ib.RejectNoQP:
+		return err
+	case channels == 1:
+		return Fail(Refused, err, afterCMReject(rej.Reason)+" This login asks for only 1 channel.")
+	}
+	return Fail(Refused, err, fmt.Sprintf("%s This login asks for up to %d channels: try --set kernel.ch_count=%d.", afterCMReject(rej.Reason), channels, channels/2))
 }
 
 // Diagnose returns the kind of a failure and the user's next step, which may be empty.

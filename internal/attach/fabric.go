@@ -69,7 +69,7 @@ func (h *Host) Watch(ctx context.Context, changed func(ioc.Event), failed func(e
 
 func explainScanError(err *ioc.ScanError) error {
 	if err.Addr.GID == (mad.GID{}) {
-		return onInfiniBand(err, "Check that the subnet manager runs and is not overloaded; sminfo shows it.")
+		return onInfiniBand(err, checkSM)
 	}
 	if errors.Is(err, ioc.ErrUnsupported) {
 		return Fail(NotFound, err, "If a target does run there, name it by its add_target line.")

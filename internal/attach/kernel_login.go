@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 )
@@ -96,7 +98,12 @@ func (h *Host) handOver(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, 
 	case !r.Dest.IsValid():
 		err = explainIBLogin(err)
 	}
-	return s, reused, needsRoot(err)
+	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.sourceGID(r)))
+}
+
+// channels returns the most channels that the kernel opens for r. Left to itself, it takes no more than one a CPU.
+func (h *Host) channels(r ibsrp.Request) int {
+	return cmp.Or(r.Options["ch_count"], int(sysfs.At(h.driver.Root, "sys/module/ib_srp/parameters").Number("ch_count")), runtime.NumCPU())
 }
 
 func explainIBLogin(err error) error {

@@ -90,6 +90,9 @@ func (h *Host) open(ctx context.Context, service *Service, k Keeping) (*Session,
 	} else if err != nil {
 		s.Missing = []error{fmt.Errorf("%s: %w", p.Address, err)}
 	}
+	if granted := s.Depth(); p.AskedDepth > granted {
+		h.log.Warn().Str("address", p.Address).Int("asked", p.AskedDepth).Int("granted", granted).Msg("the target or queue_depth allows a lower queue depth")
+	}
 	return s, nil
 }
 

@@ -131,7 +131,7 @@ func openEndpoint(local netip.Addr, cfg roce.Config, capture *trace.File) (*roce
 			"Another srpinit or the kernel's rdma_rxe module holds it; `ss -ulpn sport = :4791` shows which "+
 				"(rdma_rxe has no process). Stop it, or use another local address. With rdma_rxe, log in through the kernel frontend.")
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		return nil, Fail(BadInput, fmt.Errorf("%v is not an address of this machine", local), "`ip address` lists them.")
+		return nil, errNotOurs(local)
 	}
 	return e, err
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/defaults"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -78,13 +79,16 @@ func (h *Host) newPath(l link, entry login.Target, t config.Target) Path {
 		IOCGUID: entry.IOCGUID, IDExt: entry.IDExt, Class: entry.Class, GUID: id.GUID, Ext: id.Extension(entry),
 		MessageSize: min(size, cmp.Or(entry.MessageSize, size)), QueueDepth: min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: h.cfg.Session.MaxTransfer,
 	}
+	if depth != defaults.QueueDepth {
+		p.AskedDepth = depth
+	}
 	if t.Port != 0 {
 		p.Address, p.ServiceID = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
 		switch n := t.Options[key]; key {
 		case "queue_size", "max_cmd_per_lun", "target_can_queue":
-			p.QueueDepth = min(p.QueueDepth, n)
+			p.QueueDepth, p.AskedDepth = min(p.QueueDepth, n), min(cmp.Or(p.AskedDepth, n), n)
 		case "max_sect":
 			p.MaxTransfer = 512 * min(p.MaxTransfer/512, n)
 		case "max_it_iu_size":

@@ -45,6 +45,8 @@ type Path struct {
 	MessageSize int `json:"message_size"`
 	QueueDepth  int `json:"queue_depth"`
 	MaxTransfer int `json:"max_transfer"`
+	// AskedDepth is the queue depth that the user has stated, if any.
+	AskedDepth int `json:"asked_depth,omitempty"`
 }
 
 func (p Path) entry() login.Target {

@@ -116,6 +116,25 @@ func (c Client) Discover(ctx context.Context, hosts []string) (units []attach.Un
 	return units
 }
 
+// Plan implements [attach.Resident].
+func (c Client) Plan(ctx context.Context, targets []config.Target, o attach.Options) ([]*attach.Service, []error, bool) {
+	answer, _ := c.send(ctx, request{Operation: opPlan, Targets: targets, Options: o}) // the caller can do without us
+	if answer.Plan == nil {
+		return nil, nil, false
+	}
+	return answer.Plan.Services, decodeFailures(answer.Plan.Failures), true
+}
+
+// Probe implements [attach.Resident].
+func (c Client) Probe(ctx context.Context, p attach.Path) (attach.Probe, bool) {
+	answer, _ := c.send(ctx, request{Operation: opProbe, Probed: p}) // likewise
+	if answer.Probe == nil {
+		return attach.Probe{}, false
+	}
+	answer.Probe.Err = errors.Join(decodeFailures(answer.Probe.Failures)...)
+	return answer.Probe.Probe, true
+}
+
 // one runs a request about one session.
 func (c Client) one(ctx context.Context, r request) (a attach.Attachment, err error) {
 	answer, err := c.insist(ctx, r)

@@ -47,10 +47,17 @@ const (
 	opAttach   operation = "attach"
 	opAttached operation = "attached"
 	opDiscover operation = "discover"
+	opPlan     operation = "plan"
+	opProbe    operation = "probe"
 	opSettle   operation = "settle"
 	opLogout   operation = "logout"
 	opRescan   operation = "rescan"
 )
+
+// usesNetwork reports whether an operation's addresses mean something only in the client's network namespace.
+func (o operation) usesNetwork() bool {
+	return o == opAttach || o == opDiscover || o == opPlan || o == opProbe
+}
 
 // request is the one JSON value that a client sends. Closing the connection cancels it.
 type request struct {
@@ -64,6 +71,7 @@ type request struct {
 	Targets []config.Target `json:",omitempty"`
 	Options attach.Options  `json:",omitzero"`
 	Wish    attach.Wish     `json:",omitzero"`
+	Probed  attach.Path     `json:",omitzero"`
 	Hosts   []string        `json:",omitempty"`
 	Path    string          `json:",omitempty"`
 	Force   bool            `json:",omitempty"`
@@ -74,6 +82,8 @@ type request struct {
 type response struct {
 	Attachments []attach.Attachment
 	Units       []unit
+	Plan        *plan  `json:",omitempty"`
+	Probe       *probe `json:",omitempty"`
 	Failures    []failure
 	// Log is the events of the request, for the client to print.
 	Log []json.RawMessage
@@ -83,6 +93,16 @@ type unit struct {
 	Controllers []ioc.Controller
 	Peer        netip.Addr
 	Failures    []failure
+}
+
+type plan struct {
+	Services []*attach.Service
+	Failures []failure
+}
+
+type probe struct {
+	attach.Probe
+	Failures []failure
 }
 
 type failure struct {

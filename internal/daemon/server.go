@@ -186,7 +186,7 @@ func (s *server) answer(ctx context.Context, conn net.Conn) {
 	case r.Version != protocolVersion:
 		err = attach.Fail(attach.Failed, fmt.Errorf("the running service speaks version %d of its protocol, and this srpinit version %d", protocolVersion, r.Version),
 			fmt.Sprintf("Stop process %d and run `srpinit daemon`. The disks stay.", os.Getpid()))
-	case err == nil && r.Network != network() && (r.Operation == opAttach || r.Operation == opDiscover):
+	case err == nil && r.Network != network() && r.Operation.usesNetwork():
 		err = attach.Fail(attach.InUse, errors.New("the running service is in another network namespace"), "Start one for this namespace with --set run_dir=DIR.")
 	case err == nil:
 		answer = s.execute(ctx, &r)
@@ -211,8 +211,8 @@ func (s *server) execute(ctx context.Context, r *request) (answer response) {
 			answer.Attachments = append(answer.Attachments, k.attachment())
 		}
 		failures = []error{s.stranded}
-	case opDiscover:
-		answer.Units, failures = s.discover(ctx, r, &log)
+	case opDiscover, opPlan, opProbe:
+		answer, failures = s.look(ctx, r, &log)
 	case opLogout:
 		failures = s.logout(ctx, r.Path, r.Force)
 	case opSettle, opRescan:
@@ -232,14 +232,24 @@ func (s *server) execute(ctx context.Context, r *request) (answer response) {
 	return answer
 }
 
-func (s *server) discover(ctx context.Context, r *request, log io.Writer) (units []unit, _ []error) {
+// look lends the service's ports to a client that changes nothing.
+func (s *server) look(ctx context.Context, r *request, log io.Writer) (answer response, _ []error) {
 	h, _, err := s.host(r.Settings, log)
 	if err != nil {
-		return nil, []error{err}
+		return answer, []error{err}
 	}
 	defer h.Close()
-	for _, u := range h.Discover(ctx, r.Hosts) {
-		units = append(units, unit{u.Controllers, u.Peer, encodeFailures(u.Err)})
+	switch r.Operation {
+	case opPlan:
+		services, failures := h.Plan(ctx, r.Targets, r.Options)
+		answer.Plan = &plan{services, encodeFailures(failures...)}
+	case opProbe:
+		found := h.Probe(ctx, r.Probed)
+		answer.Probe = &probe{found, encodeFailures(found.Err)}
+	default:
+		for _, u := range h.Discover(ctx, r.Hosts) {
+			answer.Units = append(answer.Units, unit{u.Controllers, u.Peer, encodeFailures(u.Err)})
+		}
 	}
-	return units, nil
+	return answer, nil
 }

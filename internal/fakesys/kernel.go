@@ -23,6 +23,8 @@ type Kernel struct {
 	Tree
 	// Refuse, if set, may fail a login with an error, and messages for the log.
 	Refuse func(ctx context.Context, line string) ([]string, error)
+	// NoDisks leaves only the controller.
+	NoDisks bool
 
 	mu             sync.Mutex
 	log            []string
@@ -97,6 +99,10 @@ func (k *Kernel) Store(ctx context.Context, path, value string) error {
 	switch dir := filepath.Base(filepath.Dir(path)); filepath.Base(path) {
 	case "add_target":
 		return k.addTarget(ctx, dir, value)
+	case "scan":
+		if unit := k.diskDir(dir); sysfs.At(unit + ".deleted").Has("") {
+			return os.Rename(unit+".deleted", unit)
+		}
 	case "delete":
 		host := strings.TrimSuffix(strings.TrimPrefix(dir, "port-"), ":1")
 		// Renamed, so that no later host gets its inode.
@@ -104,6 +110,15 @@ func (k *Kernel) Store(ctx context.Context, path, value string) error {
 		return errors.Join(err, os.RemoveAll(filepath.Dir(path)), os.Rename(filepath.Join(string(k.Tree), "sys/class/scsi_host/host"+host), gone+"/host"))
 	}
 	return nil
+}
+
+// DeleteDisk removes a host's disk until the next scan, as a write to its delete attribute does.
+func (k *Kernel) DeleteDisk(host string) error {
+	return os.Rename(k.diskDir(host), k.diskDir(host)+".deleted")
+}
+
+func (k *Kernel) diskDir(host string) string {
+	return fmt.Sprintf("%s/sys/class/scsi_host/%s/device/target%s:0:0/%[3]s:0:0:1", k.Tree, host, strings.TrimPrefix(host, "host"))
 }
 
 func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
@@ -140,7 +155,10 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	} else {
 		items = append(items, "orig_dgid "+groups(keys["dgid"]), "pkey 0x"+keys["pkey"], "service_id 0x"+keys["service_id"])
 	}
-	return k.addHost(n, keys["ioc_guid"], items)
+	if err := k.addHost(n, keys["ioc_guid"], items); err != nil || !k.NoDisks {
+		return err
+	}
+	return os.RemoveAll(k.diskDir(fmt.Sprint("host", n)))
 }
 
 func (k *Kernel) addHost(n int, wwid string, items []string) error {

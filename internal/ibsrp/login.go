@@ -45,7 +45,7 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 	// The kernel leaves initiator_ext out of these vendors' port IDs, so a second session would evict the first.
 	if vendor := r.Target.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco {
 		rivals, err := d.rivals(r)
-		if i := slices.IndexFunc(rivals, func(s Session) bool { return s.serves(r) }); i >= 0 {
+		if i := slices.IndexFunc(rivals, func(s Session) bool { return s.Serves(r) }); i >= 0 {
 			rivals[i].adopt(r)
 			return rivals[i], true, err
 		}
@@ -126,7 +126,7 @@ func (d Driver) created(r Request, before []Session) (Session, error) {
 		return slices.ContainsFunc(before, func(old Session) bool { return old.inode == s.inode })
 	})
 	if len(after) > 1 { // another program has logged in, too
-		after = slices.DeleteFunc(after, func(s Session) bool { return !s.serves(r) })
+		after = slices.DeleteFunc(after, func(s Session) bool { return !s.Serves(r) })
 	}
 	if len(after) == 0 {
 		return Session{}, unreachable("the login worked, but the kernel's scan for disks failed and it removed the session")
@@ -148,7 +148,7 @@ func (d Driver) existing(r Request) (s Session, found bool, err error) {
 	if len(rivals) == 0 {
 		return s, false, err
 	}
-	i := slices.IndexFunc(rivals, func(s Session) bool { return s.serves(r) })
+	i := slices.IndexFunc(rivals, func(s Session) bool { return s.Serves(r) })
 	if i < 0 {
 		return s, false, &ConflictError{rivals[0]}
 	}
@@ -158,7 +158,8 @@ func (d Driver) existing(r Request) (s Session, found bool, err error) {
 	return s, true, err
 }
 
-func (s Session) serves(r Request) bool {
+// Serves reports whether s has the destination of r.
+func (s Session) Serves(r Request) bool {
 	if r.Dest.IsValid() {
 		return s.MayLeadTo(r.Dest)
 	}

@@ -1,0 +1,56 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+// caseFlags describes the login that identity and doctor look at.
+type caseFlags struct {
+	attach.Options
+	frontend attach.Frontend
+}
+
+func (a *app) addCaseFlags(flags *pflag.FlagSet, f *caseFlags) {
+	a.addLoginFlags(flags, &f.Options)
+	parsedFlag(flags, &f.frontend, func(s string) (attach.Frontend, error) {
+		kind := attach.Frontend(strings.ToLower(strings.TrimSpace(s)))
+		if !slices.Contains([]attach.Frontend{attach.Auto, attach.Kernel, attach.NBD, attach.Socket}, kind) {
+			return "", errors.New("not auto, kernel, nbd or socket")
+		}
+		return kind, nil
+	}, "frontend", "`KIND` of disk that the login would make: auto, kernel, nbd or socket")
+}
+
+// namedCases reads each argument as a name from the config file, or else as a TARGET.
+func (a *app) namedCases(args []string, f *caseFlags) (cases []attach.Case, err error) {
+	for _, arg := range args {
+		if e, ok := a.cfg.Entry(arg); ok {
+			cases = append(cases, f.entryCase(e))
+			continue
+		}
+		paths, err := parseTargets([]string{arg})
+		if err != nil {
+			return nil, err
+		}
+		cases = append(cases, attach.Case{Addresses: []string{strings.TrimSpace(arg)}, Paths: paths, Options: f.Options, Frontend: f.frontend})
+	}
+	return cases, nil
+}
+
+// entryCase lets the flags win over the file.
+func (f *caseFlags) entryCase(e config.Entry) attach.Case {
+	o := f.Options
+	if len(o.LUNs) == 0 {
+		o.LUNs = e.LUNs
+	}
+	o.IDExt, o.PKey, o.Class = cmp.Or(o.IDExt, e.IDExt), cmp.Or(o.PKey, e.PKey), cmp.Or(o.Class, e.Class)
+	return attach.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, attach.Frontend(e.Frontend))}
+}

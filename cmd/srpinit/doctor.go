@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+type doctorResult struct {
+	Checkups []checkupJSON `json:"checkups"`
+	Failures []failureJSON `json:"failures"`
+}
+
+type checkupJSON struct {
+	Subject string        `json:"subject"`
+	Steps   []findingJSON `json:"steps"`
+}
+
+type findingJSON struct {
+	Step    attach.StepName `json:"step"`
+	Verdict attach.Verdict  `json:"verdict"`
+	Detail  string          `json:"detail"`
+	Next    string          `json:"next,omitempty"`
+}
+
+func describeCheckups(checkups []attach.Checkup) (r doctorResult, failures []error) {
+	for _, c := range checkups {
+		described := checkupJSON{Subject: wire.Printable(c.Subject)}
+		for _, s := range c.Steps {
+			_, next := attach.Diagnose(s.Err)
+			described.Steps = append(described.Steps, findingJSON{s.Name, s.Verdict, wire.Printable(strings.ReplaceAll(s.Detail, "\n", "; ")), next})
+		}
+		if r.Checkups = append(r.Checkups, described); c.Err() != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", described.Subject, c.Err()))
+		}
+	}
+	r.Failures = describeFailures(failures)
+	return r, failures
+}
+
+func (r doctorResult) writeText(w io.Writer) {
+	for i, c := range r.Checkups {
+		if i > 0 {
+			fmt.Fprintln(w)
+		}
+		fmt.Fprintf(w, "%s:\n", c.Subject)
+		for _, s := range c.Steps {
+			fmt.Fprintf(w, "  %-7s  %-7s  %s\n", s.Step, s.Verdict, s.Detail)
+			label := "Next:"
+			for line := range strings.Lines(s.Next) {
+				fmt.Fprintf(w, "%-5s %s\n", label, wire.Printable(strings.TrimSpace(line)))
+				label = ""
+			}
+		}
+	}
+}
+
+func (a *app) doctorCommand() *cobra.Command {
+	var f caseFlags
+	var exam attach.Exam
+	cmd := &cobra.Command{
+		Use:   "doctor [TARGET]",
+		Short: "Find out why a disk is missing",
+		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login and LUNs. It stops at the first failure,
+gives the next step, and exits with that failure's code. TARGET may be a name from the config file. Without one it
+checks the local ports, the fabric, the attached sessions and every target of the config file.
+
+It disturbs no session: it inspects one that is attached, and otherwise logs in beside any other channel and sends
+only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in only with --login.`,
+		Example: `  srpinit doctor
+  srpinit doctor 192.0.2.2:5555
+  srpinit doctor 0002c90300a1b2c0 --login`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if exam.Cases, err = a.namedCases(args, &f); err != nil {
+				return err
+			}
+			if exam.Machine = len(args) == 0; exam.Machine {
+				for _, e := range a.cfg.Targets {
+					exam.Cases = append(exam.Cases, f.entryCase(e))
+				}
+			}
+			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
+				r, failures := describeCheckups(host.Doctor(ctx, exam))
+				return a.conclude(r, len(failures) == 0, failures)
+			})
+		},
+	}
+	a.addCaseFlags(cmd.Flags(), &f)
+	addRulesFlag(cmd.Flags())
+	cmd.Flags().BoolVar(&exam.Login, "login", false, "on the kernel path, load the modules, log in and log out again")
+	return cmd
+}

@@ -1,0 +1,108 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/wire"
+	"github.com/srpinit/srpinit/login"
+)
+
+type identityResult struct {
+	Identities []identityJSON `json:"identities"`
+	Failures   []failureJSON  `json:"failures"`
+}
+
+type identityJSON struct {
+	Port        string    `json:"port"`
+	Kernel      bool      `json:"kernel"`
+	Address     string    `json:"address,omitempty"`
+	IDExt       string    `json:"id_ext,omitempty"`
+	InitiatorID string    `json:"initiator_id,omitempty"`
+	ACL         []aclJSON `json:"acl"`
+}
+
+type aclJSON struct {
+	Software string `json:"software"`
+	Form     string `json:"form"`
+	Name     string `json:"name"`
+	Where    string `json:"where"`
+}
+
+func describeIdentities(ids []attach.Identity, failures []error) identityResult {
+	r := identityResult{[]identityJSON{}, describeFailures(failures)}
+	for _, id := range ids {
+		described := identityJSON{Port: id.Port, Kernel: id.Kernel, Address: id.Address, ACL: []aclJSON{}}
+		if id.Address != "" {
+			described.IDExt = id.IDExt.String()
+		}
+		if id.Initiator != (login.PortID{}) {
+			described.InitiatorID = id.Initiator.String()
+		}
+		for _, name := range id.Names {
+			described.ACL = append(described.ACL, aclJSON(name))
+		}
+		r.Identities = append(r.Identities, described)
+	}
+	return r
+}
+
+func (r identityResult) writeText(w io.Writer) {
+	for _, id := range r.Identities {
+		heading, path := id.Port, "userspace"
+		if id.Address != "" {
+			heading += fmt.Sprintf(" to %s (id_ext %s)", id.Address, id.IDExt)
+		}
+		if id.Kernel {
+			path = "kernel"
+		}
+		fmt.Fprintf(w, "%s, on the %s path:\n", wire.Printable(heading), path)
+		for _, n := range id.ACL {
+			fmt.Fprintf(w, "  %s\t%s\t%s, %s\n", n.Software, n.Name, n.Form, n.Where)
+		}
+		if id.InitiatorID == "" {
+			fmt.Fprintln(w, "  The port ID depends on the target: name a TARGET.")
+		}
+	}
+}
+
+func (a *app) identityCommand() *cobra.Command {
+	var f caseFlags
+	cmd := &cobra.Command{
+		Use:   "identity [TARGET]",
+		Short: "Print the names to put in a target's ACL",
+		Long: `Identity prints, for each local port, the names by which LIO and SCST know this machine.
+
+With a TARGET, or a name from the config file, it prints those that a login there would use. It discovers the
+target, but does not log in. That matters with --initiator-ext target-guid, reversed or id-ext, for io_class ff00,
+and for Topspin and Cisco controllers.`,
+		Example: `  srpinit identity
+  srpinit identity 192.0.2.2:5555 --initiator-ext target-guid`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error { return a.identity(cmd.Context(), args, &f) },
+	}
+	a.addCaseFlags(cmd.Flags(), &f)
+	return cmd
+}
+
+func (a *app) identity(ctx context.Context, args []string, f *caseFlags) error {
+	cases, err := a.namedCases(args, f)
+	if err != nil {
+		return err
+	}
+	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
+		var ids []attach.Identity
+		var failures []error
+		if len(cases) == 0 {
+			ids, failures = host.Identities(f.Options)
+		} else {
+			ids, failures = host.IdentitiesFor(ctx, cases[0].Paths, cases[0].Options, cases[0].Frontend)
+		}
+		a.report(failures...)
+		return a.conclude(describeIdentities(ids, failures), len(ids) > 0, failures)
+	})
+}

@@ -1,0 +1,144 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// StepName is one of the things that must work for a disk to appear.
+type StepName string
+
+// The steps.
+const (
+	StepModules StepName = "modules"
+	StepLink    StepName = "link"
+	StepSM      StepName = "SM"
+	StepPKey    StepName = "P_Key"
+	StepPath    StepName = "path"
+	StepMTU     StepName = "MTU"
+	StepDM      StepName = "DM"
+	StepRules   StepName = "rules"
+	StepLogin   StepName = "login"
+	StepLUNs    StepName = "LUNs"
+)
+
+// Verdict is the outcome of a step.
+type Verdict string
+
+// The verdicts.
+const (
+	Passed Verdict = "ok"
+	// Skipped is a step that does not apply, or cannot be tried without disturbing something.
+	Skipped Verdict = "skipped"
+	Broken  Verdict = "failed"
+)
+
+// Step is one line of a checkup. Its text may be a target's.
+type Step struct {
+	Name    StepName
+	Verdict Verdict
+	Detail  string
+	// Err is set if the step is Broken. [Diagnose] gives the next step.
+	Err error
+}
+
+// Checkup is the steps for one TARGET, local port or session, in order. Only the last can be Broken.
+type Checkup struct {
+	Subject string
+	Steps   []Step
+}
+
+// Err returns the failure that has ended the checkup, if one has.
+func (c *Checkup) Err() error {
+	if len(c.Steps) == 0 {
+		return nil
+	}
+	return c.Steps[len(c.Steps)-1].Err
+}
+
+func (c *Checkup) pass(name StepName, format string, args ...any) {
+	c.note(Step{Name: name, Verdict: Passed, Detail: fmt.Sprintf(format, args...)})
+}
+
+func (c *Checkup) skip(name StepName, format string, args ...any) {
+	c.note(Step{Name: name, Verdict: Skipped, Detail: fmt.Sprintf(format, args...)})
+}
+
+// note joins the findings of one step, which has one for each port or service.
+func (c *Checkup) note(s Step) {
+	switch i := c.index(s.Name); {
+	case c.Err() != nil:
+	case i < 0:
+		c.Steps = append(c.Steps, s)
+	case !slices.Contains(strings.Split(c.Steps[i].Detail, "; "), s.Detail):
+		if c.Steps[i].Detail += "; " + s.Detail; s.Verdict == Passed {
+			c.Steps[i].Verdict = Passed
+		}
+	}
+}
+
+// fail ends the checkup, unless err is nil. A later step may convict an earlier one, and then those between go.
+func (c *Checkup) fail(name StepName, err error) {
+	if err == nil || c.Err() != nil {
+		return
+	}
+	if i := c.index(name); i >= 0 {
+		c.Steps = c.Steps[:i]
+	}
+	c.Steps = append(c.Steps, Step{name, Broken, err.Error(), err})
+}
+
+func (c *Checkup) index(name StepName) int {
+	return slices.IndexFunc(c.Steps, func(s Step) bool { return s.Name == name })
+}
+
+// walk runs steps until one fails.
+func (c *Checkup) walk(steps ...func()) {
+	for _, step := range steps {
+		if c.Err() == nil {
+			step()
+		}
+	}
+}
+
+// inspect judges a session by what its holder knows, and sends nothing.
+func (c *Checkup) inspect(a Attachment, wanted []uint64) {
+	if a.State != Running {
+		c.fail(StepLogin, errNotRunning(a))
+		return
+	}
+	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Path, a.QueueDepth, a.Reconnects)
+	c.judgeDisks(a, wanted)
+}
+
+func errNotRunning(a Attachment) error {
+	text, next := fmt.Sprintf("attached as %s, but %s", a.Path, a.State), "It reconnects by itself once the target accepts it."
+	switch {
+	case a.State == Stopped:
+		next = "The service is not running, and I/O waits. Start it with `srpinit daemon`."
+	case a.Frontend == Kernel:
+		next += " dmesg says why it cannot yet."
+	case a.Reason != "":
+		text += ": " + a.Reason
+	}
+	return Fail(Failed, errors.New(text), next+" `srpinit logout --force "+a.Path+"` gives it up.")
+}
+
+func (c *Checkup) judgeDisks(a Attachment, wanted []uint64) {
+	if err := CheckLUNs(wanted, a.Disks, func(d Disk) uint64 { return d.Number }, cmp.Or(a.Initiator, "ID of "+a.Path)); err != nil {
+		kind, next := Diagnose(err)
+		c.fail(StepLUNs, Fail(kind, err, next+" `srpinit rescan` picks up new ones."))
+	}
+	for _, d := range a.Disks {
+		if d.Problem != "" {
+			c.fail(StepLUNs, Fail(Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem), "Unmount it, and run `srpinit rescan`."))
+		}
+		c.pass(StepLUNs, "LUN %d is %s", d.Number, cmp.Or(d.Device, "export "+d.Export))
+	}
+}
+
+// list spells the items of a finding.
+func list[T any](items []T) string { return strings.Trim(fmt.Sprint(items), "[]") }

@@ -1,0 +1,180 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/ioc"
+)
+
+// Case is one target as a login would be given it.
+type Case struct {
+	// Name is that in the config file, if it comes from there.
+	Name string
+	// Addresses is Paths as the user wrote them.
+	Addresses []string
+	Paths     []config.Target
+	Options   Options
+	Frontend  Frontend
+}
+
+// Exam says what [Host.Doctor] examines.
+type Exam struct {
+	Cases []Case
+	// Machine adds the local ports, the fabric and the attached sessions.
+	Machine bool
+	// Login lets it load modules, log in through the kernel where no session has the same IDs, and log out again.
+	Login bool
+}
+
+// doctor is what the checkups of one exam share.
+type doctor struct {
+	*Host
+	login bool
+	// attached is the sessions as they were at the start, and unseen says why there may be more.
+	attached []Attachment
+	unseen   error
+	// scan runs once.
+	scan func() ([]ioc.Target, []error)
+	// kernel is held while a checkup has a session there, which another would take for a live one.
+	kernel sync.Mutex
+}
+
+// Doctor returns a checkup for each path of each case, after those of the machine. It disturbs no session.
+func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
+	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.sharedScan(ctx) })}
+	d.attached, d.unseen = h.Attached(ctx)
+	var jobs []func() []Checkup
+	if e.Machine {
+		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })
+	}
+	for _, c := range e.Cases {
+		for i, t := range d.pinGUID(ctx, c) {
+			v := &visit{doctor: d, Case: c, target: t, Checkup: Checkup{Subject: c.Addresses[i]}}
+			if c.Name != "" && c.Name != v.Subject {
+				v.Subject = c.Name + " at " + v.Subject
+			}
+			jobs = append(jobs, func() []Checkup { return []Checkup{v.run(ctx)} })
+		}
+	}
+	return slices.Concat(fanout.Map(parallelHosts, jobs, func(job func() []Checkup) []Checkup { return job() })...)
+}
+
+// pinGUID gives each path of srpinit's own the GUID that it has when all are named together.
+func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
+	paths := slices.Clone(c.Paths)
+	if len(paths) == 1 || d.cfg.Identity.GUID != 0 {
+		return paths
+	}
+	var routes []route
+	var ours []*config.Target
+	for i, t := range paths {
+		if !d.byKernel(ctx, t, c.Frontend) {
+			l, _ := d.linkTo(ctx, t) // its checkup reports that
+			if routes = append(routes, route{link: link{local: l.local, peer: l.peer}}); !l.peer.IsLoopback() && t.InitiatorGUID == 0 {
+				ours = append(ours, &paths[i])
+			}
+		}
+	}
+	guid := d.firstGUID(routes)
+	for _, t := range ours {
+		t.InitiatorGUID = guid
+	}
+	return paths
+}
+
+// machine examines what no TARGET names.
+func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
+	add := func(subject string, examine func(c *Checkup)) {
+		c := Checkup{Subject: subject}
+		examine(&c)
+		checkups = append(checkups, c)
+	}
+	fabric := d.fabricPorts(ctx, false)
+	if len(fabric) > 0 {
+		add("InfiniBand", func(c *Checkup) { d.infiniBand(ctx, c, fabric) })
+	}
+	if ports := slices.DeleteFunc(slices.Clone(d.adapters()), func(a adapter) bool { return !a.RoCE || !d.allows(a.port()) }); len(ports) > 0 {
+		add("the kernel's RoCE", func(c *Checkup) { d.kernelRoCE(ctx, c, ports) })
+	}
+	if own := d.ownInterfaces(); len(own) > 0 || len(checkups) == 0 {
+		needed := len(checkups) == 0
+		add("Ethernet", func(c *Checkup) { d.ethernet(c, own, needed) })
+	}
+	for _, a := range d.attached {
+		add(fmt.Sprintf("%s on %s to %s", a.Path, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String())), func(c *Checkup) { c.inspect(a, nil) })
+	}
+	if d.unseen != nil {
+		add("the sessions", func(c *Checkup) { c.fail(StepLogin, d.unseen) })
+	}
+	return checkups
+}
+
+func (d *doctor) infiniBand(ctx context.Context, c *Checkup, ports []ioc.Port) {
+	c.walk(
+		func() { d.kernelModules(ctx, c) },
+		func() { ports = c.cabled(ports) },
+		func() { ports = d.managed(ctx, c, ports, true) },
+		func() { c.members(ports, 0) },
+		func() {
+			targets, failures := d.scan()
+			for _, err := range failures {
+				if _, hides := errors.AsType[*ioc.ScanError](err); hides { // a fabric without targets is sound
+					c.fail(StepDM, err)
+				}
+			}
+			c.pass(StepDM, "a scan finds %d paths to SRP services", len(targets))
+		},
+		func() { d.unnamed(c) })
+}
+
+// unnamed says what the rules make of the fabric's services.
+func (d *doctor) unnamed(c *Checkup) {
+	targets, _ := d.scan()
+	if len(d.cfg.Rules) == 0 {
+		c.skip(StepRules, "there are none, so only named targets are attached")
+		return
+	}
+	allowed := 0
+	for _, t := range targets {
+		if (Options{Rules: d.cfg.Rules, Fabric: true}).Admits(t) == nil {
+			allowed++
+		}
+	}
+	c.pass(StepRules, "they allow %d of the %d paths without a name", allowed, len(targets))
+}
+
+func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []adapter) {
+	var ports []ioc.Port
+	for _, a := range adapters {
+		ports = append(ports, ioc.Port{Name: a.String(), Err: a.Err()})
+	}
+	c.walk(func() { d.kernelModules(ctx, c) }, func() { c.cabled(ports) })
+}
+
+// ethernet fails only if the machine has no other way to a target.
+func (d *doctor) ethernet(c *Checkup, own []netInterface, needed bool) {
+	for _, i := range own {
+		if i.up {
+			c.pass(StepLink, "%s is up with MTU %d", i.name, i.mtu)
+		} else {
+			c.skip(StepLink, "%s is down", i.name)
+		}
+	}
+	switch {
+	case len(own) == 0:
+		c.fail(StepLink, d.errNoPort())
+	case needed && !slices.ContainsFunc(own, func(i netInterface) bool { return i.up }):
+		c.fail(StepLink, errLinkDown(own[0]))
+	}
+}
+
+func errLinkDown(i netInterface) error {
+	return Fail(Failed, fmt.Errorf("%s is down", i.name), "Check the cable and the switch port; `ip link` shows the state.")
+}

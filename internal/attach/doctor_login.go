@@ -1,0 +1,132 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+)
+
+func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
+	wanted := v.Options.luns(v.target)
+	initiator, target, err := p.identity().PortIDs(p.entry())
+	if err != nil {
+		v.fail(StepLogin, fmt.Errorf("id_ext %v: %w", p.IDExt, err))
+		return
+	}
+	if i := slices.IndexFunc(v.attached, func(a Attachment) bool { return a.Initiator == initiator.String() && a.Target == target.String() }); i >= 0 {
+		a := v.attached[i]
+		if v.inspect(a, wanted); a.Address != p.Address {
+			v.skip(StepLogin, "it uses %s, so a login at %s is not tried", a.Address, p.Address)
+		}
+		return
+	}
+	found := v.probeOwn(ctx, p)
+	if found.QueueDepth > 0 {
+		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator, describeDepth(p.AskedDepth, found.QueueDepth))
+	}
+	if found.Err != nil {
+		v.fail(found.Failed, fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
+	}
+	v.fail(StepLUNs, CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String()))
+	if v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks)); len(found.Others) > 0 {
+		v.skip(StepLUNs, "id_ext %v has other devices at LUN %s", p.IDExt, list(found.Others))
+	}
+}
+
+func describeDepth(asked, granted int) string {
+	if asked > granted {
+		return fmt.Sprintf("queue depth %d of the %d asked for", granted, asked)
+	}
+	return fmt.Sprint("queue depth ", granted)
+}
+
+// checkKernelLogin never logs in beside a session that may have the same IDs, as the kernel's login would evict it.
+func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
+	v.kernel.Lock()
+	defer v.kernel.Unlock()
+	r := p.requests[0]
+	initiator, _, err := r.Identity.PortIDs(r.Target)
+	sessions, unread := v.driver.Sessions()
+	if v.fail(StepLogin, cmp.Or(err, needsRoot(unread))); v.Err() != nil {
+		return
+	}
+	rivals := slices.DeleteFunc(sessions, func(s ibsrp.Session) bool { return !mayShareIDs(s, r) })
+	switch i := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return v.serves(s, p) }); {
+	case i >= 0:
+		disks, _ := v.driver.Disks(rivals[i])
+		a := kernelAttachment(rivals[i], disks)
+		a.Reconnects = v.driver.Reconnects()[a.Path]
+		v.inspect(a, p.luns)
+	case len(rivals) > 0 && rivals[0].Ours() && rivals[0].Port == r.Port:
+		v.fail(StepLogin, &ibsrp.ConflictError{Session: rivals[0]})
+	case len(rivals) > 0:
+		v.skip(StepLogin, "%s on %v leads to %s, and may have the same IDs", rivals[0].Name, rivals[0].Port, rivals[0].Destination())
+		v.skip(StepLUNs, "there is no session")
+	case !v.login:
+		v.skip(StepLogin, "not attached on %v, and only --login tries it as initiator %v", r.Port, initiator)
+		v.skip(StepLUNs, "there is no session")
+	default:
+		v.tryKernelLogin(ctx, p)
+	}
+}
+
+// mayShareIDs goes by the GUID where sysfs hides the extension.
+func mayShareIDs(s ibsrp.Session, r ibsrp.Request) bool {
+	theirs := r.Identity
+	theirs.GUID = s.SGID.GUID()
+	ours, _, _ := r.Identity.PortIDs(r.Target) // the caller has checked the class
+	guess, _, _ := theirs.PortIDs(r.Target)
+	if s.IOCGUID != r.Target.IOCGUID || s.IDExt != r.Target.IDExt {
+		return false
+	} else if s.Initiator != "" {
+		return s.Initiator == ours.String()
+	}
+	return s.Port == r.Port || guess == ours
+}
+
+// serves reports whether s is the path p. For a controller, any of its ports will do.
+func (v *visit) serves(s ibsrp.Session, p *kernelPath) bool {
+	return slices.ContainsFunc(p.requests, func(r ibsrp.Request) bool {
+		return s.Port == r.Port && (v.target.Form == config.FormIOCGUID || s.Serves(r))
+	})
+}
+
+// tryKernelLogin leaves the timers of other sessions alone, unlike a login that stays.
+func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
+	a, err := v.attachPath(ctx, p, Wish{Exclusive: true})
+	if a.Path == "" || a.Reused {
+		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
+		return
+	}
+	v.pass(StepLogin, "id_ext %v admits initiator %s with %s", a.IDExt, a.Initiator, describeDepth(p.requests[0].Options["queue_size"], a.QueueDepth))
+	var numbers []uint64
+	for _, d := range a.Disks {
+		numbers = append(numbers, d.Number)
+	}
+	if v.fail(StepLUNs, v.blameMTU(err)); len(numbers) == 0 { // attachPath has logged out
+		return
+	}
+	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", a.IDExt, list(numbers))
+	ctx, cancel := tidying(ctx)
+	defer cancel()
+	if err = v.driver.Logout(ctx, a.kernel, false); err != nil && !errors.Is(err, blockdev.ErrHeld) {
+		err = v.driver.Logout(ctx, a.kernel, true)
+	}
+	if err != nil {
+		v.fail(StepLogin, fmt.Errorf("the login worked, but %s stays: %w", a.Path, err))
+	}
+}
+
+// blameMTU covers a RoCE target that answers discovery, whose packets are small, and then falls silent.
+func (v *visit) blameMTU(err error) error {
+	if kind, _ := Diagnose(err); kind == TimedOut && v.ports == nil && !v.stated() {
+		return Fail(kind, err, "The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, or see the target's log.")
+	}
+	return err
+}

@@ -1,0 +1,234 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/umad"
+)
+
+// visit is the checkup of one TARGET. Each step leaves what the next ones need.
+type visit struct {
+	*doctor
+	Case
+	Checkup
+	target   config.Target
+	inKernel bool
+
+	link  kernelLink // zero if the TARGET has no IP address
+	ports []ioc.Port // on InfiniBand, those that have passed so far
+	// The plan is requests for the kernel, or paths of our own. gap says what is missing from it.
+	requests []*kernelPath
+	paths    []Path
+	entries  []login.Target
+	gap      error
+	denied   []error
+}
+
+func (v *visit) run(ctx context.Context) Checkup {
+	v.inKernel = v.byKernel(ctx, v.target, v.Frontend)
+	for _, step := range []func(context.Context){
+		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
+	} {
+		v.walk(func() { step(ctx) })
+	}
+	return v.Checkup
+}
+
+// stated reports whether the TARGET needs no discovery.
+func (v *visit) stated() bool {
+	return v.target.Form == config.FormAddTarget || v.target.Form == config.FormRootPath
+}
+
+func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
+
+func (v *visit) checkModules(ctx context.Context) {
+	switch {
+	case v.inKernel && len(v.adapters()) == 0 && v.via.sim == 0:
+		v.fail(StepModules, Fail(NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
+	case v.inKernel:
+		v.kernelModules(ctx, &v.Checkup)
+	case v.Frontend == Socket:
+		v.skip(StepModules, "srpinit's own sessions and sockets need none")
+	default:
+		v.module(&v.Checkup, "nbd", "sys/module/nbd", " --frontend socket needs none.")
+	}
+}
+
+// linkTo finds the way to a TARGET that has an IP address, which on RoCE a GID is. It opens nothing.
+func (h *Host) linkTo(ctx context.Context, t config.Target) (kernelLink, error) {
+	local := t.Source
+	if t.SGID != (mad.GID{}) && !h.via.addr.IsValid() {
+		local = netip.AddrFrom16(t.SGID).Unmap()
+	}
+	return h.kernelLink(ctx, local, cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String()))
+}
+
+func (v *visit) checkLink(ctx context.Context) {
+	if v.target.Form == config.FormIOCGUID || v.inKernel && v.target.Port == 0 {
+		if v.ports = v.fabricPorts(ctx, false); len(v.ports) == 0 {
+			v.fail(StepLink, v.errNoFabric())
+			return
+		}
+		v.ports = v.cabled(v.ports)
+		return
+	}
+	var err error
+	v.link, err = v.linkTo(ctx, v.target)
+	switch i, found := interfaceOf(v.link.local); {
+	case err != nil && (v.link.adapter == nil || !errors.Is(err, umad.ErrNoSM)):
+		v.fail(StepLink, err)
+	case v.link.adapter != nil:
+		if v.pass(StepLink, "%v is up, and has the address %v", v.link.adapter, v.link.local); !v.link.adapter.RoCE {
+			v.ports = []ioc.Port{v.umadPort(ctx, v.link.adapter.Info, false)}
+		}
+	case !found:
+		v.fail(StepLink, errNotOurs(v.link.local))
+	case !i.up:
+		v.fail(StepLink, errLinkDown(i))
+	default:
+		v.pass(StepLink, "%s is up, and has the address %v", i.name, i.addr)
+	}
+}
+
+func (v *visit) checkSM(ctx context.Context) {
+	if v.ports == nil {
+		v.skip(StepSM, "RoCE has no subnet manager")
+	} else {
+		v.ports = v.managed(ctx, &v.Checkup, v.ports, v.Options.RequireAll)
+	}
+}
+
+func (v *visit) checkPKey(context.Context) {
+	switch {
+	case v.ports == nil:
+		v.skip(StepPKey, "RoCE has no table of partitions")
+	case v.target.Port == 0 && v.stated():
+		v.ports = v.members(v.ports, cmp.Or(v.pkey(), ib.DefaultPKey))
+	default:
+		v.ports = v.members(v.ports, v.pkey())
+	}
+}
+
+// checkPath makes the plan, because on RoCE only an answer to discovery shows that there is a path.
+func (v *visit) checkPath(ctx context.Context) {
+	byGID := v.inKernel && v.target.Port == 0 && v.stated()
+	if byGID {
+		if v.reachable(ctx, &v.Checkup, v.ports, mad.Addr{GID: v.target.DGID, PKey: cmp.Or(v.pkey(), ib.DefaultPKey)}); v.Err() != nil {
+			return
+		}
+	}
+	if v.plan(ctx, v.cfg.Rules); len(v.denied) > 0 && v.Name == "" {
+		v.plan(ctx, nil)
+	}
+	switch kind, _ := Diagnose(v.gap); {
+	case errors.Is(v.gap, umad.ErrNoDevice):
+		v.fail(StepModules, v.gap)
+	case v.target.Form == config.FormIOCGUID:
+		if len(v.requests) == 0 {
+			v.skip(StepPath, "no port of the controller is known and allowed")
+		}
+		for _, p := range v.requests {
+			v.pass(StepPath, "%v reaches %v", p.requests[0].Port, p.requests[0].Target.Addr)
+		}
+	case len(v.entries)+len(v.denied) == 0 && (v.stated() || kind != NotFound || v.inKernel && v.link.adapter == nil):
+		v.fail(StepPath, v.gap)
+	case byGID:
+	case v.stated():
+		v.pass(StepPath, "%v has a route to %v", v.link.local, v.link.peer)
+	default:
+		v.pass(StepPath, "%v answers %v", v.link.peer, v.link.local)
+	}
+}
+
+func (v *visit) plan(ctx context.Context, rules config.Rules) {
+	var failures []error
+	targets, o := []config.Target{v.target}, v.Options
+	if o.Rules, v.paths, v.entries = rules, nil, nil; v.inKernel {
+		var rounds [][]*kernelPath
+		if rounds, failures = v.planKernel(ctx, targets, o); len(rounds) > 0 {
+			v.requests = rounds[0] // the kernel takes the others for the same
+		}
+		for _, p := range v.requests {
+			v.entries = append(v.entries, p.requests[0].Target)
+		}
+	} else {
+		var services []*Service
+		services, failures = v.planOwn(ctx, targets, o)
+		for _, s := range services {
+			v.paths, v.entries = append(v.paths, s.Paths[0]), append(v.entries, s.Paths[0].entry())
+		}
+	}
+	for _, err := range failures {
+		if kind, _ := Diagnose(err); kind == Denied {
+			v.denied = append(v.denied, err)
+		} else {
+			v.gap = cmp.Or(v.gap, err)
+		}
+	}
+}
+
+// checkMTU knows only this end. A probe may convict it later.
+func (v *visit) checkMTU(context.Context) {
+	if v.ports != nil {
+		v.skip(StepMTU, "the subnet manager chooses one that both ends take")
+		return
+	}
+	i, _ := interfaceOf(v.link.local)
+	room := i.mtu - ib.LinkOverhead
+	if !v.inKernel {
+		room = min(room, cmp.Or(v.cfg.MTU, room))
+	}
+	if mtu := ib.MTUWithin(room); mtu.Valid() {
+		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.name, i.mtu, mtu.Bytes())
+	} else {
+		v.fail(StepMTU, Fail(Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.name, i.mtu), "Raise it to at least 1500."))
+	}
+}
+
+func (v *visit) checkDM(context.Context) {
+	if v.fail(StepDM, v.gap); v.stated() {
+		v.skip(StepDM, "the TARGET states its IDs")
+		return
+	}
+	for _, e := range v.entries {
+		v.pass(StepDM, "controller %v has id_ext %v", e.IOCGUID, e.IDExt)
+	}
+	if len(v.entries) == 0 {
+		v.pass(StepDM, "it lists the service")
+	}
+}
+
+// checkRules goes by the plan that up would make. A TARGET from the command line goes on, as login ignores the rules.
+func (v *visit) checkRules(context.Context) {
+	if len(v.cfg.Rules) == 0 {
+		v.skip(StepRules, "there are none")
+	} else if len(v.denied) == 0 {
+		v.pass(StepRules, "none denies it")
+	}
+	for _, denial := range v.denied {
+		if v.skip(StepRules, "%v", denial); len(v.entries) == 0 {
+			v.fail(StepRules, Fail(NotFound, denial, "Change that rule, or take the target out of the config file."))
+		}
+	}
+	if len(v.denied) > 0 && v.Name == "" {
+		v.skip(StepRules, "up and daemon obey that, but login does not")
+	}
+}
+
+func (v *visit) checkLogins(ctx context.Context) {
+	for _, p := range v.paths {
+		v.walk(func() { v.checkOwnLogin(ctx, p) })
+	}
+	for _, p := range v.requests {
+		v.walk(func() { v.checkKernelLogin(ctx, p) })
+	}
+}

@@ -1,0 +1,248 @@
+package attach_test
+
+// Each test here is one thing that goes wrong in the field, on both data paths where it can. Elsewhere are:
+//
+//	A controller restarts; path lookups fail after a boot; hosts log in to all that they see: the tests of `up`
+//	Traps come in bursts: ioc.TestWatchFollowsTraps
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/target"
+	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+)
+
+const onePort = "via=mlx5_0:1"
+
+// refuse has the kernel fail each login to left, and log why.
+func (m *machine) refuse(message string) {
+	m.Refuse = func(context.Context, string) ([]string, error) {
+		return []string{"scsi host0: " + message, "scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
+	}
+}
+
+const notInACL = "ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0011 to fe80:0000:0000:0000:0000:0000:0000:0033 REJECTED, reason 0x00010006"
+
+func refuseAll(req *srp.LoginReq) *connection.RejectError {
+	return target.Refusal(req, srp.RejectChannelLimit)
+}
+
+func spellings(id attach.Identity) (names []string) {
+	for _, n := range id.Names {
+		names = append(names, n.Software+" "+n.Name)
+	}
+	return names
+}
+
+func (m *machine) wantLog(t *testing.T, part string) {
+	t.Helper()
+	check.That(t, strings.Contains(m.log.String(), part), "%q is missing from %s", part, &m.log)
+}
+
+func TestFieldACLLacksTheExtension(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		const id = "0x00000000000000330000000000000011"
+		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), attach.Options{}, attach.Auto)
+		check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
+		m.wantLines(t)
+
+		m.refuse(notInACL)
+		_, failures := m.login(t, controller, attach.Options{}, onePort, "initiator_ext=target-guid")
+		for _, n := range ids[0].Names {
+			wantFailure(t, failures[0], attach.Refused, n.Software+", "+n.Where+": "+n.Name)
+		}
+	}, left)
+
+	sent := make(chan srp.PortID, 1)
+	a := serve(t, target.Config{Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) }})
+	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), attach.Options{}, attach.Auto)
+	check.Equal(t, len(sent), 0)
+	_, err := a.open(t, "initiator_ext=reversed")
+	id := "0x" + (<-sent).String()
+	check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "SCST " + id})
+	wantFailure(t, err, attach.Refused, "LIO, under a target named by its GID: "+id, "SCST, with a target for each adapter: "+id)
+}
+
+func TestFieldLinuxRefusesWithChannelLimit(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.refuse(notInACL)
+		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		wantFailure(t, failures[0], attach.Refused, "probably missing from the target's ACL", "0x00010006")
+	})
+	_, err := serve(t, target.Config{Screen: refuseAll}).open(t)
+	wantFailure(t, err, attach.Refused, "probably missing from the target's ACL", "0x00010006")
+}
+
+func TestFieldArrayIsOutOfConnections(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.refuse("  REJ reason 0x3")
+		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "ch_count 6"))
+		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		wantFailure(t, failures[0], attach.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3", "tried 3 times")
+		_, failures = m.login(t, stated+",ch_count=16", attach.Options{}, onePort)
+		wantFailure(t, failures[0], attach.Refused, "up to 16 channels", "--set kernel.ch_count=8")
+	})
+	_, err := serve(t, target.Config{Screen: func(*srp.LoginReq) *connection.RejectError {
+		return &connection.RejectError{Reason: ib.RejectNoResources}
+	}}).open(t)
+	wantFailure(t, err, attach.Refused, "resources", "only 1 channel", "Log other initiators out")
+}
+
+// The controllers' profiles promise 4148 bytes, and they take only 996.
+func TestFieldMessagesAreTooLarge(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.refuse("ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large")
+		tooLarge := m.Refuse
+		m.Refuse = func(ctx context.Context, line string) ([]string, error) {
+			if strings.HasSuffix(line, "=996") {
+				return nil, nil
+			}
+			return tooLarge(ctx, line)
+		}
+		attached, _ := m.login(t, controller, attach.Options{}, onePort)
+		check.Equal(t, len(attached), 1)
+		m.wantLines(t, line(1, "33", "ffff", ",max_it_iu_size=4148"), line(1, "33", "ffff", ",max_it_iu_size=996"))
+	}, left)
+
+	asked := make(chan uint32, 8)
+	cfg := target.Config{MessageSize: 996, Controllers: testbed.Controllers(disks(t, 512)...)}
+	cfg.Controllers[0].Profile.SendSize = 4148
+	cfg.Screen = func(req *srp.LoginReq) *connection.RejectError { asked <- req.MaxIULen; return nil }
+	_, err := serve(t, cfg).open(t)
+	check.NoError(t, err)
+	check.DeepEqual(t, []uint32{<-asked, <-asked}, []uint32{4148, 996})
+}
+
+func TestFieldDepthIsLowered(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.login(t, stated, attach.Options{}, onePort, "queue_depth=512")
+		m.wantLog(t, `"asked":512,"granted":62`)
+	})
+	for _, tc := range []struct{ set, keys string }{{"queue_depth=512", ""}, {"", ",queue_size=512"}, {}} {
+		a := serve(t, target.Config{Credits: 64}, 512)
+		a.address = fmt.Sprintf("id_ext=%v,ioc_guid=%v,dest=%s%s", testbed.Entry.IDExt, testbed.Entry.IOCGUID, a.address, tc.keys)
+		_, err := a.open(t, strings.Fields(tc.set)...)
+		check.NoError(t, err)
+		check.Equal(t, strings.Contains(a.log.String(), `"asked":512,"granted":63`), tc.set+tc.keys != "")
+		check.Equal(t, strings.Contains(a.log.String(), `"asked"`), tc.set+tc.keys != "")
+	}
+}
+
+func TestFieldSessionHasNoDisks(t *testing.T) {
+	const text = "the login worked, but the target shows no disk"
+	run(t, func(t *testing.T, m *machine) {
+		m.NoDisks = true
+		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		wantFailure(t, failures[0], attach.NotFound, text, "maps to initiator 00000000000000000000000000000011")
+		all, _ := m.host(t).Attached(t.Context())
+		check.Equal(t, len(all), 0)
+	})
+	a := serve(t, target.Config{})
+	_, err := a.open(t)
+	wantFailure(t, err, attach.NotFound, text)
+	wantLast(t, examine(t, a.host(t), a.address, false), attach.StepLUNs, attach.NotFound, text)
+}
+
+func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
+	wantDisk := func(t *testing.T, n int, number uint64, blockSize int, size int64) {
+		check.Equal(t, fmt.Sprint(n, number, blockSize, size), fmt.Sprint(1, 1, 4096, 1<<20))
+	}
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, stated, attach.Options{}, onePort)
+		d := attached[0].Disks[0]
+		wantDisk(t, len(attached[0].Disks), d.Number, d.BlockSize, d.Size)
+	})
+	a := serve(t, target.Config{Intercept: func(ch *target.Channel, iu []byte) bool {
+		var cmd srp.Cmd
+		if cmd.Parse(iu) != nil || cmd.LUN.Number() != 0 || cmd.CDB.Opcode() != scsi.OpInquiry {
+			return false
+		}
+		const arrayController = 0x0c
+		data := (&scsi.InquiryData{Peripheral: arrayController}).Append(nil)
+		return ch.Write(connection.Region(cmd.Buffers[0]), data, func(error) {}) == nil && ch.Send((&srp.Rsp{Tag: cmd.Tag, Credits: 1}).Append(nil), nil) == nil
+	}}, 512, 4096)
+	wantSteps(t, examine(t, a.host(t), a.address, false), "has disks at LUN 1;", "has other devices at LUN 0")
+	s, err := a.open(t)
+	check.NoError(t, err)
+	d := s.Disks[0].Info()
+	wantDisk(t, len(s.Disks), d.Number, d.BlockSize, d.Size)
+}
+
+// lab.TestRescan has the real kernel lose and regain disks.
+func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, stated, attach.Options{}, onePort)
+		h := m.host(t, onePort)
+		check.NoError(t, m.DeleteDisk("host0"))
+		wantLast(t, examine(t, h, stated, false), attach.StepLUNs, attach.NotFound, "srpinit rescan")
+		attached, failures := h.Rescan(t.Context(), attached)
+		check.That(t, len(failures) == 0 && len(attached[0].Disks) == 1, "got %v, %v", attached, failures)
+
+		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "state fail-fast"))
+		wantLast(t, examine(t, h, stated, false), attach.StepLogin, attach.Failed, "attached as host0, but fail-fast", "logout --force host0")
+		attached, _ = h.Attached(t.Context())
+		_, failures = h.Logout(t.Context(), attached, true)
+		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)
+		attached, _ = m.login(t, stated, attach.Options{}, onePort)
+		check.That(t, !attached[0].Reused && attached[0].State == attach.Running, "got %v", attached)
+	}, left)
+}
+
+func TestFieldPortAndSMComeAndGo(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		var sent atomic.Int64
+		m.SetFilter(func(mad.LID, mad.LID, *ib.MAD) bool { sent.Add(1); return false })
+		m.setPort(t, 1, "state 1: DOWN")
+		h, events := m.host(t, onePort), make(chan string, 100)
+		ctx, stop := context.WithCancel(t.Context())
+		var watcher sync.WaitGroup
+		defer watcher.Wait()
+		defer stop()
+		watcher.Go(func() {
+			_ = h.Watch(ctx, func(e ioc.Event) { events <- fmt.Sprint(e.Kind == ioc.Added, e.Target.Addr.LID) }, func(error) { events <- "failed" })
+		})
+		expect := func(want ...string) {
+			t.Helper()
+			time.Sleep(time.Minute) // which a watch that spins would never let pass, in a bubble
+			synctest.Wait()
+			var got []string
+			for range len(events) {
+				got = append(got, <-events)
+			}
+			check.DeepEqual(t, slices.Sorted(slices.Values(got)), want)
+		}
+		expect("failed")
+		check.Equal(t, sent.Load(), 0)
+		m.setPort(t, 1)
+		expect("true 3")
+
+		m.SA(t, 9, left, other)
+		m.Serve(t, other)
+		m.setPort(t, 1, "sm_lid 0x9")
+		expect("true 5")
+
+		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/infiniband/mlx5_0"))
+		expect("false 3", "false 5")
+		m.setPort(t, 1)
+		expect("true 3")
+	}, left)
+}

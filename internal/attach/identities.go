@@ -1,0 +1,132 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Identity is how one local port appears to targets.
+type Identity struct {
+	Port string
+	// Kernel says that the port is the kernel's.
+	Kernel bool
+	// Address and IDExt are the target's, if one was named.
+	Address string
+	IDExt   ioc.Extension
+	// Initiator is the port ID. It is zero if it depends on a target, and none was named.
+	Initiator login.PortID
+	Names     []ACLName
+}
+
+// Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
+func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
+	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
+	add := func(port string, kernel bool, id login.Identity, gid mad.GID) {
+		found := Identity{Port: port, Kernel: kernel}
+		if id.ExtSource == login.ExtFixed {
+			found.Initiator, _, _ = id.PortIDs(anyone) // the flag takes no other classes
+		}
+		found.Names = aclNames(found.Initiator, gid)
+		ids = append(ids, found)
+	}
+	if id, gid := h.cfg.Identity, simport.GID(h.via.sim); h.via.sim != 0 {
+		id.GUID = gid.GUID()
+		add(h.cfg.Via, true, id, gid)
+	}
+	for _, a := range h.adapters() {
+		if !h.allows(a.port()) {
+			continue
+		}
+		if r, err := (kernelPlanner{Host: h}).request(&a, anyone, config.Target{}); err != nil {
+			failures = append(failures, err)
+		} else {
+			add(a.String(), true, r.Identity, h.sourceGID(r))
+		}
+	}
+	for _, i := range h.ownInterfaces() {
+		id := h.cfg.Identity
+		guid, err := roce.PortGUID(i.addr)
+		if id.GUID = cmp.Or(id.GUID, guid); id.GUID != 0 {
+			add(i.name, false, id, mad.GID{})
+		} else if err != nil || h.via.addr.IsValid() { // a tunnel is no failure until it is asked for
+			failures = append(failures, fmt.Errorf("%s: %w", i.name, cmp.Or(err, errNoGUID)))
+		}
+	}
+	if len(ids) == 0 && len(failures) == 0 {
+		failures = append(failures, h.errNoPort())
+	}
+	return ids, failures
+}
+
+func (h *Host) errNoPort() error {
+	if h.via.addr.IsValid() {
+		return errNotOurs(h.via.addr)
+	}
+	return Fail(NotFound, errors.New("this machine has no RDMA port, and no Ethernet interface with an address"), "Load the adapter's driver, or configure the interface.")
+}
+
+// IdentitiesFor returns the identity that a login would use on each path to the targets. It discovers them, and does not log in.
+func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Options, f Frontend) (ids []Identity, failures []error) {
+	var kernels, ours []config.Target
+	for _, t := range targets {
+		if h.byKernel(ctx, t, f) {
+			kernels = append(kernels, t)
+		} else {
+			ours = append(ours, t)
+		}
+	}
+	add := func(found Identity, id login.Identity, entry login.Target, gid mad.GID) {
+		var err error
+		if found.Initiator, _, err = id.PortIDs(entry); id.GUID == 0 {
+			err = errNoGUID
+		}
+		if err != nil {
+			failures = append(failures, fmt.Errorf("%s (id_ext %v): %w", found.Address, entry.IDExt, err))
+			return
+		}
+		found.IDExt, found.Names = entry.IDExt, aclNames(found.Initiator, gid)
+		ids = append(ids, found)
+	}
+	if len(kernels) > 0 {
+		var rounds [][]*kernelPath
+		rounds, failures = h.planKernel(ctx, kernels, o)
+		for _, p := range slices.Concat(rounds...) {
+			r := p.requests[0] // the partition is no part of the ID
+			add(Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}, r.Identity, r.Target, h.sourceGID(r))
+		}
+	}
+	if len(ours) > 0 {
+		services, errs := h.planOwn(ctx, ours, o)
+		failures = append(failures, errs...)
+		for _, s := range services {
+			for _, p := range s.Paths {
+				add(Identity{Port: p.Local.String(), Address: p.Address}, p.identity(), p.entry(), mad.GID{})
+			}
+		}
+	}
+	return ids, failures
+}
+
+func (h *Host) byKernel(ctx context.Context, t config.Target, f Frontend) bool {
+	return f == Kernel || cmp.Or(f, Auto) == Auto && h.kernelOwns(ctx, t)
+}
+
+// planOwn asks the resident service if that runs: it may hold the port, and its own tunables would shape a login.
+func (h *Host) planOwn(ctx context.Context, targets []config.Target, o Options) ([]*Service, []error) {
+	if h.resident != nil {
+		if services, failures, ok := h.resident.Plan(ctx, targets, o); ok {
+			return services, failures
+		}
+	}
+	return h.Plan(ctx, targets, o)
+}

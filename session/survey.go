@@ -1,0 +1,38 @@
+package session
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// Survey returns the numbers of the disks, and of the other logical units. Unlike [Session.LUNs] it sends
+// only REPORT LUNS and INQUIRY, which take no unit attention from another channel, but that of a changed list.
+// The first REPORT LUNS offers a buffer of size bytes, all of which Linux's target fills.
+func (s *Session) Survey(ctx context.Context, size int) (disks, others []uint64, err error) {
+	addrs, err := s.reportLUNs(ctx, min(max(size/8-1, 1), maxLUNs))
+	if err != nil {
+		return nil, nil, err
+	}
+	type answer struct {
+		number uint64
+		scsi.InquiryData
+	}
+	answers, err := fanout.Collect(parallelScans, addrs, func(addr scsi.LUN) (answer, error) {
+		a := answer{number: addr.Number()}
+		if err := (unit{s, addr}).report(ctx, scsi.Inquiry(scsi.InquiryLen), a.Parse); err != nil {
+			return a, fmt.Errorf("LUN %d: %w", a.number, err)
+		}
+		return a, nil
+	})
+	for _, a := range answers {
+		if a.Peripheral == scsi.PeripheralDisk {
+			disks = append(disks, a.number)
+		} else {
+			others = append(others, a.number)
+		}
+	}
+	return disks, others, err
+}
