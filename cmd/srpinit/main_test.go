@@ -69,6 +69,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port, "eventually": eventually, "signal": signalHolder,
+			"expand": expand, "hangup": hangup, "systemd": systemd, "scrape": scrape,
 			"array": func(ts *testscript.TestScript, _ bool, args []string) { array(t, ts, args) },
 		},
 	})

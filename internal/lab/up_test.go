@@ -1,0 +1,193 @@
+//go:build lab
+
+package lab
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+const (
+	lun0WWID = "naa.60014055b1ab00000000000000000000"
+	lun1WWID = "naa.60014055b1ab00100000000000000000"
+	rootUUID = "0a1b2c3d-0000-4000-8000-00000000cafe"
+)
+
+// withEachDevice runs a test on the userspace path, and then on the kernel's.
+func withEachDevice(t *testing.T, test func(t *testing.T, device string)) {
+	t.Run("nbd", func(t *testing.T) { test(t, "/dev/nbd") })
+	t.Run("kernel", func(t *testing.T) { startKernelRDMA(t); test(t, "/dev/sd") })
+}
+
+// store has the target put the data of a sparse image at the start of a LUN.
+func store(t testing.TB, lun int, image string) {
+	t.Helper()
+	on(t, "target", fmt.Sprintf("f=/run/guest/lun%d.img; fallocate -p -l $(stat -c %%s $f) $f; dd if=%s/%s of=$f bs=1M conv=sparse,notrunc status=none", lun, shared, image))
+}
+
+// format gives LUN 0 a GPT with one file system, and LUN 1 a bare one.
+func format(t *testing.T) {
+	run(t, "sh", "-ec", `rm -f 0.img 1.img; truncate -s 24M 0.img 1.img
+		printf 'label: gpt\nstart=2048,size=16M,name=data\n' | sfdisk -q 0.img
+		mkfs.ext4 -qF -U `+rootUUID+` -L twin -E offset=1048576 0.img 16M; mkfs.ext4 -qF -b 4096 -L twin 1.img`)
+	store(t, 0, "0.img")
+	store(t, 1, "1.img")
+}
+
+// configure writes the client's config file, and returns the flag that names it.
+func configure(t *testing.T, text string) string {
+	writeShared(t, "config.yaml", []byte(text))
+	t.Cleanup(func() {
+		on(t, "client", "umount -R /mnt/* 2>/dev/null || true; "+clientProgram+" logout --all --force; rm -rf /run/srpinit/up /run/srpinit/held")
+	})
+	return " --config " + shared + "/config.yaml"
+}
+
+const nested = `
+targets: [{name: lab, address: "` + openTarget + `"}]
+mounts:
+  - {source: UUID=` + rootUUID + `, path: /mnt/é a/child, options: noatime}
+  - {source: WWID=` + lun1WWID + `, path: /mnt/é a, type: ext4}
+`
+
+func mounted(t *testing.T) string {
+	t.Helper()
+	return on(t, "client", "grep ' /mnt/' /proc/self/mountinfo || true")
+}
+
+func wantNoDevice(t *testing.T) {
+	t.Helper()
+	check.Equal(t, mounted(t)+on(t, "client", "grep -E 'nbd|sd|ublk' /proc/partitions || true; ls /sys/class/scsi_host; ls /dev/disk/by-id 2>/dev/null || true"), "")
+}
+
+func TestSmokeUpAndDown(t *testing.T) {
+	withEachDevice(t, func(t *testing.T, device string) {
+		format(t)
+		config := configure(t, nested+"  - {source: LABEL=absent, path: /mnt/absent, optional: true}\n")
+		inClient(t, 0, "up --dry-run"+config, "would log in", "would mount")
+		wantNoDevice(t)
+		inClient(t, 0, "up"+config, "logged in", "failed (optional)")
+		first := mounted(t)
+		lines := strings.Split(first, "\n")
+		wantText(t, lines[0], `/mnt/é\040a rw,relatime`, device)
+		wantText(t, lines[1], `/mnt/é\040a/child rw,noatime`, "1 rw")
+		logins := on(t, "target", "dmesg | grep -c . ")
+
+		check.Equal(t, strings.Count(inClient(t, 0, "up"+config), "already up"), 3)
+		check.Equal(t, mounted(t), first)
+		check.Equal(t, on(t, "target", "dmesg | grep -c . "), logins)
+		inClient(t, 0, "status --json", `"reconnects": 0`)
+
+		on(t, "client", "echo $RANDOM | tee "+shared+"/image >'/mnt/é a/file'")
+		inClient(t, 6, "down"+config+" 3<'/mnt/é a/file'", "it is in use")
+		inClient(t, 0, "down"+config, "unmounted", "logged out")
+		wantNoDevice(t)
+		on(t, "target", "head -c 24M /run/guest/lun1.img >"+shared+"/stored")
+		run(t, "sh", "-c", "e2fsck -fn stored && debugfs -R 'cat file' stored 2>/dev/null | cmp - image")
+	})
+}
+
+func TestUpWaitsForALateTarget(t *testing.T) {
+	withEachDevice(t, func(t *testing.T, _ string) {
+		format(t)
+		config := configure(t, nested)
+		filter(t, "udp dport 4791 drop")
+		outage := command(t, "sh", "-c", "sleep 10; nft delete table bridge fault") // the fault's length, not a wait
+		check.NoError(t, outage.Start())
+		defer outage.Wait() //nolint:errcheck // up fails if it does
+		inClient(t, 0, "up"+config, "waiting: ", "no answer")
+		check.Equal(t, strings.Count(mounted(t), "\n"), 2)
+	})
+}
+
+func TestUpRefusesToGuess(t *testing.T) {
+	format(t)
+	config := configure(t, "targets: ['"+openTarget+"']\nmounts: [{source: LABEL=twin, path: /mnt/a}, {source: PARTLABEL=data, path: /mnt/b}]")
+	inClient(t, 1, "up"+config, "several disks match LABEL=twin", lun0WWID, lun1WWID)
+	check.Equal(t, strings.Count(mounted(t), "\n"), 1)
+	configure(t, "targets: ['"+openTarget+"']\nmounts: [{source: WWID="+lun1WWID+", path: /mnt/b, options: nonsense}, {source: WWID="+lun0WWID+", path: /mnt/c}]")
+	inClient(t, 1, "up"+config, "unmounted", "the kernel refuses", "never formats")
+	on(t, "client", "mount -t tmpfs other /mnt/b")
+	inClient(t, 6, "up"+config, "it would hide tmpfs on /mnt/b")
+	inClient(t, 0, "down"+config)
+	wantText(t, mounted(t), "tmpfs other")
+}
+
+// Every name that blkid prints leads to the same device, on a LUN with blocks of 4 KiB.
+func TestSourcesAgreeWithBlkid(t *testing.T) {
+	d := loginNBD(t, "--lun 0,1 "+openTarget)
+	run(t, "sh", "-ec", `rm -f 0.img; truncate -s 300M xfs; truncate -s 110M btrfs; mkfs.xfs -qf -L 'x fs' xfs; mkfs.btrfs -qf -L bé btrfs
+		rm -f 16 32; mkfs.vfat -C -n SIXTEEN 16 8192; mkfs.vfat -C -F 32 -n THIRTY 32 36864; truncate -s 8M 0.img
+		printf 'size=1M\nsize=1M\nsize=1M\nsize=1M\n' | sfdisk -q 0.img
+		n=1; for f in xfs btrfs 16 32; do dd if=$f of=0.img bs=1M count=1 seek=$n conv=notrunc status=none; n=$((n+1)); done`)
+	store(t, 0, "0.img")
+	on(t, "client", fmt.Sprintf(`blockdev --rereadpt %s; wipefs -qaf %s; printf 'label: gpt\nsize=1M,name=un\nsize=8M,name="deux é"\n' | sfdisk -q %[2]s
+		mkfs.ext4 -qF -L e4 %[2]sp2`, d.LUNs[0].Device, d.LUNs[1].Device))
+	file, want := "mounts:\n", map[string]string{}
+	for line := range strings.Lines(on(t, "client", `for d in /dev/nbd*p*; do for k in UUID LABEL PART_ENTRY_UUID PART_ENTRY_NAME; do
+		echo "$d ${k/_ENTRY_}=$(blkid -dp -S 1G -s $k -o value $d 2>/dev/null)"; done; done | sed s/PARTNAME/PARTLABEL/ | grep -v =$`)) {
+		device, source, _ := strings.Cut(strings.TrimSpace(line), " ")
+		want[source] = device
+		file += fmt.Sprintf("- {source: '%s', path: /mnt/%d}\n", source, len(want))
+	}
+	check.That(t, len(want) == 18, "blkid names %v", want)
+	var plan struct {
+		Steps []struct {
+			Source  string
+			Devices []string
+		}
+	}
+	check.NoError(t, json.Unmarshal([]byte(inClient(t, 0, "up --dry-run --json"+configure(t, file))), &plan))
+	for _, step := range plan.Steps {
+		check.DeepEqual(t, append(step.Devices, step.Source), []string{want[step.Source], step.Source})
+	}
+}
+
+func TestUpMountsTheMultipathDevice(t *testing.T) {
+	startKernelRDMA(t)
+	format(t)
+	config := configure(t, "targets: [{name: lab, address: ['"+openTarget+"', 'id_ext="+targetGUID+",ioc_guid="+targetGUID+",dest=192.0.2.12:5555,initiator_ext=1']}]\nmounts: [{source: lab/1, path: /mnt/a}]")
+	inClient(t, 0, "up"+config, "several paths but no dm-multipath device")
+	on(t, "client", `umount /mnt/a; modprobe -a dm_multipath dm_service_time
+		paths=$(for d in /sys/block/sd*; do if grep -q `+lun1WWID+` $d/device/wwid; then echo -n " $(cat $d/dev) 1 1"; fi; done)
+		dmsetup create lab --noudevsync --uuid mpath-lab --table "0 524288 multipath 0 0 1 1 service-time 0 2 2 $paths"`)
+	t.Cleanup(func() { on(t, "client", "umount /mnt/a || true; dmsetup remove --noudevsync lab || true") })
+	inClient(t, 0, "up"+config, "/dev/dm-0")
+	inClient(t, 0, "up"+config, "already up")
+	wantText(t, mounted(t), "/dev/dm-0")
+}
+
+func TestDaemonKeepsTheMachineMatching(t *testing.T) {
+	withEachDevice(t, func(t *testing.T, _ string) {
+		format(t)
+		config := configure(t, "recovery.packet_lifetime: 100ms"+nested)
+		awaitLog := func(text string) {
+			t.Helper()
+			await(t, text, func() bool { return strings.Contains(on(t, "client", "cat /tmp/log"), text) })
+		}
+		filter(t, "udp dport 4791 drop")
+		on(t, "client", clientProgram+" daemon"+config+" >/tmp/log 2>&1 & echo $! >/tmp/pid")
+		t.Cleanup(func() {
+			t.Log(on(t, "client", "p=$(cat /tmp/pid); kill $p; while kill -0 $p 2>/dev/null; do sleep 0.1; done; cat /tmp/log"))
+		})
+		awaitLog("WRN waiting")
+		heal(t)
+		await(t, "both mounts", func() bool { return strings.Count(mounted(t), "\n") == 2 })
+		on(t, "client", "kill -9 $(cat /run/srpinit/daemon.lock); echo a >'/mnt/é a/file'; sync '/mnt/é a/file'; umount -R '/mnt/é a'")
+		awaitLog("unmounted by hand")
+		inClient(t, 0, "logout lab"+config)
+		awaitLog("logged out by hand")
+		wantNoDevice(t)
+		inClient(t, 0, "login "+openTarget)
+		await(t, "both mounts again", func() bool { return strings.Count(mounted(t), "\n") == 2 })
+
+		writeShared(t, "config.yaml", []byte("targets: []"))
+		on(t, "client", "kill -HUP $(cat /tmp/pid)")
+		awaitLog("action=logout")
+		wantNoDevice(t)
+	})
+}

@@ -1,0 +1,73 @@
+package volume
+
+import (
+	"bytes"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/fakesys"
+)
+
+// The lab suite checks the superblocks and partition tables against blkid.
+func disk(t *testing.T, tree fakesys.Tree, name, wwid, label string) Disk {
+	image := make([]byte, 4096)
+	copy(image, "XFSB")
+	copy(image[108:], label)
+	check.NoError(t, tree.Put("dev", name+" "+string(image)))
+	return Disk{Device: blockdev.Device{Root: string(tree), Path: "/dev/" + name}, WWID: wwid, LUN: 1, Targets: []string{name}}
+}
+
+func wantVolume(t *testing.T, source config.Source, disks []Disk, path string, unjoined bool) {
+	t.Helper()
+	v, err := Find(source, disks)
+	check.That(t, err == nil && v.Path == path && v.Unjoined == unjoined, "%v: got %+v, %v; want %s", source, v, err, path)
+}
+
+func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
+	tree, label := fakesys.Tree(t.TempDir()), config.Source{Kind: "LABEL", Value: "data"}
+	a, b := disk(t, tree, "sda", "naa.6001", "data"), disk(t, tree, "sdb", "naa.6001", "data")
+	for _, twins := range [][]Disk{{a, disk(t, tree, "sdc", "naa.6002", "data")}, {disk(t, tree, "sdd", "", "data"), disk(t, tree, "sde", "", "data")}} {
+		_, err := Find(label, twins)
+		check.ErrorIs(t, err, ErrAmbiguous)
+	}
+	wantVolume(t, label, []Disk{a, b}, "/dev/sda", true)
+	a.Down = true
+	wantVolume(t, label, []Disk{a, b}, "/dev/sdb", true)
+	_, err := Find(label, []Disk{a})
+	check.ErrorHas(t, err, "/dev/sda cannot be read: its path is down")
+	a.Mounted = true
+	wantVolume(t, config.Source{Value: "sdb", LUN: 1}, []Disk{a, b}, "/dev/sda", true)
+
+	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x", "dm-2/dm/uuid mpath-36001"))
+	disk(t, tree, "dm-2", "", "data")
+	wantVolume(t, label, []Disk{a, b}, "/dev/dm-2", false)
+	check.NoError(t, tree.Put("sys/class/block", "dm-2/holders/dm-3", "dm-3/dm/uuid part12-mpath-36001"))
+	wantVolume(t, config.Source{Kind: "WWID", Value: "36001", Partition: 12}, []Disk{a, b}, "/dev/dm-3", false)
+}
+
+func TestWWIDSpellings(t *testing.T) {
+	for written, want := range map[string]bool{"naa.60ab": true, "NAA.60AB": true, "0x60ab": true, "360ab": true, "60:ab": true, "eui.60ab": false, "60a": false, "naa": false, ".": false} {
+		check.That(t, sameWWID(written, "naa.60ab") == want && !sameWWID(written, ""), "%s: want %v", written, want)
+	}
+}
+
+func TestOptions(t *testing.T) {
+	flags, data := parseOptions("defaults,ro,noatime,_netdev,x-systemd.a=b,nofail,discard,rw,errors=remount-ro")
+	check.That(t, flags == unix.MS_NOATIME && data == "discard,errors=remount-ro", "got %#x, %q", flags, data)
+}
+
+func FuzzProbe(f *testing.F) {
+	gpt := make([]byte, 1024)
+	gpt[450] = 0xee
+	copy(gpt[512:], "EFI PART")
+	f.Add(gpt, 1)
+	f.Fuzz(func(t *testing.T, image []byte, number int) {
+		fs, err := probe(bytes.NewReader(image))
+		uuid, label, _ := probePartition(bytes.NewReader(image), 512, number)
+		check.That(t, err == nil && len(fs.label) <= 256 && len(uuid) <= 32 && len(label) <= 108, "got %+v, %v, %q, %q", fs, err, uuid, label)
+	})
+}
