@@ -2,7 +2,9 @@ package attach_test
 
 // Each test here is one thing that goes wrong in the field, on both data paths where it can. Elsewhere are:
 //
-//	A controller restarts; path lookups fail after a boot; hosts log in to all that they see: the tests of `up`
+//	A controller restarts: cmd/srpinit/testdata/up.txtar
+//	Path lookups fail after a boot: up.TestWaitsForThePortTheSMAndTheTarget
+//	Hosts log in to all that they see: up.TestLogsInOnlyToWhatIsNamedOrAllowed
 //	Traps come in bursts: ioc.TestWatchFollowsTraps
 
 import (

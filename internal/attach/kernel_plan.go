@@ -193,7 +193,7 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	for n, a := range k.adapters() {
 		var entries []login.Target
 		for _, found := range targets {
-			if found.Port == a.String() && (k.Fabric || found.Controller.GUID == t.IOCGUID) && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
+			if found.Port == a.String() && k.wants(found.Controller.GUID, t) && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
 				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
 			}
 		}
@@ -216,7 +216,7 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	} else if len(targets) == 0 {
 		return nil, fmt.Errorf("find controller %v: %w", t.IOCGUID, failures[0])
 	}
-	if gap := k.doubt(failures); len(requests)+len(*k.skipped) > 0 { // whether one hides a path to this controller, nobody can tell
+	if gap := k.doubt(failures); k.Fabric || len(requests)+len(*k.skipped) > 0 { // whether one hides a path to this controller, nobody can tell
 		return requests, gap
 	}
 	return nil, cmp.Or(err, Fail(NotFound, fmt.Errorf("the fabric has no controller %v", t.IOCGUID),

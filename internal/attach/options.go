@@ -23,10 +23,11 @@ type Options struct {
 	Single bool
 	// RequireAll makes a failure of what may have hidden a path, where otherwise it is a warning.
 	RequireAll bool
-	// Rules and Holds leave services out. With Fabric, an IOC GUID stands for every controller, and each needs a rule.
+	// Rules and Holds leave services out. With Fabric, an IOC GUID stands for every controller but Except, and each needs a rule.
 	Rules  config.Rules `json:",omitempty"`
 	Holds  Holds        `json:",omitempty"`
 	Fabric bool         `json:",omitempty"`
+	Except []mad.GUID   `json:",omitempty"`
 }
 
 // identity lets a TARGET win over the tunables. For all else, the options win over the TARGET.

@@ -58,8 +58,8 @@ func BenchmarkUp(b *testing.B) {
 		down()
 	}
 	b.Logf("up took %.2f s, and the logins %.2f s", together, inTurn)
-	b.ReportMetric(slices.Sorted(slices.Values(together))[rounds/2], "s/up")
-	b.ReportMetric(slices.Sorted(slices.Values(inTurn))[rounds/2], "s/logins")
+	b.ReportMetric(median(together), "s/up")
+	b.ReportMetric(median(inTurn), "s/logins")
 	b.ReportMetric(slices.Max(mebibytes), "MiB")
 }
 

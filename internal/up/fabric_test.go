@@ -116,7 +116,7 @@ func TestLogsInOnlyToWhatIsNamedOrAllowed(t *testing.T) {
 		n.wantSessions()
 		const file = "targets: [0000000000000a00]\nallow: [{ioc_guid: b00, queue_size: 9}]"
 		steps, err := n.machine(file).Plan(t.Context())
-		check.That(t, err == nil && len(steps) == 4 && steps[2].Action == LogIn && steps[3].Action == Skip && len(n.Lines()) == 0, "got %+v, %v", steps, err)
+		check.That(t, err == nil && len(steps) == 3 && steps[1].Action == LogIn && steps[2].Action == Skip && len(n.Lines()) == 0, "got %+v, %v", steps, err)
 		n.up(file)
 		n.wantSessions(0xa00, 0xb00)
 		check.Equal(t, strings.Count(strings.Join(n.Lines(), " "), "service_id=0000000000000b02,queue_size=9"), 1)
@@ -189,6 +189,6 @@ func TestFollowAttachesWhatAppearsAndRespectsAHold(t *testing.T) {
 		n.Serve(t, second)
 		time.Sleep(30 * time.Second)
 		n.wantSessions(0xb00)
-		check.That(t, n.logged("no rule allows it") <= 3, "the same skip is logged %d times in nine scans", n.logged("no rule allows it"))
+		check.Equal(t, n.logged("no rule allows it"), 1)
 	}, first, third)
 }

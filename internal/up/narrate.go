@@ -28,8 +28,11 @@ func (r *run) narrate() {
 
 func (r *run) narrateSkips() {
 	for _, t := range r.targets {
-		log := r.log().Output(t.log)
 		for _, err := range t.skipped {
+			log := r.log().Output(t.log)
+			if kind, _ := attach.Diagnose(err); kind == attach.Denied {
+				log = log.Output(t.denials)
+			}
 			log.Info().Str("target", t.Name).Msg("skipping " + wire.Printable(err.Error()))
 		}
 	}

@@ -42,12 +42,16 @@ func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 
 func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) {
 	found, failures := s.host.Scan(ctx)
+	o := s.options(fabric.entry, "")
 	for _, t := range found {
+		if slices.Contains(o.Except, t.Controller.GUID) {
+			continue
+		}
 		step := Step{Name: fabricName, Action: LogIn, Source: s.host.AddTargetLine(t) + " from " + t.Port}
 		step.Sessions = slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
 			return a.Port != t.Port || a.IOCGUID != t.Controller.GUID || a.IDExt != t.Service.IDExt || a.Address != t.Addr.GID.String()
 		})
-		if err := s.options(fabric.entry, "").Admits(t); err != nil {
+		if err := o.Admits(t); err != nil {
 			step.Action, step.Errs, step.Sessions = Skip, []error{err}, nil
 		} else if len(step.Sessions) > 0 {
 			step.Action, step.Devices = Keep, devicesOf(step.Sessions)

@@ -21,7 +21,8 @@ const fabricName = "(fabric)"
 type target struct {
 	Step
 	entry config.Entry
-	log   *changes
+	// log starts afresh with each login or loss, and denials never.
+	log, denials *changes
 
 	busy, tried bool
 	// due is when to try again. It is zero while there is no cause.
@@ -37,12 +38,12 @@ func (m *Machine) targets(hasFabric bool) (targets []*target) {
 	entries := m.Config.Targets
 	if slices.ContainsFunc(m.Config.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
 		entries = append(slices.Clip(entries), config.Entry{
-			Name: fabricName, Addresses: nil, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(attach.Kernel), Optional: len(entries) > 0,
+			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(attach.Kernel), Optional: len(entries) > 0,
 		})
 	}
 	for _, e := range entries {
 		targets = append(targets, &target{
-			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.optional(e)}, entry: e, log: &changes{out: m.Console}, due: time.Now(),
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.optional(e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
 			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(m.Config.Retry.Backoff, longestPause)},
 		})
 	}
@@ -74,10 +75,18 @@ type attempt struct {
 }
 
 func (m *Machine) options(e config.Entry, holds attach.Holds) attach.Options {
-	return attach.Options{
+	o := attach.Options{
 		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: m.RequireAll,
 		Rules: m.Config.Rules, Holds: holds, Fabric: e.Name == fabricName,
 	}
+	for _, named := range m.Config.Targets { // a scan must not overrule what their entries say
+		for _, p := range named.Paths {
+			if o.Fabric && p.IOCGUID != 0 {
+				o.Except = append(o.Except, p.IOCGUID)
+			}
+		}
+	}
+	return o
 }
 
 func (m *Machine) try(ctx context.Context, e config.Entry, holds attach.Holds, log io.Writer) ([]attach.Attachment, []error) {
