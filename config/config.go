@@ -47,6 +47,7 @@ type Config struct {
 	// Metrics is the address to serve them on, or empty.
 	Metrics string
 
+	// Targets is nil unless the file has that key.
 	Targets []Entry
 	Mounts  []Mount
 	// Rules is the file's deny rules, then its allow rules, then those of the rules file.

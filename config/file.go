@@ -43,7 +43,7 @@ func readFile(path string) (*file, error) {
 	var mounts []value // read last, as they name targets
 	sections := map[string]reader{
 		"version": scalar(checkVersion),
-		"targets": list(f.addTarget),
+		"targets": func(v value) error { f.targets = []Entry{}; return v.each(f.addTarget) },
 		"mounts":  list(func(v value) error { mounts = append(mounts, v); return nil }),
 		"allow":   list(func(v value) error { return f.allow.add(v, true) }),
 		"deny":    list(func(v value) error { return f.deny.add(v, false) }),

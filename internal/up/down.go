@@ -95,6 +95,10 @@ func (s *survey) prune(ctx context.Context) []Step {
 			sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return hasPath(wanted, a.Path) })
 		}
 	}
+	if c := s.Config; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
+		return []Step{{Name: "(all)", Action: Fail, Errs: []error{attach.Fail(attach.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.File),
+			"To take them all down, run `srpinit down`, or write targets: [] in it.")}}}
+	}
 	return s.takeDown(ctx, paths, sessions, nil, false)
 }
 
