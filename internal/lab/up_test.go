@@ -41,6 +41,7 @@ func format(t *testing.T) {
 // configure writes the client's config file, and returns the flag that names it.
 func configure(t *testing.T, text string) string {
 	writeShared(t, "config.yaml", []byte(text))
+	on(t, "client", "mountpoint -q /mnt || mount -t tmpfs tmp /mnt")
 	t.Cleanup(func() {
 		on(t, "client", "umount -R /mnt/* 2>/dev/null || true; "+clientProgram+" logout --all --force; rm -rf /run/srpinit/up /run/srpinit/held")
 	})
@@ -75,11 +76,11 @@ func TestSmokeUpAndDown(t *testing.T) {
 		lines := strings.Split(first, "\n")
 		wantText(t, lines[0], `/mnt/é\040a rw,relatime`, device)
 		wantText(t, lines[1], `/mnt/é\040a/child rw,noatime`, "1 rw")
-		logins := on(t, "target", "dmesg | grep -c . ")
+		logins := on(t, "target", "dmesg | grep -c SRP_LOGIN_REQ")
 
 		check.Equal(t, strings.Count(inClient(t, 0, "up"+config), "already up"), 3)
 		check.Equal(t, mounted(t), first)
-		check.Equal(t, on(t, "target", "dmesg | grep -c . "), logins)
+		check.Equal(t, on(t, "target", "dmesg | grep -c SRP_LOGIN_REQ"), logins)
 		inClient(t, 0, "status --json", `"reconnects": 0`)
 
 		on(t, "client", "echo $RANDOM | tee "+shared+"/image >'/mnt/é a/file'")
@@ -129,7 +130,7 @@ func TestSourcesAgreeWithBlkid(t *testing.T) {
 		mkfs.ext4 -qF -L e4 %[2]sp2`, d.LUNs[0].Device, d.LUNs[1].Device))
 	file, want := "mounts:\n", map[string]string{}
 	for line := range strings.Lines(on(t, "client", `for d in /dev/nbd*p*; do for k in UUID LABEL PART_ENTRY_UUID PART_ENTRY_NAME; do
-		echo "$d ${k/_ENTRY_}=$(blkid -dp -S 1G -s $k -o value $d 2>/dev/null)"; done; done | sed s/PARTNAME/PARTLABEL/ | grep -v =$`)) {
+		echo "$d ${k/_ENTRY_}=$(blkid -dp -s $k -o value $d 2>/dev/null)"; done; done | sed s/PARTNAME/PARTLABEL/ | grep -v =$`)) {
 		device, source, _ := strings.Cut(strings.TrimSpace(line), " ")
 		want[source] = device
 		file += fmt.Sprintf("- {source: '%s', path: /mnt/%d}\n", source, len(want))
