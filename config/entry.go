@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 
@@ -102,10 +103,10 @@ func (e *Entry) complete() error {
 	return nil
 }
 
-var entryName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]{0,63}$`)
+var entryName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
 
 func (e *Entry) setName(name string) error {
-	if e.Name = name; !entryName.MatchString(name) {
+	if e.Name = name; utf8.RuneCountInString(name) > 64 || !entryName.MatchString(name) {
 		return fmt.Errorf("%.64q is not up to 64 letters, digits, dots, dashes and underscores", name)
 	}
 	return nil

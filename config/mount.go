@@ -24,7 +24,7 @@ type Mount struct {
 
 // Source names a file system's place on an SRP disk.
 type Source struct {
-	// Kind is WWID, UUID, LABEL, PARTUUID or PARTLABEL. If it is empty, Value is a target's name, and LUN counts.
+	// Kind is WWID, UUID, LABEL, PARTUUID, PARTLABEL, or in a boot DEVICE or SOLE. If it is empty, Value is a target's name, and LUN counts.
 	Kind, Value string
 	LUN         uint64
 	// Partition is the number of one on the disk that a WWID or a LUN names, or zero.
@@ -34,6 +34,10 @@ type Source struct {
 func (s Source) String() (text string) {
 	if text = s.Kind + "=" + s.Value; s.Kind == "" {
 		text = fmt.Sprintf("%s/%d", s.Value, s.LUN)
+	} else if s.Kind == "DEVICE" {
+		text = s.Value
+	} else if s.Kind == "SOLE" {
+		text = fmt.Sprintf("the one file system on %s/%d", s.Value, s.LUN)
 	}
 	if s.Partition != 0 {
 		text += fmt.Sprint("-part", s.Partition)
@@ -129,8 +133,8 @@ func (f *file) setSource(m *Mount, text string) (err error) {
 
 func (m *Mount) setPath(path string) error {
 	const pathMax = 4095
-	if m.Path = filepath.Clean(path); !filepath.IsAbs(path) || m.Path == "/" || len(path) > pathMax {
-		return fmt.Errorf("%.64q is not an absolute path below /", path)
+	if m.Path = filepath.Clean(path); !filepath.IsAbs(path) || len(path) > pathMax {
+		return fmt.Errorf("%.64q is not an absolute path", path)
 	}
 	return plainText(path)
 }

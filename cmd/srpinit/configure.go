@@ -50,7 +50,7 @@ func (a *app) load(withFile bool) (config.Config, error) {
 func (a *app) readFile(cmd *cobra.Command) error {
 	_, named := a.configPath()
 	lenient := slices.Contains(tolerant, cmd.Name())
-	if isService := cmd.Flags().Changed("unsupervised") || cmd.Flags().Changed("on-demand"); isService || a.sources.File == "" && !lenient && !slices.Contains(configured, cmd.Name()) {
+	if isService := slices.ContainsFunc([]string{"unsupervised", "on-demand", "for-root"}, cmd.Flags().Changed); isService || a.sources.File == "" && !lenient && !slices.Contains(configured, cmd.Name()) {
 		return nil
 	}
 	switch cfg, err := a.load(true); {

@@ -15,7 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/up"
 )
 
-type daemonFlags struct{ unsupervised, onDemand, dry bool }
+type daemonFlags struct{ unsupervised, onDemand, forRoot, dry bool }
 
 func (a *app) daemonCommand() *cobra.Command {
 	var f daemonFlags
@@ -37,6 +37,7 @@ When it stops, the disks and mounts stay, and the I/O of its own sessions waits 
 	flags.BoolVar(&f.dry, "dry-run", false, "print the plan, as up does, and exit")
 	flags.BoolVar(&f.unsupervised, "unsupervised", false, "be only the service: follow no file, and leave restarts to another program")
 	flags.BoolVar(&f.onDemand, "on-demand", false, "follow no file, exit when there is no session, and cap the log; login starts it so")
+	flags.BoolVar(&f.forRoot, "for-root", false, "follow no file, never stop, and cap the log; boot starts it so")
 	a.addTraceFlag(flags)
 	return cmd
 }
@@ -51,12 +52,15 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	case dir == "":
 		return errNoRunDir
 	}
-	signal.Ignore(syscall.SIGHUP)
+	if signal.Ignore(syscall.SIGHUP); f.forRoot { // an init signals all processes before it has finished with the root
+		signal.Ignore(syscall.SIGINT, syscall.SIGTERM)
+		ctx = context.WithoutCancel(ctx)
+	}
 	if err := errors.Join(daemon.BecomeFlusher(), daemon.StayResident()); err != nil && os.Geteuid() == 0 {
 		a.log.Warn().Err(err).Msg("the service may stall when memory is short")
 	}
 	out := a.stderr
-	if f.onDemand {
+	if f.onDemand || f.forRoot {
 		out = daemon.Capped(os.Stderr)
 	}
 	log := daemon.Unblocked(out)
@@ -66,7 +70,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		m := machine
 		m.Trace, m.Log = a.trace, a.log
 		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand})
-	case f.onDemand:
+	case f.onDemand || f.forRoot:
 		return a.supervise(ctx, dir, false)
 	}
 	return a.keep(ctx, dir)

@@ -21,6 +21,9 @@ import (
 )
 
 func main() {
+	if isInit() {
+		runInit()
+	}
 	signal.Ignore(syscall.SIGPIPE) // a log that nobody reads must not take the disks away
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)         // a second one ends a shutdown that hangs
@@ -42,6 +45,8 @@ type app struct {
 	log            zerolog.Logger
 	tracePath      string
 	trace          *trace.File
+	// isInit says that this is an initramfs's first process, and forRoot that a service that it starts will carry the root.
+	isInit, forRoot bool
 	// broken says why the daemon has no config file.
 	broken error
 	// started says that the command line was good, so a later error is not one of usage.
@@ -50,7 +55,11 @@ type app struct {
 
 // run returns the exit code.
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	a := &app{stdout: stdout, stderr: zerolog.SyncWriter(stderr)}
+	return new(app).run(ctx, args, stdout, stderr)
+}
+
+func (a *app) run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	a.stdout, a.stderr = stdout, zerolog.SyncWriter(stderr)
 	root := &cobra.Command{
 		Use:   "srpinit",
 		Short: "An SRP (SCSI RDMA Protocol) initiator",
@@ -69,7 +78,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.StringArrayVar(&a.sources.Set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.StringVar(&a.sources.File, "config", "", "config `FILE` in YAML, TOML or JSON (default "+defaultConfig+")")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
+	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.AddCommand(a.identityCommand(), a.doctorCommand())
 	root.SetArgs(args)

@@ -99,7 +99,7 @@ func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := machine
 			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
-			m.Resident = daemon.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch}
+			m.Resident = daemon.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
 			return attach.NewHost(cfg, m)
 		},
 	}
@@ -121,6 +121,16 @@ func (a *app) withMachine(ctx context.Context, dry bool, do func(context.Context
 	if err != nil && len(steps) == 0 {
 		return err
 	}
+	if err = cmp.Or(a.printSteps(steps, dry), err); err != nil {
+		return err
+	} else if verdict := m.Verdict(steps); verdict != nil {
+		return reported{verdict}
+	}
+	return nil
+}
+
+// printSteps also reports their failures.
+func (a *app) printSteps(steps []up.Step, dry bool) error {
 	r := stepsResult{DryRun: dry, Steps: []stepJSON{}}
 	var sessions []attach.Attachment
 	var failures []error
@@ -138,10 +148,5 @@ func (a *app) withMachine(ctx context.Context, dry bool, do func(context.Context
 	}
 	r.sessionsResult = describeSessions(sessions, failures)
 	a.report(failures...)
-	if err = cmp.Or(a.print(r), err); err != nil {
-		return err
-	} else if verdict := m.Verdict(steps); verdict != nil {
-		return reported{verdict}
-	}
-	return nil
+	return a.print(r)
 }

@@ -25,6 +25,8 @@ type Client struct {
 	Log io.Writer
 	// Supervised waits for the service, where otherwise it is started.
 	Supervised bool
+	// ForRoot starts one that outlives the initramfs and every init's shutdown.
+	ForRoot bool
 }
 
 var errNotRunning = errors.New("the service is not running")

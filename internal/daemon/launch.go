@@ -90,6 +90,11 @@ func (c Client) spawn() (*os.Process, error) {
 		Env:         slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "SRPINIT_") || strings.HasPrefix(v, "NOTIFY_SOCKET=") }),
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
-	err = cmd.Start()
+	if c.ForRoot { // systemd spares a process whose name starts so
+		cmd.Path, cmd.Args[0], cmd.Args[2] = "/proc/self/exe", "@srpinit", "--for-root"
+		err = c.Dir.startApart(cmd)
+	} else {
+		err = cmd.Start()
+	}
 	return cmd.Process, err
 }

@@ -35,7 +35,7 @@ func BecomeFlusher() error {
 // StayResident keeps the process from being killed or paged out when memory is short.
 func StayResident() error {
 	self := sysfs.At("/proc/self")
-	comm := filepath.Base(os.Args[0]) // started as /proc/self/exe, it would go by "exe"
+	comm := strings.TrimPrefix(filepath.Base(os.Args[0]), "@") // started as /proc/self/exe, it would go by "exe"
 	// Without ONFAULT this would fill the runtime's large, empty tables.
 	err := errors.Join(self.Write("comm", comm), self.Write("oom_score_adj", "-1000"), unix.Mlockall(unix.MCL_CURRENT|unix.MCL_FUTURE|unix.MCL_ONFAULT))
 	for line := range strings.Lines(self.Text("maps")) { // code that has yet to run must not need a disk either

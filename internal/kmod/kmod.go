@@ -6,6 +6,10 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"path"
+	"slices"
+	"strings"
+	"sync"
 
 	"github.com/u-root/u-root/pkg/kmodule"
 
@@ -17,7 +21,7 @@ import (
 func Load(ctx context.Context, name string) error {
 	helper, err := exec.LookPath(sysfs.At("/proc/sys/kernel").Text("modprobe"))
 	if err != nil {
-		err = kmodule.Probe(name, "")
+		err = probe(name)
 	} else if out, failure := exec.CommandContext(ctx, helper, name).CombinedOutput(); failure != nil {
 		err = fmt.Errorf("%s (%w)", bytes.TrimSpace(out), failure)
 	}
@@ -25,4 +29,78 @@ func Load(ctx context.Context, name string) error {
 		return fmt.Errorf("load the module %s: %w", name, err)
 	}
 	return nil
+}
+
+// requested is what a module asks the helper for while it runs, and no dependency file shows.
+var requested = map[string][]string{
+	"rdma_rxe":  {"crypto-crc32"},
+	"ext4":      {"crypto-crc32c"},
+	"xfs":       {"crypto-crc32c"},
+	"btrfs":     {"crypto-crc32c", "crypto-xxhash64", "crypto-blake2b-256"},
+	"vfat":      {"nls_cp437", "nls_ascii", "nls_iso8859-1", "nls_utf8"},
+	"mlx4_core": {"mlx4_en", "mlx4_ib"},
+	"mlx5_core": {"mlx5_ib"},
+}
+
+// probe stands in for the helper, with the options of the kernel command line.
+func probe(name string) error {
+	var later []string
+	for _, wanted := range requested[name] {
+		if !strings.HasPrefix(wanted, "crypto-") {
+			later = append(later, wanted)
+		}
+		for _, module := range resolve(wanted) {
+			_ = probeOne(module) // one for another CPU fails, and it may be built in
+		}
+	}
+	err := probeOne(name)
+	for _, module := range later {
+		_ = probeOne(module) // the image need not have it
+	}
+	return err
+}
+
+var prober struct {
+	sync.Mutex
+	*kmodule.Prober
+}
+
+func probeOne(name string) (err error) {
+	var options []string
+	for word := range strings.FieldsSeq(sysfs.At("/proc").Text("cmdline")) {
+		if module, option, ok := strings.Cut(word, "."); ok && plain(module) == plain(name) {
+			options = append(options, option)
+		}
+	}
+	prober.Lock()
+	defer prober.Unlock()
+	if prober.Prober == nil {
+		if prober.Prober, err = kmodule.NewProber(kmodule.ProbeOpts{}); err != nil {
+			return err
+		}
+	}
+	if err = prober.Probe(name, strings.Join(options, " ")); err != nil {
+		prober.Prober = nil // it takes a module that has failed for one that is still loading
+	}
+	return err
+}
+
+func plain(module string) string { return strings.ReplaceAll(module, "-", "_") }
+
+var aliases = sync.OnceValue(func() string {
+	return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text("modules.alias")
+})
+
+// resolve returns the modules that have an alias.
+func resolve(alias string) (modules []string) {
+	for line := range strings.Lines(aliases()) {
+		pattern, module, _ := strings.Cut(strings.TrimPrefix(line, "alias "), " ")
+		if literal := strings.IndexAny(pattern, "*?["); literal < 0 && pattern != alias || !strings.HasPrefix(alias, pattern[:max(literal, 0)]) {
+			continue
+		}
+		if ok, _ := path.Match(pattern, alias); ok && !slices.Contains(modules, strings.TrimSpace(module)) {
+			modules = append(modules, strings.TrimSpace(module))
+		}
+	}
+	return modules
 }

@@ -4,10 +4,13 @@ package lab
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 )
@@ -44,6 +47,13 @@ func enterLab() error {
 		return fmt.Errorf("the lab needs root, for its network namespace")
 	}
 	if shared = os.Getenv("SRPLAB_DIR"); shared == "" {
+		flag.Parse()
+		// It takes minutes at first, and needs the network that the lab has not.
+		if wanted, _ := regexp.MatchString(strings.Split(flag.Lookup("test.run").Value.String(), "/")[0], "TestBootDebian"); wanted {
+			if out, err := exec.CommandContext(context.Background(), "./srplab", "debian").CombinedOutput(); err != nil {
+				return fmt.Errorf("make a Debian root: %w\n%s", err, out)
+			}
+		}
 		return syscall.Exec("./srplab", append([]string{"srplab", "run", "--client"}, os.Args...), os.Environ())
 	}
 	program = filepath.Join(shared, "srpinit")

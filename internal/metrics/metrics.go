@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/common/expfmt"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/up"
@@ -31,10 +31,19 @@ func Serve(ctx context.Context, address string, read func() State) (bound net.Ad
 	if err != nil {
 		return nil, nil, fmt.Errorf("serve metrics: %w", err)
 	}
-	const patience, scrapes = 30 * time.Second, 4
+	const patience = 30 * time.Second
+	var one sync.Mutex
 	registry, mux := prometheus.NewRegistry(), http.NewServeMux()
 	registry.MustRegister(collector(read))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: scrapes, ErrorHandling: promhttp.ContinueOnError}))
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) { // promhttp would not fit a boot's 16 MB
+		one.Lock()
+		families, _ := registry.Gather() // what could be gathered is served all the same
+		one.Unlock()
+		w.Header().Set("Content-Type", string(expfmt.NewFormat(expfmt.TypeTextPlain)))
+		for _, family := range families {
+			_, _ = expfmt.MetricFamilyToText(w, family)
+		}
+	})
 	server := &http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 4 * patience, MaxHeaderBytes: 16 << 10}
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = server.Serve(listener) }) // it ends only when closed

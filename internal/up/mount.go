@@ -28,6 +28,9 @@ type mount struct {
 // mounts returns the file's, parents first.
 func (m *Machine) mounts() (mounts []*mount) {
 	for _, e := range m.Config.Mounts {
+		if e.Path == "/" { // only a boot has a use for it
+			continue
+		}
 		mounts = append(mounts, &mount{Step: Step{IsMount: true, Name: e.Path, Source: e.Source.String(), Optional: e.Optional}, entry: e})
 	}
 	slices.SortStableFunc(mounts, func(a, b *mount) int { return cmp.Compare(volume.Canonical(a.Name), volume.Canonical(b.Name)) })

@@ -38,6 +38,9 @@ type Volume struct {
 	Unjoined bool
 }
 
+// Sole is the kind of a source that names a LUN, and means the one file system on it.
+const Sole = "SOLE"
+
 // Why Find fails.
 var (
 	ErrMissing   = errors.New("no SRP disk matches")
@@ -130,6 +133,18 @@ func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 		}
 		return found, nil
 	}
+	if source.Kind == "DEVICE" {
+		candidates[0] = lun
+		return slices.DeleteFunc(slices.Collect(maps.Values(candidates)), func(v Volume) bool { return v.Path != source.Value }), nil
+	}
+	if source.Kind == Sole && !slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) }) {
+		return nil, nil
+	}
+	return search(source, lun, candidates)
+}
+
+// search reads the disk.
+func search(source config.Source, lun Volume, candidates map[int]Volume) (found []Volume, err error) {
 	if lun.Disk.Down {
 		return nil, errors.New("its path is down")
 	}
@@ -138,7 +153,8 @@ func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 	}
 	for _, number := range slices.Sorted(maps.Keys(candidates)) {
 		uuid, label, failure := names(source, lun, candidates[number], number)
-		if err = cmp.Or(err, failure); strings.HasSuffix(source.Kind, "UUID") && sameID(source.Value, uuid) || strings.HasSuffix(source.Kind, "LABEL") && source.Value == label {
+		if err = cmp.Or(err, failure); source.Kind == Sole && len(uuid) == 32 || // not FAT
+			strings.HasSuffix(source.Kind, "UUID") && sameID(source.Value, uuid) || strings.HasSuffix(source.Kind, "LABEL") && source.Value == label {
 			found = append(found, candidates[number])
 		}
 	}

@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -14,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/kmod"
 )
 
@@ -38,16 +41,36 @@ func (v Volume) Mount(ctx context.Context, m config.Mount) error {
 			return fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
 		}
 	}
-	if mount.FindFileSystem(m.Type) != nil { // in an initramfs, the kernel has no helper to do it
-		if err := kmod.Load(ctx, cmp.Or(map[string]string{"ext2": "ext4", "ext3": "ext4"}[m.Type], m.Type)); err != nil {
-			return err
-		}
+	if err := need(ctx, m.Type); err != nil {
+		return err
 	}
 	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, func() error { return os.MkdirAll(m.Path, 0o755) })
 	if errno, ok := errors.AsType[unix.Errno](err); ok && strings.HasPrefix(err.Error(), "mount ") {
 		return fmt.Errorf("the kernel refuses %s as %s: %w", v.Path, m.Type, errno)
 	}
 	return err
+}
+
+// need loads a file system's module. In an initramfs, the kernel has no helper to do it.
+func need(ctx context.Context, fsType string) error {
+	if mount.FindFileSystem(fsType) == nil {
+		return nil
+	}
+	return kmod.Load(ctx, cmp.Or(map[string]string{"ext2": "ext4", "ext3": "ext4"}[fsType], fsType))
+}
+
+// Readable returns those of a disk and its partitions that have a file system, with its module loaded.
+func Readable(ctx context.Context, disk blockdev.Device) (paths []string) {
+	volumes := Volume{Device: disk}.partitions()
+	if len(volumes) == 0 {
+		volumes[0] = Volume{Device: disk}
+	}
+	for _, number := range slices.Sorted(maps.Keys(volumes)) {
+		if fs, _ := volumes[number].fileSystem(); fs.fsType != "" && need(ctx, fs.fsType) == nil {
+			paths = append(paths, volumes[number].Path)
+		}
+	}
+	return paths
 }
 
 // Unmount unmounts path. With force, a file system that is busy leaves the tree all the same.

@@ -1,0 +1,152 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	stdlog "log"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/boot"
+	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+type bootFlags struct {
+	cmdline    string
+	tables     []string
+	dry, kexec bool
+}
+
+func (a *app) bootCommand() *cobra.Command {
+	var f bootFlags
+	cmd := &cobra.Command{
+		Use:   "boot",
+		Short: "Boot from an SRP disk, in an initramfs",
+		Long: `Boot loads modules, brings the network up, attaches the targets and mounts the root on ` + boot.NewRoot + `. As /init,
+which needs no argument, it then switches to that. Under another init it returns instead.
+Targets come from srp.target= on the kernel command line, iPXE's sBFT, the config file or a DHCP root path.
+
+With --kexec it finds a boot configuration on the disks, loads its kernel, logs out and starts that.`,
+		Example: `  srpinit boot --dry-run --cmdline 'ip=dhcp srp.target=192.0.2.2:5555 root=PARTLABEL=root rw'`,
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !cmd.Flags().Changed("cmdline") {
+				f.cmdline = sysfs.At(machine.Root, "proc").Text("cmdline")
+			}
+			if !cmd.Flags().Changed("sbft") {
+				f.tables = boot.Tables(machine.Root)
+			}
+			return a.boot(cmd.Context(), f)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.cmdline, "cmdline", "", "read this `STRING` instead of the kernel's command line")
+	flags.StringArrayVar(&f.tables, "sbft", nil, "read this `FILE` instead of the firmware's sBFT")
+	flags.BoolVar(&f.dry, "dry-run", false, "print the plan that /init would follow, and change nothing")
+	flags.BoolVar(&f.kexec, "kexec", false, "start a kernel from the disks; srp.kexec on the command line does the same")
+	return cmd
+}
+
+// planBoot makes the command line's tunables those of a, below any --set.
+func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
+	line, err := config.ParseCmdline(f.cmdline)
+	if err != nil {
+		return nil, badInput(err, "")
+	}
+	line.Kexec, a.sources.Set = line.Kexec || f.kexec, slices.Concat(line.Set, a.sources.Set)
+	if a.cfg, err = a.load(true); err != nil {
+		return nil, badInput(err, "")
+	}
+	a.log = newLog(a.stderr, a.cfg.LogLevel)
+	p, err := boot.NewPlan(line, a.cfg, f.tables, f.dry || a.isInit, f.dry || boot.InInitramfs())
+	if err != nil {
+		return nil, err
+	}
+	for _, warning := range slices.Concat(a.cfg.Warnings, p.Warnings) {
+		a.log.Warn().Msg(wire.Printable(warning))
+	}
+	return p, nil
+}
+
+func (a *app) boot(ctx context.Context, f bootFlags) error {
+	p, err := a.planBoot(f)
+	switch {
+	case err != nil:
+		return err
+	case f.dry:
+		return a.print(describeBoot(p))
+	case os.Geteuid() != 0:
+		return badInput(errors.New("a boot needs root"), "--dry-run does not.")
+	}
+	stdlog.SetOutput(io.Discard) // u-root's packages narrate there
+	if a.forRoot = p.Switch; boot.InInitramfs() {
+		err = boot.MountSystem()
+	}
+	b := &boot.Boot{Plan: p, Machine: a.machineFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}
+	b.Machine.File = "(boot)"
+	for err == nil {
+		failure := a.bootOnce(ctx, b)
+		// Under another init, returning is what offers its shell.
+		if failure == nil || ctx.Err() != nil || errors.Is(failure, boot.ErrStranded) || !a.isInit && boot.Shell() != "" {
+			return failure
+		}
+		boot.Pause(a.stderr, bootPause)
+	}
+	return err
+}
+
+// Our choices.
+const (
+	bootPause  = 10 * time.Second
+	doctorTime = 30 * time.Second
+)
+
+// bootOnce returns a failure that has been reported.
+func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
+	limited, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	defer cancel()
+	steps, err := b.Attach(limited)
+	if len(steps) > 0 {
+		_ = a.printSteps(steps, false) // a boot goes on without a console
+	}
+	switch {
+	case err != nil && len(steps) > 0:
+		a.printVerdict(ctx, b.Machine)
+		return reported{err}
+	case err != nil:
+	case b.Kexec:
+		err = b.Execute(limited, steps)
+	case b.Switch:
+		err = b.SwitchRoot()
+	default:
+		return nil
+	}
+	a.report(err)
+	return reported{err}
+}
+
+func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
+	host, err := m.NewHost(m.Console)
+	if err != nil {
+		return // as the steps have said
+	}
+	defer host.Close()
+	ctx, cancel := attach.WithTimeout(ctx, doctorTime)
+	defer cancel()
+	exam := attach.Exam{Machine: len(m.Config.Targets) == 0}
+	for _, e := range m.Config.Targets {
+		exam.Cases = append(exam.Cases, new(caseFlags).entryCase(e))
+	}
+	r, _ := describeCheckups(host.Doctor(ctx, exam))
+	fmt.Fprintln(a.stderr, "\nThe boot has failed. This is the verdict of srpinit doctor:")
+	r.writeText(a.stderr)
+}

@@ -1,0 +1,147 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// Cmdline is what a kernel command line says about a boot.
+type Cmdline struct {
+	// Target has the paths of all srp.target words, and may have none.
+	Target Entry
+	// Root has no Source unless root= is given, and no Path.
+	Root Mount
+	Init string
+	IPs  []IP
+	// BootMAC is PXE's BOOTIF, with colons.
+	BootMAC string
+	// RXE is the interfaces to put soft RoCE on.
+	RXE   []string
+	Kexec bool
+	// Set is the tunables, as items for [Sources.Set].
+	Set []string
+}
+
+// BootName is the name of the target that the boot is from.
+const BootName = "boot"
+
+// maxCmdline is our choice, far above what kernels take.
+const maxCmdline = 64 << 10
+
+// words splits a command line as the kernel does. u-root's parser drops repeated keys, and panics on a lone quote.
+func words(line string) (found []string, err error) {
+	quoted := false
+	found = strings.FieldsFunc(line, func(r rune) bool {
+		quoted = quoted != (r == '"')
+		return !quoted && unicode.IsSpace(r)
+	})
+	if quoted {
+		err = fmt.Errorf("the quote in %.64q is not closed", found[len(found)-1])
+	}
+	if i := slices.Index(found, "--"); i >= 0 { // the rest is init's
+		return found[:i], nil
+	}
+	return found, err
+}
+
+// ParseCmdline reads a kernel command line. It ignores the words that are not its own.
+func ParseCmdline(line string) (c Cmdline, err error) {
+	if len(line) > maxCmdline {
+		return c, fmt.Errorf("the kernel command line has %d bytes, and the limit is %d", len(line), maxCmdline)
+	}
+	c.Target = Entry{Name: BootName, Frontend: "auto"}
+	all, err := words(line)
+	mode := "ro"
+	for i := 0; i < len(all) && err == nil; i++ {
+		key, value, _ := strings.Cut(strings.ReplaceAll(all[i], `"`, ""), "=")
+		if all[i] == "ro" || all[i] == "rw" {
+			mode = all[i]
+		} else if err = c.set(key, value); err != nil {
+			err = fmt.Errorf("%.64s: %w", key, err)
+		}
+	}
+	if c.Root.Options = strings.TrimSuffix(mode+","+c.Root.Options, ","); len(c.RXE) > 0 && c.Target.Frontend == "auto" {
+		c.Target.Frontend = "kernel"
+	}
+	if err == nil {
+		_, err = Load(Sources{Set: c.Set})
+	}
+	if err != nil {
+		return Cmdline{}, fmt.Errorf("the kernel command line: %w", err)
+	}
+	return c, nil
+}
+
+func (c *Cmdline) set(key, value string) error {
+	if own, ok := strings.CutPrefix(strings.ToLower(key), "srp."); ok {
+		return c.setOwn(plainKey(own), value)
+	}
+	switch key {
+	case "root":
+		return c.setRoot(value)
+	case "rootfstype":
+		return c.Root.setType(value)
+	case "rootflags":
+		c.Root.Options = ""
+		return c.Root.addOptions(value)
+	case "init":
+		c.Init = value
+		return plainText(value)
+	case "BOOTIF":
+		c.BootMAC = strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(value, "01-")), "-", ":")
+	case "ip":
+		ip, err := parseIP(value)
+		c.IPs = append(c.IPs, ip)
+		return err
+	}
+	return nil
+}
+
+var bareSeconds = regexp.MustCompile(`^\d+$`)
+
+func (c *Cmdline) setOwn(key, value string) (err error) {
+	switch key {
+	case "target":
+		return c.Target.addAddress(value)
+	case "frontend":
+		if err = c.Target.setFrontend(value); c.Target.Frontend == "socket" {
+			err = errors.New("a boot needs block devices")
+		}
+	case "lun", "luns":
+		return c.Target.addLUNs(value)
+	case "rxe":
+		c.RXE = append(c.RXE, value)
+		return checkInterface(value)
+	case "kexec":
+		c.Kexec, err = parseBool(cmp.Or(value, "on"))
+	default:
+		if key == "timeout" && bareSeconds.MatchString(value) { // as every other timeout on that line is
+			value += "s"
+		}
+		c.Set = append(c.Set, key+"="+value)
+	}
+	return err
+}
+
+var (
+	udevLink  = regexp.MustCompile(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/`)
+	blockNode = regexp.MustCompile(`^/dev/[a-z][a-z0-9-]*$`)
+)
+
+func (c *Cmdline) setRoot(value string) (err error) {
+	switch c.Root.Source = (Source{}); {
+	case strings.HasPrefix(strings.ToLower(value), rootPathScheme):
+		return c.Target.addAddress(value)
+	case value == "dhcp":
+	case blockNode.MatchString(value):
+		c.Root.Source = Source{Kind: "DEVICE", Value: value}
+	default:
+		c.Root.Source, err = parseSource(udevLink.ReplaceAllString(value, "$1="))
+	}
+	return err
+}

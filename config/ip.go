@@ -1,0 +1,123 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// IP is one ip= word.
+type IP struct {
+	// Device is empty if any will do.
+	Device string
+	DHCP   bool
+	// Address is invalid under DHCP, and for ip=off.
+	Address  netip.Prefix
+	Gateway  netip.Addr
+	Hostname string
+	DNS      []netip.Addr
+	MTU      int
+}
+
+const ipSyntax = "write dhcp, IFACE:dhcp or ADDRESS::GATEWAY:NETMASK:HOSTNAME:IFACE:off"
+
+// parseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length and the MTU.
+func parseIP(value string) (ip IP, err error) {
+	var fields []string
+	for bracketed := false; ; {
+		end := strings.IndexFunc(value, func(r rune) bool {
+			bracketed = r == '[' || bracketed && r != ']'
+			return r == ':' && !bracketed
+		})
+		if end < 0 {
+			fields = append(fields, value)
+			break
+		}
+		fields, value = append(fields, value[:end]), value[end+1:]
+	}
+	switch {
+	case len(fields) == 1 && isMethod(fields[0]):
+		return ip, ip.setMethod(fields[0])
+	case len(fields) > 1 && len(fields) <= 3 && fields[1] != "" && isMethod(fields[1]):
+		fields = append([]string{5: ""}[:5], fields...)
+	case len(fields) > 10:
+		return ip, errors.New("it has too many fields; an IPv6 address needs brackets")
+	}
+	fields = append(fields, make([]string, 10)...)
+	if ip.Hostname, ip.Device = fields[4], fields[5]; ip.Hostname != "" && (len(ip.Hostname) > 64 || !hostName.MatchString(ip.Hostname)) {
+		return ip, fmt.Errorf("%.64q is not a host name", ip.Hostname)
+	} else if ip.Device != "" {
+		err = checkInterface(ip.Device)
+	}
+	if fields[0] == "" && fields[6] == "" {
+		fields[6] = "dhcp"
+	}
+	return ip, cmp.Or(err, ip.setMethod(fields[6]), ip.setAddress(fields[0], fields[3], fields[2]), ip.setExtras(fields[7:9]))
+}
+
+var dhcpMethods = []string{"dhcp", "on", "any", "both", "bootp"}
+
+func isMethod(s string) bool { return new(IP).setMethod(s) == nil }
+
+func (ip *IP) setMethod(method string) error {
+	if ip.DHCP = slices.Contains(dhcpMethods, strings.ToLower(method)); !ip.DHCP && !slices.Contains([]string{"", "off", "none", "static"}, strings.ToLower(method)) {
+		return fmt.Errorf("the method %.64q is not dhcp or off; %s", method, ipSyntax)
+	}
+	return nil
+}
+
+func (ip *IP) setAddress(client, netmask, gateway string) error {
+	if client == "" {
+		return nil
+	}
+	client, length, _ := strings.Cut(client, "/")
+	addr, err := netip.ParseAddr(strings.Trim(client, "[]"))
+	if err != nil || addr.IsUnspecified() || addr.IsMulticast() {
+		return fmt.Errorf("%.64q is not an address; %s", client, ipSyntax)
+	}
+	netmask = cmp.Or(netmask, length)
+	bits, err := strconv.Atoi(netmask)
+	if mask := net.IPMask(net.ParseIP(netmask).To4()); mask != nil || netmask == "" && addr.Is4() {
+		if mask == nil { // as the kernel does
+			mask = net.IP(addr.AsSlice()).DefaultMask()
+		}
+		bits, _ = mask.Size()
+	} else if err != nil && netmask == "" {
+		bits = 64
+	}
+	if ip.DHCP, ip.Address = false, netip.PrefixFrom(addr, bits); bits == 0 || !ip.Address.IsValid() {
+		return fmt.Errorf("%.64q is neither a netmask nor a prefix length", netmask)
+	}
+	if gateway == "" || gateway == "0.0.0.0" {
+		return nil
+	}
+	if ip.Gateway, err = netip.ParseAddr(strings.Trim(gateway, "[]")); err != nil || ip.Gateway.Is4() != addr.Is4() {
+		return fmt.Errorf("%.64q is not a gateway for %v", gateway, addr)
+	}
+	return nil
+}
+
+func (ip *IP) setExtras(fields []string) error {
+	for _, field := range fields {
+		if addr, err := netip.ParseAddr(strings.Trim(field, "[]")); err == nil {
+			ip.DNS = append(ip.DNS, addr)
+		} else if mtu, err := strconv.ParseUint(field, 10, 16); err == nil && mtu >= 576 {
+			ip.MTU = int(mtu)
+		} else if field != "" {
+			return fmt.Errorf("%.64q is neither a name server nor an MTU", field)
+		}
+	}
+	return nil
+}
+
+func checkInterface(name string) error {
+	if !zoneName.MatchString(name) {
+		return fmt.Errorf("%.64q is not the name of an interface", name)
+	}
+	return nil
+}

@@ -1,0 +1,87 @@
+package boot
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/kmod"
+	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// Boot carries a plan out. Each of its steps may be repeated.
+type Boot struct {
+	*Plan
+	// Machine gets the plan's targets and mounts.
+	Machine *up.Machine
+	Log     zerolog.Logger
+	// Coldplug says that nothing else loads the adapters' modules.
+	Coldplug bool
+
+	mu         sync.Mutex
+	interfaces []configured
+	online     bool
+}
+
+// Attach waits for the network, the targets and the mounts, until ctx ends. There are no steps if it has not come as far as a login.
+func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
+	if b.Coldplug {
+		for _, err := range kmod.Coldplug(ctx) {
+			b.Log.Warn().Err(err).Msg("an adapter has no driver")
+		}
+	}
+	if !b.online {
+		if err := b.network(ctx); err != nil {
+			return nil, err
+		}
+	}
+	b.online = true
+	for i, name := range b.RXE {
+		if err := b.await(ctx, func() error { return addRXE(ctx, name, i) }); err != nil {
+			return nil, err
+		}
+	}
+	b.Machine.Config.Targets, b.Machine.Config.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
+	steps, err := b.Machine.Up(ctx)
+	if err == nil {
+		err = b.verdict(steps)
+	}
+	return steps, err
+}
+
+func (b *Boot) verdict(steps []up.Step) error {
+	for _, s := range steps {
+		if s.Action == up.Skip && !s.IsMount && s.Name == b.Target.Name {
+			return attach.Fail(attach.BadInput, errors.Join(s.Errs...), "Change the rules in the image.")
+		}
+	}
+	return b.Machine.Verdict(steps)
+}
+
+// await repeats try until it works, and says what it waits for when that changes.
+func (b *Boot) await(ctx context.Context, try func() error) error {
+	const quiet, longest = time.Second, 2 * time.Second
+	var said string
+	for began := time.Now(); ; {
+		err := try()
+		if err == nil || ctx.Err() != nil {
+			return err
+		}
+		if _, next := attach.Diagnose(err); time.Since(began) > quiet && err.Error() != said {
+			said = err.Error()
+			b.Log.Warn().Msg(wire.Printable("waiting: " + said + ". " + next))
+		}
+		pause := min(10*time.Millisecond+time.Since(began)/8, longest)
+		select {
+		case <-time.After(pause/2 + rand.N(pause)):
+		case <-ctx.Done():
+			return err
+		}
+	}
+}

@@ -1,0 +1,64 @@
+package boot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/u-root/u-root/pkg/boot/kexec"
+	"github.com/u-root/u-root/pkg/boot/localboot"
+	"github.com/u-root/u-root/pkg/mount"
+	"github.com/u-root/u-root/pkg/mount/block"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/volume"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// Execute loads a kernel from the disks of steps, logs out and starts it. It returns only if that fails.
+func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
+	if err := b.await(ctx, func() error { return b.load(ctx, steps) }); err != nil {
+		return err
+	}
+	ctx, cancel := attach.WithTimeout(context.WithoutCancel(ctx), b.Config.Timeout)
+	defer cancel()
+	steps, err := b.Machine.Down(ctx, true, false) // nothing was written
+	if err = cmp.Or(err, b.Machine.Verdict(steps)); err != nil {
+		b.Log.Warn().Err(err).Msg("a target may not know that we have left")
+	}
+	b.Log.Info().Msg("starting the kernel")
+	return kexec.Reboot()
+}
+
+func (b *Boot) load(ctx context.Context, steps []up.Step) error {
+	var devices block.BlockDevices
+	for _, s := range steps {
+		for _, path := range s.Devices {
+			for _, v := range volume.Readable(ctx, blockdev.Device{Root: "/", Path: path}) {
+				if d, err := block.Device(v); err == nil {
+					devices = append(devices, d)
+				}
+			}
+		}
+	}
+	if err := os.MkdirAll(os.TempDir(), 0o755); err != nil {
+		return err
+	}
+	var pool mount.Pool
+	defer pool.UnmountAll(mount.MNT_DETACH) //nolint:errcheck // they are read-only
+	images, err := localboot.Localboot(&b.Log, devices, &pool)
+	for _, image := range images {
+		failure := image.Load()
+		if failure == nil {
+			b.Log.Info().Msg("loaded " + wire.Printable(image.Label()))
+			return nil
+		}
+		err = errors.Join(err, fmt.Errorf("load %.200s: %w", image.Label(), failure))
+	}
+	return cmp.Or(err, attach.Fail(attach.NotFound, fmt.Errorf("none of the %d file systems on the disks has a boot configuration", len(devices)),
+		"It needs one for GRUB, syslinux or the Boot Loader Specification, on a file system whose module is in the image."))
+}

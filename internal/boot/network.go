@@ -1,0 +1,214 @@
+package boot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/insomniacslk/dhcp/dhcpv4"
+	"github.com/u-root/u-root/pkg/dhclient"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/kmod"
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// configured is an interface that is up.
+type configured struct {
+	link netlink.Link
+	dhcp bool
+}
+
+// stragglerTime is our choice: how long further interfaces get once one works.
+const stragglerTime = 5 * time.Second
+
+// network brings the ip= words up together. One that works will do.
+func (b *Boot) network(ctx context.Context) error {
+	if lo, err := netlink.LinkByName("lo"); err == nil {
+		_ = netlink.LinkSetUp(lo) // nothing of ours needs it
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	ips := slices.DeleteFunc(slices.Clone(b.IPs), func(ip config.IP) bool { return !ip.DHCP && !ip.Address.IsValid() })
+	failures := make(chan error)
+	for _, ip := range ips {
+		go func() { failures <- b.await(ctx, func() error { return b.configure(ctx, ip) }) }()
+	}
+	var failed []error
+	for range ips {
+		if err := <-failures; err != nil {
+			failed = append(failed, err)
+		} else {
+			defer time.AfterFunc(stragglerTime, cancel).Stop()
+		}
+	}
+	if len(failed) == len(ips) || b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
+		return errors.Join(failed...)
+	}
+	for _, err := range failed {
+		b.Log.Warn().Err(err).Msg("going on without an interface")
+	}
+	return nil
+}
+
+// links returns the interfaces that ip may mean, switched on.
+func (b *Boot) links(ip config.IP) (links []netlink.Link, err error) {
+	all, err := netlink.LinkList()
+	var names []string
+	for _, l := range all {
+		a := l.Attrs()
+		if a.Flags&net.FlagLoopback == 0 {
+			names = append(names, a.Name)
+		}
+		if a.Name == ip.Device || ip.Device == "" && l.Type() == "device" && a.EncapType == "ether" && (b.BootMAC == "" || b.BootMAC == a.HardwareAddr.String()) {
+			links = append(links, l)
+		}
+	}
+	if len(links) == 0 {
+		return nil, cmp.Or(err, attach.Fail(attach.NotFound, fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet")),
+			fmt.Sprintf("There are: %s. Check ip=, and that the image has the adapter's module.", cmp.Or(strings.Join(names, ", "), "none"))))
+	}
+	if !ip.DHCP {
+		links = links[:1]
+	}
+	for _, l := range links {
+		if ip.MTU != 0 && l.Attrs().MTU != ip.MTU {
+			err = errors.Join(err, netlink.LinkSetMTU(l, ip.MTU))
+		}
+		if l.Attrs().Flags&net.FlagUp == 0 {
+			err = errors.Join(err, netlink.LinkSetUp(l))
+		}
+	}
+	return links, err
+}
+
+func (b *Boot) configure(ctx context.Context, ip config.IP) error {
+	links, err := b.links(ip)
+	if err == nil && !ip.DHCP {
+		err = setAddress(links[0], ip)
+	}
+	if err != nil {
+		return fmt.Errorf("set the network up: %w", err)
+	}
+	live := slices.DeleteFunc(slices.Clone(links), func(l netlink.Link) bool { return sysfs.At("/sys/class/net", l.Attrs().Name).Text("carrier") != "1" })
+	if len(live) == 0 {
+		return attach.Fail(attach.TimedOut, fmt.Errorf("%s has no link", linkNames(links)), "Check the cable and the switch port.")
+	}
+	link := live[0]
+	if ip.DHCP {
+		if link, err = b.lease(ctx, live); err != nil {
+			return err
+		}
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.interfaces = append(b.interfaces, configured{link, ip.DHCP}); ip.Hostname != "" {
+		return unix.Sethostname([]byte(ip.Hostname))
+	}
+	return nil
+}
+
+func linkNames(links []netlink.Link) string {
+	var names []string
+	for _, l := range links {
+		names = append(names, l.Attrs().Name)
+	}
+	return strings.Join(names, " or ")
+}
+
+func setAddress(link netlink.Link, ip config.IP) error {
+	addr := ip.Address.Addr()
+	err := netlink.AddrReplace(link, &netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(ip.Address.Bits(), addr.BitLen())}, Flags: unix.IFA_F_NODAD})
+	if err == nil && ip.Gateway.IsValid() {
+		err = netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()})
+	}
+	var servers []net.IP
+	for _, server := range ip.DNS {
+		servers = append(servers, server.AsSlice())
+	}
+	if err == nil && len(servers) > 0 {
+		err = cmp.Or(os.MkdirAll("/etc", 0o755), dhclient.WriteDNSSettings(servers, nil, "", dhclient.ResolvConfPath))
+	}
+	return err
+}
+
+// lease takes the first that comes, or the first with a root path if that is needed.
+func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, error) {
+	const patience = 2 * time.Second
+	ctx, cancel := context.WithCancel(ctx)
+	results := dhclient.SendRequests(ctx, links, true, false, dhclient.Config{
+		Timeout: patience, Retries: 2, Modifiers4: []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(dhcpv4.OptionRootPath, dhcpv4.OptionInterfaceMTU, dhcpv4.OptionHostName)},
+	}, patience)
+	defer func() {
+		for cancel(); <-results != nil; {
+		}
+	}()
+	err := attach.Fail(attach.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)), "Check that it knows this machine, or give a static ip=.")
+	for r := range results {
+		if r.Err == nil {
+			if err = b.accept(r.Lease); err == nil {
+				return r.Interface, nil
+			}
+		}
+	}
+	return nil, err
+}
+
+func (b *Boot) accept(lease dhclient.Lease) error {
+	message, _ := lease.Message()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
+		if err := b.addRootPath(strings.TrimRight(cmp.Or(message.RootPath(), "none"), "\x00")); err != nil {
+			return attach.Fail(attach.NotFound, fmt.Errorf("the DHCP root path: %w", err), "Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
+		}
+	}
+	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, message.Options); err == nil && mtu >= 576 {
+		_ = netlink.LinkSetMTU(lease.Link(), int(mtu)) // a smaller one works too
+	}
+	if name, _ := os.Hostname(); name == "(none)" || name == "" {
+		if host, _, err := config.ParseHost(message.HostName()); err == nil {
+			_ = unix.Sethostname([]byte(host))
+		}
+	}
+	b.Log.Info().Str("interface", lease.Link().Attrs().Name).Stringer("address", message.YourIPAddr).Msg("got a DHCP lease")
+	return cmp.Or(os.MkdirAll("/etc", 0o755), lease.Configure())
+}
+
+// addRXE puts soft RoCE on an interface, unless it has an RDMA device.
+func addRXE(ctx context.Context, name string, index int) error {
+	device := fmt.Sprint("rxe", index)
+	if sysfs.At("/sys/class/infiniband").Has(device) {
+		return nil
+	}
+	err := kmod.Load(ctx, "rdma_rxe")
+	if err == nil {
+		err = netlink.RdmaLinkAdd(device, "rxe", name)
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return attach.Fail(attach.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err), "Check srp.rxe, and that the image has rdma_rxe.")
+	}
+	return nil
+}
+
+// keepNetwork tells systemd-networkd not to take the addresses away from under the root. It takes a lease over.
+func (b *Boot) keepNetwork() (err error) {
+	const dir = "/run/systemd/network"
+	for _, i := range b.interfaces {
+		text := fmt.Sprintf("# The root file system is behind this interface.\n[Match]\nMACAddress=%v\nType=!bridge bond vlan\n\n[Network]\nKeepConfiguration=yes\n", i.link.Attrs().HardwareAddr)
+		if i.dhcp {
+			text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
+		}
+		err = cmp.Or(err, os.MkdirAll(dir, 0o755), os.WriteFile(fmt.Sprintf("%s/00-srpinit-%s.network", dir, i.link.Attrs().Name), []byte(text), 0o644))
+	}
+	return err
+}

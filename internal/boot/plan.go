@@ -1,0 +1,196 @@
+// Package boot takes a machine from an initramfs to a root on an SRP disk, or to a kernel on one.
+package boot
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// NewRoot is where the root is mounted.
+const NewRoot = "/sysroot"
+
+// Origin is where the boot's target comes from.
+type Origin string
+
+// The origins, of which the first that has a target counts.
+const (
+	FromCmdline Origin = "cmdline"
+	FromSBFT    Origin = "sbft"
+	FromFile    Origin = "config"
+	FromDHCP    Origin = "dhcp"
+)
+
+// Plan is all that can be known of a boot beforehand.
+type Plan struct {
+	config.Cmdline
+	// Config has the file, and the command line's tunables.
+	Config config.Config
+	Origin Origin
+	// Switch says that the root is to become this process's.
+	Switch   bool
+	Warnings []string
+}
+
+// Tables returns the files of the firmware's sBFTs, on the machine at root.
+func Tables(root string) (files []string) {
+	dir := sysfs.At(root, "sys/firmware/acpi/tables")
+	for _, name := range dir.List("", "sBFT*") {
+		files = append(files, filepath.Join(dir.Path, name))
+	}
+	return files
+}
+
+func readTable(file string) (string, error) {
+	const most = 64 << 10 // that its offsets can reach
+	f, err := os.Open(file)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	b, err := io.ReadAll(io.LimitReader(f, most))
+	if err != nil {
+		return "", err
+	}
+	path, err := config.RootPathOfSBFT(b)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", file, err)
+	}
+	return path, nil
+}
+
+// NewPlan joins the sources. With mayDHCP, a network that is needed and not described comes from DHCP.
+func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot, mayDHCP bool) (*Plan, error) {
+	p := &Plan{Cmdline: line, Config: cfg, Switch: switchRoot && !line.Kexec, Origin: FromCmdline}
+	if _, taken := cfg.Entry(config.BootName); taken && len(p.Target.Paths) > 0 {
+		return nil, badInput(fmt.Errorf("the config file has a target named %s, which is also the name of srp.target", config.BootName), "Rename it.")
+	}
+	broken := p.addTables(tables)
+	switch {
+	case len(p.Target.Paths) > 0:
+	case len(cfg.Targets)+len(cfg.Rules) > 0:
+		p.Origin = FromFile
+	default:
+		p.Origin = FromDHCP
+	}
+	if len(p.IPs) == 0 && mayDHCP && p.needsIP() {
+		p.IPs = []config.IP{{DHCP: true}}
+	}
+	if p.Origin == FromDHCP && (broken != nil || !slices.ContainsFunc(p.IPs, func(ip config.IP) bool { return ip.DHCP })) {
+		return nil, badInput(cmp.Or(broken, errors.New("nothing names a target")), "Add srp.target=TARGET to the kernel command line, or ip=dhcp for a root path.")
+	} else if broken != nil {
+		p.Warnings = append(p.Warnings, "ignoring a table: "+broken.Error())
+	}
+	return p, p.chooseRoot()
+}
+
+func badInput(err error, next string) error { return attach.Fail(attach.BadInput, err, next) }
+
+// addTables takes the firmware's targets. Where the command line names its own, they only lend their initiator IDs.
+func (p *Plan) addTables(files []string) (broken error) {
+	named := len(p.Target.Paths) > 0
+	for _, file := range files {
+		path, err := readTable(file)
+		if err != nil {
+			broken = errors.Join(broken, err)
+			continue
+		}
+		if _, taken := p.Config.Entry(config.BootName); !named && !taken {
+			p.Origin = FromSBFT
+			broken = errors.Join(broken, p.addRootPath(path))
+		} else if used, err := config.ParseTarget(path); err == nil {
+			p.keepIdentity(used)
+		}
+	}
+	return broken
+}
+
+func (p *Plan) keepIdentity(used config.Target) {
+	for i := range p.Target.Paths {
+		if t := &p.Target.Paths[i]; t.IOCGUID == used.IOCGUID && t.InitiatorExt == nil && t.InitiatorGUID == 0 &&
+			!slices.ContainsFunc(p.Config.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_") }) {
+			t.InitiatorExt, t.InitiatorGUID = used.InitiatorExt, used.InitiatorGUID
+		}
+	}
+}
+
+func (p *Plan) addRootPath(path string) error {
+	t, err := config.ParseTarget(path)
+	if err == nil && t.Form != config.FormRootPath {
+		err = fmt.Errorf("%.200q is no ib_srp: root path", path)
+	} else if err == nil {
+		p.Target.Addresses, p.Target.Paths = append(p.Target.Addresses, path), append(p.Target.Paths, t)
+	}
+	return err
+}
+
+func (p *Plan) needsIP() bool {
+	return p.Origin == FromDHCP || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool {
+		return slices.ContainsFunc(e.Paths, func(t config.Target) bool { return t.Port != 0 || t.Form != config.FormIOCGUID && t.DGID[0] != 0xfe })
+	})
+}
+
+// Entries returns the boot's target, if it has one, and then the file's.
+func (p *Plan) Entries() []config.Entry {
+	if len(p.Target.Paths) == 0 {
+		return p.Config.Targets
+	}
+	return append([]config.Entry{p.Target}, p.Config.Targets...)
+}
+
+// chooseRoot takes root=, or else the file's mount on /, or else the one file system on the boot's LUN.
+func (p *Plan) chooseRoot() error {
+	i := slices.IndexFunc(p.Config.Mounts, func(m config.Mount) bool { return m.Path == "/" })
+	switch source := &p.Root.Source; {
+	case p.Kexec:
+		p.Root = config.Mount{}
+	case source.Kind == "" && source.Value != "":
+		e, found := p.Config.Entry(source.Value)
+		if source.Value = cmp.Or(e.Name, strings.ToLower(source.Value)); !found && (source.Value != config.BootName || p.Origin == FromFile) {
+			return badInput(fmt.Errorf("root=%v names no target", source), "That of srp.target, an sBFT or DHCP is called boot.")
+		}
+	case source.Kind != "":
+	case i >= 0:
+		m := p.Config.Mounts[i]
+		p.Root = config.Mount{Source: m.Source, Type: cmp.Or(p.Root.Type, m.Type), Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ",")}
+	case p.Origin != FromFile:
+		*source = config.Source{Kind: volume.Sole, Value: config.BootName}
+	case p.Switch:
+		return badInput(errors.New("nothing names the root"), "Add root= to the kernel command line, or a mount with the path / to the config file.")
+	}
+	return nil
+}
+
+// Mounts returns the root, if there is one, and then the file's mounts, which lie in it if it is switched to.
+func (p *Plan) Mounts() (mounts []config.Mount) {
+	if p.Kexec {
+		return nil
+	}
+	if root := p.Root; root.Source != (config.Source{}) {
+		if root.Path = NewRoot; root.Source.Kind == volume.Sole && len(p.Target.Paths) > 0 {
+			if luns := slices.Concat(p.Target.LUNs, p.Target.Paths[0].LUNs); len(luns) > 0 {
+				root.Source.LUN = luns[0]
+			}
+		}
+		mounts = append(mounts, root)
+	}
+	for _, m := range p.Config.Mounts {
+		if m.Path == "/" {
+			continue
+		} else if p.Switch {
+			m.Path = NewRoot + m.Path
+		}
+		mounts = append(mounts, m)
+	}
+	return mounts
+}

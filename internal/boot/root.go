@@ -1,0 +1,96 @@
+package boot
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/u-root/u-root/pkg/libinit"
+	"github.com/u-root/u-root/pkg/mount"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// InInitramfs reports whether the root is in memory, so that switching it deletes nothing else.
+func InInitramfs() bool {
+	inMemory, _ := mount.IsTmpRamfs("/")
+	return inMemory
+}
+
+// MountSystem mounts those of /dev, /proc, /sys and /run that are not.
+func MountSystem() (err error) {
+	const plain = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	for _, m := range []libinit.Mount{
+		{Target: "/dev", FSType: "devtmpfs", Flags: unix.MS_NOSUID, Opts: "mode=755"},
+		{Target: "/proc", FSType: "proc", Flags: plain},
+		{Target: "/sys", FSType: "sysfs", Flags: plain},
+		{Target: "/run", FSType: "tmpfs", Flags: unix.MS_NOSUID | unix.MS_NODEV, Opts: "mode=755"},
+	} {
+		m.Source = m.FSType
+		_ = os.Mkdir(m.Target, 0o755) // the mount says if it is missing
+		if bare, _ := mount.SameFilesystem("/", m.Target); bare {
+			err = errors.Join(err, m.Create())
+		}
+	}
+	return err
+}
+
+// inits is where the kernel looks for one.
+var inits = []string{"/sbin/init", "/etc/init", "/bin/init", "/bin/sh"}
+
+// Inits returns the programs to try in the new root.
+func (p *Plan) Inits() []string {
+	if p.Init != "" {
+		return []string{p.Init}
+	}
+	return inits
+}
+
+// findInit checks all that it can of the new root, as there is no way back from it.
+func (p *Plan) findInit() (string, error) {
+	root, err := os.Open(NewRoot)
+	if err != nil {
+		return "", err
+	}
+	defer root.Close()
+	for _, path := range p.Inits() {
+		fd, err := unix.Openat2(int(root.Fd()), path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+		if err != nil {
+			continue
+		}
+		var stat unix.Stat_t
+		if cmp.Or(unix.Fstat(fd, &stat), unix.Close(fd)) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Mode&0o111 == 0 {
+			continue
+		}
+		for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
+			if err := os.MkdirAll(NewRoot+dir, 0o755); err != nil {
+				return "", attach.Fail(attach.Failed, fmt.Errorf("the root has no %s: %w", dir, err), "Make it, or add rw to the kernel command line.")
+			}
+		}
+		return path, nil
+	}
+	return "", attach.Fail(attach.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")), "Check root= and init=.")
+}
+
+// SwitchRoot deletes the initramfs, and becomes the new root's init. It returns only if that fails.
+func (b *Boot) SwitchRoot() error {
+	init, err := b.findInit()
+	if err != nil {
+		return err
+	}
+	if err := b.keepNetwork(); err != nil {
+		b.Log.Warn().Err(err).Msg("systemd-networkd may take the root's address away")
+	}
+	b.Log.Info().Str("init", init).Msg("switching root")
+	if err = mount.SwitchRoot(NewRoot, init); !sysfs.At(NewRoot).Has("") {
+		err = fmt.Errorf("%w: %w", ErrStranded, err)
+	}
+	return err
+}
+
+// ErrStranded says that another attempt is no use.
+var ErrStranded = errors.New("the initramfs is gone, and init does not start")

@@ -1,0 +1,59 @@
+//go:build lab
+
+package lab
+
+import (
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+const statedTarget = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest=" + openTarget
+
+// byHand does the least that a boot takes with the usual tools.
+const byHand = `#!/bin/busybox sh
+set -e
+mkdir -p /proc /sys /sysroot
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+modprobe -a virtio_net crc32_generic crc32c_generic rdma_rxe ib_srp sd_mod ext4
+ip addr add 192.0.2.4/24 dev eth0; ip link set eth0 up
+/usr/bin/rdma link add rxe0 type rxe netdev eth0
+until echo ` + statedTarget + ` >/sys/class/infiniband_srp/srp-rxe0-1/add_target; do usleep 10000; done
+until [ -b /dev/sd?1 ] && mount -t ext4 /dev/sd?1 /sysroot; do usleep 10000; done
+for dir in dev proc sys; do mount -o move /$dir /sysroot/$dir; done
+exec switch_root /sysroot /sbin/init
+`
+
+// BenchmarkBoot times the way from /init to the real init, by the guest's clock. All three images have the same modules.
+func BenchmarkBoot(b *testing.B) {
+	const rounds = 7
+	storeRoot(b, "dmesg | grep -E 'Run /init|REAL INIT'")
+	writeShared(b, "init", []byte(byHand))
+	run(b, "sh", "-ec", `mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
+		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../by-hand`, image(b))
+	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot
+	boots := []struct{ name, image, cmdline string }{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
+	seconds := make([][]float64, len(boots))
+	for range rounds {
+		for i, boot := range boots {
+			n := powerOn(b, boot.image, boot.cmdline)
+			stamps := n.expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
+			n.wantPowerOff()
+			from, err := strconv.ParseFloat(stamps[1], 64)
+			check.NoError(b, err)
+			to, err := strconv.ParseFloat(stamps[2], 64)
+			check.NoError(b, err)
+			seconds[i] = append(seconds[i], to-from)
+		}
+	}
+	for i, boot := range boots {
+		var ratios []float64
+		for round, s := range seconds[i] {
+			ratios = append(ratios, s/seconds[0][round])
+		}
+		slices.Sort(ratios)
+		b.Logf("%s: %.2f s, %.2f times busybox's (%.2f to %.2f)", boot.name, slices.Sorted(slices.Values(seconds[i]))[rounds/2], ratios[rounds/2], ratios[0], ratios[rounds-1])
+	}
+}

@@ -1,0 +1,182 @@
+//go:build lab
+
+package lab
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"path/filepath"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+const smallRoot = 48 // MiB
+
+// killService has the root's service die while none of the root is cached, and then needs the root.
+const killService = `old=$(cat /run/srpinit/daemon.lock); sync; echo 3 >/proc/sys/vm/drop_caches; kill -9 $old
+	cat /bin/srpinit >/dev/null; test $(cat /run/srpinit/daemon.lock) != $old
+	`
+
+func storeRoot(t testing.TB, job string) (token string) {
+	t.Helper()
+	token = busyboxRoot(t, job)
+	makeDisk(t, smallRoot)
+	store(t, 0, "root.img")
+	return token
+}
+
+func TestSmokeBootOnTheUserspacePath(t *testing.T) {
+	token := storeRoot(t, killService+"/bin/srpinit status --check; ! /bin/srpinit logout --all; hostname")
+	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
+	n.expect("REAL INIT", "is running", lun0WWID+` +/dev/(nbd|ublkb)0`, "is mounted or held", "node")
+	n.wantPowerOff()
+	wantCleanLUN(t, smallRoot, token)
+}
+
+func TestBootOnTheKernelPath(t *testing.T) {
+	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cat /sys/module/ib_srp/parameters/cmd_sg_entries")
+	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 srp.target="+openTarget+" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script")
+	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33`)
+	n.wantPowerOff()
+	wantCleanLUN(t, smallRoot, token)
+}
+
+func TestBootWaitsForALateTarget(t *testing.T) {
+	token := storeRoot(t, "true")
+	filter(t, "udp dport 4791 drop")
+	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+" rw")
+	n.expect("waiting: ")
+	run(t, "sleep", "15") // the fault's length
+	heal(t)
+	n.expect("no answer from 192.0.2.2", "REAL INIT")
+	n.wantPowerOff()
+	wantCleanLUN(t, smallRoot, token)
+}
+
+func TestBootGivesTheVerdictAndKeepsTrying(t *testing.T) {
+	token := storeRoot(t, "true")
+	n := powerOn(t, image(t), nodeIP+"srp.timeout=5 srp.initiator_ext=b007 srp.target="+guardedTarget+nodeRoot)
+	id := n.expect("verdict of srpinit doctor", `login +failed`, `0x(0+b007[0-9a-f]{16})`)[1]
+	n.expect("Trying again")
+	run(t, "srplab", "allow", id)
+	n.wantPowerOff()
+	wantCleanLUN(t, smallRoot, token)
+}
+
+func TestBootSurvivesBadInputAndOffersAShell(t *testing.T) {
+	n := powerOn(t, image(t, "-s"), `srp.target=`+openTarget+` list a="`)
+	n.expect("the quote in .* is not closed", "Press Enter for a shell")
+	_, err := io.WriteString(n.keyboard, "\n")
+	check.NoError(t, err)
+	n.expect(`\$ `)
+	_, err = io.WriteString(n.keyboard, "cat /proc/1/cmdline /proc/version\r")
+	check.NoError(t, err)
+	n.expect("/init.*Linux version")
+}
+
+// sbft returns a table as iPXE writes it, for LUN 0 of the embedded target at 192.0.2.1.
+func sbft(t *testing.T, initiator string) []byte {
+	const ids, v4 = "00000000000000a100000000000000a2", "00000000000000000000ffffc00002"
+	body, err := hex.DecodeString(fmt.Sprintf("300038005800%028d%032s%s%s04%[4]s01%sffff%012d", 0, initiator, ids, v4, ids[16:], 0))
+	check.NoError(t, err)
+	table := append(binary.LittleEndian.AppendUint32([]byte("sBFT"), 136), "\x01\x00FENSYSiPXE\x00\x00\x00\x00"...)
+	table = append(append(table, make([]byte, 12)...), body...)
+	var sum byte
+	for _, b := range table {
+		sum += b
+	}
+	table[9] = -sum
+	return table
+}
+
+func serveRoot(t *testing.T, job string) (token string) {
+	token = busyboxRoot(t, job)
+	makeDisk(t, smallRoot)
+	start(t, new(struct{}), "target", "--listen", "192.0.2.1", "--id-ext", "a1", "--ioc-guid", "a2", "root.img")
+	return token
+}
+
+func TestBootFromAnSBFT(t *testing.T) {
+	const initiator = "1111222233334444aaaabbbbccccdddd"
+	token := serveRoot(t, "/bin/srpinit status")
+	writeShared(t, "sbft", sbft(t, initiator))
+	n := powerOn(t, image(t), nodeIP+"rw", "-acpitable", "file=sbft")
+	n.expect("REAL INIT", "as initiator "+initiator)
+	n.wantPowerOff()
+	wantCleanRoot(t, "root.img", token)
+}
+
+// serveDHCP runs dnsmasq on the lab's bridge.
+func serveDHCP(t *testing.T, options ...string) {
+	server := command(t, "dnsmasq", append(options, "--no-daemon", "--conf-file=/dev/null", "--port=0", "--interface=lab0", "--bind-interfaces", "--leasefile-ro", "--no-ping",
+		"--dhcp-range=192.0.2.0,static", "--dhcp-host=52:54:00:00:00:04,192.0.2.4,leased", "--dhcp-option=option:mtu,9000")...)
+	check.NoError(t, server.Start())
+	t.Cleanup(func() { _ = server.Process.Kill(); _ = server.Wait() })
+}
+
+func TestBootFromADHCPRootPath(t *testing.T) {
+	token := serveRoot(t, "hostname; cat /sys/class/net/eth0/mtu")
+	n := powerOn(t, image(t), "rw")
+	n.expect("waiting: no DHCP server answers on eth0")
+	serveDHCP(t, "--dhcp-option=option:root-path,ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2")
+	n.expect("REAL INIT", `leased\s+9000`)
+	n.wantPowerOff()
+	wantCleanRoot(t, "root.img", token)
+}
+
+func TestBootUnderAnotherInitFromAConfigFile(t *testing.T) {
+	storeRoot(t, "")
+	writeShared(t, "image.yaml", []byte("targets: ['"+openTarget+"']\nmounts: [{source: PARTLABEL=root, path: /mnt}]"))
+	n := powerOn(t, image(t, "-s", "-u", "boot", "-c", "image.yaml"), nodeIP)
+	n.expect(`mount /mnt +mounted`, `\$ `)
+	_, err := io.WriteString(n.keyboard, "ls /mnt/bin\r")
+	check.NoError(t, err)
+	n.expect("busybox")
+}
+
+// The first stage is LinuxBoot's: u-root's init. The kernel on the LUN boots its root from there, too.
+func TestBootByKexec(t *testing.T) {
+	token := busyboxRoot(t, "cat /proc/cmdline")
+	run(t, "sh", "-ec", `mkdir -p root/boot/grub; cp "$0"/vmlinuz root/boot; gzip -1 <"$1" >root/boot/initrd`, cache(t), image(t))
+	writeShared(t, "root/boot/grub/grub.cfg", []byte("menuentry 'On the LUN' {\nlinux /boot/vmlinuz console=ttyS0 quiet cryptomgr.notests second "+
+		nodeIP+"srp.target="+openTarget+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
+	makeDisk(t, 2*smallRoot)
+	store(t, 0, "root.img")
+	const closed = "dmesg | grep -c 'Relogin' || true" // as the target calls the eviction of a session that was left open
+	evictions := on(t, "target", closed)
+	n := powerOn(t, image(t, "-u", "boot --kexec"), nodeIP+"srp.target="+openTarget)
+	n.expect("loaded On the LUN", "starting the kernel", "switching root", " second ")
+	n.wantPowerOff()
+	wantCleanLUN(t, 2*smallRoot, token)
+	check.Equal(t, on(t, "target", closed), evictions)
+}
+
+// systemd has networkd ready to replace the address, and kills every process that it can before it powers off.
+func TestBootDebian(t *testing.T) {
+	const size = 400
+	for name, option := range map[string]string{"userspace": "", "kernel": "srp.rxe=eth0 "} {
+		t.Run(name, func(t *testing.T) {
+			token, job := fmt.Sprintf("%x", random(8)), "srpinit up --config /dev/null\n"
+			if option == "" {
+				job += killService
+			}
+			units, _ := filepath.Abs("../../packaging")
+			run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin; cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
+				printf '[Match]\nType=ether\n[Network]\nAddress=198.51.100.4/24\n' >root/etc/systemd/network/50-other.network
+				echo 'targets: [{address: "`+openTarget+`", luns: 0}]' >root/etc/srpinit/config.yaml
+				printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
+					[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' >root/etc/systemd/system/job.service
+				systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`, cache(t), units)
+			writeShared(t, "root/job", []byte(job+"systemctl is-active srpinit srpinit-up systemd-networkd; srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
+			makeDisk(t, size)
+			store(t, 0, "root.img")
+			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")
+			n.expect("switching root", `(active\s+){3}`, "is running", lun0WWID)
+			n.wantPowerOff()
+			wantCleanLUN(t, size, token)
+		})
+	}
+}
