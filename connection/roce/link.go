@@ -1,6 +1,7 @@
 package roce
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -60,7 +61,22 @@ func lookUpRoute(local, peer netip.Addr) (r route, err error) {
 	}
 	var optErr error
 	err = raw.Control(func(fd uintptr) { r.mtu, optErr = unix.GetsockoptInt(int(fd), level, option) })
+	if errors.Is(optErr, unix.ENOPROTOOPT) || errors.Is(optErr, unix.EOPNOTSUPP) { // as under QEMU's user-mode emulation
+		r.mtu, optErr = routeMTU(peer)
+	}
 	return r, errors.Join(err, optErr)
+}
+
+func routeMTU(peer netip.Addr) (int, error) {
+	routes, err := netlink.RouteGetWithOptions(peer.AsSlice(), &netlink.RouteGetOptions{Oif: peer.Zone()})
+	if err != nil || len(routes) == 0 {
+		return 0, fmt.Errorf("find the MTU towards %v: %w", peer, cmp.Or[error](err, unix.ENETUNREACH))
+	}
+	device, err := net.InterfaceByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return 0, err
+	}
+	return cmp.Or(routes[0].MTU, device.MTU), nil
 }
 
 // link is what lies under an endpoint.
