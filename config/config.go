@@ -52,6 +52,8 @@ type Config struct {
 	Mounts  []Mount
 	// Rules is the file's deny rules, then its allow rules, then those of the rules file.
 	Rules Rules
+	// FileRules is only those of the rules file.
+	FileRules Rules
 
 	// Settings is what the sources state about sessions, as items for [Sources.Set]. Another process can load the same from them.
 	Settings []string
@@ -152,9 +154,8 @@ func (c *Config) set(t tunable, value string, f *file) error {
 	}
 	clamped, err := t.set(value)
 	if t.key == "rules" && value != "" {
-		var rules Rules
-		rules, err = ReadRules(value)
-		c.Rules = append(c.Rules, rules...)
+		c.FileRules, err = ReadRules(value)
+		c.Rules, c.Warnings = append(c.Rules, c.FileRules...), append(c.Warnings, c.FileRules.warnings()...)
 	}
 	if err != nil {
 		return blame(err)

@@ -3,7 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
-	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
@@ -55,13 +55,39 @@ func (r Rule) Apply(t Target) Target {
 	own := t.Options
 	t.Options = nil
 	for _, option := range r.Options {
-		key, value, _ := strings.Cut(option, "=")
-		_ = t.setOption(key, value) // set has checked it
+		key, value := usable(option)
+		_ = t.setOption(key, value) // which leaves an empty one out
 	}
 	for key, n := range own {
 		_ = t.setOption(key, fmt.Sprint(n))
 	}
 	return t
+}
+
+// usable returns an option with its value within the kernel's range. srp_daemon passes any digits on, or none.
+func usable(option string) (key, value string) {
+	key, value, _ = strings.Cut(option, "=")
+	if n, err := strconv.ParseInt(value, 10, 64); err == nil {
+		r := optionRanges[key]
+		if clamped := min(max(n, int64(r.min)), int64(r.max)); clamped != n {
+			value = fmt.Sprint(clamped)
+		}
+	}
+	return key, value
+}
+
+// warnings names the options that [Rule.Apply] does not take as they were written.
+func (rules Rules) warnings() (warnings []string) {
+	for _, r := range rules {
+		for _, option := range r.Options {
+			if key, value := usable(option); value == "" {
+				warnings = append(warnings, fmt.Sprintf("%s: %s has no value, so a login leaves it out", r.Origin, key))
+			} else if option != key+"="+value {
+				warnings = append(warnings, fmt.Sprintf("%s: %s is out of range, so a login takes %s", r.Origin, option, value))
+			}
+		}
+	}
+	return warnings
 }
 
 // set takes an ID or an option. An empty ID matches all.
@@ -76,9 +102,6 @@ func (r *Rule) set(key, value string) error {
 	case "dgid":
 		return stated(&r.DGID, value, hexid.GID)
 	case "pkey":
-		if len(value) > 4 && strings.Trim(value[:len(value)-4], "0") == "" {
-			value = value[len(value)-4:]
-		}
 		return stated(&r.PKey, value, hexid.Parse[mad.PKey])
 	}
 	if _, known := optionRanges[key]; !known {
@@ -94,45 +117,4 @@ func stated[T any](field **T, value string, parse func(string) (T, error)) error
 	}
 	*field = new(T)
 	return into(*field, parse)(value)
-}
-
-// ruleStart is the verdict. srp_daemon reads only its first letter, and needs no blank after that.
-var ruleStart = regexp.MustCompile(`(?i)^(allow\b|deny\b|disallow\b|a|d)`)
-
-// ReadRules reads an srp_daemon.conf. The result ends in a rule that allows everything, as no match does there.
-func ReadRules(path string) (rules Rules, err error) {
-	text, err := readText(path)
-	if err != nil {
-		return nil, err
-	}
-	for i, line := range strings.Split(text, "\n") {
-		line, _, _ = strings.Cut(line, "#")
-		if line = strings.TrimSpace(line); line == "" {
-			continue
-		}
-		r, err := parseRule(line)
-		if r.Origin = fmt.Sprintf("%s:%d", path, i+1); err != nil {
-			return nil, fmt.Errorf("%s: %w", r.Origin, err)
-		}
-		rules = append(rules, r)
-	}
-	return append(rules, Rule{Allow: true, Origin: path + ", where no rule matches"}), nil
-}
-
-func parseRule(line string) (r Rule, err error) {
-	verdict := ruleStart.FindString(line)
-	if verdict == "" {
-		return r, fmt.Errorf("%.64q starts with none of a (allow), d (deny) and #", line)
-	}
-	r.Allow = strings.EqualFold(verdict[:1], "a")
-	for item := range strings.FieldsFuncSeq(line[len(verdict):], func(c rune) bool { return c == ',' || c == ' ' || c == '\t' }) {
-		key, value, ok := strings.Cut(item, "=")
-		if !ok {
-			return r, fmt.Errorf("%.64q is not KEY=VALUE", item)
-		}
-		if err := r.set(strings.ToLower(key), value); err != nil {
-			return r, fmt.Errorf("key %.64q: %w", key, err)
-		}
-	}
-	return r, nil
 }

@@ -19,8 +19,10 @@ import (
 
 type listResult struct {
 	Services []serviceJSON `json:"services"`
+	Skipped  int           `json:"skipped,omitempty"`
 	Failures []failureJSON `json:"failures"`
 	lines    bool
+	filter   listFilter
 }
 
 type serviceJSON struct {
@@ -41,13 +43,24 @@ type serviceJSON struct {
 	login       string  // the arguments that log in to a RoCE host
 }
 
-func describeService(host *attach.Host, t ioc.Target) serviceJSON {
+func describeService(host *attach.Host, t ioc.Target, options []string) serviceJSON {
 	c, s := t.Controller, t.Service
 	return serviceJSON{
 		Port: t.Port, LID: t.Addr.LID, DGID: t.Addr.GID.String(), PKey: fmt.Sprintf("%04x", uint16(t.Addr.PKey)),
 		Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(), ServiceID: s.ID.String(),
-		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.AddTargetLine(t),
+		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.AddTargetLine(t, options...),
 	}
+}
+
+// add returns nil if the rules skip t.
+func (r *listResult) add(host *attach.Host, t ioc.Target) *serviceJSON {
+	options, ok := r.filter.admit(t)
+	if !ok {
+		r.Skipped++
+		return nil
+	}
+	r.Services = append(r.Services, describeService(host, t, options))
+	return &r.Services[len(r.Services)-1]
 }
 
 func (r listResult) writeText(w io.Writer) {
@@ -66,7 +79,7 @@ func (r listResult) writeText(w io.Writer) {
 		for _, s := range r.Services {
 			fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", s.Port, s.LID, s.DGID[16:], s.PKey, s.IOCGUID, s.IDExt, s.IOClass, s.QueueDepth, s.Name)
 		}
-		fmt.Fprintln(w, "\nLog in on every path to a controller with:\n  srpinit login IOC_GUID")
+		fmt.Fprintln(w, "\nLog in on every path to a controller with:\n  srpinit login IOC_GUID"+r.filter.loginFlags)
 	default:
 		r.writeHosts(w)
 	}
@@ -94,7 +107,10 @@ func (a *app) listCommand() *cobra.Command {
 		Use:   "list [HOST...]",
 		Short: "Discover the SRP services of an InfiniBand fabric, or of RoCE hosts",
 		Long: `List scans every active InfiniBand port and partition, or asks each RoCE host that is named.
-It never logs in. It succeeds if it finds any service, and names what did not answer.`,
+It never logs in. It succeeds if it finds any service, and names what did not answer.
+
+Rules and an initiator extension apply only if their flags are given, whatever the config file says.
+With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of srp_daemon -oacn -f FILE.`,
 		Example: "  srpinit list\n  srpinit list -c --via mlx5_0:1\n  srpinit list 192.0.2.2 2001:db8::2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -103,33 +119,43 @@ It never logs in. It succeeds if it finds any service, and names what did not an
 			case watch && len(args) > 0:
 				return badInput(errors.New("--watch follows an InfiniBand fabric, not hosts"), "")
 			}
+			filter, err := newListFilter(cmd.Flags(), a.cfg)
+			if err != nil {
+				return err
+			}
 			return a.withHost(cmd.Context(), func(limited context.Context, host *attach.Host) error {
 				if watch {
-					return a.watch(cmd.Context(), host)
+					return a.watch(cmd.Context(), host, filter)
 				}
-				return a.list(limited, host, args, lines)
+				return a.list(limited, host, args, listResult{Services: []serviceJSON{}, lines: lines, filter: filter})
 			})
 		},
 	}
 	flags := cmd.Flags()
 	addPortFlags(flags)
 	a.addTraceFlag(flags)
+	addRulesFlag(flags)
+	flags.String("initiator-ext", "none", "add this `EXTENSION` to each add_target line: none, target-guid, reversed, id-ext or hex digits")
 	flags.BoolVarP(&lines, "add-target", "c", false, "print add_target lines for IB CM, as ibsrpdm -c does")
 	flags.BoolVar(&watch, "watch", false, "print a line for each target that is added or removed, until interrupted")
 	return cmd
 }
 
-func (a *app) list(ctx context.Context, host *attach.Host, args []string, lines bool) (err error) {
-	r := listResult{Services: []serviceJSON{}, lines: lines}
+func (a *app) list(ctx context.Context, host *attach.Host, args []string, r listResult) (err error) {
 	var failures []error
 	if len(args) == 0 {
 		var targets []ioc.Target
 		targets, failures = host.Scan(ctx)
 		for _, t := range targets {
-			r.Services = append(r.Services, describeService(host, t))
+			r.add(host, t)
 		}
 	} else if failures, err = r.addHosts(ctx, host, args); err != nil {
 		return err
+	}
+	if r.Skipped > 0 && len(r.Services) == 0 {
+		failures = append(failures, attach.Fail(attach.NotFound, errors.New(skippedText(r.Skipped, r.Skipped)), "Leave --rules out to see them."))
+	} else if r.Skipped > 0 {
+		a.log.Info().Msg(skippedText(r.Skipped, r.Skipped+len(r.Services)))
 	}
 	a.report(failures...)
 	r.Failures = describeFailures(failures)
@@ -155,11 +181,13 @@ func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []st
 		}
 		for _, c := range u.Controllers {
 			for _, service := range c.Services {
-				s := describeService(local, ioc.Target{Port: u.Port, Addr: mad.Addr{GID: u.GID(), PKey: ib.DefaultPKey}, Controller: c, Service: service})
-				if s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i])); u.Port == "" {
+				s := r.add(local, ioc.Target{Port: u.Port, Addr: mad.Addr{GID: u.GID(), PKey: ib.DefaultPKey}, Controller: c, Service: service})
+				if s == nil {
+					continue
+				}
+				if s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i]))+r.filter.loginFlags; u.Port == "" {
 					s.login += " --frontend socket --socket disk.sock --foreground"
 				}
-				r.Services = append(r.Services, s)
 			}
 		}
 	}

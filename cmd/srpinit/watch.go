@@ -17,7 +17,7 @@ type eventJSON struct {
 }
 
 // watch prints one line an event, also under --json. It ends when nobody reads them.
-func (a *app) watch(ctx context.Context, host *attach.Host) error {
+func (a *app) watch(ctx context.Context, host *attach.Host, filter listFilter) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	var broken error
@@ -32,12 +32,19 @@ func (a *app) watch(ctx context.Context, host *attach.Host) error {
 			stop()
 		}
 	}
+	var present, skipped int
 	err := host.Watch(ctx, func(e ioc.Event) {
-		name := "added"
+		name, change := "added", 1
 		if e.Kind == ioc.Removed {
-			name = "removed"
+			name, change = "removed", -1
 		}
-		write(eventJSON{Event: name, Service: new(describeService(host, e.Target))})
+		present += change
+		if options, ok := filter.admit(e.Target); ok {
+			write(eventJSON{Event: name, Service: new(describeService(host, e.Target, options))})
+		} else {
+			skipped += change
+			a.log.Info().Stringer(name, e.Target.Controller.GUID).Msg(skippedText(skipped, present))
+		}
 	}, func(err error) {
 		a.report(err)
 		write(eventJSON{Event: "failed", Failure: &describeFailures([]error{err})[0]})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/srpinit/srpinit/internal/fanout"
@@ -107,14 +108,18 @@ func (u Unit) finish(host string, controllers []ioc.Controller, err error) Unit 
 
 // AddTargetLine returns what ibsrpdm -c prints for a service. It keeps the target's own spelling of
 // id_ext, and states the size of its messages if those of a loaded ib_srp would be too large.
-func (h *Host) AddTargetLine(t ioc.Target) string {
+// The options, each KEY=VALUE, go where srp_daemon puts its own.
+func (h *Host) AddTargetLine(t ioc.Target, options ...string) string {
 	c := t.Controller
 	_, idExt, _ := srp.ParseServiceName(t.Service.Name)
 	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=%04x,service_id=%v", idExt, c.GUID, t.Addr.GID, uint16(t.Addr.PKey), t.Service.ID)
 	if c.Class != ioc.ClassSRP {
 		line += fmt.Sprintf(",io_class=%04x", uint16(c.Class))
 	}
-	if h.maxImmediateData() > c.MessageSize {
+	for _, option := range options {
+		line += "," + option
+	}
+	if h.maxImmediateData() > c.MessageSize && !strings.Contains(line, ",max_it_iu_size=") {
 		line += fmt.Sprintf(",max_it_iu_size=%d", c.MessageSize)
 	}
 	return line

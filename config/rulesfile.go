@@ -1,0 +1,79 @@
+package config
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+)
+
+var (
+	// ruleStart is the verdict. srp_daemon reads only its first letter, and needs no blank after that.
+	ruleStart = regexp.MustCompile(`(?i)^(allow\b|deny\b|disallow\b|a|d)`)
+
+	// These are values that srp_daemon takes, and no other source does.
+	anyOption = regexp.MustCompile(`^\d{0,16}$`)
+	longPKey  = regexp.MustCompile(`(?i)^[0-9a-f]{5,9}$`)
+	shortGID  = regexp.MustCompile(`(?i)^[0-9a-f]{1,31}$`)
+)
+
+// ReadRules reads an srp_daemon.conf. The result ends in a rule that allows everything, as no match does there.
+func ReadRules(path string) (Rules, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseRules(path, text)
+}
+
+func parseRules(path, text string) (rules Rules, err error) {
+	for i, line := range strings.Split(text, "\n") {
+		line, _, _ = strings.Cut(line, "#")
+		if line = strings.TrimSpace(line); line == "" {
+			continue
+		}
+		r, err := parseRule(line)
+		if r.Origin = fmt.Sprintf("%s:%d", path, i+1); err != nil {
+			return nil, fmt.Errorf("%s: %w", r.Origin, err)
+		}
+		rules = append(rules, r)
+	}
+	return append(rules, Rule{Allow: true, Origin: path + ", where no rule matches"}), nil
+}
+
+func parseRule(line string) (r Rule, err error) {
+	verdict := ruleStart.FindString(line)
+	if verdict == "" {
+		return r, fmt.Errorf("%.64q starts with none of a (allow), d (deny) and #", line)
+	}
+	r.Allow = strings.EqualFold(verdict[:1], "a")
+	for item := range strings.FieldsFuncSeq(line[len(verdict):], func(c rune) bool { return c == ',' || c == ' ' || c == '\t' }) {
+		key, value, ok := strings.Cut(item, "=")
+		if !ok {
+			return r, fmt.Errorf("%.64q is not KEY=VALUE", item)
+		}
+		if err := r.setAsSrpDaemon(strings.ToLower(key), value); err != nil {
+			return r, fmt.Errorf("key %.64q: %w", key, err)
+		}
+	}
+	if !r.Allow {
+		r.Options = nil
+	}
+	return r, nil
+}
+
+func (r *Rule) setAsSrpDaemon(key, value string) error {
+	_, option := optionRanges[key]
+	switch {
+	case option && !anyOption.MatchString(value):
+		return fmt.Errorf("%.64q is not a decimal number of up to 16 digits", value)
+	case option:
+		r.Options = append(r.Options, key+"="+value)
+		return nil
+	case key == "pkey" && longPKey.MatchString(value): // only the low 16 bits count
+		value = value[len(value)-4:]
+	case key == "dgid" && shortGID.MatchString(value): // 16 digits of prefix, then the GUID, each a number
+		half := min(len(value), 16)
+		value = fmt.Sprintf("%016s%016s", value[:half], value[half:])
+	}
+	return r.set(key, value)
+}
