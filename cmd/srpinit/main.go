@@ -70,7 +70,6 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 		Version:           version(),
 		SilenceErrors:     true,
 		SilenceUsage:      true,
-		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		PersistentPreRunE: a.configure,
 	}
 	flags := root.PersistentFlags()
@@ -84,6 +83,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
+	a.extend(root)
 
 	cmd, err := root.ExecuteContextC(ctx)
 	if broken := a.trace.Close(); broken != nil {

@@ -19,7 +19,13 @@ func (r versionResult) writeText(w io.Writer) {
 	fmt.Fprintf(w, "srpinit %s (%s, %s)\n", r.Version, r.Go, r.Platform)
 }
 
+// release is set by the linker when a package is built.
+var release string
+
 func version() string {
+	if release != "" {
+		return release
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
 		return info.Main.Version
 	}

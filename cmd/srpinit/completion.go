@@ -1,0 +1,139 @@
+package main
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/sysfs"
+)
+
+// completionPatience is our choice: how long a key press may wait for the service.
+const completionPatience = time.Second
+
+// flagWords holds the words that a flag takes, in whichever command has it.
+var flagWords = map[string][]string{
+	"frontend":       {string(attach.Auto), string(attach.Kernel), string(attach.NBD), string(attach.Socket)},
+	"initiator-ext":  {"none", "target-guid", "reversed", "id-ext"},
+	"initiator-guid": {"port", "node"},
+	"io-class":       {"0100", "ff00"},
+	"log-level":      {"debug", "info", "warn", "error"},
+}
+
+// addCompletion needs the finished tree, with its output set. No completion starts the service or sends a packet.
+func (a *app) addCompletion(root *cobra.Command) {
+	configure := root.PersistentPreRunE
+	root.PersistentPreRunE = func(cmd *cobra.Command, args []string) error {
+		if cmd.Name() == cobra.ShellCompRequestCmd || cmd.HasParent() && cmd.Parent().Name() == "completion" {
+			return nil // a broken configuration must not break the shell
+		}
+		return configure(cmd, args)
+	}
+	root.InitDefaultCompletionCmd("completion")
+	for _, cmd := range root.Commands() {
+		if cmd.Name() == "completion" {
+			shell, _, _ := cmd.Find([]string{"powershell"})
+			cmd.RemoveCommand(shell)
+			cmd.Short = "Print the completion script for bash, zsh or fish"
+			cmd.Long = cmd.Short + ". The help of each says how to install it."
+			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() } // so an unknown shell is bad usage
+		}
+	}
+	a.complete(root)
+}
+
+// complete goes by the placeholders of the help texts, so a new command or flag needs no entry here.
+func (a *app) complete(cmd *cobra.Command) {
+	switch {
+	case cmd.ValidArgsFunction != nil || cmd.HasSubCommands() || strings.Contains(cmd.Use, "FILE"):
+	case strings.Contains(cmd.Use, "WHAT"):
+		cmd.ValidArgsFunction = a.completeSessions
+	default:
+		cmd.ValidArgsFunction = cobra.NoFileCompletions
+	}
+	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+		if placeholder, _ := pflag.UnquoteUsage(flag); !slices.Contains([]string{"", "FILE", "PATH", "DIR"}, placeholder) {
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, flagCompletion(flag.Name)) // a command's own comes first
+		}
+	})
+	for _, child := range cmd.Commands() {
+		a.complete(child)
+	}
+}
+
+func flagCompletion(name string) cobra.CompletionFunc {
+	return func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+		words, directive := flagWords[name], cobra.ShellCompDirectiveNoFileComp
+		switch name {
+		case "via":
+			words = rdmaPorts()
+		case "set":
+			for _, key := range config.Keys() {
+				words = append(words, key+"=")
+			}
+			directive |= cobra.ShellCompDirectiveNoSpace
+		}
+		return beginningWith(typed, words), directive
+	}
+}
+
+func beginningWith(typed string, words []string) []string {
+	return slices.DeleteFunc(slices.Clone(words), func(word string) bool { return !strings.HasPrefix(word, typed) })
+}
+
+func rdmaPorts() (ports []string) {
+	devices := sysfs.At(machine.Root, "sys/class/infiniband")
+	for _, device := range devices.List("", "*") {
+		for _, number := range devices.List(device+"/ports", "*") {
+			ports = append(ports, device+":"+number)
+		}
+	}
+	return ports
+}
+
+// completeSessions offers the paths, devices and sockets that status would show, each with its target.
+func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
+	defer cancel()
+	found := make(chan []attach.Attachment, 1)
+	go func() { // a service that hangs is waited for past any deadline
+		var attached []attach.Attachment
+		if a.tracePath = ""; a.configure(cmd, nil) == nil {
+			_ = a.withHost(ctx, func(ctx context.Context, host *attach.Host) (err error) {
+				attached, err = host.Attached(ctx)
+				return err
+			})
+		}
+		found <- attached
+	}()
+	select {
+	case attached := <-found:
+		return beginningWith(typed, sessionWords(attached, args)), cobra.ShellCompDirectiveNoFileComp
+	case <-ctx.Done():
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
+func sessionWords(attached []attach.Attachment, named []string) (words []string) {
+	targets := make(map[string]string)
+	for _, s := range attached {
+		target := strings.TrimSpace(s.IOCGUID.String() + " " + s.Address)
+		targets[s.Path], targets[s.Socket] = target, target
+		for _, d := range s.Disks {
+			targets[d.Device] = target
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(targets)) {
+		if name != "" && !slices.Contains(named, name) {
+			words = append(words, cobra.CompletionWithDesc(name, targets[name]))
+		}
+	}
+	return words
+}
