@@ -1,0 +1,2 @@
+// Package deb tests what users install: the Debian packages, their units and `go install`. Its tests need the build tag "lab".
+package deb
