@@ -1,0 +1,2 @@
+// Package recipe runs the commands of docs/target.md. It has a lab of its own, as it replaces that lab's target.
+package recipe
