@@ -46,19 +46,18 @@ func (a *app) load(withFile bool) (config.Config, error) {
 	return config.Load(sources)
 }
 
-// readFile adds the config file to a.cfg, if cmd has a use for it.
-func (a *app) readFile(cmd *cobra.Command) error {
-	_, named := a.configPath()
-	lenient := slices.Contains(tolerant, cmd.Name())
-	if isService := slices.ContainsFunc([]string{"unsupervised", "on-demand", "for-root"}, cmd.Flags().Changed); isService || a.sources.File == "" && !lenient && !slices.Contains(configured, cmd.Name()) {
-		return nil
-	}
-	switch cfg, err := a.load(true); {
-	case err == nil:
-		a.cfg = cfg
+// usesFile reports whether cmd has a use for the config file.
+func (a *app) usesFile(cmd *cobra.Command) bool {
+	isService := slices.ContainsFunc([]string{"unsupervised", "on-demand", "for-root"}, cmd.Flags().Changed)
+	return !isService && (a.sources.File != "" || slices.Contains(tolerant, cmd.Name()) || slices.Contains(configured, cmd.Name()))
+}
+
+// goOnWithout fails unless cmd can do without the config file, which err says is broken.
+func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
+	switch _, named := a.configPath(); {
 	case cmd.Name() == "daemon":
 		a.broken = err
-	case !named && (lenient || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up" && cmd.Name() != "down"):
+	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up" && cmd.Name() != "down"):
 		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+err.Error())
 	default:
 		return badInput(err, "")
@@ -68,12 +67,17 @@ func (a *app) readFile(cmd *cobra.Command) error {
 
 func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	a.sources.Flags = cmd.Flags()
-	if a.cfg, err = a.load(false); err != nil {
-		return err
+	// Good sources are read only once: rules from a pipe would be empty the second time, and so allow everything.
+	var broken error
+	if a.cfg, broken = a.load(a.usesFile(cmd)); broken != nil {
+		if a.cfg, err = a.load(false); err != nil {
+			return err
+		}
 	}
-	a.started = true
-	if err := a.readFile(cmd); err != nil {
-		return err
+	if a.started = true; broken != nil {
+		if err := a.goOnWithout(cmd, broken); err != nil {
+			return err
+		}
 	}
 	a.log = newLog(a.stderr, a.cfg.LogLevel)
 	for _, warning := range a.cfg.Warnings {
