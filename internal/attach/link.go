@@ -13,6 +13,11 @@ import (
 
 // resolve returns the address of a host name, preferring one that the local address can reach, then IPv4.
 func (h *Host) resolve(ctx context.Context, host string) (netip.Addr, error) {
+	return Resolve(ctx, host, h.via.addr.Is6())
+}
+
+// Resolve returns the address of a host name, preferring one version of IP.
+func Resolve(ctx context.Context, host string, v6 bool) (netip.Addr, error) {
 	if addr, err := netip.ParseAddr(host); err == nil {
 		return addr, nil
 	}
@@ -20,7 +25,7 @@ func (h *Host) resolve(ctx context.Context, host string) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, Fail(NotFound, err, "Check the name, or give the target's IP address.")
 	}
-	i := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Unmap().Is6() == h.via.addr.Is6() })
+	i := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Unmap().Is6() == v6 })
 	return addrs[max(i, 0)].Unmap(), nil
 }
 

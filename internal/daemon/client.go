@@ -87,6 +87,12 @@ func (c Client) Attach(ctx context.Context, targets []config.Target, o attach.Op
 	if w.Frontend == attach.NBD && os.Geteuid() != 0 {
 		return nil, []error{attach.Fail(attach.BadInput, errors.New("--socket is missing, and a block device needs root"), "Run it as root, or add --socket PATH.")}
 	}
+	if c.ForRoot || c.Dir.isApart() {
+		var err error
+		if targets, err = c.Dir.prepareApart(ctx, targets, w); err != nil {
+			return nil, []error{err}
+		}
+	}
 	answer, err := c.insist(ctx, request{Operation: opAttach, Targets: targets, Options: o, Wish: w})
 	if err != nil {
 		return nil, []error{err}

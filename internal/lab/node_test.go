@@ -94,7 +94,10 @@ func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *node {
 	t.Helper()
 	n := &node{t: t, ended: make(chan struct{})}
 	cmd := command(t, "srplab", append([]string{"node", initramfs, cmdline}, qemu...)...)
-	cmd.Stdout, cmd.Stderr = n, n
+	if cmd.Stdout = n; testing.Verbose() {
+		cmd.Stdout = io.MultiWriter(n, os.Stdout)
+	}
+	cmd.Stderr = cmd.Stdout
 	var err error
 	n.keyboard, err = cmd.StdinPipe()
 	check.NoError(t, err)
@@ -102,7 +105,7 @@ func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *node {
 	go func() { _ = cmd.Wait(); close(n.ended) }()
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill()
-		if <-n.ended; t.Failed() || os.Getenv("SRPLAB_CONSOLE") != "" {
+		if <-n.ended; t.Failed() && !testing.Verbose() {
 			t.Logf("the console:\n%s", n.screen)
 		}
 	})

@@ -112,6 +112,12 @@ func isRunning(a attach.Attachment) bool { return a.State == attach.Running }
 func (s *survey) takeDown(ctx context.Context, paths []string, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
 	slices.SortFunc(paths, func(a, b string) int { return cmp.Compare(volume.Canonical(b), volume.Canonical(a)) })
 	var early []Step
+	for _, a := range s.beneath(s.table["/"]) {
+		if hasPath(sessions, a.Path) {
+			sessions = slices.DeleteFunc(sessions, func(b attach.Attachment) bool { return b.Path == a.Path })
+			steps = append(steps, Step{Name: a.Path, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")}})
+		}
+	}
 	if force { // or an unmount would wait for the path
 		early = s.logOut(ctx, slices.DeleteFunc(slices.Clone(sessions), isRunning), named, true)
 		sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return !isRunning(a) })

@@ -52,13 +52,19 @@ type Device struct {
 // ErrGone says that there is no device to take over.
 var ErrGone = errors.New("the device has been removed")
 
+// Load loads the module if need be.
+func Load(ctx context.Context) error {
+	if sysfs.At("/sys/module").Has("nbd") {
+		return nil
+	}
+	return kmod.Load(ctx, "nbd")
+}
+
 // Create makes a device, loading the module if need be.
 func Create(ctx context.Context, cfg Config) (*Device, error) {
 	const year = 365 * 24 * time.Hour
-	if !sysfs.At("/sys/module").Has("nbd") {
-		if err := kmod.Load(ctx, "nbd"); err != nil {
-			return nil, err
-		}
+	if err := Load(ctx); err != nil {
+		return nil, err
 	}
 	conn, index, err := handOver(cmdConnect, func(a *netlink.AttributeEncoder) {
 		a.Uint64(attrSize, uint64(cfg.Export.Len()))

@@ -2,16 +2,48 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/nbd/device"
+	"github.com/srpinit/srpinit/internal/sysfs"
 )
+
+func (d Dir) root() string { return filepath.Join(string(d), "root") }
+
+// isApart reports whether the service is one that a boot has started.
+func (d Dir) isApart() bool { return d != "" && sysfs.At(d.root()).Has("") }
+
+// prepareApart does the parts of a login that need this machine's files.
+func (d Dir) prepareApart(ctx context.Context, targets []config.Target, w attach.Wish) ([]config.Target, error) {
+	if w.Frontend == attach.Socket && !strings.HasPrefix(w.Socket, "/run/") {
+		return nil, attach.Fail(attach.BadInput, errors.New("the service that carries the root sees no directory but /run"), "Put the socket there.")
+	}
+	targets = slices.Clone(targets)
+	for i, t := range targets {
+		if t.Host != "" {
+			if addr, err := attach.Resolve(ctx, t.Host, false); err == nil { // or else the service reports that
+				targets[i].Host = addr.String()
+			}
+		}
+	}
+	if w.Frontend == attach.NBD {
+		return targets, device.Load(ctx)
+	}
+	return targets, nil
+}
 
 // startApart starts cmd in a mount namespace whose root has only /dev, /proc, /sys and /run.
 // Nothing that it needs is then moved or deleted with the initramfs, or lies on a disk that it serves.
@@ -19,7 +51,7 @@ func (d Dir) startApart(cmd *exec.Cmd) (err error) {
 	var thread sync.WaitGroup
 	thread.Go(func() {
 		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
-		if err = isolate(filepath.Join(string(d), "root")); err != nil {
+		if err = isolate(d.root()); err != nil {
 			err = fmt.Errorf("give it a root of its own: %w", err)
 			return
 		}
