@@ -149,7 +149,8 @@ func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, e
 		Timeout: patience, Retries: 2, Modifiers4: []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(dhcpv4.OptionRootPath, dhcpv4.OptionInterfaceMTU, dhcpv4.OptionHostName)},
 	}, patience)
 	defer func() {
-		for cancel(); <-results != nil; {
+		cancel()
+		for range results { //nolint:revive // it is closed when the requests have ended
 		}
 	}()
 	err := attach.Fail(attach.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)), "Check that it knows this machine, or give a static ip=.")

@@ -13,10 +13,10 @@ import (
 )
 
 // The lab suite checks the superblocks and partition tables against blkid.
-func disk(t *testing.T, tree fakesys.Tree, name, wwid, label string) Disk {
+func disk(t *testing.T, tree fakesys.Tree, name, wwid string) Disk {
 	image := make([]byte, 4096)
 	copy(image, "XFSB")
-	copy(image[108:], label)
+	copy(image[108:], "data")
 	check.NoError(t, tree.Put("dev", name+" "+string(image)))
 	return Disk{Device: blockdev.Device{Root: string(tree), Path: "/dev/" + name}, WWID: wwid, LUN: 1, Targets: []string{name}}
 }
@@ -29,8 +29,8 @@ func wantVolume(t *testing.T, source config.Source, disks []Disk, path string, u
 
 func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	tree, label := fakesys.Tree(t.TempDir()), config.Source{Kind: "LABEL", Value: "data"}
-	a, b := disk(t, tree, "sda", "naa.6001", "data"), disk(t, tree, "sdb", "naa.6001", "data")
-	for _, twins := range [][]Disk{{a, disk(t, tree, "sdc", "naa.6002", "data")}, {disk(t, tree, "sdd", "", "data"), disk(t, tree, "sde", "", "data")}} {
+	a, b := disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6001")
+	for _, twins := range [][]Disk{{a, disk(t, tree, "sdc", "naa.6002")}, {disk(t, tree, "sdd", ""), disk(t, tree, "sde", "")}} {
 		_, err := Find(label, twins)
 		check.ErrorIs(t, err, ErrAmbiguous)
 	}
@@ -43,7 +43,7 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	wantVolume(t, config.Source{Value: "sdb", LUN: 1}, []Disk{a, b}, "/dev/sda", true)
 
 	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x", "dm-2/dm/uuid mpath-36001"))
-	disk(t, tree, "dm-2", "", "data")
+	disk(t, tree, "dm-2", "")
 	wantVolume(t, label, []Disk{a, b}, "/dev/dm-2", false)
 	check.NoError(t, tree.Put("sys/class/block", "dm-2/holders/dm-3", "dm-3/dm/uuid part12-mpath-36001"))
 	wantVolume(t, config.Source{Kind: "WWID", Value: "36001", Partition: 12}, []Disk{a, b}, "/dev/dm-3", false)

@@ -109,7 +109,7 @@ var flagOptions = []struct {
 func parseOptions(options string) (flags uintptr, data string) {
 	var rest []string
 	for option := range strings.SplitSeq(options, ",") {
-		known := strings.Contains(",,defaults,auto,nofail,nouser,_netdev,", ","+option+",") || strings.HasPrefix(option, "x-")
+		known := slices.Contains([]string{"", "defaults", "auto", "nofail", "nouser", "_netdev"}, option) || strings.HasPrefix(option, "x-")
 		for _, o := range flagOptions {
 			switch option {
 			case o.set:
