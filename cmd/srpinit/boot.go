@@ -78,6 +78,7 @@ func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
 }
 
 func (a *app) boot(ctx context.Context, f bootFlags) error {
+	defer boot.LeaveConsole()
 	p, err := a.planBoot(f)
 	switch {
 	case err != nil:

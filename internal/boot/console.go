@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"syscall"
 	"time"
 
@@ -19,6 +20,15 @@ func Shell() string {
 		}
 	}
 	return ""
+}
+
+// LeaveConsole is for a uinit that is about to exit. It leads the console's session, so its exit would hang up
+// the descriptors that u-root's init has already opened for its shell.
+func LeaveConsole() {
+	if leader, _ := unix.Getsid(0); leader == os.Getpid() && os.Getppid() == 1 {
+		signal.Ignore(syscall.SIGHUP)
+		_ = unix.IoctlSetInt(0, unix.TIOCNOTTY, 0) // it fails if there is no console
+	}
 }
 
 // Pause waits before another attempt. If the image has a shell and somebody presses Enter meanwhile, it runs that.
@@ -37,7 +47,7 @@ func Pause(console io.Writer, pause time.Duration) {
 			break
 		}
 		cmd := &exec.Cmd{
-			Path: shell, Args: []string{"sh"}, Env: append(os.Environ(), "PATH=/bin:/sbin:/usr/bin:/usr/sbin:/bbin"),
+			Path: shell, Args: []string{shell}, Env: append(os.Environ(), "PATH=/bin:/sbin:/usr/bin:/usr/sbin:/bbin"),
 			Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, SysProcAttr: &syscall.SysProcAttr{Setsid: true, Setctty: true},
 		}
 		if err := cmd.Run(); cmd.ProcessState == nil {

@@ -139,15 +139,16 @@ func TestBootUnderAnotherInitFromAConfigFile(t *testing.T) {
 
 // The first stage is LinuxBoot's: u-root's init. The kernel on the LUN boots its root from there, too.
 func TestBootByKexec(t *testing.T) {
+	const target = "srp.initiator_ext=ec srp.target=" + openTarget // an ID that no other guest has left a session of
 	token := busyboxRoot(t, "cat /proc/cmdline")
 	run(t, "sh", "-ec", `mkdir -p root/boot/grub; cp "$0"/vmlinuz root/boot; gzip -1 <"$1" >root/boot/initrd`, cache(t), image(t))
 	writeShared(t, "root/boot/grub/grub.cfg", []byte("menuentry 'On the LUN' {\nlinux /boot/vmlinuz console=ttyS0 quiet cryptomgr.notests second "+
-		nodeIP+"srp.target="+openTarget+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
+		nodeIP+target+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
 	makeDisk(t, 2*smallRoot)
 	store(t, 0, "root.img")
 	const closed = "dmesg | grep -c 'Relogin' || true" // as the target calls the eviction of a session that was left open
 	evictions := on(t, "target", closed)
-	n := powerOn(t, image(t, "-u", "boot --kexec"), nodeIP+"srp.target="+openTarget)
+	n := powerOn(t, image(t, "-u", "boot --kexec"), nodeIP+target)
 	n.expect("loaded On the LUN", "starting the kernel", "switching root", " second ")
 	n.wantPowerOff()
 	wantCleanLUN(t, 2*smallRoot, token)
