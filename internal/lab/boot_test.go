@@ -36,6 +36,13 @@ func TestSmokeBootOnTheUserspacePath(t *testing.T) {
 	wantCleanLUN(t, smallRoot, token)
 }
 
+func TestSmokeTheImageNeedsOnlyASmallBinary(t *testing.T) {
+	binary := run(t, "cpio", "--quiet", "-i", "--to-stdout", "-F", image(t), "bin/srpinit")
+	check.That(t, len(binary) > 1e6 && len(binary) < 16e6, "it has %d bytes", len(binary))
+	others := run(t, "sh", "-c", `cpio --quiet -tvF "$0" | awk '/^-/ {print $NF}' | grep -v '^lib/modules/\|^lib/firmware/\|^etc/'`, image(t))
+	check.Equal(t, others, "bin/srpinit\n")
+}
+
 func TestBootOnTheKernelPath(t *testing.T) {
 	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cat /sys/module/ib_srp/parameters/cmd_sg_entries")
 	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 srp.target="+openTarget+" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script")

@@ -48,7 +48,10 @@ func enterLab() error {
 	}
 	if shared = os.Getenv("SRPLAB_DIR"); shared == "" {
 		flag.Parse()
-		// It takes minutes at first, and needs the network that the lab has not.
+		// These need the network that the lab has not. The second takes minutes at first.
+		if out, err := exec.CommandContext(context.Background(), "go", "mod", "download").CombinedOutput(); err != nil {
+			return fmt.Errorf("fetch u-root's builder: %w\n%s", err, out)
+		}
 		if wanted, _ := regexp.MatchString(strings.Split(flag.Lookup("test.run").Value.String(), "/")[0], "TestBootDebian"); wanted {
 			if out, err := exec.CommandContext(context.Background(), "./srplab", "debian").CombinedOutput(); err != nil {
 				return fmt.Errorf("make a Debian root: %w\n%s", err, out)

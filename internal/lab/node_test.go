@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -31,7 +32,12 @@ func image(t testing.TB, options ...string) string {
 	if _, err := os.Stat(path); err != nil {
 		script, _ := filepath.Abs("../../packaging/initramfs")
 		kernel := cache(t) + "/kernel"
-		run(t, script, append(options, "-d", kernel, "-k", strings.TrimSpace(run(t, "ls", kernel+"/lib/modules")), "-n", "-m", "virtio_net", path)...)
+		release := strings.TrimSpace(run(t, "ls", kernel+"/lib/modules"))
+		// A first build compiles u-root, which may outlast patience.
+		build := exec.CommandContext(t.Context(), script, append(options, "-d", kernel, "-k", release, "-n", "-m", "virtio_net", path)...)
+		build.Dir = shared
+		out, err := build.CombinedOutput()
+		check.That(t, err == nil, "build an image: %v\n%s", err, out)
 	}
 	return path
 }
