@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"regexp"
@@ -58,9 +59,9 @@ func ParseCmdline(line string) (c Cmdline, err error) {
 	all, err := words(line)
 	mode := "ro"
 	for i := 0; i < len(all) && err == nil; i++ {
-		key, value, _ := strings.Cut(strings.ReplaceAll(all[i], `"`, ""), "=")
-		if all[i] == "ro" || all[i] == "rw" {
-			mode = all[i]
+		key, value, keyed := strings.Cut(strings.ReplaceAll(all[i], `"`, ""), "=")
+		if !keyed && (key == "ro" || key == "rw") {
+			mode = key
 		} else if err = c.set(key, value); err != nil {
 			err = fmt.Errorf("%.64s: %w", key, err)
 		}
@@ -84,7 +85,14 @@ func (c *Cmdline) set(key, value string) error {
 	switch key {
 	case "root":
 		return c.setRoot(value)
+	case "netroot":
+		if strings.HasPrefix(strings.ToLower(value), rootPathScheme) {
+			return c.Target.addAddress(value)
+		}
 	case "rootfstype":
+		if strings.Contains(value, ",") { // the disk says which of them
+			value = "auto"
+		}
 		return c.Root.setType(value)
 	case "rootflags":
 		c.Root.Options = ""
@@ -129,8 +137,10 @@ func (c *Cmdline) setOwn(key, value string) (err error) {
 }
 
 var (
-	udevLink  = regexp.MustCompile(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/`)
-	blockNode = regexp.MustCompile(`^/dev/[a-z][a-z0-9-]*$`)
+	udevLink   = regexp.MustCompile(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/`)
+	udevID     = regexp.MustCompile(`^/dev/disk/by-id/(?:wwn|scsi)-`)
+	udevEscape = regexp.MustCompile(`\\x[0-9a-fA-F]{2}`)
+	blockNode  = regexp.MustCompile(`^/dev/[a-z][a-z0-9-]*$`)
 )
 
 func (c *Cmdline) setRoot(value string) (err error) {
@@ -140,8 +150,13 @@ func (c *Cmdline) setRoot(value string) (err error) {
 	case value == "dhcp":
 	case blockNode.MatchString(value):
 		c.Root.Source = Source{Kind: "DEVICE", Value: value}
+	case udevLink.MatchString(value):
+		c.Root.Source, err = parseSource(udevEscape.ReplaceAllStringFunc(udevLink.ReplaceAllString(value, "$1="), func(escape string) string {
+			b, _ := hex.DecodeString(escape[2:])
+			return string(b)
+		}))
 	default:
-		c.Root.Source, err = parseSource(udevLink.ReplaceAllString(value, "$1="))
+		c.Root.Source, err = parseSource(udevID.ReplaceAllString(value, "WWID="))
 	}
 	return err
 }

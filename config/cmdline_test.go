@@ -25,11 +25,25 @@ func TestCmdline(t *testing.T) {
 	check.That(t, err == nil && c.Root.Source.String() == "PARTUUID=0a1b2c3d-01" && c.Root.Options == "ro", "got %+v, %v", c, err)
 }
 
+func TestRootAsOtherInitramfsesTakeIt(t *testing.T) {
+	for line, want := range map[string]string{
+		"root=/dev/disk/by-id/wwn-0x6001-part2":   "WWID=0x6001-part2  ro",
+		"root=/dev/disk/by-id/scsi-36001 rw=1":    "WWID=36001  ro",
+		`root=/dev/disk/by-label/my\x20root "rw"`: "LABEL=my root  rw",
+		"root=LABEL=a rootfstype=ext4,xfs":        "LABEL=a  ro",
+	} {
+		c, err := ParseCmdline(line + " netroot=ib_srp::::fe800000000000000000000000000006::7:10:3:4")
+		got := fmt.Sprint(c.Root.Source, " ", c.Root.Type, " ", c.Root.Options)
+		check.That(t, err == nil && got == want && len(c.Target.Paths) == 1, "%s: got %q and %d paths, %v", line, got, len(c.Target.Paths), err)
+	}
+}
+
 func TestIP(t *testing.T) {
 	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
 	for text, want := range map[string]IP{
 		"off": {}, "DHCP": {DHCP: true}, "eth1:dhcp": {DHCP: true, Device: "eth1"}, "eth1:dhcp:9000": {DHCP: true, Device: "eth1", MTU: 9000},
 		":::::eth1:dhcp": {DHCP: true, Device: "eth1"}, "::::n1": {DHCP: true, Hostname: "n1"}, "10.1.2.3": {Address: prefix("10.1.2.3/8")},
+		"eth1": {DHCP: true, Device: "eth1"}, "dhcp,dhcp6": {DHCP: true}, "0.0.0.0::::::dhcp": {DHCP: true},
 		"10.1.2.3/20": {Address: prefix("10.1.2.3/20")},
 		"10.1.2.3:10.9.9.9:10.1.2.1:255.255.255.0:n1:eth0:off:10.0.0.1:10.0.0.2:10.0.0.3": {
 			Address: prefix("10.1.2.3/24"), Gateway: addr("10.1.2.1"), Hostname: "n1", Device: "eth0", DNS: []netip.Addr{addr("10.0.0.1"), addr("10.0.0.2")},
@@ -46,7 +60,8 @@ func TestBadCmdlineNamesTheWord(t *testing.T) {
 		`a="`: "quote", "srp.target=h": "srp.target: ", "srp.target": "srp.target: ", "srp.taget=h:1": `no tunable "taget"`, "srp.timeout=soon": "timeout: ",
 		"root=nonsense": "root: ", "ip=10.1.2": "not an address", "ip=10.1.2.3:::255.0.255.0": "neither a netmask", "ip=10.1.2.3:::33": "neither a netmask",
 		"ip=10.1.2.3::::::rarp": "method", "ip=10.1.2.3::[::1]": "not a gateway", "ip=2001:db8::4::::::::": "brackets", "srp.rxe=": "interface", "srp.frontend=socket": "block devices",
-		strings.Repeat("a", 1<<20): "limit",
+		"ip=eth0:dhcp:9000:52:54:00:00:00:04": "MAC address",
+		strings.Repeat("a", 1<<20):            "limit",
 	} {
 		_, err := ParseCmdline(line)
 		check.ErrorHas(t, err, want)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,8 +27,16 @@ type IP struct {
 
 const ipSyntax = "write dhcp, IFACE:dhcp or ADDRESS::GATEWAY:NETMASK:HOSTNAME:IFACE:off"
 
+var (
+	dracutMAC       = regexp.MustCompile(`(:[0-9a-fA-F]{2}){6}$`)
+	kernelInterface = regexp.MustCompile(`^(eth|ib)\d+$`)
+)
+
 // parseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length and the MTU.
 func parseIP(value string) (ip IP, err error) {
+	if dracutMAC.MatchString(value) {
+		return ip, errors.New("it ends in a MAC address, which srpinit does not set; leave that out")
+	}
 	var fields []string
 	for bracketed := false; ; {
 		end := strings.IndexFunc(value, func(r rune) bool {
@@ -43,6 +52,8 @@ func parseIP(value string) (ip IP, err error) {
 	switch {
 	case len(fields) == 1 && isMethod(fields[0]):
 		return ip, ip.setMethod(fields[0])
+	case len(fields) == 1 && kernelInterface.MatchString(fields[0]):
+		return IP{Device: fields[0], DHCP: true}, nil
 	case len(fields) > 1 && len(fields) <= 3 && fields[1] != "" && isMethod(fields[1]):
 		fields = append([]string{5: ""}[:5], fields...)
 	case len(fields) > 10:
@@ -54,13 +65,16 @@ func parseIP(value string) (ip IP, err error) {
 	} else if ip.Device != "" {
 		err = checkInterface(ip.Device)
 	}
+	if fields[0] == "0.0.0.0" {
+		fields[0] = ""
+	}
 	if fields[0] == "" && fields[6] == "" {
 		fields[6] = "dhcp"
 	}
 	return ip, cmp.Or(err, ip.setMethod(fields[6]), ip.setAddress(fields[0], fields[3], fields[2]), ip.setExtras(fields[7:9]))
 }
 
-var dhcpMethods = []string{"dhcp", "on", "any", "both", "bootp"}
+var dhcpMethods = []string{"dhcp", "on", "any", "both", "bootp", "dhcp,dhcp6", "dhcp6,dhcp"}
 
 func isMethod(s string) bool { return new(IP).setMethod(s) == nil }
 

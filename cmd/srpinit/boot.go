@@ -80,6 +80,10 @@ func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
 func (a *app) boot(ctx context.Context, f bootFlags) error {
 	defer boot.LeaveConsole()
 	p, err := a.planBoot(f)
+	for err != nil && !a.isInit && os.Getppid() == 1 && boot.InInitramfs() && boot.Shell() == "" && ctx.Err() == nil {
+		a.report(err) // u-root's init would exit after us, and the kernel panic
+		boot.Pause(a.stderr, time.Minute)
+	}
 	switch {
 	case err != nil:
 		return err
@@ -118,16 +122,17 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	steps, err := b.Attach(limited)
 	if len(steps) > 0 {
 		_ = a.printSteps(steps, false) // a boot goes on without a console
+	} else if err != nil {
+		a.report(err)
 	}
 	switch {
-	case err != nil && len(steps) > 0:
+	case err != nil:
 		a.printVerdict(ctx, b.Machine)
 		return reported{err}
-	case err != nil:
 	case b.Kexec:
 		err = b.Execute(limited, steps)
 	case b.Switch:
-		err = b.SwitchRoot()
+		err = b.SwitchRoot(initArgs())
 	default:
 		return nil
 	}

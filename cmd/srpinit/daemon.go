@@ -69,8 +69,10 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	case f.unsupervised:
 		m := machine
 		m.Trace, m.Log = a.trace, a.log
-		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand})
-	case f.onDemand || f.forRoot:
+		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot})
+	case f.forRoot:
+		return dir.SuperviseRoot(func() error { return a.supervise(ctx, dir, false) })
+	case f.onDemand:
 		return a.supervise(ctx, dir, false)
 	}
 	return a.keep(ctx, dir)

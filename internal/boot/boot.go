@@ -26,7 +26,6 @@ type Boot struct {
 
 	mu         sync.Mutex
 	interfaces []configured
-	online     bool
 }
 
 // Attach waits for the network, the targets and the mounts, until ctx ends. There are no steps if it has not come as far as a login.
@@ -36,18 +35,20 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 			b.Log.Warn().Err(err).Msg("an adapter has no driver")
 		}
 	}
-	if !b.online {
-		if err := b.network(ctx); err != nil {
-			return nil, err
-		}
+	b.Machine.Config.Targets = b.Entries() // for doctor
+	stop, err := b.network(ctx)
+	defer stop()
+	if err != nil {
+		return nil, err
 	}
-	b.online = true
 	for i, name := range b.RXE {
 		if err := b.await(ctx, func() error { return addRXE(ctx, name, i) }); err != nil {
 			return nil, err
 		}
 	}
+	b.mu.Lock()
 	b.Machine.Config.Targets, b.Machine.Config.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
+	b.mu.Unlock()
 	steps, err := b.Machine.Up(ctx)
 	if err == nil {
 		err = b.verdict(steps)

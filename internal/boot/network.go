@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
@@ -24,40 +25,62 @@ import (
 
 // configured is an interface that is up.
 type configured struct {
+	// word is the index of its ip=.
+	word int
 	link netlink.Link
 	dhcp bool
 }
 
-// stragglerTime is our choice: how long further interfaces get once one works.
+// stragglerTime is our choice: how long the logins wait for interfaces that they may do without.
 const stragglerTime = 5 * time.Second
 
-// network brings the ip= words up together. One that works will do.
-func (b *Boot) network(ctx context.Context) error {
+// network brings the ip= words up together, and returns when the logins can start. It goes on with the rest until stop, which must be called.
+func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 	if lo, err := netlink.LinkByName("lo"); err == nil {
 		_ = netlink.LinkSetUp(lo) // nothing of ours needs it
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	ips := slices.DeleteFunc(slices.Clone(b.IPs), func(ip config.IP) bool { return !ip.DHCP && !ip.Address.IsValid() })
-	failures := make(chan error)
-	for _, ip := range ips {
-		go func() { failures <- b.await(ctx, func() error { return b.configure(ctx, ip) }) }()
-	}
-	var failed []error
-	for range ips {
-		if err := <-failures; err != nil {
-			failed = append(failed, err)
-		} else {
-			defer time.AfterFunc(stragglerTime, cancel).Stop()
+	var missing []int
+	for word, ip := range b.IPs {
+		if (ip.DHCP || ip.Address.IsValid()) && !slices.ContainsFunc(b.interfaces, func(c configured) bool { return c.word == word }) {
+			missing = append(missing, word)
 		}
 	}
-	if len(failed) == len(ips) || b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
-		return errors.Join(failed...)
+	ctx, cancel := context.WithCancel(ctx)
+	var workers sync.WaitGroup
+	stop = func() { cancel(); workers.Wait() }
+	results := make(chan error, len(missing))
+	for _, word := range missing {
+		workers.Go(func() { results <- b.await(ctx, func() error { return b.configure(ctx, word) }) })
 	}
-	for _, err := range failed {
-		b.Log.Warn().Err(err).Msg("going on without an interface")
+	var enough <-chan time.Time
+	for range missing {
+		if enough == nil && b.connected() {
+			enough = time.After(stragglerTime)
+		}
+		select {
+		case failure := <-results:
+			err = errors.Join(err, failure)
+		case <-enough:
+			b.Log.Warn().Msg("going on, though an interface is not up yet")
+			return stop, nil
+		}
 	}
-	return nil
+	if b.connected() {
+		err = nil
+	}
+	return stop, err
+}
+
+// connected reports whether the network has given what the boot cannot do without.
+func (b *Boot) connected() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
+		return false
+	}
+	return len(b.interfaces) > 0 || !slices.ContainsFunc(b.Entries(), func(e config.Entry) bool {
+		return !e.Optional && !slices.ContainsFunc(e.Paths, func(t config.Target) bool { return !overIP(t) })
+	})
 }
 
 // links returns the interfaces that ip may mean, switched on.
@@ -91,7 +114,11 @@ func (b *Boot) links(ip config.IP) (links []netlink.Link, err error) {
 	return links, err
 }
 
-func (b *Boot) configure(ctx context.Context, ip config.IP) error {
+func (b *Boot) configure(ctx context.Context, word int) error {
+	ip := b.IPs[word]
+	if strings.HasPrefix(ip.Device, "ib") && !sysfs.At("/sys/class/net").Has(ip.Device) {
+		_ = kmod.Load(ctx, "ib_ipoib") // links says that the interface is missing
+	}
 	links, err := b.links(ip)
 	if err == nil && !ip.DHCP {
 		err = setAddress(links[0], ip)
@@ -111,7 +138,7 @@ func (b *Boot) configure(ctx context.Context, ip config.IP) error {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.interfaces = append(b.interfaces, configured{link, ip.DHCP}); ip.Hostname != "" {
+	if b.interfaces = append(b.interfaces, configured{word, link, ip.DHCP}); ip.Hostname != "" {
 		return unix.Sethostname([]byte(ip.Hostname))
 	}
 	return nil
@@ -191,7 +218,10 @@ func addRXE(ctx context.Context, name string, index int) error {
 	if sysfs.At("/sys/class/infiniband").Has(device) {
 		return nil
 	}
-	err := kmod.Load(ctx, "rdma_rxe")
+	link, err := netlink.LinkByName(name)
+	if err == nil {
+		err = cmp.Or(netlink.LinkSetUp(link), kmod.Load(ctx, "rdma_rxe"))
+	}
 	if err == nil {
 		err = netlink.RdmaLinkAdd(device, "rxe", name)
 	}

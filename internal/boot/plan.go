@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -79,7 +80,9 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 	switch {
 	case len(p.Target.Paths) > 0:
 	case len(cfg.Targets)+len(cfg.Rules) > 0:
-		p.Origin = FromFile
+		if p.Origin = FromFile; len(p.Target.LUNs) > 0 || p.Target.Frontend != "auto" && len(p.RXE) == 0 {
+			p.Warnings = append(p.Warnings, "srp.lun and srp.frontend do not apply to the config file's targets")
+		}
 	default:
 		p.Origin = FromDHCP
 	}
@@ -96,7 +99,7 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 
 func badInput(err error, next string) error { return attach.Fail(attach.BadInput, err, next) }
 
-// addTables takes the firmware's targets. Where the command line names its own, they only lend their initiator IDs.
+// addTables takes the firmware's targets. Where the command line or the file has a target called boot, they only lend their initiator IDs.
 func (p *Plan) addTables(files []string) (broken error) {
 	named := len(p.Target.Paths) > 0
 	for _, file := range files {
@@ -116,10 +119,14 @@ func (p *Plan) addTables(files []string) (broken error) {
 }
 
 func (p *Plan) keepIdentity(used config.Target) {
-	for i := range p.Target.Paths {
-		if t := &p.Target.Paths[i]; t.IOCGUID == used.IOCGUID && t.InitiatorExt == nil && t.InitiatorGUID == 0 &&
-			!slices.ContainsFunc(p.Config.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_") }) {
-			t.InitiatorExt, t.InitiatorGUID = used.InitiatorExt, used.InitiatorGUID
+	if slices.ContainsFunc(p.Config.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_") }) {
+		return
+	}
+	for _, e := range p.Entries() {
+		for i, t := range e.Paths {
+			if t.IOCGUID == used.IOCGUID && t.InitiatorExt == nil && t.InitiatorGUID == 0 {
+				e.Paths[i].InitiatorExt, e.Paths[i].InitiatorGUID = used.InitiatorExt, used.InitiatorGUID
+			}
 		}
 	}
 }
@@ -135,10 +142,11 @@ func (p *Plan) addRootPath(path string) error {
 }
 
 func (p *Plan) needsIP() bool {
-	return p.Origin == FromDHCP || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool {
-		return slices.ContainsFunc(e.Paths, func(t config.Target) bool { return t.Port != 0 || t.Form != config.FormIOCGUID && t.DGID[0] != 0xfe })
-	})
+	return p.Origin == FromDHCP || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
 }
+
+// overIP reports whether t is surely behind an IP address. Any other GID may be InfiniBand's.
+func overIP(t config.Target) bool { return t.Port != 0 || netip.AddrFrom16(t.DGID).Is4In6() }
 
 // Entries returns the boot's target, if it has one, and then the file's.
 func (p *Plan) Entries() []config.Entry {

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
 // InInitramfs reports whether the root is in memory, so that switching it deletes nothing else.
@@ -76,8 +75,11 @@ func (p *Plan) findInit() (string, error) {
 	return "", attach.Fail(attach.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")), "Check root= and init=.")
 }
 
-// SwitchRoot deletes the initramfs, and becomes the new root's init. It returns only if that fails.
-func (b *Boot) SwitchRoot() error {
+// SwitchRoot deletes the initramfs, and becomes the new root's init, with args. It returns only if that fails.
+func (b *Boot) SwitchRoot(args []string) error {
+	if !InInitramfs() { // u-root would delete whatever the root is
+		return ErrStranded
+	}
 	init, err := b.findInit()
 	if err != nil {
 		return err
@@ -86,10 +88,15 @@ func (b *Boot) SwitchRoot() error {
 		b.Log.Warn().Err(err).Msg("systemd-networkd may take the root's address away")
 	}
 	b.Log.Info().Str("init", init).Msg("switching root")
-	if err = mount.SwitchRoot(NewRoot, init); !sysfs.At(NewRoot).Has("") {
-		err = fmt.Errorf("%w: %w", ErrStranded, err)
+	// u-root gives init neither arguments nor environment. Without a program, it returns in the new root.
+	if err := mount.SwitchRoot(NewRoot, ""); InInitramfs() {
+		return err
 	}
-	return err
+	err = unix.Exec(init, append([]string{init}, args...), os.Environ())
+	unix.Sync()
+	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "") // so that a reset leaves it clean
+	return attach.Fail(attach.Failed, fmt.Errorf("%w: %s: %w", ErrStranded, init, err),
+		"Check that it is for this machine, that the root has its interpreter, and rootflags=. Then reset the machine.")
 }
 
 // ErrStranded says that another attempt is no use.

@@ -40,7 +40,7 @@ func (c Client) Await(ctx context.Context) error {
 		defer starting.Unlock()
 	}
 	var child *os.Process
-	if !c.Supervised && !c.listens(ctx) && (c.Dir != "/run/srpinit" || !sysfs.At("/run/systemd/system").Has("") || exec.CommandContext(ctx, "systemctl", "start", unitName).Run() != nil) {
+	if !c.Supervised && !c.listens(ctx) && holder(c.Dir.rootLock()) == "" && (c.Dir != "/run/srpinit" || !sysfs.At("/run/systemd/system").Has("") || exec.CommandContext(ctx, "systemctl", "start", unitName).Run() != nil) {
 		var err error
 		if child, err = c.spawn(); err != nil {
 			return fmt.Errorf("start the service: %w", err)
@@ -57,7 +57,7 @@ func (c Client) Await(ctx context.Context) error {
 				if child = nil; status.ExitStatus() != int(attach.InUse) { // otherwise another has won the lock
 					log, _ := os.ReadFile(c.Dir.log())
 					return fmt.Errorf("the service did not start. The end of %s:\n%s", c.Dir.log(), log[max(0, len(log)-1000):])
-				} else if holder(c.Dir.lock()) == "" {
+				} else if !c.Dir.taken() {
 					return nil // and has left already, so the caller tries again
 				}
 			}

@@ -15,7 +15,18 @@ import (
 )
 
 // acquire makes this process the one service of its directory, until it closes the result or dies.
-func (d Dir) acquire() (io.Closer, error) { return acquire(d.lock()) }
+// While a boot's supervisor lives, only its children may be that: any other's program may be on the root.
+func (d Dir) acquire(forRoot bool) (io.Closer, error) {
+	if pid := holder(d.rootLock()); pid != "" && !forRoot {
+		return nil, attach.Fail(attach.InUse, fmt.Errorf("process %s supervises the service that carries the root", pid), "One service is enough for all.")
+	}
+	return acquire(d.lock())
+}
+
+func (d Dir) rootLock() string { return filepath.Join(string(d), "root.lock") }
+
+// taken reports whether there is a service, or a boot's supervisor is about to restart one.
+func (d Dir) taken() bool { return holder(d.lock()) != "" || holder(d.rootLock()) != "" }
 
 // AcquireKeeper does the same for the one process that follows a config file.
 func (d Dir) AcquireKeeper() (io.Closer, error) {

@@ -27,6 +27,8 @@ type Config struct {
 	Settings []string
 	// OnDemand ends the service when it has had no session and no client for a moment.
 	OnDemand bool
+	// ForRoot says that [Dir.SuperviseRoot] has started it.
+	ForRoot bool
 }
 
 // Our choices.
@@ -60,7 +62,7 @@ func Run(ctx context.Context, cfg Config) error {
 			attach.Socket: &sockets{log: cfg.Machine.Log, servers: make(map[string]*socketServer)},
 		},
 	}}
-	for _, step := range s.steps(ctx) {
+	for _, step := range s.steps(ctx, cfg.ForRoot) {
 		undo, err := step.do()
 		if undo != nil {
 			defer undo()
@@ -73,13 +75,13 @@ func Run(ctx context.Context, cfg Config) error {
 	return s.serve(ctx, cfg.OnDemand)
 }
 
-func (s *server) steps(ctx context.Context) []step {
+func (s *server) steps(ctx context.Context, forRoot bool) []step {
 	return []step{
 		{"make the service's directory", func() (func(), error) {
 			return nil, cmp.Or(os.MkdirAll(string(s.dir), 0o755), os.MkdirAll(s.dir.sessions(), 0o700))
 		}},
 		{"take the lock", func() (func(), error) {
-			lock, err := s.dir.acquire()
+			lock, err := s.dir.acquire(forRoot)
 			if err != nil {
 				return nil, err
 			}

@@ -45,3 +45,17 @@ func TestSystemdHearsOfReadinessAndStrangersAreRefused(t *testing.T) {
 	check.NoError(t, service.Wait())
 	check.Equal(t, holder(dir.lock()), "")
 }
+
+func TestNoRivalStartsWhileTheRootsServiceRestarts(t *testing.T) {
+	dir := Dir(t.TempDir())
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	cfg := Config{Dir: dir, Machine: attach.Machine{Log: zerolog.Nop()}}
+	check.NoError(t, dir.SuperviseRoot(func() error {
+		check.ErrorHas(t, Run(ended, cfg), "supervises the service that carries the root")
+		own := cfg
+		own.ForRoot = true
+		return Run(ended, own)
+	}))
+	check.NoError(t, Run(ended, cfg))
+}

@@ -26,7 +26,7 @@ const (
 func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zerolog.Logger) (int, error) {
 	const goPanic = 2
 	for restarts := 0; ; restarts++ {
-		for standBy && holder(d.lock()) != "" && ctx.Err() == nil {
+		for standBy && d.taken() && ctx.Err() == nil {
 			sleep(ctx, slowRestart)
 		}
 		// That name still leads to the program when its file has been replaced.
@@ -55,6 +55,19 @@ func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zer
 		}
 		sleep(ctx, pause)
 	}
+}
+
+// SuperviseRoot keeps every other service out, and repeats supervise for as long as there are sessions.
+func (d Dir) SuperviseRoot(supervise func() error) error {
+	lock, err := acquire(d.rootLock())
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	for err = supervise(); d.HasSessions(); err = supervise() {
+		time.Sleep(slowRestart)
+	}
+	return err
 }
 
 func sleep(ctx context.Context, pause time.Duration) {

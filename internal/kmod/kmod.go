@@ -53,6 +53,11 @@ func probe(name string) error {
 			_ = probeOne(module) // one for another CPU fails, and it may be built in
 		}
 	}
+	for _, module := range slices.Backward(dependencies(name)) {
+		if options(module) != "" { // the prober would load it without them
+			_ = probeOne(module) // the next fails too
+		}
+	}
 	err := probeOne(name)
 	for _, module := range later {
 		_ = probeOne(module) // the image need not have it
@@ -65,13 +70,17 @@ var prober struct {
 	*kmodule.Prober
 }
 
-func probeOne(name string) (err error) {
-	var options []string
+func options(name string) string {
+	var found []string
 	for word := range strings.FieldsSeq(sysfs.At("/proc").Text("cmdline")) {
 		if module, option, ok := strings.Cut(word, "."); ok && plain(module) == plain(name) {
-			options = append(options, option)
+			found = append(found, option)
 		}
 	}
+	return strings.Join(found, " ")
+}
+
+func probeOne(name string) (err error) {
 	prober.Lock()
 	defer prober.Unlock()
 	if prober.Prober == nil {
@@ -79,7 +88,7 @@ func probeOne(name string) (err error) {
 			return err
 		}
 	}
-	if err = prober.Probe(name, strings.Join(options, " ")); err != nil {
+	if err = prober.Probe(name, options(name)); err != nil {
 		prober.Prober = nil // it takes a module that has failed for one that is still loading
 	}
 	return err
@@ -87,9 +96,30 @@ func probeOne(name string) (err error) {
 
 func plain(module string) string { return strings.ReplaceAll(module, "-", "_") }
 
-var aliases = sync.OnceValue(func() string {
-	return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text("modules.alias")
-})
+var aliases, needs = index("modules.alias"), index("modules.dep")
+
+func index(file string) func() string {
+	return sync.OnceValue(func() string {
+		return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text(file)
+	})
+}
+
+// dependencies returns all that a module needs, the most basic last.
+func dependencies(name string) (modules []string) {
+	for line := range strings.Lines(needs()) {
+		if file, files, _ := strings.Cut(line, ":"); moduleIn(file) == plain(name) {
+			for file := range strings.FieldsSeq(files) {
+				modules = append(modules, moduleIn(file))
+			}
+		}
+	}
+	return modules
+}
+
+func moduleIn(file string) string {
+	name, _, _ := strings.Cut(path.Base(file), ".")
+	return plain(name)
+}
 
 // resolve returns the modules that have an alias.
 func resolve(alias string) (modules []string) {

@@ -15,8 +15,8 @@ const statedTarget = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest
 // byHand does the least that a boot takes with the usual tools.
 const byHand = `#!/bin/busybox sh
 set -e
-mkdir -p /proc /sys /sysroot
-mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+/bin/busybox mkdir -p /proc /sys /sysroot
+/bin/busybox mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 modprobe -a virtio_net crc32_generic crc32c_generic rdma_rxe ib_srp sd_mod ext4
 ip addr add 192.0.2.4/24 dev eth0; ip link set eth0 up
 /usr/bin/rdma link add rxe0 type rxe netdev eth0

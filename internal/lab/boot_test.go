@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/check"
@@ -44,9 +45,11 @@ func TestSmokeTheImageNeedsOnlyASmallBinary(t *testing.T) {
 }
 
 func TestBootOnTheKernelPath(t *testing.T) {
-	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cat /sys/module/ib_srp/parameters/cmd_sg_entries")
-	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 srp.target="+openTarget+" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script")
-	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33`)
+	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cd /sys/module; "+
+		"echo $(cat ib_srp/parameters/cmd_sg_entries scsi_mod/parameters/max_luns) $TERM $1")
+	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin splash srp.target="+openTarget+
+		" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script")
+	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33 44 vt220 splash`)
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
@@ -54,8 +57,8 @@ func TestBootOnTheKernelPath(t *testing.T) {
 func TestBootWaitsForALateTarget(t *testing.T) {
 	token := storeRoot(t, "true")
 	filter(t, "udp dport 4791 drop")
-	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+" rw")
-	n.expect("waiting: ")
+	n := powerOn(t, image(t), nodeIP+"ip=eth7:dhcp srp.target="+openTarget+" rw")
+	n.expect("there is no interface eth7", "going on", "waiting: ")
 	run(t, "sleep", "15") // the fault's length
 	heal(t)
 	n.expect("no answer from 192.0.2.2", "REAL INIT")
@@ -82,6 +85,19 @@ func TestBootSurvivesBadInputAndOffersAShell(t *testing.T) {
 	_, err = io.WriteString(n.keyboard, "cat /proc/1/cmdline /proc/version\r")
 	check.NoError(t, err)
 	n.expect("/init.*Linux version")
+}
+
+func TestBootLeavesARootAloneWhoseInitDoesNotStart(t *testing.T) {
+	token := busyboxRoot(t, "")
+	writeShared(t, "root/token", []byte(token))
+	makeDisk(t, smallRoot)
+	store(t, 0, "root.img")
+	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot+" rootflags=noexec")
+	n.expect("init does not start: /sbin/init: permission denied", "reset the machine")
+	wantCleanLUN(t, smallRoot, token)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	check.That(t, !regexp.MustCompile("(?i)trying again|Kernel panic").Match(n.screen), "it has not stayed put")
 }
 
 // sbft returns a table as iPXE writes it, for LUN 0 of the embedded target at 192.0.2.1.
@@ -178,11 +194,11 @@ func TestBootDebian(t *testing.T) {
 				printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
 					[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' >root/etc/systemd/system/job.service
 				systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`, cache(t), units)
-			writeShared(t, "root/job", []byte(job+"systemctl is-active srpinit srpinit-up systemd-networkd; srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
+			writeShared(t, "root/job", []byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
 			makeDisk(t, size)
 			store(t, 0, "root.img")
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")
-			n.expect("switching root", `(active\s+){3}`, "is running", lun0WWID)
+			n.expect("switching root", `(\bactive\s+){3}`, "is running", lun0WWID)
 			n.wantPowerOff()
 			wantCleanLUN(t, size, token)
 		})
