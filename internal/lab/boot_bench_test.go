@@ -14,16 +14,16 @@ const statedTarget = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest
 
 // byHand does the least that a boot takes with the usual tools.
 const byHand = `#!/bin/busybox sh
-set -e
-/bin/busybox mkdir -p /proc /sys /sysroot
-/bin/busybox mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+set -e; PATH=/bin
+mkdir -p /proc /sys /sysroot
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 modprobe -a virtio_net crc32_generic crc32c_generic rdma_rxe ib_srp sd_mod ext4
 ip addr add 192.0.2.4/24 dev eth0; ip link set eth0 up
 /usr/bin/rdma link add rxe0 type rxe netdev eth0
 until echo ` + statedTarget + ` >/sys/class/infiniband_srp/srp-rxe0-1/add_target; do usleep 10000; done
 until [ -b /dev/sd?1 ] && mount -t ext4 /dev/sd?1 /sysroot; do usleep 10000; done
-for dir in dev proc sys; do mount -o move /$dir /sysroot/$dir; done
-exec switch_root /sysroot /sbin/init
+for dir in dev sys proc; do mount -o move /$dir /sysroot/$dir; done
+exec /bin/switch_root /sysroot /sbin/init
 `
 
 // BenchmarkBoot times the way from /init to the real init, by the guest's clock. All three images have the same modules.
@@ -32,6 +32,7 @@ func BenchmarkBoot(b *testing.B) {
 	storeRoot(b, "dmesg | grep -E 'Run /init|REAL INIT'")
 	writeShared(b, "init", []byte(byHand))
 	run(b, "sh", "-ec", `mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
+		for name in mkdir mount modprobe ip usleep switch_root; do ln -s busybox bin/$name; done
 		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../by-hand`, image(b))
 	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot
 	boots := []struct{ name, image, cmdline string }{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
