@@ -47,13 +47,16 @@ type Config struct {
 	// Metrics is the address to serve them on, or empty.
 	Metrics string
 
-	// Targets is nil unless the file has that key.
+	// Targets is nil unless the file has a value for that key.
 	Targets []Entry
 	Mounts  []Mount
 	// Rules is the file's deny rules, then its allow rules, then those of the rules file.
 	Rules Rules
 	// FileRules is only those of the rules file.
 	FileRules Rules
+	// RulesFile is that file's absolute path, and RulesOverridden says that the config file is not what names it.
+	RulesFile       string
+	RulesOverridden bool
 
 	// Settings is what the sources state about sessions, as items for [Sources.Set]. Another process can load the same from them.
 	Settings []string
@@ -69,6 +72,8 @@ type Sources struct {
 	Flags *pflag.FlagSet
 	// Set is KEY=VALUE items, which override everything.
 	Set []string
+	// Previous is what an earlier Load has returned. A pipe can be read only once, so its rules are taken from there.
+	Previous *Config
 }
 
 // FileVariable names the config file, where a flag does not.
@@ -109,6 +114,9 @@ func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 
 // Load reads all the sources. An unknown key, a value of the wrong kind or a missing file is an error.
 func Load(src Sources) (Config, error) {
+	if src.Previous != nil && isPipe(src.File) {
+		return Config{}, errPipe(src.File)
+	}
 	f, err := readFile(src.File)
 	if err != nil {
 		return Config{}, err
@@ -125,7 +133,7 @@ func Load(src Sources) (Config, error) {
 				c.Settings = append(c.Settings, t.key+"="+value)
 			}
 		}
-		if err := c.set(t, value, f); err != nil {
+		if err := c.set(t, value, f, src.Previous); err != nil {
 			return Config{}, err
 		}
 	}
@@ -143,7 +151,7 @@ func Load(src Sources) (Config, error) {
 }
 
 // set stores a tunable. What it says of a value names that value's source.
-func (c *Config) set(t tunable, value string, f *file) error {
+func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
 	blame := func(err error) error {
 		if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
 			err = fmt.Errorf("%w (from %s)", err, variable(t.key))
@@ -154,7 +162,8 @@ func (c *Config) set(t tunable, value string, f *file) error {
 	}
 	clamped, err := t.set(value)
 	if t.key == "rules" && value != "" {
-		c.FileRules, err = ReadRules(value)
+		err = c.readRules(value, previous)
+		c.RulesOverridden = f.tunables[t.key].node == nil || f.setting(t.key) != c.RulesFile
 		c.Rules, c.Warnings = append(c.Rules, c.FileRules...), append(c.Warnings, c.FileRules.warnings()...)
 	}
 	if err != nil {

@@ -96,6 +96,8 @@ func (e *Entry) complete() error {
 		return fmt.Errorf("the %s frontend makes block devices, not a socket", e.Frontend)
 	case e.Socket == "" && e.Frontend == "socket" && e.Name == "":
 		return errors.New("the socket frontend needs socket, or a name to call one by")
+	case e.Socket == "" && e.Frontend == "socket" && e.Name == "control":
+		return errors.New("control.sock is the service's own socket; choose another name, or state socket")
 	}
 	if e.Name == "" {
 		e.Name = e.Addresses[0]

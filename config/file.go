@@ -43,7 +43,7 @@ func readFile(path string) (*file, error) {
 	var mounts []value // read last, as they name targets
 	sections := map[string]reader{
 		"version": scalar(checkVersion),
-		"targets": func(v value) error { f.targets = []Entry{}; return v.each(f.addTarget) },
+		"targets": f.addTargets,
 		"mounts":  list(func(v value) error { mounts = append(mounts, v); return nil }),
 		"allow":   list(func(v value) error { return f.allow.add(v, true) }),
 		"deny":    list(func(v value) error { return f.deny.add(v, false) }),
@@ -58,6 +58,14 @@ func readFile(path string) (*file, error) {
 		err = f.addMount(mounts[i])
 	}
 	return f, err
+}
+
+// addTargets tells an empty list, which takes everything down, from the bare key at which a failed write may stop.
+func (f *file) addTargets(v value) error {
+	if !isNull(v.node) {
+		f.targets = []Entry{}
+	}
+	return v.each(f.addTarget)
 }
 
 func checkVersion(version string) error {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -74,6 +75,31 @@ func TestAliasesAndMerges(t *testing.T) {
 	check.That(t, len(c.Targets) == 3 && c.Targets[1].Name == "b" && c.Targets[1].ReadOnly && c.Targets[2].Name == "h:2", "got %+v", c.Targets)
 }
 
+func TestOnlyAListEmptiesTheTargets(t *testing.T) {
+	for text, stated := range map[string]bool{"": false, "targets:": false, "targets: ~": false, "targets: []": true} {
+		c, err := loadText(t, "c.yaml", text)
+		check.That(t, err == nil && (c.Targets != nil) == stated, "%q: got %#v, %v", text, c.Targets, err)
+	}
+}
+
+func TestAPipeIsReadOnlyOnce(t *testing.T) {
+	r, w, err := os.Pipe()
+	check.NoError(t, err)
+	defer r.Close()
+	_, err = w.WriteString("d\n")
+	check.NoError(t, errors.Join(err, w.Close()))
+	pipe := fmt.Sprint("/dev/fd/", r.Fd())
+	first, err := Load(Sources{Set: []string{"rules=" + pipe}})
+	check.That(t, err == nil && len(first.Rules) == 2 && first.RulesOverridden, "got %+v, %v", first, err)
+	second, err := Load(Sources{Set: []string{"rules=" + pipe}, Previous: &first})
+	check.NoError(t, err)
+	check.DeepEqual(t, second.Rules, first.Rules)
+	for _, src := range []Sources{{Set: []string{"rules=" + pipe}, Previous: new(Config)}, {File: pipe, Previous: &first}} {
+		_, err = Load(src)
+		check.ErrorHas(t, err, "only at the start")
+	}
+}
+
 func TestBadFileNamesThePlace(t *testing.T) {
 	const target = "targets: [{name: a, address: 'h:1', luns: 1}]\n"
 	for _, c := range [][3]string{
@@ -99,6 +125,8 @@ func TestBadFileNamesThePlace(t *testing.T) {
 		{"c.yaml", target + "mounts: [{source: a/1, path: a}]", "not an absolute path"},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a, optional: maybe}]", "mounts[0].optional: "},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a}, {source: a/1, path: /a/}]", "another mount has the path /a"},
+		{"c.yaml", target + "mounts: [{source: a/1, path: /a, options: 'ro,noauto'}]", "mounts[0].options: noauto"},
+		{"c.yaml", "targets: [{name: control, address: 'h:1', frontend: socket}]", "the service's own socket"},
 		{"c.yaml", "allow: [{ioc_guid: ''}]", "it is empty"},
 		{"c.yaml", "allow: [{}]", "write all"},
 		{"c.yaml", "targets: [&a {<<: *a}]", "aliases expanded"},

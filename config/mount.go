@@ -153,7 +153,9 @@ func (m *Mount) setType(name string) error {
 func (m *Mount) addOptions(options string) error {
 	const page = 4095
 	for option := range strings.SplitSeq(options, ",") {
-		if option = strings.TrimSpace(option); option != "" {
+		if option = strings.TrimSpace(option); option == "noauto" {
+			return errors.New("noauto cannot be followed, as up mounts all that the file has; leave the mount out, or make it optional")
+		} else if option != "" {
 			m.Options = strings.TrimPrefix(m.Options+","+option, ",")
 		}
 		if len(m.Options) > page {

@@ -2,6 +2,8 @@ package config
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 )
@@ -23,6 +25,28 @@ func ReadRules(path string) (Rules, error) {
 		return nil, err
 	}
 	return parseRules(path, text)
+}
+
+func (c *Config) readRules(path string, previous *Config) (err error) {
+	switch c.RulesFile, err = filepath.Abs(path); {
+	case err != nil:
+	case previous == nil || !isPipe(path):
+		c.FileRules, err = ReadRules(path)
+	case previous.RulesFile == c.RulesFile:
+		c.FileRules = previous.FileRules
+	default: // it may have been drained, and no rules allow everything
+		err = errPipe(path)
+	}
+	return err
+}
+
+func isPipe(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && !info.Mode().IsRegular() && !info.IsDir()
+}
+
+func errPipe(path string) error {
+	return fmt.Errorf("%s is no regular file, so it can be read only at the start", path)
 }
 
 func parseRules(path, text string) (rules Rules, err error) {
