@@ -148,6 +148,11 @@ func (h *Host) kernelOwns(ctx context.Context, t config.Target) bool {
 	return dgid.IsLinkLocalUnicast() && !h.via.addr.IsValid() || slices.ContainsFunc(h.adapters(), func(a adapter) bool { return !a.RoCE && h.allows(a.port()) })
 }
 
+// AttachedAnywhere is [Host.Attached] whatever --via says.
+func (h *Host) AttachedAnywhere(ctx context.Context) ([]Attachment, error) {
+	return (&Host{driver: h.driver, resident: h.resident}).Attached(ctx)
+}
+
 // Attached returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
 // One data path's failure does not hide the other's sessions.
 func (h *Host) Attached(ctx context.Context) (attachments []Attachment, err error) {

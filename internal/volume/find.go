@@ -27,6 +27,8 @@ type Disk struct {
 	ReadOnly bool
 	// Down says that I/O would wait or fail, and Mounted that it or a partition is mounted.
 	Down, Mounted bool
+	// Lost says that it is down for good, so that nothing on it is worth waiting for.
+	Lost bool
 }
 
 // Volume is a LUN, or one of its partitions.
@@ -36,6 +38,8 @@ type Volume struct {
 	Disk Disk
 	// Unjoined says that the LUN has several paths, and no dm-multipath device.
 	Unjoined bool
+	// Partition is its number, or zero for the whole LUN.
+	Partition int
 }
 
 // Sole is the kind of a source that names a LUN, and means the one file system on it.
@@ -45,22 +49,29 @@ const Sole = "SOLE"
 var (
 	ErrMissing   = errors.New("no SRP disk matches")
 	ErrAmbiguous = errors.New("several disks match")
+	ErrUnread    = errors.New("another disk may match")
 )
 
-// Find returns the one volume that source names.
+// Find returns the one volume that source names. With [ErrUnread] it returns the only match so far.
 func Find(source config.Source, disks []Disk) (Volume, error) {
 	var found []Volume
-	var unread []string
+	var unread, doubts []string
 	for _, paths := range byLUN(disks) {
 		volumes, err := matches(source, paths)
 		if found = append(found, volumes...); err != nil {
 			unread = append(unread, fmt.Sprintf("%s cannot be read: %v", paths[0].Path, err))
+			if !errors.Is(err, errDamaged) && slices.ContainsFunc(paths, func(d Disk) bool { return !d.Lost }) {
+				doubts = append(doubts, unread[len(unread)-1])
+			}
 		}
 	}
 	switch len(found) {
 	case 0:
 		return Volume{}, fmt.Errorf("%w %s", ErrMissing, strings.Join(append([]string{source.String()}, unread...), "; "))
 	case 1:
+		if len(doubts) > 0 {
+			return found[0], fmt.Errorf("%w %v besides %s: %s", ErrUnread, source, found[0].Path, strings.Join(doubts, "; "))
+		}
 		return found[0], nil
 	}
 	var names []string
@@ -111,13 +122,13 @@ func (v Volume) partitions() map[int]Volume {
 	found, dir := make(map[int]Volume), v.Sysfs()
 	for _, name := range dir.List("", filepath.Base(v.Path)+"*") {
 		part := v
-		part.Path = "/dev/" + name
-		found[int(dir.Number(name+"/partition"))] = part
+		part.Path, part.Partition = "/dev/"+name, int(dir.Number(name+"/partition"))
+		found[part.Partition] = part
 	}
 	for _, d := range mappers(v.Device, "part") {
 		var number int
 		if _, err := fmt.Sscanf(d.Sysfs().Text("dm/uuid"), "part%d-", &number); err == nil {
-			found[number] = Volume{Device: d, Disk: v.Disk}
+			found[number] = Volume{Device: d, Disk: v.Disk, Partition: number}
 		}
 	}
 	return found

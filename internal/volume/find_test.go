@@ -49,6 +49,20 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	wantVolume(t, config.Source{Kind: "WWID", Value: "36001", Partition: 12}, []Disk{a, b}, "/dev/dm-3", false)
 }
 
+func TestAnUnreadDiskMayBeATwin(t *testing.T) {
+	tree, label := fakesys.Tree(t.TempDir()), config.Source{Kind: "LABEL", Value: "data"}
+	a, b := disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6002")
+	down, failing := b, b
+	down.Down, failing.Path = true, "/dev"
+	for _, unread := range []Disk{down, failing} {
+		_, err := Find(label, []Disk{a, unread})
+		check.ErrorIs(t, err, ErrUnread)
+		wantVolume(t, config.Source{Kind: "WWID", Value: "naa.6001"}, []Disk{a, unread}, "/dev/sda", false)
+	}
+	down.Lost = true
+	wantVolume(t, label, []Disk{a, down}, "/dev/sda", false)
+}
+
 func TestWWIDSpellings(t *testing.T) {
 	for written, want := range map[string]bool{"naa.60ab": true, "NAA.60AB": true, "0x60ab": true, "360ab": true, "60:ab": true, "eui.60ab": false, "60a": false, "naa": false, ".": false} {
 		check.That(t, sameWWID(written, "naa.60ab") == want && !sameWWID(written, ""), "%s: want %v", written, want)
@@ -58,6 +72,8 @@ func TestWWIDSpellings(t *testing.T) {
 func TestOptions(t *testing.T) {
 	flags, data := parseOptions("defaults,ro,noatime,_netdev,x-systemd.a=b,nofail,discard,rw,errors=remount-ro")
 	check.That(t, flags == unix.MS_NOATIME && data == "discard,errors=remount-ro", "got %#x, %q", flags, data)
+	flags, data = parseOptions("noauto,user,exec,comment=a,X-b,user_xattr")
+	check.That(t, flags == unix.MS_NOSUID|unix.MS_NODEV && data == "user_xattr", "got %#x, %q", flags, data)
 }
 
 func FuzzProbe(f *testing.F) {

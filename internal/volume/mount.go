@@ -51,6 +51,24 @@ func (v Volume) Mount(ctx context.Context, m config.Mount) error {
 	return err
 }
 
+// ClaimOtherPaths keeps v from being mounted through any other of the disks until the claims are released, and fails
+// if it is. Only the kernel knows: no table shows a mount in another namespace, or one that was lazily unmounted.
+func (v Volume) ClaimOtherPaths(disks []Disk, claims *blockdev.Claims) error {
+	for _, d := range disks {
+		if d.WWID == "" || d.WWID != v.Disk.WWID || d.Underlies(v.Device) {
+			continue
+		}
+		other := d.Device
+		if part, ok := (Volume{Device: other}).partitions()[v.Partition]; ok {
+			other = part.Device
+		}
+		if err := claims.Add(other); err != nil {
+			return fmt.Errorf("%s has another path, and %w", v.Path, err)
+		}
+	}
+	return nil
+}
+
 // need loads a file system's module. In an initramfs, the kernel has no helper to do it.
 func need(ctx context.Context, fsType string) error {
 	if mount.FindFileSystem(fsType) == nil {
@@ -106,10 +124,18 @@ var flagOptions = []struct {
 	{"silent", "loud", unix.MS_SILENT},
 }
 
+// mountOnly is the options that mount(8) keeps from the kernel, with the flags that they imply.
+var mountOnly = map[string]uintptr{
+	"": 0, "defaults": 0, "auto": 0, "noauto": 0, "nofail": 0, "_netdev": 0, "comment": 0, "nouser": 0, "nousers": 0, "noowner": 0, "nogroup": 0,
+	"owner": unix.MS_NOSUID | unix.MS_NODEV, "user": unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC,
+	"group": unix.MS_NOSUID | unix.MS_NODEV, "users": unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC,
+}
+
 func parseOptions(options string) (flags uintptr, data string) {
 	var rest []string
 	for option := range strings.SplitSeq(options, ",") {
-		known := slices.Contains([]string{"", "defaults", "auto", "nofail", "nouser", "_netdev"}, option) || strings.HasPrefix(option, "x-")
+		implied, known := mountOnly[option]
+		flags, known = flags|implied, known || strings.HasPrefix(option, "comment=") || strings.HasPrefix(strings.ToLower(option), "x-")
 		for _, o := range flagOptions {
 			switch option {
 			case o.set:

@@ -48,6 +48,8 @@ func probe(r io.ReaderAt) (fileSystem, error) {
 	return fileSystem{}, nil
 }
 
+var errDamaged = errors.New("its first GPT header is damaged")
+
 // probePartition returns the names of a partition that the kernel has found, and so has checked.
 func probePartition(disk io.ReaderAt, blockSize, number int) (uuid, label string, err error) {
 	const protective, types = 0xee, 446 + 4
@@ -60,7 +62,7 @@ func probePartition(disk io.ReaderAt, blockSize, number int) (uuid, label string
 	}
 	header, entry := b[blockSize:], make([]byte, 128)
 	if !bytes.HasPrefix(header, []byte("EFI PART")) {
-		return "", "", errors.New("its first GPT header is damaged")
+		return "", "", errDamaged
 	}
 	if _, err := disk.ReadAt(entry, int64(le.Uint64(header[72:]))*int64(blockSize)+int64(number-1)*int64(le.Uint32(header[84:]))); err != nil {
 		return "", "", err
