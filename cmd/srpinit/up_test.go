@@ -9,11 +9,21 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"testing"
 	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/check"
 )
+
+func TestSystemdDoesNotRestartForABrokenFile(t *testing.T) {
+	code := run(t.Context(), []string{"daemon", "--config", t.TempDir(), "--set", "run_dir=" + t.TempDir()}, io.Discard, io.Discard)
+	unit, err := os.ReadFile("../../packaging/srpinit.service")
+	check.NoError(t, err)
+	check.That(t, strings.Contains(string(unit), "\nRestartPreventExitStatus="+strconv.Itoa(code)+"\n"), "the unit restarts after exit %d", code)
+}
 
 // expand FROM TO copies a file with the script's variables filled in.
 func expand(ts *testscript.TestScript, _ bool, args []string) {
