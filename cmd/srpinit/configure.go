@@ -55,9 +55,9 @@ func (a *app) usesFile(cmd *cobra.Command) bool {
 // goOnWithout fails unless cmd can do without the config file, which err says is broken.
 func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 	switch _, named := a.configPath(); {
-	case cmd.Name() == "daemon":
+	case cmd.Name() == "daemon" || cmd.Name() == "down":
 		a.broken = err
-	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up" && cmd.Name() != "down"):
+	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up"):
 		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+err.Error())
 	default:
 		return badInput(err, "")

@@ -4,11 +4,13 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -69,7 +71,8 @@ func (a *app) doctorCommand() *cobra.Command {
 		Short: "Find out why a disk is missing",
 		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login and LUNs. It stops at the first failure,
 gives the next step, and exits with that failure's code. TARGET may be a name from the config file. Without one it
-checks the local ports, the fabric, the attached sessions and every target of the config file.
+checks the local ports, the fabric, the attached sessions and every target of the config file, where one that
+is optional does not decide the exit code.
 
 It disturbs no session: it inspects one that is attached, and otherwise logs in beside any other channel and sends
 only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in only with --login.`,
@@ -81,13 +84,25 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
 			if exam.Cases, err = a.namedCases(args, &f); err != nil {
 				return err
 			}
+			var optional []bool // of each of the file's paths, whose checkups come last
 			if exam.Machine = len(args) == 0; exam.Machine {
 				for _, e := range a.cfg.Targets {
 					exam.Cases = append(exam.Cases, f.entryCase(e))
+					optional = append(optional, slices.Repeat([]bool{up.Optional(a.cfg, e)}, len(e.Paths))...)
 				}
 			}
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
-				r, failures := describeCheckups(host.Doctor(ctx, exam))
+				checkups := host.Doctor(ctx, exam)
+				var required []attach.Checkup
+				for i := range checkups {
+					if n := i - (len(checkups) - len(optional)); n >= 0 && optional[n] {
+						checkups[i].Subject += " (optional)"
+					} else {
+						required = append(required, checkups[i])
+					}
+				}
+				r, _ := describeCheckups(checkups)
+				_, failures := describeCheckups(required)
 				return a.conclude(r, len(failures) == 0, failures)
 			})
 		},

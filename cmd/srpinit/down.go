@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/wire"
 )
 
 func (a *app) downCommand() *cobra.Command {
@@ -14,10 +15,17 @@ func (a *app) downCommand() *cobra.Command {
 		Use:   "down",
 		Short: "Unmount and log out of what the config file names",
 		Long: `Down undoes up, in reverse. It leaves what is in use, with exit 6, and the sessions of other programs.
+If the file is broken or gone, it takes down what that has brought up.
 A daemon that follows the file leaves it down until the next up.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withMachine(cmd.Context(), dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Down(ctx, force, dry) })
+			m := a.machineFor(a.cfg, true)
+			if err := a.checkFile(m); err != nil && !m.HasRecord() {
+				return err
+			} else if err != nil { // a shutdown must not depend on the file
+				a.log.Warn().Msg(wire.Printable("taking down what the file has brought up, without reading it: " + err.Error()))
+			}
+			return a.runMachine(cmd.Context(), m, dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Down(ctx, force, dry) })
 		},
 	}
 	flags := cmd.Flags()

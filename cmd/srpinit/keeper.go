@@ -26,6 +26,8 @@ type keeper struct {
 	*app
 	dir                        daemon.Dir
 	stopFollowing, stopMetrics func()
+	// reloads has SIGHUP, which an up with a newer file also causes.
+	reloads chan os.Signal
 
 	mu       sync.Mutex
 	current  *up.Machine
@@ -43,14 +45,16 @@ func (a *app) keep(ctx context.Context, dir daemon.Dir) error {
 		return err
 	}
 	defer lock.Close()
-	k := &keeper{app: a, dir: dir, stopFollowing: func() {}, stopMetrics: func() {}, current: a.machineFor(config.Config{Service: a.cfg.Service}, false)}
+	k := &keeper{app: a, dir: dir, reloads: hangups, stopFollowing: func() {}, stopMetrics: func() {}, current: a.machineFor(config.Config{Service: a.cfg.Service}, false)}
 	defer func() { k.stopMetrics() }()
 	if err := k.prepare(ctx, a.cfg); err != nil && !dir.HasSessions() {
 		return err
 	} else if k.broken = errors.Join(k.broken, err); k.broken != nil {
 		a.log.Error().Msg(wire.Printable("following no file until SIGHUP: " + k.broken.Error()))
 	}
-	k.configOK = k.broken == nil
+	if k.configOK, k.sources.Previous = k.broken == nil, new(config.Config); k.configOK {
+		k.sources.Previous = &a.cfg
+	}
 
 	// The service outlives the following, which may be in the middle of a mount.
 	serving, stopService := context.WithCancel(context.WithoutCancel(ctx))
@@ -94,6 +98,12 @@ func (k *keeper) prepare(ctx context.Context, cfg config.Config) error {
 		return errors.New("run_dir cannot change while the daemon runs")
 	}
 	m := k.machineFor(cfg, false)
+	m.Outdated = func() {
+		select {
+		case k.reloads <- syscall.SIGHUP:
+		default:
+		}
+	}
 	host, err := m.NewHost(m.Console)
 	if err != nil {
 		return err

@@ -47,7 +47,7 @@ type app struct {
 	trace          *trace.File
 	// isInit says that this is an initramfs's first process, and forRoot that a service that it starts will carry the root.
 	isInit, forRoot bool
-	// broken says why the daemon has no config file.
+	// broken says why daemon or down has no config file.
 	broken error
 	// started says that the command line was good, so a later error is not one of usage.
 	started bool

@@ -107,12 +107,27 @@ func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 
 var errNoRunDir = badInput(errors.New("XDG_RUNTIME_DIR is not set"), "Run it as root, or choose a directory with --set run_dir=DIR.")
 
-// withMachine runs up or down under the deadline, and prints its steps.
+// checkFile fails if there is nothing for m to follow.
+func (a *app) checkFile(m *up.Machine) error {
+	if a.broken != nil {
+		return badInput(a.broken, "")
+	} else if !a.hasConfig() && len(a.cfg.Rules) == 0 {
+		return badInput(fmt.Errorf("%s: %w", m.File, fs.ErrNotExist), "Write it, or name another with --config.")
+	}
+	return nil
+}
+
 func (a *app) withMachine(ctx context.Context, dry bool, do func(context.Context, *up.Machine) ([]up.Step, error)) error {
 	m := a.machineFor(a.cfg, true)
-	if !a.hasConfig() && len(a.cfg.Rules) == 0 {
-		return badInput(fmt.Errorf("%s: %w", m.File, fs.ErrNotExist), "Write it, or name another with --config.")
-	} else if m.RunDir == "" && !dry {
+	if err := a.checkFile(m); err != nil {
+		return err
+	}
+	return a.runMachine(ctx, m, dry, do)
+}
+
+// runMachine runs up or down under the deadline, and prints its steps.
+func (a *app) runMachine(ctx context.Context, m *up.Machine, dry bool, do func(context.Context, *up.Machine) ([]up.Step, error)) error {
+	if m.RunDir == "" && !dry {
 		return errNoRunDir
 	}
 	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)

@@ -156,10 +156,58 @@ func TestUpMountsTheMultipathDevice(t *testing.T) {
 	on(t, "client", `umount /mnt/a; modprobe -a dm_multipath dm_service_time
 		paths=$(for d in /sys/block/sd*; do if grep -q `+lun1WWID+` $d/device/wwid; then echo -n " $(cat $d/dev) 1 1"; fi; done)
 		dmsetup create lab --noudevsync --uuid mpath-lab --table "0 524288 multipath 0 0 1 1 service-time 0 2 2 $paths"`)
-	t.Cleanup(func() { on(t, "client", "umount /mnt/a || true; dmsetup remove --noudevsync lab || true") })
+	t.Cleanup(func() { on(t, "client", "umount /mnt/a || true; dmsetup remove_all --noudevsync") })
 	inClient(t, 0, "up"+config, "/dev/dm-0")
 	inClient(t, 0, "up"+config, "already up")
 	wantText(t, mounted(t), "/dev/dm-0")
+
+	on(t, "client", `umount /mnt/a; dmsetup create lab1 --noudevsync --uuid part1-mpath-lab --table "0 2048 linear /dev/dm-0 0"`)
+	inClient(t, 6, "down"+config+" 3</dev/dm-1", "multipath -f lab")
+	check.Equal(t, on(t, "client", "cat /sys/block/dm-*/dm/name"), "lab\nlab1\n")
+	inClient(t, 0, "down"+config, "logged out")
+	check.Equal(t, on(t, "client", "ls /sys/block | grep dm- || true"), "")
+	wantNoDevice(t)
+}
+
+func TestUpNeverMountsThroughASecondPath(t *testing.T) {
+	format(t)
+	const target = "targets: ['" + openTarget + "']\n"
+	inClient(t, 0, "up"+configure(t, target))
+	other := clientLogin(t, "--via 203.0.113.3 --initiator-ext 1 "+secondPort)
+	config := configure(t, target+"mounts: [{source: WWID="+lun1WWID+", path: /mnt/a}, {source: WWID="+lun0WWID+"-part1, path: /mnt/b}]")
+	on(t, "client", fmt.Sprintf("mkdir -p /mnt/x /mnt/y; mount %s /mnt/x; mount %sp1 /mnt/y", other.LUNs[1].Device, other.LUNs[0].Device))
+	held := []string{"exit 6", other.LUNs[1].Device + " is mounted or held", other.LUNs[0].Device + "p1 is mounted or held"}
+	wantText(t, on(t, "client", clientProgram+" up --via 192.0.2.3"+config+" 2>&1 || echo exit $?"), held...)
+	wantText(t, on(t, "client", "exec 3</mnt/x 4</mnt/y; umount -l /mnt/x /mnt/y; "+clientProgram+" up"+config+" 2>&1 || echo exit $?"), held...)
+	check.Equal(t, mounted(t), "")
+	inClient(t, 0, "up"+config)
+	check.Equal(t, strings.Count(mounted(t), "\n"), 2)
+}
+
+func TestUpReplacesADeadMount(t *testing.T) {
+	withEachDevice(t, func(t *testing.T, _ string) {
+		format(t)
+		config := configure(t, nested)
+		inClient(t, 0, "up"+config)
+		on(t, "client", "echo kept >'/mnt/é a/child/file'; sync")
+		out := on(t, "client", fmt.Sprintf("exec 3<'/mnt/é a/child/file'; %s logout --all --force 3<&-; %[1]s up%s 2>&1 3<&- || echo exit $?", clientProgram, config))
+		wantText(t, out, "exit 6", "has lost its disk, and is still in use")
+		check.Equal(t, strings.Count(inClient(t, 0, "up --dry-run"+config), "would mount"), 2)
+		inClient(t, 0, "up"+config, "it had lost its disk")
+		check.Equal(t, strings.Count(mounted(t), "\n"), 2)
+		check.Equal(t, on(t, "client", "cd '/mnt/é a/child'; echo more >>file; sync file; cat file"), "kept\nmore\n")
+	})
+}
+
+func TestBusyParentKeepsItsChild(t *testing.T) {
+	format(t)
+	config := configure(t, nested)
+	inClient(t, 0, "up"+config)
+	configure(t, strings.Replace(nested, "type: ext4", "options: noatime", 1))
+	inClient(t, 6, "up"+config+" 3<'/mnt/é a'", "still mounted as the file had it before")
+	check.Equal(t, strings.Count(mounted(t), "\n"), 2)
+	inClient(t, 0, "up"+config)
+	check.Equal(t, strings.Count(mounted(t), "rw,noatime"), 2)
 }
 
 func TestDaemonKeepsTheMachineMatching(t *testing.T) {

@@ -1,7 +1,6 @@
 package up
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/flock"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -25,7 +23,7 @@ func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err 
 	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil {
 		return nil, err
 	}
-	leave, err := m.enter(ctx, flock.Exclusive)
+	leave, err := m.enterAlone(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +36,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 	named := s.named(ctx)
 	for _, m := range s.mounts() { // such as one that was mounted by hand
 		if present := s.table.At(m.Name); present != "" && s.record.Mounts[m.Name].Device != present {
-			if v, err := volume.Find(m.entry.Source, s.disks(named)); err == nil && v.Path == present {
+			if v, _ := s.find(m, named); v.Path == present {
 				s.remember(m, v)
 			}
 		}
@@ -46,7 +44,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 	for _, e := range s.Config.Targets {
 		for _, a := range named[e.Name] {
 			if _, known := s.record.Sessions[a.Key()]; a.Ours && !known {
-				s.record.Sessions[a.Key()] = e.Addresses
+				s.record.Sessions[a.Key()] = sessionRecord{Addresses: e.Addresses}
 			} else if !a.Ours {
 				steps = append(steps, Step{Name: e.Name, Action: Skip, Source: a.Address, Errs: []error{fmt.Errorf("another program has made %s", a.Path)}})
 			}
@@ -68,7 +66,7 @@ func (s *survey) named(ctx context.Context) map[string][]attach.Attachment {
 
 // recorded returns the sessions that the file has brought up, and forgets those that have gone.
 func (s *survey) recorded() []attach.Attachment {
-	maps.DeleteFunc(s.record.Sessions, func(key string, _ []string) bool { return s.partial == nil && s.Config.Via == "" && !s.has(key) })
+	maps.DeleteFunc(s.record.Sessions, func(key string, _ sessionRecord) bool { return s.partial == nil && s.Config.Via == "" && !s.has(key) })
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
 		_, known := s.record.Sessions[a.Key()]
 		return !known || !a.Ours
@@ -76,7 +74,8 @@ func (s *survey) recorded() []attach.Attachment {
 }
 
 // prune takes down what the file has brought up, and no longer has.
-func (s *survey) prune(ctx context.Context) []Step {
+// A repeat is not thorough: it leaves the mounts in a busy one alone, as it would only interrupt them again.
+func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 	var paths []string
 	for path, made := range s.record.Mounts {
 		if !slices.ContainsFunc(s.Config.Mounts, func(m config.Mount) bool { return m.Path == path && made.isOf(m) }) {
@@ -84,12 +83,12 @@ func (s *survey) prune(ctx context.Context) []Step {
 		}
 	}
 	for _, m := range s.Config.Mounts { // those in one that goes are mounted again later
-		if _, ours := s.record.Mounts[m.Path]; ours && !slices.Contains(paths, m.Path) &&
+		if _, ours := s.record.Mounts[m.Path]; thorough && ours && !slices.Contains(paths, m.Path) &&
 			slices.ContainsFunc(paths, func(dir string) bool { return volume.Below(volume.Canonical(m.Path), volume.Canonical(dir)) }) {
 			paths = append(paths, m.Path)
 		}
 	}
-	sessions := slices.DeleteFunc(s.recorded(), func(a attach.Attachment) bool { return a.AllowedBy(s.Config.Rules) })
+	sessions := slices.DeleteFunc(s.recorded(), func(a attach.Attachment) bool { return a.AllowedBy(s.Config.Rules) || s.byOtherRules(a) })
 	if len(sessions) > 0 {
 		for _, wanted := range s.named(ctx) {
 			sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return hasPath(wanted, a.Path) })
@@ -102,6 +101,40 @@ func (s *survey) prune(ctx context.Context) []Step {
 	return s.takeDown(ctx, paths, sessions, nil, false)
 }
 
+// byOtherRules reports whether a scan has attached a under rules that this run does not have.
+func (s *survey) byOtherRules(a attach.Attachment) bool {
+	made := s.record.Sessions[a.Key()]
+	return made.Rules != s.foreignRules() && (made.Rules != "" || len(made.Addresses) == 0)
+}
+
+// spare leaves to other files what they have brought up too, and returns the rest.
+func (s *survey) spare(paths []string, sessions []attach.Attachment) (_ []string, _ []attach.Attachment, steps []Step) {
+	if len(paths)+len(sessions) == 0 {
+		return nil, nil, nil
+	}
+	for _, other := range s.otherRecords() {
+		reason := []error{fmt.Errorf("%s has brought it up too", other.File)}
+		paths = slices.DeleteFunc(paths, func(path string) bool {
+			made := s.record.Mounts[path]
+			shared := other.Mounts[path] == made && s.table.At(path) == made.Device
+			if shared {
+				delete(s.record.Mounts, path)
+				steps = append(steps, Step{IsMount: true, Name: path, Action: Skip, Source: made.Source, Errs: reason})
+			}
+			return shared
+		})
+		sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool {
+			_, shared := other.Sessions[a.Key()]
+			if shared {
+				delete(s.record.Sessions, a.Key())
+				steps = append(steps, Step{Name: a.Path, Action: Skip, Source: a.Address, Errs: reason})
+			}
+			return shared
+		})
+	}
+	return paths, sessions, steps
+}
+
 func hasPath(sessions []attach.Attachment, path string) bool {
 	return slices.ContainsFunc(sessions, func(a attach.Attachment) bool { return a.Path == path })
 }
@@ -110,7 +143,8 @@ func isRunning(a attach.Attachment) bool { return a.State == attach.Running }
 
 // takeDown unmounts children before parents, and then logs out.
 func (s *survey) takeDown(ctx context.Context, paths []string, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
-	slices.SortFunc(paths, func(a, b string) int { return cmp.Compare(volume.Canonical(b), volume.Canonical(a)) })
+	paths, sessions, steps = s.spare(paths, sessions)
+	slices.SortFunc(paths, childrenFirst)
 	var early []Step
 	for _, a := range s.beneath(s.table["/"]) {
 		if hasPath(sessions, a.Path) {
@@ -132,8 +166,7 @@ func (s *survey) takeDown(ctx context.Context, paths []string, sessions []attach
 		if err := s.unmount(ctx, path, made.Device, force); err != nil {
 			step.Action, step.Errs = Fail, []error{fmt.Errorf("unmount %s: %w", path, err)}
 		} else {
-			delete(s.record.Mounts, path)
-			delete(s.table, volume.Canonical(path))
+			s.forget(path)
 		}
 		steps = append(steps, step)
 	}
@@ -158,6 +191,7 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 func (s *survey) logOut(ctx context.Context, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
 	removed, failures := sessions, []error(nil)
 	if !s.dry && len(sessions) > 0 {
+		s.removeMaps(ctx, sessions, force)
 		removed, failures = s.host.Logout(ctx, sessions, force)
 	}
 	for _, a := range sessions {
@@ -171,7 +205,7 @@ func (s *survey) logOut(ctx context.Context, sessions []attach.Attachment, named
 			delete(s.record.Sessions, a.Key())
 			s.sessions = slices.DeleteFunc(s.sessions, func(b attach.Attachment) bool { return b.Path == a.Path })
 		} else { // the failures are in the sessions' order
-			step.Action, step.Errs, step.Sessions, failures = Fail, failures[:1], nil, failures[1:]
+			step.Action, step.Errs, step.Sessions, failures = Fail, []error{s.explainMaps(a, failures[0])}, nil, failures[1:]
 		}
 		steps = append(steps, step)
 	}

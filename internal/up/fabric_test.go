@@ -70,11 +70,15 @@ func (n *node) setPort(items ...string) {
 	check.NoError(n.t, n.AddPort(ibsrp.Port{Device: "mlx5_0", Number: 1}, 11, fakefabric.Node{GUID: 0x11}.GID(), items...))
 }
 
-func (n *node) machine(text string) *Machine {
+func (n *node) machine(text string, set ...string) *Machine {
+	return n.machineOf("config.yaml", text, set...)
+}
+
+func (n *node) machineOf(name, text string, set ...string) *Machine {
 	root, ports := string(n.Tree), new(attach.Ports)
-	file := filepath.Join(root, "config.yaml")
+	file := filepath.Join(root, name)
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
-	cfg, err := config.Load(config.Sources{File: file})
+	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
 	return &Machine{Config: cfg, File: file, Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
 		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (attach.PortDevice, error) {
@@ -86,14 +90,28 @@ func (n *node) machine(text string) *Machine {
 	}}
 }
 
-func (n *node) up(text string) {
+func (n *node) up(text string, set ...string) {
 	n.t.Helper()
-	m := n.machine(text)
+	_, err := n.try(n.machine(text, set...))
+	check.NoError(n.t, err)
+}
+
+// try returns the steps of an up, and its verdict.
+func (n *node) try(m *Machine) ([]Step, error) {
+	n.t.Helper()
 	ctx, cancel := attach.WithTimeout(n.t.Context(), m.Config.Timeout)
 	defer cancel()
 	steps, err := m.Up(ctx)
 	check.NoError(n.t, err)
-	check.NoError(n.t, m.Verdict(steps))
+	return steps, m.Verdict(steps)
+}
+
+// follow runs a daemon until the result is called.
+func (n *node) follow(m *Machine) (stop func()) {
+	ctx, cancel := context.WithCancel(n.t.Context())
+	var following sync.WaitGroup
+	following.Go(func() { m.Follow(ctx, func([]Step) {}) })
+	return func() { cancel(); following.Wait() }
 }
 
 func (n *node) wantSessions(controllers ...mad.GUID) {
@@ -166,11 +184,8 @@ func TestDownLeavesOthersSessions(t *testing.T) {
 func TestFollowAttachesWhatAppearsAndRespectsAHold(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		m := n.machine("allow: [{ioc_guid: a00}, {ioc_guid: b00}]\ndiscovery.rescan: 10s")
-		ctx, stop := context.WithCancel(t.Context())
-		var following sync.WaitGroup
-		defer following.Wait()
-		defer stop()
-		following.Go(func() { m.Follow(ctx, func([]Step) {}) })
+		ctx := t.Context()
+		defer n.follow(m)()
 		time.Sleep(30 * time.Second)
 		n.wantSessions(0xa00)
 

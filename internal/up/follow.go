@@ -18,25 +18,44 @@ const followTime = time.Second
 
 // Follow keeps the machine matching the file until ctx ends, and then leaves it as it is.
 // It calls seen with the state of everything each time that it has looked.
+// After an up with another configuration, it changes nothing until one with its own.
 func (m *Machine) Follow(ctx context.Context, seen func([]Step)) {
 	holds, log := HoldsIn(m.RunDir), m.log().Output(&changes{out: m.Console})
-	for wasDown := false; ctx.Err() == nil; {
-		if holds.Has(m.id()) {
-			if !wasDown {
-				m.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
-				seen(m.idle())
-			}
-			wasDown = true
-		} else if err := m.follow(ctx, seen); err != nil && ctx.Err() == nil {
-			log.Error().Err(err).Msg("cannot follow the file; trying again")
-		} else {
-			wasDown = false
+	var inCharge, wasDown bool
+	for reported := outdatedError(""); ctx.Err() == nil; {
+		var err error
+		if !inCharge {
+			err = m.change(ctx, func(s *survey) { s.record.Digest = m.digest() })
+			inCharge = err == nil
 		}
+		isDown := holds.Has(m.id())
+		if isDown && !wasDown {
+			m.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
+			seen(m.idle())
+		} else if !isDown && err == nil {
+			err = m.follow(ctx, seen)
+		}
+		newer, outdated := errors.AsType[outdatedError](err)
+		if outdated && newer != reported {
+			if m.log().Info().Msg(newer.Error()); m.Outdated != nil {
+				m.Outdated()
+			}
+		} else if !outdated && err != nil && ctx.Err() == nil {
+			log.Error().Err(err).Msg("cannot follow the file; trying again")
+		}
+		reported, wasDown = newer, isDown
 		select {
 		case <-time.After(followTime):
 		case <-ctx.Done():
 		}
 	}
+}
+
+// outdatedError is the digest of the configuration that has replaced a daemon's.
+type outdatedError string
+
+func (outdatedError) Error() string {
+	return "`srpinit up` has used another configuration, so this one is no longer followed"
 }
 
 func (m *Machine) idle() []Step { return (&run{targets: m.targets(false), mounts: m.mounts()}).steps() }
@@ -48,7 +67,7 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 		return err
 	}
 	defer leave()
-	r, err := m.newRun(true)
+	r, err := m.newRun(ctx, true)
 	if err = errors.Join(err, os.MkdirAll(string(HoldsIn(m.RunDir)), 0o755)); err != nil {
 		return err
 	}
@@ -64,7 +83,7 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 		watcher.Go(func() { m.watch(ctx, appeared) })
 	}
 	for ctx.Err() == nil && !HoldsIn(m.RunDir).Has(m.id()) {
-		if r.pruned.IsZero() || len(r.steps()) > 0 {
+		if r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced() {
 			if err := r.pass(ctx); err != nil {
 				return err
 			}
@@ -80,6 +99,12 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 		}
 	}
 	return nil
+}
+
+// replaced is a cheap look at the digest, for a daemon that has nothing else to look at.
+func (r *run) replaced() bool {
+	stored, err := r.readRecord()
+	return err == nil && stored.Digest != "" && stored.Digest != r.digest
 }
 
 // watch signals each service that appears on InfiniBand. It waits for an adapter if there is none.

@@ -4,6 +4,7 @@ package up
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"path/filepath"
@@ -31,6 +32,8 @@ type Machine struct {
 	RequireAll bool
 	// Patient waits even after a refusal that a person must mend.
 	Patient bool
+	// Outdated, if set, is called by Follow when an up has begun with another configuration. It must not block.
+	Outdated func()
 }
 
 // Step is what has become of one target or mount, or would in a dry run.
@@ -86,6 +89,35 @@ func (m *Machine) log() *zerolog.Logger {
 // enter is shared by all who bring the file up, so that down can wait for them.
 func (m *Machine) enter(ctx context.Context, mode flock.Mode) (leave func(), err error) {
 	return m.lock(ctx, m.id(), mode)
+}
+
+// enterAlone also has those who are bringing the file up give way.
+func (m *Machine) enterAlone(ctx context.Context) (leave func(), err error) {
+	stopAsking, err := m.lock(ctx, m.id()+".down", flock.Exclusive)
+	if err != nil {
+		return nil, err
+	}
+	defer stopAsking()
+	return m.enter(ctx, flock.Exclusive)
+}
+
+// downWaits reports whether a process is in enterAlone.
+func (m *Machine) downWaits() bool {
+	once, cancel := context.WithCancel(context.Background())
+	cancel()
+	unlock, err := m.lock(once, m.id()+".down", flock.Shared)
+	if err == nil {
+		unlock()
+	}
+	return errors.Is(err, context.Canceled)
+}
+
+// foreignRules returns the rules file, if a flag or a variable names it.
+func (m *Machine) foreignRules() string {
+	if m.Config.RulesOverridden {
+		return m.Config.RulesFile
+	}
+	return ""
 }
 
 func (m *Machine) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {

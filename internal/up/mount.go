@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -35,6 +36,16 @@ func (m *Machine) mounts() (mounts []*mount) {
 	}
 	slices.SortStableFunc(mounts, func(a, b *mount) int { return cmp.Compare(volume.Canonical(a.Name), volume.Canonical(b.Name)) })
 	return mounts
+}
+
+// rootSteps says why the file's mount on / is left out, if it has one.
+func (m *Machine) rootSteps() (steps []Step) {
+	for _, e := range m.Config.Mounts {
+		if e.Path == "/" {
+			steps = append(steps, Step{IsMount: true, Name: e.Path, Action: Skip, Source: e.Source.String(), Errs: []error{errors.New("only `srpinit boot` mounts the root")}})
+		}
+	}
+	return steps
 }
 
 func (m *mount) set(action Action, err error) {
@@ -71,31 +82,49 @@ var errPathDown = attach.Fail(attach.TimedOut, errors.New("the path to its disk 
 
 // bring mounts m if it can. find is asked only if that takes a look at the disks.
 func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
-	present := s.table.At(m.Name)
-	if made, ok := s.record.Mounts[m.Name]; ok && made.Device == present && made.isOf(m.entry) {
-		m.keep(present)
-		return
-	} else if ok && made.Device == present {
+	present, made := s.table.At(m.Name), s.record.Mounts[m.Name]
+	switch state := s.health(m.Name); {
+	case state == absent:
+	case state == dead:
+		present = ""
+	case !made.isOf(m.entry):
 		m.set(Fail, attach.Fail(attach.InUse, errors.New("it is still mounted as the file had it before"), "Stop what uses it, and run `srpinit up` again."))
 		return
+	case state == failing:
+		m.set(Fail, errFailing)
+		return
+	case state == pathless:
+		m.set("", errPathless)
+		return
+	default:
+		m.keep(present)
+		return
 	}
-	if parent != nil && !parent.IsUp() && present == "" {
+	// A parent that was too busy to change must not cost the mounts in it.
+	if parent != nil && !parent.IsUp() && s.health(parent.Name) != alive && present == "" {
 		m.set(parent.Action, attach.Fail(attach.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name), ""))
 		return
 	}
 	v, err := find()
+	s.place(ctx, m, present, v, err)
+}
+
+// place acts on what the search for m's disk has returned.
+func (s *survey) place(ctx context.Context, m *mount, present string, v volume.Volume, err error) {
 	switch {
+	case present != "" && present == v.Path:
+		m.keep(present)
+		s.remember(m, v)
 	case errors.Is(err, volume.ErrAmbiguous):
 		m.set(Fail, attach.Fail(attach.Failed, err, "Name the one that you mean by its WWID."))
+	case errors.Is(err, volume.ErrUnread):
+		m.set("", attach.Fail(attach.TimedOut, err, "Mend that disk or log it out, or name the source by its WWID."))
 	case errors.Is(err, volume.ErrMissing):
 		m.set("", attach.Fail(attach.NotFound, err, "`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
 	case err != nil:
 		m.set("", err)
-	case present == v.Path:
-		m.keep(present)
-		s.remember(m, v)
 	case s.obstacle(m) != nil:
-		m.set(Fail, attach.Fail(attach.InUse, s.obstacle(m), "Unmount that first."))
+		m.set(Fail, s.obstacle(m))
 	case v.Disk.Down:
 		m.set("", errPathDown)
 	default:
@@ -105,10 +134,10 @@ func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volum
 
 // obstacle names a mount that m would hide.
 func (s *survey) obstacle(m *mount) error {
-	path := volume.Canonical(m.Name)
+	path, leaving := volume.Canonical(m.Name), s.deadIn(m)
 	for other, device := range s.table {
-		if other == path || volume.Below(other, path) {
-			return fmt.Errorf("it would hide %s on %s", device, other)
+		if (other == path || volume.Below(other, path)) && !slices.ContainsFunc(leaving, func(p string) bool { return volume.Canonical(p) == other }) {
+			return attach.Fail(attach.InUse, fmt.Errorf("it would hide %s on %s", device, other), "Unmount that first.")
 		}
 	}
 	return nil
@@ -122,18 +151,35 @@ func (s *survey) mount(ctx context.Context, m *mount, v volume.Volume) {
 		m.set("", attach.Fail(attach.TimedOut, errors.New("multipathd is yet to join its disk's paths"), ""))
 		return
 	}
-	if !s.dry {
-		if err := v.Mount(ctx, m.entry); err != nil {
-			m.set(Fail, explainMount(err))
-			return
-		}
-		if s.table[volume.Canonical(m.Name)] = v.Path; v.Unjoined {
-			s.log().Warn().Str("mount", m.Name).Str("device", v.Path).Msg("the disk has several paths but no dm-multipath device, so only this one is used")
-		}
+	err := s.clearDead(m)
+	if err == nil && !s.dry {
+		err = s.mountAlone(ctx, m, v)
+	}
+	if err != nil {
+		m.set(Fail, err)
+		return
 	}
 	m.Devices, m.found = []string{v.Path}, time.Time{}
 	m.set(Mount, nil)
 	s.remember(m, v)
+}
+
+// mountAlone mounts v unless another path to it is in use, as a file system that is mounted through two devices destroys itself.
+func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) error {
+	var claims blockdev.Claims
+	defer claims.Release()
+	if err := v.ClaimOtherPaths(s.disks(s.all, nil), &claims); errors.Is(err, blockdev.ErrHeld) {
+		return attach.Fail(attach.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
+	} else if err != nil {
+		return explainMount(err)
+	}
+	if err := v.Mount(ctx, m.entry); err != nil {
+		return explainMount(err)
+	}
+	if s.table[volume.Canonical(m.Name)] = v.Path; v.Unjoined {
+		s.log().Warn().Str("mount", m.Name).Str("device", v.Path).Msg("the disk has several paths but no dm-multipath device, so only this one is used")
+	}
+	return nil
 }
 
 func (s *survey) remember(m *mount, v volume.Volume) {

@@ -5,39 +5,59 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
-// Plan returns what Up would do, and changes nothing. It sends only the queries of a scan, and those only for rules.
+// Plan returns what Up would do, and changes nothing. It sends only the queries of discovery, and those only for rules.
 func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 	err = m.look(ctx, func(s *survey) error {
 		s.dry = true
-		steps = s.prune(ctx)
-		named := s.named(ctx)
-		for _, t := range m.targets(s.host.HasFabric()) {
-			if t.Name == fabricName {
-				steps = append(steps, s.planFabric(ctx, t)...)
-				continue
-			}
-			if t.Action, t.Sessions = LogIn, named[t.Name]; len(t.Sessions) > 0 {
+		steps = s.prune(ctx, true)
+		named, old := s.named(ctx), s.misnamed()
+		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, m.targets(s.host.HasFabric()), func(t *target) []Step {
+			if err := s.checkIdentity(ctx, t, old); err != nil {
+				t.Action, t.Errs = Fail, []error{err}
+			} else if t.Name == fabricName {
+				return s.planFabric(ctx, t)
+			} else if t.skipped = s.denials(ctx, t.entry); len(t.skipped) > 0 {
+				t.Action = Skip
+			} else if t.Action, t.Sessions = LogIn, named[t.Name]; len(t.Sessions) > 0 {
 				t.Action, t.Devices = Keep, devicesOf(t.Sessions)
 			}
-			steps = append(steps, t.Step)
-		}
+			return []Step{t.step()}
+		})...)...)
 		mounts := m.mounts()
 		for _, m := range mounts {
-			s.bring(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return volume.Find(m.entry.Source, s.disks(named)) })
+			s.bring(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
 			if m.Action == "" && s.obstacle(m) != nil {
-				m.set(Fail, attach.Fail(attach.InUse, s.obstacle(m), "Unmount that first."))
+				m.set(Fail, s.obstacle(m))
 			} else if m.Action == "" { // its disk may come with a login
 				m.set(Mount, nil)
 			}
 			steps = append(steps, m.Step)
 		}
+		steps = append(steps, m.rootSteps()...)
 		return nil
 	})
 	return steps, err
+}
+
+// parallelPlans is our choice: how many targets are discovered at once.
+const parallelPlans = 64
+
+// denials returns the rules' refusals, if they leave nothing of e.
+func (s *survey) denials(ctx context.Context, e config.Entry) []error {
+	if !slices.ContainsFunc(s.Config.Rules, func(r config.Rule) bool { return !r.Allow }) {
+		return nil
+	}
+	allowed, failures := s.host.IdentitiesFor(ctx, e.Paths, s.options(e, ""), attach.Frontend(e.Frontend))
+	if len(allowed) > 0 || slices.ContainsFunc(failures, notDenied) {
+		return nil
+	}
+	return failures
 }
 
 func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) {

@@ -3,6 +3,7 @@ package up
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/flock"
 	"github.com/srpinit/srpinit/internal/jsonfile"
+	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
 const recordVersion = 1
@@ -21,9 +23,19 @@ const recordVersion = 1
 type record struct {
 	Version int    `json:"version"`
 	File    string `json:"file"`
-	// Sessions has the addresses that led to each key, which are none after a scan.
-	Sessions map[string][]string    `json:"sessions"`
-	Mounts   map[string]mountRecord `json:"mounts"`
+	// Digest is that of the configuration that an up or a daemon has last begun with.
+	Digest   string                   `json:"digest"`
+	Sessions map[string]sessionRecord `json:"sessions"`
+	Mounts   map[string]mountRecord   `json:"mounts"`
+}
+
+type sessionRecord struct {
+	// Addresses is those that led to it, which are none after a scan.
+	Addresses []string `json:"addresses"`
+	// Identity is what the tunables said of the initiator ID, or empty if that is not known.
+	Identity string `json:"identity"`
+	// Rules is the rules file that let a scan log in, unless the config file names that.
+	Rules string `json:"rules,omitempty"`
 }
 
 type mountRecord struct {
@@ -40,9 +52,31 @@ func (r mountRecord) isOf(m config.Mount) bool {
 
 func (m *Machine) recordFile() string { return filepath.Join(m.RunDir, "up", m.id()+".json") }
 
-func (m *Machine) readRecord() (*record, error) {
-	r := &record{Version: recordVersion, File: m.File}
-	b, err := os.ReadFile(m.recordFile())
+// HasRecord reports whether the file has been brought up since the machine started.
+func (m *Machine) HasRecord() bool { return m.RunDir != "" && sysfs.At(m.recordFile()).Has("") }
+
+// digest covers all that decides what is brought up.
+func (m *Machine) digest() string {
+	b, _ := json.Marshal([]any{m.Config.Targets, m.Config.Mounts, m.Config.Rules, m.identity()}) // they are plain values
+	return fmt.Sprintf("%.8x", sha256.Sum256(b))
+}
+
+// otherRecords returns those of the other config files. That of a boot is left out, as no down ever follows it.
+func (m *Machine) otherRecords() (others []*record) {
+	dir := filepath.Dir(m.recordFile())
+	for _, name := range sysfs.At(dir).List("", "file-*.json") {
+		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != m.File && filepath.IsAbs(r.File) {
+			others = append(others, r)
+		}
+	}
+	return others
+}
+
+func (m *Machine) readRecord() (*record, error) { return loadRecord(m.recordFile(), m.File) }
+
+func loadRecord(path, file string) (*record, error) {
+	r := &record{Version: recordVersion, File: file}
+	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	} else if err == nil {
@@ -52,10 +86,10 @@ func (m *Machine) readRecord() (*record, error) {
 		err = fmt.Errorf("it has version %d, which a later srpinit wrote", r.Version)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", m.recordFile(), err)
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	if r.Sessions == nil {
-		r.Sessions = make(map[string][]string)
+		r.Sessions = make(map[string]sessionRecord)
 	}
 	if r.Mounts == nil {
 		r.Mounts = make(map[string]mountRecord)

@@ -1,6 +1,7 @@
 package up
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,7 +18,10 @@ type run struct {
 	*Machine
 	// follow never gives up, and respects what an operator has taken away.
 	follow bool
+	digest string
 	began  time.Time
+	// patience is how long after that a mount waits for the targets' first answers.
+	patience time.Duration
 
 	targets []*target
 	mounts  []*mount
@@ -30,8 +34,14 @@ type run struct {
 	logins  sync.WaitGroup
 }
 
-func (m *Machine) newRun(follow bool) (r *run, err error) {
-	r = &run{Machine: m, follow: follow, began: time.Now(), mounts: m.mounts()}
+// answerShare is our choice: a silent target holds the mounts up for a third of the time at most, and leaves them the rest.
+const answerShare = 3
+
+func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
+	r = &run{Machine: m, follow: follow, digest: m.digest(), began: time.Now(), patience: m.Config.Timeout / answerShare, mounts: m.mounts()}
+	if deadline, ok := ctx.Deadline(); ok {
+		r.patience = min(r.patience, time.Until(deadline)/answerShare)
+	}
 	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.HasFabric()); return nil })
 	r.results = make(chan attempt, len(r.targets))
 	return r, err
@@ -48,6 +58,10 @@ func (r *run) start(ctx context.Context) {
 			continue
 		}
 		t.busy, t.due, t.holds = true, time.Time{}, holds.Keys()
+		if t.barred != nil {
+			r.results <- attempt{target: t, failures: []error{t.barred}}
+			continue
+		}
 		r.logins.Go(func() {
 			limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
@@ -94,11 +108,17 @@ func (r *run) finish(ctx context.Context) error {
 
 // adopt records the sessions that the logins have found.
 func (r *run) adopt(s *survey) {
+	identity := r.identity()
 	for _, t := range r.targets {
 		for _, a := range t.Sessions {
 			key := a.Key()
 			if a.Ours && s.has(key) {
-				s.record.Sessions[key] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.record.Sessions[key], t.entry.Addresses))))
+				made := s.record.Sessions[key]
+				made.Addresses, made.Identity = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Addresses, t.entry.Addresses)))), identity
+				if t.Name == fabricName && !a.AllowedBy(r.Config.Rules[:len(r.Config.Rules)-len(r.Config.FileRules)]) {
+					made.Rules = r.foreignRules()
+				}
+				s.record.Sessions[key] = made
 			}
 			if !r.follow {
 				_ = HoldsIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
@@ -109,10 +129,18 @@ func (r *run) adopt(s *survey) {
 
 // pass does all that needs no login.
 func (r *run) pass(ctx context.Context) error {
-	return r.change(ctx, func(s *survey) {
+	var failure error
+	err := r.change(ctx, func(s *survey) {
+		if failure = r.takeCharge(s); failure != nil {
+			return
+		}
 		if r.adopt(s); r.pruned.IsZero() || r.follow && time.Since(r.pruned) > lastingPause && slices.ContainsFunc(r.dropped, Step.failed) {
-			r.noteDropped(s.prune(ctx))
+			r.noteDropped(s.prune(ctx, r.pruned.IsZero()))
 			r.pruned = time.Now()
+		}
+		old := s.misnamed()
+		for _, t := range r.targets {
+			t.barred = s.checkIdentity(ctx, t, old)
 		}
 		if r.follow {
 			r.notice(s)
@@ -121,6 +149,20 @@ func (r *run) pass(ctx context.Context) error {
 			r.mountAll(ctx, s)
 		}
 	})
+	return cmp.Or(err, failure)
+}
+
+// takeCharge keeps a daemon from undoing an up with an older copy of the file.
+// Up ends a down only here, so that the daemon sees the digest before it resumes.
+func (r *run) takeCharge(s *survey) error {
+	switch {
+	case r.follow && s.record.Digest != "" && s.record.Digest != r.digest:
+		return outdatedError(s.record.Digest)
+	case !r.follow && r.pruned.IsZero():
+		s.record.Digest = r.digest
+		return HoldsIn(r.RunDir).Set(r.id(), false)
+	}
+	return nil
 }
 
 func (r *run) mountAll(ctx context.Context, s *survey) {
@@ -133,10 +175,13 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 			continue
 		}
 		s.bring(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
-			if t := r.untried(m); t != nil {
-				return volume.Volume{}, attach.Fail(attach.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
+			t := r.untried(m)
+			if t == nil || time.Since(r.began) >= r.patience {
+				if v, err := s.find(m, named); t == nil || !errors.Is(err, volume.ErrMissing) {
+					return v, err
+				}
 			}
-			return volume.Find(m.entry.Source, s.disks(named))
+			return volume.Volume{}, attach.Fail(attach.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
 		})
 		if m.failed() {
 			m.retry = time.Now().Add(lastingPause)
@@ -169,19 +214,28 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 		r.log().Debug().Err(errors.Join(failures...)).Msg("a rescan has failed")
 	}
 	r.rescanned = time.Now()
-	s.sessions, s.partial = s.host.Attached(ctx)
+	s.readSessions(ctx)
+	r.rescanFabric()
 	return true
+}
+
+// rescanFabric looks for a service that was not there at the last scan, if a required disk is missing. A daemon watches for those.
+func (r *run) rescanFabric() {
+	if r.follow || !slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.missing() && m.entry.Source.Kind != "" && r.needs(m) }) {
+		return
+	}
+	for _, t := range r.targets {
+		if t.Name == fabricName && !t.busy && t.due.IsZero() {
+			t.due = time.Now()
+		}
+	}
 }
 
 // steps returns the state of everything, in the order in which it is done.
 func (r *run) steps() []Step {
 	steps := slices.Clone(r.dropped)
 	for _, t := range r.targets {
-		step := t.Step
-		if t.Action == Skip {
-			step.Errs = t.skipped
-		}
-		steps = append(steps, step)
+		steps = append(steps, t.step())
 	}
 	for _, m := range r.mounts {
 		steps = append(steps, m.Step)

@@ -1,6 +1,7 @@
 package up
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -13,8 +14,9 @@ import (
 // survey is the machine at one moment.
 type survey struct {
 	*Machine
-	host     *attach.Host
-	sessions []attach.Attachment
+	host *attach.Host
+	// sessions is those that --via allows, and all has the others too.
+	sessions, all []attach.Attachment
 	// partial says why some sessions may be missing.
 	partial error
 	table   volume.Table
@@ -26,7 +28,7 @@ type survey struct {
 func (m *Machine) look(ctx context.Context, use func(*survey) error) error {
 	return m.withHost(func(host *attach.Host) (err error) {
 		s := &survey{Machine: m, host: host}
-		s.sessions, s.partial = host.Attached(ctx)
+		s.readSessions(ctx)
 		if s.table, err = volume.ReadTable(); err != nil {
 			return err
 		}
@@ -35,6 +37,15 @@ func (m *Machine) look(ctx context.Context, use func(*survey) error) error {
 		}
 		return use(s)
 	})
+}
+
+func (s *survey) readSessions(ctx context.Context) {
+	s.sessions, s.partial = s.host.Attached(ctx)
+	if s.all = slices.Clone(s.sessions); s.Config.Via != "" {
+		var err error
+		s.all, err = s.host.AttachedAnywhere(ctx)
+		s.partial = cmp.Or(s.partial, err)
+	}
 }
 
 func (s *survey) has(key string) bool {
@@ -46,24 +57,29 @@ func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []attach.Attach
 	found, _ := s.host.FindEntry(ctx, s.sessions, e)
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
 		return !slices.ContainsFunc(found, func(b attach.Attachment) bool { return a.Path == b.Path }) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
-			!slices.ContainsFunc(s.record.Sessions[a.Key()], func(address string) bool { return slices.Contains(e.Addresses, address) }))
+			!slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool { return slices.Contains(e.Addresses, address) }))
 	})
 }
 
-// disks returns all that have devices. named has the sessions of each target.
-func (s *survey) disks(named map[string][]attach.Attachment) (disks []volume.Disk) {
+// find looks among the disks that --via allows. named has the sessions of each target.
+func (s *survey) find(m *mount, named map[string][]attach.Attachment) (volume.Volume, error) {
+	return volume.Find(m.entry.Source, s.disks(s.sessions, named))
+}
+
+// disks returns all that have devices.
+func (s *survey) disks(of []attach.Attachment, named map[string][]attach.Attachment) (disks []volume.Disk) {
 	targets := make(map[string][]string)
 	for name, sessions := range named {
 		for _, a := range sessions {
 			targets[a.Path+a.Key()] = append(targets[a.Path+a.Key()], name)
 		}
 	}
-	for _, a := range s.sessions {
+	for _, a := range of {
 		for _, d := range a.Disks {
 			if d.Device != "" {
 				disks = append(disks, volume.Disk{
 					Device: s.block(d.Device), WWID: d.WWID, LUN: d.Number, Targets: targets[a.Path+a.Key()], ReadOnly: d.ReadOnly,
-					Down: a.State != attach.Running || d.Problem != "",
+					Down: a.State != attach.Running || d.Problem != "", Lost: d.Problem != "",
 				})
 			}
 		}
@@ -82,7 +98,7 @@ func (s *survey) block(device string) blockdev.Device {
 
 // beneath returns the sessions that a mounted device rests on.
 func (s *survey) beneath(device string) []attach.Attachment {
-	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+	return slices.DeleteFunc(slices.Clone(s.all), func(a attach.Attachment) bool {
 		return !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.Device != "" && s.block(d.Device).Underlies(s.block(device)) })
 	})
 }

@@ -2,6 +2,7 @@ package up
 
 import (
 	"context"
+	"errors"
 	"io"
 	"path/filepath"
 	"slices"
@@ -31,7 +32,9 @@ type target struct {
 	// skipped is the services that rules and holds keep it from, and holds those that there were then.
 	skipped []error
 	holds   []string
-	said    string
+	// barred says why it must not be logged in to now.
+	barred error
+	said   string
 }
 
 func (m *Machine) targets(hasFabric bool) (targets []*target) {
@@ -43,7 +46,7 @@ func (m *Machine) targets(hasFabric bool) (targets []*target) {
 	}
 	for _, e := range entries {
 		targets = append(targets, &target{
-			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.optional(e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: Optional(m.Config, e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
 			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(m.Config.Retry.Backoff, longestPause)},
 		})
 	}
@@ -56,9 +59,10 @@ const longestPause = 2 * time.Second
 // lastingPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
 const lastingPause = 15 * time.Second
 
-func (m *Machine) optional(e config.Entry) bool {
+// Optional reports whether the machine is up without e: it says so, or all the mounts that name it do.
+func Optional(cfg config.Config, e config.Entry) bool {
 	var named, needed bool
-	for _, mount := range m.Config.Mounts {
+	for _, mount := range cfg.Mounts {
 		if mount.Source.Kind == "" && mount.Source.Value == e.Name {
 			named, needed = true, needed || !mount.Optional
 		}
@@ -105,6 +109,27 @@ func (m *Machine) try(ctx context.Context, e config.Entry, holds attach.Holds, l
 func isSkip(err error) bool {
 	kind, _ := attach.Diagnose(err)
 	return kind == attach.Denied || kind == attach.Held
+}
+
+func notDenied(err error) bool {
+	kind, _ := attach.Diagnose(err)
+	return kind != attach.Denied
+}
+
+// denied reports whether t is required, and the rules leave nothing of it.
+func (t *target) denied() bool {
+	return t.Action == Skip && !t.Optional && t.Name != fabricName && len(t.skipped) > 0 && !slices.ContainsFunc(t.skipped, notDenied)
+}
+
+// step returns t as it is reported.
+func (t *target) step() Step {
+	step := t.Step
+	if t.denied() {
+		step.Action, step.Errs = Fail, []error{attach.Fail(attach.NotFound, errors.Join(t.skipped...), "Change the rule, or make the target optional.")}
+	} else if t.Action == Skip {
+		step.Errs = t.skipped
+	}
+	return step
 }
 
 // note takes an attempt in. One that the deadline has cut short knows less than the one before.

@@ -3,6 +3,7 @@ package up
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -22,8 +23,8 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 		return nil, err
 	}
 	defer leave()
-	r, err := m.newRun(false)
-	if err = cmp.Or(err, HoldsIn(m.RunDir).Set(m.id(), false)); err != nil {
+	r, err := m.newRun(ctx, false)
+	if err != nil {
 		return nil, err
 	}
 	logins, stop := context.WithCancel(ctx)
@@ -37,23 +38,30 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 		}
 		r.start(logins)
 		r.narrate()
-		r.await(ctx, pollTime, nil)
+		if r.await(ctx, pollTime, nil); m.downWaits() {
+			err = errInterrupted
+			break
+		}
 	}
 	if stop(); ctx.Err() != nil {
 		err = nil
 	}
 	err = cmp.Or(err, r.finish(ctx))
 	r.narrateSkips()
-	return r.conclude(ctx), err
+	return append(r.conclude(cmp.Or(context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
 }
+
+var errInterrupted = errors.New("`srpinit down` has interrupted it")
 
 // settled reports whether there is nothing more to wait for. What is optional gets one attempt.
 func (r *run) settled() bool {
 	var doomed bool // a required target will not come, so its disks will not
 	for _, t := range r.targets {
 		switch {
-		case !t.tried:
+		case !t.tried || t.busy && len(t.Errs) == 0: // a rescan may be in the middle of a login
 			return false
+		case t.denied():
+			doomed = true
 		case t.Optional || len(t.Errs) == 0 || !t.failed() && !r.RequireAll:
 		case t.hopeless() && !r.Patient:
 			doomed = true
@@ -61,7 +69,11 @@ func (r *run) settled() bool {
 			return false
 		}
 	}
-	return !slices.ContainsFunc(r.mounts, func(m *mount) bool {
+	return !r.awaitsMount(doomed)
+}
+
+func (r *run) awaitsMount(doomed bool) bool {
+	return slices.ContainsFunc(r.mounts, func(m *mount) bool {
 		if m.Action != "" {
 			return false
 		}
@@ -77,13 +89,13 @@ func (r *run) needs(m *mount) bool {
 }
 
 // conclude fails what is still awaited.
-func (r *run) conclude(ctx context.Context) []Step {
+func (r *run) conclude(cause error) []Step {
 	steps := r.steps()
 	for i := range steps {
 		s := &steps[i]
 		if s.Action == "" {
 			if s.Action = Fail; len(s.Errs) == 0 {
-				s.Errs = []error{fmt.Errorf("%s: %w", s.Name, cmp.Or(context.Cause(ctx), context.Canceled))}
+				s.Errs = []error{fmt.Errorf("%s: %w", s.Name, cause)}
 			}
 		}
 		if s.IsMount || s.Name == s.Source || s.Name == fabricName {

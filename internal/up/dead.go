@@ -1,0 +1,101 @@
+package up
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// health is the state of a mount that the record has.
+type health int
+
+const (
+	// absent is not mounted, or what is mounted there is another disk.
+	absent health = iota
+	// alive has its disk, although the path may be down for now.
+	alive
+	// failing is on a disk that is attached, and fails all I/O.
+	failing
+	// pathless is on a dm-multipath device that has lost all its paths. An unmount could wait for ever.
+	pathless
+	// dead has outlived its disk, as after a forced logout.
+	dead
+)
+
+func (s *survey) health(path string) health {
+	made, ours := s.record.Mounts[path]
+	if !ours || s.table.At(path) != made.Device {
+		return absent
+	}
+	var own, working, other bool
+	for _, a := range s.all {
+		for _, d := range a.Disks {
+			if d.Device != "" && s.block(d.Device).Underlies(s.block(made.Device)) {
+				same := d.WWID == made.WWID
+				own, working, other = own || same, working || same && d.Problem == "", other || !same
+			}
+		}
+	}
+	switch {
+	case working:
+		return alive
+	case own:
+		return failing
+	case other:
+		return absent
+	case s.partial != nil: // its session may be one of those that cannot be read
+		return alive
+	case strings.HasPrefix(made.Device, "/dev/nbd") || !s.block(made.Device).Sysfs().Has(""): // only an NBD device stays when its disk goes
+		return dead
+	case strings.HasPrefix(made.Device, "/dev/dm-"):
+		return pathless
+	}
+	return absent
+}
+
+var (
+	errFailing  = attach.Fail(attach.Failed, errors.New("its disk fails all I/O"), "`srpinit status` says why. Unmount it, and run `srpinit rescan`.")
+	errPathless = attach.Fail(attach.TimedOut, errors.New("its dm-multipath device has no path"), "multipathd adds them as they return; `multipath -ll` shows them.")
+)
+
+// deadIn returns the dead mounts on m's path and in it, children first.
+func (s *survey) deadIn(m *mount) (paths []string) {
+	dir := volume.Canonical(m.Name)
+	for path := range s.record.Mounts {
+		if at := volume.Canonical(path); (at == dir || volume.Below(at, dir)) && s.health(path) == dead {
+			paths = append(paths, path)
+		}
+	}
+	slices.SortFunc(paths, childrenFirst)
+	return paths
+}
+
+func childrenFirst(a, b string) int { return cmp.Compare(volume.Canonical(b), volume.Canonical(a)) }
+
+// clearDead unmounts those that are in m's way.
+func (s *survey) clearDead(m *mount) error {
+	for _, path := range s.deadIn(m) {
+		if !s.dry {
+			if err := volume.Unmount(path, false); errors.Is(err, syscall.EBUSY) {
+				return attach.Fail(attach.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path), "`fuser -vm` on that directory shows by whom.")
+			} else if err != nil {
+				return fmt.Errorf("unmount %s, which has lost its disk: %w", path, err)
+			}
+			s.log().Warn().Str("mount", path).Msg("unmounted it, as it had lost its disk")
+		}
+		s.forget(path)
+	}
+	return nil
+}
+
+// forget notes an unmount.
+func (s *survey) forget(path string) {
+	delete(s.record.Mounts, path)
+	delete(s.table, volume.Canonical(path))
+}

@@ -1,0 +1,39 @@
+package up
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/srpinit/srpinit/internal/attach"
+)
+
+// identity spells what the tunables say of the initiator ID.
+func (m *Machine) identity() string {
+	id := m.Config.Identity
+	return fmt.Sprintf("%v/%t/%d/%v", id.GUID, m.Config.UseNodeGUID, id.ExtSource, id.Ext)
+}
+
+// misnamed returns the sessions that the file has brought up as another initiator.
+func (s *survey) misnamed() []attach.Attachment {
+	identity := s.identity()
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		made := s.record.Sessions[a.Key()].Identity
+		return made == "" || made == identity
+	})
+}
+
+// checkIdentity fails if t has one of those. A login would then attach its disks twice.
+func (s *survey) checkIdentity(ctx context.Context, t *target, old []attach.Attachment) error {
+	var own []attach.Attachment
+	if len(old) > 0 && t.Name != fabricName {
+		own = s.sessionsOf(ctx, t.entry)
+	}
+	for _, a := range old {
+		if hasPath(own, a.Path) || t.Name == fabricName && a.AllowedBy(s.Config.Rules) {
+			return attach.Fail(attach.InUse, fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path, a.Initiator),
+				"Run `srpinit down` first.")
+		}
+	}
+	return nil
+}

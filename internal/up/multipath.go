@@ -1,0 +1,67 @@
+package up
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// udevTime is our choice: how long udev may keep a device open to probe it.
+const udevTime = time.Second
+
+func (s *survey) mapsOn(sessions ...attach.Attachment) (maps []volume.Map) {
+	for _, device := range devicesOf(sessions) {
+		if m, ok := volume.MapOn(s.block(device)); ok && !slices.Contains(maps, m) {
+			maps = append(maps, m)
+		}
+	}
+	return maps
+}
+
+// removeMaps removes the idle dm-multipath devices that would lose all their paths with the sessions, and hold them until then.
+// Unless forced, a session that has to stay keeps all its devices.
+func (s *survey) removeMaps(ctx context.Context, sessions []attach.Attachment, force bool) {
+	maps := s.mapsOn(sessions...)
+	if len(maps) == 0 {
+		return
+	}
+	for began := time.Now(); slices.ContainsFunc(maps, func(m volume.Map) bool { return !m.Idle() }) && time.Since(began) < udevTime && ctx.Err() == nil; {
+		time.Sleep(udevTime / 20)
+	}
+	all := devicesOf(sessions)
+	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a attach.Attachment) bool { return !force && !s.canLeave(a, all) }))
+	for _, m := range maps {
+		if m.Within(leaving) && m.Idle() {
+			if err := m.Remove(); err != nil {
+				s.log().Warn().Err(err).Msg("a dm-multipath device stays")
+			}
+		}
+	}
+}
+
+// canLeave reports whether only idle dm-multipath devices, on no paths but those, keep a from a logout.
+func (s *survey) canLeave(a attach.Attachment, paths []string) bool {
+	var claims blockdev.Claims
+	defer claims.Release()
+	return isRunning(a) && !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool {
+		if m, ok := volume.MapOn(s.block(d.Device)); ok {
+			return !m.Within(paths) || !m.Idle()
+		}
+		return d.Device != "" && claims.Add(s.block(d.Device)) != nil
+	})
+}
+
+// explainMaps gives the next step for a logout that a dm-multipath device has kept from happening.
+func (s *survey) explainMaps(a attach.Attachment, err error) error {
+	maps := s.mapsOn(a)
+	if len(maps) == 0 || !errors.Is(err, blockdev.ErrHeld) {
+		return err
+	}
+	m := maps[max(0, slices.IndexFunc(maps, func(m volume.Map) bool { return !m.Idle() }))]
+	return attach.Fail(attach.InUse, err, "One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
+}
