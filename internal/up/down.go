@@ -28,6 +28,9 @@ func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err 
 		return nil, err
 	}
 	defer leave()
+	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil { // an up that has given way may have released it
+		return nil, err
+	}
 	err = m.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
 	return steps, err
 }

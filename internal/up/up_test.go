@@ -3,7 +3,6 @@ package up
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -31,13 +30,9 @@ func TestUpScansAgainForAMissingDisk(t *testing.T) {
 
 func TestASilentTargetLeavesTimeToMount(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
-		n.Refuse = func(ctx context.Context, line string) ([]string, error) {
-			if strings.Contains(line, "b00") {
-				<-ctx.Done()
-			}
-			return nil, ctx.Err()
-		}
-		_, err := n.try(n.machine("timeout: 30s\ntargets: [0000000000000a00, {address: 0000000000000b00, optional: true}]\n" + n.mountOf("a00")))
+		n.up(onlyFirst)
+		n.Refuse = func(ctx context.Context, _ string) ([]string, error) { <-ctx.Done(); return nil, ctx.Err() }
+		_, err := n.try(n.machineOf("other.yaml", "timeout: 30s\nkernel.login_timeout: 1h\ntargets: [{address: 0000000000000b00, optional: true}]\n" + n.mountOf("a00")))
 		check.ErrorIs(t, err, volume.ErrNoFileSystem)
 	}, first, second, third)
 }
