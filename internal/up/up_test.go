@@ -32,7 +32,7 @@ func TestASilentTargetLeavesTimeToMount(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		n.up(onlyFirst)
 		n.Refuse = func(ctx context.Context, _ string) ([]string, error) { <-ctx.Done(); return nil, ctx.Err() }
-		_, err := n.try(n.machineOf("other.yaml", "timeout: 30s\nkernel.login_timeout: 1h\ntargets: [{address: 0000000000000b00, optional: true}]\n" + n.mountOf("a00")))
+		_, err := n.try(n.machineOf("other.yaml", "timeout: 30s\nkernel.login_timeout: 1h\ntargets: [{address: 0000000000000b00, optional: true}]\n"+n.mountOf("a00")))
 		check.ErrorIs(t, err, volume.ErrNoFileSystem)
 	}, first, second, third)
 }
