@@ -2,7 +2,6 @@ package boot
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -51,18 +50,9 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 	b.mu.Unlock()
 	steps, err := b.Machine.Up(ctx)
 	if err == nil {
-		err = b.verdict(steps)
+		err = b.Machine.Verdict(steps)
 	}
 	return steps, err
-}
-
-func (b *Boot) verdict(steps []up.Step) error {
-	for _, s := range steps {
-		if s.Action == up.Skip && !s.IsMount && s.Name == b.Target.Name {
-			return attach.Fail(attach.BadInput, errors.Join(s.Errs...), "Change the rules in the image.")
-		}
-	}
-	return b.Machine.Verdict(steps)
 }
 
 // await repeats try until it works, and says what it waits for when that changes.
