@@ -32,23 +32,26 @@ var (
 	kernelInterface = regexp.MustCompile(`^(eth|ib)\d+$`)
 )
 
-// parseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length and the MTU.
-func parseIP(value string) (ip IP, err error) {
-	if dracutMAC.MatchString(value) {
-		return ip, errors.New("it ends in a MAC address, which srpinit does not set; leave that out")
-	}
-	var fields []string
+// ipFields splits value at the colons outside brackets.
+func ipFields(value string) (fields []string) {
 	for bracketed := false; ; {
 		end := strings.IndexFunc(value, func(r rune) bool {
 			bracketed = r == '[' || bracketed && r != ']'
 			return r == ':' && !bracketed
 		})
 		if end < 0 {
-			fields = append(fields, value)
-			break
+			return append(fields, value)
 		}
 		fields, value = append(fields, value[:end]), value[end+1:]
 	}
+}
+
+// parseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length and the MTU.
+func parseIP(value string) (ip IP, err error) {
+	if dracutMAC.MatchString(value) {
+		return ip, errors.New("it ends in a MAC address, which srpinit does not set; leave that out")
+	}
+	fields := ipFields(value)
 	switch {
 	case len(fields) == 1 && isMethod(fields[0]):
 		return ip, ip.setMethod(fields[0])

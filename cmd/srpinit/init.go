@@ -28,6 +28,8 @@ func initArgs() []string {
 func runInit() {
 	// Ignoring them would be inherited.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGABRT, syscall.SIGPIPE)
+	debug.SetGCPercent(-1) // a boot that goes well needs none
+	debug.SetMemoryLimit(128 << 20)
 	args := []string{"boot"}
 	if slices.Contains(os.Args, "--kexec") {
 		args = append(args, "--kexec")

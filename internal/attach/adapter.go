@@ -16,9 +16,24 @@ import (
 )
 
 // adapter is an RDMA port that the kernel owns.
-type adapter struct {
-	umad.Info
-	addrs []netip.Addr // without zones
+type adapter struct{ umad.Info }
+
+// addrs yields its IP addresses, without zones.
+func (a *adapter) addrs(yield func(netip.Addr) bool) {
+	if !a.RoCE {
+		slices.Values(ipoibAddresses(a.GID.GUID()))(yield)
+		return
+	}
+	a.Addresses()(func(gid mad.GID) bool { return yield(netip.AddrFrom16(gid).Unmap()) })
+}
+
+func (a *adapter) has(local netip.Addr) bool {
+	for addr := range a.addrs {
+		if addr == local.WithZone("") {
+			return true
+		}
+	}
+	return false
 }
 
 func (a *adapter) port() ibsrp.Port { return ibsrp.Port{Device: a.Device, Number: a.Number} }
@@ -37,14 +52,7 @@ func (h *Host) readAdapters() (adapters []adapter) {
 		h.log.Warn().Err(err).Msg("cannot read an RDMA port")
 	}
 	for _, info := range ports {
-		a := adapter{Info: info}
-		for _, gid := range info.Addresses() {
-			a.addrs = append(a.addrs, netip.AddrFrom16(gid).Unmap())
-		}
-		if !info.RoCE {
-			a.addrs = ipoibAddresses(info.GID.GUID())
-		}
-		adapters = append(adapters, a)
+		adapters = append(adapters, adapter{info})
 	}
 	return adapters
 }
@@ -69,7 +77,7 @@ func ipoibAddresses(port mad.GUID) (addrs []netip.Addr) {
 // owner returns the port that has a local address, or nil if the kernel has no RDMA there.
 func (h *Host) owner(local netip.Addr) *adapter {
 	for _, a := range h.adapters() {
-		if slices.Contains(a.addrs, local.WithZone("")) && h.via.names(a.Device, a.Number) {
+		if h.via.names(a.Device, a.Number) && a.has(local) {
 			return &a
 		}
 	}
@@ -119,7 +127,7 @@ func (h *Host) addressOfVia(peer netip.Addr) (netip.Addr, error) {
 			continue
 		}
 		down = cmp.Or(down, a.check())
-		for _, addr := range a.addrs {
+		for addr := range a.addrs {
 			if addr.Is4() == peer.Is4() && addr.IsLinkLocalUnicast() == peer.IsLinkLocalUnicast() {
 				return addr.WithZone(peer.Zone()), nil
 			}

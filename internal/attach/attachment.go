@@ -162,7 +162,9 @@ func (h *Host) Attached(ctx context.Context) (attachments []Attachment, err erro
 		if h.allows(s.Port) {
 			disks, _ := h.driver.Disks(s)
 			a := kernelAttachment(s, disks)
-			a.Reconnects = reconnects()[s.Name]
+			if !h.uncounted {
+				a.Reconnects = reconnects()[s.Name]
+			}
 			attachments = append(attachments, a)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/kmod"
 	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/volume"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -48,6 +49,11 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 	b.mu.Lock()
 	b.Machine.Config.Targets, b.Machine.Config.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
 	b.mu.Unlock()
+	var preload sync.WaitGroup
+	defer preload.Wait()
+	if b.Root.Type != "" {
+		preload.Go(func() { _ = volume.Need(ctx, b.Root.Type) }) // while the login waits; the mount reports a failure
+	}
 	steps, err := b.Machine.Up(ctx)
 	if err == nil {
 		err = b.Machine.Verdict(steps)

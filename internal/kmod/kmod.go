@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/u-root/u-root/pkg/kmodule"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -65,11 +66,6 @@ func probe(name string) error {
 	return err
 }
 
-var prober struct {
-	sync.Mutex
-	*kmodule.Prober
-}
-
 func options(name string) string {
 	var found []string
 	for word := range strings.FieldsSeq(sysfs.At("/proc").Text("cmdline")) {
@@ -80,17 +76,10 @@ func options(name string) string {
 	return strings.Join(found, " ")
 }
 
-func probeOne(name string) (err error) {
-	prober.Lock()
-	defer prober.Unlock()
-	if prober.Prober == nil {
-		if prober.Prober, err = kmodule.NewProber(kmodule.ProbeOpts{}); err != nil {
-			return err
-		}
-	}
-	if err = prober.Probe(name, options(name)); err != nil {
-		prober.Prober = nil // it takes a module that has failed for one that is still loading
-	}
+var loading singleflight.Group // the prober takes a module that is still loading for a loaded one
+
+func probeOne(name string) error {
+	_, err, _ := loading.Do(plain(name), func() (any, error) { return nil, kmodule.Probe(name, options(name)) })
 	return err
 }
 

@@ -34,11 +34,13 @@ func BenchmarkBoot(b *testing.B) {
 	run(b, "sh", "-ec", `mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
 		for name in mkdir mount modprobe ip usleep switch_root; do ln -s busybox bin/$name; done
 		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../by-hand`, image(b))
-	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot
+	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot + " rootfstype=ext4"
 	boots := []struct{ name, image, cmdline string }{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
 	seconds := make([][]float64, len(boots))
 	for range rounds {
 		for i, boot := range boots {
+			// The last guest has left a session, which would make this one's connection a stale one.
+			on(b, "target", "echo 0 >"+portGroup+"/enable; echo 1 >"+portGroup+"/enable")
 			n := powerOn(b, boot.image, boot.cmdline)
 			stamps := n.expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
 			n.wantPowerOff()

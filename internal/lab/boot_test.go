@@ -40,6 +40,7 @@ func TestSmokeBootOnTheUserspacePath(t *testing.T) {
 func TestSmokeTheImageNeedsOnlyASmallBinary(t *testing.T) {
 	binary := run(t, "cpio", "--quiet", "-i", "--to-stdout", "-F", image(t), "bin/srpinit")
 	check.That(t, len(binary) > 1e6 && len(binary) < 16e6, "it has %d bytes", len(binary))
+	t.Logf("it has %d bytes", len(binary))
 	others := run(t, "sh", "-c", `cpio --quiet -tvF "$0" | awk '/^-/ {print $NF}' | grep -v '^lib/modules/\|^lib/firmware/\|^etc/'`, image(t))
 	check.Equal(t, others, "bin/srpinit\n")
 }

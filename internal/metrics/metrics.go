@@ -1,4 +1,5 @@
-// Package metrics serves the state of the sessions and of the config file to Prometheus.
+//go:build !nometrics
+
 package metrics
 
 import (
@@ -13,17 +14,8 @@ import (
 	"github.com/prometheus/common/expfmt"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
-
-// State is what one scrape reports.
-type State struct {
-	Sessions []attach.Attachment
-	// Readable says that Sessions is whole, and ConfigOK that the last attempt to read the file worked.
-	Readable, ConfigOK bool
-	Steps              []up.Step
-}
 
 // Serve answers on /metrics until stop is called.
 func Serve(ctx context.Context, address string, read func() State) (bound net.Addr, stop func(), err error) {

@@ -12,8 +12,11 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
-// quietTime is our choice: a wait that is shorter is not worth a line.
-const quietTime = time.Second
+// Our choices: a wait that is shorter is not worth a line. A boot's includes loading modules.
+const (
+	quietTime     = time.Second
+	bootQuietTime = 3 * time.Second
+)
 
 // narrate logs what has changed since it last did. Up leaves its successes to its result.
 func (r *run) narrate() {
@@ -44,7 +47,7 @@ func (r *run) say(noun string, s Step, said *string) {
 	case s.Action == Skip && s.IsMount:
 		text = "leaving it: " + causes(s.Errs)
 	case s.Action == Skip:
-	case s.Action == "" && time.Since(r.began) < quietTime:
+	case s.Action == "" && time.Since(r.began) < map[bool]time.Duration{false: quietTime, true: bootQuietTime}[r.Patient]:
 		return
 	case s.Action == "":
 		text = "waiting: " + cmp.Or(causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))

@@ -30,7 +30,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 	logins, stop := context.WithCancel(ctx)
 	defer stop()
 	for {
-		if r.pruned.IsZero() || slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.Action == "" }) {
+		if r.pruned.IsZero() || slices.ContainsFunc(r.mounts, r.mayMount) {
 			err = r.pass(ctx)
 		}
 		if err != nil || r.settled() || ctx.Err() != nil {
@@ -49,6 +49,11 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 	err = cmp.Or(err, r.finish(ctx))
 	r.narrateSkips()
 	return append(r.conclude(cmp.Or(context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
+}
+
+// mayMount reports whether a look at the machine could decide m.
+func (r *run) mayMount(m *mount) bool {
+	return m.Action == "" && (r.untried(m) == nil || time.Since(r.began) >= r.patience)
 }
 
 var errInterrupted = errors.New("`srpinit down` has interrupted it")

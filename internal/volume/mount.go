@@ -41,7 +41,7 @@ func (v Volume) Mount(ctx context.Context, m config.Mount) error {
 			return fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
 		}
 	}
-	if err := need(ctx, m.Type); err != nil {
+	if err := Need(ctx, m.Type); err != nil {
 		return err
 	}
 	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, func() error { return os.MkdirAll(m.Path, 0o755) })
@@ -69,8 +69,8 @@ func (v Volume) ClaimOtherPaths(disks []Disk, claims *blockdev.Claims) error {
 	return nil
 }
 
-// need loads a file system's module. In an initramfs, the kernel has no helper to do it.
-func need(ctx context.Context, fsType string) error {
+// Need loads a file system's module. In an initramfs, the kernel has no helper to do it.
+func Need(ctx context.Context, fsType string) error {
 	if mount.FindFileSystem(fsType) == nil {
 		return nil
 	}
@@ -84,7 +84,7 @@ func Readable(ctx context.Context, disk blockdev.Device) (paths []string) {
 		volumes[0] = Volume{Device: disk}
 	}
 	for _, number := range slices.Sorted(maps.Keys(volumes)) {
-		if fs, _ := volumes[number].fileSystem(); fs.fsType != "" && need(ctx, fs.fsType) == nil {
+		if fs, _ := volumes[number].fileSystem(); fs.fsType != "" && Need(ctx, fs.fsType) == nil {
 			paths = append(paths, volumes[number].Path)
 		}
 	}

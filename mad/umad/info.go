@@ -4,6 +4,7 @@ package umad
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 	"path/filepath"
 	"strconv"
@@ -91,12 +92,11 @@ func (i Info) Err() error {
 	return nil
 }
 
-// Addresses returns the GIDs that a port can send RoCEv2 from, which are its IP addresses.
-func (i Info) Addresses() (gids []mad.GID) {
-	for _, gid := range i.addresses {
-		gids = append(gids, gid)
+// Addresses yields the GIDs that a port can send RoCEv2 from, which are its IP addresses. Each slot of the table is a file to read.
+func (i Info) Addresses() iter.Seq[mad.GID] {
+	return func(yield func(mad.GID) bool) {
+		i.addresses(func(_ uint8, gid mad.GID) bool { return yield(gid) })
 	}
-	return gids
 }
 
 // addresses yields as many slots of the GID table as the umad header can name.

@@ -3,6 +3,7 @@ package umad_test
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/check"
@@ -39,7 +40,7 @@ func TestPorts(t *testing.T) {
 	for i, want := range []error{nil, umad.ErrDown, umad.ErrNoSM, umad.ErrNoSM, nil} {
 		check.ErrorIs(t, ports[i].Err(), want)
 	}
-	check.DeepEqual(t, ports[4].Addresses(), []mad.GID{netip.MustParseAddr("192.0.2.3").As16()})
+	check.DeepEqual(t, slices.Collect(ports[4].Addresses()), []mad.GID{netip.MustParseAddr("192.0.2.3").As16()})
 
 	_, err = umad.Open(p, mad.GID{})
 	check.ErrorIs(t, err, umad.ErrNoDevice)
