@@ -48,8 +48,8 @@ func TestSmokeTheImageNeedsOnlyASmallBinary(t *testing.T) {
 func TestBootOnTheKernelPath(t *testing.T) {
 	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cd /sys/module; "+
 		"echo $(cat ib_srp/parameters/cmd_sg_entries scsi_mod/parameters/max_luns) $TERM $1")
-	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin splash srp.target="+openTarget+
-		" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script")
+	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin srp.target="+openTarget+
+		" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script splash")
 	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33 44 vt220 splash`)
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
