@@ -1,0 +1,50 @@
+package ublk
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// node is /dev/ublkcN. Data is copied through it, so that a request has a buffer
+// only while it runs, and the kernel never keeps an address of ours.
+type node struct {
+	mu     sync.RWMutex // held exclusively to close
+	fd     int
+	mapped []byte
+}
+
+func (n *node) open(path string) (err error) {
+	if n.fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return nil
+}
+
+// copy moves a request's data with pread or pwrite. Neither sleeps, so the scheduler is not told.
+func (n *node) copy(syscall uintptr, t tag, data []byte) error {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	moved, _, errno := unix.RawSyscall6(syscall, uintptr(n.fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), uintptr(t.dataOffset()), 0, 0)
+	if errno != 0 {
+		return fmt.Errorf("copy a request's data: %w", errno)
+	} else if int(moved) != len(data) {
+		return fmt.Errorf("the kernel has copied %d of a request's %d bytes", moved, len(data))
+	}
+	return nil
+}
+
+func (n *node) close() (err error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.mapped != nil {
+		err = unix.Munmap(n.mapped)
+	}
+	err = errors.Join(err, unix.Close(n.fd))
+	n.fd, n.mapped = -1, nil
+	return err
+}

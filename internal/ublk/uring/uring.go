@@ -1,0 +1,166 @@
+// Package uring is as much of io_uring as it takes to pass commands to a driver.
+package uring
+
+import (
+	"context"
+	"errors"
+	"os"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// From linux/io_uring.h.
+const (
+	setupSQE128 = 1 << 10
+	opURingCmd  = 46
+	offsetRings = 0
+	offsetSQEs  = 0x10000000
+)
+
+type params struct {
+	sqEntries, cqEntries, flags uint32
+	_                           [7]uint32
+	sq                          struct {
+		head, tail uint32
+		_          [4]uint32
+		array      uint32
+		_          [3]uint32
+	}
+	cq struct {
+		head, tail uint32
+		_          [3]uint32
+		cqes       uint32
+		_          [4]uint32
+	}
+}
+
+type sqe struct {
+	opcode   uint8
+	_        [3]byte
+	fd       int32
+	cmdOp    uint32
+	_        [20]byte
+	userData uint64
+	_        [8]byte
+	cmd      [80]byte
+}
+
+// Completion is the end of a command.
+type Completion struct {
+	UserData uint64
+	// Result is the driver's, or a negated errno.
+	Result int32
+	_      uint32
+}
+
+// Err returns the errno in a negative result.
+func (c Completion) Err() error {
+	if c.Result < 0 {
+		return unix.Errno(-c.Result)
+	}
+	return nil
+}
+
+// Ring is a pair of queues. [Push], Submit and Receive may run at the same time, but each only once.
+type Ring struct {
+	file           *os.File
+	fd             uintptr
+	rings, entries []byte
+
+	sqHead, sqTail, cqHead, cqTail *atomic.Uint32
+	sqes                           []sqe
+	cqes                           []Completion
+}
+
+// New returns a ring. No more than size commands may be between Push and Receive.
+func New(size int) (*Ring, error) {
+	p := params{flags: setupSQE128}
+	// The kernel may complete a command before it has given its entry back, hence twice the size.
+	fd, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(2*size), uintptr(unsafe.Pointer(&p)), 0)
+	if errno != 0 {
+		return nil, os.NewSyscallError("io_uring_setup", errno)
+	}
+	err := unix.SetNonblock(int(fd), true) // which has the runtime poll it
+	r := &Ring{file: os.NewFile(fd, "io_uring"), fd: fd}
+	share := func(offset int64, length uint32) (b []byte) {
+		if err == nil {
+			b, err = unix.Mmap(int(fd), offset, int(length), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
+		}
+		return b
+	}
+	r.rings = share(offsetRings, max(p.sq.array+4*p.sqEntries, p.cq.cqes+p.cqEntries*uint32(unsafe.Sizeof(Completion{}))))
+	r.entries = share(offsetSQEs, p.sqEntries*uint32(unsafe.Sizeof(sqe{})))
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("map an io_uring", err), r.Close())
+	}
+	word := func(offset uint32) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&r.rings[offset])) }
+	r.sqHead, r.sqTail, r.cqHead, r.cqTail = word(p.sq.head), word(p.sq.tail), word(p.cq.head), word(p.cq.tail)
+	r.sqes = unsafe.Slice((*sqe)(unsafe.Pointer(&r.entries[0])), p.sqEntries)
+	r.cqes = unsafe.Slice((*Completion)(unsafe.Pointer(&r.rings[p.cq.cqes])), p.cqEntries)
+	for i := range p.sqEntries {
+		word(p.sq.array + 4*i).Store(i)
+	}
+	return r, nil
+}
+
+// Push queues a command for the driver behind fd. Payload is that driver's struct, of at most 80 bytes.
+func Push[Payload any](r *Ring, fd int, op uint32, userData uint64, payload Payload) {
+	tail := r.sqTail.Load()
+	e := &r.sqes[tail&uint32(len(r.sqes)-1)]
+	*e = sqe{opcode: opURingCmd, fd: int32(fd), cmdOp: op, userData: userData}
+	*(*Payload)(unsafe.Pointer(&e.cmd[:unsafe.Sizeof(payload)][0])) = payload
+	r.sqTail.Store(tail + 1)
+}
+
+// Submit hands the kernel all that is queued, and waits for none of it. The commands belong to the
+// calling thread: the kernel borrows it to complete them, even while it sleeps, and cancels them if it ends.
+func (r *Ring) Submit() error {
+	for {
+		n := r.sqTail.Load() - r.sqHead.Load()
+		if n == 0 {
+			return nil
+		}
+		switch _, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, r.fd, uintptr(n), 0, 0, 0, 0); errno {
+		case 0, unix.EINTR:
+		case unix.EAGAIN, unix.ENOMEM: // the kernel is short of memory
+			time.Sleep(time.Millisecond)
+		default:
+			return os.NewSyscallError("io_uring_enter", errno)
+		}
+	}
+}
+
+// Receive passes completions to each, until that returns false or ctx ends. It waits in the
+// runtime's poller, and makes no system call of its own. Once ctx has ended, the ring can only be closed.
+func (r *Ring) Receive(ctx context.Context, each func(Completion) (more bool)) error {
+	raw, err := r.file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = r.file.SetReadDeadline(time.Now()) })()
+	err = raw.Read(func(uintptr) (done bool) {
+		for head := r.cqHead.Load(); !done && head != r.cqTail.Load(); head++ {
+			c := r.cqes[head&uint32(len(r.cqes)-1)]
+			r.cqHead.Store(head + 1)
+			done = !each(c)
+		}
+		return done
+	})
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// Close has the kernel cancel what is outstanding, in its own time. Nothing else may be using the ring.
+func (r *Ring) Close() (err error) {
+	for _, b := range [][]byte{r.rings, r.entries} {
+		if b != nil {
+			err = errors.Join(err, unix.Munmap(b))
+		}
+	}
+	return errors.Join(err, r.file.Close())
+}

@@ -1,0 +1,73 @@
+package ublk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const resultEIO = -int32(unix.EIO)
+
+// worker runs requests on the disk. It is safe for concurrent use.
+type worker struct {
+	Config
+	node node
+	// failing says that requests end without us, so that a tag may already be another's.
+	failing atomic.Bool
+}
+
+// answer returns what the kernel expects: the bytes moved, or a negated errno.
+func (w *worker) answer(ctx context.Context, t tag, desc ioDesc) int32 {
+	moved, err := w.execute(ctx, t, desc)
+	if err == nil {
+		return int32(moved)
+	}
+	if ctx.Err() == nil && !w.failing.Load() {
+		w.Log.Error().Err(err).Str("backend", w.Backend).Int64("offset", desc.offset()).Msg("I/O failed")
+	}
+	if errors.Is(err, unix.ENOSPC) {
+		return -int32(unix.ENOSPC)
+	}
+	return resultEIO
+}
+
+func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, err error) {
+	switch op := desc.op(); {
+	case op == opFlush:
+		return 0, w.Disk.Sync()
+	case op != opRead && w.ReadOnly: // the block layer only warns of a write from within the kernel
+		return 0, fs.ErrPermission
+	case op == opDiscard:
+		return 0, w.Disk.Discard(desc.offset(), desc.length())
+	case op != opRead && op != opWrite:
+		return 0, fmt.Errorf("operation %d: %w", op, errors.ErrUnsupported)
+	}
+	buffer, err := w.Pool.Get(ctx, int(desc.length()))
+	if err != nil {
+		return 0, err
+	}
+	defer w.Pool.Put(buffer)
+	if desc.op() == opWrite {
+		return w.write(t, desc, buffer.B)
+	}
+	if _, err := w.Disk.ReadAt(buffer.B, desc.offset()); err != nil {
+		return 0, err
+	}
+	return len(buffer.B), w.node.copy(unix.SYS_PWRITE64, t, buffer.B)
+}
+
+func (w *worker) write(t tag, desc ioDesc, data []byte) (int, error) {
+	switch err := w.node.copy(unix.SYS_PREAD64, t, data); {
+	case err != nil:
+		return 0, err
+	case w.failing.Load(): // the data may be that of the tag's next request
+		return 0, ErrGone
+	case desc.opFlags&flagFUA != 0:
+		return w.Disk.WriteAtFUA(data, desc.offset())
+	}
+	return w.Disk.WriteAt(data, desc.offset())
+}
