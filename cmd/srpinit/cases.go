@@ -22,11 +22,11 @@ func (a *app) addCaseFlags(flags *pflag.FlagSet, f *caseFlags) {
 	a.addLoginFlags(flags, &f.Options)
 	parsedFlag(flags, &f.frontend, func(s string) (attach.Frontend, error) {
 		kind := attach.Frontend(strings.ToLower(strings.TrimSpace(s)))
-		if !slices.Contains([]attach.Frontend{attach.Auto, attach.Kernel, attach.NBD, attach.Socket}, kind) {
-			return "", errors.New("not auto, kernel, nbd or socket")
+		if !slices.Contains(attach.Frontends, kind) {
+			return "", errors.New("not auto, kernel, ublk, nbd or socket")
 		}
 		return kind, nil
-	}, "frontend", "`KIND` of disk that the login would make: auto, kernel, nbd or socket")
+	}, "frontend", "`KIND` of disk that the login would make: auto, kernel, ublk, nbd or socket")
 }
 
 // namedCases reads each argument as a name from the config file, or else as a TARGET.

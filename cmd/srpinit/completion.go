@@ -20,7 +20,7 @@ const completionPatience = time.Second
 
 // flagWords holds the words that a flag takes, in whichever command has it.
 var flagWords = map[string][]string{
-	"frontend":       {string(attach.Auto), string(attach.Kernel), string(attach.NBD), string(attach.Socket)},
+	"frontend":       {string(attach.Auto), string(attach.Kernel), string(attach.Ublk), string(attach.NBD), string(attach.Socket)},
 	"initiator-ext":  {"none", "target-guid", "reversed", "id-ext"},
 	"initiator-guid": {"port", "node"},
 	"io-class":       {"0100", "ff00"},

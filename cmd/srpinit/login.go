@@ -47,8 +47,8 @@ func (a *app) loginCommand() *cobra.Command {
 that do not. TARGET is an IOC GUID, HOST:PORT, an add_target line or an iPXE ib_srp: root path.
 
 It prints the disks and returns. On an InfiniBand or RoCE port that the kernel owns, it hands every path to
-ib_srp. Elsewhere the resident service, which it starts if need be, makes each LUN a /dev/nbdN, and fails
-over between the TARGETs that lead to one service. What is already attached is reused.
+ib_srp. Elsewhere the resident service, which it starts if need be, makes each LUN a /dev/ublkbN or else
+a /dev/nbdN, and fails over between the TARGETs that lead to one service. What is already attached is reused.
 
 With --socket, each LUN is instead the NBD export named by its number. That needs no root.`,
 		Example: `  srpinit login 192.0.2.2:5555
@@ -59,7 +59,7 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 	}
 	flags := cmd.Flags()
 	a.addLoginFlags(flags, &f.Options)
-	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel, nbd or socket, which --socket implies")
+	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel, ublk, nbd or socket, which --socket implies")
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
 	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket then needs no service")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
@@ -70,9 +70,7 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 func (f *loginFlags) wish() (w attach.Wish, err error) {
 	w = attach.Wish{Frontend: attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
 	switch kind := w.Frontend; {
-	case kind == "ublk":
-		return w, badInput(errors.New("the ublk frontend is not supported yet"), "Use --frontend nbd.")
-	case !slices.Contains([]attach.Frontend{attach.Auto, attach.Kernel, attach.NBD, attach.Socket}, kind):
+	case !slices.Contains(attach.Frontends, kind):
 		return w, badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), "")
 	case kind == attach.Socket && f.socket == "":
 		return w, badInput(errors.New("--socket is missing"), "Add --socket PATH.")

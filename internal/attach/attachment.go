@@ -20,12 +20,16 @@ type Frontend string
 
 // The frontends.
 const (
-	// Auto is Kernel on a port that the kernel owns, and NBD elsewhere.
+	// Auto is Kernel on a port that the kernel owns, and elsewhere Ublk if that works, or else NBD.
 	Auto   Frontend = "auto"
 	Kernel Frontend = "kernel"
+	Ublk   Frontend = "ublk"
 	NBD    Frontend = "nbd"
 	Socket Frontend = "socket"
 )
+
+// Frontends is all of them.
+var Frontends = []Frontend{Auto, Kernel, Ublk, NBD, Socket}
 
 // States of an attachment. The kernel and package session name the others.
 const (

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
@@ -51,6 +52,7 @@ func (v *visit) stated() bool {
 func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 
 func (v *visit) checkModules(ctx context.Context) {
+	const ublkControl = "sys/class/misc/ublk-control"
 	switch {
 	case v.inKernel && len(v.adapters()) == 0 && v.via.sim == 0:
 		v.fail(StepModules, Fail(NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
@@ -58,6 +60,8 @@ func (v *visit) checkModules(ctx context.Context) {
 		v.kernelModules(ctx, &v.Checkup)
 	case v.Frontend == Socket:
 		v.skip(StepModules, "srpinit's own sessions and sockets need none")
+	case v.Frontend == Ublk || v.Frontend != NBD && sysfs.At(v.driver.Root).Has(ublkControl):
+		v.module(&v.Checkup, "ublk_drv", ublkControl, " Or use --frontend nbd.")
 	default:
 		v.module(&v.Checkup, "nbd", "sys/module/nbd", " --frontend socket needs none.")
 	}

@@ -15,7 +15,7 @@ import (
 
 var (
 	pathName   = regexp.MustCompile(`^(host|srp)\d+$`)
-	deviceName = regexp.MustCompile(`^(sd[a-z]+|nbd\d+)$`)
+	deviceName = regexp.MustCompile(`^(sd[a-z]+|(nbd|ublkb)\d+)$`)
 )
 
 // Find returns those of all that what names: a path, a device or a TARGET. It fails if there is none.

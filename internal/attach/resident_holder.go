@@ -9,18 +9,20 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/nbd/device"
+	"github.com/srpinit/srpinit/internal/ublk"
 )
 
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
 type residentHolder struct{ *Host }
 
 func (r residentHolder) attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error) {
-	if w.Frontend == Auto {
-		w.Frontend = NBD
-	}
 	attached, failures := r.resident.Attach(ctx, targets, o, w)
 	for _, a := range attached {
-		if err := r.awaitDevices(ctx, a); err != nil {
+		small, err := r.awaitDevices(ctx, a)
+		if small != nil {
+			r.log.Warn().Err(small).Str("path", a.Path).Msg("log out and in again to use the whole disk")
+		}
+		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
 		}
 		if a.State != Running {
@@ -35,20 +37,27 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o O
 	return attached, failures
 }
 
-// awaitDevices gives the devices their sizes and partitions.
-func (r residentHolder) awaitDevices(ctx context.Context, a Attachment) error {
+// awaitDevices gives the devices their sizes and partitions. small is about those that work, but cannot grow with their disks.
+func (r residentHolder) awaitDevices(ctx context.Context, a Attachment) (small, err error) {
 	for _, d := range a.Disks {
 		if d.Device == "" || d.Problem != "" || a.State != Running {
 			continue
 		}
-		if err := device.Resize(d.Device, d.Size); err != nil {
-			return fmt.Errorf("resize %s: %w", d.Device, err)
+		if a.Frontend == Ublk {
+			err = ublk.Adjust(ctx, d.Device, d.Size)
+		} else {
+			err = device.Resize(d.Device, d.Size)
+		}
+		if errors.Is(err, ublk.ErrFixedSize) {
+			small = errors.Join(small, fmt.Errorf("LUN %d has grown, but %s keeps its size: %w", d.Number, d.Device, err))
+		} else if err != nil {
+			return small, fmt.Errorf("resize %s: %w", d.Device, err)
 		}
 		if err := cmp.Or(context.Cause(ctx), r.driver.Block(d.Device).Touch()); err != nil {
-			return err
+			return small, err
 		}
 	}
-	return nil
+	return small, nil
 }
 
 func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (err error) {
@@ -101,5 +110,9 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 		a, err = r.resident.Rescan(ctx, a.Path, unused)
 	}
 	claims.Release()
-	return a, errors.Join(err, held, r.awaitDevices(ctx, a))
+	small, failure := r.awaitDevices(ctx, a)
+	if small != nil {
+		small = Fail(Failed, small, "Log out and in again. With --frontend nbd, a device grows while it is in use.")
+	}
+	return a, errors.Join(err, held, failure, small)
 }

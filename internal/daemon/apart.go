@@ -13,11 +13,11 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/nbd/device"
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
@@ -39,10 +39,8 @@ func (d Dir) prepareApart(ctx context.Context, targets []config.Target, w attach
 			}
 		}
 	}
-	if w.Frontend == attach.NBD {
-		return targets, device.Load(ctx)
-	}
-	return targets, nil
+	_, err := choose(ctx, w.Frontend, zerolog.Nop()) // for the modules
+	return targets, err
 }
 
 // startApart starts cmd in a mount namespace whose root has only /dev, /proc, /sys and /run.

@@ -1,18 +1,15 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
-	"regexp"
-	"sync"
+
+	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/ublk"
 )
 
 // frontend offers disks to the machine.
@@ -36,81 +33,27 @@ type exposure interface {
 	wait()
 }
 
-// devices is the NBD frontend.
-type devices struct {
-	root string
-
-	mu    sync.Mutex
-	links map[string]bool // those that we have made
-}
-
-type exposedDevice struct {
-	*device.Device
-	owner *devices
-	link  string
-}
-
-func (f *devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_ exposure, err error) {
-	info := d.lun.Info()
-	cfg := device.Config{
-		Backend: k.record.backend(info), Export: d.export, Pool: k.pool, MaxTransfer: info.MaxTransfer,
-		Patience: k.cfg.Service.Recovery.Limit, Log: k.log,
-	}
-	e := exposedDevice{owner: f}
-	if takeOver {
-		e.Device, err = device.TakeOver(cfg)
-	} else {
-		e.Device, err = device.Create(ctx, cfg)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if e.link, err = f.link(info.WWID, e.Path()); err != nil {
-		k.log.Warn().Err(err).Str("device", e.Path()).Msg("the disk has no link")
-	}
-	return e, nil
-}
-
-var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
-
-func (f *devices) link(wwid, path string) (string, error) {
-	link := "/dev/disk/by-id/srp-" + unsafeInName.ReplaceAllString(wwid, "_")
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if wwid == "" {
-		return "", errors.New("it has no WWID")
-	} else if f.links[link] {
-		return "", fmt.Errorf("another session's device has %s", link)
-	}
-	file := filepath.Join(f.root, link)
-	_ = os.Remove(file + ".new") // a predecessor may have left one
-	if err := cmp.Or(os.MkdirAll(filepath.Dir(file), 0o755), os.Symlink("../../"+filepath.Base(path), file+".new"), os.Rename(file+".new", file)); err != nil {
-		return "", err
-	}
-	f.links[link] = true
-	return link, nil
-}
-
-func (e exposedDevice) describe(d *attach.Disk) {
-	if e.Gone() { // its name may be another's by now
-		d.Problem = "another program has disconnected its device"
-	} else {
-		d.Device, d.Link = e.Path(), e.link
-	}
-}
-
-func (e exposedDevice) inUse() bool { return false }
-func (e exposedDevice) leave()      { e.Leave() }
-func (e exposedDevice) wait()       { e.Wait() }
-
-// remove takes the link away first, as the device's name may be reused at once.
-func (e exposedDevice) remove() (err error) {
-	if e.link != "" {
-		e.owner.mu.Lock()
-		if delete(e.owner.links, e.link); sysfs.At(e.owner.root).Has(e.link) {
-			err = os.Remove(filepath.Join(e.owner.root, e.link))
+// choose loads the driver that a frontend needs, and returns the frontend that Auto stands for.
+func choose(ctx context.Context, f attach.Frontend, log zerolog.Logger) (attach.Frontend, error) {
+	switch f {
+	case attach.NBD:
+		return f, device.Load(ctx)
+	case attach.Ublk:
+		if err := ublk.Load(ctx); err != nil {
+			return f, attach.Fail(attach.Failed, err, "Use --frontend nbd.")
 		}
-		e.owner.mu.Unlock()
+		return f, nil
+	case attach.Auto:
+		unusable := ublk.Load(ctx)
+		if unusable == nil {
+			return attach.Ublk, nil
+		}
+		log.Debug().Err(unusable).Msg("using NBD in place of ublk")
+		if err := device.Load(ctx); err != nil {
+			return f, fmt.Errorf("neither driver for block devices works: %w", errors.Join(unusable, err))
+		}
+		return attach.NBD, nil
+	default:
+		return f, nil
 	}
-	return errors.Join(err, e.Remove())
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/jsonfile"
 	"github.com/srpinit/srpinit/internal/nbd/device"
 	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/ublk"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -57,9 +58,12 @@ func (r *record) attachment() attach.Attachment {
 	a.Reason = "the service is not running; `srpinit daemon`, login, rescan or logout starts it"
 	for _, d := range r.Disks {
 		disk := attach.Disk{Info: session.Info(d)}
-		if disk.ReadOnly = d.ReadOnly || r.ReadOnly; r.Frontend == attach.NBD {
+		switch disk.ReadOnly = d.ReadOnly || r.ReadOnly; r.Frontend {
+		case attach.Ublk:
+			disk.Device = ublk.Find(r.backend(disk.Info))
+		case attach.NBD:
 			disk.Device = cmp.Or(device.Find(r.backend(disk.Info))...)
-		} else {
+		default:
 			disk.Export = r.Service.ExportNames(d.Number)[0]
 		}
 		a.Disks = append(a.Disks, disk)

@@ -55,10 +55,12 @@ type step struct {
 // Run serves until ctx ends. The disks stay, and their I/O waits for a successor.
 func Run(ctx context.Context, cfg Config) error {
 	cfg.Machine.Ports = new(attach.Ports)
+	byID := &links{root: cfg.Machine.Root, made: make(map[string]bool)}
 	s := &server{started: time.Now(), registry: registry{
 		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
 		frontends: map[attach.Frontend]frontend{
-			attach.NBD:    &devices{root: cfg.Machine.Root, links: make(map[string]bool)},
+			attach.Ublk:   devices{byID, openUblk},
+			attach.NBD:    devices{byID, openNBD},
 			attach.Socket: &sockets{log: cfg.Machine.Log, servers: make(map[string]*socketServer)},
 		},
 	}}

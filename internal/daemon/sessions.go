@@ -174,9 +174,10 @@ func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (att
 		return nil, []error{err}
 	}
 	defer h.Close()
-	if r.frontends[req.Wish.Frontend] == nil {
+	if f := req.Wish.Frontend; f != attach.Auto && r.frontends[f] == nil {
 		return nil, []error{fmt.Errorf("the running service has no frontend %q", req.Wish.Frontend)}
 	}
+	chosen := sync.OnceValues(func() (attach.Frontend, error) { return choose(ctx, req.Wish.Frontend, r.machine.Log) })
 	services, failures := h.Plan(ctx, req.Targets, req.Options)
 	outcomes, err := login.Each(ctx, cfg.Retry, services, func(ctx context.Context, s *attach.Service) (outcome, error) {
 		done, err := r.exclude(ctx, s.Key())
@@ -187,8 +188,12 @@ func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (att
 		if k := r.find(func(k *kept) bool { return k.Service().Key() == s.Key() }); k != nil {
 			return k.reuse(ctx, s, req.Wish)
 		}
+		frontend, err := chosen()
+		if err != nil {
+			return outcome{}, err
+		}
 		return r.open(ctx, h, s, r.prepare(record{
-			Version: recordVersion, Token: rand.Text()[:10], Frontend: req.Wish.Frontend, Socket: req.Wish.Socket,
+			Version: recordVersion, Token: rand.Text()[:10], Frontend: frontend, Socket: req.Wish.Socket,
 			ReadOnly: req.Wish.ReadOnly, Settings: lasting(slices.Concat(r.settings, req.Settings)),
 		}, s, cfg))
 	})
@@ -224,7 +229,7 @@ func (r *registry) open(ctx context.Context, h *attach.Host, s *attach.Service, 
 func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o outcome, err error) {
 	if w.Exclusive {
 		return o, attach.ErrAttached
-	} else if r := k.record; r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
+	} else if r := k.record; w.Frontend != attach.Auto && r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
 		return o, attach.Fail(attach.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Path),
 			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
 	}

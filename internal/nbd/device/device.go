@@ -60,12 +60,9 @@ func Load(ctx context.Context) error {
 	return kmod.Load(ctx, "nbd")
 }
 
-// Create makes a device, loading the module if need be.
-func Create(ctx context.Context, cfg Config) (*Device, error) {
+// Create makes a device. [Load] must have succeeded.
+func Create(cfg Config) (*Device, error) {
 	const year = 365 * 24 * time.Hour
-	if err := Load(ctx); err != nil {
-		return nil, err
-	}
 	conn, index, err := handOver(cmdConnect, func(a *netlink.AttributeEncoder) {
 		a.Uint64(attrSize, uint64(cfg.Export.Len()))
 		a.Uint64(attrBlockSize, uint64(cfg.Export.BlockSize))
@@ -162,13 +159,13 @@ func (d *Device) serve(conn net.Conn) {
 	}
 }
 
-// Gone reports whether serving has ended, as it does when another program disconnects the device.
-func (d *Device) Gone() bool {
+// Err says why serving has ended, if it has.
+func (d *Device) Err() error {
 	select {
 	case <-d.done:
-		return true
+		return errors.New("another program has disconnected its device")
 	default:
-		return false
+		return nil
 	}
 }
 

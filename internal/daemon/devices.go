@@ -1,0 +1,90 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/nbd/device"
+	"github.com/srpinit/srpinit/internal/ublk"
+)
+
+// blockDevice is a device of either driver.
+type blockDevice interface {
+	Path() string
+	// Err says why it is no longer served, if so.
+	Err() error
+	Leave()
+	Remove() error
+	Wait()
+}
+
+// devices is a frontend that makes block devices.
+type devices struct {
+	links *links
+	open  func(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error)
+}
+
+func openNBD(_ context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
+	info := d.lun.Info()
+	cfg := device.Config{
+		Backend: k.record.backend(info), Export: d.export, Pool: k.pool, MaxTransfer: info.MaxTransfer,
+		Patience: k.cfg.Service.Recovery.Limit, Log: k.log,
+	}
+	if takeOver {
+		return device.TakeOver(cfg)
+	}
+	return device.Create(cfg)
+}
+
+func openUblk(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
+	info := d.lun.Info()
+	cfg := ublk.Config{
+		Backend: k.record.backend(info), Disk: d.lun, Size: info.Size, BlockSize: info.BlockSize, MaxTransfer: info.MaxTransfer,
+		Depth: k.cfg.Session.QueueDepth, ReadOnly: d.export.ReadOnly, Discard: info.Discard, Pool: k.pool, Log: k.log,
+	}
+	if takeOver {
+		taken, err := ublk.TakeOver(cfg)
+		if errors.Is(err, ublk.ErrGone) {
+			err = errGone
+		}
+		return taken, err
+	}
+	made, err := ublk.Create(ctx, cfg)
+	if err != nil && made != nil {
+		k.work.Go(made.Wait)
+	}
+	return made, err
+}
+
+type exposedDevice struct {
+	blockDevice
+	links *links
+	link  string
+}
+
+func (f devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_ exposure, err error) {
+	e := exposedDevice{links: f.links}
+	if e.blockDevice, err = f.open(ctx, k, d, takeOver); err != nil {
+		return nil, err
+	}
+	if e.link, err = f.links.add(d.lun.Info().WWID, e.Path()); err != nil {
+		k.log.Warn().Err(err).Str("device", e.Path()).Msg("the disk has no link")
+	}
+	return e, nil
+}
+
+func (e exposedDevice) describe(d *attach.Disk) {
+	if err := e.Err(); err != nil { // its name may be another's by now
+		d.Problem = err.Error()
+	} else {
+		d.Device, d.Link = e.Path(), e.link
+	}
+}
+
+func (e exposedDevice) inUse() bool { return false }
+func (e exposedDevice) leave()      { e.Leave() }
+func (e exposedDevice) wait()       { e.Wait() }
+
+// remove takes the link away first, as the device's name may be reused at once.
+func (e exposedDevice) remove() error { return errors.Join(e.links.remove(e.link), e.Remove()) }
