@@ -90,10 +90,10 @@ const (
 type params struct {
 	len, types uint32
 
-	attrs                                               uint32
-	logicalShift, physicalShift, ioOptShift, ioMinShift uint8
-	maxSectors, _                                       uint32
-	devSectors, _                                       uint64
+	attrs                                      uint32
+	logicalShift, physicalShift, _, ioMinShift uint8
+	maxSectors, _                              uint32
+	devSectors, _                              uint64
 
 	_, discardGranularity, maxDiscardSectors, _ uint32
 	maxDiscardSegments, _                       uint16
@@ -103,7 +103,7 @@ type params struct {
 type tag uint16
 
 type ioCmd struct {
-	queue  uint16
+	_      uint16 // the queue
 	tag    tag
 	result int32
 	_      uint64
