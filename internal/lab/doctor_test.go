@@ -52,7 +52,7 @@ func TestSmokeIdentityOpensTheACL(t *testing.T) {
 			name := nameForLIO(t, tc.identity+tc.flags)
 			inClient(t, 4, "login "+guardedTarget+tc.flags, "ACL name for LIO, under a target named by its GID: "+name)
 			run(t, "srplab", "allow", name)
-			check.Equal(t, len(loginNBD(t, guardedTarget+tc.flags).LUNs), 1)
+			check.Equal(t, len(loginDevices(t, guardedTarget+tc.flags).LUNs), 1)
 			check.Equal(t, nameForLIO(t, guardedTarget+tc.flags), name) // now the service has the port
 			inClient(t, 0, "logout --all")
 			on(t, "target", "cd /sys/kernel/config/target/srpt/0x*/tpgt_1/acls/"+name+"; rm lun_0/lun; rmdir lun_0 $PWD")
@@ -106,7 +106,7 @@ func TestDoctorFindsASmallerMTUAtTheTarget(t *testing.T) {
 func TestDoctorLeavesALiveSessionAlone(t *testing.T) {
 	evictions := func() string { return on(t, "target", "dmesg | grep -c 'closed existing channel' || true") }
 	onBothPaths(t, func(t *testing.T, kernel bool) {
-		d := loginNBD(t, openTarget)
+		d := loginDevices(t, openTarget)
 		before := evictions()
 		finish := d.startFio(1, 16, "--rate=,512k")
 		wantDiagnosis(t, 0, openTarget+" --login", "LUNs ok", "attached as "+d.Path+" and running", "LUN 1 is "+d.LUNs[1].Device)

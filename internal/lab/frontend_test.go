@@ -26,6 +26,7 @@ func inClient(t *testing.T, want int, args string, parts ...string) string {
 // clientSession is a session in the client. Its disks are in the order of their LUNs.
 type clientSession struct {
 	Path, State, Address string
+	Frontend             string
 	Reconnects           int
 	Reused               bool
 	LUNs                 []struct{ Device, WWID string }
