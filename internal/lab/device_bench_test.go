@@ -1,0 +1,142 @@
+//go:build lab
+
+package lab
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+var (
+	deviceRounds  = flag.Int("device.rounds", 5, "rounds of BenchmarkDevice")
+	deviceRuntime = flag.Duration("device.runtime", 3*time.Second, "length of each of its fio jobs")
+)
+
+// work is an fio job.
+type work struct {
+	pattern, block string
+	depth          int
+}
+
+func (w work) String() string { return fmt.Sprintf("%s-%s-%d", w.pattern, w.block, w.depth) }
+
+// iops runs each work in turn on a device of the client.
+func iops(b *testing.B, device string, works []work) (rates []float64) {
+	args := fmt.Sprintf("fio --output-format=json --filename=%s --allow_file_create=0 --size=128m --direct=1 --ioengine=libaio --time_based --runtime=%dms --ramp_time=500ms",
+		device, deviceRuntime.Milliseconds())
+	for _, w := range works {
+		args += fmt.Sprintf(" --name=%v --stonewall --rw=%s --bs=%s --iodepth=%d", w, w.pattern, w.block, w.depth)
+	}
+	var result struct {
+		Jobs []struct{ Read, Write struct{ IOPS float64 } }
+	}
+	check.NoError(b, json.Unmarshal([]byte(on(b, "client", args)), &result))
+	for _, job := range result.Jobs {
+		rates = append(rates, job.Read.IOPS+job.Write.IOPS)
+	}
+	return rates
+}
+
+// contender is an initiator. Only one at a time can have UDP port 4791, so each logs in for its turn.
+type contender struct{ name, options, frontend string }
+
+var (
+	overUblk   = contender{"ublk", "", "ublk"}
+	registered = contender{"register_always=Y", "register_always=Y", "kernel"}
+	unkeyed    = contender{"register_always=N", "register_always=N", "kernel"}
+)
+
+func (c contender) measure(b *testing.B, works []work, fault ...string) []float64 {
+	if c.frontend == "kernel" {
+		on(b, "client", "chroot /run/guest /bin/busybox modprobe ib_srp "+c.options)
+		run(b, "srplab", "rdma", "on")
+		defer on(b, "client", "rmmod ib_srp")
+		defer run(b, "srplab", "rdma", "off")
+	}
+	var result struct{ Sessions []clientSession }
+	check.NoError(b, json.Unmarshal([]byte(on(b, "client", clientProgram+" login --json 2>/dev/null --lun 0 --frontend "+c.frontend+" "+openTarget)), &result))
+	// The service's exit must not fall into the next turn.
+	defer on(b, "client", clientProgram+" logout --all; while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.2; done")
+	if len(fault) > 0 {
+		filter(b, fault...)
+		defer heal(b)
+	}
+	return iops(b, result.Sessions[0].LUNs[0].Device, works)
+}
+
+// spread is the median of some figures, and their range.
+type spread struct{ median, low, high float64 }
+
+func spreadOf(figures []float64) spread {
+	s := slices.Sorted(slices.Values(figures))
+	return spread{(s[len(s)/2] + s[(len(s)-1)/2]) / 2, s[0], s[len(s)-1]}
+}
+
+// race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
+func race(b *testing.B, works []work, peers []contender, fault ...string) {
+	all := append([]contender{overUblk}, peers...)
+	type cell struct {
+		work
+		contender
+	}
+	rates := make(map[cell][]float64)
+	for round := range *deviceRounds {
+		for i := range all {
+			c := all[(round+i)%len(all)]
+			for j, rate := range c.measure(b, works, fault...) {
+				rates[cell{works[j], c}] = append(rates[cell{works[j], c}], rate)
+			}
+		}
+	}
+	for _, w := range works {
+		var columns []string
+		var best []float64
+		for _, c := range all {
+			s := spreadOf(rates[cell{w, c}])
+			columns = append(columns, fmt.Sprintf("%s %.0f (%.0f to %.0f)", c.name, s.median, s.low, s.high))
+			if c != overUblk && (best == nil || s.median > spreadOf(best).median) {
+				best = rates[cell{w, c}]
+			}
+		}
+		var ratios []float64
+		for round, ours := range rates[cell{w, overUblk}] {
+			ratios = append(ratios, ours/best[round])
+		}
+		ratio := spreadOf(ratios)
+		b.Logf("%v, IOPS: %s; ratio %.2f (%.2f to %.2f)", w, strings.Join(columns, ", "), ratio.median, ratio.low, ratio.high)
+		b.ReportMetric(ratio.median, w.String()+"-ratio")
+	}
+	b.ReportMetric(0, "ns/op")
+}
+
+// BenchmarkDevice compares fio on a ublk device with fio on the kernel's ib_srp, in one guest and on one LUN.
+func BenchmarkDevice(b *testing.B) {
+	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
+	smallWrites := work{"randwrite", "4k", 32}
+	b.Run("clean", func(b *testing.B) {
+		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}, []contender{registered, unkeyed})
+	})
+	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
+		race(b, []work{smallWrites}, []contender{unkeyed}, "udp dport 4791 numgen random mod 100 < 2 drop")
+	})
+}
+
+// BenchmarkIdleDevice reports how much of a core the service takes for two ublk devices that nobody uses.
+func BenchmarkIdleDevice(b *testing.B) {
+	on(b, "client", clientProgram+" login --frontend ublk "+openTarget)
+	defer on(b, "client", clientProgram+" logout --all")
+	const period = 10 * time.Second
+	var before, after time.Duration
+	_, err := fmt.Sscan(on(b, "client", fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
+		servicePID, period.Seconds())), &before, &after)
+	check.NoError(b, err)
+	b.ReportMetric(100*(after-before).Seconds()/period.Seconds(), "%-of-a-core")
+	b.ReportMetric(0, "ns/op")
+}
