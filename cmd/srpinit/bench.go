@@ -22,15 +22,24 @@ const (
 )
 
 type benchResult struct {
-	LUN            uint64  `json:"lun"`
-	Write          bool    `json:"write"`
-	Random         bool    `json:"random"`
-	BlockSize      int     `json:"block_size"`
-	Depth          int     `json:"depth"`
-	Seconds        float64 `json:"seconds"`
-	Operations     int64   `json:"operations"`
-	IOPS           float64 `json:"iops"`
-	BytesPerSecond float64 `json:"bytes_per_second"`
+	LUN            uint64      `json:"lun"`
+	Write          bool        `json:"write"`
+	Random         bool        `json:"random"`
+	BlockSize      int         `json:"block_size"`
+	Depth          int         `json:"depth"`
+	Seconds        float64     `json:"seconds"`
+	Operations     int64       `json:"operations"`
+	IOPS           float64     `json:"iops"`
+	BytesPerSecond float64     `json:"bytes_per_second"`
+	Latency        latencyJSON `json:"latency_seconds"`
+}
+
+type latencyJSON struct {
+	P50  float64 `json:"p50"`
+	P90  float64 `json:"p90"`
+	P99  float64 `json:"p99"`
+	P999 float64 `json:"p99_9"`
+	Max  float64 `json:"max"`
 }
 
 func (r benchResult) writeText(w io.Writer) {
@@ -43,6 +52,8 @@ func (r benchResult) writeText(w io.Writer) {
 	}
 	fmt.Fprintf(w, "LUN %d: %d %s %s of %s at depth %d in %.2f s\n%.0f IOPS, %.1f MiB/s\n",
 		r.LUN, r.Operations, order, direction, bytesize.Format(int64(r.BlockSize)), r.Depth, r.Seconds, r.IOPS, r.BytesPerSecond/(1<<20))
+	l := r.Latency
+	fmt.Fprintf(w, "Latency in ms: 50%% %.3f, 90%% %.3f, 99%% %.3f, 99.9%% %.3f, most %.3f\n", l.P50*1e3, l.P90*1e3, l.P99*1e3, l.P999*1e3, l.Max*1e3)
 }
 
 func (a *app) benchCommand() *cobra.Command {
@@ -97,13 +108,19 @@ func (a *app) measure(ctx context.Context, s *attach.Session, work bench.Work) e
 	if work.Depth > s.Depth() {
 		a.log.Warn().Int("asked", work.Depth).Int("granted", s.Depth()).Msg("the session's queue is shorter than --depth")
 	}
+	if !a.json {
+		work.Progress = func(elapsed time.Duration, iops float64) {
+			a.log.Info().Msgf("%.0f of %g s: %.0f IOPS, %.1f MiB/s", elapsed.Seconds(), work.Duration.Seconds(), iops, iops*float64(work.BlockSize)/(1<<20))
+		}
+	}
 	done, err := bench.Run(ctx, disk, work)
 	if err != nil {
 		return err
 	}
-	iops := float64(done.Operations) / done.Elapsed.Seconds()
+	iops, within := done.IOPS(), func(percent float64) float64 { return done.Latency(percent).Seconds() }
 	return a.print(benchResult{
 		LUN: info.Number, Write: work.Write, Random: work.Random, BlockSize: work.BlockSize, Depth: work.Depth,
 		Seconds: done.Elapsed.Seconds(), Operations: done.Operations, IOPS: iops, BytesPerSecond: iops * float64(work.BlockSize),
+		Latency: latencyJSON{within(50), within(90), within(99), within(99.9), within(100)},
 	})
 }

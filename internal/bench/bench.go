@@ -1,4 +1,4 @@
-// Package bench keeps a number of equal reads or writes outstanding on a disk, and counts them.
+// Package bench keeps a number of equal reads or writes outstanding on a disk, and counts and times them.
 package bench
 
 import (
@@ -6,9 +6,11 @@ import (
 	cryptorand "crypto/rand"
 	"io"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/HdrHistogram/hdrhistogram-go"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -26,6 +28,8 @@ type Work struct {
 	Random    bool
 	Write     bool
 	Duration  time.Duration
+	// Progress, if set, is told each second's operations.
+	Progress func(elapsed time.Duration, iops float64)
 }
 
 // Result is what a run did.
@@ -33,6 +37,47 @@ type Result struct {
 	Operations int64
 	// Elapsed runs until the last operation has completed.
 	Elapsed time.Duration
+
+	latencies *hdrhistogram.Histogram
+}
+
+// IOPS returns the operations a second.
+func (r Result) IOPS() float64 { return float64(r.Operations) / r.Elapsed.Seconds() }
+
+// Latency returns the time that a percentage of the operations kept within, to three digits.
+func (r Result) Latency(percent float64) time.Duration {
+	return time.Duration(r.latencies.ValueAtQuantile(percent))
+}
+
+// longest is where the histogram ends. Anything slower counts as that.
+const longest = 24 * time.Hour
+
+type tally struct {
+	sync.Mutex
+	*hdrhistogram.Histogram
+}
+
+func (t *tally) add(latency time.Duration) {
+	t.Lock()
+	defer t.Unlock()
+	_ = t.RecordValue(int64(min(latency, longest))) // it is in range
+}
+
+func (t *tally) narrate(ctx context.Context, start time.Time, progress func(time.Duration, float64)) {
+	seconds := time.NewTicker(time.Second)
+	defer seconds.Stop()
+	for before, last := int64(0), start; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-seconds.C:
+		}
+		t.Lock()
+		now, done := time.Now(), t.TotalCount()
+		t.Unlock()
+		progress(now.Sub(start), float64(done-before)/now.Sub(last).Seconds())
+		before, last = done, now
+	}
 }
 
 // Run does the work until its duration is over, ctx ends or an operation fails.
@@ -43,10 +88,16 @@ func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
 		move = disk.WriteAt
 		_, _ = cryptorand.Read(buffers) // it never fails; zeroes would flatter a target that compresses
 	}
+	done := tally{Histogram: hdrhistogram.New(1, int64(longest), 3)}
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, w.Duration)
-	defer cancel()
 	group, ctx := errgroup.WithContext(ctx)
+	var narrator sync.WaitGroup
+	defer narrator.Wait()
+	defer cancel()
+	if w.Progress != nil {
+		narrator.Go(func() { done.narrate(ctx, start, w.Progress) })
+	}
 	var started atomic.Int64
 	blocks := w.Size / int64(w.BlockSize)
 	for i := range w.Depth {
@@ -57,13 +108,15 @@ func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
 				if w.Random {
 					block = rand.Int64N(blocks)
 				}
+				began := time.Since(start)
 				if _, err := move(buf, block*int64(w.BlockSize)); err != nil {
 					return err
 				}
+				done.add(time.Since(start) - began)
 			}
 			return nil
 		})
 	}
 	err := group.Wait()
-	return Result{started.Load(), time.Since(start)}, err
+	return Result{started.Load(), time.Since(start), done.Histogram}, err
 }

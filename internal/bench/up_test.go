@@ -3,7 +3,6 @@
 package bench_test
 
 import (
-	"bufio"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -29,8 +28,7 @@ func BenchmarkUp(b *testing.B) {
 	check.NoError(b, os.WriteFile(disk, make([]byte, 1<<20), 0o600))
 	file := "run_dir: run\ntargets:\n"
 	for i := range targets {
-		_, err := bufio.NewReader(background(b, program, "target", "--listen", fmt.Sprint("127.1.0.", i+1), disk)).ReadString('\n')
-		check.NoError(b, err)
+		serve(b, program, "target", "--listen", fmt.Sprint("127.1.0.", i+1), disk)
 		file += fmt.Sprintf("- {name: t%d, address: '127.1.0.%d:5555', frontend: socket}\n", i, i+1)
 	}
 	check.NoError(b, os.WriteFile(config, []byte(file), 0o600))

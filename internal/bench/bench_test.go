@@ -1,0 +1,42 @@
+package bench
+
+import (
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+// uneven takes 1 ms for an operation, and 51 ms for every fiftieth.
+type uneven struct {
+	Disk
+	count atomic.Int64
+}
+
+func (u *uneven) ReadAt(b []byte, _ int64) (int, error) {
+	if time.Sleep(time.Millisecond); u.count.Add(1)%50 == 0 {
+		time.Sleep(50 * time.Millisecond)
+	}
+	return len(b), nil
+}
+
+func TestProgressAndPercentiles(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var rates []float64
+		r, err := Run(t.Context(), new(uneven), Work{
+			Size: 512, BlockSize: 512, Depth: 1, Duration: 3490 * time.Millisecond,
+			Progress: func(_ time.Duration, iops float64) { rates = append(rates, iops) },
+		})
+		check.NoError(t, err)
+		check.Equal(t, r.IOPS(), 500)
+		check.Equal(t, len(rates), 3)
+		for _, rate := range rates { // an operation ends with each second
+			check.That(t, rate >= 499 && rate <= 501, "got %v", rates)
+		}
+		for percent, want := range map[float64]time.Duration{50: 1, 97: 1, 99: 51, 100: 51} {
+			check.Equal(t, r.Latency(percent).Truncate(time.Millisecond), want*time.Millisecond)
+		}
+	})
+}

@@ -1,0 +1,92 @@
+//go:build lab
+
+package bench_test
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/check"
+)
+
+func listenUDP(b *testing.B, options map[[2]int]int) *net.UDPConn {
+	conn, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	check.NoError(b, err)
+	raw, err := conn.SyscallConn()
+	check.NoError(b, err)
+	check.NoError(b, raw.Control(func(fd uintptr) {
+		for option, value := range options {
+			check.NoError(b, unix.SetsockoptInt(int(fd), option[0], option[1], value))
+		}
+	}))
+	return conn
+}
+
+// bareUDP returns the MiB/s that arrive intact from a sender with no flow control, which sums and sends one buffer again and again.
+func bareUDP(b *testing.B) float64 {
+	const payload, datagram, segments = 4096, 4096 + crc32.Size, 15
+	sender := listenUDP(b, map[[2]int]int{{unix.IPPROTO_UDP, unix.UDP_SEGMENT}: datagram})
+	receiver := listenUDP(b, map[[2]int]int{{unix.IPPROTO_UDP, unix.UDP_GRO}: 1, {unix.SOL_SOCKET, unix.SO_RCVBUFFORCE}: 4 << 20})
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	defer sender.Close()
+	defer receiver.Close()
+	sending.Go(func() {
+		run := make([]byte, segments*datagram)
+		for err := error(nil); err == nil; _, err = sender.WriteTo(run, receiver.LocalAddr()) {
+			for d := range slices.Chunk(run, datagram) {
+				binary.LittleEndian.PutUint32(d[payload:], crc32.ChecksumIEEE(d[:payload]))
+			}
+		}
+	})
+	check.NoError(b, receiver.SetReadDeadline(time.Now().Add(seconds*time.Second)))
+	for intact, run := 0, make([]byte, 64<<10); ; {
+		n, err := receiver.Read(run)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			return float64(intact) * payload / seconds / (1 << 20)
+		} else if err != nil {
+			b.Fatal(err)
+		}
+		for d := range slices.Chunk(run[:n], datagram) {
+			if binary.LittleEndian.Uint32(d[payload:]) == crc32.ChecksumIEEE(d[:payload]) {
+				intact++
+			}
+		}
+	}
+}
+
+func BenchmarkAgainstBareUDP(b *testing.B) {
+	program, disk := prepare(b)
+	serve(b, program, "target", "--listen", "127.0.0.1", disk)
+	compare(b, "srp-MiB/s", func() float64 { rate, _ := large.run(b, program, "127.0.0.1"); return rate }, "udp-MiB/s", func() float64 { return bareUDP(b) })
+}
+
+// BenchmarkLoss reads across a veth pair with MTU 1500. The pair carries single packets, so that each is lost on its own.
+func BenchmarkLoss(b *testing.B) {
+	program, disk := prepare(b)
+	serve(b, "unshare", "--net", "sh", "-ec", fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
+		ip addr add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up
+		nsenter -t %[1]d -n sh -c 'ip addr add 192.0.2.1/24 dev near; ip link set near up'
+		exec "$0" target --listen 192.0.2.2 "$1"`, os.Getpid()), program, disk)
+	withLoss := func(percent int) func() float64 {
+		return func() float64 {
+			rule := fmt.Sprintf("udp dport 4791 numgen random mod 100 < %d drop", percent)
+			output(b, "nft", fmt.Sprintf(`table netdev loss { chain in { type filter hook ingress device near priority 0; %s; }
+				chain out { type filter hook egress device near priority 0; %[1]s; }; }`, rule))
+			defer output(b, "nft", "delete table netdev loss")
+			rate, _ := large.run(b, program, "192.0.2.2")
+			return rate
+		}
+	}
+	compare(b, "lossy-MiB/s", withLoss(1), "clean-MiB/s", withLoss(0))
+}
