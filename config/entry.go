@@ -124,8 +124,8 @@ func (e *Entry) addAddress(address string) error {
 }
 
 func (e *Entry) setFrontend(kind string) error {
-	if e.Frontend = strings.ToLower(kind); !slices.Contains([]string{"auto", "kernel", "nbd", "socket"}, e.Frontend) {
-		return fmt.Errorf("%.64q is not auto, kernel, nbd or socket", kind)
+	if e.Frontend = strings.ToLower(kind); !slices.Contains([]string{"auto", "kernel", "ublk", "nbd", "socket"}, e.Frontend) {
+		return fmt.Errorf("%.64q is not auto, kernel, ublk, nbd or socket", kind)
 	}
 	return nil
 }

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
+	"time"
 
 	"github.com/u-root/u-root/pkg/boot/kexec"
 	"github.com/u-root/u-root/pkg/boot/localboot"
@@ -26,12 +28,28 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 	}
 	ctx, cancel := attach.WithTimeout(context.WithoutCancel(ctx), b.Config.Timeout)
 	defer cancel()
+	awaitUnmounts(ctx, steps)
 	steps, err := b.Machine.Down(ctx, true, false) // nothing was written
 	if err = cmp.Or(err, b.Machine.Verdict(steps)); err != nil {
 		b.Log.Warn().Err(err).Msg("a target may not know that we have left")
 	}
 	b.Log.Info().Msg("starting the kernel")
 	return kexec.Reboot()
+}
+
+// awaitUnmounts keeps a disk from being removed under a file system, which would try to abort its journal.
+// u-root leaves the kernel's files for the collector to close, and they hold their mounts.
+func awaitUnmounts(ctx context.Context, steps []up.Step) {
+	var claims blockdev.Claims
+	defer claims.Release()
+	for _, s := range steps {
+		for _, path := range s.Devices {
+			for ctx.Err() == nil && errors.Is(claims.Add(blockdev.Device{Root: "/", Path: path}), blockdev.ErrHeld) {
+				runtime.GC()
+				time.Sleep(10 * time.Millisecond)
+			}
+		}
+	}
 }
 
 func (b *Boot) load(ctx context.Context, steps []up.Step) error {

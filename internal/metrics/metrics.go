@@ -5,12 +5,14 @@ package metrics
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
 	"github.com/srpinit/srpinit/internal/attach"
@@ -25,15 +27,14 @@ func Serve(ctx context.Context, address string, read func() State) (bound net.Ad
 	}
 	const patience = 30 * time.Second
 	var one sync.Mutex
-	registry, mux := prometheus.NewRegistry(), http.NewServeMux()
-	registry.MustRegister(collector(read))
-	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) { // promhttp would not fit a boot's 16 MB
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) { // client_golang would not fit in 16 MB
 		one.Lock()
-		families, _ := registry.Gather() // what could be gathered is served all the same
+		families := gather(read())
 		one.Unlock()
 		w.Header().Set("Content-Type", string(expfmt.NewFormat(expfmt.TypeTextPlain)))
-		for _, family := range families {
-			_, _ = expfmt.MetricFamilyToText(w, family)
+		for _, name := range slices.Sorted(maps.Keys(families)) {
+			_, _ = expfmt.MetricFamilyToText(w, families[name]) // the client has gone
 		}
 	})
 	server := &http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 4 * patience, MaxHeaderBytes: 16 << 10}
@@ -42,53 +43,56 @@ func Serve(ctx context.Context, address string, read func() State) (bound net.Ad
 	return listener.Addr(), func() { _ = server.Close(); serving.Wait() }, nil
 }
 
-type collector func() State
+type labels = map[string]string
 
-// Describe says nothing, since the series come and go.
-func (collector) Describe(chan<- *prometheus.Desc) {}
-
-func (read collector) Collect(out chan<- prometheus.Metric) {
-	emit := func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
-		for key, text := range labels {
-			labels[key] = wire.Printable(text)
+func gather(state State) map[string]*dto.MetricFamily {
+	const gauge, counter = dto.MetricType_GAUGE, dto.MetricType_COUNTER
+	families := make(map[string]*dto.MetricFamily)
+	emit := func(kind dto.MetricType, name, help string, value float64, labels labels) {
+		if families[name] == nil {
+			families[name] = &dto.MetricFamily{Name: new("srpinit_" + name), Help: &help, Type: &kind}
 		}
-		out <- prometheus.MustNewConstMetric(prometheus.NewDesc("srpinit_"+name, help, nil, labels), kind, value)
+		metric := &dto.Metric{Gauge: &dto.Gauge{Value: &value}, Counter: &dto.Counter{Value: &value}} // the type picks one
+		for _, key := range slices.Sorted(maps.Keys(labels)) {
+			metric.Label = append(metric.Label, &dto.LabelPair{Name: &key, Value: new(wire.Printable(labels[key]))})
+		}
+		families[name].Metric = append(families[name].Metric, metric)
 	}
-	flag := func(name, help string, holds bool, labels prometheus.Labels) {
-		emit(prometheus.GaugeValue, name, help, map[bool]float64{true: 1}[holds], labels)
+	flag := func(name, help string, holds bool, labels labels) {
+		emit(gauge, name, help, map[bool]float64{true: 1}[holds], labels)
 	}
-	state := read()
 	flag("config_ok", "Whether the config file was good when it was last read.", state.ConfigOK, nil)
 	flag("sessions_readable", "Whether all sessions could be read.", state.Readable, nil)
 	running, ports := make(map[string]bool), make(map[string]bool)
 	for _, a := range state.Sessions {
 		running[a.Key()] = a.State == attach.Running
-		session := prometheus.Labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(), "id_ext": a.IDExt.String()}
+		session := labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(), "id_ext": a.IDExt.String()}
 		flag("session_up", "Whether the session carries I/O.", a.State == attach.Running, session)
-		emit(prometheus.GaugeValue, "session_queue_depth", "The granted depth.", float64(a.QueueDepth), session)
-		emit(prometheus.CounterValue, "session_reconnects_total", "Logins after a lost path.", float64(a.Reconnects), session)
-		emit(prometheus.GaugeValue, "session_retries", "Retries, as status counts them.", float64(a.Retries), session)
+		emit(gauge, "session_queue_depth", "The granted depth.", float64(a.QueueDepth), session)
+		emit(counter, "session_reconnects_total", "Logins after a lost path.", float64(a.Reconnects), session)
+		emit(gauge, "session_retries", "Retries, as status counts them.", float64(a.Retries), session)
 		for _, d := range a.Disks {
-			disk := prometheus.Labels{"path": a.Path, "lun": fmt.Sprint(d.Number), "wwid": d.WWID, "device": d.Device}
+			disk := labels{"path": a.Path, "lun": fmt.Sprint(d.Number), "wwid": d.WWID, "device": d.Device}
 			flag("disk_up", "Whether the disk can do I/O.", a.State == attach.Running && d.Problem == "", disk)
-			emit(prometheus.GaugeValue, "disk_size_bytes", "The size of the disk.", float64(d.Size), disk)
+			emit(gauge, "disk_size_bytes", "The size of the disk.", float64(d.Size), disk)
 		}
 		if c := a.Counters; c != nil && !ports[a.Port] {
 			ports[a.Port] = true
 			for event, n := range map[string]uint64{"sent": c.Sent, "retried": c.Retried, "timed_out": c.TimedOut, "dropped": c.Dropped, "queued": c.Queued} {
-				emit(prometheus.CounterValue, "mads_total", "Management datagrams of a local port.", float64(n), prometheus.Labels{"port": a.Port, "event": event})
+				emit(counter, "mads_total", "Management datagrams of a local port.", float64(n), labels{"port": a.Port, "event": event})
 			}
 		}
 	}
 	for _, s := range state.Steps {
 		if s.IsMount {
-			flag("mount_up", "Whether a mount of the config file is mounted.", s.IsUp(), prometheus.Labels{"mount": s.Name})
+			flag("mount_up", "Whether a mount of the config file is mounted.", s.IsUp(), labels{"mount": s.Name})
 			continue
 		}
 		var works bool
 		for _, a := range s.Sessions {
 			works = works || running[a.Key()]
 		}
-		flag("target_up", "Whether a target of the config file has a path that carries I/O.", works, prometheus.Labels{"target": s.Name})
+		flag("target_up", "Whether a target of the config file has a path that carries I/O.", works, labels{"target": s.Name})
 	}
+	return families
 }

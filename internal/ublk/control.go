@@ -125,7 +125,7 @@ func Find(backend string) string {
 // ErrFixedSize says that a device stays smaller than its disk.
 var ErrFixedSize = errors.New("a ublk device cannot grow before Linux 6.16")
 
-// Adjust gives a device its size and its timer. It waits for I/O in flight, so the process that serves the device must not call it.
+// Adjust gives a device its size, timer and scheduler. It waits for I/O in flight, so the process that serves the device must not call it.
 func Adjust(ctx context.Context, path string, size int64) error {
 	id := parseID(path, blockPrefix)
 	dir := sysfs.At(fmt.Sprint("/sys/block/ublkb", id))
@@ -133,6 +133,7 @@ func Adjust(ctx context.Context, path string, size int64) error {
 	const timer, milliseconds = "queue/io_timeout", "2000"
 	if dir.Text(timer) != milliseconds {
 		_ = dir.Write(timer, milliseconds)
+		_ = dir.Write("queue/scheduler", "none") // the target has its own; once only, so that an operator may choose another
 	}
 	if int64(dir.Number("size"))*sector >= size {
 		return nil

@@ -107,10 +107,10 @@ func (a *sockaddr) set(to netip.AddrPort, zone uint32) {
 	*a.port() = [2]byte{byte(to.Port() >> 8), byte(to.Port())}
 }
 
-// mmsg makes one batched call on a non-blocking socket.
+// mmsg makes one batched call on a non-blocking socket. It does not tell the runtime, whose monitor would wake for it.
 func mmsg(call, fd uintptr, headers []mmsghdr) (int, syscall.Errno) {
 	for {
-		n, _, errno := unix.Syscall6(call, fd, uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
+		n, _, errno := unix.RawSyscall6(call, fd, uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
 		if errno != unix.EINTR {
 			return int(n), errno
 		}
