@@ -1,6 +1,7 @@
 package boot
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"sync"
@@ -30,6 +31,16 @@ type Boot struct {
 
 // Attach waits for the network, the targets and the mounts, until ctx ends. There are no steps if it has not come as far as a login.
 func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
+	// What is sure to be needed loads meanwhile. Whoever needs it reports a failure.
+	var drivers, fileSystem sync.WaitGroup
+	defer drivers.Wait()
+	defer fileSystem.Wait()
+	if len(b.RXE) > 0 {
+		drivers.Go(func() { _ = cmp.Or(kmod.Load(ctx, "ib_srp"), kmod.Load(ctx, "sd_mod")) })
+	}
+	if b.Root.Type != "" {
+		fileSystem.Go(func() { _ = volume.Need(ctx, b.Root.Type) })
+	}
 	if b.Coldplug {
 		for _, err := range kmod.Coldplug(ctx) {
 			b.Log.Warn().Err(err).Msg("an adapter has no driver")
@@ -49,11 +60,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 	b.mu.Lock()
 	b.Machine.Config.Targets, b.Machine.Config.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
 	b.mu.Unlock()
-	var preload sync.WaitGroup
-	defer preload.Wait()
-	if b.Root.Type != "" {
-		preload.Go(func() { _ = volume.Need(ctx, b.Root.Type) }) // while the login waits; the mount reports a failure
-	}
+	drivers.Wait() // a login would take one that is half loaded for ready
 	steps, err := b.Machine.Up(ctx)
 	if err == nil {
 		err = b.Machine.Verdict(steps)

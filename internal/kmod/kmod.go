@@ -3,16 +3,21 @@ package kmod
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"path"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/u-root/u-root/pkg/kmodule"
 	"golang.org/x/sync/singleflight"
+	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -54,11 +59,6 @@ func probe(name string) error {
 			_ = probeOne(module) // one for another CPU fails, and it may be built in
 		}
 	}
-	for _, module := range slices.Backward(dependencies(name)) {
-		if options(module) != "" { // the prober would load it without them
-			_ = probeOne(module) // the next fails too
-		}
-	}
 	err := probeOne(name)
 	for _, module := range later {
 		_ = probeOne(module) // the image need not have it
@@ -78,37 +78,38 @@ func options(name string) string {
 
 var loading singleflight.Group // the prober takes a module that is still loading for a loaded one
 
+// probeOne has u-root find the files and their order. Left to load them, it would copy each and give options only to the last.
 func probeOne(name string) error {
-	_, err, _ := loading.Do(plain(name), func() (any, error) { return nil, kmodule.Probe(name, options(name)) })
+	_, err, _ := loading.Do(plain(name), func() (any, error) {
+		var first atomic.Pointer[error]
+		err := kmodule.ProbeOptions(name, "", kmodule.ProbeOpts{DryRunCB: func(file string) {
+			if err := insert(file); err != nil && !errors.Is(err, unix.EEXIST) {
+				first.CompareAndSwap(nil, new(fmt.Errorf("%s: %w", path.Base(file), err)))
+			}
+		}})
+		return nil, *cmp.Or(first.Load(), &err)
+	})
 	return err
+}
+
+func insert(file string) error {
+	f, err := os.Open(file)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	name, extension, _ := strings.Cut(path.Base(file), ".")
+	if extension != "ko" { // it is compressed
+		return kmodule.FileInit(f, options(name), 0)
+	}
+	return unix.FinitModule(int(f.Fd()), options(name), 0)
 }
 
 func plain(module string) string { return strings.ReplaceAll(module, "-", "_") }
 
-var aliases, needs = index("modules.alias"), index("modules.dep")
-
-func index(file string) func() string {
-	return sync.OnceValue(func() string {
-		return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text(file)
-	})
-}
-
-// dependencies returns all that a module needs, the most basic last.
-func dependencies(name string) (modules []string) {
-	for line := range strings.Lines(needs()) {
-		if file, files, _ := strings.Cut(line, ":"); moduleIn(file) == plain(name) {
-			for file := range strings.FieldsSeq(files) {
-				modules = append(modules, moduleIn(file))
-			}
-		}
-	}
-	return modules
-}
-
-func moduleIn(file string) string {
-	name, _, _ := strings.Cut(path.Base(file), ".")
-	return plain(name)
-}
+var aliases = sync.OnceValue(func() string {
+	return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text("modules.alias")
+})
 
 // resolve returns the modules that have an alias.
 func resolve(alias string) (modules []string) {

@@ -28,20 +28,29 @@ exec /bin/switch_root /sysroot /sbin/init
 
 // BenchmarkBoot times the way from /init to the real init, by the guest's clock. All three images have the same modules.
 func BenchmarkBoot(b *testing.B) {
-	const rounds = 7
 	storeRoot(b, "dmesg | grep -E 'Run /init|REAL INIT'")
 	writeShared(b, "init", []byte(byHand))
 	run(b, "sh", "-ec", `mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
 		for name in mkdir mount modprobe ip usleep switch_root; do ln -s busybox bin/$name; done
 		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../by-hand`, image(b))
 	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot + " rootfstype=ext4"
-	boots := []struct{ name, image, cmdline string }{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
+	boots := []contestant{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
+	for _, cpus := range []string{"1", "2"} {
+		b.Run("cpus="+cpus, func(b *testing.B) { timeBoots(b, cpus, boots) })
+	}
+}
+
+type contestant struct{ name, image, cmdline string }
+
+// timeBoots runs them in turns, and compares each with the first.
+func timeBoots(b *testing.B, cpus string, boots []contestant) {
+	const rounds = 5
 	seconds := make([][]float64, len(boots))
 	for range rounds {
 		for i, boot := range boots {
 			// The last guest has left a session, which would make this one's connection a stale one.
 			on(b, "target", "echo 0 >"+portGroup+"/enable; echo 1 >"+portGroup+"/enable")
-			n := powerOn(b, boot.image, boot.cmdline)
+			n := powerOn(b, boot.image, boot.cmdline, "-smp", cpus)
 			stamps := n.expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
 			n.wantPowerOff()
 			from, err := strconv.ParseFloat(stamps[1], 64)
