@@ -66,6 +66,9 @@ type exposedDevice struct {
 func (f devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_ exposure, err error) {
 	e := exposedDevice{links: f.links}
 	if e.blockDevice, err = f.open(ctx, k, d, takeOver); err != nil {
+		if errors.Is(err, errGone) {
+			f.links.dropOrphan(d.lun.Info().WWID)
+		}
 		return nil, err
 	}
 	if e.link, err = f.links.add(d.lun.Info().WWID, e.Path()); err != nil {
@@ -75,11 +78,14 @@ func (f devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_
 }
 
 func (e exposedDevice) describe(d *attach.Disk) {
-	if err := e.Err(); err != nil { // its name may be another's by now
+	if err := e.Err(); err != nil {
 		d.Problem = err.Error()
-	} else {
-		d.Device, d.Link = e.Path(), e.link
+		// Its name may be another's by now. If not, logout and rescan must see whether it is in use.
+		if left, ok := e.blockDevice.(*ublk.Device); !ok || !left.Stays() {
+			return
+		}
 	}
+	d.Device, d.Link = e.Path(), e.link
 }
 
 func (e exposedDevice) inUse() bool { return false }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -22,10 +23,20 @@ type links struct {
 
 var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
 
+const linkDir = "/dev/disk/by-id/"
+
+func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.ReplaceAllString(wwid, "_") }
+
 func (l *links) add(wwid, path string) (string, error) {
-	link := "/dev/disk/by-id/srp-" + unsafeInName.ReplaceAllString(wwid, "_")
+	link, node := linkOf(wwid), "../../"+filepath.Base(path)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	dir := sysfs.At(l.root, linkDir)
+	for _, name := range dir.List("", "srp-*") { // another program may have removed a device that had this name
+		if to, _ := os.Readlink(filepath.Join(dir.Path, name)); to == node && linkDir+name != link {
+			_ = os.Remove(filepath.Join(dir.Path, name)) // if this fails, so does the new link
+		}
+	}
 	if wwid == "" {
 		return "", errors.New("it has no WWID")
 	} else if l.made[link] {
@@ -33,7 +44,7 @@ func (l *links) add(wwid, path string) (string, error) {
 	}
 	file := filepath.Join(l.root, link)
 	_ = os.Remove(file + ".new") // a predecessor may have left one
-	if err := cmp.Or(os.MkdirAll(filepath.Dir(file), 0o755), os.Symlink("../../"+filepath.Base(path), file+".new"), os.Rename(file+".new", file)); err != nil {
+	if err := cmp.Or(os.MkdirAll(filepath.Dir(file), 0o755), os.Symlink(node, file+".new"), os.Rename(file+".new", file)); err != nil {
 		return "", err
 	}
 	l.made[link] = true
@@ -43,8 +54,20 @@ func (l *links) add(wwid, path string) (string, error) {
 func (l *links) remove(link string) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if delete(l.made, link); link == "" || !sysfs.At(l.root).Has(link) {
+	if delete(l.made, link); link == "" {
 		return nil
 	}
-	return os.Remove(filepath.Join(l.root, link))
+	if err := os.Remove(filepath.Join(l.root, link)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// dropOrphan removes a predecessor's link to a device that has gone.
+func (l *links) dropOrphan(wwid string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if link := linkOf(wwid); !l.made[link] {
+		_ = os.Remove(filepath.Join(l.root, link)) // there need not be one
+	}
 }

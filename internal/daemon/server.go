@@ -98,7 +98,7 @@ func (s *server) steps(ctx context.Context, forRoot bool) []step {
 			}
 			if s.stranded = errors.Join(err, s.stranded); s.stranded != nil {
 				s.stranded = attach.Fail(attach.Failed, fmt.Errorf("cannot take over %w", s.stranded),
-					"Mend the cause, or remove that file to give the session up, and restart the service.")
+					"Mend the cause, or remove that file to give the session up, and restart the service. Without the file, a ublk device's I/O waits until a reboot.")
 				s.machine.Log.Error().Err(s.stranded).Msg("a session is not served")
 			}
 			return func() { leave(s.list()) }, nil

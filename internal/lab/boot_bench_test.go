@@ -48,8 +48,7 @@ func timeBoots(b *testing.B, cpus string, boots []contestant) {
 	seconds := make([][]float64, len(boots))
 	for range rounds {
 		for i, boot := range boots {
-			// The last guest has left a session, which would make this one's connection a stale one.
-			on(b, "target", "echo 0 >"+portGroup+"/enable; echo 1 >"+portGroup+"/enable")
+			dropSessions(b) // or this connection would be a stale one
 			n := powerOn(b, boot.image, boot.cmdline, "-smp", cpus)
 			stamps := n.expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
 			n.wantPowerOff()

@@ -166,6 +166,21 @@ func TestFlushFUAAndDiscardReachTheTarget(t *testing.T) {
 	})
 }
 
+func TestAFailedTakeoverKeepsAMountedDisk(t *testing.T) {
+	d := driver("ublk").login(t, openTarget+" --lun 1")
+	device := d.LUNs[0].Device
+	node := strings.Replace(device, "ublkb", "ublkc", 1)
+	on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; sync -f /mnt; mv %s /dev/away; kill -9 %s", device, node, servicePID))
+	await(t, "the takeover to fail", func() bool {
+		out, _ := try(t, "srplab", "on", "client", clientProgram+" status")
+		return strings.Contains(out, "take "+device+" over") && strings.Contains(out, "is running")
+	})
+	inClient(t, 6, "logout --all", "is mounted or held")
+	inClient(t, 6, "rescan", "is mounted or held")
+	on(t, "client", fmt.Sprintf("mv /dev/away %s; kill -9 %s; echo kept >/mnt/file; umount /mnt", node, servicePID))
+	check.Equal(t, on(t, "target", "debugfs -R 'cat file' /run/guest/lun1.img 2>/dev/null"), "kept\n")
+}
+
 func TestForcedLogoutOfAMountedDisk(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		device := driver.login(t, openTarget+" --lun 1").LUNs[0].Device

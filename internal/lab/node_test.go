@@ -114,8 +114,15 @@ func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *node {
 		if <-n.ended; t.Failed() && !testing.Verbose() {
 			t.Logf("the console:\n%s", n.screen)
 		}
+		dropSessions(t)
 	})
 	return n
+}
+
+// dropSessions has the target forget the guests that have powered off, as none logs out of its root.
+func dropSessions(t testing.TB) {
+	t.Helper()
+	on(t, "target", "echo 0 >"+portGroup+"/enable; echo 1 >"+portGroup+"/enable")
 }
 
 // expect waits for each pattern in turn, and returns the last one's submatches.

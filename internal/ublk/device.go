@@ -1,8 +1,8 @@
 // Package ublk serves a disk to the kernel as /dev/ublkbN. The device outlives
 // the process: its I/O waits, and a successor takes it over by its backend's name.
 //
-// The kernel reads a new device's partition table under a lock that a takeover needs.
-// If the process is killed during that read, neither it nor the device can go until the machine restarts.
+// The kernel reads a new device's partition table, and writes a removed one's cache, under a lock that a takeover needs.
+// If the process is killed during either, neither it nor the device can go until the machine restarts.
 package ublk
 
 import (
@@ -139,7 +139,9 @@ func TakeOver(cfg Config) (*Device, error) {
 			err = d.serve(cmdEndUserRecovery)
 		}
 		if err != nil {
-			d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err))
+			if d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err)); !errors.Is(d.Err(), errLeft) {
+				cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the service is restarted")
+			}
 		}
 	})
 	return d, nil
@@ -183,6 +185,12 @@ func (d *Device) Path() string { return d.id.path() }
 
 // Err says why serving has ended, if it has.
 func (d *Device) Err() error { return context.Cause(d.queue.serving) }
+
+// Stays reports whether the kernel may still have the device, with I/O that waits, even if serving has ended.
+func (d *Device) Stays() bool {
+	info, err := d.info()
+	return !errors.Is(err, ErrGone) && (err != nil || info.state != stateDead)
+}
 
 // Leave stops answering at once, so that a successor gets what is in flight again.
 func (d *Device) Leave() { d.queue.end(errLeft) }

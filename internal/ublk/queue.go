@@ -91,7 +91,8 @@ func (q *queue) run() {
 
 func (q *queue) submit() {
 	runtime.LockOSThread() // for good: the kernel takes the thread's end for that of the server
-	for q.serving.Err() == nil {
+	// At least once: the kernel lets no successor recover a queue that was mapped and never fetched.
+	for more := true; more; more = q.serving.Err() == nil {
 		<-q.wake
 		q.mu.Lock()
 		q.batching = false

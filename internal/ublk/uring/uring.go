@@ -123,7 +123,8 @@ func (r *Ring) Submit() error {
 		if n == 0 {
 			return nil
 		}
-		switch _, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, r.fd, uintptr(n), 0, 0, 0, 0); errno {
+		// Not raw: closing a device for its last user may fall to this thread, and sleep.
+		switch _, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, r.fd, uintptr(n), 0, 0, 0, 0); errno {
 		case 0, unix.EINTR:
 		case unix.EAGAIN, unix.ENOMEM: // the kernel is short of memory
 			time.Sleep(time.Millisecond)
