@@ -35,8 +35,8 @@ func TestProgressAndPercentiles(t *testing.T) {
 		for _, rate := range rates { // an operation ends with each second
 			check.That(t, rate >= 499 && rate <= 501, "got %v", rates)
 		}
-		for percent, want := range map[float64]time.Duration{50: 1, 97: 1, 99: 51, 100: 51} {
-			check.Equal(t, r.Latency(percent).Truncate(time.Millisecond), want*time.Millisecond)
+		for percent, want := range map[float64]int64{50: 1, 97: 1, 99: 51, 100: 51} {
+			check.Equal(t, r.Latency(percent).Milliseconds(), want)
 		}
 	})
 }
