@@ -170,13 +170,12 @@ func TestBootByKexec(t *testing.T) {
 		nodeIP+target+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
 	makeDisk(t, 2*smallRoot)
 	store(t, 0, "root.img")
-	const closed = "dmesg | grep -c 'Relogin' || true" // as the target calls the eviction of a session that was left open
-	evictions := on(t, "target", closed)
+	evictions := watchTarget(t, "Relogin") // as the target calls that of a session that was left open
 	n := powerOn(t, image(t, "-u", "boot --kexec"), nodeIP+target)
 	n.expect("loaded On the LUN", "starting the kernel", "switching root", " second ")
 	n.wantPowerOff()
 	wantCleanLUN(t, 2*smallRoot, token)
-	check.Equal(t, on(t, "target", closed), evictions)
+	check.Equal(t, evictions(), "0")
 }
 
 // systemd has networkd ready to replace the address, and kills every process that it can before it powers off.

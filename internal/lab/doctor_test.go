@@ -104,7 +104,7 @@ func TestDoctorFindsASmallerMTUAtTheTarget(t *testing.T) {
 
 // The target's log is the witness, as it names each channel that a login closes.
 func TestDoctorLeavesALiveSessionAlone(t *testing.T) {
-	evictions := func() string { return on(t, "target", "dmesg | grep -c 'closed existing channel' || true") }
+	evictions := watchTarget(t, "closed existing channel")
 	onBothPaths(t, func(t *testing.T, kernel bool) {
 		d := loginDevices(t, openTarget)
 		before := evictions()

@@ -138,7 +138,9 @@ func TestTakeoverOfAFullUblkQueue(t *testing.T) {
 	d := driver("ublk").login(t, openTarget+" --set queue_depth=2")
 	finish := d.startFio(0, 16, "--rate=4m")
 	filter(t, dropAll)
-	on(t, "client", fmt.Sprintf("until [ $(awk '{print $1 + $2}' /sys/block/%s/inflight) = 2 ]; do sleep 0.05; done", filepath.Base(d.LUNs[0].Device)))
+	// Under a rate, fio may be waiting for a single request.
+	on(t, "client", fmt.Sprintf(`for _ in 1 2; do dd if=/dev/%s iflag=direct count=1 &>/dev/null & done
+		until [ $(awk '{print $1 + $2}' /sys/block/%[1]s/inflight) = 2 ]; do sleep 0.05; done`, filepath.Base(d.LUNs[0].Device)))
 	await(t, "the pause", func() bool { return d.status().State == "paused" })
 	d.wantBusy()
 	on(t, "client", "kill -KILL "+servicePID)

@@ -234,6 +234,12 @@ func lose(t *testing.T) {
 	})
 }
 
+// watchTarget returns a count of the lines with text that the target's kernel logs from now on.
+func watchTarget(t *testing.T, text string) func() string {
+	on(t, "target", "dmesg -C") // a full log would lose old lines as it gains others
+	return func() string { return strings.TrimSpace(on(t, "target", "dmesg | grep -c '"+text+"' || true")) }
+}
+
 // await polls for a condition.
 func await(t *testing.T, what string, holds func() bool) {
 	t.Helper()

@@ -23,6 +23,8 @@ type request struct {
 	header   header
 	datagram []byte // nil in the table once it is written
 	deadline time.Time
+	// notices is the timeouts that are yet to be read. A repeat can be written before the last one's is.
+	notices int
 }
 
 // write has the kernel await the response until the deadline. Without a timeout it would drop it.
@@ -37,10 +39,11 @@ func (r request) write(device io.Writer) error {
 type pendingTable map[requestID]request
 
 func (t pendingTable) send(device io.Writer, id requestID, r request) error {
-	_, held := t[id]
+	old, held := t[id]
+	r.notices = old.notices
 	switch err := r.write(device); {
 	case err == nil:
-		r.datagram = nil
+		r.datagram, r.notices = nil, r.notices+1
 	case held && errors.Is(err, unix.EINVAL):
 		r.datagram = bytes.Clone(r.datagram)
 	default:
@@ -56,7 +59,9 @@ func (t pendingTable) send(device io.Writer, id requestID, r request) error {
 
 func (t pendingTable) timedOut(device io.Writer, id requestID) {
 	r := t[id]
-	if r.datagram == nil || t.send(device, id, r) != nil { // a repeat that fails counts as lost
+	r.notices--
+	t[id] = r
+	if r.datagram == nil && r.notices <= 0 || r.datagram != nil && t.send(device, id, r) != nil { // a repeat that fails counts as lost
 		delete(t, id)
 	}
 }

@@ -106,7 +106,7 @@ func (p *Port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 		_, err = p.device.Write(h.packet(b))
 		return err
 	}
-	return p.pending.send(p.device, requestID{m.Class, uint32(m.TID)}, request{h, b, time.Now().Add(wait)})
+	return p.pending.send(p.device, requestID{m.Class, uint32(m.TID)}, request{header: h, datagram: b, deadline: time.Now().Add(wait)})
 }
 
 // Over IPv4 the kernel matches no response to its request, and drops it unless it is an RMPP

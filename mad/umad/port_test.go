@@ -98,3 +98,21 @@ func TestRepeatWaitsForTheKernelsTimeout(t *testing.T) {
 		check.ErrorIs(t, p.Send(peer, query, time.Second), unix.EINVAL)
 	})
 }
+
+func TestARepeatMayOvertakeTheLastTimeout(t *testing.T) {
+	p, d := newPort()
+	timeOut := func(stillPending bool) {
+		d.reads = [][]byte{(&header{Status: uint32(unix.ETIMEDOUT)}).packet(query[:ib.MADHeaderLen])}
+		_, _, err := p.Recv(make([]byte, ib.MADLen))
+		check.ErrorIs(t, err, io.EOF)
+		d.pending = d.pending || stillPending
+	}
+	check.NoError(t, p.Send(peer, query, time.Second))
+	d.pending = false // the kernel has given up, and its notice is unread
+	check.NoError(t, p.Send(peer, query, time.Second))
+	timeOut(true)
+	check.NoError(t, p.Send(peer, query, time.Second))
+	timeOut(false)
+	timeOut(false)
+	check.That(t, len(d.writes) == 3 && len(p.pending) == 0, "got %d writes, and %v", len(d.writes), p.pending)
+}
