@@ -131,7 +131,7 @@ func TestSourcesAgreeWithBlkid(t *testing.T) {
 	on(t, "client", fmt.Sprintf(`blockdev --rereadpt %s; wipefs -qaf %s; printf 'label: gpt\nsize=1M,name=un\nsize=8M,name="deux é"\n' | sfdisk -q %[2]s
 		mkfs.ext4 -qF -L e4 %[2]sp2`, d.LUNs[0].Device, d.LUNs[1].Device))
 	file, want := "mounts:\n", map[string]string{}
-	for line := range strings.Lines(on(t, "client", `for d in /dev/ublkb*p*; do for k in UUID LABEL PART_ENTRY_UUID PART_ENTRY_NAME; do
+	for line := range strings.Lines(on(t, "client", `for d in /dev/nbd*p*; do for k in UUID LABEL PART_ENTRY_UUID PART_ENTRY_NAME; do
 		echo "$d ${k/_ENTRY_}=$(blkid -dp -s $k -o value $d 2>/dev/null)"; done; done | sed s/PARTNAME/PARTLABEL/ | grep -v =$`)) {
 		device, source, _ := strings.Cut(strings.TrimSpace(line), " ")
 		want[source] = device
