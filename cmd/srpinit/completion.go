@@ -20,7 +20,6 @@ const completionPatience = time.Second
 
 // flagWords holds the words that a flag takes, in whichever command has it.
 var flagWords = map[string][]string{
-	"frontend":       {string(attach.Auto), string(attach.Kernel), string(attach.Ublk), string(attach.NBD), string(attach.Socket)},
 	"initiator-ext":  {"none", "target-guid", "reversed", "id-ext"},
 	"initiator-guid": {"port", "node"},
 	"io-class":       {"0100", "ff00"},
@@ -72,6 +71,10 @@ func flagCompletion(name string) cobra.CompletionFunc {
 	return func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 		words, directive := flagWords[name], cobra.ShellCompDirectiveNoFileComp
 		switch name {
+		case "frontend":
+			for _, kind := range attach.Frontends {
+				words = append(words, string(kind))
+			}
 		case "via":
 			words = rdmaPorts()
 		case "set":

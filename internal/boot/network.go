@@ -28,7 +28,6 @@ type configured struct {
 	// word is the index of its ip=.
 	word int
 	link netlink.Link
-	dhcp bool
 }
 
 // stragglerTime is our choice: how long the logins wait for interfaces that they may do without.
@@ -75,7 +74,7 @@ func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 func (b *Boot) connected() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
+	if b.awaitsRootPath() {
 		return false
 	}
 	return len(b.interfaces) > 0 || !slices.ContainsFunc(b.Entries(), func(e config.Entry) bool {
@@ -138,7 +137,7 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.interfaces = append(b.interfaces, configured{word, link, ip.DHCP}); ip.Hostname != "" {
+	if b.interfaces = append(b.interfaces, configured{word, link}); ip.Hostname != "" {
 		return unix.Sethostname([]byte(ip.Hostname))
 	}
 	return nil
@@ -195,7 +194,7 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 	message, _ := lease.Message()
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.Origin == FromDHCP && len(b.Target.Paths) == 0 {
+	if b.awaitsRootPath() {
 		if err := b.addRootPath(strings.TrimRight(cmp.Or(message.RootPath(), "none"), "\x00")); err != nil {
 			return attach.Fail(attach.NotFound, fmt.Errorf("the DHCP root path: %w", err), "Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
 		}
@@ -236,7 +235,7 @@ func (b *Boot) keepNetwork() (err error) {
 	const dir = "/run/systemd/network"
 	for _, i := range b.interfaces {
 		text := fmt.Sprintf("# The root file system is behind this interface.\n[Match]\nMACAddress=%v\nType=!bridge bond vlan\n\n[Network]\nKeepConfiguration=yes\n", i.link.Attrs().HardwareAddr)
-		if i.dhcp {
+		if b.IPs[i.word].DHCP {
 			text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
 		}
 		err = cmp.Or(err, os.MkdirAll(dir, 0o755), os.WriteFile(fmt.Sprintf("%s/00-srpinit-%s.network", dir, i.link.Attrs().Name), []byte(text), 0o644))

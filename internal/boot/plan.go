@@ -141,6 +141,8 @@ func (p *Plan) addRootPath(path string) error {
 	return err
 }
 
+func (p *Plan) awaitsRootPath() bool { return p.Origin == FromDHCP && len(p.Target.Paths) == 0 }
+
 func (p *Plan) needsIP() bool {
 	return p.Origin == FromDHCP || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
 }

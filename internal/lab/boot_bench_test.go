@@ -3,7 +3,6 @@
 package lab
 
 import (
-	"slices"
 	"strconv"
 	"testing"
 
@@ -64,7 +63,7 @@ func timeBoots(b *testing.B, cpus string, boots []contestant) {
 		for round, s := range seconds[i] {
 			ratios = append(ratios, s/seconds[0][round])
 		}
-		slices.Sort(ratios)
-		b.Logf("%s: %.2f s, %.2f times busybox's (%.2f to %.2f)", boot.name, slices.Sorted(slices.Values(seconds[i]))[rounds/2], ratios[rounds/2], ratios[0], ratios[rounds-1])
+		ratio := spreadOf(ratios)
+		b.Logf("%s: %.2f s, %.2f times busybox's (%.2f to %.2f)", boot.name, spreadOf(seconds[i]).median, ratio.median, ratio.low, ratio.high)
 	}
 }

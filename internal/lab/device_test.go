@@ -45,11 +45,6 @@ func (d devices) wantDriver(f driver) {
 	check.That(d.t, d.Frontend == string(f) && strings.HasPrefix(d.LUNs[0].Device, "/dev/"+string(f)), "got %+v, want %s", d.clientSession, f)
 }
 
-func loginNBD(t *testing.T, args string) devices {
-	t.Helper()
-	return driver("nbd").login(t, args)
-}
-
 func loginDevices(t *testing.T, args string) devices {
 	t.Helper()
 	t.Cleanup(func() {

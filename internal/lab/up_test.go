@@ -122,7 +122,7 @@ func TestUpRefusesToGuess(t *testing.T) {
 
 // Every name that blkid prints leads to the same device, on a LUN with blocks of 4 KiB.
 func TestSourcesAgreeWithBlkid(t *testing.T) {
-	d := loginNBD(t, "--lun 0,1 "+openTarget)
+	d := driver("nbd").login(t, "--lun 0,1 "+openTarget)
 	run(t, "sh", "-ec", `rm -f 0.img; truncate -s 300M xfs; truncate -s 110M btrfs; mkfs.xfs -qf -L 'x fs' xfs; mkfs.btrfs -qf -L bé btrfs
 		rm -f 16 32; mkfs.vfat -C -n SIXTEEN 16 8192; mkfs.vfat -C -F 32 -n THIRTY 32 36864; truncate -s 8M 0.img
 		printf 'size=1M\nsize=1M\nsize=1M\nsize=1M\n' | sfdisk -q 0.img

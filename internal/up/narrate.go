@@ -18,6 +18,13 @@ const (
 	bootQuietTime = 3 * time.Second
 )
 
+func (r *run) quiet() time.Duration {
+	if r.Patient {
+		return bootQuietTime
+	}
+	return quietTime
+}
+
 // narrate logs what has changed since it last did. Up leaves its successes to its result.
 func (r *run) narrate() {
 	r.narrateSkips()
@@ -47,7 +54,7 @@ func (r *run) say(noun string, s Step, said *string) {
 	case s.Action == Skip && s.IsMount:
 		text = "leaving it: " + causes(s.Errs)
 	case s.Action == Skip:
-	case s.Action == "" && time.Since(r.began) < map[bool]time.Duration{false: quietTime, true: bootQuietTime}[r.Patient]:
+	case s.Action == "" && time.Since(r.began) < r.quiet():
 		return
 	case s.Action == "":
 		text = "waiting: " + cmp.Or(causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))

@@ -56,7 +56,7 @@ func (s *survey) has(key string) bool {
 func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []attach.Attachment {
 	found, _ := s.host.FindEntry(ctx, s.sessions, e)
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
-		return !slices.ContainsFunc(found, func(b attach.Attachment) bool { return a.Path == b.Path }) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
+		return !hasPath(found, a.Path) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
 			!slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool { return slices.Contains(e.Addresses, address) }))
 	})
 }
