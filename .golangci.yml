@@ -68,6 +68,7 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/aio
             - github.com/srpinit/srpinit/internal/bufpool
             - github.com/srpinit/srpinit/internal/defaults
             - github.com/srpinit/srpinit/internal/wire/ib
@@ -100,6 +101,7 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
+            - github.com/srpinit/srpinit/internal/aio
             - github.com/srpinit/srpinit/internal/bufpool
             - github.com/srpinit/srpinit/internal/defaults
             - github.com/srpinit/srpinit/internal/fanout

@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -52,6 +53,13 @@ func (c *Conn) Close() error {
 // Abort ends the channel with cause and starts the disconnection, without waiting for it.
 // From its return on, no key is valid and nothing more is queued or retransmitted.
 func (c *Conn) Abort(cause error) { c.qp.Stop(cause) }
+
+// Drive serves srpinit's own frontends, and is not part of the library: it hands the channel to d, if its transport allows.
+func (c *Conn) Drive(d *aio.Driver) {
+	if driven, ok := c.qp.(aio.Channel); ok {
+		d.Hold(driven)
+	}
+}
 
 func (c *Conn) deliver(msg message) {
 	select {

@@ -22,6 +22,8 @@ type request struct {
 	cached bool
 	// disk, if set, must be confirmed as the one behind lun when the command is sent.
 	disk *LUN
+	// first, if set, is how an issue by [LUN.Start] has ended.
+	first *outcome
 }
 
 // errUnconfirmed says that a request was held back, because its disk has to be confirmed first.
@@ -49,6 +51,8 @@ type command struct {
 	conn   *login.Conn
 	length int
 	done   chan outcome // capacity 1; filled by whoever takes its slot away
+	// started, if it has a caller, is told instead.
+	started started
 
 	buffer [1]ib.RETH
 	iu     []byte
@@ -57,24 +61,45 @@ type command struct {
 // number counts the session's commands up to and including c.
 func (c *command) number() uint64 { return uint64(c.Tag >> slotBits) }
 
-func (c *command) finish(o outcome) { c.done <- o }
+func (c *command) finish(o outcome) {
+	if c.started.caller != nil {
+		c.handBack(o)
+		return
+	}
+	c.done <- o
+}
 
-// issue sends r once and waits for its outcome. If ctx ends first, the command goes on with r.data:
-// so only a request that changes nothing and owns its buffer may pass a context that can end.
-func (s *Session) issue(ctx context.Context, r *request) outcome {
+func (s *Session) newCommand(r *request) *command {
 	c, ok := s.spare.Get().(*command)
 	if !ok {
 		c = &command{done: make(chan outcome, 1)}
 	}
 	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Ordered: r.ordered, Out: r.out}, len(r.data)
+	return c
+}
+
+// encode appends the IU of an admitted command to b, and returns the part of data that must follow it.
+func (c *command) encode(b, data []byte) (iu, immediate []byte) {
+	if iu = c.Append(b); c.Format != srp.FormatImmediate {
+		return iu, nil
+	}
+	return append(iu, make([]byte, c.conn.Limits.ImmediateOffset-len(iu))...), data
+}
+
+// issue sends r once and waits for its outcome. If ctx ends first, the command goes on with r.data:
+// so only a request that changes nothing and owns its buffer may pass a context that can end.
+func (s *Session) issue(ctx context.Context, r *request) outcome {
+	if o := r.first; o != nil {
+		r.first = nil
+		return *o
+	}
+	c := s.newCommand(r)
 	if err := s.admit(ctx, c, r); err != nil {
 		s.spare.Put(c)
 		return outcome{err: err}
 	}
 	var immediate []byte
-	if c.iu = c.Append(c.iu[:0]); c.Format == srp.FormatImmediate {
-		c.iu, immediate = append(c.iu, make([]byte, c.conn.Limits.ImmediateOffset-len(c.iu))...), r.data
-	}
+	c.iu, immediate = c.encode(c.iu[:0], r.data)
 	s.send(c.conn, c.iu, immediate)
 	select {
 	case o := <-c.done:

@@ -97,29 +97,41 @@ func (s *Session) acknowledge(conn *login.Conn, answer srp.Type, tag srp.Tag, cr
 
 func (s *Session) complete(conn *login.Conn, rsp *srp.Rsp) error {
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	succeeded, err := s.completeLocked(conn, rsp)
+	s.mu.Unlock()
+	if succeeded != nil {
+		succeeded.succeed()
+	}
+	return err
+}
+
+// completeLocked finishes a command, or returns it if [LUN.Start] sent it and nothing has gone wrong.
+func (s *Session) completeLocked(conn *login.Conn, rsp *srp.Rsp) (succeeded *command, err error) {
 	if !s.runsOnLocked(conn) {
-		return nil
+		return nil, nil
 	}
 	defer s.wakeLocked()
 	s.credits += int64(rsp.Credits) // whatever the tag
 	slot := int(rsp.Tag & (1<<slotBits - 1))
 	if slot >= len(s.slots) || s.slots[slot] == nil || s.slots[slot].Tag != rsp.Tag {
 		s.dropped.Add(1)
-		return nil
+		return nil, nil
 	}
 	c := s.slots[slot]
 	moved, err := s.releaseLocked(slot)
 	if err != nil {
 		c.finish(outcome{err: s.explainLocked(err)})
-		return err
+		return nil, err
 	}
 	o := judge(c, rsp, moved)
 	if o.status == scsi.CheckCondition {
 		s.noteSenseLocked(c.LUN, o.sense)
 	}
+	if c.started.flawless(&o) {
+		return c, nil
+	}
 	c.finish(o)
-	return nil
+	return nil, nil
 }
 
 func judge(c *command, rsp *srp.Rsp, moved int) outcome {

@@ -21,6 +21,8 @@ func (l rwLock) RLock()   { _ = l.weights.Acquire(context.Background(), 1) }
 func (l rwLock) Unlock()  { l.weights.Release(exclusive) }
 func (l rwLock) RUnlock() { l.weights.Release(1) }
 
+func (l rwLock) TryRLock() bool { return l.weights.TryAcquire(1) }
+
 func (l rwLock) LockWithin(ctx context.Context) error {
 	if l.weights.Acquire(ctx, exclusive) != nil {
 		return context.Cause(ctx)

@@ -141,23 +141,39 @@ func (l *LUN) wholeBlocks(d direction, p []byte, offset int64) error {
 	return group.Wait()
 }
 
-// command runs one READ or WRITE. GOOD is not enough: every byte must have moved.
+// command runs one READ or WRITE.
 func (l *LUN) command(d direction, p []byte, offset int64) error {
-	size := l.known.Load().info.BlockSize
+	r := l.request(d, p, offset)
+	return l.move(&r)
+}
+
+func (l *LUN) request(d direction, p []byte, offset int64) request {
+	known := l.known.Load()
+	size := known.info.BlockSize
 	extent := scsi.Extent{LBA: scsi.LBA(offset / int64(size)), Blocks: uint32(len(p) / size)}
-	r, short := request{cdb: scsi.Read(extent), data: p}, io.ErrUnexpectedEOF
-	if d != read {
-		r.cdb, r.out, short = scsi.Write(extent, d == writeFUA), true, io.ErrShortWrite
+	r := request{lun: l.addr, disk: l, data: p, out: d != read, cached: d == write && !known.mode.WriteThrough}
+	if r.out {
+		r.cdb = scsi.Write(extent, d == writeFUA)
+	} else {
+		r.cdb = scsi.Read(extent)
 	}
-	r.cached = d == write && !l.known.Load().mode.WriteThrough
-	o, err := l.run(&r)
+	return r
+}
+
+// move runs r. GOOD is not enough: every byte must have moved.
+func (l *LUN) move(r *request) error {
+	o, err := l.run(r)
+	short := io.ErrUnexpectedEOF
+	if r.out {
+		short = io.ErrShortWrite
+	}
 	switch {
 	case err != nil:
 		return err
 	case o.overrun:
-		return fmt.Errorf("%v at block %d needed more than its %d bytes: %w", r.cdb.Opcode(), extent.LBA, len(p), short)
-	case o.moved != len(p):
-		return fmt.Errorf("%v at block %d moved %d of %d bytes: %w", r.cdb.Opcode(), extent.LBA, o.moved, len(p), short)
+		return fmt.Errorf("%v at block %d needed more than its %d bytes: %w", r.cdb.Opcode(), r.cdb.Extent().LBA, len(r.data), short)
+	case o.moved != len(r.data):
+		return fmt.Errorf("%v at block %d moved %d of %d bytes: %w", r.cdb.Opcode(), r.cdb.Extent().LBA, o.moved, len(r.data), short)
 	}
 	return nil
 }

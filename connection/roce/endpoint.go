@@ -18,6 +18,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce/internal/udp"
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/defaults"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
@@ -51,10 +52,12 @@ type Endpoint struct {
 	local   netip.AddrPort // without its zone
 	link    link
 	gsi     *gsiPort
+	reader  *reader
+	port    aio.Port // nil unless the socket can be lent
 	mads    *mad.Engine
 	cm      *connection.Manager
 	close   func() error
-	running sync.WaitGroup // the reader, and each queue pair's timer
+	running sync.WaitGroup // the reader, the lender, and each queue pair's timer
 
 	damaged, dropped, retransmitted atomic.Uint64
 
@@ -112,7 +115,14 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 		defer e.running.Wait()
 		return errors.Join(e.mads.Close(), e.socket.Close())
 	})
-	e.running.Go(e.read)
+	lendable, ok := socket.(udp.Lendable)
+	e.reader = newReader(e, ok)
+	if ok {
+		l := newLender(e.reader, lendable)
+		e.port = l
+		e.running.Go(func() { l.run(e.gsi.open.Done()) })
+	}
+	e.running.Go(e.reader.run)
 	return e, nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce/internal/rc"
 	"github.com/srpinit/srpinit/connection/roce/internal/udp"
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -34,7 +35,8 @@ type queuePair struct {
 	mu      sync.Mutex
 	machine rc.Machine
 	handler func([]byte)
-	inBatch bool      // the reader is delivering, and will send when it has finished
+	holds   int       // the reader and the drivers that will send when they have finished
+	inBatch bool      // the reader is among them
 	sending bool      // a goroutine is sending, and will look for more before it stops
 	armed   time.Time // when timer fires, or zero
 	ended   bool      // done is closed
@@ -130,7 +132,10 @@ func (q *queuePair) Read(from connection.Region, buf []byte, done func(error)) e
 // A message is handled before the next packet, so a key that it revokes is good for nothing more.
 func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
 	q.mu.Lock()
-	first, q.inBatch = !q.inBatch, true
+	if first = !q.inBatch; first {
+		q.inBatch = true
+		q.holds++
+	}
 	message, ok := q.machine.Receive(now, p)
 	handler := q.handler
 	q.completeLocked()
@@ -141,11 +146,42 @@ func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
 	return first
 }
 
-func (q *queuePair) endBatch() {
+// endBatch sends what the batch has caused. It reports whether that was a request, or an acknowledgement that it has kept.
+func (q *queuePair) endBatch(keepAck bool) (requested, owes bool) {
 	q.mu.Lock()
+	defer q.mu.Unlock()
 	q.inBatch = false
-	q.sendAndUnlock()
+	q.holds--
+	if keepAck && q.machine.OnlyAcknowledges() {
+		q.settleLocked()
+		return false, true
+	}
+	requested = q.machine.Requesting()
+	q.sendLocked()
+	return requested, false
 }
+
+func (q *queuePair) flush() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.sendLocked()
+}
+
+func (q *queuePair) Hold() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.holds++
+}
+
+// Release sends whoever else holds, or two that take turns could keep everything back.
+func (q *queuePair) Release() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.holds--
+	q.sendLocked()
+}
+
+func (q *queuePair) Port() aio.Port { return q.e.port }
 
 // completeLocked runs the callbacks of finished operations, releasing mu around each.
 func (q *queuePair) completeLocked() {
@@ -156,16 +192,27 @@ func (q *queuePair) completeLocked() {
 	}
 }
 
-// sendAndUnlock transmits all that the machine has, unless another goroutine is about to.
+// sendAndUnlock sends, unless a holder is about to.
 func (q *queuePair) sendAndUnlock() {
 	defer q.mu.Unlock()
-	if q.inBatch || q.sending {
+	if q.holds == 0 {
+		q.sendLocked()
+	}
+}
+
+// sendLocked transmits all that the machine has, unless another goroutine is doing that.
+func (q *queuePair) sendLocked() {
+	if q.sending {
 		return
 	}
 	for q.sending = true; q.sending; {
-		q.sending = q.sendBatchLocked() && !q.inBatch
+		q.sending = q.machine.Pending() && q.sendBatchLocked()
 	}
+	q.settleLocked()
+}
 
+// settleLocked brings the timer, the counters and done up to date with the machine.
+func (q *queuePair) settleLocked() {
 	if due := q.machine.Deadline(); !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
 		q.armed = due // a deadline that moves later is noticed when the timer fires
 		q.timer.Reset(time.Until(due))
@@ -208,15 +255,26 @@ func (q *queuePair) noteEndLocked() {
 	}
 }
 
+// expire first reads what has come, as a reader that is behind looks just like a loss.
+func (q *queuePair) expire() {
+	now := time.Now()
+	q.mu.Lock()
+	if due := q.machine.Deadline(); !due.IsZero() && !now.Before(due) {
+		q.mu.Unlock()
+		q.e.reader.catchUp()
+		q.mu.Lock()
+	}
+	q.armed = time.Time{}
+	q.machine.Expire(now)
+	q.sendAndUnlock()
+}
+
 // run serves the timer, and cleans up when the queue pair has ended.
 func (q *queuePair) run() {
 	for {
 		select {
 		case <-q.timer.C:
-			q.mu.Lock()
-			q.armed = time.Time{}
-			q.machine.Expire(time.Now())
-			q.sendAndUnlock()
+			q.expire()
 		case <-q.done:
 			q.timer.Stop()
 			q.e.forget(q)

@@ -4,36 +4,43 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
+// spinTime is our choice: about what it costs to put a processor to sleep and wake it again.
+const spinTime = 60 * time.Microsecond
+
 // reader takes each batch from the socket through the queue pairs and their
 // callbacks, and then lets each queue pair send all that the batch has caused.
+// It runs on the endpoint's goroutine, on that of a driver with a loan, or on that of a timer.
 type reader struct {
-	*Endpoint
+	e       *Endpoint
+	deliver func(netip.AddrPort, []byte) // handle, bound once
+	shared  bool                         // any goroutine can read the socket
+	spins   bool                         // there is a second processor, for whoever is to answer
+
+	mu      sync.Mutex // held for a batch
 	icrc    ib.ICRC
 	packet  ib.Packet
 	now     time.Time    // of this batch; zero until a queue pair needs it
 	touched []*queuePair // by this batch
+	owing   []*queuePair // an acknowledgement
 }
 
-func (e *Endpoint) read() {
-	r := &reader{Endpoint: e}
-	deliver := r.deliver
-	var err error
-	for err == nil {
-		err = e.socket.Read(deliver)
-		for _, q := range r.touched {
-			q.endBatch()
-		}
-		clear(r.touched)
-		r.now, r.touched = time.Time{}, r.touched[:0]
-	}
+func newReader(e *Endpoint, shared bool) *reader {
+	r := &reader{e: e, shared: shared, spins: shared && runtime.NumCPU() > 1}
+	r.deliver = r.handle
+	return r
+}
 
-	err = fmt.Errorf("RoCE socket: %w", err)
+func (r *reader) run() {
+	e := r.e
+	err := fmt.Errorf("RoCE socket: %w", e.socket.Serve(r.drain))
 	e.mu.Lock()
 	e.err = err
 	qps := slices.Collect(maps.Values(e.qps))
@@ -44,21 +51,72 @@ func (e *Endpoint) read() {
 	e.gsi.stop(err)
 }
 
-func (r *reader) deliver(from netip.AddrPort, datagram []byte) {
-	p := &r.packet
-	if !r.icrc.Check(ib.Flow{Src: from, Dst: r.local}, datagram) || p.Parse(datagram) != nil {
-		r.damaged.Add(1)
+// drain reads until the socket is empty. If callbacks have sent requests, it polls a little for the answers.
+func (r *reader) drain() error {
+	for asked := (time.Time{}); ; {
+		more, requested, err := r.read(false)
+		if err != nil {
+			return err
+		}
+		if requested && r.spins {
+			asked = time.Now()
+		}
+		if !more && (asked.IsZero() || time.Since(asked) > spinTime) {
+			return nil
+		}
+	}
+}
+
+// read handles one batch. It reports whether more may be waiting, and whether a request has gone out.
+func (r *reader) read(keepAcks bool) (more, requested bool, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	more, err = r.e.socket.Read(r.deliver)
+	for _, q := range r.touched {
+		sent, owes := q.endBatch(keepAcks)
+		if requested = requested || sent; owes {
+			r.owing = append(r.owing, q)
+		}
+	}
+	clear(r.touched)
+	r.now, r.touched = time.Time{}, r.touched[:0]
+	return more, requested, err
+}
+
+// Poll and catchUp leave an error to the endpoint's goroutine, which will meet it too.
+func (r *reader) Poll() { _, _, _ = r.read(true) }
+
+// catchUp handles what waits in the kernel, within a bound.
+func (r *reader) catchUp() {
+	const batches = 64
+	for i, more := 0, r.shared; more && i < batches; i++ {
+		more, _, _ = r.read(false)
+	}
+}
+
+func (r *reader) Flush() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, q := range r.owing {
+		q.flush()
+	}
+	clear(r.owing)
+	r.owing = r.owing[:0]
+}
+
+func (r *reader) handle(from netip.AddrPort, datagram []byte) {
+	e, p := r.e, &r.packet
+	if !r.icrc.Check(ib.Flow{Src: from, Dst: e.local}, datagram) || p.Parse(datagram) != nil {
+		e.damaged.Add(1)
 		return
 	}
 	if p.DestQP == ib.GSIQPN {
-		r.gsi.deliver(from.Addr(), p)
+		e.gsi.deliver(from.Addr(), p)
 		return
 	}
-	r.mu.RLock()
-	q := r.qps[p.DestQP]
-	r.mu.RUnlock()
+	q := r.find(p.DestQP)
 	if q == nil || q.peer.Addr() != from.Addr() || !ib.SamePartition(q.pkey, p.PKey) {
-		r.dropped.Add(1)
+		e.dropped.Add(1)
 		return
 	}
 	if r.now.IsZero() {
@@ -67,4 +125,14 @@ func (r *reader) deliver(from netip.AddrPort, datagram []byte) {
 	if first := q.deliver(r.now, p); first {
 		r.touched = append(r.touched, q)
 	}
+}
+
+// find tries the batch's newest queue pair first, as packets come in runs.
+func (r *reader) find(number ib.QPN) *queuePair {
+	if last := len(r.touched) - 1; last >= 0 && r.touched[last].number == number {
+		return r.touched[last]
+	}
+	r.e.mu.RLock()
+	defer r.e.mu.RUnlock()
+	return r.e.qps[number]
 }

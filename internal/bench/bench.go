@@ -5,19 +5,21 @@ import (
 	"context"
 	cryptorand "crypto/rand"
 	"io"
-	"math/rand/v2"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/HdrHistogram/hdrhistogram-go"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/srpinit/srpinit/internal/aio"
 )
 
 // Disk is what is measured.
 type Disk interface {
 	io.ReaderAt
 	io.WriterAt
+	aio.Starter
 }
 
 // Work describes a run over the first Size bytes of a disk, which must hold at least one block.
@@ -83,9 +85,8 @@ func (t *tally) narrate(ctx context.Context, start time.Time, progress func(time
 // Run does the work until its duration is over, ctx ends or an operation fails.
 // However short it is, it does Depth operations.
 func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
-	buffers, move := make([]byte, w.Depth*w.BlockSize), disk.ReadAt
+	buffers := make([]byte, w.Depth*w.BlockSize)
 	if w.Write {
-		move = disk.WriteAt
 		_, _ = cryptorand.Read(buffers) // it never fails; zeroes would flatter a target that compresses
 	}
 	done := tally{Histogram: hdrhistogram.New(1, int64(longest), 3)}
@@ -98,25 +99,11 @@ func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
 	if w.Progress != nil {
 		narrator.Go(func() { done.narrate(ctx, start, w.Progress) })
 	}
-	var started atomic.Int64
-	blocks := w.Size / int64(w.BlockSize)
-	for i := range w.Depth {
-		buf := buffers[i*w.BlockSize:][:w.BlockSize]
-		group.Go(func() error {
-			for more := true; more; more = ctx.Err() == nil {
-				block := (started.Add(1) - 1) % blocks
-				if w.Random {
-					block = rand.Int64N(blocks)
-				}
-				began := time.Since(start)
-				if _, err := move(buf, block*int64(w.BlockSize)); err != nil {
-					return err
-				}
-				done.add(time.Since(start) - began)
-			}
-			return nil
-		})
+	r := &run{Work: w, disk: disk, start: start, done: &done}
+	defer context.AfterFunc(ctx, func() { r.over.Store(true) })()
+	for buf := range slices.Chunk(buffers, w.BlockSize) {
+		group.Go(newLane(r, buf).work)
 	}
 	err := group.Wait()
-	return Result{started.Load(), time.Since(start), done.Histogram}, err
+	return Result{r.started.Load(), time.Since(start), done.Histogram}, err
 }

@@ -6,6 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
@@ -14,6 +15,8 @@ type uneven struct {
 	Disk
 	count atomic.Int64
 }
+
+func (u *uneven) Start(*aio.Request) bool { return false }
 
 func (u *uneven) ReadAt(b []byte, _ int64) (int, error) {
 	if time.Sleep(time.Millisecond); u.count.Add(1)%50 == 0 {

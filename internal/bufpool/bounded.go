@@ -35,6 +35,12 @@ func (p *Bounded) Get(ctx context.Context, n int) (*Buffer, error) {
 	}
 }
 
+// TryGet returns nil where Get would wait.
+func (p *Bounded) TryGet(n int) *Buffer {
+	b, _ := p.try(n)
+	return b
+}
+
 func (p *Bounded) try(n int) (b *Buffer, stalled chan struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -46,9 +46,8 @@ func control(ctx context.Context, op uint32, cmd ctrlCmd) error {
 	if err := ring.Submit(); err != nil {
 		return err
 	}
-	var result error
-	err = ring.Receive(ctx, func(c uring.Completion) bool { result = c.Err(); return false })
-	return cmp.Or(err, result)
+	c, err := ring.Await(ctx)
+	return cmp.Or(err, c.Err())
 }
 
 // exchange runs a command that reads or writes v, and so cannot be abandoned.

@@ -21,11 +21,13 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/bufpool"
 )
 
 // Disk is what a device serves. It must be safe for concurrent use.
 type Disk interface {
+	aio.Starter
 	io.ReaderAt
 	io.WriterAt
 	WriteAtFUA(p []byte, offset int64) (int, error)

@@ -13,34 +13,33 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/ublk/uring"
 )
 
-// queue carries requests from the kernel to the disk, and results back:
+// queue carries requests from the kernel to the disk, and results back. The kernel ties it to one thread, and
+// a switch of threads is dear. So that thread starts reads and writes itself, and runs the transport while it waits:
 //
-//	ring ─▶ dispatch ─▶ the tag's goroutine ─▶ commit ─▶ submit ─▶ ring
-//
-// The kernel ties a queue to one thread, and a switch to a locked goroutine is dear.
-// So only submit is locked, and it runs once for a batch of results.
+//	ring ─▶ dispatch ─▶ Start ─▶ the driver ─▶ commit ─▶ ring
+//	           └──────────┴─▶ the tag's goroutine ─┘         whatever has to wait
 type queue struct {
 	worker
 	serving context.Context //nolint:containedctx // a stop signal
 	end     context.CancelCauseFunc
-	descs   []ioDesc // the kernel's memory
-	inboxes []chan ioDesc
+	descs   []ioDesc       // the kernel's memory
+	slots   []*slot        // by tag, made when first used
+	busy    sync.WaitGroup // slots with a request
 	workers sync.WaitGroup
-	wake    chan struct{} // for submit; capacity 1
 
-	mu       sync.Mutex
-	ring     *uring.Ring
-	owed     []bool // by tag: a goroutine has the request
-	inFlight int
-	batching bool // submit will be woken for what is in the ring
+	mu     sync.Mutex
+	ring   *uring.Ring
+	driver *aio.Driver
+	owed   []bool // by tag: its slot has the request
 }
 
 func newQueue(cfg Config, depth int) *queue {
 	cfg.Log = cfg.Log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
-	q := &queue{worker: worker{Config: cfg}, inboxes: make([]chan ioDesc, depth), owed: make([]bool, depth), wake: make(chan struct{}, 1)}
+	q := &queue{worker: worker{Config: cfg}, slots: make([]*slot, depth), owed: make([]bool, depth)}
 	q.serving, q.end = context.WithCancelCause(context.Background())
 	return q
 }
@@ -50,7 +49,7 @@ func (q *queue) open(id devID) error {
 	if err := q.node.open(fmt.Sprint("/dev/ublkc", id)); err != nil {
 		return err
 	}
-	depth, page := len(q.inboxes), os.Getpagesize()
+	depth, page := len(q.slots), os.Getpagesize()
 	var err error
 	if q.node.mapped, err = unix.Mmap(q.node.fd, 0, (depth*int(unsafe.Sizeof(ioDesc{}))+page-1)&-page, unix.PROT_READ, unix.MAP_SHARED); err != nil {
 		return errors.Join(fmt.Errorf("map the queue: %w", err), q.node.close())
@@ -61,108 +60,82 @@ func (q *queue) open(id devID) error {
 	if q.ring, err = uring.New(depth); err != nil {
 		return errors.Join(err, q.node.close())
 	}
+	if q.driver, err = aio.NewDriver(q.ring.FD()); err != nil {
+		return errors.Join(err, q.ring.Close(), q.node.close())
+	}
 	for t := range tag(depth) {
 		uring.Push(q.ring, q.node.fd, ioFetchReq, uint64(t), ioCmd{tag: t})
 	}
-	q.wakeSubmit()
 	return nil
 }
 
 // run serves until the queue ends. It lets go of the device before it waits for the disk.
 func (q *queue) run() {
 	var thread sync.WaitGroup
-	thread.Go(q.submit)
-	q.end(q.ring.Receive(q.serving, q.dispatch))
-	q.wakeSubmit()
-	thread.Wait()
-	q.mu.Lock()
-	err := errors.Join(q.ring.Close(), q.node.close())
+	thread.Go(func() { q.end(q.loop()) })
+	<-q.serving.Done()
+	q.mu.Lock() // after which nobody pushes
+	q.driver.Wake()
 	q.mu.Unlock()
-	if err != nil {
+	thread.Wait()
+	if err := errors.Join(q.driver.Close(), q.ring.Close(), q.node.close()); err != nil {
 		q.Log.Warn().Err(err).Msg("cannot let go of a ublk device")
 	}
-	for _, inbox := range q.inboxes {
-		if inbox != nil {
-			close(inbox)
+	q.busy.Wait()
+	for _, s := range q.slots {
+		if s != nil {
+			close(s.inbox)
 		}
 	}
 	q.workers.Wait()
 }
 
-func (q *queue) submit() {
+func (q *queue) loop() error {
 	runtime.LockOSThread() // for good: the kernel takes the thread's end for that of the server
-	// At least once: the kernel lets no successor recover a queue that was mapped and never fetched.
-	for more := true; more; more = q.serving.Err() == nil {
-		<-q.wake
-		q.mu.Lock()
-		q.batching = false
-		q.mu.Unlock()
-		if err := q.ring.Submit(); err != nil {
-			q.end(err)
+	for {
+		// At least once: the kernel lets no successor recover a queue that was mapped and never fetched.
+		if err := q.ring.Submit(); err != nil || q.serving.Err() != nil {
+			return err
+		}
+		for c, ok := q.ring.Reap(); ok; c, ok = q.ring.Reap() {
+			if err := c.Err(); errors.Is(err, unix.ENODEV) {
+				return errors.New("another program has stopped its device")
+			} else if err != nil {
+				return fmt.Errorf("fetch a request: %w", err)
+			}
+			q.dispatch(tag(c.UserData))
+		}
+		if err := q.driver.Wait(); err != nil {
+			return err
 		}
 	}
 }
 
-func (q *queue) wakeSubmit() {
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
-}
-
-func (q *queue) dispatch(c uring.Completion) (more bool) {
-	if err := c.Err(); errors.Is(err, unix.ENODEV) {
-		q.end(errors.New("another program has stopped its device"))
-		return false
-	} else if err != nil {
-		q.end(fmt.Errorf("fetch a request: %w", err))
-		return false
-	}
-	t := tag(c.UserData)
+func (q *queue) dispatch(t tag) {
 	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.failing.Load() {
+	owed := !q.failing.Load()
+	if q.owed[t] = owed; !owed {
 		q.pushLocked(t, resultEIO)
-		q.wakeSubmit()
-		return true
 	}
-	if q.inboxes[t] == nil {
-		q.inboxes[t] = q.startWorker(t)
-	}
-	q.owed[t] = true
-	q.inFlight++
-	q.inboxes[t] <- q.descs[t] // there is room, as the tag's last request has been committed
-	return true
-}
-
-func (q *queue) startWorker(t tag) chan ioDesc {
-	inbox := make(chan ioDesc, 1)
-	q.workers.Go(func() {
-		for desc := range inbox {
-			q.commit(t, q.answer(q.serving, t, desc))
-		}
-	})
-	return inbox
-}
-
-// commit ends a request, unless fail has. The first of a batch lets the others that are ready join it.
-func (q *queue) commit(t tag, result int32) {
-	q.mu.Lock()
-	if !q.owed[t] {
-		q.mu.Unlock()
+	q.mu.Unlock()
+	if !owed {
 		return
 	}
-	q.owed[t] = false
-	q.inFlight--
-	q.pushLocked(t, result)
-	first, alone := !q.batching, q.inFlight == 0
-	q.batching = true
-	q.mu.Unlock()
-	if first {
-		if !alone {
-			runtime.Gosched()
-		}
-		q.wakeSubmit()
+	if q.slots[t] == nil {
+		q.slots[t] = newSlot(q, t)
+	}
+	q.busy.Add(1)
+	q.slots[t].begin(q.descs[t])
+}
+
+// commit ends a slot's request, unless fail has.
+func (q *queue) commit(t tag, result int32) {
+	defer q.busy.Done()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.owed[t] {
+		q.owed[t] = false
+		q.pushLocked(t, result)
 	}
 }
 
@@ -170,6 +143,7 @@ func (q *queue) commit(t tag, result int32) {
 func (q *queue) pushLocked(t tag, result int32) {
 	if q.serving.Err() == nil {
 		uring.Push(q.ring, q.node.fd, ioCommitAndFetchReq, uint64(t), ioCmd{tag: t, result: result})
+		q.driver.Wake()
 	}
 }
 
@@ -184,5 +158,4 @@ func (q *queue) fail() {
 		}
 	}
 	clear(q.owed)
-	q.wakeSubmit()
 }

@@ -20,9 +20,14 @@ type worker struct {
 	failing atomic.Bool
 }
 
-// answer returns what the kernel expects: the bytes moved, or a negated errno.
+// answer runs a request with blocking calls.
 func (w *worker) answer(ctx context.Context, t tag, desc ioDesc) int32 {
 	moved, err := w.execute(ctx, t, desc)
+	return w.result(ctx, desc, moved, err)
+}
+
+// result returns what the kernel expects: the bytes moved, or a negated errno.
+func (w *worker) result(ctx context.Context, desc ioDesc, moved int, err error) int32 {
 	if err == nil {
 		return int32(moved)
 	}
@@ -61,13 +66,20 @@ func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, er
 }
 
 func (w *worker) write(t tag, desc ioDesc, data []byte) (int, error) {
-	switch err := w.node.copy(unix.SYS_PREAD64, t, data); {
+	switch err := w.fetch(t, data); {
 	case err != nil:
 		return 0, err
-	case w.failing.Load(): // the data may be that of the tag's next request
-		return 0, ErrGone
 	case desc.opFlags&flagFUA != 0:
 		return w.Disk.WriteAtFUA(data, desc.offset())
 	}
 	return w.Disk.WriteAt(data, desc.offset())
+}
+
+// fetch copies a write's data from the kernel.
+func (w *worker) fetch(t tag, data []byte) error {
+	err := w.node.copy(unix.SYS_PREAD64, t, data)
+	if err == nil && w.failing.Load() { // the data may be that of the tag's next request
+		return ErrGone
+	}
+	return err
 }

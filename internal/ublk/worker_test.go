@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/bufpool"
 	"github.com/srpinit/srpinit/internal/check"
 )
@@ -44,6 +45,7 @@ func (r *recorder) WriteAt(p []byte, offset int64) (int, error) {
 func (r *recorder) WriteAtFUA(p []byte, offset int64) (int, error) {
 	return copy(r.data[:], p), r.note("FUA", offset, int64(len(p)))
 }
+func (r *recorder) Start(*aio.Request) bool            { return false }
 func (r *recorder) Sync() error                        { return r.note("sync", 0, 0) }
 func (r *recorder) Discard(offset, length int64) error { return r.note("discard", offset, length) }
 

@@ -2,6 +2,7 @@
 package uring
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -64,9 +65,8 @@ func (c Completion) Err() error {
 	return nil
 }
 
-// Ring is a pair of queues. [Push], Submit and Receive may run at the same time, but each only once.
+// Ring is a pair of queues. [Push], Submit and Reap may run at the same time, but each only once.
 type Ring struct {
-	file           *os.File
 	fd             uintptr
 	rings, entries []byte
 
@@ -75,7 +75,7 @@ type Ring struct {
 	cqes                           []Completion
 }
 
-// New returns a ring. No more than size commands may be between Push and Receive.
+// New returns a ring. No more than size commands may be between Push and Reap.
 func New(size int) (*Ring, error) {
 	p := params{flags: setupSQE128}
 	// The kernel may complete a command before it has given its entry back, hence twice the size.
@@ -83,8 +83,8 @@ func New(size int) (*Ring, error) {
 	if errno != 0 {
 		return nil, os.NewSyscallError("io_uring_setup", errno)
 	}
-	err := unix.SetNonblock(int(fd), true) // which has the runtime poll it
-	r := &Ring{file: os.NewFile(fd, "io_uring"), fd: fd}
+	r := &Ring{fd: fd}
+	var err error
 	share := func(offset int64, length uint32) (b []byte) {
 		if err == nil {
 			b, err = unix.Mmap(int(fd), offset, int(length), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
@@ -134,26 +134,41 @@ func (r *Ring) Submit() error {
 	}
 }
 
-// Receive passes completions to each, until that returns false or ctx ends. It waits in the
-// runtime's poller, and makes no system call of its own. Once ctx has ended, the ring can only be closed.
-func (r *Ring) Receive(ctx context.Context, each func(Completion) (more bool)) error {
-	raw, err := r.file.SyscallConn()
-	if err != nil {
-		return err
+// FD returns the descriptor, which is readable while there are completions.
+func (r *Ring) FD() int { return int(r.fd) }
+
+// Reap returns the oldest completion, if there is one. It makes no system call.
+func (r *Ring) Reap() (c Completion, ok bool) {
+	head := r.cqHead.Load()
+	if ok = head != r.cqTail.Load(); ok {
+		c = r.cqes[head&uint32(len(r.cqes)-1)]
+		r.cqHead.Store(head + 1)
 	}
-	defer context.AfterFunc(ctx, func() { _ = r.file.SetReadDeadline(time.Now()) })()
-	err = raw.Read(func(uintptr) (done bool) {
-		for head := r.cqHead.Load(); !done && head != r.cqTail.Load(); head++ {
-			c := r.cqes[head&uint32(len(r.cqes)-1)]
-			r.cqHead.Store(head + 1)
-			done = !each(c)
-		}
-		return done
+	return c, ok
+}
+
+// Await waits for a completion in the runtime's poller, until ctx ends.
+func (r *Ring) Await(ctx context.Context) (c Completion, err error) {
+	fd, err := unix.FcntlInt(r.fd, unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return c, os.NewSyscallError("duplicate an io_uring", err)
+	}
+	err = unix.SetNonblock(fd, true) // which has the runtime poll it
+	file := os.NewFile(uintptr(fd), "io_uring")
+	defer file.Close()
+	raw, rawErr := file.SyscallConn()
+	if err = cmp.Or(err, rawErr); err != nil {
+		return c, err
+	}
+	defer context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })()
+	err = raw.Read(func(uintptr) (ok bool) {
+		c, ok = r.Reap()
+		return ok
 	})
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return context.Cause(ctx)
+		err = context.Cause(ctx)
 	}
-	return err
+	return c, err
 }
 
 // Close has the kernel cancel what is outstanding, in its own time. Nothing else may be using the ring.
@@ -163,5 +178,5 @@ func (r *Ring) Close() (err error) {
 			err = errors.Join(err, unix.Munmap(b))
 		}
 	}
-	return errors.Join(err, r.file.Close())
+	return errors.Join(err, unix.Close(int(r.fd)))
 }

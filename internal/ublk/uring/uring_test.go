@@ -42,23 +42,20 @@ func TestEveryCommandCompletesOnceAsTheRingWraps(t *testing.T) {
 		Push(r, int(pipe.Fd()), 0, n, n)
 	}
 	check.NoError(t, r.Submit())
-	var next uint64
-	check.NoError(t, r.Receive(t.Context(), func(c Completion) bool {
+	for next := range uint64(total) {
+		c, err := r.Await(t.Context())
+		check.NoError(t, err)
 		check.Equal(t, c.UserData, next)
 		check.ErrorIs(t, c.Err(), unix.EOPNOTSUPP)
 		Push(r, int(pipe.Fd()), 0, next+size, next)
 		check.NoError(t, r.Submit())
-		next++
-		return next < total
-	}))
-	check.Equal(t, next, total)
+	}
 }
 
-func TestReceiveEndsWithItsContext(t *testing.T) {
-	r := newRing(t, 1)
-	Push(r, -1, 0, 0, 0)
-	check.NoError(t, r.Submit())
+func TestAwaitEndsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithCancelCause(t.Context())
 	reason := errors.New("enough")
-	check.ErrorIs(t, r.Receive(ctx, func(Completion) bool { cancel(reason); return true }), reason)
+	cancel(reason)
+	_, err := newRing(t, 1).Await(ctx)
+	check.ErrorIs(t, err, reason)
 }

@@ -96,6 +96,22 @@ func (m *Machine) Next(now time.Time, p *ib.Packet) bool {
 	return ok
 }
 
+// Pending reports whether Next may have a packet.
+func (m *Machine) Pending() bool {
+	return m.Requesting() || m.responder.reads.len() > 0 || m.responder.ack.Syndrome != 0
+}
+
+// Requesting reports whether a request waits, and the window has room for it.
+func (m *Machine) Requesting() bool {
+	r := &m.requester
+	return r.cursor < r.queue.len() && r.next.Sub(r.unacked) < r.allowed()
+}
+
+// OnlyAcknowledges reports whether all that Next has is a positive acknowledgement.
+func (m *Machine) OnlyAcknowledges() bool {
+	return m.responder.ack.Syndrome == ib.ACK && m.responder.reads.len() == 0 && !m.Requesting()
+}
+
 // Completed returns the oldest completion that has not been returned yet.
 func (m *Machine) Completed() (Completion, bool) {
 	if m.completed.len() == 0 {

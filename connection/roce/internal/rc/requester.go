@@ -139,8 +139,7 @@ func (m *Machine) retire(err error) {
 
 func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	r := &m.requester
-	inFlight, window := r.next.Sub(r.unacked), r.allowed()
-	if r.cursor == r.queue.len() || inFlight >= window {
+	if !m.Requesting() {
 		return false
 	}
 	w := r.queue.at(r.cursor)
@@ -166,9 +165,9 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	if last {
 		r.cursor++
 	}
-	p.AckReq = last || inFlight+1 >= window || r.next%ackInterval == 0
-
 	again := r.next.Sub(r.fresh) < 0
+	// One acknowledgement serves a burst of messages, but each that is repeated asks, as the last may be lost again.
+	p.AckReq = last && (r.cursor == r.queue.len() || again) || r.next.Sub(r.unacked)+1 >= r.allowed() || r.next%ackInterval == 0
 	if again {
 		m.Stats.Retransmitted++
 	}

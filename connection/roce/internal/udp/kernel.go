@@ -1,42 +1,96 @@
 package udp
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"sync"
 	"sync/atomic"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/aio"
 )
 
 // socketBuffer is our choice: room for the windows of several busy peers.
 const socketBuffer = 4 << 20
 
-// kernelSocket uses recvmmsg and sendmmsg. It calls them itself,
-// because x/net's batch calls allocate an address for every datagram.
+// kernelSocket uses recvmmsg and sendmmsg. It calls them itself, because x/net's batch calls allocate an address for every datagram.
+//
+// The runtime's poller would wake a thread for every datagram sent or received, whoever is reading.
+// So it watches only an epoll set, from which the socket can be taken.
 type kernelSocket struct {
-	*net.UDPConn
-	raw           syscall.RawConn
+	mu sync.RWMutex // held exclusively to close
+	fd int          // or -1
+
+	home          *os.File
+	homeSet       aio.Epoll
 	local         unix.Sockaddr
 	receiveBuffer int
 	segments      atomic.Bool
 	receiver      *receiveScratch
 }
 
+// newKernelSocket closes conn if it succeeds.
 func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	s := &kernelSocket{UDPConn: conn, raw: raw, receiver: newReceiveScratch()}
-	var optErr error
-	if err := errors.Join(raw.Control(func(fd uintptr) { optErr = s.configure(int(fd)) }), optErr); err != nil {
+	s := &kernelSocket{fd: -1, receiver: newReceiveScratch()}
+	var openErr error
+	err = raw.Control(func(fd uintptr) { openErr = s.open(fd) })
+	if err = cmp.Or(err, openErr); err != nil {
+		_ = s.Close() // of as much as there is
 		return nil, fmt.Errorf("set up the UDP socket: %w", err)
 	}
+	_ = conn.Close() // the socket lives on in its duplicate
 	return s, nil
+}
+
+func (s *kernelSocket) open(original uintptr) (err error) {
+	if s.fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0); err != nil {
+		return err
+	}
+	set, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	err = unix.SetNonblock(set, true) // which has the runtime poll it
+	s.home, s.homeSet = os.NewFile(uintptr(set), "epoll"), aio.Epoll(set)
+	return errors.Join(err, s.homeSet.Add(s.fd, unix.EPOLLIN, 0), unix.SetNonblock(s.fd, false), s.configure(s.fd))
+}
+
+// Close releases the port before it returns.
+func (s *kernelSocket) Close() error {
+	s.mu.RLock()
+	_ = unix.Shutdown(s.fd, unix.SHUT_WR) // it wakes a Write that waits for room, and then reports ENOTCONN
+	s.mu.RUnlock()
+	s.mu.Lock()
+	err := unix.Close(s.fd)
+	s.fd = -1
+	s.mu.Unlock()
+	return errors.Join(err, s.home.Close())
+}
+
+func (s *kernelSocket) Lend(set aio.Epoll) error {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if err := set.Add(s.fd, unix.EPOLLIN, aio.PortEvent); err != nil {
+		return err
+	}
+	return s.homeSet.Change(s.fd, 0)
+}
+
+// TakeBack can fail only for a socket that is closed, and so in no set.
+func (s *kernelSocket) TakeBack(set aio.Epoll) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	_, _ = set.Remove(s.fd), s.homeSet.Change(s.fd, unix.EPOLLIN)
 }
 
 func (s *kernelSocket) configure(fd int) (err error) {
@@ -107,12 +161,27 @@ func (a *sockaddr) set(to netip.AddrPort, zone uint32) {
 	*a.port() = [2]byte{byte(to.Port() >> 8), byte(to.Port())}
 }
 
-// mmsg makes one batched call on a non-blocking socket. It does not tell the runtime, whose monitor would wake for it.
-func mmsg(call, fd uintptr, headers []mmsghdr) (int, syscall.Errno) {
-	for {
-		n, _, errno := unix.RawSyscall6(call, fd, uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
-		if errno != unix.EINTR {
-			return int(n), errno
+// mmsg makes one batched call. Unless that may wait, it does not tell the runtime, whose monitor would wake for it.
+func (s *kernelSocket) mmsg(call uintptr, headers []mmsghdr, wait bool) (int, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for s.fd >= 0 {
+		var n uintptr
+		var errno unix.Errno
+		if wait {
+			n, _, errno = unix.Syscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), unix.MSG_NOSIGNAL, 0, 0)
+		} else {
+			n, _, errno = unix.RawSyscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), unix.MSG_DONTWAIT, 0, 0)
+		}
+		switch errno {
+		case 0:
+			return int(n), nil
+		case unix.EAGAIN:
+			return 0, nil
+		case unix.EINTR:
+		default:
+			return 0, errno
 		}
 	}
+	return 0, net.ErrClosed
 }

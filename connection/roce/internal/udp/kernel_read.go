@@ -1,10 +1,11 @@
 package udp
 
 import (
+	"cmp"
 	"encoding/binary"
+	"net"
 	"net/netip"
 	"os"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -22,10 +23,6 @@ type receiveScratch struct {
 	names   [receiveSlots]sockaddr
 	sizes   [receiveSlots]sizeMessage
 	buf     []byte
-
-	receive func(fd uintptr) bool // bound once, so that Read does not allocate
-	n       int
-	errno   syscall.Errno
 }
 
 func newReceiveScratch() *receiveScratch {
@@ -34,10 +31,6 @@ func newReceiveScratch() *receiveScratch {
 		r.iovecs[i].Base = &r.buf[i*slotBytes]
 		r.iovecs[i].SetLen(slotBytes)
 		r.arm(i)
-	}
-	r.receive = func(fd uintptr) bool {
-		r.n, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.headers[:])
-		return r.errno != unix.EAGAIN
 	}
 	return r
 }
@@ -51,15 +44,18 @@ func (r *receiveScratch) arm(i int) {
 	h.SetControllen(int(unsafe.Sizeof(r.sizes[i])))
 }
 
-func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) error {
+func (s *kernelSocket) Serve(drain func() error) error {
+	raw, err := s.home.SyscallConn()
+	if err == nil {
+		_ = raw.Read(func(uintptr) bool { err = drain(); return err != nil }) // it fails only when home is closed
+	}
+	return cmp.Or(err, net.ErrClosed)
+}
+
+func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, err error) {
 	r := s.receiver
-	if err := s.raw.Read(r.receive); err != nil {
-		return err
-	}
-	if r.errno != 0 {
-		return os.NewSyscallError("recvmmsg", r.errno)
-	}
-	for i := range r.n {
+	n, err := s.mmsg(unix.SYS_RECVMMSG, r.headers[:], false)
+	for i := range n {
 		h, control := &r.headers[i], &r.sizes[i]
 		from, data := r.names[i].get(), r.buf[i*slotBytes:][:h.n]
 		if h.Controllen > 0 && control.Level == unix.IPPROTO_UDP && control.Type == unix.UDP_GRO {
@@ -70,5 +66,5 @@ func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) error {
 		deliver(from, data)
 		r.arm(i)
 	}
-	return nil
+	return n == receiveSlots, os.NewSyscallError("recvmmsg", err)
 }

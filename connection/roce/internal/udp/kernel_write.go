@@ -2,9 +2,9 @@ package udp
 
 import (
 	"encoding/binary"
+	"errors"
 	"net/netip"
 	"os"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -15,28 +15,10 @@ type sendScratch struct {
 	iovecs  [batchRuns]unix.Iovec
 	sizes   [batchRuns]sizeMessage
 	name    sockaddr
-
-	send   func(fd uintptr) bool // bound once, so that Write does not allocate
-	unsent []mmsghdr
-	errno  syscall.Errno
-}
-
-func (w *sendScratch) sendAll(fd uintptr) (finished bool) {
-	for len(w.unsent) > 0 {
-		var n int
-		if n, w.errno = mmsg(unix.SYS_SENDMMSG, fd, w.unsent); w.errno != 0 {
-			return w.errno != unix.EAGAIN
-		}
-		w.unsent = w.unsent[n:]
-	}
-	return true
 }
 
 func (s *kernelSocket) Write(to netip.AddrPort, b *Batch) error {
 	w := &b.sys
-	if w.send == nil {
-		w.send = w.sendAll
-	}
 	var zone uint32
 	if local, ok := s.local.(*unix.SockaddrInet6); ok {
 		zone = local.ZoneId
@@ -57,14 +39,17 @@ func (s *kernelSocket) Write(to netip.AddrPort, b *Batch) error {
 			h.SetControllen(unix.CmsgSpace(2))
 		}
 	}
-	w.unsent, w.errno = w.headers[:len(b.runs)], 0
-	if err := s.raw.Write(w.send); err != nil || w.errno == 0 {
-		return err
+	for unsent, full := w.headers[:len(b.runs)], false; len(unsent) > 0; {
+		n, err := s.mmsg(unix.SYS_SENDMMSG, unsent, full)
+		if err != nil {
+			// A device without checksum offload refuses segments with EIO, and one with a small MTU with
+			// EINVAL. Their ICRCs are wrong for single sends, so retransmission has to make up for them.
+			if (errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL)) && unsent[0].Control != nil {
+				s.segments.Store(false)
+			}
+			return os.NewSyscallError("sendmmsg", err)
+		}
+		unsent, full = unsent[n:], n == 0
 	}
-	// A device without checksum offload refuses segments with EIO, and one with a small MTU with
-	// EINVAL. Their ICRCs are wrong for single sends, so retransmission has to make up for them.
-	if (w.errno == unix.EIO || w.errno == unix.EINVAL) && w.unsent[0].Control != nil {
-		s.segments.Store(false)
-	}
-	return os.NewSyscallError("sendmmsg", w.errno)
+	return nil
 }

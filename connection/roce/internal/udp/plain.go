@@ -8,15 +8,26 @@ import (
 // plainSocket moves one datagram a call through any packet connection.
 type plainSocket struct {
 	net.PacketConn
-	buf []byte
+	buf  []byte
+	n    int
+	from net.Addr
 }
 
-func (s *plainSocket) Read(deliver func(netip.AddrPort, []byte)) error {
-	n, from, err := s.ReadFrom(s.buf)
-	if addr, ok := from.(*net.UDPAddr); ok && err == nil {
-		deliver(netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), uint16(addr.Port)), s.buf[:n])
+func (s *plainSocket) Serve(drain func() error) (err error) {
+	for err == nil {
+		if s.n, s.from, err = s.ReadFrom(s.buf); err == nil {
+			err = drain()
+		}
 	}
 	return err
+}
+
+func (s *plainSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, err error) {
+	if addr, ok := s.from.(*net.UDPAddr); ok {
+		deliver(netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), uint16(addr.Port)), s.buf[:s.n])
+	}
+	s.from = nil
+	return false, nil
 }
 
 func (s *plainSocket) Write(to netip.AddrPort, b *Batch) error {

@@ -5,13 +5,18 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+
+	"github.com/srpinit/srpinit/internal/aio"
 )
 
 // Socket is a bound UDP socket.
 type Socket interface {
-	// Read waits for datagrams and passes each to deliver, which may not keep it.
+	// Serve calls drain whenever datagrams have come, until that fails or the socket is closed.
+	// drain must call Read until there are no more.
+	Serve(drain func() error) error
+	// Read passes a batch of datagrams to deliver, which may not keep them. It does not wait.
 	// One goroutine at a time may call it.
-	Read(deliver func(from netip.AddrPort, datagram []byte)) error
+	Read(deliver func(from netip.AddrPort, datagram []byte)) (more bool, err error)
 	// Write sends a batch. It may be called concurrently.
 	Write(to netip.AddrPort, b *Batch) error
 	// Segments reports whether a batch may join datagrams for segmentation offload.
@@ -19,6 +24,12 @@ type Socket interface {
 	// ReceiveBuffer returns the bytes that the kernel will queue for us.
 	ReceiveBuffer() int
 	Close() error
+}
+
+// Lendable is a socket that can wake an epoll set instead of Serve.
+type Lendable interface {
+	Lend(set aio.Epoll) error
+	TakeBack(set aio.Epoll)
 }
 
 // New takes over conn. A [*net.UDPConn] must be unconnected, and gets the fast path.

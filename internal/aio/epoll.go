@@ -1,0 +1,28 @@
+package aio
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// Epoll is the descriptor of an epoll set.
+type Epoll int
+
+// PortEvent is the data of a port's events.
+const PortEvent = 1
+
+// Add watches fd.
+func (e Epoll) Add(fd int, events uint32, data int32) error {
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(int(e), unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: events, Fd: data}))
+}
+
+// Change sets the events that fd is watched for, and clears their data.
+func (e Epoll) Change(fd int, events uint32) error {
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(int(e), unix.EPOLL_CTL_MOD, fd, &unix.EpollEvent{Events: events}))
+}
+
+// Remove stops watching fd.
+func (e Epoll) Remove(fd int) error {
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(int(e), unix.EPOLL_CTL_DEL, fd, nil))
+}

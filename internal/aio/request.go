@@ -1,0 +1,21 @@
+// Package aio is the short way from a frontend to the wire: requests that need no goroutine
+// while all goes well, and a driver that lets the frontend's thread run the transport itself.
+package aio
+
+// Request is a read or a plain write.
+type Request struct {
+	Data   []byte
+	Offset int64
+	Write  bool
+	// Driver, if set, runs on the goroutine that starts the request, and will send it.
+	Driver *Driver
+	// Done is called once for each start, on any goroutine, and must not block. If rest is nil, the request has
+	// succeeded. If not, Done must not call the disk, and a goroutine that may wait must call rest for the result.
+	Done func(rest func() error)
+}
+
+// Starter is a disk that takes requests.
+type Starter interface {
+	// Start starts r, unless that would take a wait or more than one command. The caller then makes a blocking call.
+	Start(r *Request) bool
+}
