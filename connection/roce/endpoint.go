@@ -115,10 +115,9 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 		defer e.running.Wait()
 		return errors.Join(e.mads.Close(), e.socket.Close())
 	})
-	lendable, ok := socket.(udp.Lendable)
-	e.reader = newReader(e, ok)
-	if ok {
-		l := newLender(e.reader, lendable)
+	shared, _ := socket.(udp.Shared)
+	if e.reader = newReader(e, shared); shared != nil {
+		l := newLender(e.reader, shared)
 		e.port = l
 		e.running.Go(func() { l.run(e.gsi.open.Done()) })
 	}
@@ -179,6 +178,12 @@ func (t transport) NewQueuePair(peer mad.Addr) (connection.QueuePair, error) {
 	defer t.mu.Unlock()
 	if t.err != nil {
 		return nil, t.err
+	}
+	for _, other := range t.qps {
+		if other.peer == to {
+			q.rivals = other.rivals
+			break
+		}
 	}
 	const reserved, multicast = 0x100, 0xffffff
 	for q.number < reserved || t.qps[q.number] != nil {

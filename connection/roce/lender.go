@@ -14,7 +14,7 @@ const loanTime = 100 * time.Millisecond
 // lender lets a driver stand in for the endpoint's reader. It implements [aio.Port].
 type lender struct {
 	*reader
-	socket udp.Lendable
+	socket udp.Shared
 	lent   chan struct{} // for run; capacity 1
 
 	mu       sync.Mutex
@@ -24,7 +24,7 @@ type lender struct {
 
 const nobody aio.Epoll = -1
 
-func newLender(r *reader, socket udp.Lendable) *lender {
+func newLender(r *reader, socket udp.Shared) *lender {
 	return &lender{reader: r, socket: socket, lent: make(chan struct{}, 1), borrower: nobody}
 }
 

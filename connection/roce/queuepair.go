@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +32,7 @@ type queuePair struct {
 	mtu    int
 	timer  *time.Timer
 	done   chan struct{}
+	rivals *atomic.Int32 // the queue pairs that have packets in flight to this peer
 
 	mu      sync.Mutex
 	machine rc.Machine
@@ -39,6 +41,7 @@ type queuePair struct {
 	inBatch bool      // the reader is among them
 	sending bool      // a goroutine is sending, and will look for more before it stops
 	armed   time.Time // when timer fires, or zero
+	rival   bool      // it is counted in rivals
 	ended   bool      // done is closed
 	sendErr error     // the socket's, for the last batch
 	icrc    ib.ICRC
@@ -46,7 +49,7 @@ type queuePair struct {
 }
 
 func newQueuePair(e *Endpoint, peer netip.AddrPort, pkey ib.PKey, mtu int) *queuePair {
-	q := &queuePair{e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{})}
+	q := &queuePair{e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{}), rivals: new(atomic.Int32)}
 	q.timer.Stop()
 	return q
 }
@@ -206,6 +209,7 @@ func (q *queuePair) sendLocked() {
 		return
 	}
 	for q.sending = true; q.sending; {
+		q.machine.Rivals = int(q.rivals.Load())
 		q.sending = q.machine.Pending() && q.sendBatchLocked()
 	}
 	q.settleLocked()
@@ -213,7 +217,9 @@ func (q *queuePair) sendLocked() {
 
 // settleLocked brings the timer, the counters and done up to date with the machine.
 func (q *queuePair) settleLocked() {
-	if due := q.machine.Deadline(); !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
+	due := q.machine.Deadline()
+	q.competeLocked(!due.IsZero())
+	if !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
 		q.armed = due // a deadline that moves later is noticed when the timer fires
 		q.timer.Reset(time.Until(due))
 	}
@@ -248,8 +254,20 @@ func (q *queuePair) sendBatchLocked() bool {
 	return true
 }
 
+func (q *queuePair) competeLocked(inFlight bool) {
+	switch {
+	case inFlight == q.rival:
+	case inFlight:
+		q.rivals.Add(1)
+	default:
+		q.rivals.Add(-1)
+	}
+	q.rival = inFlight
+}
+
 func (q *queuePair) noteEndLocked() {
 	if q.machine.Err() != nil && !q.ended {
+		q.competeLocked(false)
 		q.ended = true
 		close(q.done)
 	}

@@ -9,6 +9,9 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/connection/roce/internal/udp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
@@ -21,8 +24,7 @@ const spinTime = 60 * time.Microsecond
 type reader struct {
 	e       *Endpoint
 	deliver func(netip.AddrPort, []byte) // handle, bound once
-	shared  bool                         // any goroutine can read the socket
-	spins   bool                         // there is a second processor, for whoever is to answer
+	shared  udp.Shared                   // nil if only the endpoint's goroutine can read the socket
 
 	mu      sync.Mutex // held for a batch
 	icrc    ib.ICRC
@@ -32,8 +34,8 @@ type reader struct {
 	owing   []*queuePair // an acknowledgement
 }
 
-func newReader(e *Endpoint, shared bool) *reader {
-	r := &reader{e: e, shared: shared, spins: shared && runtime.NumCPU() > 1}
+func newReader(e *Endpoint, shared udp.Shared) *reader {
+	r := &reader{e: e, shared: shared}
 	r.deliver = r.handle
 	return r
 }
@@ -51,18 +53,33 @@ func (r *reader) run() {
 	e.gsi.stop(err)
 }
 
-// drain reads until the socket is empty. If callbacks have sent requests, it polls a little for the answers.
+// drain reads until the socket is empty.
 func (r *reader) drain() error {
-	for asked := (time.Time{}); ; {
-		more, requested, err := r.read(false)
-		if err != nil {
+	for {
+		switch more, requested, err := r.read(false); {
+		case err == nil && requested && r.shared != nil && runtime.NumCPU() > 1:
+			return r.spin()
+		case err != nil || !more:
 			return err
 		}
-		if requested && r.spins {
+	}
+}
+
+// spin polls for the answers to what callbacks have sent, for as long as those lead to more requests.
+func (r *reader) spin() error {
+	r.shared.Mute()
+	defer r.shared.Unmute()
+	for asked := time.Now(); ; {
+		switch more, requested, err := r.read(false); {
+		case err != nil:
+			return err
+		case requested:
 			asked = time.Now()
-		}
-		if !more && (asked.IsZero() || time.Since(asked) > spinTime) {
+		case more:
+		case time.Since(asked) > spinTime:
 			return nil
+		default:
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // the peer may be waiting for this processor
 		}
 	}
 }
@@ -89,7 +106,7 @@ func (r *reader) Poll() { _, _, _ = r.read(true) }
 // catchUp handles what waits in the kernel, within a bound.
 func (r *reader) catchUp() {
 	const batches = 64
-	for i, more := 0, r.shared; more && i < batches; i++ {
+	for i, more := 0, r.shared != nil; more && i < batches; i++ {
 		more, _, _ = r.read(false)
 	}
 }

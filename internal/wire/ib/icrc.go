@@ -14,8 +14,11 @@ type Flow struct {
 
 // ICRC computes RoCEv2's invariant CRC. It holds scratch space, so it serves one goroutine.
 type ICRC struct {
-	masked [8 + 40 + 8 + bthLen + 16]byte
+	masked [8 + 40 + 8 + vectorStart]byte
 }
+
+// vectorStart is how much of a packet is summed with the masked headers, so that they are long enough for the vector code.
+const vectorStart = bthLen + 16
 
 // Seal fills in the last four bytes of an encoded packet.
 // Over IPv4 the packet must leave with DF set and this identification.
@@ -27,8 +30,10 @@ func (c *ICRC) Seal(f Flow, id uint16, packet []byte) {
 // but sums the payload before copying it, so that the copy finds it in the cache.
 func (c *ICRC) Encode(f Flow, id uint16, p *Packet, datagram []byte) {
 	header := p.appendHeader(datagram[:0])
-	sum := crc32.Update(c.begin(f, id, header, len(datagram)), crc32.IEEETable, p.Payload)
-	pad := datagram[len(header)+copy(datagram[len(header):], p.Payload) : len(datagram)-ICRCLen]
+	start := append(header, p.Payload[:min(len(p.Payload), vectorStart-len(header))]...)
+	rest := p.Payload[len(start)-len(header):]
+	sum := crc32.Update(c.begin(f, id, start, len(datagram)), crc32.IEEETable, rest)
+	pad := datagram[len(start)+copy(datagram[len(start):], rest) : len(datagram)-ICRCLen]
 	clear(pad)
 	binary.LittleEndian.PutUint32(datagram[len(datagram)-ICRCLen:], crc32.Update(sum, crc32.IEEETable, pad))
 }
@@ -53,7 +58,7 @@ const idToPacket = 16 + 8
 
 func (c *ICRC) sum(f Flow, id uint16, packet []byte) uint32 {
 	covered := packet[:len(packet)-ICRCLen]
-	split := min(len(covered), bthLen+16) // so that the first part is long enough for the vector code
+	split := min(len(covered), vectorStart)
 	return crc32.Update(c.begin(f, id, covered[:split], len(packet)), crc32.IEEETable, covered[split:])
 }
 

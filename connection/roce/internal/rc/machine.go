@@ -39,6 +39,8 @@ type Machine struct {
 	Stats  Stats
 	// Ready says that a message can be delivered. Otherwise a SEND gets an RNR NAK.
 	Ready bool
+	// Rivals is how many connections fill the same buffer at the peer. Each keeps to its share of the window.
+	Rivals int
 
 	cfg       Config
 	started   bool
@@ -104,7 +106,7 @@ func (m *Machine) Pending() bool {
 // Requesting reports whether a request waits, and the window has room for it.
 func (m *Machine) Requesting() bool {
 	r := &m.requester
-	return r.cursor < r.queue.len() && r.next.Sub(r.unacked) < r.allowed()
+	return r.cursor < r.queue.len() && r.next.Sub(r.unacked) < m.allowed()
 }
 
 // OnlyAcknowledges reports whether all that Next has is a positive acknowledgement.

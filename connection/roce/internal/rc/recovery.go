@@ -49,12 +49,15 @@ func newRecovery(window int) recovery {
 
 // allowed returns how many packets may be in flight. After a timeout
 // one is enough to learn whether the peer is gone, behind or only slow.
-func (r *recovery) allowed() int {
+func (m *Machine) allowed() int {
+	r := &m.requester
 	switch {
 	case r.paused:
 		return 0
 	case r.timedOut:
 		return 1
+	case m.Rivals > 1:
+		return min(r.window, max(r.maxWindow/m.Rivals, MinWindow))
 	}
 	return r.window
 }

@@ -167,7 +167,7 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	}
 	again := r.next.Sub(r.fresh) < 0
 	// One acknowledgement serves a burst of messages, but each that is repeated asks, as the last may be lost again.
-	p.AckReq = last && (r.cursor == r.queue.len() || again) || r.next.Sub(r.unacked)+1 >= r.allowed() || r.next%ackInterval == 0
+	p.AckReq = last && (r.cursor == r.queue.len() || again) || r.next.Sub(r.unacked)+1 >= m.allowed() || r.next%ackInterval == 0
 	if again {
 		m.Stats.Retransmitted++
 	}

@@ -27,8 +27,11 @@ type kernelSocket struct {
 	mu sync.RWMutex // held exclusively to close
 	fd int          // or -1
 
-	home          *os.File
-	homeSet       aio.Epoll
+	home    *os.File
+	homeSet aio.Epoll
+	muting  sync.Mutex
+	mutes   int
+
 	local         unix.Sockaddr
 	receiveBuffer int
 	segments      atomic.Bool
@@ -75,22 +78,6 @@ func (s *kernelSocket) Close() error {
 	s.fd = -1
 	s.mu.Unlock()
 	return errors.Join(err, s.home.Close())
-}
-
-func (s *kernelSocket) Lend(set aio.Epoll) error {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	if err := set.Add(s.fd, unix.EPOLLIN, aio.PortEvent); err != nil {
-		return err
-	}
-	return s.homeSet.Change(s.fd, 0)
-}
-
-// TakeBack can fail only for a socket that is closed, and so in no set.
-func (s *kernelSocket) TakeBack(set aio.Epoll) {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	_, _ = set.Remove(s.fd), s.homeSet.Change(s.fd, unix.EPOLLIN)
 }
 
 func (s *kernelSocket) configure(fd int) (err error) {

@@ -1,9 +1,7 @@
 package udp
 
 import (
-	"cmp"
 	"encoding/binary"
-	"net"
 	"net/netip"
 	"os"
 	"unsafe"
@@ -42,14 +40,6 @@ func (r *receiveScratch) arm(i int) {
 	h.Iov, h.Control = &r.iovecs[i], (*byte)(unsafe.Pointer(&r.sizes[i]))
 	h.SetIovlen(1)
 	h.SetControllen(int(unsafe.Sizeof(r.sizes[i])))
-}
-
-func (s *kernelSocket) Serve(drain func() error) error {
-	raw, err := s.home.SyscallConn()
-	if err == nil {
-		_ = raw.Read(func(uintptr) bool { err = drain(); return err != nil }) // it fails only when home is closed
-	}
-	return cmp.Or(err, net.ErrClosed)
 }
 
 func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, err error) {

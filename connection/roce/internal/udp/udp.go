@@ -26,8 +26,12 @@ type Socket interface {
 	Close() error
 }
 
-// Lendable is a socket that can wake an epoll set instead of Serve.
-type Lendable interface {
+// Shared is a socket that any goroutine can read.
+type Shared interface {
+	// Mute keeps datagrams from waking Serve, until a matching Unmute.
+	Mute()
+	Unmute()
+	// Lend has datagrams wake set instead of Serve, until TakeBack.
 	Lend(set aio.Epoll) error
 	TakeBack(set aio.Epoll)
 }

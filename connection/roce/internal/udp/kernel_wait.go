@@ -1,0 +1,53 @@
+package udp
+
+import (
+	"cmp"
+	"net"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/aio"
+)
+
+func (s *kernelSocket) Serve(drain func() error) error {
+	raw, err := s.home.SyscallConn()
+	if err == nil {
+		_ = raw.Read(func(uintptr) bool { err = drain(); return err != nil }) // it fails only when home is closed
+	}
+	return cmp.Or(err, net.ErrClosed)
+}
+
+func (s *kernelSocket) Mute()   { s.mute(1) }
+func (s *kernelSocket) Unmute() { s.mute(-1) }
+
+func (s *kernelSocket) mute(change int) {
+	s.muting.Lock()
+	defer s.muting.Unlock()
+	var events uint32
+	if s.mutes += change; s.mutes == 0 {
+		events = unix.EPOLLIN
+	}
+	_ = s.ifOpen(func() error { return s.homeSet.Change(s.fd, events) }) // which allocates nothing in the kernel
+}
+
+func (s *kernelSocket) Lend(set aio.Epoll) error {
+	err := s.ifOpen(func() error { return set.Add(s.fd, unix.EPOLLIN, aio.PortEvent) })
+	if err == nil {
+		s.Mute()
+	}
+	return err
+}
+
+func (s *kernelSocket) TakeBack(set aio.Epoll) {
+	_ = s.ifOpen(func() error { return set.Remove(s.fd) }) // a closed socket is in no set
+	s.Unmute()
+}
+
+func (s *kernelSocket) ifOpen(f func() error) error {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if s.fd < 0 {
+		return net.ErrClosed
+	}
+	return f()
+}
