@@ -203,14 +203,15 @@ func (q *queuePair) sendAndUnlock() {
 	}
 }
 
-// sendLocked transmits all that the machine has, unless another goroutine is doing that.
+// sendLocked transmits all that the machine has, unless another goroutine is doing that. It leaves what the reader
+// adds meanwhile to the reader, so that no caller is kept sending for others.
 func (q *queuePair) sendLocked() {
 	if q.sending {
 		return
 	}
 	for q.sending = true; q.sending; {
 		q.machine.Rivals = int(q.rivals.Load())
-		q.sending = q.machine.Pending() && q.sendBatchLocked()
+		q.sending = q.machine.Pending() && q.sendBatchLocked() && !q.inBatch
 	}
 	q.settleLocked()
 }
@@ -275,15 +276,16 @@ func (q *queuePair) noteEndLocked() {
 
 // expire first reads what has come, as a reader that is behind looks just like a loss.
 func (q *queuePair) expire() {
-	now := time.Now()
 	q.mu.Lock()
-	if due := q.machine.Deadline(); !due.IsZero() && !now.Before(due) {
+	if due := q.machine.Deadline(); !due.IsZero() && !time.Now().Before(due) {
 		q.mu.Unlock()
 		q.e.reader.catchUp()
 		q.mu.Lock()
+		if q.machine.Deadline().Equal(due) {
+			q.machine.Expire(time.Now())
+		}
 	}
 	q.armed = time.Time{}
-	q.machine.Expire(now)
 	q.sendAndUnlock()
 }
 

@@ -25,6 +25,7 @@ type reader struct {
 	e       *Endpoint
 	deliver func(netip.AddrPort, []byte) // handle, bound once
 	shared  udp.Shared                   // nil if only the endpoint's goroutine can read the socket
+	spins   bool                         // there is another processor for everything else
 
 	mu      sync.Mutex // held for a batch
 	icrc    ib.ICRC
@@ -35,7 +36,7 @@ type reader struct {
 }
 
 func newReader(e *Endpoint, shared udp.Shared) *reader {
-	r := &reader{e: e, shared: shared}
+	r := &reader{e: e, shared: shared, spins: shared != nil && min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) > 1}
 	r.deliver = r.handle
 	return r
 }
@@ -57,7 +58,7 @@ func (r *reader) run() {
 func (r *reader) drain() error {
 	for {
 		switch more, requested, err := r.read(false); {
-		case err == nil && requested && r.shared != nil && runtime.NumCPU() > 1:
+		case err == nil && requested && r.spins:
 			return r.spin()
 		case err != nil || !more:
 			return err

@@ -44,6 +44,7 @@ var spare struct {
 
 // addProcessor makes up for the one that a driver keeps while it waits. Further drivers
 // share, which costs other goroutines a wait for the monitor only if all of them are busy.
+// From then on, the runtime no longer follows changes of the cgroup's limit.
 func addProcessor() {
 	const most = 4
 	spare.Lock()
@@ -116,6 +117,7 @@ func (d *Driver) send() {
 	}
 }
 
+// leavePort leaves kept acknowledgements to the port, which sends them when the loan would have lapsed.
 func (d *Driver) leavePort() {
 	if d.port != nil {
 		d.port.Return(d.set)
@@ -136,7 +138,7 @@ func (d *Driver) Wait() error {
 	}
 	n, err := unix.EpollWait(int(d.set), d.events[:], timeout)
 	d.asleep.Store(false)
-	if err != nil && err != unix.EINTR { //nolint:errorlint // a bare errno, on the hot path
+	if err != nil && !errors.Is(err, unix.EINTR) {
 		return os.NewSyscallError("epoll_wait", err)
 	}
 	for i := range n {

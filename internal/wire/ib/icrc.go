@@ -30,7 +30,8 @@ func (c *ICRC) Seal(f Flow, id uint16, packet []byte) {
 // but sums the payload before copying it, so that the copy finds it in the cache.
 func (c *ICRC) Encode(f Flow, id uint16, p *Packet, datagram []byte) {
 	header := p.appendHeader(datagram[:0])
-	start := append(header, p.Payload[:min(len(p.Payload), vectorStart-len(header))]...)
+	start := datagram[:min(len(header)+len(p.Payload), vectorStart)]
+	copy(start[len(header):], p.Payload)
 	rest := p.Payload[len(start)-len(header):]
 	sum := crc32.Update(c.begin(f, id, start, len(datagram)), crc32.IEEETable, rest)
 	pad := datagram[len(start)+copy(datagram[len(start):], rest) : len(datagram)-ICRCLen]

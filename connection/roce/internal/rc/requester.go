@@ -19,7 +19,8 @@ const (
 	// readChunk is the most packets that one READ asks for, because responses have no window.
 	readChunk = 32
 	// ackInterval keeps the window moving during a long message, as rxe acknowledges only on request.
-	ackInterval = 16
+	// It must not exceed MinWindow: a window may shrink after its last packet has left without asking.
+	ackInterval = MinWindow
 )
 
 var (

@@ -101,3 +101,30 @@ func TestFatalNAK(t *testing.T) {
 	feed(m, ack(ib.NAKRemoteAccess, 100))
 	check.ErrorHas(t, m.Send(nil, nil), "refused access")
 }
+
+func TestABurstAsksForOneACK(t *testing.T) {
+	m := started()
+	asking := func() (psns []ib.PSN) {
+		for p := new(ib.Packet); m.Next(t0, p); {
+			if p.AckReq {
+				psns = append(psns, p.PSN)
+			}
+		}
+		return psns
+	}
+	for range 20 {
+		check.NoError(t, m.Send(nil, nil))
+	}
+	check.DeepEqual(t, asking(), []ib.PSN{112, 119})
+	m.Receive(t0, new(ack(ib.NAKSequence, 117)))
+	check.DeepEqual(t, asking(), []ib.PSN{117, 118, 119})
+}
+
+func TestRivalsShareTheWindow(t *testing.T) {
+	for rivals, want := range map[int]int{1: 64, 2: 32, 64: MinWindow} {
+		m := started()
+		m.Rivals = rivals
+		check.NoError(t, m.Write(connection.Region{}, make([]byte, 1000*mtu), nil))
+		check.Equal(t, len(strings.Fields(drain(m, t0))), want)
+	}
+}

@@ -94,7 +94,8 @@ func (s *kernelSocket) configure(fd int) (err error) {
 			set(unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1), // RoCE peers send no UDP checksum
 		)
 	}
-	if err != nil {
+	// A sender may be a frontend's only thread, so a link that stays full counts as a loss.
+	if err = errors.Join(err, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Sec: 1})); err != nil {
 		return err
 	}
 	// The rest is for speed, so we take what this kernel and our privileges give.
@@ -164,6 +165,9 @@ func (s *kernelSocket) mmsg(call uintptr, headers []mmsghdr, wait bool) (int, er
 		case 0:
 			return int(n), nil
 		case unix.EAGAIN:
+			if wait {
+				return 0, os.ErrDeadlineExceeded
+			}
 			return 0, nil
 		case unix.EINTR:
 		default:

@@ -3,6 +3,7 @@ package udp
 import (
 	"cmp"
 	"net"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -23,11 +24,16 @@ func (s *kernelSocket) Unmute() { s.mute(-1) }
 func (s *kernelSocket) mute(change int) {
 	s.muting.Lock()
 	defer s.muting.Unlock()
-	var events uint32
-	if s.mutes += change; s.mutes == 0 {
-		events = unix.EPOLLIN
-	}
-	_ = s.ifOpen(func() error { return s.homeSet.Change(s.fd, events) }) // which allocates nothing in the kernel
+	s.mutes += change
+	_ = s.ifOpen(func() error { // neither call allocates in the kernel, so neither fails
+		if s.mutes > 0 {
+			return s.homeSet.Change(s.fd, 0)
+		}
+		// A change wakes nobody while the socket is on the set's ready list from an earlier datagram. A look takes it off.
+		var event [1]unix.EpollEvent
+		_, _, _ = unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(s.homeSet), uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
+		return s.homeSet.Change(s.fd, unix.EPOLLIN)
+	})
 }
 
 func (s *kernelSocket) Lend(set aio.Epoll) error {
