@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/simnet"
 	"github.com/srpinit/srpinit/internal/testbed"
@@ -72,19 +73,19 @@ func work(random *rand.Rand, lun *session.LUN, model []byte, base int64, stop *a
 	for version := byte(1); !stop.Load(); version++ {
 		time.Sleep(time.Duration(random.Int64N(int64(700 * time.Millisecond))))
 		offset, n := 512*random.IntN(2), []int{512, 512, 1024, 100, 12 << 10}[random.IntN(5)]
-		part := model[offset:][:n]
+		part, start := model[offset:][:n], version%2 == 0
 		var err error
 		switch random.IntN(8) {
 		case 0, 1:
 			read := make([]byte, n)
-			if _, err = lun.ReadAt(read, base+int64(offset)); err == nil && !bytes.Equal(read, part) {
+			if _, err = transfer(lun, aio.Request{Data: read, Offset: base + int64(offset)}, start); err == nil && !bytes.Equal(read, part) {
 				err = errStale
 			}
 		case 2:
 			err = lun.Sync()
 		default:
 			copy(part, bytes.Repeat([]byte{version}, n))
-			_, err = lun.WriteAt(part, base+int64(offset))
+			_, err = transfer(lun, aio.Request{Data: part, Offset: base + int64(offset), Write: true}, start)
 		}
 		if err != nil {
 			return err
