@@ -113,7 +113,7 @@ func (a *app) measure(ctx context.Context, s *attach.Session, work bench.Work) e
 			a.log.Info().Msgf("%.0f of %g s: %.0f IOPS, %.1f MiB/s", elapsed.Seconds(), work.Duration.Seconds(), iops, iops*float64(work.BlockSize)/(1<<20))
 		}
 	}
-	done, err := bench.Run(ctx, disk, work)
+	done, err := bench.Run(ctx, disk, work, work.Memory())
 	if err != nil {
 		return err
 	}

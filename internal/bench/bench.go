@@ -82,13 +82,20 @@ func (t *tally) narrate(ctx context.Context, start time.Time, progress func(time
 	}
 }
 
-// Run does the work until its duration is over, ctx ends or an operation fails.
-// However short it is, it does Depth operations.
-func Run(ctx context.Context, disk Disk, w Work) (Result, error) {
+// Memory returns buffers for the work. It touches them, so that their page faults are not timed.
+func (w Work) Memory() []byte {
 	buffers := make([]byte, w.Depth*w.BlockSize)
 	if w.Write {
 		_, _ = cryptorand.Read(buffers) // it never fails; zeroes would flatter a target that compresses
+	} else {
+		clear(buffers)
 	}
+	return buffers
+}
+
+// Run does the work in its Memory, until its duration is over, ctx ends or an operation fails.
+// However short it is, it does Depth operations.
+func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error) {
 	done := tally{Histogram: hdrhistogram.New(1, int64(longest), 3)}
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, w.Duration)

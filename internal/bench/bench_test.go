@@ -31,7 +31,7 @@ func TestProgressAndPercentiles(t *testing.T) {
 		r, err := Run(t.Context(), new(uneven), Work{
 			Size: 512, BlockSize: 512, Depth: 1, Duration: 3490 * time.Millisecond,
 			Progress: func(_ time.Duration, iops float64) { rates = append(rates, iops) },
-		})
+		}, make([]byte, 512))
 		check.NoError(t, err)
 		check.Equal(t, r.IOPS(), 500)
 		check.Equal(t, len(rates), 3)

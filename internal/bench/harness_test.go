@@ -11,17 +11,19 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
+	"github.com/srpinit/srpinit/internal/bytesize"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
 const (
-	rounds, seconds = 5, 3
-	fileSize        = 512 << 20
+	rounds, turn = 5, 3 * time.Second
+	fileSize     = 512 << 20
 )
 
 // TestMain moves to a network namespace of its own, where both targets' ports are free.
@@ -53,8 +55,6 @@ func background(b *testing.B, name string, args ...string) io.Reader {
 	return stdout
 }
 
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-
 // prepare returns srpinit, and a file of random bytes in tmpfs.
 func prepare(b *testing.B) (program, disk string) {
 	program = filepath.Join(b.TempDir(), "srpinit")
@@ -75,19 +75,12 @@ func serve(b *testing.B, name string, args ...string) {
 	check.NoError(b, err)
 }
 
-// compare runs two rates in turns, and reports their medians and that of their ratios, with the spread.
-func compare(b *testing.B, ourUnit string, ours func() float64, theirUnit string, theirs func() float64) {
-	var our, their, ratios []float64
-	for round := range rounds {
-		our, their = append(our, ours()), append(their, theirs())
-		ratios = append(ratios, our[round]/their[round])
+// compare fills a row with two rates that take turns.
+func compare(b *testing.B, row table.Row, ours, theirs func() float64) {
+	for range rounds {
+		row.Ours, row.Theirs = append(row.Ours, ours()), append(row.Theirs, theirs())
 	}
-	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(median(our), ourUnit)
-	b.ReportMetric(median(their), theirUnit)
-	b.ReportMetric(median(ratios), "ratio")
-	b.ReportMetric(slices.Min(ratios), "ratio-min")
-	b.ReportMetric(slices.Max(ratios), "ratio-max")
+	row.Report(b)
 }
 
 type work struct {
@@ -95,11 +88,22 @@ type work struct {
 	random      bool
 }
 
-// large is the work whose IOPS are MiB/s.
-var large = work{1 << 20, 8, false}
+// The IOPS of large are MiB/s.
+var small, large = work{4 << 10, 32, true}, work{1 << 20, 8, false}
 
-func (w work) run(b *testing.B, program, host string) (iops float64, residentKiB int64) {
-	out, state := output(b, program, strings.Fields(fmt.Sprintf("bench %s:5555 --json --duration %ds --block-size %d --depth %d --random=%v", host, seconds, w.size, w.depth, w.random))...)
+func (w work) String() string {
+	if w.random {
+		return fmt.Sprintf("%s random read at depth %d", bytesize.Format(int64(w.size)), w.depth)
+	}
+	return fmt.Sprintf("%s read at depth %d", bytesize.Format(int64(w.size)), w.depth)
+}
+
+func (w work) rate(b *testing.B, program, host string) func() float64 {
+	return func() float64 { iops, _ := w.run(b, program, host, turn); return iops }
+}
+
+func (w work) run(b *testing.B, program, host string, d time.Duration) (iops float64, residentKiB int64) {
+	out, state := output(b, program, strings.Fields(fmt.Sprintf("bench %s:5555 --json --duration %v --block-size %d --depth %d --random=%v", host, d, w.size, w.depth, w.random))...)
 	var result struct{ IOPS float64 }
 	check.NoError(b, json.Unmarshal([]byte(out), &result))
 	usage, ok := state.SysUsage().(*syscall.Rusage)

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
@@ -29,25 +30,18 @@ func startTGT(b *testing.B, file string) {
 	}
 }
 
-// BenchmarkAgainstISCSI reads one file in tmpfs through srpinit's two ends and through iscsi-perf and tgt. It needs root, tgt and libiscsi-bin.
-func BenchmarkAgainstISCSI(b *testing.B) {
+// BenchmarkPathAgainstISCSI reads one file in tmpfs through srpinit's two ends and through iscsi-perf and tgt. It needs root, tgt and libiscsi-bin.
+func BenchmarkPathAgainstISCSI(b *testing.B) {
 	program, disk := prepare(b)
 	startTGT(b, disk)
 	serve(b, program, "target", "--listen", "127.0.0.1", disk)
-	for _, w := range []work{{4 << 10, 1, true}, {4 << 10, 32, true}, large} {
-		theirArgs := strings.Fields(fmt.Sprintf("-t %d -b %d -m %d iscsi://127.0.0.1/%s/1", seconds, w.size/512, w.depth, iqn))
+	for i, w := range []work{{4 << 10, 1, true}, small, large} {
+		theirArgs := strings.Fields(fmt.Sprintf("-t %.0f -b %d -m %d iscsi://127.0.0.1/%s/1", turn.Seconds(), w.size/512, w.depth, iqn))
 		if w.random {
 			theirArgs = slices.Insert(theirArgs, 0, "-r")
 		}
-		b.Run(fmt.Sprintf("%dKiB_depth%d", w.size>>10, w.depth), func(b *testing.B) {
-			var resident int64
-			compare(b, "srp-IOPS", func() float64 {
-				iops, kibibytes := w.run(b, program, "127.0.0.1")
-				resident = max(resident, kibibytes)
-				return iops
-			}, "iscsi-IOPS", func() float64 { return runTheirs(b, theirArgs) })
-			b.ReportMetric(float64(resident)/1024, "resident-MiB")
-		})
+		row := table.Row{Work: "`bench`: " + w.String(), Peer: "iSCSI", Goal: []float64{1.5, 2.5, 2.5}[i]}
+		compare(b, row, w.rate(b, program, "127.0.0.1"), func() float64 { return runTheirs(b, theirArgs) })
 	}
 }
 

@@ -3,19 +3,17 @@
 package bench_test
 
 import (
-	"fmt"
 	"net/netip"
-	"runtime"
 	"slices"
 	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/bench"
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
@@ -50,10 +48,14 @@ func logIn(b *testing.B, sessions int) (disks []*session.LUN) {
 // together returns the sum of the disks' IOPS, and the slowest one's share of their mean.
 func (w work) together(b *testing.B, disks []*session.LUN) (iops, fairness float64) {
 	operations, elapsed := make([]int64, len(disks)), make([]time.Duration, len(disks))
+	job, memory := bench.Work{Size: fileSize, BlockSize: w.size, Depth: w.depth, Random: w.random, Duration: turn}, make([][]byte, len(disks))
+	for i := range memory {
+		memory[i] = job.Memory()
+	}
 	var group errgroup.Group
 	for i, disk := range disks {
 		group.Go(func() error {
-			r, err := bench.Run(b.Context(), disk, bench.Work{Size: fileSize, BlockSize: w.size, Depth: w.depth, Random: w.random, Duration: seconds * time.Second})
+			r, err := bench.Run(b.Context(), disk, job, memory[i])
 			operations[i], elapsed[i] = r.Operations, r.Elapsed
 			return err
 		})
@@ -66,38 +68,15 @@ func (w work) together(b *testing.B, disks []*session.LUN) (iops, fairness float
 	return total / slices.Max(elapsed).Seconds(), float64(slices.Min(operations)) * float64(len(disks)) / total
 }
 
-func BenchmarkSessions(b *testing.B) {
+func BenchmarkPathSessions(b *testing.B) {
 	disks := logIn(b, 64)
-	for _, w := range []work{{4 << 10, 32, true}, large} {
-		b.Run(fmt.Sprintf("%dKiB_depth%d", w.size>>10, w.depth), func(b *testing.B) {
-			var shares []float64
-			compare(b, "64-IOPS", func() float64 {
-				iops, fairness := w.together(b, disks)
-				shares = append(shares, fairness)
-				return iops
-			}, "1-IOPS", func() float64 { iops, _ := w.together(b, disks[:1]); return iops })
-			b.ReportMetric(median(shares), "slowest/mean")
-		})
+	for _, w := range []work{small, large} {
+		var shares table.Rounds
+		compare(b, table.Row{Work: "64 sessions: " + w.String(), Peer: "one session", Goal: 0.7}, func() float64 {
+			iops, fairness := w.together(b, disks)
+			shares = append(shares, fairness)
+			return iops
+		}, func() float64 { iops, _ := w.together(b, disks[:1]); return iops })
+		table.Note(b, "The slowest of 64 sessions gets %v of their mean, with a %v.", shares, w)
 	}
-}
-
-// BenchmarkOverhead counts the initiator's allocations under load, and its processor time without.
-func BenchmarkOverhead(b *testing.B) {
-	disks := logIn(b, 1)
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	iops, _ := work{4 << 10, 32, true}.together(b, disks)
-	runtime.ReadMemStats(&after)
-	b.ReportMetric(float64(after.Mallocs-before.Mallocs)/(iops*seconds), "allocs/IO")
-
-	used := func() time.Duration {
-		var usage unix.Rusage
-		check.NoError(b, unix.Getrusage(unix.RUSAGE_SELF, &usage))
-		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-	}
-	const idle = 10 * time.Second
-	began := used()
-	time.Sleep(idle)
-	b.ReportMetric(100*float64(used()-began)/float64(idle), "idle-%CPU")
-	b.ReportMetric(0, "ns/op")
 }

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/sysfs"
 )
@@ -56,8 +57,8 @@ func BenchmarkUp(b *testing.B) {
 		down()
 	}
 	b.Logf("up took %.2f s, and the logins %.2f s", together, inTurn)
-	b.ReportMetric(median(together), "s/up")
-	b.ReportMetric(median(inTurn), "s/logins")
+	b.ReportMetric(table.Rounds(together).Median(), "s/up")
+	b.ReportMetric(table.Rounds(inTurn).Median(), "s/logins")
 	b.ReportMetric(slices.Max(mebibytes), "MiB")
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
@@ -49,11 +50,11 @@ func bareUDP(b *testing.B) float64 {
 			}
 		}
 	})
-	check.NoError(b, receiver.SetReadDeadline(time.Now().Add(seconds*time.Second)))
+	check.NoError(b, receiver.SetReadDeadline(time.Now().Add(turn)))
 	for intact, run := 0, make([]byte, 64<<10); ; {
 		n, err := receiver.Read(run)
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			return float64(intact) * payload / seconds / (1 << 20)
+			return float64(intact) * payload / turn.Seconds() / (1 << 20)
 		} else if err != nil {
 			b.Fatal(err)
 		}
@@ -65,14 +66,15 @@ func bareUDP(b *testing.B) float64 {
 	}
 }
 
-func BenchmarkAgainstBareUDP(b *testing.B) {
+func BenchmarkPathAgainstBareUDP(b *testing.B) {
 	program, disk := prepare(b)
 	serve(b, program, "target", "--listen", "127.0.0.1", disk)
-	compare(b, "srp-MiB/s", func() float64 { rate, _ := large.run(b, program, "127.0.0.1"); return rate }, "udp-MiB/s", func() float64 { return bareUDP(b) })
+	row := table.Row{Work: "`bench`: " + large.String(), Peer: "bare UDP", Goal: 0.4}
+	compare(b, row, large.rate(b, program, "127.0.0.1"), func() float64 { return bareUDP(b) })
 }
 
-// BenchmarkLoss reads across a veth pair with MTU 1500. The pair carries single packets, so that each is lost on its own.
-func BenchmarkLoss(b *testing.B) {
+// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, so that each is lost on its own.
+func BenchmarkPathUnderLoss(b *testing.B) {
 	program, disk := prepare(b)
 	serve(b, "unshare", "--net", "sh", "-ec", fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
 		ip addr add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up
@@ -84,9 +86,9 @@ func BenchmarkLoss(b *testing.B) {
 			output(b, "nft", fmt.Sprintf(`table netdev loss { chain in { type filter hook ingress device near priority 0; %s; }
 				chain out { type filter hook egress device near priority 0; %[1]s; }; }`, rule))
 			defer output(b, "nft", "delete table netdev loss")
-			rate, _ := large.run(b, program, "192.0.2.2")
-			return rate
+			return large.rate(b, program, "192.0.2.2")()
 		}
 	}
-	compare(b, "lossy-MiB/s", withLoss(1), "clean-MiB/s", withLoss(0))
+	row := table.Row{Work: "`bench`: " + large.String() + " with 1% loss", Peer: "no loss", Goal: 0.25}
+	compare(b, row, withLoss(1), withLoss(0))
 }

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
@@ -59,11 +60,10 @@ func timeBoots(b *testing.B, cpus string, boots []contestant) {
 		}
 	}
 	for i, boot := range boots {
-		var ratios []float64
+		var ratios table.Rounds
 		for round, s := range seconds[i] {
 			ratios = append(ratios, s/seconds[0][round])
 		}
-		ratio := spreadOf(ratios)
-		b.Logf("%s: %.2f s, %.2f times busybox's (%.2f to %.2f)", boot.name, spreadOf(seconds[i]).median, ratio.median, ratio.low, ratio.high)
+		b.Logf("%s: %.2f s, %v times busybox's", boot.name, table.Rounds(seconds[i]).Median(), ratios)
 	}
 }

@@ -3,19 +3,20 @@
 package lab
 
 import (
+	"cmp"
 	"encoding/json"
 	"flag"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
 )
 
 var (
-	deviceRounds  = flag.Int("device.rounds", 5, "rounds of BenchmarkDevice")
+	deviceRounds  = flag.Int("device.rounds", 5, "rounds of BenchmarkPathAgainstKernel")
 	deviceRuntime = flag.Duration("device.runtime", 3*time.Second, "length of each of its fio jobs")
 )
 
@@ -71,14 +72,6 @@ func (c contender) measure(b *testing.B, works []work, fault ...string) []float6
 	return iops(b, result.Sessions[0].LUNs[0].Device, works)
 }
 
-// spread is the median of some figures, and their range.
-type spread struct{ median, low, high float64 }
-
-func spreadOf(figures []float64) spread {
-	s := slices.Sorted(slices.Values(figures))
-	return spread{(s[len(s)/2] + s[(len(s)-1)/2]) / 2, s[0], s[len(s)-1]}
-}
-
 // race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
 func race(b *testing.B, works []work, peers []contender, fault ...string) {
 	all := append([]contender{overUblk}, peers...)
@@ -86,7 +79,7 @@ func race(b *testing.B, works []work, peers []contender, fault ...string) {
 		work
 		contender
 	}
-	rates := make(map[cell][]float64)
+	rates := make(map[cell]table.Rounds)
 	for round := range *deviceRounds {
 		for i := range all {
 			c := all[(round+i)%len(all)]
@@ -96,28 +89,20 @@ func race(b *testing.B, works []work, peers []contender, fault ...string) {
 		}
 	}
 	for _, w := range works {
-		var columns []string
-		var best []float64
-		for _, c := range all {
-			s := spreadOf(rates[cell{w, c}])
-			columns = append(columns, fmt.Sprintf("%s %.0f (%.0f to %.0f)", c.name, s.median, s.low, s.high))
-			if c != overUblk && (best == nil || s.median > spreadOf(best).median) {
-				best = rates[cell{w, c}]
-			}
+		best := slices.MaxFunc(peers, func(p, q contender) int { return cmp.Compare(rates[cell{w, p}].Median(), rates[cell{w, q}].Median()) })
+		row := table.Row{
+			Work: fmt.Sprintf("ublk: %s %s at depth %d", w.block, w.pattern, w.depth), Peer: "`ib_srp`, " + best.name,
+			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
 		}
-		var ratios []float64
-		for round, ours := range rates[cell{w, overUblk}] {
-			ratios = append(ratios, ours/best[round])
+		if len(fault) > 0 {
+			row.Work, row.Goal = row.Work+" with 2% loss", 2
 		}
-		ratio := spreadOf(ratios)
-		b.Logf("%v, IOPS: %s; ratio %.2f (%.2f to %.2f)", w, strings.Join(columns, ", "), ratio.median, ratio.low, ratio.high)
-		b.ReportMetric(ratio.median, w.String()+"-ratio")
+		row.Report(b)
 	}
-	b.ReportMetric(0, "ns/op")
 }
 
-// BenchmarkDevice compares fio on a ublk device with fio on the kernel's ib_srp, in one guest and on one LUN.
-func BenchmarkDevice(b *testing.B) {
+// BenchmarkPathAgainstKernel compares fio on a ublk device with fio on the kernel's ib_srp, in one guest and on one LUN.
+func BenchmarkPathAgainstKernel(b *testing.B) {
 	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
 	smallWrites := work{"randwrite", "4k", 32}
 	b.Run("clean", func(b *testing.B) {
@@ -128,8 +113,8 @@ func BenchmarkDevice(b *testing.B) {
 	})
 }
 
-// BenchmarkIdleDevice reports how much of a core the service takes for two ublk devices that nobody uses.
-func BenchmarkIdleDevice(b *testing.B) {
+// BenchmarkPathIdleDevice reports how much of a core the service takes for two ublk devices that nobody uses.
+func BenchmarkPathIdleDevice(b *testing.B) {
 	on(b, "client", clientProgram+" login --frontend ublk "+openTarget)
 	defer on(b, "client", clientProgram+" logout --all")
 	const period = 10 * time.Second
@@ -137,6 +122,5 @@ func BenchmarkIdleDevice(b *testing.B) {
 	_, err := fmt.Sscan(on(b, "client", fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
 		servicePID, period.Seconds())), &before, &after)
 	check.NoError(b, err)
-	b.ReportMetric(100*(after-before).Seconds()/period.Seconds(), "%-of-a-core")
-	b.ReportMetric(0, "ns/op")
+	table.Note(b, "With two idle devices, the service takes %.2f%% of the guest's processor.", 100*(after-before).Seconds()/period.Seconds())
 }

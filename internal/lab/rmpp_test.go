@@ -29,9 +29,9 @@ var (
 )
 
 // roles is what the test binary does in a guest.
-var roles = map[string]func() error{"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP}
+var roles = map[string]func() error{"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations}
 
-func roleCommand(t *testing.T, role string) string {
+func roleCommand(t testing.TB, role string) string {
 	t.Helper()
 	self, err := os.Executable()
 	check.NoError(t, err)

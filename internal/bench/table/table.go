@@ -1,0 +1,58 @@
+// Package table gives the data path's benchmarks one format. internal/bench/run collects their rows.
+package table
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"testing"
+)
+
+// Rounds is one figure from each round.
+type Rounds []float64
+
+// Median is that of at least one round.
+func (r Rounds) Median() float64 {
+	s := slices.Sorted(slices.Values(r))
+	return (s[len(s)/2] + s[(len(s)-1)/2]) / 2
+}
+
+// String gives the median and the spread.
+func (r Rounds) String() string {
+	digits := 0
+	if m := r.Median(); m < 10 {
+		digits = 2
+	} else if m < 100 {
+		digits = 1
+	}
+	text := func(v float64) string { return strconv.FormatFloat(v, 'f', digits, 64) }
+	return fmt.Sprintf("%s (%s to %s)", text(r.Median()), text(slices.Min(r)), text(slices.Max(r)))
+}
+
+// Row compares the IOPS of two sides that were measured in turns.
+type Row struct {
+	Work, Peer   string
+	Ours, Theirs Rounds
+	// Goal is the ratio that we want.
+	Goal float64
+}
+
+// Report prints the row, with the median of the rounds' ratios.
+func (r Row) Report(b *testing.B) {
+	var ratios Rounds
+	for round, ours := range r.Ours {
+		ratios = append(ratios, ours/r.Theirs[round])
+	}
+	verdict := "met"
+	if ratios.Median() < r.Goal {
+		verdict = "**short**"
+	}
+	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n", r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict)
+	b.ReportMetric(0, "ns/op")
+}
+
+// Note prints a figure that has no peer.
+func Note(b *testing.B, format string, args ...any) {
+	fmt.Fprintf(b.Output(), "* "+format+"\n", args...)
+	b.ReportMetric(0, "ns/op")
+}
