@@ -39,15 +39,12 @@ func (s *Session) watch() {
 // watchChannel returns when conn is lost. A command's time runs only once it
 // is the oldest, so that a long queue on a slow path is not taken for silence.
 func (s *Session) watchChannel(conn *login.Conn) {
-	limit, period := s.cfg.CommandTimeout, s.cfg.CommandTimeout/32
-	if s.recovery != nil {
-		period = min(period, s.recovery.Keepalive/4)
-	}
-	tick := time.NewTicker(max(period, time.Millisecond))
+	limit := s.cfg.CommandTimeout
+	tick := time.NewTimer(s.nextLook(time.Now()))
 	defer tick.Stop()
 	var longest wait
 	var probe *command
-	for since, heard := time.Now(), time.Now(); ; {
+	for since, heard, looked := time.Now(), time.Now(), time.Now(); ; looked = time.Now() {
 		select {
 		case <-conn.Done():
 			s.lose(conn, conn.Err())
@@ -55,10 +52,11 @@ func (s *Session) watchChannel(conn *login.Conn) {
 		case <-tick.C:
 		}
 		if s.heard.Swap(false) {
-			heard = time.Now().Add(-period)
+			heard = looked
 		} else if s.recovery != nil && time.Since(heard) >= s.recovery.Keepalive && (probe == nil || len(probe.done) > 0) {
 			probe = s.probe(conn)
 		}
+		tick.Reset(s.nextLook(heard))
 		switch w := s.longestWait(); {
 		case w != longest || w == wait{}:
 			longest, since = w, time.Now()
@@ -69,6 +67,15 @@ func (s *Session) watchChannel(conn *login.Conn) {
 			s.lose(conn, fmt.Errorf("%w to %v within %v", ErrTimeout, w.op, limit))
 		}
 	}
+}
+
+// nextLook returns how long watchChannel may sleep. Each waking counts, as it is all that an idle session does.
+func (s *Session) nextLook(heard time.Time) time.Duration {
+	pause := s.cfg.CommandTimeout / 32
+	if r := s.recovery; r != nil {
+		pause = min(pause, max(r.Keepalive-time.Since(heard), r.Keepalive/4))
+	}
+	return max(pause, time.Millisecond)
 }
 
 func (s *Session) longestWait() (w wait) {
