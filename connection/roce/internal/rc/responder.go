@@ -37,12 +37,13 @@ type responder struct {
 	// ack is owed, after the responses in reads, if its Syndrome is set. It covers a whole batch.
 	ack       ib.AETH
 	ackPSN    ib.PSN
+	echo      bool   // ack is the second copy of a NAK
 	duplicate ib.PSN // the duplicate last left unanswered, if withheld is set
 	withheld  bool
 }
 
 func (r *responder) owe(s ib.Syndrome, psn ib.PSN) {
-	r.ack, r.ackPSN = ib.AETH{Syndrome: s, MSN: r.msn}, psn
+	r.ack, r.ackPSN, r.echo = ib.AETH{Syndrome: s, MSN: r.msn}, psn, false
 }
 
 func (m *Machine) receiveRequest(p *ib.Packet) (message []byte, ok bool) {
@@ -246,6 +247,9 @@ func (m *Machine) nextResponse(p *ib.Packet) bool {
 		return false
 	}
 	*p = ib.Packet{Opcode: ib.Acknowledge, PSN: r.ackPSN, AETH: r.ack}
-	r.ack.Syndrome = 0
+	// A gap is reported twice, because a lost report costs the peer's whole timeout.
+	if r.echo = r.ack.Syndrome == ib.NAKSequence && !r.echo; !r.echo {
+		r.ack.Syndrome = 0
+	}
 	return true
 }
