@@ -1,0 +1,191 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/connection/roce/internal/rc"
+	"github.com/srpinit/srpinit/connection/roce/internal/udp"
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+)
+
+// This file is how the reader, drivers, callers and the timer take turns to move a queue pair's packets.
+
+// deliver runs one packet and its callbacks, and reports whether it is the first of its batch.
+// A message is handled before the next packet, so a key that it revokes is good for nothing more.
+func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
+	q.mu.Lock()
+	if first = !q.inBatch; first {
+		q.inBatch = true
+		q.holds++
+	}
+	message, ok := q.machine.Receive(now, p)
+	handler := q.handler
+	q.completeLocked()
+	q.mu.Unlock()
+	if ok {
+		handler(message)
+	}
+	return first
+}
+
+// endBatch sends what the batch has caused. It reports whether that was a request, or an acknowledgement that it has kept.
+func (q *queuePair) endBatch(keepAck bool) (requested, owes bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.inBatch = false
+	q.holds--
+	if keepAck && q.machine.OnlyAcknowledges() {
+		q.settleLocked()
+		return false, true
+	}
+	requested = q.machine.Requesting()
+	q.sendLocked()
+	return requested, false
+}
+
+func (q *queuePair) flush() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.sendLocked()
+}
+
+func (q *queuePair) Hold() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.holds++
+}
+
+// Release sends even if another still holds, or two that take turns could keep everything back.
+func (q *queuePair) Release() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.holds--
+	q.sendLocked()
+}
+
+func (q *queuePair) Port() aio.Port { return q.e.port }
+
+// completeLocked runs the callbacks of finished operations, releasing mu around each.
+func (q *queuePair) completeLocked() {
+	for c, ok := q.machine.Completed(); ok; c, ok = q.machine.Completed() {
+		q.mu.Unlock()
+		c.Done(c.Err)
+		q.mu.Lock()
+	}
+}
+
+// sendAndUnlock sends, unless a holder is about to.
+func (q *queuePair) sendAndUnlock() {
+	defer q.mu.Unlock()
+	if q.holds == 0 {
+		q.sendLocked()
+	}
+}
+
+// sendLocked transmits all that the machine has, unless another goroutine is doing that. It leaves what the reader
+// adds meanwhile to the reader, so that no caller is kept sending for others.
+func (q *queuePair) sendLocked() {
+	if q.sending {
+		return
+	}
+	for q.sending = true; q.sending; {
+		q.machine.Rivals = int(q.rivals.Load())
+		q.sending = q.machine.Pending() && q.sendBatchLocked() && !q.inBatch
+	}
+	q.settleLocked()
+}
+
+// settleLocked brings the timer, the counters and done up to date with the machine.
+func (q *queuePair) settleLocked() {
+	due := q.machine.Deadline()
+	q.competeLocked(!due.IsZero())
+	if !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
+		q.armed = due // a deadline that moves later is noticed when the timer fires
+		q.timer.Reset(time.Until(due))
+	}
+	if stats := q.machine.Stats; stats != (rc.Stats{}) {
+		q.machine.Stats = rc.Stats{}
+		q.e.dropped.Add(stats.Ignored)
+		q.e.retransmitted.Add(stats.Retransmitted)
+	}
+	q.noteEndLocked()
+}
+
+// sendBatchLocked sends one batch, releasing mu around the system call. It reports whether there was one.
+func (q *queuePair) sendBatchLocked() bool {
+	now, p := time.Now(), &q.packet
+	if !q.machine.Next(now, p) {
+		return false
+	}
+	batch := udp.NewBatch(q.e.socket)
+	for more := true; more; more = batch.Fits(ib.MaxPacketLen) && q.machine.Next(now, p) {
+		p.PKey = q.pkey
+		q.e.encode(batch, &q.icrc, q.peer, p)
+	}
+	p.Payload = nil
+	q.mu.Unlock()
+	err := q.e.socket.Write(q.peer, batch)
+	batch.Release()
+	q.mu.Lock()
+	// A link that is down may come back, so most errors count as loss. This one will not mend.
+	if q.sendErr = err; errors.Is(err, unix.EMSGSIZE) {
+		q.machine.Fail(fmt.Errorf("the route to %v no longer carries the agreed path MTU: %w", q.peer.Addr(), err))
+	}
+	return true
+}
+
+func (q *queuePair) competeLocked(inFlight bool) {
+	switch {
+	case inFlight == q.rival:
+	case inFlight:
+		q.rivals.Add(1)
+	default:
+		q.rivals.Add(-1)
+	}
+	q.rival = inFlight
+}
+
+func (q *queuePair) noteEndLocked() {
+	if q.machine.Err() != nil && !q.ended {
+		q.competeLocked(false)
+		q.ended = true
+		close(q.done)
+	}
+}
+
+// expire first reads what has come, as a reader that is behind looks just like a loss.
+func (q *queuePair) expire() {
+	q.mu.Lock()
+	if due := q.machine.Deadline(); !due.IsZero() && !time.Now().Before(due) {
+		q.mu.Unlock()
+		q.e.reader.catchUp()
+		q.mu.Lock()
+		if q.machine.Deadline().Equal(due) {
+			q.machine.Expire(time.Now())
+		}
+	}
+	q.armed = time.Time{}
+	q.sendAndUnlock()
+}
+
+// run serves the timer, and cleans up when the queue pair has ended.
+func (q *queuePair) run() {
+	for {
+		select {
+		case <-q.timer.C:
+			q.expire()
+		case <-q.done:
+			q.timer.Stop()
+			q.e.forget(q)
+			q.mu.Lock()
+			q.completeLocked()
+			q.mu.Unlock()
+			return
+		}
+	}
+}
