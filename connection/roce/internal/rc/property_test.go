@@ -36,6 +36,8 @@ type link struct {
 	random *rand.Rand
 	// The chance, in percent, that a packet is lost, repeated and held up.
 	loss, duplication, reordering int
+	// onRequest has both ends acknowledge only what asks for it, as rxe does.
+	onRequest bool
 }
 
 // post queues a random operation on one end.
@@ -114,8 +116,14 @@ func (l *link) receive(e *end) {
 		var p ib.Packet
 		check.NoError(l.t, p.Parse(e.wire[0].data))
 		e.wire = e.wire[1:]
+		before := e.responder
 		if message, ok := e.Receive(l.now, &p); ok {
 			e.messages = append(e.messages, bytes.Clone(message))
+		}
+		if r := &e.responder; l.onRequest && !p.AckReq && r.ack.Syndrome == ib.ACK {
+			if r.ack, r.ackPSN = before.ack, before.ackPSN; before.silent {
+				r.ack.Syndrome = 0
+			}
 		}
 		for c, ok := e.Completed(); ok; c, ok = e.Completed() {
 			c.Done(c.Err)
@@ -123,6 +131,7 @@ func (l *link) receive(e *end) {
 	}
 	e.Expire(l.now)
 	check.NoError(l.t, e.Err())
+	check.That(l.t, !e.requester.timedOut || l.loss+l.duplication+l.reordering > 0, "a timeout on a flawless link")
 }
 
 // Whatever the link does, every operation takes effect once and in order, across the PSN's wrap.
@@ -133,6 +142,7 @@ func TestEverythingArrivesOnceAndInOrder(t *testing.T) {
 		l := &link{
 			t: t, now: t0, random: rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0)),
 			loss: percent.Draw(t, "loss"), duplication: percent.Draw(t, "duplication"), reordering: percent.Draw(t, "reordering"),
+			onRequest: rapid.Bool().Draw(t, "on request"),
 		}
 		nearWrap := rapid.Custom(func(t *rapid.T) ib.PSN { return ib.PSN(0).Add(-rapid.IntRange(0, 300).Draw(t, "before wrap")) })
 		psns := [2]ib.PSN{nearWrap.Draw(t, "PSN"), nearWrap.Draw(t, "PSN")}
