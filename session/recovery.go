@@ -28,7 +28,7 @@ type Recovery struct {
 	Persist bool
 	// PacketLifetime is the longest that the network may hold a packet back (2 s).
 	PacketLifetime time.Duration
-	// Keepalive is how long the target may send nothing before it is probed (1 s). The transport's timeout does the rest.
+	// Keepalive is the longest that the target may send nothing before a probe (1 s). The transport's timeout does the rest.
 	Keepalive time.Duration
 	// AbortTimeout is the wait for each task management request (5 s).
 	AbortTimeout time.Duration
