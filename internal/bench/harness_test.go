@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -19,6 +20,7 @@ import (
 	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/bytesize"
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
 const (
@@ -36,12 +38,21 @@ func TestMain(m *testing.M) {
 	panic(syscall.Exec("/bin/sh", append([]string{"sh", "-c", script, "sh"}, os.Args...), os.Environ()))
 }
 
-func output(b *testing.B, name string, args ...string) (string, *os.ProcessState) {
+func output(b *testing.B, name string, args ...string) string {
 	b.Helper()
-	cmd := exec.CommandContext(b.Context(), name, args...)
-	out, err := cmd.CombinedOutput()
+	out, err := exec.CommandContext(b.Context(), name, args...).CombinedOutput()
 	check.That(b, err == nil, "%s: %v\n%s", name, err, out)
-	return string(out), cmd.ProcessState
+	return string(out)
+}
+
+// resident also returns the program's peak size in KiB. Our own child's would start from this process's.
+func resident(b *testing.B, program string, args ...string) (string, int64) {
+	b.Helper()
+	dir := b.TempDir()
+	out := output(b, "time", append([]string{"-f", "%M", "-o", dir + "/peak", program}, args...)...)
+	peak, err := strconv.ParseInt(sysfs.At(dir).Text("peak"), 10, 64)
+	check.NoError(b, err)
+	return out, peak
 }
 
 // background starts a server for as long as the benchmark runs, and returns its output.
@@ -98,15 +109,14 @@ func (w work) String() string {
 	return fmt.Sprintf("%s read at depth %d", bytesize.Format(int64(w.size)), w.depth)
 }
 
-func (w work) rate(b *testing.B, program, host string) func() float64 {
-	return func() float64 { iops, _ := w.run(b, program, host, turn); return iops }
+func (w work) args(host string, d time.Duration) []string {
+	return strings.Fields(fmt.Sprintf("bench %s:5555 --json --duration %v --block-size %d --depth %d --random=%v", host, d, w.size, w.depth, w.random))
 }
 
-func (w work) run(b *testing.B, program, host string, d time.Duration) (iops float64, residentKiB int64) {
-	out, state := output(b, program, strings.Fields(fmt.Sprintf("bench %s:5555 --json --duration %v --block-size %d --depth %d --random=%v", host, d, w.size, w.depth, w.random))...)
-	var result struct{ IOPS float64 }
-	check.NoError(b, json.Unmarshal([]byte(out), &result))
-	usage, ok := state.SysUsage().(*syscall.Rusage)
-	check.That(b, ok, "no resource usage")
-	return result.IOPS, usage.Maxrss
+func (w work) rate(b *testing.B, program, host string) func() float64 {
+	return func() float64 {
+		var result struct{ IOPS float64 }
+		check.NoError(b, json.Unmarshal([]byte(output(b, program, w.args(host, turn)...)), &result))
+		return result.IOPS
+	}
 }

@@ -46,7 +46,7 @@ func BenchmarkPathAgainstISCSI(b *testing.B) {
 }
 
 func runTheirs(b *testing.B, args []string) float64 {
-	out, _ := output(b, "iscsi-perf", args...)
+	out := output(b, "iscsi-perf", args...)
 	averages := regexp.MustCompile(`iops average (\d+)`).FindAllStringSubmatch(out, -1)
 	check.That(b, len(averages) > 0, "iscsi-perf printed no average:\n%s", out)
 	iops, err := strconv.ParseFloat(averages[len(averages)-1][1], 64)

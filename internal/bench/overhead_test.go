@@ -24,7 +24,7 @@ func BenchmarkPathIdleSession(b *testing.B) {
 	const idle = 10 * time.Second
 	began := used()
 	time.Sleep(idle)
-	table.Note(b, "An idle session takes %.2f%% of a core.", 100*float64(used()-began)/float64(idle))
+	table.Idle(b, "An idle session, with its probes, takes", used()-began, idle)
 }
 
 // BenchmarkPathMemory varies time, depth and sessions, one at a time.
@@ -33,7 +33,7 @@ func BenchmarkPathMemory(b *testing.B) {
 		program, disk := prepare(b)
 		serve(b, program, "target", "--listen", "127.0.0.1", disk)
 		peak := func(w work, d time.Duration) int64 {
-			_, kibibytes := w.run(b, program, "127.0.0.1", d)
+			_, kibibytes := resident(b, program, w.args("127.0.0.1", d)...)
 			return kibibytes >> 10
 		}
 		table.Note(b, "With 4 KiB reads at depth 32, `bench` peaks at %d MiB in 2 s and at %d MiB in 20 s.", peak(small, 2*time.Second), peak(small, 20*time.Second))

@@ -3,6 +3,7 @@
 package bench_test
 
 import (
+	"context"
 	"net/netip"
 	"slices"
 	"testing"
@@ -34,9 +35,12 @@ func logIn(b *testing.B, sessions int) (disks []*session.LUN) {
 	target := login.NewTarget(addr, controllers[0], controllers[0].Services[0])
 	target.Service = connection.PortService(5555)
 	for i := range sessions {
-		conn, err := login.Dial(b.Context(), endpoint.CM(), login.Identity{GUID: mad.GUID(1 + i)}, target, login.Config{})
+		dial := func(ctx context.Context) (*login.Conn, error) {
+			return login.Dial(ctx, endpoint.CM(), login.Identity{GUID: mad.GUID(1 + i)}, target, login.Config{})
+		}
+		conn, err := dial(b.Context())
 		check.NoError(b, err)
-		s := session.New(conn, session.Config{})
+		s := session.NewRecovering(conn, session.Config{}, session.Recovery{Redial: dial})
 		b.Cleanup(func() { _ = s.Close() })
 		luns, err := s.LUNs(b.Context())
 		check.NoError(b, err)

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -42,12 +41,11 @@ func BenchmarkUp(b *testing.B) {
 	var together, inTurn, mebibytes []float64
 	for range rounds {
 		began := time.Now()
-		out, state := output(b, program, "up", "--config", config)
+		out, own := resident(b, program, "up", "--config", config)
 		together = append(together, time.Since(began).Seconds())
 		check.Equal(b, strings.Count(out, "logged in"), targets)
-		usage, _ := state.SysUsage().(*syscall.Rusage)
 		service := sysfs.At(dir).Text("run/daemon.lock")
-		mebibytes = append(mebibytes, float64(usage.Maxrss+status(b, service, "VmHWM")+status(b, fmt.Sprint(status(b, service, "PPid")), "VmHWM"))/1024)
+		mebibytes = append(mebibytes, float64(own+status(b, service, "VmHWM")+status(b, fmt.Sprint(status(b, service, "PPid")), "VmHWM"))/1024)
 		down()
 		began = time.Now()
 		for i := range targets {

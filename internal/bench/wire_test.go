@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
 func listenUDP(b *testing.B, options map[[2]int]int) *net.UDPConn {
@@ -73,20 +75,31 @@ func BenchmarkPathAgainstBareUDP(b *testing.B) {
 	compare(b, row, large.rate(b, program, "127.0.0.1"), func() float64 { return bareUDP(b) })
 }
 
-// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, so that each is lost on its own.
+// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, and each is lost on its own
+// as it arrives: an egress hook would see them before they are segmented.
 func BenchmarkPathUnderLoss(b *testing.B) {
 	program, disk := prepare(b)
+	dir := b.TempDir()
 	serve(b, "unshare", "--net", "sh", "-ec", fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
 		ip addr add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up
 		nsenter -t %[1]d -n sh -c 'ip addr add 192.0.2.1/24 dev near; ip link set near up'
-		exec "$0" target --listen 192.0.2.2 "$1"`, os.Getpid()), program, disk)
+		echo $$ >"$2/pid"
+		exec "$0" target --listen 192.0.2.2 "$1"`, os.Getpid()), program, disk, dir)
+	ends := map[string]string{"near": fmt.Sprint(os.Getpid()), "far": sysfs.At(dir).Text("pid")}
+	nft := func(end, script string) string { return output(b, "nsenter", "-t", ends[end], "-n", "nft", script) }
 	withLoss := func(percent int) func() float64 {
 		return func() float64 {
-			rule := fmt.Sprintf("udp dport 4791 numgen random mod 100 < %d drop", percent)
-			output(b, "nft", fmt.Sprintf(`table netdev loss { chain in { type filter hook ingress device near priority 0; %s; }
-				chain out { type filter hook egress device near priority 0; %[1]s; }; }`, rule))
-			defer output(b, "nft", "delete table netdev loss")
-			return large.rate(b, program, "192.0.2.2")()
+			for end := range ends {
+				nft(end, fmt.Sprintf(`table netdev loss { chain in { type filter hook ingress device %s priority 0;
+					udp dport 4791 numgen random mod 100 < %d counter drop; }; }`, end, percent))
+			}
+			rate := large.rate(b, program, "192.0.2.2")()
+			for end := range ends {
+				rules := nft(end, "list table netdev loss")
+				check.That(b, strings.Contains(rules, "packets 0 ") == (percent == 0), "a loss of %d%% has come to this:\n%s", percent, rules)
+				nft(end, "delete table netdev loss")
+			}
+			return rate
 		}
 	}
 	row := table.Row{Work: "`bench`: " + large.String() + " with 1% loss", Peer: "no loss", Goal: 0.25}

@@ -54,7 +54,7 @@ var (
 	unkeyed    = contender{"register_always=N", "register_always=N", "kernel"}
 )
 
-func (c contender) measure(b *testing.B, works []work, fault ...string) []float64 {
+func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
 	if c.frontend == "kernel" {
 		on(b, "client", "chroot /run/guest /bin/busybox modprobe ib_srp "+c.options)
 		run(b, "srplab", "rdma", "on")
@@ -65,15 +65,15 @@ func (c contender) measure(b *testing.B, works []work, fault ...string) []float6
 	check.NoError(b, json.Unmarshal([]byte(on(b, "client", clientProgram+" login --json 2>/dev/null --lun 0 --frontend "+c.frontend+" "+openTarget)), &result))
 	// The service's exit must not fall into the next turn.
 	defer on(b, "client", clientProgram+" logout --all; while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.2; done")
-	if len(fault) > 0 {
-		filter(b, fault...)
+	if lossy {
 		defer heal(b)
+		defer startLoss(b)()
 	}
 	return iops(b, result.Sessions[0].LUNs[0].Device, works)
 }
 
 // race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
-func race(b *testing.B, works []work, peers []contender, fault ...string) {
+func race(b *testing.B, works []work, peers []contender, lossy bool) {
 	all := append([]contender{overUblk}, peers...)
 	type cell struct {
 		work
@@ -83,7 +83,7 @@ func race(b *testing.B, works []work, peers []contender, fault ...string) {
 	for round := range *deviceRounds {
 		for i := range all {
 			c := all[(round+i)%len(all)]
-			for j, rate := range c.measure(b, works, fault...) {
+			for j, rate := range c.measure(b, works, lossy) {
 				rates[cell{works[j], c}] = append(rates[cell{works[j], c}], rate)
 			}
 		}
@@ -94,7 +94,7 @@ func race(b *testing.B, works []work, peers []contender, fault ...string) {
 			Work: fmt.Sprintf("ublk: %s %s at depth %d", w.block, w.pattern, w.depth), Peer: "`ib_srp`, " + best.name,
 			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
 		}
-		if len(fault) > 0 {
+		if lossy {
 			row.Work, row.Goal = row.Work+" with 2% loss", 2
 		}
 		row.Report(b)
@@ -106,10 +106,10 @@ func BenchmarkPathAgainstKernel(b *testing.B) {
 	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
 	smallWrites := work{"randwrite", "4k", 32}
 	b.Run("clean", func(b *testing.B) {
-		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}, []contender{registered, unkeyed})
+		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}, []contender{registered, unkeyed}, false)
 	})
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
-		race(b, []work{smallWrites}, []contender{unkeyed}, "udp dport 4791 numgen random mod 100 < 2 drop")
+		race(b, []work{smallWrites}, []contender{unkeyed}, true)
 	})
 }
 
@@ -117,10 +117,10 @@ func BenchmarkPathAgainstKernel(b *testing.B) {
 func BenchmarkPathIdleDevice(b *testing.B) {
 	on(b, "client", clientProgram+" login --frontend ublk "+openTarget)
 	defer on(b, "client", clientProgram+" logout --all")
-	const period = 10 * time.Second
+	const period = 30 * time.Second
 	var before, after time.Duration
 	_, err := fmt.Sscan(on(b, "client", fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
 		servicePID, period.Seconds())), &before, &after)
 	check.NoError(b, err)
-	table.Note(b, "With two idle devices, the service takes %.2f%% of the guest's processor.", 100*(after-before).Seconds()/period.Seconds())
+	table.Idle(b, "In the emulated guest, the service with two idle devices takes", after-before, period)
 }

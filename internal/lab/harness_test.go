@@ -222,17 +222,20 @@ func filter(t testing.TB, rules ...string) func() []int {
 
 func heal(t testing.TB) { run(t, "nft", "table bridge fault; delete table bridge fault") }
 
-// lose drops 2% of RoCE packets each way, and fails the test unless both directions lost some.
-func lose(t *testing.T) {
+// startLoss drops 2% of RoCE packets each way. Its result fails the test unless both directions have lost some.
+func startLoss(t testing.TB) (verify func()) {
 	t.Helper()
 	counters := filter(t, "udp dport 4791 numgen random mod 100 < 2 counter drop")
-	t.Cleanup(func() {
+	return func() {
 		lost := counters()
 		if t.Logf("dropped %d packets inbound and %d outbound", lost[0], lost[1]); lost[0] == 0 || lost[1] == 0 {
 			t.Error("the test met no loss")
 		}
-	})
+	}
 }
+
+// lose has that loss last for the rest of the test.
+func lose(t *testing.T) { t.Cleanup(startLoss(t)) }
 
 // watchTarget returns a count of the lines with text that the target's kernel logs from now on.
 func watchTarget(t *testing.T, text string) func() string {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"testing"
+	"time"
 )
 
 // Rounds is one figure from each round.
@@ -43,12 +44,21 @@ func (r Row) Report(b *testing.B) {
 	for round, ours := range r.Ours {
 		ratios = append(ratios, ours/r.Theirs[round])
 	}
-	verdict := "met"
-	if ratios.Median() < r.Goal {
-		verdict = "**short**"
-	}
-	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n", r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict)
+	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n", r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict(ratios.Median() >= r.Goal))
 	b.ReportMetric(0, "ns/op")
+}
+
+func verdict(met bool) string {
+	if met {
+		return "met"
+	}
+	return "**short**"
+}
+
+// Idle prints the processor time that something with no work has used in a period.
+func Idle(b *testing.B, subject string, used, period time.Duration) {
+	percent := 100 * used.Seconds() / period.Seconds()
+	Note(b, "%s %.2f%% of a core (goal: under 1%%, %s).", subject, percent, verdict(percent < 1))
 }
 
 // Note prints a figure that has no peer.
