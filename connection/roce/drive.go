@@ -3,6 +3,7 @@ package roce
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,6 +15,8 @@ import (
 )
 
 // This file is how the reader, drivers, callers and the timer take turns to move a queue pair's packets.
+
+var errFault = errors.New("the data to send cannot be read: it is in a mapped file that was cut short or has failed")
 
 // deliver runs one packet and its callbacks, and reports whether it is the first of its batch.
 // A message is handled before the next packet, so a key that it revokes is good for nothing more.
@@ -123,11 +126,11 @@ func (q *queuePair) sendBatchLocked() bool {
 		return false
 	}
 	batch := udp.NewBatch(q.e.socket)
-	for more := true; more; more = batch.Fits(ib.MaxPacketLen) && q.machine.Next(now, p) {
-		p.PKey = q.pkey
-		q.e.encode(batch, &q.icrc, q.peer, p)
+	if !q.fillLocked(now, batch) {
+		batch.Release()
+		q.machine.Fail(errFault)
+		return false
 	}
-	p.Payload = nil
 	q.mu.Unlock()
 	err := q.e.socket.Write(q.peer, batch)
 	batch.Release()
@@ -135,6 +138,25 @@ func (q *queuePair) sendBatchLocked() bool {
 	// A link that is down may come back, so most errors count as loss. This one will not mend.
 	if q.sendErr = err; errors.Is(err, unix.EMSGSIZE) {
 		q.machine.Fail(fmt.Errorf("the route to %v no longer carries the agreed path MTU: %w", q.peer.Addr(), err))
+	}
+	return true
+}
+
+// fillLocked encodes q.packet and as many more as fit. It reports false if a payload could not be read.
+func (q *queuePair) fillLocked(now time.Time, batch *udp.Batch) (ok bool) {
+	p := &q.packet
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		p.Payload = nil
+		switch cause := recover(); cause.(type) {
+		case nil, interface{ Addr() uintptr }:
+		default:
+			panic(cause)
+		}
+	}()
+	for more := true; more; more = batch.Fits(ib.MaxPacketLen) && q.machine.Next(now, p) {
+		p.PKey = q.pkey
+		q.e.encode(batch, &q.icrc, q.peer, p)
 	}
 	return true
 }

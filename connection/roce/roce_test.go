@@ -5,6 +5,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -106,6 +109,32 @@ func TestDamagedPacketsAreCountedAndMadeUpFor(t *testing.T) {
 		b.SetFault(nil)
 		check.That(t, damaged > 0 && b.Initiator.Stats().Retransmitted > 0, "nothing happened")
 		check.Equal(t, b.Initiator.Stats().Damaged+peer.Stats().Damaged, damaged)
+	})
+}
+
+func TestDataThatFaultsEndsOnlyItsConnection(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		const size, left = 1 << 20, 64 << 10
+		file, err := os.Create(filepath.Join(t.TempDir(), "short"))
+		check.NoError(t, err)
+		defer file.Close()
+		check.NoError(t, file.Truncate(left))
+		data, err := syscall.Mmap(int(file.Fd()), 0, size, syscall.PROT_READ, syscall.MAP_SHARED)
+		check.NoError(t, err)
+		defer func() { check.NoError(t, syscall.Munmap(data)) }()
+
+		peer := b.Endpoint(testbed.TargetIP, roce.Config{})
+		active, passive := connect(t, b.Initiator, peer, testbed.TargetIP)
+		region, err := passive.Register(make([]byte, size), connection.RemoteWrite)
+		check.NoError(t, err)
+		done := make(chan error, 1)
+		check.NoError(t, active.Write(region, data, func(err error) { done <- err }))
+		err = <-done
+		check.That(t, err != nil && strings.Contains(err.Error(), "cut short"), "the write ended with %v", err)
+		<-passive.Done()
+
+		active, passive = connect(t, b.Initiator, peer, testbed.TargetIP)
+		wantRDMA(t, active, passive, size)
 	})
 }
 
