@@ -74,9 +74,7 @@ func (t *task) report(data []byte) {
 		t.finish(invalidField)
 		return
 	}
-	data = data[:min(int64(len(data)), int64(t.cmd.CDB.AllocationLen()))]
-	copy(t.buf.B, data)
-	t.reply(len(data))
+	t.reply(data[:min(int64(len(data)), int64(t.cmd.CDB.AllocationLen()))])
 }
 
 func (ch *Channel) lunList() *scsi.LUNList {
@@ -140,13 +138,13 @@ func (t *task) blocks(d *Disk, out bool) (data []byte, offset int64, sense *scsi
 func (t *task) read(d *Disk) {
 	data, offset, sense := t.blocks(d, false)
 	if sense == nil {
-		sense = d.read(data, offset)
+		data, sense = d.read(data, offset)
 	}
 	if sense != nil {
 		t.finish(sense)
 		return
 	}
-	t.reply(len(data))
+	t.reply(data)
 }
 
 func (t *task) write(d *Disk) {

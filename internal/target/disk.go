@@ -26,6 +26,7 @@ type DiskOptions struct {
 type Disk struct {
 	DiskOptions
 	file   *os.File
+	mapped mapping
 	blocks scsi.LBA
 	naa    [8]byte
 }
@@ -51,6 +52,7 @@ func OpenDisk(path string, options DiskOptions) (*Disk, error) {
 	if err := d.describe(); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
+	d.mapped = mapFile(d.file, d.Size())
 	return d, nil
 }
 
@@ -72,8 +74,8 @@ func (d *Disk) describe() error {
 	return nil
 }
 
-// Close closes the file.
-func (d *Disk) Close() error { return d.file.Close() }
+// Close closes the file. No target may be serving it.
+func (d *Disk) Close() error { return errors.Join(d.mapped.close(), d.file.Close()) }
 
 // Size returns the disk's size in bytes.
 func (d *Disk) Size() int64 { return int64(d.blocks) * int64(d.BlockSize) }
@@ -90,11 +92,15 @@ func (d *Disk) locate(e scsi.Extent) (offset, length int64, ok bool) {
 	return int64(e.LBA) * size, int64(e.Blocks) * size, e.LBA <= d.blocks && scsi.LBA(e.Blocks) <= d.blocks-e.LBA
 }
 
-func (d *Disk) read(p []byte, offset int64) *scsi.Sense {
-	if _, err := d.file.ReadAt(p, offset); err != nil {
-		return readError
+// read returns as many bytes as p holds, in p or elsewhere. They must not be changed.
+func (d *Disk) read(p []byte, offset int64) ([]byte, *scsi.Sense) {
+	if cached := d.mapped.cached(offset, int64(len(p))); cached != nil {
+		return cached, nil
 	}
-	return nil
+	if _, err := d.file.ReadAt(p, offset); err != nil {
+		return nil, readError
+	}
+	return p, nil
 }
 
 func (d *Disk) write(p []byte, offset int64) *scsi.Sense {

@@ -162,13 +162,13 @@ func (t *task) respond(n int, sense *scsi.Sense) {
 	t.ch.send(t.iu)
 }
 
-// reply ends a command whose n bytes of data are in buf, as far as they fit.
-func (t *task) reply(n int) {
+// reply ends a command with as much of data as fits its buffers. It keeps data until the task is released.
+func (t *task) reply(data []byte) {
 	if t.cmd.Out {
 		t.finish(invalidField)
 		return
 	}
-	t.move(t.buf.B[:min(n, len(t.buf.B))], (*task).release)
-	t.respond(n, nil) // the connection keeps it behind the data
+	t.move(data, (*task).release)
+	t.respond(len(data), nil) // the connection keeps it behind the data
 	t.settle(nil)
 }
