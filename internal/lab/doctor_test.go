@@ -43,7 +43,7 @@ func nameForLIO(t *testing.T, args string) string {
 	return names[0]
 }
 
-func TestSmokeIdentityOpensTheACL(t *testing.T) {
+func TestIdentityOpensTheACL(t *testing.T) {
 	onBothPaths(t, func(t *testing.T, kernel bool) {
 		for _, tc := range []struct{ identity, flags string }{
 			{"", ""},
@@ -61,7 +61,7 @@ func TestSmokeIdentityOpensTheACL(t *testing.T) {
 	})
 }
 
-func TestSmokeDoctor(t *testing.T) {
+func TestDoctor(t *testing.T) {
 	onBothPaths(t, func(t *testing.T, kernel bool) {
 		if kernel {
 			on(t, "client", "rmmod ib_srp")

@@ -65,7 +65,7 @@ func wantNoDevice(t *testing.T) {
 	check.Equal(t, mounted(t)+on(t, "client", "grep -E 'nbd|sd|ublk' /proc/partitions || true; ls /sys/class/scsi_host; ls /dev/disk/by-id 2>/dev/null || true"), "")
 }
 
-func TestSmokeUpAndDown(t *testing.T) {
+func TestUpAndDown(t *testing.T) {
 	withEachDevice(t, func(t *testing.T, device string) {
 		format(t)
 		config := configure(t, nested+"  - {source: LABEL=absent, path: /mnt/absent, optional: true}\n")
