@@ -32,7 +32,7 @@ func TestSmokeCopy(t *testing.T) {
 }
 
 func TestSmokeLoss(t *testing.T) {
-	lose(t)
+	lose(t, "target")
 	attach(t, openTarget)
 	copyIn(t, 0, 8<<20)
 	verifyWithFio(t, 1, 8)
@@ -65,7 +65,7 @@ func TestPaths(t *testing.T) {
 			run(t, "ip", "link", "set", "lab0", "mtu", tc.mtu)
 			t.Cleanup(func() { run(t, "ip", "link", "set", "lab0", "mtu", "9000") })
 			if tc.lossy {
-				lose(t)
+				lose(t, "target")
 			} else {
 				// The target's Middle packets carry exactly one path MTU, and 24 bytes of UDP, BTH and ICRC.
 				payload := map[string]int{"1500": 1024, "9000": 4096}[tc.mtu]

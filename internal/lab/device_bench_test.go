@@ -67,7 +67,7 @@ func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
 	defer on(b, "client", clientProgram+" logout --all; while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.2; done")
 	if lossy {
 		defer heal(b)
-		defer startLoss(b)()
+		defer startLoss(b, "client")()
 	}
 	return iops(b, result.Sessions[0].LUNs[0].Device, works)
 }

@@ -201,7 +201,7 @@ const (
 )
 
 // filter applies nft rules, in place of any others, to both directions of this host's traffic. It returns
-// a function that reads the rules' counters in order, inbound before outbound.
+// a function that reads the rules' counters in order, inbound before outbound. All that passes between two guests counts as outbound.
 func filter(t testing.TB, rules ...string) func() []int {
 	t.Helper()
 	script := "table bridge fault; delete table bridge fault; table bridge fault {\n"
@@ -222,20 +222,23 @@ func filter(t testing.TB, rules ...string) func() []int {
 
 func heal(t testing.TB) { run(t, "nft", "table bridge fault; delete table bridge fault") }
 
-// startLoss drops 2% of RoCE packets each way. Its result fails the test unless both directions have lost some.
-func startLoss(t testing.TB) (verify func()) {
+// startLoss drops 2% of RoCE packets each way. Its result fails the test unless some were from the guest, and some to it.
+func startLoss(t testing.TB, guest string) (verify func()) {
 	t.Helper()
-	counters := filter(t, "udp dport 4791 numgen random mod 100 < 2 counter drop")
+	mac := map[string]string{"target": "52:54:00:00:00:02", "client": "52:54:00:00:00:03"}[guest]
+	const drop = " udp dport 4791 numgen random mod 100 < 2 counter drop"
+	counters := filter(t, "ether saddr "+mac+drop, "ether daddr "+mac+drop)
 	return func() {
 		lost := counters()
-		if t.Logf("dropped %d packets inbound and %d outbound", lost[0], lost[1]); lost[0] == 0 || lost[1] == 0 {
+		from, to := lost[0]+lost[2], lost[1]+lost[3]
+		if t.Logf("dropped %d packets from the %s and %d to it", from, guest, to); from == 0 || to == 0 {
 			t.Error("the test met no loss")
 		}
 	}
 }
 
 // lose has that loss last for the rest of the test.
-func lose(t *testing.T) { t.Cleanup(startLoss(t)) }
+func lose(t *testing.T, guest string) { t.Cleanup(startLoss(t, guest)) }
 
 // watchTarget returns a count of the lines with text that the target's kernel logs from now on.
 func watchTarget(t *testing.T, text string) func() string {

@@ -118,7 +118,7 @@ func TestKernelInitiator(t *testing.T) {
 			s := start(t, &served, "target", "--listen", tc.listen, "--block-size", fmt.Sprint(tc.blockSize), file)
 			startKernelRDMA(t, tc.options...)
 			if tc.lossy {
-				lose(t)
+				lose(t, "client")
 			} else if tc.options != nil {
 				indirect := filter(t, opcode+"4 @th,160,8 2 @th,200,8 { 0x02, 0x20 } counter")
 				t.Cleanup(func() { check.That(t, indirect()[0] > 0, "no command had an indirect descriptor") })
