@@ -4,6 +4,8 @@ import (
 	"io"
 	"math"
 	"os"
+	"slices"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,29 +26,32 @@ type mapping struct {
 
 // mapFile cannot fail, as what is not mapped is read.
 func mapFile(file *os.File, size int64) mapping {
+	if unix.Access(file.Name(), unix.W_OK) != nil { // mincore would call every page resident
+		return mapping{}
+	}
 	data, _ := unix.Mmap(int(file.Fd()), 0, int(min(size, maxMapping)), unix.PROT_READ, unix.MAP_SHARED)
 	return mapping{file, data}
 }
 
 // cached returns n bytes at offset if all of them are in memory, or else nil. Touching any others would wait for the
-// device under the connection's lock, fill a hole in tmpfs, or turn an I/O error into a fault. It needs Linux 6.5.
+// device under the connection's lock, fill a hole in tmpfs, or turn an I/O error into a fault.
 func (m mapping) cached(offset, n int64) []byte {
 	end := offset + n
-	if n < minMappedRead || end > int64(len(m.data)) {
-		return nil
-	}
-	var stat unix.Cachestat_t
-	if unix.Cachestat(uint(m.file.Fd()), &unix.CachestatRange{Off: uint64(offset), Len: uint64(n)}, &stat, 0) != nil {
-		return nil
-	}
-	page := int64(os.Getpagesize())
-	if int64(stat.Cache) != (end-1)/page-offset/page+1 {
+	if n < minMappedRead || n > maxTransfer || end > int64(len(m.data)) || !resident(m.data[offset-offset%int64(os.Getpagesize()):end]) {
 		return nil
 	}
 	if size, err := m.file.Seek(0, io.SeekEnd); err != nil || size < end { // it was cut within its last page
 		return nil
 	}
 	return m.data[offset:end]
+}
+
+// resident reports whether pages are all up to date in memory. cachestat would also count those that are being read, or have failed.
+func resident(pages []byte) bool {
+	const minPageSize = 4 << 10
+	var states [maxTransfer/minPageSize + 1]byte
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&pages[0])), uintptr(len(pages)), uintptr(unsafe.Pointer(&states[0])))
+	return errno == 0 && !slices.ContainsFunc(states[:(len(pages)-1)/os.Getpagesize()+1], func(state byte) bool { return state&1 == 0 })
 }
 
 func (m *mapping) close() error {
