@@ -3,10 +3,13 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
@@ -39,13 +42,29 @@ func kernelVerifies(t *testing.T, line, file, wwid string, blockSize int) {
 		until [ -b /dev/sda ] && [ "$(cat /sys/block/sda/size)" != 0 ]; do sleep 0.1; done
 		echo disk $(cat /sys/block/sda/device/wwid /sys/block/sda/{size,queue/logical_block_size,queue/fua})
 		fio %s --filename=/dev/sda --direct=1 --ioengine=libaio --fsync=64
+		%s
 		blkdiscard -f -o 16M /dev/sda
 		echo 1 >$(echo /sys/class/srp_remote_ports/port-*/delete)
 		while [ -e /sys/block/sda ] || compgen -G '/sys/class/scsi_host/host*' >/dev/null; do sleep 0.1; done`,
-		line, addTarget, strings.Join(job, " ")))
+		line, addTarget, strings.Join(job, " "), roleCommand(t, "scatter")))
 	wantText(t, out, fmt.Sprintf("disk %s %d %d 1\n", wwid, kernelDiskSize/512, blockSize), "err= 0", "READ:")
 	wantText(t, run(t, "fio", append(job, "--verify_only", "--filename="+file)...), "err= 0", "READ:")
 	run(t, "cmp", "--ignore-initial=16M:0", "--bytes=16M", file, "/dev/zero")
+}
+
+// readScattered reads two pages into one, so that the command has two segments. fio's buffers may happen to be contiguous.
+func readScattered() error {
+	fd, err := unix.Open("/dev/sda", unix.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	page, err := unix.Mmap(-1, 0, unix.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return err
+	}
+	_, err = unix.Preadv(fd, [][]byte{page, page}, 0)
+	return errors.Join(err, unix.Munmap(page))
 }
 
 const kernelDiskSize = 32 << 20

@@ -29,7 +29,7 @@ var (
 )
 
 // roles is what the test binary does in a guest.
-var roles = map[string]func() error{"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations}
+var roles = map[string]func() error{"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations, "scatter": readScattered}
 
 func roleCommand(t testing.TB, role string) string {
 	t.Helper()
