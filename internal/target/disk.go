@@ -26,7 +26,7 @@ type DiskOptions struct {
 type Disk struct {
 	DiskOptions
 	file   *os.File
-	mapped mapping
+	mapped []byte // the start of file, or none of it
 	blocks scsi.LBA
 	naa    [8]byte
 }
@@ -75,7 +75,7 @@ func (d *Disk) describe() error {
 }
 
 // Close closes the file. No target may be serving it.
-func (d *Disk) Close() error { return errors.Join(d.mapped.close(), d.file.Close()) }
+func (d *Disk) Close() error { return errors.Join(d.closeMapping(), d.file.Close()) }
 
 // Size returns the disk's size in bytes.
 func (d *Disk) Size() int64 { return int64(d.blocks) * int64(d.BlockSize) }
@@ -94,7 +94,7 @@ func (d *Disk) locate(e scsi.Extent) (offset, length int64, ok bool) {
 
 // read returns as many bytes as p holds, in p or elsewhere. They must not be changed.
 func (d *Disk) read(p []byte, offset int64) ([]byte, *scsi.Sense) {
-	if cached := d.mapped.cached(offset, int64(len(p))); cached != nil {
+	if cached := d.cached(offset, int64(len(p))); cached != nil {
 		return cached, nil
 	}
 	if _, err := d.file.ReadAt(p, offset); err != nil {
