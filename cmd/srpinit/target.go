@@ -49,11 +49,12 @@ func (r targetResult) writeText(w io.Writer) {
 }
 
 type targetFlags struct {
-	listen netip.AddrPort
-	disk   target.DiskOptions
-	guid   mad.GUID
-	idExt  ioc.Extension
-	class  ioc.Class
+	listen  netip.AddrPort
+	disk    target.DiskOptions
+	guid    mad.GUID
+	idExt   ioc.Extension
+	class   ioc.Class
+	emulate target.Emulation
 }
 
 func (a *app) targetCommand() *cobra.Command {
@@ -78,6 +79,7 @@ PORT is the RDMA-CM port (5555); the packets themselves always use UDP port 4791
 	parsedFlag(flags, &f.guid, hexid.Parse[mad.GUID], "ioc-guid", "the controller's GUID in `HEX` (default: derived from the address)")
 	parsedFlag(flags, &f.idExt, hexid.Parse[ioc.Extension], "id-ext", "the service's id_ext in `HEX` (default: the GUID)")
 	parsedFlag(flags, &f.class, hexid.Class, "io-class", "`CLASS` of the controller, 0100 or ff00 (default 0100)")
+	parsedFlag(flags, &f.emulate, parseEmulation, "emulate", "order commands as a `KIND` of target does: scst or tst1")
 	a.addTraceFlag(flags)
 	flags.BoolVar(&f.disk.ReadOnly, "read-only", false, "write-protect the LUNs")
 	return cmd
@@ -93,6 +95,16 @@ func parseListen(s string) (netip.AddrPort, error) {
 		err = errors.New("not an IP address")
 	}
 	return netip.AddrPortFrom(addr, cmp.Or(port, target.DefaultPort)), err
+}
+
+func parseEmulation(s string) (target.Emulation, error) {
+	switch s {
+	case "scst":
+		return target.SCST, nil
+	case "tst1":
+		return target.SeparateTaskSets, nil
+	}
+	return target.Native, errors.New("neither scst nor tst1")
 }
 
 func parseBlockSize(s string) (int, error) {
@@ -135,7 +147,7 @@ func (a *app) withTarget(f targetFlags, files []string, use func(targetResult) e
 		return err
 	}
 	t := target.Serve(endpoint, target.Config{
-		Port: f.listen.Port(), Log: a.log,
+		Port: f.listen.Port(), Emulate: f.emulate, Log: a.log,
 		Controllers: []target.Controller{{Slot: 1, Profile: profile, Services: []target.Service{service}}},
 	})
 	defer t.Close()

@@ -13,7 +13,7 @@ const (
 // admission bounds what one channel holds. Tasks wait their turn for a buffer, in order.
 type admission struct {
 	mu      sync.Mutex
-	tasks   int
+	tasks   []*task // in no order
 	held    int64
 	waiting []*task
 }
@@ -21,22 +21,41 @@ type admission struct {
 // enter starts t now or later, and reports whether there was room for it.
 func (a *admission) enter(t *task) bool {
 	a.mu.Lock()
-	if a.tasks == maxTasks {
+	if len(a.tasks) == maxTasks {
 		a.mu.Unlock()
 		return false
 	}
-	a.tasks++
+	t.index, a.tasks = len(a.tasks), append(a.tasks, t)
 	t.admitted, a.waiting = true, append(a.waiting, t)
 	a.startAndUnlock()
 	return true
 }
 
-// leave gives back what a finished task held.
+// leave gives back what a finished task held, and tells those who wait for it.
 func (a *admission) leave(t *task) {
 	a.mu.Lock()
-	a.tasks--
+	last := a.tasks[len(a.tasks)-1]
+	a.tasks[t.index], last.index = last, t.index
+	a.tasks = a.tasks[:len(a.tasks)-1]
 	a.held -= t.cmd.DataLen()
+	watchers := t.watchers
+	t.watchers = nil
 	a.startAndUnlock()
+	for _, c := range watchers {
+		c.done()
+	}
+}
+
+// watch adds the chosen tasks to c.
+func (a *admission) watch(choose func(*task) bool, c *countdown) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, t := range a.tasks {
+		if choose(t) {
+			c.left.Add(1)
+			t.watchers = append(t.watchers, c)
+		}
+	}
 }
 
 func (a *admission) startAndUnlock() {

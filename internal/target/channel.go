@@ -1,7 +1,10 @@
 package target
 
 import (
+	"sync/atomic"
+
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
@@ -13,7 +16,37 @@ type Channel struct {
 
 	t         *Target
 	disks     []*Disk
+	wasReset  []atomic.Bool // by LUN: a unit attention is pending
+	owed      atomic.Int32  // the credits of aborted tasks, which the next task management response returns
 	admission admission
+}
+
+// disk returns nil if the LUN has none.
+func (ch *Channel) disk(lun scsi.LUN) *Disk {
+	if n := lun.Number(); n < uint64(len(ch.disks)) {
+		return ch.disks[n]
+	}
+	return nil
+}
+
+// useDisks makes the channel's tasks visible to ordering and resets, until it has closed and they have ended.
+func (ch *Channel) useDisks() (leave func()) {
+	ch.wasReset = make([]atomic.Bool, len(ch.disks))
+	var disks []*Disk
+	for n, d := range ch.disks {
+		if d != nil {
+			ch.wasReset[n].Store(ch.t.cfg.Emulate == SCST)
+			d.users.add(ch)
+			disks = append(disks, d)
+		}
+	}
+	return func() {
+		afterTasks([]*Channel{ch}, func(*task) bool { return true }, func() {
+			for _, d := range disks {
+				d.users.remove(ch)
+			}
+		})
+	}
 }
 
 func (ch *Channel) receive(iu []byte) {
@@ -31,7 +64,7 @@ func (ch *Channel) Execute(iu []byte) {
 	case kind == srp.TypeCmd:
 		newTask(ch).start(tag, iu)
 	case kind == srp.TypeTskMgmt:
-		ch.send((&srp.Rsp{Tag: tag, Credits: 1, HasCode: true, Code: srp.ResponseUnsupported}).Append(nil))
+		ch.manageTasks(tag, iu)
 	case kind != srp.TypeCredRsp && kind != srp.TypeAERRsp:
 		ch.logout(srp.LogoutInvalidIU)
 	}

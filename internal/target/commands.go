@@ -3,6 +3,8 @@ package target
 import (
 	"encoding/hex"
 	"math"
+	"slices"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
@@ -16,22 +18,26 @@ var (
 	writeProtected   = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.WriteProtected}
 	outOfSpace       = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.OutOfSpace}
 	readError        = &scsi.Sense{Key: scsi.MediumError, Code: scsi.ReadError}
+	wasReset         = &scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOnReset}
 	writeError       = &scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError}
 )
 
 // execute runs the SCSI command. Any data from the initiator is in buf.
 func (t *task) execute() {
-	var d *Disk
-	if n := t.cmd.LUN.Number(); n < uint64(len(t.ch.disks)) {
-		d = t.ch.disks[n]
+	if !t.state.CompareAndSwap(taskQueued, taskExecuting) {
+		t.endAborted()
+		return
 	}
+	d := t.disk
 	switch op := t.cmd.CDB.Opcode(); {
 	case op == scsi.OpReportLUNs:
 		t.report(t.ch.lunList().Append(nil))
 	case op == scsi.OpInquiry:
-		t.report(inquire(d, &t.cmd.CDB))
+		t.report(t.inquire(d))
 	case d == nil:
 		t.finish(noSuchLUN)
+	case t.ch.takeReset(t.cmd.LUN):
+		t.finish(wasReset)
 	default:
 		t.executeOn(d)
 	}
@@ -44,7 +50,7 @@ func (t *task) executeOn(d *Disk) {
 	case scsi.OpRead10, scsi.OpRead16:
 		t.read(d)
 	case scsi.OpWrite10, scsi.OpWrite16:
-		t.write(d)
+		t.startWrite(d)
 	case scsi.OpSyncCache10, scsi.OpSyncCache16:
 		t.sync(d, 0)
 	case scsi.OpUnmap:
@@ -58,14 +64,35 @@ func (t *task) executeOn(d *Disk) {
 		}
 		t.report(d.capacity().Append(nil))
 	case scsi.OpModeSense6:
-		if page := cdb.ModePage(); page != scsi.ModePageCaching && page != scsi.ModePageAll {
-			t.finish(invalidField)
+		t.report(t.modeData(d))
+	case scsi.OpLogSelect:
+		if t.ch.t.cfg.Emulate != SCST {
+			t.finish(invalidOpcode)
 			return
 		}
-		t.report((&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil))
+		t.finish(invalidField)
 	default:
 		t.finish(invalidOpcode)
 	}
+}
+
+// modeData returns nil for a page that we do not have.
+func (t *task) modeData(d *Disk) []byte {
+	caching := (&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil)
+	control := t.ch.t.cfg.controlPage().Append(nil)[scsi.ModeHeaderLen:]
+	var data []byte
+	switch t.cmd.CDB.ModePage() {
+	case scsi.ModePageCaching:
+		data = caching
+	case scsi.ModePageControl:
+		data = slices.Concat(caching[:scsi.ModeHeaderLen], control)
+	case scsi.ModePageAll:
+		data = slices.Concat(caching, control)
+	default:
+		return nil
+	}
+	data[0] = byte(len(data) - 1)
+	return data
 }
 
 // report returns data, cut to the allocation length. nil means a page that we do not have.
@@ -88,14 +115,13 @@ func (ch *Channel) lunList() *scsi.LUNList {
 	return &list
 }
 
-func inquire(d *Disk, cdb *scsi.CDB) []byte {
-	page, vital := cdb.VPD()
+func (t *task) inquire(d *Disk) []byte {
+	page, vital := t.cmd.CDB.VPD()
 	if !vital && page == 0 {
-		data := scsi.InquiryData{Peripheral: scsi.PeripheralNone, Vendor: "srpinit", Product: "file", Revision: "1"}
-		if d != nil {
-			data.Peripheral = scsi.PeripheralDisk
+		if d == nil {
+			return t.ch.t.cfg.inquiryData(scsi.PeripheralNone)
 		}
-		return data.Append(nil)
+		return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk)
 	}
 	if d == nil || !vital {
 		return nil
@@ -147,6 +173,21 @@ func (t *task) read(d *Disk) {
 	t.reply(data)
 }
 
+func (t *task) startWrite(d *Disk) {
+	var delay time.Duration
+	if choose := t.ch.t.cfg.Delay; choose != nil {
+		delay = choose(&t.cmd)
+	}
+	if delay <= 0 {
+		t.write(d)
+		return
+	}
+	t.ch.t.slow.Go(func() {
+		time.Sleep(delay)
+		t.write(d)
+	})
+}
+
 func (t *task) write(d *Disk) {
 	data, offset, sense := t.blocks(d, true)
 	if sense == nil && t.cmd.CDB.FUA() && d.NoFUA {
@@ -167,7 +208,7 @@ func (t *task) write(d *Disk) {
 }
 
 func (t *task) sync(d *Disk, moved int) {
-	t.ch.t.syncs.Go(func() {
+	t.ch.t.slow.Go(func() {
 		t.respond(moved, d.sync())
 		t.release()
 	})

@@ -29,6 +29,7 @@ type Disk struct {
 	mapped []byte // the start of file, or none of it
 	blocks scsi.LBA
 	naa    [8]byte
+	users  users
 }
 
 // OpenDisk opens a file of a whole number of blocks.

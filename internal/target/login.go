@@ -34,6 +34,8 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 		log.Warn().Err(err).Msg("login not completed")
 		return
 	}
+	leaveDisks := ch.useDisks()
+	defer leaveDisks()
 	for _, old := range t.join(ch) {
 		old.logout(srp.LogoutMultichannel)
 	}

@@ -1,10 +1,11 @@
-// Package target is a small SRP target, for trials and tests. It serves files, reading
-// and writing them on the transport's goroutine, and has no task management.
+// Package target is a small SRP target, for trials and tests. It serves files, reading and writing
+// them on the transport's goroutine. It has ABORT TASK and LUN RESET, and can behave as SCST does.
 package target
 
 import (
 	"cmp"
 	"sync"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -22,6 +23,7 @@ type Config struct {
 	// Port is the RDMA-CM port. Every service is also served over IB CM, by its ID.
 	Port        uint16
 	Controllers []Controller
+	Emulate     Emulation
 	Log         zerolog.Logger
 
 	// Credits is the request limit granted at login.
@@ -29,11 +31,15 @@ type Config struct {
 	// MessageSize is the largest IU that a login may ask for.
 	MessageSize     uint32
 	NoImmediateData bool
+	// Vendor replaces that of the INQUIRY data.
+	Vendor string
 
 	// Screen sees each login first, and may refuse it.
 	Screen func(*srp.LoginReq) *connection.RejectError
 	// Intercept sees each IU first. If it takes one, it may answer or pass it to Execute.
 	Intercept func(ch *Channel, iu []byte) (taken bool)
+	// Delay says how long the disk holds a WRITE whose data has come. That write lands even if its channel has closed.
+	Delay func(*srp.Cmd) time.Duration
 	// Amend may change a response before it is sent.
 	Amend func(*srp.Cmd, *srp.Rsp)
 }
@@ -59,7 +65,7 @@ type Service struct {
 type Target struct {
 	cfg      Config
 	endpoint *roce.Endpoint
-	syncs    sync.WaitGroup // flushes, which must not hold the transport up
+	slow     sync.WaitGroup // flushes and delayed writes, which must not hold the transport up
 
 	mu       sync.Mutex
 	channels map[*Channel]struct{}
@@ -95,7 +101,7 @@ func Serve(endpoint *roce.Endpoint, cfg Config) *Target {
 
 // Close disconnects every initiator and waits for the target's work to end. The disks stay open.
 func (t *Target) Close() error {
-	defer t.syncs.Wait()
+	defer t.slow.Wait()
 	return t.endpoint.Close()
 }
 

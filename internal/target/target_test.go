@@ -27,7 +27,12 @@ type channel struct {
 
 func dial(t *testing.T, b *testbed.Bed) channel {
 	t.Helper()
-	conn, err := login.Dial(t.Context(), b.Initiator.CM(), testbed.Identity, testbed.Entry, login.Config{})
+	return dialAs(t, b, testbed.Identity)
+}
+
+func dialAs(t *testing.T, b *testbed.Bed, id login.Identity) channel {
+	t.Helper()
+	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, testbed.Entry, login.Config{})
 	check.NoError(t, err)
 	ch := channel{conn, make(chan srp.Rsp, 256)}
 	conn.Receive(func(iu []byte) {

@@ -19,7 +19,13 @@ type task struct {
 	cmd      srp.Cmd
 	rsp      srp.Rsp
 	buf      *bufpool.Buffer
+	disk     *Disk // nil if the LUN has none
+	state    atomic.Int32
 	admitted bool
+
+	// Guarded by the channel's admission.
+	index    int
+	watchers []*countdown
 
 	// pending counts the RDMA operations in flight, and the code that posts them. The last runs then.
 	pending atomic.Int32
@@ -39,6 +45,7 @@ func newTask(ch *Channel) *task {
 	}
 	t.ch, t.buf, t.admitted = ch, nil, false
 	t.failed.Store(false)
+	t.state.Store(taskQueued)
 	return t
 }
 
@@ -66,6 +73,7 @@ func (t *task) start(tag srp.Tag, iu []byte) {
 		t.buf = bufpool.Get(len(immediate))
 		copy(t.buf.B, immediate)
 	}
+	t.disk = t.ch.disk(t.cmd.LUN)
 	if !t.ch.admission.enter(t) {
 		t.rsp.Status = scsi.TaskSetFull
 		t.finish(nil)
@@ -78,15 +86,19 @@ func (t *task) run() {
 		t.release()
 		return
 	}
+	if t.state.Load() != taskQueued {
+		t.endAborted()
+		return
+	}
 	if t.buf == nil {
 		t.buf = bufpool.Get(int(t.cmd.DataLen()))
 	}
 	if t.cmd.Out && t.cmd.Format != srp.FormatImmediate {
-		t.move(t.buf.B, (*task).execute)
+		t.move(t.buf.B, (*task).executeInOrder)
 		t.settle(nil)
 		return
 	}
-	t.execute()
+	t.executeInOrder()
 }
 
 func (t *task) parse(iu []byte) (immediate []byte, ok bool) {

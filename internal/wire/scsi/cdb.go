@@ -23,6 +23,7 @@ const (
 	OpWrite10         Opcode = 0x2a
 	OpSyncCache10     Opcode = 0x35
 	OpUnmap           Opcode = 0x42
+	OpLogSelect       Opcode = 0x4c
 	OpRead16          Opcode = 0x88
 	OpWrite16         Opcode = 0x8a
 	OpSyncCache16     Opcode = 0x91
@@ -42,6 +43,7 @@ var opcodeNames = map[Opcode]string{
 	OpWrite10:         "WRITE",
 	OpSyncCache10:     "SYNCHRONIZE CACHE",
 	OpUnmap:           "UNMAP",
+	OpLogSelect:       "LOG SELECT",
 	OpRead16:          "READ",
 	OpWrite16:         "WRITE",
 	OpSyncCache16:     "SYNCHRONIZE CACHE",
@@ -112,6 +114,12 @@ func InquiryVPD(page Page, n uint16) CDB {
 
 // ModeSenseCaching asks for n bytes of the caching page, without block descriptors.
 func ModeSenseCaching(n uint8) CDB { return CDB{byte(OpModeSense6), 0x08, ModePageCaching, 0, n} }
+
+// ModeSenseControl asks for n bytes of the control page, without block descriptors.
+func ModeSenseControl(n uint8) CDB { return CDB{byte(OpModeSense6), 0x08, ModePageControl, 0, n} }
+
+// LogSelect returns a LOG SELECT that has no parameters and resets none, and so changes nothing.
+func LogSelect() CDB { return CDB{byte(OpLogSelect)} }
 
 // ReadCapacity10 returns the short READ CAPACITY.
 func ReadCapacity10() CDB { return CDB{byte(OpReadCapacity10)} }

@@ -5,6 +5,7 @@ import "github.com/srpinit/srpinit/internal/wire"
 // Mode pages.
 const (
 	ModePageCaching = 0x08
+	ModePageControl = 0x0a
 	ModePageAll     = 0x3f
 )
 

@@ -69,6 +69,21 @@ func TestSense(t *testing.T) {
 	check.ErrorIs(t, new(scsi.Sense).Parse(make([]byte, 18)), wire.ErrMalformed)
 }
 
+func TestControlPage(t *testing.T) {
+	withDescriptor := []byte{23, 0, 0, 8, 12: 0x8a, 10, 0x20, 0x10, 0, 0x40, 22: 0x02, 0x4b}
+	wiretest.Golden(t, withDescriptor[:22], 20, scsi.Control{TaskSet: scsi.TaskSetPerNexus, AbortedStatus: true})
+	var control scsi.Control
+	check.NoError(t, control.Parse(withDescriptor))
+	check.Equal(t, control.SelfTestTime, scsi.SCSTSelfTestTime)
+	check.ErrorIs(t, control.Parse(new(scsi.Mode).Append(nil)), wire.ErrMalformed)
+}
+
+func TestLinuxsVersionDescriptors(t *testing.T) {
+	var versions scsi.Versions
+	check.NoError(t, versions.Parse(answer(t, 0x12, 0)))
+	check.Equal(t, versions, scsi.Versions{0x00a0, 0x0940, 0x0460, 0x04c0})
+}
+
 func TestWWIDNamesTheUnitNotThePort(t *testing.T) {
 	port, t10, eui := []byte{1, 0x13, 0, 1, 0x55}, []byte{2, 1, 0, 3, 'a', 0x1b, ' '}, []byte{1, 2, 0, 1, 0xee}
 	for want, designators := range map[string][][]byte{"": {port}, "t10.a\ufffd": {port, t10}, "eui.ee": {t10, eui, port}} {
@@ -94,6 +109,8 @@ func FuzzData(f *testing.F) {
 		wiretest.Stable[scsi.Capacity10](t, b)
 		wiretest.Stable[scsi.Mode](t, b)
 		wiretest.Stable[scsi.UnmapList](t, b)
+		wiretest.Stable[scsi.Control](t, b)
+		_ = new(scsi.Versions).Parse(b)
 		var inquiry scsi.InquiryData
 		_ = inquiry.Parse(b)
 		wwid, _ := scsi.ParseWWID(b)

@@ -1,0 +1,97 @@
+package target
+
+import (
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// The states of a task. It leaves the first once.
+const (
+	// taskQueued waits for a buffer, its data or earlier tasks.
+	taskQueued int32 = iota
+	taskExecuting
+	// taskAborted ends without a response.
+	taskAborted
+	// taskAbortedByOther ends with TASK ABORTED, as its own initiator has not asked for that.
+	taskAbortedByOther
+)
+
+// manageTasks answers a task management request once the tasks that it hits have ended. One
+// that is already executing ends as usual. To abort a task that does not exist is a success.
+func (ch *Channel) manageTasks(tag srp.Tag, iu []byte) {
+	answer := func(code srp.ResponseCode) {
+		rsp := srp.Rsp{Tag: tag, Credits: 1 + ch.owed.Swap(0), HasCode: true, Code: code}
+		ch.send(rsp.Append(nil))
+	}
+	succeed := func() { answer(srp.ResponseOK) }
+	var request srp.TskMgmt
+	if request.Parse(iu) != nil {
+		answer(srp.ResponseInvalidFields)
+		return
+	}
+	switch disk := ch.disk(request.LUN); {
+	case request.Function != srp.AbortTask && request.Function != srp.LUNReset:
+		answer(srp.ResponseUnsupported)
+	case disk == nil:
+		answer(srp.ResponseFailed)
+	case request.Function == srp.AbortTask:
+		ch.abortTask(disk, request.Task, succeed)
+	default:
+		ch.resetDisk(disk, succeed)
+	}
+}
+
+func (ch *Channel) abortTask(disk *Disk, tag srp.Tag, then func()) {
+	afterTasks([]*Channel{ch}, func(t *task) bool {
+		if t.disk != disk || t.cmd.Tag != tag {
+			return false
+		}
+		t.state.CompareAndSwap(taskQueued, taskAborted)
+		return true
+	}, then)
+}
+
+// resetDisk waits for another channel's task only if that is writing: its initiator may be gone.
+func (ch *Channel) resetDisk(disk *Disk, then func()) {
+	channels := disk.users.list()
+	for _, user := range channels {
+		user.raiseReset(disk)
+	}
+	afterTasks(channels, func(t *task) bool {
+		switch {
+		case t.disk != disk:
+			return false
+		case t.ch == ch:
+			t.state.CompareAndSwap(taskQueued, taskAborted)
+			return true
+		}
+		t.state.CompareAndSwap(taskQueued, taskAbortedByOther)
+		return t.writes(disk)
+	}, then)
+}
+
+// raiseReset makes the channel's next command on disk end with unit attention 29/00.
+func (ch *Channel) raiseReset(disk *Disk) {
+	for n, d := range ch.disks {
+		if d == disk {
+			ch.wasReset[n].Store(true)
+		}
+	}
+}
+
+// takeReset reports whether the LUN, which must exist, has such an attention, and clears it.
+func (ch *Channel) takeReset(lun scsi.LUN) bool {
+	pending := &ch.wasReset[lun.Number()]
+	return pending.Load() && pending.Swap(false)
+}
+
+// endAborted ends a task that was aborted before it executed.
+func (t *task) endAborted() {
+	if t.state.Load() == taskAbortedByOther {
+		t.rsp.Status = scsi.TaskAborted
+		t.finish(nil)
+		return
+	}
+	t.ch.owed.Add(1)
+	t.release()
+}

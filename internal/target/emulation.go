@@ -1,0 +1,42 @@
+package target
+
+import (
+	"cmp"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// Emulation says how a target orders the commands of different sessions.
+type Emulation uint8
+
+const (
+	// Native has one task set for each disk (TST 0), as Linux's target does.
+	Native Emulation = iota
+	// SeparateTaskSets has one for each channel (TST 1), so that only LUN RESET reaches another's commands.
+	SeparateTaskSets
+	// SCST has those too. Each login also raises unit attention 29/00 on each LUN, and
+	// LOG SELECT waits for all that the disk is writing and then fails with INVALID FIELD IN CDB.
+	SCST
+)
+
+func (c *Config) inquiryData(peripheral scsi.Peripheral) []byte {
+	data := scsi.InquiryData{Peripheral: peripheral, Vendor: cmp.Or(c.Vendor, "srpinit"), Product: "file", Revision: "1"}
+	if c.Emulate != SCST {
+		return data.Append(nil)
+	}
+	data.Vendor = cmp.Or(c.Vendor, scsi.SCSTFileVendor)
+	versions := scsi.Versions{scsi.SCSTArchitecture, scsi.SCSTCommandSet}
+	return versions.Extend(data.Append(nil))
+}
+
+func (c *Config) controlPage() *scsi.Control {
+	page := &scsi.Control{TaskSet: scsi.TaskSetPerNexus, AbortedStatus: true}
+	switch c.Emulate {
+	case Native:
+		page.TaskSet = scsi.TaskSetShared
+	case SCST:
+		page.SelfTestTime = scsi.SCSTSelfTestTime
+	case SeparateTaskSets:
+	}
+	return page
+}

@@ -1,0 +1,93 @@
+package target
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// users is the channels that may have tasks on a disk. A closed channel stays until its last task has ended.
+type users struct {
+	mu       sync.Mutex
+	channels map[*Channel]struct{}
+}
+
+func (u *users) add(ch *Channel) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.channels == nil {
+		u.channels = make(map[*Channel]struct{})
+	}
+	u.channels[ch] = struct{}{}
+}
+
+func (u *users) remove(ch *Channel) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	delete(u.channels, ch)
+}
+
+func (u *users) list() []*Channel {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return slices.Collect(maps.Keys(u.channels))
+}
+
+// countdown counts tasks that have yet to end, and the code that chooses them. The last of those runs then.
+type countdown struct {
+	left atomic.Int32
+	then func()
+}
+
+// afterTasks runs then, on any goroutine, when the chosen tasks of some channels have ended.
+// choose runs under a channel's lock.
+func afterTasks(channels []*Channel, choose func(*task) bool, then func()) {
+	c := &countdown{then: then}
+	c.left.Store(1)
+	for _, ch := range channels {
+		ch.admission.watch(choose, c)
+	}
+	c.done()
+}
+
+func (c *countdown) done() {
+	if c.left.Add(-1) == 0 {
+		c.then()
+	}
+}
+
+// awaited returns the channels whose writes must end before t runs.
+func (t *task) awaited() []*Channel {
+	emulation := t.ch.t.cfg.Emulate
+	switch {
+	case t.disk == nil:
+		return nil
+	case emulation == SCST && t.cmd.CDB.Opcode() == scsi.OpLogSelect:
+		return t.disk.users.list()
+	case !t.cmd.Ordered:
+		return nil
+	case emulation == Native:
+		return t.disk.users.list()
+	}
+	return []*Channel{t.ch}
+}
+
+// executeInOrder executes t, if need be after the writes that the disk has begun. One that
+// is still fetching its data is not waited for, as its initiator may never send that.
+func (t *task) executeInOrder() {
+	channels := t.awaited()
+	if channels == nil {
+		t.execute()
+		return
+	}
+	disk := t.disk
+	afterTasks(channels, func(other *task) bool { return other.writes(disk) }, t.execute)
+}
+
+// writes reports whether t has begun to change d, and so can no longer be aborted.
+func (t *task) writes(d *Disk) bool {
+	return t.disk == d && t.cmd.Out && t.state.Load() == taskExecuting
+}
