@@ -43,19 +43,36 @@ type array struct {
 	unordered bool // ORDERED counts as SIMPLE
 	deaf      bool // task management goes unanswered
 	dials     int
+	emulated  bool // the targets delay, order and abort tasks themselves
+	unmanaged bool // they refuse task management
+	hosts     byte
 }
 
 const arraySize = 64 << 10
 
-func newArray(t *testing.T, b *testbed.Bed) *array {
+func newArray(t *testing.T, b *testbed.Bed) *array { return serveArray(t, b, target.Config{}) }
+
+// newEmulatedArray leaves slow writes, ordering and task management to the embedded target.
+func newEmulatedArray(t *testing.T, b *testbed.Bed, cfg target.Config) (a *array) {
+	cfg.Delay = func(*srp.Cmd) (d time.Duration) {
+		a.change(func() { d, a.slow = a.slow, 0 })
+		return d
+	}
+	a = serveArray(t, b, cfg)
+	a.emulated = true
+	return a
+}
+
+func serveArray(t *testing.T, b *testbed.Bed, cfg target.Config) *array {
 	file, err := os.CreateTemp(t.TempDir(), "")
 	check.NoError(t, errors.Join(err, file.Truncate(arraySize)))
 	disk, err := target.OpenDisk(file.Name(), target.DiskOptions{BlockSize: 512})
 	check.NoError(t, err)
 	a := &array{t: t, bed: b, file: file, swallowed: make(map[srp.Tag]bool)}
 	t.Cleanup(func() { a.tasks.Wait(); check.NoError(t, errors.Join(disk.Close(), file.Close())) })
+	cfg.Controllers, cfg.Intercept = testbed.Controllers(disk), a.intercept
 	for _, addr := range []netip.Addr{testbed.TargetIP, portB} {
-		served := target.Serve(b.Endpoint(addr, roce.Config{}), target.Config{Controllers: testbed.Controllers(disk), Intercept: a.intercept})
+		served := target.Serve(b.Endpoint(addr, roce.Config{}), cfg)
 		t.Cleanup(func() { _ = served.Close() })
 	}
 	return a
@@ -78,6 +95,9 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 	c := &command{ch: ch, iu: bytes.Clone(iu)}
 	if request := new(srp.TskMgmt); request.Parse(iu) == nil {
 		a.functions, c.Tag = append(a.functions, request.Function), request.Tag
+		if a.emulated {
+			return a.unmanaged && c.respond(srp.Rsp{HasCode: true, Code: srp.ResponseUnsupported})
+		}
 		if a.swallowed[request.Task] || request.Function == srp.LUNReset {
 			return a.deaf || c.respond(srp.Rsp{HasCode: true})
 		}
@@ -89,6 +109,8 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 	case a.fault != nil && a.fault(c):
 	case a.swallow:
 		a.swallow, a.swallowed[c.Tag] = false, true
+	case a.emulated:
+		return false
 	case c.Ordered && !a.unordered && time.Until(a.lastWrite) >= 0:
 		a.after(time.Until(a.lastWrite)+time.Microsecond, c.execute)
 	case a.slow > 0 && c.Format == srp.FormatImmediate:
@@ -135,8 +157,14 @@ func (a *array) dialer(from netip.Addr) func(context.Context) (*login.Conn, erro
 	}
 }
 
+// nextHost returns an address for a further initiator, from 192.0.2.3.
+func (a *array) nextHost() netip.Addr {
+	a.hosts++
+	return netip.AddrFrom4([4]byte{192, 0, 2, 2 + a.hosts})
+}
+
 func (a *array) open(cfg session.Config, r session.Recovery) (*session.Session, *session.LUN) {
-	r.Redial = a.dialer(netip.MustParseAddr("192.0.2.3"))
+	r.Redial = a.dialer(a.nextHost())
 	conn, err := r.Redial(a.t.Context())
 	check.NoError(a.t, err)
 	s := session.NewRecovering(conn, cfg, r)

@@ -26,6 +26,15 @@ type request struct {
 	first *outcome
 }
 
+// refusal returns why r may not be sent, if it would change a disk whose writes fail.
+// The answer is final only once the disk has been seen to be confirmed.
+func (r *request) refusal() error {
+	if !r.out || r.disk == nil {
+		return nil
+	}
+	return r.disk.WriteErr()
+}
+
 // errUnconfirmed says that a request was held back, because its disk has to be confirmed first.
 var errUnconfirmed = errors.New("the target keeps reporting changes, so the disk's identity cannot be confirmed")
 
@@ -133,6 +142,9 @@ func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	if r.disk != nil && !r.disk.confirmed() {
 		return errUnconfirmed
 	}
+	if err := r.refusal(); err != nil {
+		return err
+	}
 	if err := s.describe(c, r.data); err != nil {
 		return s.explainLocked(err)
 	}
@@ -194,7 +206,7 @@ func (s *Session) outstandingLocked() int { return len(s.slots) - len(s.free) }
 
 // hasRoomLocked holds the last credit back for task management, unless there is no task to manage.
 func (s *Session) hasRoomLocked() bool {
-	return s.state == Running && !s.managing && s.outstandingLocked() < s.depth &&
+	return s.state == Running && s.holds == 0 && s.outstandingLocked() < s.depth &&
 		(s.credits > 1 || s.credits == 1 && s.outstandingLocked() == 0)
 }
 

@@ -19,23 +19,40 @@ func (l *LUN) confirm() error {
 	}
 	l.checking.Lock()
 	defer l.checking.Unlock()
-	for start, channel := time.Now(), l.s.reconnects.Load(); l.Err() == nil && !l.confirmed(); {
-		if now := l.s.reconnects.Load(); now != channel { // an outage does not count
-			start, channel = time.Now(), now
-		} else if time.Since(start) >= l.s.cfg.CommandTimeout { // each of many LUNs may have an attention to report
+	var start time.Time
+	var last troubles
+	for l.Err() == nil && !l.confirmed() {
+		// Each of many LUNs may have an attention to report, so there may be many rounds.
+		if !start.IsZero() && time.Since(start) >= l.s.cfg.CommandTimeout {
 			return errUnconfirmed
 		}
 		if err := l.check(); err != nil {
 			return err
 		}
+		now := l.troubles()
+		if start.IsZero() || now != last { // neither an outage nor a barrier counts
+			start, last = time.Now(), now
+		}
 	}
 	return l.Err()
+}
+
+// troubles changes with each new channel, and with each fence that becomes due or completes.
+type troubles struct {
+	reconnects uint64
+	doubts     doubts
+}
+
+func (l *LUN) troubles() troubles {
+	l.s.mu.Lock()
+	defer l.s.mu.Unlock()
+	return troubles{l.s.reconnects.Load(), l.doubts}
 }
 
 // check is one round. A doubt is counted before its attention and read after it, so none is missed.
 func (l *LUN) check() error {
 	attentions := l.attentions.Load()
-	if err := l.fence(context.Background()); err != nil {
+	if err := l.fence(context.Background(), l.Info().Vendor); err != nil {
 		return err
 	}
 	if l.known.Load().partial {
@@ -58,12 +75,17 @@ func (l *LUN) matches(now identity) bool {
 }
 
 // Refresh reads the disk's description again, so that one that has grown can be used to its new end.
+// If its writes fail with [ErrUnfenced], it also tries the fence again: see [LUN.WriteErr] for the result.
 func (l *LUN) Refresh(ctx context.Context) error {
 	if err := l.checking.LockWithin(ctx); err != nil {
 		return l.wrap(err)
 	}
 	defer l.checking.Unlock()
-	return l.wrap(cmp.Or(l.reread(ctx, true), l.Err()))
+	err := cmp.Or(l.reread(ctx, true), l.Err())
+	if err == nil && l.WriteErr() != nil {
+		err = l.fence(ctx, l.Info().Vendor)
+	}
+	return l.wrap(err)
 }
 
 func (l *LUN) reread(ctx context.Context, grow bool) error {

@@ -46,19 +46,24 @@ func (s *Session) probe(conn *login.Conn) *command {
 
 // abort reports whether task management has rid the channel of the command that w waits for.
 func (s *Session) abort(conn *login.Conn, w wait) bool {
-	s.setManaging(true) // a reset may or may not hit a command that is sent meanwhile
-	defer s.setManaging(false)
+	defer s.holdIO()() // a reset may or may not hit a command that is sent meanwhile
 	stuck := func(c *command) bool { return c.Tag == w.tag }
 	return s.manage(conn, srp.TskMgmt{LUN: w.lun, Function: srp.AbortTask, Task: w.tag}, stuck) ||
 		s.longestWait().issue != w.issue || // it has ended by itself, which fails the abort
 		s.recovery.LUNReset && s.manage(conn, srp.TskMgmt{LUN: w.lun, Function: srp.LUNReset}, func(c *command) bool { return c.LUN == w.lun })
 }
 
-func (s *Session) setManaging(managing bool) {
+// holdIO keeps further commands back until release is called.
+func (s *Session) holdIO() (release func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.managing = managing
-	s.room.Broadcast()
+	s.holds++
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.holds--
+		s.room.Broadcast()
+	}
 }
 
 // manage runs one request. If that succeeds, the commands that it has hit get no response, and are taken back.
@@ -80,8 +85,6 @@ func (s *Session) manage(conn *login.Conn, request srp.TskMgmt, hit func(*comman
 	case <-conn.Done():
 		return false
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.takeBackLocked(errLost, hit)
+	s.takeBackAborted(conn, hit)
 	return true
 }

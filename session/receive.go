@@ -134,9 +134,16 @@ func (s *Session) completeLocked(conn *login.Conn, rsp *srp.Rsp) (succeeded *com
 	return nil, nil
 }
 
+// responseError is a response code other than success.
+type responseError srp.ResponseCode
+
+func (e responseError) Error() string {
+	return fmt.Sprintf("the target could not process the request (response code %d)", uint8(e))
+}
+
 func judge(c *command, rsp *srp.Rsp, moved int) outcome {
 	if rsp.HasCode && rsp.Code != srp.ResponseOK {
-		return outcome{err: fmt.Errorf("the target could not process the request (response code %d)", rsp.Code)}
+		return outcome{err: responseError(rsp.Code)}
 	}
 	residual := rsp.In
 	if c.Out {

@@ -3,21 +3,21 @@ package session
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/defaults"
-	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/login"
 )
 
 // Recovery says how a session outlives its channels. A zero field takes its default.
 //
 // Before I/O resumes, writes that were in flight are fenced: their keys are revoked; their channel is
-// closed or else PacketLifetime passes; and an ORDERED command completes. Then each disk's WWID
-// and size are checked. This assumes a target that orders tasks across all its ports.
+// closed or else PacketLifetime passes; and a barrier completes. That is an ORDERED command where the
+// target has one task set for all sessions, and a LOG SELECT on SCST. On any other target it is a LUN RESET
+// if LUNReset allows one; otherwise the disk's writes fail with [ErrUnfenced]. Then each disk's WWID
+// and size are checked. This assumes that all the target's ports share its task sets.
 type Recovery struct {
 	// Redial logs in with the same port IDs, and not as a further channel. It may try several
 	// addresses, for as long as it likes or ctx allows. After an error it is called again.
@@ -32,10 +32,15 @@ type Recovery struct {
 	Keepalive time.Duration
 	// AbortTimeout is the wait for each task management request (5 s).
 	AbortTimeout time.Duration
-	// LUNReset allows that step between ABORT TASK and a new channel. It aborts other hosts' commands too.
+	// LUNReset allows that step between ABORT TASK and a new channel, and for a write in doubt on a target
+	// that has no other barrier. It aborts other hosts' commands too.
 	LUNReset bool
 	// Notify, if set, is told of each change between Running, Paused and Failing. It must not block.
 	Notify func(State, error)
+	// NotifyFence, if set, is told of a disk that cannot be fenced. It must not block.
+	NotifyFence func(FenceEvent)
+	// Clean is for [Resume]: the LUNs on which the predecessor has left no write in doubt. See [Session.HandOver].
+	Clean []uint64
 }
 
 // Our choices.
@@ -52,24 +57,6 @@ func NewRecovering(conn *login.Conn, cfg Config, r Recovery) *Session {
 	s.install(conn)
 	go s.watch()
 	return s
-}
-
-// Resume takes over from a process that has died with these disks open. The session starts Paused, and
-// treats every write as in doubt. I/O on a LUN fails with [ErrChanged] unless it proves to be its disk.
-func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
-	s := newSession(cfg, r.withDefaults())
-	s.err, s.inDoubt = errors.New("taking over"), true
-	var luns []*LUN
-	for _, info := range disks {
-		l := unit{s, scsi.NewLUN(info.Number)}.newLUN()
-		capacity := scsi.Capacity{LastLBA: scsi.LBA(info.Size/int64(info.BlockSize) - 1), BlockSize: uint32(info.BlockSize)}
-		l.known.Store(&description{info: info, id: identity{info.WWID, capacity}, partial: true})
-		l.written.Add(1)
-		l.attentions.Add(1)
-		luns = append(luns, l)
-	}
-	go s.watch()
-	return s, luns
 }
 
 func (r Recovery) withDefaults() *Recovery {
@@ -153,17 +140,4 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	case <-ctx.Done():
 	}
 	return ctx.Err() == nil
-}
-
-// fence returns when no write that is in doubt can still land: the target has ended all that it took earlier for the unit, on any channel.
-func (l *LUN) fence(ctx context.Context) error {
-	doubts := l.doubts.Load()
-	if doubts == l.fenced.Load() {
-		return nil
-	}
-	if _, err := l.s.execute(ctx, &request{lun: l.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true}); err != nil {
-		return fmt.Errorf("fence writes that are in doubt: %w", err)
-	}
-	l.fenced.Store(doubts)
-	return nil
 }

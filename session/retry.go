@@ -64,8 +64,8 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 		s.leaveIfStandby(r, &o)
 		switch key := o.sense.Key; {
 		case errors.Is(o.err, errLost):
-			if err := s.mayRepeat(r, &firstLost); err != nil {
-				return outcome{}, err
+			if s.lostTooLong(&firstLost) {
+				return outcome{}, s.errAlwaysLost(r.cdb.Opcode())
 			}
 			continue
 		case errors.Is(o.err, errUnconfirmed):
@@ -94,14 +94,17 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 	}
 }
 
-// mayRepeat applies the limit to a command that is lost on every channel, however well the logins go.
-func (s *Session) mayRepeat(r *request, firstLost *time.Time) error {
+// lostTooLong applies the limit to a command that is lost on every channel, however well the logins go.
+func (s *Session) lostTooLong(firstLost *time.Time) bool {
 	if firstLost.IsZero() {
 		*firstLost = time.Now()
-	} else if limit := s.recovery.Limit; limit > 0 && time.Since(*firstLost) >= limit {
-		return fmt.Errorf("%w to %v on any channel within %v", ErrTimeout, r.cdb.Opcode(), limit)
+		return false
 	}
-	return nil
+	return s.recovery.Limit > 0 && time.Since(*firstLost) >= s.recovery.Limit
+}
+
+func (s *Session) errAlwaysLost(request fmt.Stringer) error {
+	return fmt.Errorf("%w to %v on any channel within %v", ErrTimeout, request, s.recovery.Limit)
 }
 
 // ErrStandby is why a recovering session leaves a target port that does not serve a LUN now. Its Redial should prefer another.

@@ -93,7 +93,7 @@ type Session struct {
 	issued      uint64
 	credits     int64
 	waiting     int  // on room
-	managing    bool // I/O waits for task management
+	holds       int  // I/O waits for task management, or for a handover
 	inDoubt     bool // the last channel took writes with it
 	leftStandby time.Time
 	units       map[scsi.LUN]*unitState
@@ -205,7 +205,7 @@ func (s *Session) failLocked(cause error) {
 		s.conn.Abort(cause)
 	}
 	s.end()
-	s.takeBackLocked(s.err, func(*command) bool { return true })
+	s.takeBackAllLocked(s.err)
 }
 
 // errLost says that a command was taken back without a response, and can be issued again.
@@ -226,7 +226,7 @@ func (s *Session) loseLocked(conn *login.Conn, cause error) {
 	default:
 		s.setStateLocked(Paused, cause)
 		conn.Abort(cause)
-		s.inDoubt = s.takeBackLocked(errLost, func(*command) bool { return true })
+		s.inDoubt = s.takeBackAllLocked(errLost)
 		for _, unit := range s.units {
 			unit.attentions.Add(1)
 		}
@@ -235,20 +235,42 @@ func (s *Session) loseLocked(conn *login.Conn, cause error) {
 
 func (s *Session) runsOnLocked(conn *login.Conn) bool { return s.state == Running && s.conn == conn }
 
-// takeBackLocked ends outstanding commands with err. It reports whether
-// any was a write, whose unit must then be fenced before it is used again.
-func (s *Session) takeBackLocked(err error, chosen func(*command) bool) (writes bool) {
+// takeBackAllLocked ends the outstanding commands with err. It reports
+// whether any was a write, which is then in doubt until its unit is fenced.
+func (s *Session) takeBackAllLocked(err error) (writes bool) {
 	for slot, c := range s.slots {
-		if c == nil || !chosen(c) {
+		if c == nil {
 			continue
 		}
-		_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked
 		if unit := s.units[c.LUN]; c.Out && unit != nil {
 			writes = true
-			unit.doubts.Add(1) // first: see confirm
+			unit.doubts.addWrites(1)
 			unit.attentions.Add(1)
 		}
-		c.finish(outcome{err: err})
+		s.takeBackLocked(slot, err)
 	}
 	return writes
+}
+
+// takeBackAborted ends the commands that task management on conn has hit, as they get no response.
+// The target has promised that they have ended, so fencing a write among them is only a precaution.
+func (s *Session) takeBackAborted(conn *login.Conn, hit func(*command) bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for slot, c := range s.slots {
+		if c == nil || c.conn != conn || !hit(c) {
+			continue
+		}
+		if unit := s.units[c.LUN]; c.Out && unit != nil {
+			unit.doubts.addPrecaution()
+			unit.attentions.Add(1)
+		}
+		s.takeBackLocked(slot, errLost)
+	}
+}
+
+func (s *Session) takeBackLocked(slot int, err error) {
+	c := s.slots[slot]
+	_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked
+	c.finish(outcome{err: err})
 }

@@ -14,7 +14,9 @@ import (
 	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/simnet"
+	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -27,13 +29,33 @@ var (
 const lifetime = 6 * time.Second
 
 // fence says which of its steps a simulation has.
-type fence struct{ wait, ordered bool }
+type fence struct {
+	wait, ordered bool
+	// emulate, if set, is the embedded target that replaces the test's own ordering.
+	emulate *target.Config
+	// hasty answers LOG SELECT at once, which leaves only the ORDERED command. lunReset is [session.Recovery.LUNReset].
+	hasty, lunReset bool
+}
+
+func (f fence) array(t *testing.T, b *testbed.Bed) *array {
+	if f.emulate == nil {
+		a := newArray(t, b)
+		a.unordered = !f.ordered
+		return a
+	}
+	a := newEmulatedArray(t, b, *f.emulate)
+	if f.hasty {
+		a.fault = onLogSelect(func(c *command) bool { return c.fail(scsi.IllegalRequest, scsi.InvalidField) })
+	}
+	return a
+}
 
 // simulate runs writers against faults, and returns how the disk differs from its model.
 func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict error) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
-		a, r := newArray(t, b), session.Recovery{PacketLifetime: time.Nanosecond, AbortTimeout: time.Second}
-		if a.unordered = !f.ordered; f.wait {
+		a := f.array(t, b)
+		r := session.Recovery{PacketLifetime: time.Nanosecond, AbortTimeout: time.Second, LUNReset: f.lunReset}
+		if f.wait {
 			r.PacketLifetime = lifetime
 		}
 		s, lun := a.open(session.Config{CommandTimeout: 2 * time.Second, QueueDepth: 1 + int(seed%4)}, r)
@@ -59,14 +81,37 @@ func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict 
 
 		stored := make([]byte, arraySize)
 		_, err := a.file.ReadAt(stored, 0)
-		if verdict, stats = errors.Join(append(errs, err)...), s.Stats(); verdict == nil && !bytes.Equal(stored, model) {
+		for w := range errs {
+			refused, ok := errors.AsType[refusedError](errs[w])
+			if ok { // a write that has failed may have landed, or not
+				errs[w] = nil
+				for i := refused.offset; i < refused.offset+int64(len(refused.data)); i++ {
+					if stored[i] == refused.data[0] {
+						model[i] = stored[i]
+					}
+				}
+			}
+		}
+		verdict, stats = errors.Join(append(errs, err)...), s.Stats()
+		if verdict == nil && !bytes.Equal(stored, model) {
 			verdict = errStale
+		}
+		if verdict == nil {
+			verdict = lun.WriteErr()
 		}
 	})
 	return stats, verdict
 }
 
 var errStale = errors.New("the disk has bytes that were overwritten, or never written")
+
+// refusedError is the write that has ended a writer, because the disk could not be fenced.
+type refusedError struct {
+	offset int64
+	data   []byte
+}
+
+func (refusedError) Error() string { return "a write was refused" }
 
 // work owns one range of the disk, and so knows what it must hold.
 func work(random *rand.Rand, lun *session.LUN, model []byte, base int64, stop *atomic.Bool) error {
@@ -84,8 +129,12 @@ func work(random *rand.Rand, lun *session.LUN, model []byte, base int64, stop *a
 		case 2:
 			err = lun.Sync()
 		default:
-			copy(part, bytes.Repeat([]byte{version}, n))
-			_, err = transfer(lun, aio.Request{Data: part, Offset: base + int64(offset), Write: true}, start)
+			data := bytes.Repeat([]byte{version}, n)
+			_, err = transfer(lun, aio.Request{Data: data, Offset: base + int64(offset), Write: true}, start)
+			if errors.Is(err, session.ErrUnfenced) {
+				return refusedError{base + int64(offset), data}
+			}
+			copy(part, data)
 		}
 		if err != nil {
 			return err
@@ -119,19 +168,40 @@ func disturb(random *rand.Rand, a *array) {
 	time.Sleep(upTo(4 * time.Second))
 }
 
+// The targets that emulate another take a share of the schedules each.
 func TestSimulation(t *testing.T) {
-	var reconnects, aborts uint64
-	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
-		stats, verdict := simulate(t, seed, fence{wait: true, ordered: true})
-		check.That(t, verdict == nil, "%v; again with: go test ./session -run 'Simulation$' -seed %d -schedules 1 -count 20", verdict, seed)
-		reconnects, aborts = reconnects+stats.Reconnects, aborts+stats.Aborts
+	for name, tc := range map[string]struct {
+		fence fence
+		share uint64
+		// refuses says that there is no barrier, so that some schedules must end with writes failing.
+		refuses bool
+	}{
+		"LIO":        {fence{wait: true, ordered: true}, 1, false},
+		"SCST":       {fence{wait: true, emulate: &scst}, 2, false},
+		"LUN_RESET":  {fence{wait: true, emulate: &separate, lunReset: true}, 4, false},
+		"no_barrier": {fence{wait: true, emulate: &separate}, 4, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := max(*schedules/tc.share, 1)
+			var reconnects, aborts, refusals uint64
+			for seed := *firstSeed; seed < *firstSeed+n; seed++ {
+				stats, verdict := simulate(t, seed, tc.fence)
+				if tc.refuses && errors.Is(verdict, session.ErrUnfenced) {
+					refusals, verdict = refusals+1, nil
+				}
+				check.That(t, verdict == nil, "%v; again with: go test ./session -run 'Simulation$/%s' -seed %d -schedules 1 -count 20",
+					verdict, name, seed)
+				reconnects, aborts = reconnects+stats.Reconnects, aborts+stats.Aborts
+			}
+			t.Logf("%d schedules had %d reconnects and %d aborts; %d ended with writes failing", n, reconnects, aborts, refusals)
+			bit := reconnects > n/2 && aborts > n/10 && (!tc.refuses || refusals > n/10)
+			check.That(t, n < 100 || bit, "the faults did not bite")
+		})
 	}
-	t.Logf("%d schedules had %d reconnects and %d aborts", *schedules, reconnects, aborts)
-	check.That(t, *schedules < 100 || reconnects > *schedules/2 && aborts > *schedules/10, "the faults did not bite")
 }
 
 func TestSimulationFailsWithoutTheFence(t *testing.T) {
-	for _, f := range []fence{{wait: true}, {ordered: true}} {
+	for _, f := range []fence{{wait: true}, {ordered: true}, {wait: true, emulate: &scst, hasty: true}} {
 		var verdict error
 		seed := uint64(0)
 		for ; verdict == nil && seed < 2000; seed++ {

@@ -45,7 +45,8 @@ func (s *Session) start(r *started) bool {
 	c := s.newCommand(&r.request)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.waiting > 0 || !s.hasRoomLocked() || !r.disk.confirmed() || s.describe(c, r.data) != nil {
+	if s.waiting > 0 || !s.hasRoomLocked() || !r.disk.confirmed() || r.refusal() != nil ||
+		s.describe(c, r.data) != nil {
 		s.spare.Put(c)
 		return false
 	}

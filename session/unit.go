@@ -28,8 +28,10 @@ type unitState struct {
 	// attentions counts the events after which the unit may be another disk:
 	// unit attentions, asynchronous events, being reported missing, and lost commands or channels.
 	attentions atomic.Uint64
-	// doubts counts the writes that were taken back without a response, and fenced those that can no longer land.
-	doubts, fenced atomic.Uint64
+	doubts     doubts
+	// fencing is held during a fence. unfenced is set, before the disk counts as confirmed, if that found no barrier.
+	fencing  rwLock
+	unfenced atomic.Pointer[error]
 	// written counts the writes that went to the target's cache, and synced those known to have left it.
 	written, synced atomic.Uint64
 	// missing says that the target last had no such unit.
@@ -42,9 +44,9 @@ func (u unit) state() *unitState {
 	u.s.mu.Lock()
 	defer u.s.mu.Unlock()
 	if u.s.units[u.addr] == nil {
-		u.s.units[u.addr] = &unitState{patching: newRWLock()}
+		u.s.units[u.addr] = &unitState{patching: newRWLock(), fencing: newRWLock()}
 		if u.s.recovery != nil { // an earlier session may have been cut off
-			u.s.units[u.addr].doubts.Add(1)
+			u.s.units[u.addr].doubts.addPrecaution()
 		}
 	}
 	return u.s.units[u.addr]
@@ -128,7 +130,7 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 	l.checked.Store(l.attentions.Load())
 	d, err := u.describe(ctx)
 	if err == nil {
-		err = l.fence(ctx)
+		err = l.fence(ctx, d.info.Vendor)
 	}
 	if err != nil {
 		return nil, err

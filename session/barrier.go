@@ -1,0 +1,160 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+// noBarrierError says why the target cannot show that the writes of an old channel have ended.
+type noBarrierError string
+
+func (e noBarrierError) Error() string { return string(e) }
+
+const (
+	errSeparateTaskSets noBarrierError = "the target orders each session's commands separately (TST is not 0)"
+	errUnknownTaskSets  noBarrierError = "the target does not say how it orders commands (it has no control mode page)"
+)
+
+// embeddedVendor is srpinit's own target. Its first release has no control page, and no write outlives a channel there.
+const embeddedVendor = "srpinit"
+
+// barrier waits until the target has ended all that it took earlier for the unit, on any channel, and aborts nothing.
+// writes is how many may be among that. If the target has no such barrier, the error is a [noBarrierError].
+func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
+	// This goes to every target. It finds a port on standby, and may help where it proves nothing.
+	_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true})
+	if err != nil {
+		return err
+	}
+	control, err := u.controlPage(ctx)
+	if err != nil {
+		return err
+	}
+	scst, err := u.isSCST(ctx, vendor, control)
+	if err != nil {
+		return err
+	}
+	if scst { // whatever its TST: with 0, ORDERED waits only until SCST has submitted a write to a block device
+		err = u.drainSCST(ctx, writes)
+		if !errors.Is(err, errNotSCST) {
+			return err
+		}
+	}
+	switch {
+	case control == nil && vendor == embeddedVendor:
+		return nil
+	case control == nil:
+		return errUnknownTaskSets
+	case control.TaskSet != scsi.TaskSetShared:
+		return errSeparateTaskSets
+	}
+	return nil
+}
+
+// controlPage returns nil if the unit has no such page.
+func (u unit) controlPage(ctx context.Context) (*scsi.Control, error) {
+	var data []byte
+	err := u.report(ctx, scsi.ModeSenseControl(192), func(b []byte) error {
+		data = b
+		return nil
+	})
+	refusal, refused := errors.AsType[*CommandError](err)
+	illegal := refused && refusal.key() == scsi.IllegalRequest && refusal.code() != scsi.LUNNotSupported
+	if err != nil && !illegal {
+		return nil, err
+	}
+	control := new(scsi.Control)
+	if control.Parse(data) != nil {
+		control = nil
+	}
+	return control, nil
+}
+
+// isSCST recognises SCST's virtual disks by their default vendors. As the vendor can be
+// configured, it also does so by three constants together, none of which can.
+func (u unit) isSCST(ctx context.Context, vendor string, control *scsi.Control) (bool, error) {
+	if vendor == scsi.SCSTFileVendor || vendor == scsi.SCSTBlockVendor {
+		return true, nil
+	}
+	if control == nil || control.SelfTestTime != scsi.SCSTSelfTestTime {
+		return false, nil
+	}
+	var versions scsi.Versions
+	err := u.report(ctx, scsi.Inquiry(scsi.InquiryVersionsLen), versions.Parse)
+	if err != nil {
+		return false, err
+	}
+	return versions[0] == scsi.SCSTArchitecture && slices.Contains(versions[:], scsi.SCSTCommandSet), nil
+}
+
+var errNotSCST = errors.New("the target only has SCST's name")
+
+// drainSCST uses LOG SELECT, which SCST holds until nothing else runs on the device, in any session.
+// Only then does its disk handler refuse the command with INVALID FIELD IN CDB, so that answer is the proof.
+func (u unit) drainSCST(ctx context.Context, writes int) error {
+	for range max(writes, 1) {
+		_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.LogSelect()})
+		refusal, refused := errors.AsType[*CommandError](err)
+		switch {
+		case err == nil:
+			return errNotSCST
+		case !refused:
+			return err
+		case scsi.Status(refusal.Status) == scsi.ReservationConflict:
+			return noBarrierError("SCST's barrier meets a reservation: " + refusal.Error())
+		case refusal.key() != scsi.IllegalRequest || refusal.code() == scsi.LUNNotSupported:
+			return err
+		case refusal.code() != scsi.InvalidField:
+			return errNotSCST
+		}
+	}
+	return nil
+}
+
+// reset completes a LUN RESET, which ends the unit's commands in every task set, those of other hosts too.
+func (u unit) reset(ctx context.Context) error {
+	var firstLost time.Time
+	for {
+		err := u.resetOnce(ctx)
+		if !errors.Is(err, errLost) {
+			return err
+		}
+		if u.s.lostTooLong(&firstLost) {
+			return u.s.errAlwaysLost(srp.LUNReset)
+		}
+	}
+}
+
+// resetOnce is timed as a command is, because it waits for writes that may be slow.
+func (u unit) resetOnce(ctx context.Context) error {
+	s := u.s
+	r := &request{lun: u.addr}
+	c := s.newCommand(r)
+	if err := s.admit(ctx, c, r); err != nil {
+		return err
+	}
+	defer s.holdIO()() // a reset may or may not hit a command that is sent meanwhile
+	s.aborts.Add(1)
+	reset := srp.TskMgmt{Tag: c.Tag, LUN: u.addr, Function: srp.LUNReset}
+	s.send(c.conn, reset.Append(nil), nil)
+	var o outcome
+	select {
+	case o = <-c.done:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	_, refused := errors.AsType[responseError](o.err)
+	if refused || o.err == nil && !o.coded {
+		return noBarrierError("the target has no barrier for another session's commands, and refuses LUN RESET")
+	}
+	if o.err != nil {
+		return o.err
+	}
+	s.takeBackAborted(c.conn, func(hit *command) bool { return hit.LUN == u.addr })
+	return nil
+}

@@ -1,0 +1,131 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// ErrUnfenced says that a write was lost in flight, and that the target cannot show that it has ended. It could
+// land after a newer write, so the disk's writes and discards fail. Reads and flushes go on. The fence is tried again
+// after each reconnect, and by [LUN.Refresh]. A new session knows nothing of the write, and so can write.
+var ErrUnfenced = errors.New("an earlier write may still land")
+
+// FenceEvent reports a disk whose target has no barrier for old writes, or has one again.
+type FenceEvent struct {
+	// LUN is [Info.Number].
+	LUN uint64
+	// Err says why there is no barrier. It wraps [ErrUnfenced] if the disk's writes now fail, and is
+	// nil when they work again. Otherwise no write is known to be in doubt, and it is only a warning.
+	Err error
+}
+
+// doubts is what a unit's fence has yet to cover. The session's lock guards it.
+type doubts struct {
+	// events counts the reasons to fence, and fenced those that a fence has dealt with.
+	events, fenced uint64
+	// writes counts the events that are writes which may still land, and ended those that no longer can.
+	// The other events are precautions: a first login, a clean handover, or a write that was aborted.
+	writes, ended uint64
+	// warned says that the lack of a barrier has been reported.
+	warned bool
+}
+
+func (d *doubts) addPrecaution() { d.events++ }
+
+func (d *doubts) addWrites(n int) {
+	d.events++
+	d.writes += uint64(n)
+}
+
+// open returns how many writes may still land.
+func (d *doubts) open() int { return int(d.writes - d.ended) }
+
+// WriteErr wraps [ErrUnfenced] for as long as the disk's writes fail for that reason, and is nil otherwise.
+func (l *LUN) WriteErr() error {
+	if err := l.unfenced.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// fence returns nil when no write that is in doubt can still land, or else the unit's writes fail.
+// vendor is that of the unit's INQUIRY data.
+func (l *LUN) fence(ctx context.Context, vendor string) error {
+	if err := l.fencing.LockWithin(ctx); err != nil {
+		return err
+	}
+	defer l.fencing.Unlock()
+	l.s.mu.Lock()
+	seen := l.doubts
+	l.s.mu.Unlock()
+	if seen.events == seen.fenced {
+		return nil
+	}
+	err := l.barrier(ctx, vendor, seen.open())
+	lack, lacking := errors.AsType[noBarrierError](err)
+	if lacking && seen.open() > 0 && l.s.recovery.LUNReset {
+		err = l.resetIfSame(ctx)
+		lack, lacking = errors.AsType[noBarrierError](err)
+	}
+	switch {
+	case err == nil:
+		l.allowWrites(seen)
+	case !lacking:
+		return fmt.Errorf("fence writes that are in doubt: %w", err)
+	case seen.open() > 0:
+		l.refuseWrites(lack)
+	default:
+		l.allowWrites(seen)
+		l.warnOnce(lack)
+	}
+	return nil
+}
+
+// resetIfSame spares the users of another disk that has appeared behind the LUN.
+func (l *LUN) resetIfSame(ctx context.Context) error {
+	if l.known.Load() != nil {
+		now, err := l.identify(ctx)
+		if err != nil {
+			return err
+		}
+		if !l.matches(now) {
+			return l.Err()
+		}
+	}
+	return l.reset(ctx)
+}
+
+func (l *LUN) allowWrites(seen doubts) {
+	l.s.mu.Lock()
+	l.doubts.fenced, l.doubts.ended = seen.events, seen.writes
+	l.s.mu.Unlock()
+	refused := l.unfenced.Swap(nil)
+	if refused != nil {
+		l.reportFence(nil)
+	}
+}
+
+func (l *LUN) refuseWrites(lack error) {
+	err := fmt.Errorf("%w: %w", ErrUnfenced, lack)
+	refused := l.unfenced.Swap(&err)
+	if refused == nil {
+		l.reportFence(err)
+	}
+}
+
+func (l *LUN) warnOnce(lack error) {
+	l.s.mu.Lock()
+	warned := l.doubts.warned
+	l.doubts.warned = true
+	l.s.mu.Unlock()
+	if !warned {
+		l.reportFence(lack)
+	}
+}
+
+func (l *LUN) reportFence(err error) {
+	if notify := l.s.recovery.NotifyFence; notify != nil {
+		notify(FenceEvent{LUN: l.addr.Number(), Err: err})
+	}
+}
