@@ -26,7 +26,7 @@ type dialer struct {
 	lease *lease
 	login login.Config
 	// moved, if set, is called before a login on another path is used.
-	moved func() error
+	moved func(active int) error
 
 	mu       sync.Mutex
 	service  Service
@@ -43,6 +43,13 @@ func (d *dialer) snapshot() Service {
 	s := d.service
 	s.Paths = slices.Clone(s.Paths)
 	return s
+}
+
+// address returns that of the active path.
+func (d *dialer) address() string {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.service.Paths[d.service.Active].Address
 }
 
 func (d *dialer) dial(ctx context.Context, i int) (*login.Conn, error) {
@@ -137,7 +144,7 @@ func (d *dialer) use(i int) error {
 	d.service.Active = i
 	d.mu.Unlock()
 	if moved && d.moved != nil {
-		return d.moved()
+		return d.moved(i)
 	}
 	return nil
 }

@@ -80,7 +80,14 @@ func (h *Host) open(ctx context.Context, service *Service, k Keeping) (*Session,
 	ctx, abandon := context.WithCancelCause(ctx)
 	defer abandon(nil)
 	if k.Recover {
-		s.Session = session.NewRecovering(conn, h.sessionConfig(p), h.recovery(s.dialer, k, abandon))
+		recovery := h.recovery(s.dialer, k, abandon)
+		recovery.NotifyFence = func(e session.FenceEvent) {
+			logFence(&k.Log, s.dialer.address(), e)
+			if k.OwnLog && ctx.Err() == nil { // the caller is still waiting
+				logFence(&h.log, s.dialer.address(), e)
+			}
+		}
+		s.Session = session.NewRecovering(conn, h.sessionConfig(p), recovery)
 	} else {
 		s.Session = session.New(conn, h.sessionConfig(p))
 	}

@@ -29,6 +29,9 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o O
 			r.log.Warn().Str("path", a.Path).Str("state", a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
 		}
 		for _, d := range a.Disks {
+			if d.Unfenced() {
+				r.log.Warn().Str("path", a.Path).Uint64("lun", d.Number).Msg("the disk fails writes: " + d.Problem)
+			}
 			if d.Device != "" && d.Link == "" && d.WWID != "" && !a.Reused {
 				r.log.Warn().Str("device", d.Device).Msg("it has no link, probably because the disk is attached twice; name the addresses of one target in one login")
 			}
@@ -94,6 +97,10 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 	var held error
 	for _, d := range a.Disks {
 		if d.Problem == "" {
+			continue
+		}
+		if d.Unfenced() { // to remove it and add it again would not make it writable
+			held = errors.Join(held, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem))
 			continue
 		}
 		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the service would have removed it

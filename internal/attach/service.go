@@ -90,6 +90,13 @@ func (s *Service) add(p Path, luns []uint64) {
 	}
 }
 
+// Merge adds the paths and LUNs of another login to the same service.
+func (s *Service) Merge(other *Service) {
+	for _, p := range other.Paths {
+		s.add(p, other.LUNs)
+	}
+}
+
 // ExportNames returns a LUN's names. Only those of the first service that was named
 // go by their bare numbers, so that no name leads to another disk because some target is down.
 func (s *Service) ExportNames(lun uint64) []string {

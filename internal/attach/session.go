@@ -13,12 +13,13 @@ import (
 type Keeping struct {
 	// Recover makes it reconnect, and Persist go on doing so while I/O fails.
 	Recover, Persist bool
-	// Moved, if set, must succeed before I/O goes to another address.
-	Moved func() error
+	// Moved, if set, must succeed before I/O goes to another address. It gets the index of that path.
+	Moved func(active int) error
 	// Resumed, if set, follows each reconnect. It must not block.
 	Resumed func()
-	// Log is for the session's lifetime.
-	Log zerolog.Logger
+	// Log is for the session's lifetime. OwnLog says that it is not the host's, which the caller of a login reads.
+	Log    zerolog.Logger
+	OwnLog bool
 }
 
 // Session is one of srpinit's own sessions.
@@ -49,6 +50,7 @@ func (h *Host) sessionConfig(p Path) session.Config {
 func (h *Host) recovery(d *dialer, k Keeping, lost func(error)) session.Recovery {
 	r := h.cfg.Service.Recovery
 	r.Redial, r.Persist = d.redial, k.Persist
+	r.NotifyFence = func(e session.FenceEvent) { logFence(&k.Log, d.address(), e) }
 	r.Notify = func(state session.State, why error) {
 		d.mu.Lock()
 		address := d.service.Paths[d.service.Active].Address
@@ -72,10 +74,12 @@ func (h *Host) recovery(d *dialer, k Keeping, lost func(error)) session.Recovery
 	return r
 }
 
-// Resume takes a session over from a process that has died with disks open.
-func (h *Host) Resume(s *Service, disks []session.Info, k Keeping) *Session {
+// Resume takes a session over from a process that has left disks open. clean is [session.Recovery.Clean].
+func (h *Host) Resume(s *Service, disks []session.Info, clean []uint64, k Keeping) *Session {
 	opened := h.newSession(s, k)
-	opened.Session, opened.Disks = session.Resume(disks, h.sessionConfig(s.Paths[s.Active]), h.recovery(opened.dialer, k, nil))
+	recovery := h.recovery(opened.dialer, k, nil)
+	recovery.Clean = clean
+	opened.Session, opened.Disks = session.Resume(disks, h.sessionConfig(s.Paths[s.Active]), recovery)
 	return opened
 }
 
@@ -90,9 +94,7 @@ func (s *Session) Widen(other *Service) {
 	s.dialer.mu.Lock()
 	defer s.dialer.mu.Unlock()
 	before := len(s.dialer.service.Paths)
-	for _, p := range other.Paths {
-		s.dialer.service.add(p, other.LUNs)
-	}
+	s.dialer.service.Merge(other)
 	if len(s.dialer.service.Paths) > before && s.dialer.endRound != nil {
 		s.dialer.endRound()
 	}

@@ -28,9 +28,10 @@ type kept struct {
 	work     sync.WaitGroup // flushes and checks, which end with the session
 	record   record         // but for Service and Disks
 
-	mu     sync.Mutex
-	disks  []*disk
-	onDisk bool // the record is to be kept up to date
+	mu      sync.Mutex
+	disks   []*disk
+	saved   *record // what the record's file holds; nil before the first save
+	removed bool    // it has been logged out, and so has no record for good
 }
 
 type disk struct {
@@ -43,10 +44,13 @@ type disk struct {
 }
 
 func (k *kept) keeping() attach.Keeping {
-	return attach.Keeping{Recover: true, Persist: true, Moved: k.save, Resumed: func() { k.work.Go(k.confirm) }, Log: k.log}
+	return attach.Keeping{
+		Recover: true, Persist: true, Log: k.log, OwnLog: true,
+		Moved: k.saveActive, Resumed: func() { k.work.Go(k.confirm) },
+	}
 }
 
-// confirm finds another disk behind a LUN before any I/O does.
+// confirm finds another disk behind a LUN, or one that cannot be fenced, before any I/O does.
 func (k *kept) confirm() {
 	for _, d := range k.list() {
 		if err := d.lun.Confirm(); errors.Is(err, session.ErrChanged) {
@@ -60,19 +64,56 @@ func (k *kept) close() error {
 	return k.Close()
 }
 
-// save writes the record, unless the session is yet to have one or has been logged out.
+// save writes the record, unless the session has been logged out.
 func (k *kept) save() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if !k.onDisk {
-		return nil
-	}
+	return k.saveLocked(k.Service())
+}
+
+func (k *kept) saveLocked(service *attach.Service) error {
 	r := k.record
-	r.Service = k.Service()
+	r.Service = service
 	for _, d := range k.disks {
 		r.Disks = append(r.Disks, diskRecord(d.lun.Info()))
 	}
-	return k.dir.save(&r)
+	return k.writeLocked(&r)
+}
+
+// saveActive records a move to another path, and nothing else: so small a change fits in a full directory.
+func (k *kept) saveActive(active int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.saved == nil {
+		return nil
+	}
+	r, service := *k.saved, *k.saved.Service
+	r.Service, service.Active = &service, active
+	return k.writeLocked(&r)
+}
+
+func (k *kept) writeLocked(r *record) error {
+	if k.removed {
+		return nil
+	}
+	if err := k.dir.save(r); err != nil {
+		return err
+	}
+	k.saved = r
+	return nil
+}
+
+// widen adds another login's paths and LUNs once the record has them, so that I/O never moves to a path that it lacks.
+func (k *kept) widen(other *attach.Service) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	wider := k.Service()
+	wider.Merge(other)
+	if err := k.saveLocked(wider); err != nil {
+		return err
+	}
+	k.Widen(other)
+	return nil
 }
 
 func (k *kept) change(f func()) {
@@ -93,12 +134,15 @@ func (k *kept) add(ctx context.Context, luns []*session.LUN, takeOver bool) (fai
 		added = append(added, &disk{lun: l, export: k.NewExport(l, k.record.ReadOnly)})
 	}
 	k.change(func() {
-		k.disks, k.onDisk = append(k.disks, added...), true
+		k.disks = append(k.disks, added...)
 		slices.SortFunc(k.disks, func(a, b *disk) int { return cmp.Compare(a.lun.Info().Number, b.lun.Info().Number) })
 	})
 	var unsaved error
 	if !takeOver {
 		unsaved = k.save()
+	}
+	if unsaved != nil && len(added) == 0 {
+		return []error{unsaved}
 	}
 	for _, d := range added {
 		e, err := exposure(nil), unsaved
@@ -143,5 +187,8 @@ func (d *disk) describeLocked() attach.Disk {
 		described.Problem = err.Error()
 	}
 	d.exposure.describe(&described)
+	if err := d.lun.WriteErr(); err != nil && described.Problem == "" {
+		described.Problem = attach.UnfencedProblem(err)
+	}
 	return described
 }

@@ -43,7 +43,7 @@ func (c Client) Await(ctx context.Context) error {
 	if !c.Supervised && !c.listens(ctx) && holder(c.Dir.rootLock()) == "" && (c.Dir != "/run/srpinit" || !sysfs.At("/run/systemd/system").Has("") || exec.CommandContext(ctx, "systemctl", "start", unitName).Run() != nil) {
 		var err error
 		if child, err = c.spawn(); err != nil {
-			return fmt.Errorf("start the service: %w", err)
+			return c.Dir.explainFull(fmt.Errorf("start the service: %w", err))
 		}
 		defer child.Release() //nolint:errcheck // it only closes a descriptor
 	}
@@ -55,8 +55,7 @@ func (c Client) Await(ctx context.Context) error {
 		if child != nil {
 			if pid, _ := unix.Wait4(child.Pid, &status, unix.WNOHANG, nil); pid == child.Pid {
 				if child = nil; status.ExitStatus() != int(attach.InUse) { // otherwise another has won the lock
-					log, _ := os.ReadFile(c.Dir.log())
-					return fmt.Errorf("the service did not start. The end of %s:\n%s", c.Dir.log(), log[max(0, len(log)-1000):])
+					return c.Dir.errNotStarted(status)
 				} else if !c.Dir.taken() {
 					return nil // and has left already, so the caller tries again
 				}
@@ -68,6 +67,21 @@ func (c Client) Await(ctx context.Context) error {
 			return attach.Fail(attach.TimedOut, fmt.Errorf("start the service: %w", context.Cause(ctx)), "See "+c.Dir.log()+".")
 		}
 	}
+}
+
+// errNotStarted explains a service that has ended before it listened. In a full directory its log cannot.
+func (d Dir) errNotStarted(status unix.WaitStatus) error {
+	if d.full() {
+		return d.explainFull(fmt.Errorf("the service did not start: %s: %w", d, unix.ENOSPC))
+	}
+	log, _ := os.ReadFile(d.log())
+	switch {
+	case len(log) > 0:
+		return fmt.Errorf("the service did not start. The end of %s:\n%s", d.log(), log[max(0, len(log)-1000):])
+	case status.Signaled():
+		return fmt.Errorf("the service did not start: %v, and %s is empty", status.Signal(), d.log())
+	}
+	return fmt.Errorf("the service did not start: exit code %d, and %s is empty", status.ExitStatus(), d.log())
 }
 
 // spawn starts a service that has nothing of the caller's: no terminal, directory, descriptor or tunable.

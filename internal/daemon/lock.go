@@ -31,9 +31,10 @@ func (d Dir) taken() bool { return holder(d.lock()) != "" || holder(d.rootLock()
 // AcquireKeeper does the same for the one process that follows a config file.
 func (d Dir) AcquireKeeper() (io.Closer, error) {
 	if err := os.MkdirAll(string(d), 0o755); err != nil {
-		return nil, err
+		return nil, d.explainFull(err)
 	}
-	return acquire(filepath.Join(string(d), "keeper.lock"))
+	lock, err := acquire(filepath.Join(string(d), "keeper.lock"))
+	return lock, d.explainFull(err)
 }
 
 func acquire(path string) (io.Closer, error) {
@@ -47,15 +48,21 @@ func acquire(path string) (io.Closer, error) {
 			"`srpinit status` shows its sessions. One service is enough for all.")
 	}
 	if err == nil {
-		err = f.Truncate(0)
-	}
-	if err == nil {
-		_, err = fmt.Fprintln(f, os.Getpid())
+		err = writePID(f)
 	}
 	if err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
+}
+
+// writePID overwrites the predecessor's ID, which needs no new space. If a new file has none, its holder stays unknown.
+func writePID(f *os.File) error {
+	n, err := f.WriteAt(fmt.Appendln(nil, os.Getpid()), 0)
+	if err != nil {
+		n = 0
+	}
+	return f.Truncate(int64(n))
 }
 
 // holder returns the ID of the process that has the lock, or "" if none has.

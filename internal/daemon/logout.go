@@ -10,7 +10,6 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/fanout"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -65,30 +64,13 @@ func (k *kept) remove() (err error) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.disks, k.onDisk = nil, false
+	if k.saved != nil { // a service that is stopping may have marked them
+		_, failure := k.dir.takeClean(k.saved)
+		err = errors.Join(err, failure)
+	}
+	k.disks, k.saved, k.removed = nil, nil, true
 	if failure := os.Remove(k.dir.recordFile(k.record.Path)); !errors.Is(failure, fs.ErrNotExist) {
 		err = errors.Join(err, failure)
 	}
 	return err
-}
-
-// leave hands sessions on to a successor. The disks stop answering first, so that no I/O sees a session end.
-func leave(sessions []*kept) {
-	var exposures []exposure
-	for _, k := range sessions {
-		k.change(func() {
-			for _, d := range k.disks {
-				if d.exposure != nil {
-					exposures = append(exposures, d.exposure)
-				}
-			}
-		})
-	}
-	for _, e := range exposures {
-		e.leave()
-	}
-	fanout.Map(max(1, len(sessions)), sessions, (*kept).close) // the successor fences, whatever the target says
-	for _, e := range exposures {
-		e.wait()
-	}
 }

@@ -71,6 +71,10 @@ func (r *record) attachment() attach.Attachment {
 	return a
 }
 
+func (r *record) has(lun uint64) bool {
+	return slices.ContainsFunc(r.Disks, func(d diskRecord) bool { return d.Number == lun })
+}
+
 func (r *record) check() error {
 	switch s := r.Service; {
 	case r.Version != recordVersion:
@@ -105,7 +109,12 @@ func (d Dir) load() (records []*record, err error) {
 	return records, errors.Join(dir.Err, err)
 }
 
-func (d Dir) save(r *record) error { return jsonfile.Write(d.recordFile(r.Path), r) }
+func (d Dir) save(r *record) error {
+	if err := jsonfile.Write(d.recordFile(r.Path), r); err != nil {
+		return d.explainFull(fmt.Errorf("record the session: %w", err))
+	}
+	return nil
+}
 
 // HasSessions reports whether there are any that a service keeps, or should.
 func (d Dir) HasSessions() bool { return d != "" && len(sysfs.At(d.sessions()).List("", "*.json")) > 0 }

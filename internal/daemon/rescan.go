@@ -61,7 +61,7 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 		}
 		var now attach.Disk
 		k.change(func() { d.unlisted = !listed && whole; now = d.describeLocked() })
-		if now.Problem == "" || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
+		if now.Problem == "" || now.Unfenced() || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
 			luns = slices.DeleteFunc(luns, d.sameLUN)
 			continue
 		}

@@ -70,7 +70,7 @@ func Run(ctx context.Context, cfg Config) error {
 			defer undo()
 		}
 		if err != nil {
-			return fmt.Errorf("%s: %w", step.name, err)
+			return cfg.Dir.explainFull(fmt.Errorf("%s: %w", step.name, err))
 		}
 	}
 	cfg.Machine.Log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.socket()).Msg("the service is ready")

@@ -145,8 +145,13 @@ func (r *registry) takeOver(ctx context.Context, rec *record) error {
 	for _, d := range rec.Disks {
 		disks = append(disks, session.Info(d))
 	}
+	clean, err := r.dir.takeClean(rec)
+	if err != nil {
+		return err
+	}
 	k := r.prepare(*rec, rec.Service, cfg)
-	k.change(func() { k.Session = h.Resume(rec.Service, disks, k.keeping()) })
+	k.saved = rec
+	k.change(func() { k.Session = h.Resume(rec.Service, disks, clean, k.keeping()) })
 	for _, err := range k.add(ctx, k.Disks, true) {
 		if !errors.Is(err, errGone) {
 			leave([]*kept{k})
@@ -234,7 +239,10 @@ func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o o
 			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
 	}
 	before := k.Service().LUNs
-	if k.Widen(s); len(before) > 0 && !slices.Equal(before, k.Service().LUNs) {
+	if err := k.widen(s); err != nil {
+		return o, err
+	}
+	if len(before) > 0 && !slices.Equal(before, k.Service().LUNs) {
 		o.gaps = k.extend(ctx)
 	}
 	o.Attachment = k.attachment()
@@ -244,7 +252,7 @@ func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o o
 	if len(o.Disks) == 0 {
 		return o, gap
 	}
-	o.gaps = append(o.gaps, gap, k.save())
+	o.gaps = append(o.gaps, gap)
 	return o, nil
 }
 
