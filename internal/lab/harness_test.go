@@ -4,7 +4,6 @@ package lab
 
 import (
 	"bytes"
-	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
@@ -17,54 +16,21 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
+
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 )
 
-// patience bounds every step, so that a dead guest fails a test instead of hanging it.
-const patience = 3 * time.Minute
+const patience = labtest.Patience
 
-func command(t testing.TB, name string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), patience) // not t's, which ends before clean-ups
-	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, name, args...)
-	cmd.Dir, cmd.WaitDelay = shared, time.Second
-	return cmd
-}
-
-// try returns a command's output and exit code.
-func try(t testing.TB, name string, args ...string) (string, int) {
-	t.Helper()
-	cmd := command(t, name, args...)
-	out, err := cmd.CombinedOutput()
-	if cmd.ProcessState == nil {
-		t.Fatal(err)
-	}
-	return string(out), cmd.ProcessState.ExitCode()
-}
-
-func run(t testing.TB, name string, args ...string) string {
-	t.Helper()
-	out, code := try(t, name, args...)
-	if code != 0 {
-		t.Fatalf("%s %q: exit %d\n%s", name, args, code, out)
-	}
-	return out
-}
-
-// on runs a script in a guest, stopping at its first failure.
-func on(t testing.TB, guest, script string) string {
-	t.Helper()
-	return run(t, "srplab", "on", guest, "set -eo pipefail\n"+script)
-}
-
-func wantText(t *testing.T, out string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(out, part) {
-			t.Errorf("%q is missing from:\n%s", part, out)
-		}
-	}
-}
+// The helpers that the labs' suites share.
+var (
+	command  = labtest.Command
+	try      = labtest.Try
+	run      = labtest.Run
+	on       = labtest.On
+	wantText = labtest.WantText
+	await    = labtest.Await
+)
 
 // service is a srpinit that runs until it is stopped.
 type service struct {
@@ -244,14 +210,4 @@ func lose(t *testing.T, guest string) { t.Cleanup(startLoss(t, guest)) }
 func watchTarget(t *testing.T, text string) func() string {
 	on(t, "target", "dmesg -C") // a full log would lose old lines as it gains others
 	return func() string { return strings.TrimSpace(on(t, "target", "dmesg | grep -c '"+text+"' || true")) }
-}
-
-// await polls for a condition.
-func await(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(20 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("gave up waiting for", what)
-		}
-	}
 }
