@@ -8,6 +8,9 @@ import (
 	"math"
 	"path/filepath"
 	"strconv"
+	"sync"
+
+	"github.com/mdlayher/netlink"
 
 	"github.com/srpinit/srpinit/internal/hexid"
 	"github.com/srpinit/srpinit/internal/sysfs"
@@ -42,11 +45,17 @@ type Info struct {
 }
 
 // Ports returns this machine's RDMA ports. root holds sys and dev, and so is usually "/".
-// A port that cannot be read hides no other.
-func Ports(root string) (ports []Info, err error) {
+// A port that cannot be read hides no other. SMI sub-devices are left out, as they reach no SA and no target.
+func Ports(root string) ([]Info, error) { return ports(root, describeDevices) }
+
+func ports(root string, describe func() ([]netlink.Message, error)) (ports []Info, err error) {
 	class := sysfs.At(root, "sys/class/infiniband")
+	smi := sync.OnceValue(func() map[string]bool { return smiDevices(describe) })
 	for _, device := range class.List("", "*") {
 		for _, name := range class.List(device+"/ports", "[0-9]*") {
+			if mayBeSMI(sysfs.At(class.Path, device, "ports", name)) && smi()[device] {
+				continue
+			}
 			number, _ := strconv.Atoi(name)
 			if info, failure := read(root, device, number); failure != nil {
 				err = errors.Join(err, failure)

@@ -24,6 +24,7 @@ type Port struct {
 	device     io.ReadWriteCloser
 	register   func(agentClass, []mad.Method) (uint32, error)
 	roce, ipv4 bool
+	gid        mad.GID
 	gidSlot    uint8
 	buf        [headerLen + ib.MADLen]byte // Recv's
 
@@ -31,6 +32,7 @@ type Port struct {
 	pkeys   []mad.PKey
 	agents  map[agentClass]uint32
 	pending pendingTable
+	grh     grhNeed
 }
 
 type agentClass struct {
@@ -42,6 +44,7 @@ type agentClass struct {
 // on InfiniBand source is ignored. Without the ib_umad module, the error is [ErrNoDevice].
 func Open(info Info, source mad.GID) (*Port, error) {
 	p := &Port{roce: info.RoCE, pkeys: info.PKeys, agents: make(map[agentClass]uint32), pending: make(pendingTable)}
+	p.gid = info.GID
 	path, err := info.node()
 	if err == nil && info.RoCE {
 		p.ipv4 = netip.AddrFrom16(source).Is4In6()
@@ -102,11 +105,14 @@ func (p *Port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 		b, wait = bytes.Clone(b), 0
 		mark.Append(b[:ib.MADHeaderLen])
 	}
-	if wait == 0 || m.IsResponse() {
-		_, err = p.device.Write(h.packet(b))
-		return err
-	}
-	return p.pending.send(p.device, requestID{m.Class, uint32(m.TID)}, request{header: h, datagram: b, deadline: time.Now().Add(wait)})
+	return p.routeLocked(h, to, m.Class, func(h header) error {
+		if wait == 0 || m.IsResponse() {
+			_, err := p.device.Write(h.packet(b))
+			return err
+		}
+		r := request{header: h, datagram: b, deadline: time.Now().Add(wait)}
+		return p.pending.send(p.device, requestID{m.Class, uint32(m.TID)}, r)
+	})
 }
 
 // Over IPv4 the kernel matches no response to its request, and drops it unless it is an RMPP
