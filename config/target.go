@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/hexid"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -22,7 +21,8 @@ type Form uint8
 const (
 	// FormHost is HOST:PORT. Discovery provides the IDs.
 	FormHost Form = 1 + iota
-	// FormIOCGUID is a controller's GUID. Discovery provides the address too.
+	// FormIOCGUID is a name that a scan of InfiniBand resolves. IOCGUID is the GUID of a controller, or else of
+	// a target port. If it is zero, DGID is a target port's GID, or else a target port ID.
 	FormIOCGUID
 	// FormAddTarget is a line for the add_target file of Linux's ib_srp.
 	FormAddTarget
@@ -65,13 +65,13 @@ func ParseTarget(s string) (t Target, err error) {
 		return t, fmt.Errorf("a target has %d bytes, and the limit is %d", len(s), maxTargetLen)
 	}
 	switch s = strings.TrimSpace(s); {
-	case len(s) >= len(rootPathScheme) && strings.EqualFold(s[:len(rootPathScheme)], rootPathScheme):
+	case hasPrefixFold(s, rootPathScheme):
 		t.Form, err = FormRootPath, t.parseRootPath(s[len(rootPathScheme):])
 	case strings.Contains(s, "="):
 		t.Form, err = FormAddTarget, t.parseAddTarget(s)
-	case len(hexid.Digits(s)) == 16:
+	case isFabricName(s):
 		t.Form = FormIOCGUID
-		t.IOCGUID, err = hexid.Parse[mad.GUID](s)
+		err = t.parseFabricName(s)
 	default:
 		t.Form, err = FormHost, t.parseDestination(s)
 	}
@@ -86,10 +86,17 @@ func (t *Target) parseDestination(s string) (err error) {
 		return err
 	}
 	if strings.Contains(t.Host, ":") {
-		return errors.New("an IPv6 address needs brackets and the RDMA-CM port, as in [2001:db8::2]:5555")
+		return errors.New("an IPv6 address needs brackets and the RDMA-CM port, as in [2001:db8::2]:5555; " +
+			"a GID with this prefix needs all its 32 hex digits")
+	}
+	if scstAdapter.MatchString(t.Host) {
+		return errors.New("that name of SCST's is not known on the fabric: name the target's GUID or a port's GID")
 	}
 	return fmt.Errorf("the RDMA-CM port is missing, and discovery cannot reveal it: write %s:PORT", t.Host)
 }
+
+// scstAdapter is how older releases of SCST name the target of an adapter.
+var scstAdapter = regexp.MustCompile(`^ib_srpt_target_\d+$`)
 
 // A host name's last label is not a number, so that a mistyped address is not looked up.
 var hostName = regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)

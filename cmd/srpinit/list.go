@@ -104,9 +104,10 @@ func (r listResult) writeHosts(w io.Writer) {
 func (a *app) listCommand() *cobra.Command {
 	var lines, watch bool
 	cmd := &cobra.Command{
-		Use:   "list [HOST...]",
+		Use:   "list [HOST|GUID|GID...]",
 		Short: "Discover the SRP services of an InfiniBand fabric, or of RoCE hosts",
 		Long: `List scans every active InfiniBand port and partition, or asks each RoCE host that is named.
+A GUID or a GID narrows the scan to that controller or target port.
 It never logs in. It succeeds if it finds any service, and names what did not answer.
 
 Rules and an initiator extension apply only if their flags are given, whatever the config file says.
@@ -117,7 +118,7 @@ With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of sr
 			case lines && a.json:
 				return badInput(errors.New("-c and --json exclude each other"), "The JSON has each line as add_target.")
 			case watch && len(args) > 0:
-				return badInput(errors.New("--watch follows an InfiniBand fabric, not hosts"), "")
+				return badInput(errors.New("--watch follows an InfiniBand fabric, not hosts"), "It takes no argument.")
 			}
 			filter, err := newListFilter(cmd.Flags(), a.cfg)
 			if err != nil {
@@ -143,9 +144,13 @@ With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of sr
 
 func (a *app) list(ctx context.Context, host *attach.Host, args []string, r listResult) (err error) {
 	var failures []error
-	if len(args) == 0 {
+	names, err := fabricNames(args, host.HasFabric())
+	if err != nil {
+		return err
+	}
+	if len(names) == len(args) {
 		var targets []ioc.Target
-		targets, failures = host.Scan(ctx)
+		targets, failures = scanFor(ctx, host, names)
 		for _, t := range targets {
 			r.add(host, t)
 		}

@@ -1,13 +1,17 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 )
@@ -46,4 +50,41 @@ func (f listFilter) admit(t ioc.Target) (options []string, ok bool) {
 
 func skippedText(skipped, all int) string {
 	return fmt.Sprintf("the rules skip %d of %d services", skipped, all)
+}
+
+// fabricNames returns the arguments of list if they name things on InfiniBand, and nothing if they are RoCE hosts.
+// What is both a GID and an IPv6 address is a GID on a machine that has InfiniBand.
+func fabricNames(args []string, hasFabric bool) (names []config.Target, err error) {
+	for _, arg := range args {
+		t, _ := config.ParseTarget(arg)
+		_, notAddress := netip.ParseAddr(strings.TrimSpace(arg))
+		if t.Form == config.FormIOCGUID && (hasFabric || notAddress != nil) {
+			names = append(names, t)
+		}
+	}
+	if len(names) > 0 && len(names) < len(args) {
+		return nil, badInput(errors.New("some arguments are on InfiniBand, and some are hosts"), "List them apart.")
+	}
+	return names, nil
+}
+
+// scanFor returns the services that have one of the names, or all if there is no name.
+func scanFor(ctx context.Context, host *attach.Host, names []config.Target) ([]ioc.Target, []error) {
+	found, failures := host.Scan(ctx)
+	if len(names) == 0 || len(found) == 0 {
+		return found, failures
+	}
+	var wanted []ioc.Target
+	for _, name := range names {
+		named, err := host.Named(found, name)
+		if err != nil {
+			failures = append(failures, err)
+		}
+		wanted = append(wanted, named...)
+	}
+	return slices.DeleteFunc(found, func(t ioc.Target) bool {
+		return !slices.ContainsFunc(wanted, func(w ioc.Target) bool {
+			return w.Addr == t.Addr && w.Controller.GUID == t.Controller.GUID && w.Service == t.Service
+		})
+	}), failures
 }

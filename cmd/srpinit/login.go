@@ -44,7 +44,8 @@ func (a *app) loginCommand() *cobra.Command {
 		Use:   "login TARGET...",
 		Short: "Log in, and attach the LUNs",
 		Long: `Login opens sessions to every SRP service of each TARGET. It succeeds if any connects, and names those
-that do not. TARGET is an IOC GUID, HOST:PORT, an add_target line or an iPXE ib_srp: root path.
+that do not. TARGET is the GUID of a controller, the GUID or GID of a target port, HOST:PORT, an add_target line
+or an iPXE ib_srp: root path.
 
 It prints the disks and returns. On an InfiniBand or RoCE port that the kernel owns, it hands every path to
 ib_srp. Elsewhere the resident service, which it starts if need be, makes each LUN a /dev/ublkbN or else

@@ -14,7 +14,6 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // Outcomes that only a login with Rules or Holds has. They are no exit codes.
@@ -39,13 +38,6 @@ func (o Options) admit(e login.Target, t config.Target) (config.Target, error) {
 	default:
 		return t, Fail(Denied, fmt.Errorf("%v: the rule at %s denies it", e, rule.Origin), "")
 	}
-}
-
-func (o Options) wants(controller mad.GUID, t config.Target) bool {
-	if o.Fabric {
-		return !slices.Contains(o.Except, controller)
-	}
-	return controller == t.IOCGUID
 }
 
 // Admits fails unless the rules let a login to a discovered service through.

@@ -10,78 +10,139 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
 
 var (
 	pathName   = regexp.MustCompile(`^(host|srp)\d+$`)
 	deviceName = regexp.MustCompile(`^(sd[a-z]+|(nbd|ublkb)\d+)$`)
+	wwidName   = regexp.MustCompile(`(?i)^(wwid=.*|t10\..*|(naa\.|3)6[0-9a-f]{31})$`)
 )
 
-// Find returns those of all that what names: a path, a device or a TARGET. It fails if there is none.
+// matcher reports whether a name fits a session, and whether the session shows enough to be sure.
+type matcher func(Attachment) (ok, certain bool)
+
+// Find returns those of all that what names: a path, a device, a WWID or a TARGET. It fails if there is none.
 func (h *Host) Find(ctx context.Context, all []Attachment, what string) ([]Attachment, error) {
-	matches, err := h.matcher(ctx, strings.TrimSpace(what))
-	if err != nil {
-		return nil, err
+	what = strings.TrimSpace(what)
+	if matches := h.localMatcher(what); matches != nil {
+		return matches.apply(all, what)
 	}
+	byDisk := filter(all, func(a Attachment) bool { return a.hasDisk(what) })
+	byTarget, err := h.findTarget(ctx, all, what)
+	switch {
+	case len(byDisk) == 0 && len(byTarget) == 0 && wwidName.MatchString(what):
+		return nil, errNotAttached(what)
+	case len(byDisk) == 0:
+		return byTarget, err
+	case len(byTarget) > 0 && !slices.EqualFunc(byDisk, byTarget, samePath):
+		return nil, Fail(BadInput, fmt.Errorf("%.200s names both a disk and a target", what), namePath)
+	}
+	return byDisk, nil
+}
+
+const namePath = "Name a path or a device from `srpinit status`."
+
+func samePath(a, b Attachment) bool { return a.Path == b.Path }
+
+func errNotAttached(what string) error {
+	return Fail(NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
+}
+
+// hasDisk takes a WWID as status, a mount's source or multipath spells it.
+func (a Attachment) hasDisk(wwid string) bool {
+	wwid = strings.TrimPrefix(strings.ToLower(wwid), "wwid=")
+	return slices.ContainsFunc(a.Disks, func(d Disk) bool {
+		own := strings.ToLower(d.WWID)
+		kind, designator, _ := strings.Cut(own, ".")
+		return designator != "" && slices.Contains([]string{own, designator, multipathTypes[kind] + designator}, wwid)
+	})
+}
+
+// multipathTypes has the digit that multipath puts in place of a WWID's type.
+var multipathTypes = map[string]string{"t10": "1", "eui": "2", "naa": "3"}
+
+func (matches matcher) apply(all []Attachment, what string) ([]Attachment, error) {
 	var found []Attachment
 	for _, a := range all {
 		switch ok, certain := matches(a); {
 		case ok && !certain:
-			return nil, Fail(BadInput, fmt.Errorf("the kernel does not show whether %s leads to %.200s", a.Path, what),
-				"Name a path or a device from `srpinit status`.")
+			err := fmt.Errorf("the kernel does not show whether %s leads to %.200s", a.Path, what)
+			return nil, Fail(BadInput, err, namePath)
 		case ok:
 			found = append(found, a)
 		}
 	}
 	if len(found) == 0 {
-		return nil, Fail(NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
+		return nil, errNotAttached(what)
 	}
 	return found, nil
 }
 
-func (h *Host) matcher(ctx context.Context, what string) (func(Attachment) (ok, certain bool), error) {
+// localMatcher returns nil unless what is a path, a device or a socket.
+func (h *Host) localMatcher(what string) matcher {
 	if pathName.MatchString(what) {
-		return func(a Attachment) (bool, bool) { return a.Path == what, true }, nil
+		return func(a Attachment) (bool, bool) { return a.Path == what, true }
 	}
 	if deviceName.MatchString(what) {
 		what = "/dev/" + what
 	}
-	if strings.HasPrefix(what, "/") {
-		return func(a Attachment) (bool, bool) {
-			return a.Socket == filepath.Clean(what) || slices.ContainsFunc(a.Disks, func(d Disk) bool {
-				return d.Device != "" && h.driver.Block(d.Device).Underlies(h.driver.Block(what))
-			}), true
-		}, nil
+	if !strings.HasPrefix(what, "/") {
+		return nil
 	}
-	if host, port, _ := config.ParseHost(what); port == 0 {
-		if addr, err := netip.ParseAddr(host); err == nil { // any RDMA-CM port
-			return func(a Attachment) (bool, bool) {
-				return h.leadsTo(a, config.Target{Form: config.FormHost, Host: host}, addr), a.Address != ""
-			}, nil
+	return func(a Attachment) (bool, bool) {
+		return a.Socket == filepath.Clean(what) || slices.ContainsFunc(a.Disks, func(d Disk) bool {
+			return d.Device != "" && h.driver.Block(d.Device).Underlies(h.driver.Block(what))
+		}), true
+	}
+}
+
+// findTarget takes a TARGET, or an IP address for any RDMA-CM port.
+func (h *Host) findTarget(ctx context.Context, all []Attachment, what string) ([]Attachment, error) {
+	t, err := config.ParseTarget(what)
+	if t.Form == config.FormIOCGUID {
+		named, err := selectNamed(all, namesOfAttachment, t)
+		if len(named) > 0 || err != nil {
+			return named, err
 		}
 	}
-	t, err := config.ParseTarget(what)
-	if err != nil {
-		return nil, Fail(BadInput, err, "Name a TARGET as for login, a device such as /dev/sdb, or a path from `srpinit status` such as host3.")
-	}
-	var peer netip.Addr
-	if t.Port != 0 {
-		if peer, err = h.resolve(ctx, t.Host); err != nil {
+	addr, isAddr := bareAddress(what)
+	switch {
+	case isAddr:
+		t = config.Target{Form: config.FormHost, Host: addr.String()}
+	case err != nil:
+		return nil, Fail(BadInput, err,
+			"Name a TARGET as for login, a device such as /dev/sdb, or a path from `srpinit status` such as host3.")
+	case t.Form == config.FormIOCGUID:
+		return nil, errNotAttached(what)
+	case t.Port != 0:
+		addr, err = h.resolve(ctx, t.Host)
+		if err != nil {
 			return nil, err
 		}
 	}
-	return func(a Attachment) (bool, bool) { return h.leadsTo(a, t, peer), t.Port == 0 || a.Address != "" }, nil
+	return matcher(func(a Attachment) (bool, bool) {
+		return h.leadsTo(a, t, addr), t.Host == "" || a.Address != ""
+	}).apply(all, what)
+}
+
+// bareAddress reads an IP address that has no port. On RoCE, a GID is one.
+func bareAddress(what string) (netip.Addr, bool) {
+	if len(hexid.Digits(what)) == 16 { // a GUID's eight bytes with colons would pass for IPv6
+		return netip.Addr{}, false
+	}
+	if gid, err := hexid.GID(what); err == nil {
+		return netip.AddrFrom16(gid).Unmap(), true
+	}
+	host, port, _ := config.ParseHost(what)
+	addr, err := netip.ParseAddr(host)
+	return addr, err == nil && port == 0
 }
 
 // leadsTo reports whether a is a path to t, in all that t states.
 func (h *Host) leadsTo(a Attachment, t config.Target, peer netip.Addr) bool {
-	switch {
-	case t.Form != config.FormHost && a.IOCGUID != t.IOCGUID:
-		return false
-	case t.Form == config.FormIOCGUID:
-		return true
-	case t.Form != config.FormHost && a.IDExt != t.IDExt:
+	if t.Form != config.FormHost && (a.IOCGUID != t.IOCGUID || a.IDExt != t.IDExt) {
 		return false
 	}
 	return h.holder(a).leadsTo(a, t, netip.AddrPortFrom(peer, t.Port))
@@ -112,7 +173,7 @@ func (h kernelHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort
 func (h *Host) FindEntry(ctx context.Context, all []Attachment, e config.Entry) (found []Attachment, err error) {
 	all = slices.DeleteFunc(slices.Clone(all), func(a Attachment) bool { return e.IDExt != nil && *e.IDExt != a.IDExt })
 	for _, address := range e.Addresses {
-		more, _ := h.Find(ctx, all, address)
+		more, _ := h.findTarget(ctx, all, strings.TrimSpace(address))
 		for _, a := range more {
 			if !slices.ContainsFunc(found, func(b Attachment) bool { return a.Path == b.Path }) {
 				found = append(found, a)
@@ -120,7 +181,7 @@ func (h *Host) FindEntry(ctx context.Context, all []Attachment, e config.Entry) 
 		}
 	}
 	if len(found) == 0 {
-		return nil, Fail(NotFound, fmt.Errorf("%.200s is not attached", e.Name), "`srpinit status` shows what is.")
+		return nil, errNotAttached(e.Name)
 	}
 	return found, nil
 }

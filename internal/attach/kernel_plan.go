@@ -190,14 +190,15 @@ func rotate(entries []login.Target, n int) []login.Target {
 
 func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err error) {
 	targets, failures := k.scan()
+	named, unknown := k.named(targets, t, k.Options)
 	for n, a := range k.adapters() {
 		var entries []login.Target
-		for _, found := range targets {
-			if found.Port == a.String() && k.wants(found.Controller.GUID, t) && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
+		for _, found := range named {
+			if found.Port == a.String() && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
 				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
 			}
 		}
-		entries, failure := k.choose("controller "+t.IOCGUID.String(), rotate(entries, n))
+		entries, failure := k.choose(scanName(t), rotate(entries, n))
 		err = cmp.Or(err, failure)
 		for _, entry := range entries {
 			t, ok := k.admitted(entry, t)
@@ -214,12 +215,12 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	if len(targets) == 0 && k.Fabric {
 		return nil, fmt.Errorf("scan the fabric: %w", failures[0])
 	} else if len(targets) == 0 {
-		return nil, fmt.Errorf("find controller %v: %w", t.IOCGUID, failures[0])
+		return nil, fmt.Errorf("find %s: %w", scanName(t), failures[0])
 	}
 	if gap := k.doubt(failures); k.Fabric || len(requests)+len(*k.skipped) > 0 { // whether one hides a path to this controller, nobody can tell
 		return requests, gap
 	}
-	return nil, cmp.Or(err, Fail(NotFound, fmt.Errorf("the fabric has no controller %v", t.IOCGUID),
+	return nil, cmp.Or(err, unknown, Fail(NotFound, fmt.Errorf("the fabric has no controller %s in that partition", scanName(t)),
 		"`srpinit list` shows the controllers that there are, and their partitions."))
 }
 

@@ -37,7 +37,7 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 	case config.FormHost:
 		return h.discoveredRoute(ctx, t, o)
 	case config.FormIOCGUID:
-		return route{err: Fail(NotFound, fmt.Errorf("controller %v can be found only on InfiniBand, where only the kernel frontend works", t.IOCGUID),
+		return route{err: Fail(NotFound, fmt.Errorf("%s can be found only on InfiniBand, where only the kernel frontend works", scanName(t)),
 			"On RoCE, name the target as HOST:PORT.")}
 	default:
 		return h.statedRoute(ctx, t, o)

@@ -39,6 +39,9 @@ func (h *Host) allows(p ibsrp.Port) bool {
 var portName = regexp.MustCompile(`^([\w.-]+)(?:[:/](\d{1,3}))?$`)
 
 func (h *Host) parseVia(text string) (v via, err error) {
+	if a := h.portNamed(text); a != nil {
+		return via{device: a.Device, number: a.Number}, nil
+	}
 	host, _, _ := config.ParseHost(text)
 	if v.addr, err = netip.ParseAddr(host); err == nil || text == "" {
 		return v, nil
@@ -66,4 +69,18 @@ func (h *Host) parseVia(text string) (v via, err error) {
 		next = "The ports are " + strings.Join(names, ", ") + "."
 	}
 	return v, Fail(BadInput, fmt.Errorf("--via %.64q is not an IP address or an RDMA port of this machine", text), next)
+}
+
+// portNamed returns the InfiniBand port with a GUID or a GID, or nil.
+func (h *Host) portNamed(text string) *adapter {
+	t, err := config.ParseTarget(text)
+	if err != nil || t.Form != config.FormIOCGUID {
+		return nil
+	}
+	for _, a := range h.adapters() {
+		if !a.RoCE && a.GID.GUID() != 0 && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
+			return &a
+		}
+	}
+	return nil
 }

@@ -1,4 +1,5 @@
-// Package hexid reads identifiers as people paste them: in either case, with or without 0x and colons.
+// Package hexid reads identifiers as people paste them: in either case, with or without 0x and colons,
+// and with the labels that targets' tools put before them.
 package hexid
 
 import (
@@ -6,6 +7,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -13,12 +15,23 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
-// Digits returns the hex digits of s, or "" if it is no identifier. Groups between
-// colons must all have two digits or all four, or their values would be ambiguous.
+// ServicePrefix precedes the id_ext in the name of a service entry.
+const ServicePrefix = "srp.t10:"
+
+// labelled matches a whole GUID or GID after a label: COMSTAR's eui., targetcli's ib. and naa., or a service name's.
+var labelled = regexp.MustCompile(`^(?:eui\.|ib\.|naa\.|srp\.t10:)((?::?[0-9a-f]{2}){8}|(?::?[0-9a-f]{2}){16})$`)
+
+// Digits returns the hex digits of s, or "" if it is no identifier. Groups between colons
+// must all have 2, 4 or 16 digits, or their values would be ambiguous. COMSTAR writes a port ID with 16.
 func Digits(s string) string {
-	groups := strings.Split(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(s)), "0x"), ":")
+	s = strings.ToLower(strings.TrimSpace(s))
+	if match := labelled.FindStringSubmatch(s); match != nil {
+		s = match[1]
+	}
+	groups := strings.Split(strings.TrimPrefix(s, "0x"), ":")
 	width := len(groups[0])
-	if len(groups) > 1 && (width != 2 && width != 4 || slices.ContainsFunc(groups, func(g string) bool { return len(g) != width })) {
+	uneven := slices.ContainsFunc(groups, func(g string) bool { return len(g) != width })
+	if len(groups) > 1 && (uneven || width != 2 && width != 4 && width != 16) {
 		return ""
 	}
 	digits := strings.Join(groups, "")

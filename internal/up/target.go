@@ -85,8 +85,8 @@ func (m *Machine) options(e config.Entry, holds attach.Holds) attach.Options {
 	}
 	for _, named := range m.Config.Targets { // a scan must not overrule what their entries say
 		for _, p := range named.Paths {
-			if o.Fabric && p.IOCGUID != 0 {
-				o.Except = append(o.Except, p.IOCGUID)
+			if o.Fabric {
+				o.Except = append(o.Except, attach.NamedGUIDs(p)...)
 			}
 		}
 	}
