@@ -52,8 +52,17 @@ type RejectError struct {
 	Initiator, Target PortID
 }
 
+// Error leads with what Linux's target means by a reason, where that is not what the standard does.
 func (e *RejectError) Error() string {
-	return fmt.Sprintf("login of initiator %v refused: reason %v", e.Initiator, e.Reason)
+	refused := fmt.Sprintf("login of initiator %v refused: reason", e.Initiator)
+	switch e.Reason {
+	case srp.RejectChannelLimit:
+		return fmt.Sprintf("the target probably has no ACL for us: %s 0x%08x", refused, uint32(e.Reason))
+	case srp.RejectInsufficientResources:
+		return fmt.Sprintf("the target port is probably disabled: %s %v", refused, e.Reason)
+	default:
+		return fmt.Sprintf("%s %v", refused, e.Reason)
+	}
 }
 
 // immediateOffset is Linux's choice, and so the one that targets are tested with.

@@ -120,7 +120,7 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 	}
 	for _, d := range s.LUNs {
 		if d.Problem != "" {
-			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Printable(d.Problem))
+			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Line(d.Problem))
 		}
 	}
 }

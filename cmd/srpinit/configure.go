@@ -81,7 +81,7 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	}
 	a.log = newLog(a.stderr, a.cfg.LogLevel)
 	for _, warning := range a.cfg.Warnings {
-		a.log.Warn().Msg(wire.Printable(warning))
+		a.log.Warn().Msg(wire.Line(warning))
 	}
 	if a.tracePath == "" {
 		return nil

@@ -23,7 +23,7 @@ A daemon that follows the file leaves it down until the next up.`,
 			if err := a.checkFile(m); err != nil && !m.HasRecord() {
 				return err
 			} else if err != nil { // a shutdown must not depend on the file
-				a.log.Warn().Msg(wire.Printable("taking down what the file has brought up, without reading it: " + err.Error()))
+				a.log.Warn().Msg(wire.Line("taking down what the file has brought up, without reading it: " + err.Error()))
 			}
 			return a.runMachine(cmd.Context(), m, dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Down(ctx, force, dry) })
 		},

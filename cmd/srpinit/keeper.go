@@ -50,7 +50,7 @@ func (a *app) keep(ctx context.Context, dir daemon.Dir) error {
 	if err := k.prepare(ctx, a.cfg); err != nil && !dir.HasSessions() {
 		return err
 	} else if k.broken = errors.Join(k.broken, err); k.broken != nil {
-		a.log.Error().Msg(wire.Printable("following no file until SIGHUP: " + k.broken.Error()))
+		a.log.Error().Msg(wire.Line("following no file until SIGHUP: " + k.broken.Error()))
 	}
 	if k.configOK, k.sources.Previous = k.broken == nil, new(config.Config); k.configOK {
 		k.sources.Previous = &a.cfg
@@ -181,11 +181,11 @@ func (k *keeper) reload(ctx context.Context) {
 	k.configOK = err == nil
 	k.mu.Unlock()
 	if err != nil {
-		k.log.Error().Msg(wire.Printable("keeping the old configuration: " + err.Error()))
+		k.log.Error().Msg(wire.Line("keeping the old configuration: " + err.Error()))
 		return
 	}
 	for _, warning := range cfg.Warnings {
-		k.log.Warn().Msg(wire.Printable(warning))
+		k.log.Warn().Msg(wire.Line(warning))
 	}
 	k.log.Info().Msg("the configuration has been read again")
 	k.follow(ctx)

@@ -39,10 +39,8 @@ func (r reported) Unwrap() error { return r.error }
 // report prints each failure's cause and the next step, whatever the log level.
 func (a *app) report(failures ...error) {
 	for _, err := range failures {
-		text := "srpinit: " + err.Error()
-		if _, next := attach.Diagnose(err); next != "" {
-			text += "\n" + next
-		}
+		_, next := attach.Diagnose(err)
+		text := "srpinit: " + err.Error() + "\n" + a.advice().Fit(next)
 		var lines []string
 		for line := range strings.Lines(text) {
 			if line = strings.TrimSpace(line); line != "" {
@@ -81,6 +79,9 @@ func (a *app) encoder() *json.Encoder {
 }
 
 func (a *app) print(r result) error {
+	if r, ok := r.(advising); ok {
+		r.fitAdvice(a.advice())
+	}
 	if a.json {
 		encoder := a.encoder()
 		encoder.SetIndent("", "  ")

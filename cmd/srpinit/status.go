@@ -30,7 +30,7 @@ func (r statusResult) writeText(w io.Writer) {
 			fmt.Fprintf(w, "It fails over between %s.\n", strings.Join(s.Addresses, ", "))
 		}
 		if s.Reason != "" {
-			fmt.Fprintf(w, "Reason: %s.\n", wire.Printable(s.Reason))
+			fmt.Fprintf(w, "Reason: %s.\n", wire.Line(s.Reason))
 		}
 		s.writeDisks(w)
 	}

@@ -58,7 +58,7 @@ func (r stepsResult) writeText(w io.Writer) {
 		} else if s.Action == up.Skip {
 			last = "none: " + s.Reason
 		}
-		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")), wire.Printable(last))
+		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")), wire.Line(last))
 	}
 }
 

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -48,7 +50,7 @@ func Fail(kind Kind, err error, next string) error { return &failure{err, kind, 
 
 // WithTimeout is [context.WithTimeout] with a cause that Diagnose explains.
 func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("%w after %v", errDeadline, d), checkPeer+moreTime))
+	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("%w after %v", errDeadline, d), checkAny+moreTime))
 }
 
 var errDeadline = errors.New("timed out")
@@ -56,6 +58,8 @@ var errDeadline = errors.New("timed out")
 const moreTime = " --timeout allows more time."
 
 const (
+	// checkAny is for a timeout whose fabric is not known.
+	checkAny  = "Check that the target is up; `srpinit doctor` shows how far it can be reached."
 	checkPeer = "Check the address, that the target is up with RoCEv2 on that interface, and that no firewall drops UDP port 4791."
 	checkSM   = "Check that the subnet manager runs and is not overloaded; sminfo shows it."
 	checkMTU  = "If the target's link has a smaller MTU than ours, try --set path.mtu=1024. Otherwise see the target's log."
@@ -74,7 +78,7 @@ func (p Path) explain(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.ServiceID) {
 		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.Address, "PORT")))
 	}
-	return withACLNames(withChannels(err, 1), mad.GID{})
+	return withACLNames(withChannels(onRoCE(err), 1), mad.GID{})
 }
 
 // withChannels says what a login asks of a target that has run out of connections.
@@ -109,7 +113,7 @@ func Diagnose(err error) (kind Kind, next string) {
 	case errors.Is(err, login.ErrClass):
 		return Failed, "If you know which order of port IDs it expects, say so with --io-class 0100 or --io-class ff00."
 	case errors.Is(err, mad.ErrTimeout), errors.Is(err, connection.ErrTimeout):
-		return TimedOut, checkPeer
+		return TimedOut, checkAny
 	case errors.Is(err, session.ErrTimeout):
 		return TimedOut, checkMTU
 	case errors.Is(err, connection.ErrDisconnected):
@@ -155,7 +159,24 @@ func needsRoot(err error) error {
 	return err
 }
 
-// onInfiniBand replaces the advice on a timeout, which otherwise is about RoCE.
+// onRoCE gives a timeout the advice for RoCE, unless it has better.
+func onRoCE(err error) error {
+	kind, next := Diagnose(err)
+	if rest, general := strings.CutPrefix(next, checkAny); general {
+		return Fail(kind, err, checkPeer+rest)
+	}
+	return err
+}
+
+// explainRDMACMLogin covers the kernel's login to an IP address, which may be on either fabric.
+func (h *Host) explainRDMACMLogin(r ibsrp.Request, err error) error {
+	if slices.ContainsFunc(h.adapters(), func(a adapter) bool { return a.RoCE && a.port() == r.Port }) {
+		return onRoCE(err)
+	}
+	return onInfiniBand(err, "Check the address, and that the target answers a ping over IPoIB.")
+}
+
+// onInfiniBand gives a timeout the advice for its place on InfiniBand.
 func onInfiniBand(err error, next string) error {
 	if errors.Is(err, errDeadline) {
 		next += moreTime
@@ -187,7 +208,8 @@ func afterCMReject(reason connection.RejectReason) string {
 	case ib.RejectInvalidServiceID:
 		return "The port is probably wrong. On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port."
 	case ib.RejectInvalidGID:
-		return "Check --pkey, and that the target routes to this machine through the interface that was dialled."
+		return "The target does not know the path's GID. Check that it reaches this machine through the port that was " +
+			"dialled. Check --pkey too."
 	case ib.RejectNoResources, ib.RejectNoQP:
 		return "The target is out of connections. Log other initiators out, or lower their channel counts."
 	default:

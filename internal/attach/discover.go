@@ -101,7 +101,7 @@ func (u Unit) finish(host string, controllers []ioc.Controller, err error) Unit 
 		err = Fail(NotFound, errors.New("the host answers, but has no SRP service"), "Check the target's configuration.")
 	}
 	if err != nil {
-		u.Err = fmt.Errorf("discover %s: %w", host, err)
+		u.Err = fmt.Errorf("discover %s: %w", host, onRoCE(err))
 	}
 	return u
 }

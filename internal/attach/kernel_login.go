@@ -97,6 +97,8 @@ func (h *Host) handOver(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, 
 		h.log.Warn().Str("path", s.Name).Str("state", s.State).Msg("the path is attached but down; the kernel keeps reconnecting")
 	case !r.Dest.IsValid():
 		err = explainIBLogin(err)
+	default:
+		err = h.explainRDMACMLogin(r, err)
 	}
 	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.sourceGID(r)))
 }

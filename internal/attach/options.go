@@ -49,7 +49,7 @@ func (o Options) luns(t config.Target) []uint64 {
 // statedEntry returns the service entry that an add_target line or a root path spells out.
 func (o Options) statedEntry(t config.Target) (login.Target, error) {
 	if o.IDExt != nil && *o.IDExt != t.IDExt {
-		return login.Target{}, Fail(BadInput, fmt.Errorf("--id-ext is %v, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
+		return login.Target{}, Fail(BadInput, fmt.Errorf("id_ext %v is asked for, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
 	}
 	return login.Target{
 		Addr: mad.Addr{GID: t.DGID, PKey: cmp.Or(o.PKey, t.PKey)}, Service: t.ServiceID,

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/kmod"
 	"github.com/srpinit/srpinit/internal/up"
@@ -79,7 +80,7 @@ func (b *Boot) await(ctx context.Context, try func() error) error {
 		}
 		if _, next := attach.Diagnose(err); time.Since(began) > quiet && err.Error() != said {
 			said = err.Error()
-			b.Log.Warn().Msg(wire.Printable("waiting: " + said + ". " + next))
+			b.Log.Warn().Msg(wire.Line("waiting: " + said + ". " + advice.Command{}.Fit(next)))
 		}
 		pause := min(10*time.Millisecond+time.Since(began)/8, longest)
 		select {

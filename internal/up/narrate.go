@@ -8,6 +8,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -43,7 +44,7 @@ func (r *run) narrateSkips() {
 			if kind, _ := attach.Diagnose(err); kind == attach.Denied {
 				log = log.Output(t.denials)
 			}
-			log.Info().Str("target", t.Name).Msg("skipping " + wire.Printable(err.Error()))
+			log.Info().Str("target", t.Name).Msg("skipping " + wire.Line(err.Error()))
 		}
 	}
 }
@@ -69,10 +70,13 @@ func (r *run) say(noun string, s Step, said *string) {
 		text = "up: " + strings.Join(s.Devices, " ")
 	}
 	if text != *said && text != "" {
-		r.log().WithLevel(level).Str(noun, s.Name).Msg(wire.Printable(text))
+		r.log().WithLevel(level).Str(noun, s.Name).Msg(wire.Line(text))
 	}
 	*said = text
 }
+
+// anyFollower is what up, daemon and boot have in common, as they share these lines.
+var anyFollower = advice.Command{FollowsFile: true}
 
 // causes names the first few failures, and the next step for the first.
 func causes(errs []error) string {
@@ -88,7 +92,7 @@ func causes(errs []error) string {
 		return ""
 	}
 	_, next := attach.Diagnose(errs[0])
-	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + next)
+	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + anyFollower.Fit(next))
 }
 
 // noteDropped logs what a daemon has taken down, and each new reason why it could not.
@@ -101,7 +105,7 @@ func (r *run) noteDropped(steps []Step) {
 		switch {
 		case !r.follow || known[causes(s.Errs)]:
 		case s.failed():
-			r.log().Warn().Msg(wire.Printable("the file no longer has this, but it stays: " + causes(s.Errs)))
+			r.log().Warn().Msg(wire.Line("the file no longer has this, but it stays: " + causes(s.Errs)))
 		default:
 			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).Msg("the file no longer has this")
 		}

@@ -53,3 +53,16 @@ func Printable(s string) string {
 		return unicode.ReplacementChar
 	}, s)
 }
+
+// Line is [Printable] for a message that may have several lines and must take one, as in a log.
+// It joins them with blanks around a bar, so that a name at the end of one can be copied.
+func Line(message string) string {
+	var lines []string
+	for line := range strings.Lines(message) {
+		line = strings.Trim(line, " \t\n")
+		if line != "" {
+			lines = append(lines, Printable(line))
+		}
+	}
+	return strings.Join(lines, " | ")
+}
