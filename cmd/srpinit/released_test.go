@@ -1,8 +1,13 @@
 package main
 
 import (
+	"net/netip"
+	"os"
 	"testing"
 
+	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/pin"
 )
 
@@ -21,3 +26,31 @@ func TestReleasedJSON(t *testing.T) {
 	t.Run("up and down", func(t *testing.T) { pin.Format[stepsResult](t, "steps.json") })
 	t.Run("version", func(t *testing.T) { pin.Format[versionResult](t, "version.json") })
 }
+
+// The types above can keep their form while a command spells a value in a new way. This runs the commands.
+func TestReleasedOutput(t *testing.T) {
+	testscript.Run(t, testscript.Params{
+		Dir: pin.Path(""), RequireExplicitExec: true,
+		Setup: func(env *testscript.Env) error {
+			addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
+			env.Setenv("A", addr.String())
+			env.Setenv("GORACE", "atexit_sleep_ms=0")
+			env.Defer(func() { stopService(env.WorkDir) })
+			return err
+		},
+		Cmds: map[string]func(*testscript.TestScript, bool, []string){
+			"exits": exits, "await": await, "random": random, "port": port, "expand": expand, "released": released,
+		},
+	})
+}
+
+// released OUTPUT GOLDEN checks that a command's JSON has all that the golden file has.
+func released(ts *testscript.TestScript, _ bool, args []string) {
+	golden := os.Expand(ts.ReadFile(args[1]), ts.Getenv)
+	pin.JSON(script{ts}, []byte(golden), []byte(ts.ReadFile(args[0])))
+}
+
+// script lets assertions fail a script.
+type script struct{ *testscript.TestScript }
+
+func (script) Helper() {}
