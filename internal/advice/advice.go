@@ -39,30 +39,41 @@ func (c Command) Fit(next string) string {
 	return strings.TrimSpace(fitted.String())
 }
 
-// fitSentence gives up the sentence's alternatives, from the last, until it can be followed.
+// fitSentence keeps those of a sentence's alternatives that c can follow.
 func (c Command) fitSentence(s string) string {
-	possible := true
-	fitted := mention.ReplaceAllStringFunc(s, func(text string) string {
-		parts := mention.FindStringSubmatch(text)
+	const or = ", or "
+	body := strings.TrimRight(s, ". \n")
+	var kept []string
+	for alternative := range strings.SplitSeq(body, or) {
+		fitted, possible := c.fitFlags(alternative)
+		if possible {
+			kept = append(kept, fitted)
+		}
+	}
+	fitted := strings.Join(kept, or)
+	switch fitted {
+	case body:
+		return s
+	case "":
+		return ""
+	}
+	return strings.ToUpper(fitted[:1]) + fitted[1:] + s[len(body):]
+}
+
+// fitFlags replaces the flags that c lacks. possible is false if one has no substitute.
+func (c Command) fitFlags(text string) (fitted string, possible bool) {
+	possible = true
+	fitted = mention.ReplaceAllStringFunc(text, func(found string) string {
+		parts := mention.FindStringSubmatch(found)
 		flag, value := parts[1], parts[2]
 		if flag == "" || flag == "set" || slices.Contains(c.Flags, flag) {
-			return text
+			return found
 		}
 		other := c.substitute(strings.ReplaceAll(flag, "-", "_"), value)
 		possible = possible && other != ""
 		return other
 	})
-	last := strings.LastIndex(s, ", or ")
-	switch {
-	case possible && strings.HasPrefix(s, "--"):
-		return strings.ToUpper(fitted[:1]) + fitted[1:]
-	case possible:
-		return fitted
-	case last >= 0:
-		space := s[len(strings.TrimRight(s, " \n")):]
-		return c.fitSentence(s[:last] + "." + space)
-	}
-	return ""
+	return fitted, possible
 }
 
 // substitute names the setting that does a flag's job, or nothing.

@@ -22,6 +22,7 @@ func TestFit(t *testing.T) {
 		{bench, "Log in with --initiator-ext HEX.\nName: 0x1", "Log in with --set initiator_ext=HEX.\nName: 0x1"},
 		{up, "`srpinit logout --force host3` gives it up.", "`srpinit logout --force host3` gives it up."},
 		{up, "Try --set path.mtu=1024 on /dev/a--b.", "Try --set path.mtu=1024 on /dev/a--b."},
+		{up, "Add --force, or choose --set run_dir=DIR.", "Choose --set run_dir=DIR."},
 		{up, "", ""},
 	} {
 		check.Equal(t, c.command.Fit(c.next), c.want)

@@ -53,19 +53,19 @@ func (r *run) say(noun string, s Step, said *string) {
 	level, text := zerolog.InfoLevel, ""
 	switch {
 	case s.Action == Skip && s.IsMount:
-		text = "leaving it: " + causes(s.Errs)
+		text = "leaving it: " + r.causes(s.Errs)
 	case s.Action == Skip:
 	case s.Action == "" && time.Since(r.began) < r.quiet():
 		return
 	case s.Action == "":
-		text = "waiting: " + cmp.Or(causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
+		text = "waiting: " + cmp.Or(r.causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
 	case s.failed():
-		level, text = zerolog.WarnLevel, "waiting: "+causes(s.Errs)
+		level, text = zerolog.WarnLevel, "waiting: "+r.causes(s.Errs)
 		if !r.follow && (s.IsMount || attach.Lasting(s.Errs[0]) && !r.Patient) { // its result says so
 			return
 		}
 	case len(s.Errs) > 0 && (r.follow || r.RequireAll):
-		level, text = zerolog.WarnLevel, "up in part, and waiting: "+causes(s.Errs)
+		level, text = zerolog.WarnLevel, "up in part, and waiting: "+r.causes(s.Errs)
 	case r.follow || *said != "":
 		text = "up: " + strings.Join(s.Devices, " ")
 	}
@@ -75,11 +75,17 @@ func (r *run) say(noun string, s Step, said *string) {
 	*said = text
 }
 
-// anyFollower is what up, daemon and boot have in common, as they share these lines.
-var anyFollower = advice.Command{FollowsFile: true}
+// command is what the reader of the log can change: the flags that up and daemon share, or in a boot none.
+func (r *run) command() advice.Command {
+	if r.Patient {
+		return advice.Command{}
+	}
+	flags := []string{"timeout", "via", "rules", "initiator-ext", "initiator-guid"}
+	return advice.Command{Flags: flags, FollowsFile: true}
+}
 
 // causes names the first few failures, and the next step for the first.
-func causes(errs []error) string {
+func (r *run) causes(errs []error) string {
 	const most = 3
 	var texts []string
 	for _, err := range errs[:min(len(errs), most)] {
@@ -92,20 +98,20 @@ func causes(errs []error) string {
 		return ""
 	}
 	_, next := attach.Diagnose(errs[0])
-	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + anyFollower.Fit(next))
+	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + r.command().Fit(next))
 }
 
 // noteDropped logs what a daemon has taken down, and each new reason why it could not.
 func (r *run) noteDropped(steps []Step) {
 	known := make(map[string]bool)
 	for _, s := range r.dropped {
-		known[causes(s.Errs)] = s.failed()
+		known[r.causes(s.Errs)] = s.failed()
 	}
 	for _, s := range steps {
 		switch {
-		case !r.follow || known[causes(s.Errs)]:
+		case !r.follow || known[r.causes(s.Errs)]:
 		case s.failed():
-			r.log().Warn().Msg(wire.Line("the file no longer has this, but it stays: " + causes(s.Errs)))
+			r.log().Warn().Msg(wire.Line("the file no longer has this, but it stays: " + r.causes(s.Errs)))
 		default:
 			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).Msg("the file no longer has this")
 		}
