@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/nbd/device"
 	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/session"
 )
 
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
@@ -32,12 +34,30 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o O
 			if d.Unfenced() {
 				r.log.Warn().Str("path", a.Path).Uint64("lun", d.Number).Msg("the disk fails writes: " + d.Problem)
 			}
-			if d.Device != "" && d.Link == "" && d.WWID != "" && !a.Reused {
-				r.log.Warn().Str("device", d.Device).Msg("it has no link, probably because the disk is attached twice; name the addresses of one target in one login")
-			}
+			r.explainNoLink(a, d)
 		}
 	}
 	return attached, failures
+}
+
+// WWIDClash reports whether two disks have one WWID, and yet may be different disks, as a clone and its origin are.
+func WWIDClash(a, b session.Info) bool {
+	return a.WWID != "" && a.WWID == b.WWID && (a.Number != b.Number || a.Size != b.Size || a.BlockSize != b.BlockSize)
+}
+
+func (r residentHolder) explainNoLink(a Attachment, d Disk) {
+	if d.Device == "" || d.Link != "" || d.WWID == "" {
+		return
+	}
+	clash := slices.IndexFunc(a.Disks, func(other Disk) bool { return WWIDClash(d.Info, other.Info) })
+	switch {
+	case clash >= 0:
+		r.log.Warn().Str("device", d.Device).Uint64("lun", d.Number).Uint64("other_lun", a.Disks[clash].Number).
+			Msg("it has no link, because another LUN has the same WWID; give each its own serial number on the target")
+	case !a.Reused:
+		r.log.Warn().Str("device", d.Device).Msg("it has no link, because another session has a disk with its WWID; " +
+			"if that is the same disk attached twice, name the addresses of one target in one login")
+	}
 }
 
 // awaitDevices gives the devices their sizes and partitions. small is about those that work, but cannot grow with their disks.

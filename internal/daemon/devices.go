@@ -60,18 +60,18 @@ func openUblk(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice
 type exposedDevice struct {
 	blockDevice
 	links *links
-	link  string
+	wwid  string
 }
 
 func (f devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_ exposure, err error) {
-	e := exposedDevice{links: f.links}
+	e := exposedDevice{links: f.links, wwid: d.lun.Info().WWID}
 	if e.blockDevice, err = f.open(ctx, k, d, takeOver); err != nil {
 		if errors.Is(err, errGone) {
 			f.links.dropOrphan(d.lun.Info().WWID)
 		}
 		return nil, err
 	}
-	if e.link, err = f.links.add(d.lun.Info().WWID, e.Path()); err != nil {
+	if err = f.links.add(d.lun.Info(), e.Path(), takeOver); err != nil {
 		k.log.Warn().Err(err).Str("device", e.Path()).Msg("the disk has no link")
 	}
 	return e, nil
@@ -85,7 +85,7 @@ func (e exposedDevice) describe(d *attach.Disk) {
 			return
 		}
 	}
-	d.Device, d.Link = e.Path(), e.link
+	d.Device, d.Link = e.Path(), e.links.of(e.wwid, e.Path())
 }
 
 func (e exposedDevice) inUse() bool { return false }
@@ -93,4 +93,6 @@ func (e exposedDevice) leave()      { e.Leave() }
 func (e exposedDevice) wait()       { e.Wait() }
 
 // remove takes the link away first, as the device's name may be reused at once.
-func (e exposedDevice) remove() error { return errors.Join(e.links.remove(e.link), e.Remove()) }
+func (e exposedDevice) remove() error {
+	return errors.Join(e.links.remove(e.wwid, e.Path()), e.Remove())
+}

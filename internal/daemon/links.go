@@ -1,25 +1,37 @@
 package daemon
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"sync"
 
+	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/session"
 )
 
 // links is the names in /dev/disk/by-id that the service has made, for devices of any driver.
 type links struct {
 	root string
 
-	mu   sync.Mutex
-	made map[string]bool
+	mu     sync.Mutex
+	claims map[string][]*linkClaim // by link
 }
+
+// linkClaim is a device that has a link's WWID.
+type linkClaim struct {
+	node string
+	disk session.Info
+	// holds says that the link leads to it.
+	holds bool
+}
+
+func newLinks(root string) *links { return &links{root: root, claims: make(map[string][]*linkClaim)} }
 
 var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
 
@@ -27,47 +39,116 @@ const linkDir = "/dev/disk/by-id/"
 
 func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.ReplaceAllString(wwid, "_") }
 
-func (l *links) add(wwid, path string) (string, error) {
-	link, node := linkOf(wwid), "../../"+filepath.Base(path)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	dir := sysfs.At(l.root, linkDir)
-	for _, name := range dir.List("", "srp-*") { // another program may have removed a device that had this name
-		if to, _ := os.Readlink(filepath.Join(dir.Path, name)); to == node && linkDir+name != link {
-			_ = os.Remove(filepath.Join(dir.Path, name)) // if this fails, so does the new link
-		}
-	}
-	if wwid == "" {
-		return "", errors.New("it has no WWID")
-	} else if l.made[link] {
-		return "", fmt.Errorf("another session's device has %s", link)
-	}
-	file := filepath.Join(l.root, link)
-	_ = os.Remove(file + ".new") // a predecessor may have left one
-	if err := cmp.Or(os.MkdirAll(filepath.Dir(file), 0o755), os.Symlink(node, file+".new"), os.Rename(file+".new", file)); err != nil {
-		return "", err
-	}
-	l.made[link] = true
-	return link, nil
-}
+func nodeOf(device string) string { return "../../" + filepath.Base(device) }
 
-func (l *links) remove(link string) error {
+// add gives a device its link, or says why not. Of two devices for one disk, the first has it, and keeps it in
+// a takeover. Of two disks that share a WWID, neither has: it would lead to one that nobody has chosen.
+func (l *links) add(disk session.Info, device string, takeOver bool) error {
+	link, claim := linkOf(disk.WWID), &linkClaim{node: nodeOf(device), disk: disk}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if delete(l.made, link); link == "" {
-		return nil
+	l.dropOthersTo(claim.node, link)
+	if disk.WWID == "" {
+		return errors.New("it has no WWID")
 	}
-	if err := os.Remove(filepath.Join(l.root, link)); !errors.Is(err, fs.ErrNotExist) {
+	others := l.claims[link]
+	l.claims[link] = append(others, claim)
+	clash := slices.IndexFunc(others, func(c *linkClaim) bool { return attach.WWIDClash(c.disk, disk) })
+	if clash >= 0 {
+		for _, c := range others {
+			c.holds = false
+		}
+		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", filepath.Base(others[clash].node), link)
+		return errors.Join(err, l.unlink(link))
+	}
+	if slices.ContainsFunc(others, (*linkClaim).isHolder) || takeOver && l.leadsElsewhere(link, claim.node) {
+		return fmt.Errorf("another session's device has %s", link)
+	}
+	if err := l.symlink(link, claim.node); err != nil {
 		return err
 	}
+	claim.holds = true
 	return nil
+}
+
+func (c *linkClaim) isHolder() bool { return c.holds }
+
+// dropOthersTo removes a node's links but one: another program may have removed a device that had its name.
+func (l *links) dropOthersTo(node, keep string) {
+	dir := sysfs.At(l.root, linkDir)
+	for _, name := range dir.List("", "srp-*") {
+		to, _ := os.Readlink(filepath.Join(dir.Path, name))
+		if to == node && linkDir+name != keep {
+			_ = l.unlink(linkDir + name) // if this fails, so does the new link
+		}
+	}
+}
+
+// leadsElsewhere reports whether a predecessor's link leads to a device other than node.
+func (l *links) leadsElsewhere(link, node string) bool {
+	file := filepath.Join(l.root, link)
+	to, _ := os.Readlink(file)
+	_, err := os.Stat(file)
+	return err == nil && to != node
+}
+
+func (l *links) symlink(link, node string) error {
+	file := filepath.Join(l.root, link)
+	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
+		return err
+	}
+	_ = os.Remove(file + ".new") // a predecessor may have left one
+	if err := os.Symlink(node, file+".new"); err != nil {
+		return err
+	}
+	return os.Rename(file+".new", file)
+}
+
+func (l *links) unlink(link string) error {
+	err := os.Remove(filepath.Join(l.root, link))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// of returns the link that leads to a device, or "".
+func (l *links) of(wwid, device string) string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ofLocked(wwid, device)
+}
+
+func (l *links) ofLocked(wwid, device string) string {
+	for _, c := range l.claims[linkOf(wwid)] {
+		if c.holds && c.node == nodeOf(device) {
+			return linkOf(wwid)
+		}
+	}
+	return ""
+}
+
+// remove forgets a device, and removes its link. No other device inherits that.
+func (l *links) remove(wwid, device string) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	link, held := linkOf(wwid), l.ofLocked(wwid, device) != ""
+	l.claims[link] = slices.DeleteFunc(l.claims[link], func(c *linkClaim) bool { return c.node == nodeOf(device) })
+	if len(l.claims[link]) == 0 {
+		delete(l.claims, link)
+	}
+	if !held {
+		return nil
+	}
+	return l.unlink(link)
 }
 
 // dropOrphan removes a predecessor's link to a device that has gone.
 func (l *links) dropOrphan(wwid string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if link := linkOf(wwid); !l.made[link] {
-		_ = os.Remove(filepath.Join(l.root, link)) // there need not be one
+	link := linkOf(wwid)
+	if !slices.ContainsFunc(l.claims[link], (*linkClaim).isHolder) {
+		_ = l.unlink(link) // there need not be one
 	}
 }

@@ -55,7 +55,7 @@ type step struct {
 // Run serves until ctx ends. The disks stay, and their I/O waits for a successor.
 func Run(ctx context.Context, cfg Config) error {
 	cfg.Machine.Ports = new(attach.Ports)
-	byID := &links{root: cfg.Machine.Root, made: make(map[string]bool)}
+	byID := newLinks(cfg.Machine.Root)
 	s := &server{started: time.Now(), registry: registry{
 		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
 		frontends: map[attach.Frontend]frontend{
