@@ -96,6 +96,9 @@ var errNotSCST = errors.New("the target only has SCST's name")
 
 // drainSCST uses LOG SELECT, which SCST holds until nothing else runs on the device, in any session.
 // Only then does its disk handler refuse the command with INVALID FIELD IN CDB, so that answer is the proof.
+//
+// It does not wait for a write that is still queued for one of SCST's threads, which stays alive if its channel
+// could not be closed. Such writes start when a LOG SELECT has ended, so one round for each write covers them all.
 func (u unit) drainSCST(ctx context.Context, writes int) error {
 	for range max(writes, 1) {
 		_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.LogSelect()})

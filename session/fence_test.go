@@ -163,6 +163,36 @@ func TestAHeldWriteNeverLandsAfterANewerOne(t *testing.T) {
 	}
 }
 
+// Here the target has one thread, and so begins a queued write only when a LOG SELECT has ended.
+func TestSCSTsQueuedWritesAreFencedToo(t *testing.T) {
+	const writes = 5
+	runFence(t, scst, nil, func(t *testing.T, r *fenceRig) {
+		_, lun := r.open(session.Config{}, r.recovery(false))
+		queued := 0
+		land := func() {
+			if queued > 0 {
+				queued--
+				_, err := r.file.WriteAt(block, 0)
+				check.NoError(t, err)
+			}
+		}
+		queue := first(writes, func(*command) bool { queued++; return true })
+		drain := onLogSelect(func(*command) bool { land(); return false })
+		r.change(func() { r.fault = func(c *command) bool { return queue(c) || drain(c) } })
+		var done []<-chan error
+		for range writes {
+			done = append(done, startWrite(lun))
+		}
+		testbed.Settle()
+		r.reset()
+		for _, write := range done {
+			check.NoError(t, <-write)
+		}
+		r.after(heldFor, func() { r.change(land) })
+		r.wantNewerToStay(lun)
+	})
+}
+
 func TestWithoutABarrierOnlyALostWriteFailsWrites(t *testing.T) {
 	failing := func(code scsi.SenseCode) fault {
 		return onLogSelect(func(c *command) bool { return c.fail(scsi.IllegalRequest, code) })

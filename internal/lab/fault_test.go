@@ -205,22 +205,34 @@ func TestFailoverUnderLoad(t *testing.T) {
 // sends there. The result mends the cut and delivers them, after checking that they hold a write.
 func holdUp(t *testing.T, addr string) (release func(write []byte)) {
 	t.Helper()
-	socket := func(link string, protocol uint16) int {
-		device, err := net.InterfaceByName(link)
-		check.NoError(t, err)
-		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK, 0)
-		check.NoError(t, err)
-		t.Cleanup(func() { _ = unix.Close(fd) })
-		check.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20))
-		check.NoError(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: device.Index, Protocol: bits.ReverseBytes16(protocol)}))
-		return fd
-	}
-	in, out := socket("tap-client", unix.ETH_P_ALL), socket("tap-target", 0)
+	take := keepPackets(t, addr)
 	filter(t, "ip daddr "+addr+" "+dropAll, "ip saddr "+addr+" "+dropAll)
 	return func(write []byte) {
 		t.Helper()
 		heal(t)
-		var held [][]byte
+		deliver(t, "tap-target", take(write))
+	}
+}
+
+func packetSocket(t *testing.T, link string, protocol uint16) int {
+	t.Helper()
+	device, err := net.InterfaceByName(link)
+	check.NoError(t, err)
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK, 0)
+	check.NoError(t, err)
+	t.Cleanup(func() { _ = unix.Close(fd) })
+	check.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20))
+	check.NoError(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: device.Index, Protocol: bits.ReverseBytes16(protocol)}))
+	return fd
+}
+
+// keepPackets copies the data packets that the client sends to addr.
+// The result returns those so far, after checking that they hold a write.
+func keepPackets(t *testing.T, addr string) (take func(write []byte) [][]byte) {
+	t.Helper()
+	in := packetSocket(t, "tap-client", unix.ETH_P_ALL)
+	return func(write []byte) (held [][]byte) {
+		t.Helper()
 		for b := make([]byte, 1<<16); ; {
 			n, err := unix.Read(in, b)
 			if err != nil {
@@ -234,9 +246,16 @@ func holdUp(t *testing.T, addr string) (release func(write []byte)) {
 			}
 		}
 		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, write[:64]) }), "the write is not among %d packets", len(held))
-		for _, frame := range held {
-			_, err := unix.Write(out, frame)
-			check.NoError(t, err)
-		}
+		return held
+	}
+}
+
+// deliver sends frames to the guest behind a link.
+func deliver(t *testing.T, link string, frames [][]byte) {
+	t.Helper()
+	out := packetSocket(t, link, 0)
+	for _, frame := range frames {
+		_, err := unix.Write(out, frame)
+		check.NoError(t, err)
 	}
 }
