@@ -11,13 +11,13 @@ func TestNamesAsToolsPrintThem(t *testing.T) {
 	guid := config.Target{Form: config.FormIOCGUID, IOCGUID: 0x0005ad0000aa0009}
 	port := config.Target{Form: config.FormIOCGUID, DGID: dgid}
 	for input, want := range map[string]config.Target{
-		"eui.0005AD0000AA0009":    guid, // COMSTAR
-		" EUI.0005ad0000aa0009\n": guid,
-		"naa.0005ad0000aa0009":    guid,
-		"ib.0005ad0000aa0009":     guid,
-		"0005:ad00:00aa:0009":     guid, // LIO's configfs
-		"0x0005ad0000aa0009":      guid, // ibstat
-		"0x5ad0000aa0009":         guid, // ibnetdiscover
+		"eui.0005AD0000AA0009": guid, // COMSTAR
+		"EUI.0005ad0000aa0009": guid,
+		"naa.0005ad0000aa0009": guid,
+		"ib.0005ad0000aa0009":  guid,
+		"0005:ad00:00aa:0009":  guid, // LIO's configfs
+		"0x0005ad0000aa0009":   guid, // ibstat
+		"0x5ad0000aa0009":      guid, // ibnetdiscover
 
 		gid:         port, // ibsrpdm
 		"ib." + gid: port, // targetcli
@@ -31,14 +31,17 @@ func TestNamesAsToolsPrintThem(t *testing.T) {
 		"ib.storage:5555":           {Form: config.FormHost, Host: "ib.storage", Port: 5555},
 		"0005ad0000aa0009:5555":     {Form: config.FormHost, Host: "0005ad0000aa0009", Port: 5555},
 	} {
-		got, err := config.ParseTarget(input)
-		check.NoError(t, err)
-		check.DeepEqual(t, got, want)
+		for _, pasted := range []string{input, " " + input + "\r\n"} {
+			got, err := config.ParseTarget(pasted)
+			check.NoError(t, err)
+			check.DeepEqual(t, got, want)
+		}
 	}
 }
 
 func TestNamesInsideALine(t *testing.T) {
-	got, err := config.ParseTarget("id_ext=SRP.T10:0000000000000001,ioc_guid=eui.0000000000000002,service_id=3,dgid=ib." + gid)
+	const ids = "id_ext=SRP.T10:0000000000000001,ioc_guid=eui.0000000000000002"
+	got, err := config.ParseTarget(ids + ",service_id=3,dgid=ib." + gid)
 	check.NoError(t, err)
 	check.That(t, got.IDExt == 1 && got.IOCGUID == 2 && got.DGID == dgid, "got %+v", got)
 }

@@ -11,7 +11,7 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 	for _, arg := range args {
 		t, err := config.ParseTarget(arg)
 		if err != nil {
-			return nil, badInput(err, "A TARGET is a GUID, a GID, HOST:PORT, an add_target line or an ib_srp: root path.")
+			return nil, badInput(err, "A TARGET is a GUID, a GID, HOST:PORT, an add_target line or a root path.")
 		}
 		targets = append(targets, t)
 	}

@@ -50,7 +50,8 @@ func Fail(kind Kind, err error, next string) error { return &failure{err, kind, 
 
 // WithTimeout is [context.WithTimeout] with a cause that Diagnose explains.
 func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, d, Fail(TimedOut, fmt.Errorf("%w after %v", errDeadline, d), checkAny+moreTime))
+	cause := Fail(TimedOut, fmt.Errorf("%w after %v", errDeadline, d), checkAny+moreTime)
+	return context.WithTimeoutCause(ctx, d, cause)
 }
 
 var errDeadline = errors.New("timed out")
@@ -208,8 +209,8 @@ func afterCMReject(reason connection.RejectReason) string {
 	case ib.RejectInvalidServiceID:
 		return "The port is probably wrong. On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port."
 	case ib.RejectInvalidGID:
-		return "The target does not know the path's GID. Check that it reaches this machine through the port that was " +
-			"dialled. Check --pkey too."
+		return "The target does not know the path's GID. " +
+			"Check that it reaches this machine through the port that was dialled. Check --pkey too."
 	case ib.RejectNoResources, ib.RejectNoQP:
 		return "The target is out of connections. Log other initiators out, or lower their channel counts."
 	default:

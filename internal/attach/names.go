@@ -89,13 +89,15 @@ func (h *Host) Named(found []ioc.Target, t config.Target) ([]ioc.Target, error) 
 	}
 	for _, a := range h.adapters() {
 		if !a.RoCE && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
-			return nil, Fail(NotFound, fmt.Errorf("%s is this machine's own port %v, and no target", scanName(t), a), next)
+			err := fmt.Errorf("%s is this machine's own port %v, and no target", scanName(t), a)
+			return nil, Fail(NotFound, err, next)
 		}
 	}
 	if t.DGID != (mad.GID{}) {
 		return nil, Fail(NotFound, fmt.Errorf("the fabric has no target port %v", t.DGID), next)
 	}
-	return nil, Fail(NotFound, fmt.Errorf("the fabric has no controller %v, and no target port of that GUID", t.IOCGUID), next)
+	err = fmt.Errorf("the fabric has no controller %v, and no target port of that GUID", t.IOCGUID)
+	return nil, Fail(NotFound, err, next)
 }
 
 // withoutControllers leaves out each controller that one of the GUIDs leads to.

@@ -37,8 +37,8 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 	case config.FormHost:
 		return h.discoveredRoute(ctx, t, o)
 	case config.FormIOCGUID:
-		return route{err: Fail(NotFound, fmt.Errorf("%s can be found only on InfiniBand, where only the kernel frontend works", scanName(t)),
-			"On RoCE, name the target as HOST:PORT.")}
+		err := fmt.Errorf("%s can be found only on InfiniBand, where only the kernel frontend works", scanName(t))
+		return route{err: Fail(NotFound, err, "On RoCE, name the target as HOST:PORT.")}
 	default:
 		return h.statedRoute(ctx, t, o)
 	}

@@ -85,7 +85,8 @@ func (c Client) insist(ctx context.Context, r request) (answer response, err err
 // Attach implements [attach.Resident].
 func (c Client) Attach(ctx context.Context, targets []config.Target, o attach.Options, w attach.Wish) ([]attach.Attachment, []error) {
 	if w.Frontend != attach.Socket && os.Geteuid() != 0 {
-		return nil, []error{attach.Fail(attach.BadInput, errors.New("a block device needs root, and no socket is named"), "Run it as root, or add --socket PATH.")}
+		err := errors.New("a block device needs root, and no socket is named")
+		return nil, []error{attach.Fail(attach.BadInput, err, "Run it as root, or add --socket PATH.")}
 	}
 	if c.ForRoot || c.Dir.isApart() {
 		var err error

@@ -16,7 +16,7 @@ func TestOnlyAdditionsPass(t *testing.T) {
 		{`"ro":false`, ``, ".luns[0].ro is missing"},
 		{`,"none":null`, ``, ".none is missing"},
 		{`615`, `614`, ".id was 18446744073709551615, and is 18446744073709551614"},
-		{`18446744073709551615`, `"18446744073709551615"`, `.id was 18446744073709551615, and is "18446744073709551615"`},
+		{`false`, `"false"`, `.luns[0].ro was false, and is "false"`},
 		{`null`, `[]`, ".none was null, and is []"},
 		{`{"ro":false}`, `7`, `.luns[0] was {"ro":false}, and is 7`},
 		{`{"ro":false}`, ``, `.luns was [{"ro":false}], and is []`},

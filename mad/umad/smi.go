@@ -29,7 +29,8 @@ func describeDevices() ([]netlink.Message, error) {
 		return nil, err
 	}
 	defer conn.Close()
-	return conn.Execute(netlink.Message{Header: netlink.Header{Type: getDevices, Flags: netlink.Request | netlink.Dump}})
+	request := netlink.Header{Type: getDevices, Flags: netlink.Request | netlink.Dump}
+	return conn.Execute(netlink.Message{Header: request})
 }
 
 // smiDevices returns the names of the sub-devices that carry only subnet management, for an adapter with

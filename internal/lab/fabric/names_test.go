@@ -54,7 +54,9 @@ func TestDeadlineAdviceFitsInfiniBand(t *testing.T) {
 	file := configure(t, "targets:\n  - "+targetGUID)
 	on(t, "target", "kill -STOP $(pidof opensm)")
 	t.Cleanup(func() { on(t, "target", "kill -CONT $(pidof opensm)") })
-	for _, args := range []string{"up --timeout 1s" + file, "up --timeout 1ms" + file, "login --timeout 1s " + targetGUID} {
+	for _, args := range []string{
+		"up --timeout 1s" + file, "up --timeout 1ms" + file, "login --timeout 1s " + targetGUID,
+	} {
 		out := srpinit(t, 5, args, "--timeout allows more time")
 		t.Log(out)
 		check.That(t, !strings.Contains(out, "4791") && !strings.Contains(out, "RoCE"), "srpinit %s:\n%s", args, out)
@@ -73,9 +75,9 @@ func TestNameFromTheDaemonsLogMendsTheACL(t *testing.T) {
 	headline, _, _ := strings.Cut(srpinit(t, 4, "login "+onePath), "\n")
 	wantText(t, headline, "the target probably has no ACL for us", "0x00010006")
 
-	file := configure(t, "via: softib0\ntargets:\n  - "+lowGID)
+	file := configure(t, "via: softib0\ntargets:\n  - "+lowLine)
 	log := on(t, "client", program+" daemon"+file+` >/tmp/daemon.log 2>&1 &
-		for try in $(seq 600); do grep -q 'ACL name' /tmp/daemon.log && break; sleep 0.1; done
+		until grep -q 'ACL name' /tmp/daemon.log || ((SECONDS > 60)); do sleep 0.1; done
 		kill $!; wait $!; cat /tmp/daemon.log`)
 	t.Log(log)
 	check.That(t, !strings.Contains(log, "\uFFFD"), "the log has U+FFFD")
