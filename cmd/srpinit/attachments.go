@@ -119,7 +119,9 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), cmp.Or(d.Device, d.URI, "-"))
 	}
 	for _, d := range s.LUNs {
-		if d.Problem != "" {
+		if (attach.Disk{Problem: d.Problem}).Unfenced() {
+			fmt.Fprintf(w, "LUN %d fails writes: %s.\n", d.LUN, wire.Printable(d.Problem))
+		} else if d.Problem != "" {
 			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Line(d.Problem))
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -66,6 +67,9 @@ func (r identityResult) writeText(w io.Writer) {
 		}
 		if id.InitiatorID == "" {
 			fmt.Fprintln(w, "  The port ID depends on the target: name a TARGET.")
+		}
+		if !slices.ContainsFunc(id.ACL, func(n aclJSON) bool { return n.Software == "SCST" }) {
+			fmt.Fprintln(w, "  Over RDMA CM, SCST's name depends on the target: name a TARGET.")
 		}
 	}
 }

@@ -133,7 +133,9 @@ func (c *Checkup) judgeDisks(a Attachment, wanted []uint64) {
 		c.fail(StepLUNs, Fail(kind, err, next+" `srpinit rescan` picks up new ones."))
 	}
 	for _, d := range a.Disks {
-		if d.Problem != "" {
+		if d.Unfenced() {
+			c.fail(StepLUNs, Fail(Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
+		} else if d.Problem != "" {
 			c.fail(StepLUNs, Fail(Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem), "Unmount it, and run `srpinit rescan`."))
 		}
 		c.pass(StepLUNs, "LUN %d is %s", d.Number, cmp.Or(d.Device, "export "+d.Export))

@@ -79,7 +79,7 @@ func (p Path) explain(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.ServiceID) {
 		return Fail(Refused, err, fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", net.JoinHostPort(p.Address, "PORT")))
 	}
-	return withACLNames(withChannels(onRoCE(err), 1), mad.GID{})
+	return withACLNames(withChannels(onRoCE(err), 1), p.origin())
 }
 
 // withChannels says what a login asks of a target that has run out of connections.

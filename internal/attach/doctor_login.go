@@ -33,7 +33,8 @@ func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
 	if found.Err != nil {
 		v.fail(found.Failed, fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
 	}
-	v.fail(StepLUNs, CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String()))
+	missing := CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String())
+	v.fail(StepLUNs, withMappedNames(missing, initiator, p.origin()))
 	if v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks)); len(found.Others) > 0 {
 		v.skip(StepLUNs, "id_ext %v has other devices at LUN %s", p.IDExt, list(found.Others))
 	}

@@ -171,7 +171,7 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 		m.setPort(t, 1, "link_layer Ethernet")
 		m.setPort(t, 2, "state 1: DOWN")
 		ids, _ := m.host(t, "via=mlx5_0", "initiator_ext=7").Identities(attach.Options{})
-		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0x00000000000000070000000000000011", "SCST 0x00000000000000070000000000000011"})
+		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0x00000000000000070000000000000011"})
 		check.Equal(t, len(ids[1].Names), 4)
 
 		ids, _ = m.host(t, "via=mlx5_0:2", "initiator_ext=target-guid").Identities(attach.Options{})

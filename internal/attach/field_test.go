@@ -79,9 +79,16 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), attach.Options{}, attach.Auto)
 	check.Equal(t, len(sent), 0)
 	_, err := a.open(t, "initiator_ext=reversed")
-	id := "0x" + (<-sent).String()
-	check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "SCST " + id})
-	wantFailure(t, err, attach.Refused, "LIO, under a target named by its GID: "+id, "SCST, with a target for each adapter: "+id)
+	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.address, ":5555")
+	check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "SCST " + dialled})
+	wantFailure(t, err, attach.Refused, "LIO, under a target named by its GID: "+id, "dials it: "+dialled)
+}
+
+// SCST refuses nobody. It shows no disk to an initiator that is in no group.
+func TestFieldSCSTShowsNoDisk(t *testing.T) {
+	a := serve(t, target.Config{Emulate: target.SCST})
+	_, err := a.open(t)
+	wantFailure(t, err, attach.NotFound, "shows no disk", "dials it: "+strings.TrimSuffix(a.address, ":5555"))
 }
 
 func TestFieldLinuxRefusesWithChannelLimit(t *testing.T) {

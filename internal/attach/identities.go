@@ -12,7 +12,6 @@ import (
 	"github.com/srpinit/srpinit/internal/simport"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // Identity is how one local port appears to targets.
@@ -31,17 +30,17 @@ type Identity struct {
 // Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
 func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
-	add := func(port string, kernel bool, id login.Identity, gid mad.GID) {
+	add := func(port string, kernel bool, id login.Identity, from origin) {
 		found := Identity{Port: port, Kernel: kernel}
 		if id.ExtSource == login.ExtFixed {
 			found.Initiator, _, _ = id.PortIDs(anyone) // the flag takes no other classes
 		}
-		found.Names = aclNames(found.Initiator, gid)
+		found.Names = aclNames(found.Initiator, from)
 		ids = append(ids, found)
 	}
 	if id, gid := h.cfg.Identity, simport.GID(h.via.sim); h.via.sim != 0 {
 		id.GUID = gid.GUID()
-		add(h.cfg.Via, true, id, gid)
+		add(h.cfg.Via, true, id, origin{gid: gid, infiniBand: true})
 	}
 	for _, a := range h.adapters() {
 		if !h.allows(a.port()) {
@@ -50,14 +49,14 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 		if r, err := (kernelPlanner{Host: h}).request(&a, anyone, config.Target{}); err != nil {
 			failures = append(failures, err)
 		} else {
-			add(a.String(), true, r.Identity, h.sourceGID(r))
+			add(a.String(), true, r.Identity, h.origin(r))
 		}
 	}
 	for _, i := range h.ownInterfaces() {
 		id := h.cfg.Identity
 		guid, err := roce.PortGUID(i.addr)
 		if id.GUID = cmp.Or(id.GUID, guid); id.GUID != 0 {
-			add(i.name, false, id, mad.GID{})
+			add(i.name, false, id, origin{})
 		} else if err != nil || h.via.addr.IsValid() { // a tunnel is no failure until it is asked for
 			failures = append(failures, fmt.Errorf("%s: %w", i.name, cmp.Or(err, errNoGUID)))
 		}
@@ -85,7 +84,7 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 			ours = append(ours, t)
 		}
 	}
-	add := func(found Identity, id login.Identity, entry login.Target, gid mad.GID) {
+	add := func(found Identity, id login.Identity, entry login.Target, from origin) {
 		var err error
 		if found.Initiator, _, err = id.PortIDs(entry); id.GUID == 0 {
 			err = errNoGUID
@@ -94,7 +93,7 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 			failures = append(failures, fmt.Errorf("%s (id_ext %v): %w", found.Address, entry.IDExt, err))
 			return
 		}
-		found.IDExt, found.Names = entry.IDExt, aclNames(found.Initiator, gid)
+		found.IDExt, found.Names = entry.IDExt, aclNames(found.Initiator, from)
 		ids = append(ids, found)
 	}
 	if len(kernels) > 0 {
@@ -102,7 +101,7 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 		rounds, failures = h.planKernel(ctx, kernels, o)
 		for _, p := range slices.Concat(rounds...) {
 			r := p.requests[0] // the partition is no part of the ID
-			add(Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}, r.Identity, r.Target, h.sourceGID(r))
+			add(Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}, r.Identity, r.Target, h.origin(r))
 		}
 	}
 	if len(ours) > 0 {
@@ -110,7 +109,7 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 		failures = append(failures, errs...)
 		for _, s := range services {
 			for _, p := range s.Paths {
-				add(Identity{Port: p.Local.String(), Address: p.Address}, p.identity(), p.entry(), mad.GID{})
+				add(Identity{Port: p.Local.String(), Address: p.Address}, p.identity(), p.entry(), p.origin())
 			}
 		}
 	}

@@ -66,6 +66,8 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 		}
 		if err == nil {
 			disks, err = h.kernelDisks(ctx, s, reused, p.luns)
+			initiator, _, _ := r.Identity.PortIDs(r.Target) // they have logged in
+			err = withMappedNames(err, initiator, h.origin(r))
 		}
 		if len(disks) == 0 && !reused {
 			ctx, cancel := tidying(ctx)
@@ -100,7 +102,7 @@ func (h *Host) handOver(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, 
 	default:
 		err = h.explainRDMACMLogin(r, err)
 	}
-	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.sourceGID(r)))
+	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.origin(r)))
 }
 
 // channels returns the most channels that the kernel opens for r. Left to itself, it takes no more than one a CPU.

@@ -110,5 +110,8 @@ func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
 	if err != nil {
 		return disks, explainScan(fmt.Errorf("scan for disks: %w", err))
 	}
-	return disks, CheckLUNs(service.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, service.Attachment().Initiator)
+	p := service.Paths[service.Active]
+	initiator, _, _ := p.identity().PortIDs(p.entry()) // they have logged in
+	err = CheckLUNs(service.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, initiator.String())
+	return disks, withMappedNames(err, initiator, p.origin())
 }
