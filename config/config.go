@@ -46,6 +46,8 @@ type Config struct {
 	Service     Service
 	// Metrics is the address to serve them on, or empty.
 	Metrics string
+	// Multipath is for the mounts.
+	Multipath Multipath
 
 	// Targets is nil unless the file has a value for that key.
 	Targets []Entry
@@ -129,7 +131,8 @@ func Load(src Sources) (Config, error) {
 	for _, t := range c.tunables() {
 		value := t.initial
 		if v.IsSet(t.key) {
-			if value = strings.TrimSpace(v.GetString(t.key)); t.key != "rules" && t.key != "metrics" {
+			value = strings.TrimSpace(v.GetString(t.key))
+			if isSetting(t.key, value) {
 				c.Settings = append(c.Settings, t.key+"="+value)
 			}
 		}
@@ -148,6 +151,14 @@ func Load(src Sources) (Config, error) {
 	}
 	c.warnOfUnknownVariables(keys)
 	return c, nil
+}
+
+// isSetting reports whether a stated value belongs in [Config.Settings].
+func isSetting(key, value string) bool {
+	if key == "initiator_ext" {
+		return !strings.EqualFold(value, "auto") // which states nothing
+	}
+	return !slices.Contains([]string{"rules", "metrics", "multipath"}, key)
 }
 
 // set stores a tunable. What it says of a value names that value's source.

@@ -108,7 +108,7 @@ func TestKernelKeepsItsDefaultsUnlessAsked(t *testing.T) {
 	check.Equal(t, len(load(t).Kernel.Options), 0)
 	c := load(t, "queue_depth=128", "max_transfer=1m", "message_size=996", "kernel.max_it_iu_size=500", "path.retry_count=1", "kernel.cmd_sg_entries=999")
 	check.DeepEqual(t, c.Kernel.Options, map[string]int{"queue_size": 128, "max_sect": 2048, "max_it_iu_size": 500, "tl_retry_count": 2, "cmd_sg_entries": 255})
-	check.Equal(t, len(c.Warnings), 1)
+	check.Equal(t, len(c.Warnings), 2) // of cmd_sg_entries and the retry count
 }
 
 func TestTimers(t *testing.T) {

@@ -52,8 +52,8 @@ type Timers struct {
 // longestWait is the most that Linux lets I/O wait for a path.
 const longestWait Timer = 600
 
-// For replaces each TimerAuto. I/O waits for a disk's only path, and leaves one of several
-// quickly. The disks stay, as nothing would bring them back. The obvious way to wait, with
+// For replaces each TimerAuto. I/O waits for a path, unless severalPaths says that it can move
+// to another. The disks stay, as nothing would bring them back. The obvious way to wait, with
 // FastIOFail and DevLoss both off, makes Linux fail I/O at the first reconnect that fails.
 func (t Timers) For(severalPaths bool) Timers {
 	const reconnect, failFast = 5, 5
@@ -160,6 +160,10 @@ func (k *Kernel) inherit(c *Config, given func(key string) bool) {
 	} {
 		if _, own := k.Options[key]; !own && given(general.key) {
 			k.Options[key] = general.value
+			if key == "tl_retry_count" && general.value != c.CM.RetryCount {
+				c.Warnings = append(c.Warnings, fmt.Sprintf("path.retry_count: %d is too low for the kernel, whose sessions get %d",
+					c.CM.RetryCount, general.value))
+			}
 		}
 	}
 }

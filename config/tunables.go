@@ -34,9 +34,10 @@ func (c *Config) tunables() []tunable {
 		choice("log_level", "info", c.setLogLevel),
 		choice("via", "", func(v string) error { c.Via = v; return nil }),
 		choice("initiator_guid", "port", c.setGUID),
-		choice("initiator_ext", "none", c.setExt),
+		choice("initiator_ext", "auto", c.setExt),
 		choice("rules", "", func(string) error { return nil }), // only the one that counts is read
 		choice("metrics", "", c.setMetrics),
+		choice("multipath", string(MultipathAuto), c.setMultipath),
 
 		duration("mad.timeout", &c.MAD.Timeout, defaults.MADTimeout, ms, time.Minute),
 		duration("mad.max_timeout", &c.MAD.MaxTimeout, defaults.MADMaxTimeout, ms, time.Minute),
@@ -174,13 +175,13 @@ func (c *Config) setGUID(value string) (err error) {
 
 func (c *Config) setExt(value string) (err error) {
 	source, named := map[string]login.ExtSource{
-		"none": login.ExtFixed, "target_guid": login.ExtTargetGUID, "reversed": login.ExtReversed, "id_ext": login.ExtIDExt,
+		"auto": login.ExtFixed, "none": login.ExtFixed, "target_guid": login.ExtTargetGUID, "reversed": login.ExtReversed, "id_ext": login.ExtIDExt,
 	}[plainKey(value)]
 	if c.Identity.ExtSource = source; named {
 		return nil
 	}
 	if c.Identity.Ext, err = hexid.Parse[ioc.Extension](value); err != nil {
-		return fmt.Errorf("%.64q is not none, target-guid, reversed, id-ext or up to 16 hex digits", value)
+		return fmt.Errorf("%.64q is not auto, none, target-guid, reversed, id-ext or up to 16 hex digits", value)
 	}
 	return nil
 }

@@ -26,6 +26,7 @@ type sessionJSON struct {
 	InitiatorID string          `json:"initiator_id"`
 	TargetID    string          `json:"target_id"`
 	QueueDepth  int             `json:"queue_depth"`
+	Channels    int             `json:"channels,omitempty"`
 	Frontend    attach.Frontend `json:"frontend"`
 	Path        string          `json:"path,omitempty"`
 	Port        string          `json:"port,omitempty"`
@@ -69,7 +70,7 @@ func describeSessions(attachments []attach.Attachment, failures []error) session
 		s := sessionJSON{
 			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator, TargetID: a.Target,
 			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Path, Port: a.Port, State: a.State, Ours: a.Ours, Reused: a.Reused,
-			Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries, MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
+			Channels: a.Channels, Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries, MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
 		}
 		for _, p := range a.Paths {
 			s.Addresses = append(s.Addresses, p.Address)

@@ -20,7 +20,7 @@ const completionPatience = time.Second
 
 // flagWords holds the words that a flag takes, in whichever command has it.
 var flagWords = map[string][]string{
-	"initiator-ext":  {"none", "target-guid", "reversed", "id-ext"},
+	"initiator-ext":  {"auto", "none", "target-guid", "reversed", "id-ext"},
 	"initiator-guid": {"port", "node"},
 	"io-class":       {"0100", "ff00"},
 	"log-level":      {"debug", "info", "warn", "error"},

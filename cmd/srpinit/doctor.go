@@ -69,8 +69,8 @@ func (a *app) doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [TARGET]",
 		Short: "Find out why a disk is missing",
-		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login and LUNs. It stops at the first failure,
-gives the next step, and exits with that failure's code. TARGET may be a name from the config file. Without one it
+		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login, LUNs and multipath. It stops at the
+first failure, gives the next step, and exits with that failure's code. TARGET may be a name from the config file. Without one it
 checks the local ports, the fabric, the attached sessions and every target of the config file, where one that
 is optional does not decide the exit code.
 

@@ -57,7 +57,7 @@ func addIDExtFlag(flags *pflag.FlagSet, o *attach.Options) {
 
 func addIdentityFlags(flags *pflag.FlagSet) {
 	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
-	flags.String("initiator-ext", "none", "`EXTENSION` of the initiator port ID: none, target-guid, reversed, id-ext or hex digits")
+	flags.String("initiator-ext", "auto", "`EXTENSION` of the initiator port ID: auto, none, target-guid, reversed, id-ext or hex digits")
 }
 
 // addLoginFlags adds the flags of every command that logs in.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +25,10 @@ type identityJSON struct {
 	Address     string    `json:"address,omitempty"`
 	IDExt       string    `json:"id_ext,omitempty"`
 	InitiatorID string    `json:"initiator_id,omitempty"`
+	OtherID     string    `json:"other_initiator_id,omitempty"`
 	ACL         []aclJSON `json:"acl"`
+	// further is the form of OtherID, where no target is named.
+	further string
 }
 
 type aclJSON struct {
@@ -43,6 +47,11 @@ func describeIdentities(ids []attach.Identity, failures []error) identityResult 
 		}
 		if id.Initiator != (login.PortID{}) {
 			described.InitiatorID = id.Initiator.String()
+		}
+		if id.Varies && id.Address != "" {
+			described.OtherID = id.Other.String()
+		} else if id.Varies {
+			described.further = strings.Replace(described.InitiatorID, strings.Repeat("0", 16), "<target port GUID>", 1)
 		}
 		for _, name := range id.Names {
 			described.ACL = append(described.ACL, aclJSON(name))
@@ -65,6 +74,9 @@ func (r identityResult) writeText(w io.Writer) {
 		for _, n := range id.ACL {
 			fmt.Fprintf(w, "  %s\t%s\t%s, %s\n", n.Software, n.Name, n.Form, n.Where)
 		}
+		if id.further != "" {
+			fmt.Fprintf(w, "  To a target's further ports, the port ID is 0x%s: name a TARGET.\n", id.further)
+		}
 		if id.InitiatorID == "" {
 			fmt.Fprintln(w, "  The port ID depends on the target: name a TARGET.")
 		}
@@ -83,7 +95,8 @@ func (a *app) identityCommand() *cobra.Command {
 
 With a TARGET, or a name from the config file, it prints those that a login there would use. It discovers the
 target, but does not log in. That matters with --initiator-ext target-guid, reversed or id-ext, for io_class ff00,
-and for Topspin and Cisco controllers.`,
+and for Topspin and Cisco controllers. On InfiniBand, a path without a stated extension has one of two port IDs,
+and both are printed.`,
 		Example: `  srpinit identity
   srpinit identity 192.0.2.2:5555 --initiator-ext target-guid`,
 		Args: cobra.MaximumNArgs(1),

@@ -149,13 +149,13 @@ func (k *keeper) serveMetrics(ctx context.Context, address string) (stop func(),
 
 func (k *keeper) follow(ctx context.Context) {
 	k.stopFollowing()
-	if !k.hasConfig() && len(k.current.Config.Rules) == 0 {
-		return
-	}
 	ctx, cancel := context.WithCancel(ctx)
 	var following sync.WaitGroup
 	m := k.current
-	following.Go(func() { m.Follow(ctx, k.seen) })
+	following.Go(func() { m.Tend(ctx) })
+	if k.hasConfig() || len(m.Config.Rules) > 0 {
+		following.Go(func() { m.Follow(ctx, k.seen) })
+	}
 	k.stopFollowing = func() { cancel(); following.Wait() }
 }
 

@@ -115,6 +115,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
 		}
 		a.hold(attached, false)
+		host.AwaitMaps(limited, attached)
 		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
 			return err
 		}

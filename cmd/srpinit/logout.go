@@ -54,6 +54,7 @@ file, a device, or a path from status. It refuses while a disk is mounted or hel
 }
 
 func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) error {
+	host.AwaitLogins(ctx)
 	chosen, failures, err := a.choose(ctx, host, args, f.Options)
 	if err != nil {
 		return err

@@ -21,6 +21,12 @@ import (
 )
 
 func main() {
+	if os.Args[0] == ibsrp.HelperName {
+		if err := ibsrp.Helper(); err != nil {
+			os.Exit(1) // it has no terminal, and its parent does not depend on it any more
+		}
+		return
+	}
 	if isInit() {
 		runInit()
 	}

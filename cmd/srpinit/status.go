@@ -26,6 +26,9 @@ func (r statusResult) writeText(w io.Writer) {
 		}
 		fmt.Fprintf(w, "%s on %s is %s: %s%s%s.\n", s.Path, s.Port, s.State, s.target(), s.initiator(), owner)
 		fmt.Fprintf(w, "Queue depth %d, reconnects %d, retries %d.\n", s.QueueDepth, s.Reconnects, s.Retries)
+		if s.Channels > 0 {
+			fmt.Fprintf(w, "Channels: %d.\n", s.Channels)
+		}
 		if len(s.Addresses) > 1 {
 			fmt.Fprintf(w, "It fails over between %s.\n", strings.Join(s.Addresses, ", "))
 		}
@@ -52,7 +55,11 @@ func (a *app) statusCommand() *cobra.Command {
 
 func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
 	attached, failures, _ := a.choose(ctx, host, nil, attach.Options{}) // nothing is named
+	attached = host.CheckPaths(ctx, attached)
 	for _, s := range attached {
+		if check && s.Unchecked != "" {
+			a.log.Warn().Str("path", s.Path).Msg(wire.Line("not checked beyond the local port: " + s.Unchecked))
+		}
 		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d attach.Disk) bool { return d.Problem != "" }))
 		if check && (s.State != attach.Running || working < max(len(s.Disks), 1)) {
 			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working, len(s.Disks)))

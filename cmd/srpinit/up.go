@@ -98,7 +98,7 @@ func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 		Config: cfg, File: file, Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := machine
-			m.Ports, m.Log, m.Uncounted = ports, jsonLog(log, cfg.LogLevel), a.forRoot
+			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
 			m.Resident = daemon.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
 			return attach.NewHost(cfg, m)
 		},

@@ -60,6 +60,10 @@ type Attachment struct {
 	// Ours says that srpinit made the session, and Reused that it was there before this login.
 	Ours, Reused bool
 
+	// Channels is known for the kernel's sessions. Unchecked says why [Host.CheckPaths] could not tell.
+	Channels  int    `json:",omitempty"`
+	Unchecked string `json:",omitempty"`
+
 	kernel ibsrp.Session
 }
 
@@ -69,6 +73,8 @@ type Disk struct {
 	Device, Link, Export string
 	// Problem says why it fails all I/O, if it does.
 	Problem string
+	// Standby says that ALUA keeps I/O off this path.
+	Standby bool `json:",omitempty"`
 }
 
 // Wish is what a login wants made of the LUNs.
@@ -152,26 +158,33 @@ func (h *Host) kernelOwns(ctx context.Context, t config.Target) bool {
 	return dgid.IsLinkLocalUnicast() && !h.via.addr.IsValid() || slices.ContainsFunc(h.adapters(), func(a adapter) bool { return !a.RoCE && h.allows(a.port()) })
 }
 
-// AttachedAnywhere is [Host.Attached] whatever --via says.
+// AttachedAnywhere is [Host.Sessions] whatever --via says.
 func (h *Host) AttachedAnywhere(ctx context.Context) ([]Attachment, error) {
-	return (&Host{driver: h.driver, resident: h.resident}).Attached(ctx)
+	return (&Host{driver: h.driver, resident: h.resident}).Sessions(ctx)
 }
 
-// Attached returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
-// One data path's failure does not hide the other's sessions.
-func (h *Host) Attached(ctx context.Context) (attachments []Attachment, err error) {
-	sessions, err := h.driver.Sessions()
+// Attached is [Host.Sessions] with the reconnects counted.
+func (h *Host) Attached(ctx context.Context) ([]Attachment, error) {
+	attachments, err := h.Sessions(ctx)
+	h.CountReconnects(attachments)
+	return attachments, err
+}
+
+// CountReconnects fills them in for the kernel's sessions. That reads its whole log.
+func (h *Host) CountReconnects(attachments []Attachment) {
 	reconnects := sync.OnceValue(h.driver.Reconnects)
-	for _, s := range sessions {
-		if h.allows(s.Port) {
-			disks, _ := h.driver.Disks(s)
-			a := kernelAttachment(s, disks)
-			if !h.uncounted {
-				a.Reconnects = reconnects()[s.Name]
-			}
-			attachments = append(attachments, a)
+	for i, a := range attachments {
+		if a.Frontend == Kernel {
+			attachments[i].Reconnects = reconnects()[a.Path]
 		}
 	}
+}
+
+// Sessions returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
+// One data path's failure does not hide the other's sessions.
+func (h *Host) Sessions(ctx context.Context) ([]Attachment, error) {
+	attachments, err := h.kernelSessions()
+	attachments = filter(attachments, func(a Attachment) bool { return h.allows(a.kernel.Port) })
 	if h.resident == nil || h.via.isPort() {
 		return attachments, err
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/ibsrp"
 )
 
 // StepName is one of the things that must work for a disk to appear.
@@ -23,6 +25,8 @@ const (
 	StepRules   StepName = "rules"
 	StepLogin   StepName = "login"
 	StepLUNs    StepName = "LUNs"
+	// StepMultipath is only for the kernel's disks.
+	StepMultipath StepName = "multipath"
 )
 
 // Verdict is the outcome of a step.
@@ -33,7 +37,9 @@ const (
 	Passed Verdict = "ok"
 	// Skipped is a step that does not apply, or cannot be tried without disturbing something.
 	Skipped Verdict = "skipped"
-	Broken  Verdict = "failed"
+	// Doubtful works, but is less safe than it could be.
+	Doubtful Verdict = "warning"
+	Broken   Verdict = "failed"
 )
 
 // Step is one line of a checkup. Its text may be a target's.
@@ -41,7 +47,7 @@ type Step struct {
 	Name    StepName
 	Verdict Verdict
 	Detail  string
-	// Err is set if the step is Broken. [Diagnose] gives the next step.
+	// Err is set if the step is Broken or Doubtful. [Diagnose] gives the next step.
 	Err error
 }
 
@@ -53,7 +59,7 @@ type Checkup struct {
 
 // Err returns the failure that has ended the checkup, if one has.
 func (c *Checkup) Err() error {
-	if len(c.Steps) == 0 {
+	if len(c.Steps) == 0 || c.Steps[len(c.Steps)-1].Verdict != Broken {
 		return nil
 	}
 	return c.Steps[len(c.Steps)-1].Err
@@ -67,6 +73,13 @@ func (c *Checkup) skip(name StepName, format string, args ...any) {
 	c.note(Step{Name: name, Verdict: Skipped, Detail: fmt.Sprintf(format, args...)})
 }
 
+// warn does nothing if err is nil.
+func (c *Checkup) warn(name StepName, err error) {
+	if err != nil {
+		c.note(Step{Name: name, Verdict: Doubtful, Detail: err.Error(), Err: err})
+	}
+}
+
 // note joins the findings of one step, which has one for each port or service.
 func (c *Checkup) note(s Step) {
 	switch i := c.index(s.Name); {
@@ -74,8 +87,10 @@ func (c *Checkup) note(s Step) {
 	case i < 0:
 		c.Steps = append(c.Steps, s)
 	case !slices.Contains(strings.Split(c.Steps[i].Detail, "; "), s.Detail):
-		if c.Steps[i].Detail += "; " + s.Detail; s.Verdict == Passed {
-			c.Steps[i].Verdict = Passed
+		step := &c.Steps[i]
+		step.Detail += "; " + s.Detail
+		if s.Verdict != Skipped && step.Verdict != Doubtful {
+			step.Verdict, step.Err = s.Verdict, s.Err
 		}
 	}
 }
@@ -111,6 +126,9 @@ func (c *Checkup) inspect(a Attachment, wanted []uint64) {
 		return
 	}
 	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Path, a.QueueDepth, a.Reconnects)
+	if a.Unchecked != "" {
+		c.warn(StepLogin, fmt.Errorf("the path of %s is not checked beyond the local port: %s", a.Path, a.Unchecked))
+	}
 	c.judgeDisks(a, wanted)
 }
 
@@ -119,6 +137,9 @@ func errNotRunning(a Attachment) error {
 	switch {
 	case a.State == Stopped:
 		next = "The service is not running, and I/O waits. Start it with `srpinit daemon`."
+	case a.State == ibsrp.Unreachable:
+		text += ": " + a.Reason
+		next = "Check the cables and the switch ports at both ends. The session goes on once the path is back."
 	case a.Frontend == Kernel:
 		next += " dmesg says why it cannot yet."
 	case a.Reason != "":

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,10 +15,9 @@ import (
 // claim keeps a second process from evicting our session by logging in with the same port IDs.
 // An abstract socket needs no privilege or clean-up, and has the scope of the network namespace.
 func claim(ctx context.Context, initiator, target login.PortID) (io.Closer, error) {
-	c, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", fmt.Sprintf("@srpinit/%v/%v", initiator, target))
+	c, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", claimName(initiator, target))
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, Fail(InUse, fmt.Errorf("another srpinit is logged in there as initiator %v, and a second login would evict it", initiator),
-			"Stop it, or log in as another initiator with --initiator-ext HEX.")
+		return nil, errClaimed(initiator)
 	}
 	return c, err
 }
@@ -34,13 +34,23 @@ func (h *Host) checkKernelSessions(initiator, target login.PortID) error {
 	return nil
 }
 
-// checkClaims is the converse.
-func (h *Host) checkClaims(ctx context.Context, initiator, target login.PortID) error {
-	h.mu.Lock() // or two of our own checks could collide
-	defer h.mu.Unlock()
-	c, err := claim(ctx, initiator, target)
-	if err != nil {
-		return err
+// checkClaims is the converse. It only connects to the claim, so that two checks never collide.
+func checkClaims(ctx context.Context, initiator, target login.PortID) error {
+	c, err := new(net.Dialer).DialContext(ctx, "unixgram", claimName(initiator, target))
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return nil
+	} else if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
 	}
-	return c.Close()
+	_ = c.Close() // nothing was sent
+	return errClaimed(initiator)
+}
+
+func claimName(initiator, target login.PortID) string {
+	return fmt.Sprintf("@srpinit/%v/%v", initiator, target)
+}
+
+func errClaimed(initiator login.PortID) error {
+	return Fail(InUse, fmt.Errorf("another srpinit is logged in there as initiator %v, and a second login would evict it", initiator),
+		"Stop it, or log in as another initiator with --initiator-ext HEX.")
 }

@@ -50,6 +50,7 @@ type doctor struct {
 func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
 	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.sharedScan(ctx) })}
 	d.attached, d.unseen = h.Attached(ctx)
+	d.attached = h.CheckPaths(ctx, d.attached)
 	var jobs []func() []Checkup
 	if e.Machine {
 		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })
@@ -109,6 +110,11 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 	}
 	for _, a := range d.attached {
 		add(fmt.Sprintf("%s on %s to %s", a.Path, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String())), func(c *Checkup) { c.inspect(a, nil) })
+	}
+	var disks Checkup
+	d.checkDisks(ctx, &disks, d.attached)
+	if len(disks.Steps) > 0 {
+		add("the disks", func(c *Checkup) { c.Steps = disks.Steps })
 	}
 	if d.unseen != nil {
 		add("the sessions", func(c *Checkup) { c.fail(StepLogin, d.unseen) })

@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/volume"
 )
 
 func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
@@ -21,6 +22,7 @@ func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
 	}
 	if i := slices.IndexFunc(v.attached, func(a Attachment) bool { return a.Initiator == initiator.String() && a.Target == target.String() }); i >= 0 {
 		a := v.attached[i]
+		v.inspected = append(v.inspected, a)
 		if v.inspect(a, wanted); a.Address != p.Address {
 			v.skip(StepLogin, "it uses %s, so a login at %s is not tried", a.Address, p.Address)
 		}
@@ -60,9 +62,8 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
 	rivals := slices.DeleteFunc(sessions, func(s ibsrp.Session) bool { return !mayShareIDs(s, r) })
 	switch i := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return v.serves(s, p) }); {
 	case i >= 0:
-		disks, _ := v.driver.Disks(rivals[i])
-		a := kernelAttachment(rivals[i], disks)
-		a.Reconnects = v.driver.Reconnects()[a.Path]
+		a := v.asChecked(rivals[i])
+		v.inspected = append(v.inspected, a)
 		v.inspect(a, p.luns)
 	case len(rivals) > 0 && rivals[0].Ours() && rivals[0].Port == r.Port:
 		v.fail(StepLogin, &ibsrp.ConflictError{Session: rivals[0]})
@@ -75,6 +76,17 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
 	default:
 		v.tryKernelLogin(ctx, p)
 	}
+}
+
+// asChecked returns s as it was found at the start, unless it has come since.
+func (d *doctor) asChecked(s ibsrp.Session) Attachment {
+	for _, a := range d.attached {
+		if a.Frontend == Kernel && a.Path == s.Name {
+			return a
+		}
+	}
+	disks, _ := d.driver.Disks(s)
+	return kernelAttachment(s, disks)
 }
 
 // mayShareIDs goes by the GUID where sysfs hides the extension.
@@ -91,16 +103,16 @@ func mayShareIDs(s ibsrp.Session, r ibsrp.Request) bool {
 	return s.Port == r.Port || guess == ours
 }
 
-// serves reports whether s is the path p. For a controller, any of its ports will do.
+// serves reports whether s is the path p. With one stated ID for a controller, any of its ports will do.
 func (v *visit) serves(s ibsrp.Session, p *kernelPath) bool {
 	return slices.ContainsFunc(p.requests, func(r ibsrp.Request) bool {
-		return s.Port == r.Port && (v.target.Form == config.FormIOCGUID || s.Serves(r))
+		return s.Port == r.Port && (v.target.Form == config.FormIOCGUID && !p.choosesExt || s.Serves(r))
 	})
 }
 
 // tryKernelLogin leaves the timers of other sessions alone, unlike a login that stays.
 func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
-	a, err := v.attachPath(ctx, p, Wish{Exclusive: true})
+	a, err := v.attachPath(ctx, &kernelPath{requests: p.requests, luns: p.luns}, Wish{Exclusive: true}) // with the predicted IDs
 	if a.Path == "" || a.Reused {
 		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
 		return
@@ -114,10 +126,15 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
 		return
 	}
 	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", a.IDExt, list(numbers))
+	for _, disk := range v.Volumes(a) {
+		if err := volume.Clash(disk, v.Volumes(a)); err != nil {
+			v.fail(StepLUNs, Fail(Failed, err, AfterClash))
+		}
+	}
 	ctx, cancel := tidying(ctx)
 	defer cancel()
-	if err = v.driver.Logout(ctx, a.kernel, false); err != nil && !errors.Is(err, blockdev.ErrHeld) {
-		err = v.driver.Logout(ctx, a.kernel, true)
+	if err = v.driver.Logout(ctx, a.kernel, false, &v.flushes); err != nil && !errors.Is(err, blockdev.ErrHeld) {
+		err = v.driver.Logout(ctx, a.kernel, true, &v.flushes)
 	}
 	if err != nil {
 		v.fail(StepLogin, fmt.Errorf("the login worked, but %s stays: %w", a.Path, err))

@@ -32,12 +32,15 @@ type visit struct {
 	entries  []login.Target
 	gap      error
 	denied   []error
+	// inspected is the attached sessions that it has found.
+	inspected []Attachment
 }
 
 func (v *visit) run(ctx context.Context) Checkup {
 	v.inKernel = v.byKernel(ctx, v.target, v.Frontend)
 	for _, step := range []func(context.Context){
 		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
+		v.checkMultipath,
 	} {
 		v.walk(func() { step(ctx) })
 	}
@@ -158,8 +161,11 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 	targets, o := []config.Target{v.target}, v.Options
 	if o.Rules, v.paths, v.entries = rules, nil, nil; v.inKernel {
 		var rounds [][]*kernelPath
-		if rounds, failures = v.planKernel(ctx, targets, o); len(rounds) > 0 {
-			v.requests = rounds[0] // the kernel takes the others for the same
+		rounds, failures = v.planKernel(ctx, targets, o)
+		v.predictExts(rounds)
+		v.requests = nil
+		for n, paths := range rounds { // with stated IDs, the kernel takes the later ones for the first
+			v.requests = append(v.requests, filter(paths, func(p *kernelPath) bool { return n == 0 || p.choosesExt })...)
 		}
 		for _, p := range v.requests {
 			v.entries = append(v.entries, p.requests[0].Target)
@@ -234,5 +240,10 @@ func (v *visit) checkLogins(ctx context.Context) {
 	}
 	for _, p := range v.requests {
 		v.walk(func() { v.checkKernelLogin(ctx, p) })
+	}
+	for _, a := range v.attached { // discovery does not find a path that is down
+		if a.Frontend == Kernel && a.State != Running && v.leadsTo(a, v.target, v.link.peer) {
+			v.inspect(a, nil)
+		}
 	}
 }

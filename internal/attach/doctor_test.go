@@ -56,7 +56,7 @@ func TestDoctorLogsInThroughTheKernelOnlyIfAsked(t *testing.T) {
 			for _, s := range c.Steps {
 				names = append(names, s.Name)
 			}
-			check.Equal(t, fmt.Sprint(names), "[modules link SM P_Key path MTU DM rules login LUNs]")
+			check.Equal(t, fmt.Sprint(names), "[modules link SM P_Key path MTU DM rules login LUNs multipath]")
 			wantSteps(t, c, "link ok mlx5_0:1 is up; mlx5_0:2 is down", "SM ok LID 1 answers", "P_Key ok mlx5_0:1 has ffff", "path ok mlx5_0:1 reaches LID 3", "login skipped")
 			check.Equal(t, len(m.Lines())+len(m.Modules()), 0)
 

@@ -48,16 +48,15 @@ func (h *Host) Scan(ctx context.Context) (targets []ioc.Target, failures []error
 // Watch reports targets as they come and go, and failures as they begin, until ctx ends.
 // It fails at once if there is no port, or none that waiting could make usable.
 func (h *Host) Watch(ctx context.Context, changed func(ioc.Event), failed func(error)) error {
-	ports := h.fabricPorts(ctx, true)
+	local := &portWatch{Host: h}
+	ports := local.current(ctx)
 	if len(ports) == 0 {
 		return h.errNoFabric()
 	}
-	if !slices.ContainsFunc(ports, func(p ioc.Port) bool {
-		return p.Err == nil || errors.Is(p.Err, umad.ErrDown) || errors.Is(p.Err, umad.ErrNoSM)
-	}) {
+	if !slices.ContainsFunc(ports, awaitable) {
 		return &ioc.ScanError{Port: ports[0].Name, Err: ports[0].Err}
 	}
-	ioc.NewAgent(func() []ioc.Port { return h.fabricPorts(ctx, true) }, h.cfg.Discovery).Watch(ctx, func(e ioc.Event) {
+	ioc.NewAgent(func() []ioc.Port { return local.current(ctx) }, h.cfg.Discovery).Watch(ctx, func(e ioc.Event) {
 		if e.Kind == ioc.Failed {
 			failed(explainScanError(e.Err))
 		} else {
@@ -65,6 +64,11 @@ func (h *Host) Watch(ctx context.Context, changed func(ioc.Event), failed func(e
 		}
 	})
 	return nil
+}
+
+// awaitable reports whether a port works, or only lacks a cable or a subnet manager.
+func awaitable(p ioc.Port) bool {
+	return p.Err == nil || errors.Is(p.Err, umad.ErrDown) || errors.Is(p.Err, umad.ErrNoSM)
 }
 
 func explainScanError(err *ioc.ScanError) error {

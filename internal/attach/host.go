@@ -28,8 +28,6 @@ type Machine struct {
 	// Trace, if set, records the management datagrams of every port.
 	Trace *trace.File
 	Log   zerolog.Logger
-	// Uncounted leaves the reconnects of the kernel's sessions at zero, as counting them reads its whole log.
-	Uncounted bool
 }
 
 // PortDevice is an open [umad.Port].
@@ -44,16 +42,17 @@ func OpenUmad(info umad.Info, source mad.GID) (PortDevice, error) { return umad.
 
 // Host is this machine as an initiator. It opens each local port when first needed.
 type Host struct {
-	cfg       config.Config
-	log       zerolog.Logger
-	driver    ibsrp.Driver
-	openPort  func(umad.Info, mad.GID) (PortDevice, error)
-	trace     *trace.File
-	ports     *Ports
-	lease     *lease
-	resident  Resident
-	via       via
-	uncounted bool
+	cfg      config.Config
+	log      zerolog.Logger
+	driver   ibsrp.Driver
+	openPort func(umad.Info, mad.GID) (PortDevice, error)
+	trace    *trace.File
+	ports    *Ports
+	lease    *lease
+	resident Resident
+	via      via
+	// flushes is what the logouts have flushed.
+	flushes ibsrp.Flushes
 
 	// These are read when first needed.
 	adapters         func() []adapter
@@ -71,7 +70,7 @@ type Host struct {
 // NewHost checks what cfg says about the local port.
 func NewHost(cfg config.Config, m Machine) (h *Host, err error) {
 	h = &Host{
-		cfg: cfg, log: m.Log, driver: m.Driver, openPort: m.OpenPort, trace: m.Trace, uncounted: m.Uncounted,
+		cfg: cfg, log: m.Log, driver: m.Driver, openPort: m.OpenPort, trace: m.Trace,
 		ports: cmp.Or(m.Ports, new(Ports)), resident: m.Resident, fabric: make(map[string]*fabricPort),
 	}
 	h.lease = h.newLease()

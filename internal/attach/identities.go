@@ -24,7 +24,11 @@ type Identity struct {
 	IDExt   ioc.Extension
 	// Initiator is the port ID. It is zero if it depends on a target, and none was named.
 	Initiator login.PortID
-	Names     []ACLName
+	// Other is the port ID that the path has instead if the target's ports come up in another order.
+	// Varies says that there is such an ID. Without a target, Other is zero.
+	Other  login.PortID
+	Varies bool
+	Names  []ACLName
 }
 
 // Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
@@ -50,6 +54,7 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 			failures = append(failures, err)
 		} else {
 			add(a.String(), true, r.Identity, h.origin(r))
+			ids[len(ids)-1].Varies = !a.RoCE && h.choosesExt(config.Target{})
 		}
 	}
 	for _, i := range h.ownInterfaces() {
@@ -94,14 +99,25 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 			return
 		}
 		found.IDExt, found.Names = entry.IDExt, aclNames(found.Initiator, from)
+		for _, name := range aclNames(found.Other, from) {
+			if found.Varies && !slices.Contains(found.Names, name) {
+				name.Form = "other " + name.Form
+				found.Names = append(found.Names, name)
+			}
+		}
 		ids = append(ids, found)
 	}
 	if len(kernels) > 0 {
 		var rounds [][]*kernelPath
 		rounds, failures = h.planKernel(ctx, kernels, o)
+		h.predictExts(rounds)
 		for _, p := range slices.Concat(rounds...) {
 			r := p.requests[0] // the partition is no part of the ID
-			add(Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}, r.Identity, r.Target, h.origin(r))
+			found := Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}
+			if p.choosesExt {
+				found.Other, found.Varies = otherID(r)
+			}
+			add(found, r.Identity, r.Target, h.origin(r))
 		}
 	}
 	if len(ours) > 0 {

@@ -17,15 +17,29 @@ func kernelAttachment(s ibsrp.Session, disks []ibsrp.Disk) Attachment {
 	a := Attachment{
 		Frontend: Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID, IDExt: s.IDExt,
 		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries, Ours: s.Ours(), kernel: s,
+		Reason: s.Reason, Channels: s.Channels,
 	}
 	for _, d := range disks {
-		a.Disks = append(a.Disks, Disk{Info: d.Info, Device: d.Device})
+		disk := Disk{Info: d.Info, Device: d.Device, Standby: d.Standby}
+		if d.Offline && !s.Lost() { // a reconnect brings it back
+			disk.Problem = "the kernel has taken it offline after errors"
+		}
+		a.Disks = append(a.Disks, disk)
 	}
 	return a
 }
 
+func (h *Host) kernelSessions() (attachments []Attachment, err error) {
+	sessions, err := h.driver.Sessions()
+	for _, s := range sessions {
+		disks, _ := h.driver.Disks(s)
+		attachments = append(attachments, kernelAttachment(s, disks))
+	}
+	return attachments, err
+}
+
 func (k kernelHolder) logout(ctx context.Context, a Attachment, force bool) error {
-	err := k.driver.Logout(ctx, a.kernel, force)
+	err := k.driver.Logout(ctx, a.kernel, force, &k.flushes)
 	if kind, _ := Diagnose(err); kind == TimedOut && !errors.Is(err, blockdev.ErrFlush) {
 		err = Fail(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
 	}
@@ -34,26 +48,13 @@ func (k kernelHolder) logout(ctx context.Context, a Attachment, force bool) erro
 
 func (k kernelHolder) rescan(ctx context.Context, a Attachment) (Attachment, error) {
 	if a.State != Running {
-		return a, ErrNoPath
+		return a, errors.Join(ErrNoPath, k.driver.Hasten(ctx, a.kernel))
 	}
 	err := k.driver.Rescan(ctx, a.kernel)
 	disks, late := k.driver.AwaitDisks(ctx, a.kernel)
-	disks, failure := k.protect(a.kernel, disks)
+	failure := k.driver.Protect(a.kernel, disks)
 	a.Disks = kernelAttachment(a.kernel, disks).Disks
 	return a, cmp.Or(err, late, failure)
-}
-
-// protect makes the disks of a read-only session so.
-func (h *Host) protect(s ibsrp.Session, disks []ibsrp.Disk) ([]ibsrp.Disk, error) {
-	for i, d := range disks {
-		if s.ReadOnly() && !d.ReadOnly {
-			if err := h.driver.Block(d.Device).Protect(); err != nil {
-				return nil, err
-			}
-			disks[i].ReadOnly = true
-		}
-	}
-	return disks, nil
 }
 
 // tune follows any change to the kernel's sessions.

@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"strconv"
 	"time"
+
+	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
@@ -29,32 +32,55 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 	rounds, failures := h.planKernel(ctx, targets, o)
 	type result struct {
 		Attachment
-		gap error
+		path *kernelPath
+		gap  error
 	}
-	for _, paths := range rounds {
-		results, err := login.Each(ctx, h.cfg.Retry, paths, func(ctx context.Context, p *kernelPath) (result, error) {
+	results := make(map[*kernelPath]result)
+	for _, paths := range h.newPathsFirst(rounds) {
+		connected, err := login.Each(ctx, h.cfg.Retry, paths, func(ctx context.Context, p *kernelPath) (result, error) {
 			a, err := h.attachPath(ctx, p, w)
 			if len(a.Disks) > 0 && err != nil {
-				return result{a, fmt.Errorf("%v: %w", p, err)}, nil
+				return result{a, p, fmt.Errorf("%v: %w", p, err)}, nil
 			}
-			return result{a, nil}, err
+			return result{a, p, nil}, err
 		})
 		failures = append(failures, Split(err)...)
-		for _, r := range results {
-			if attached = append(attached, r.Attachment); r.gap != nil {
-				failures = append(failures, r.gap)
-			}
+		for _, r := range connected {
+			results[r.path] = r
 		}
 	}
-	return attached, append(failures, h.tune(ctx, attached)...)
+	for _, p := range slices.Concat(rounds...) {
+		if r, ok := results[p]; ok {
+			attached = append(attached, r.Attachment)
+			failures = append(failures, Split(r.gap)...)
+		}
+	}
+	failures = append(failures, h.tune(ctx, attached)...)
+	for _, r := range results {
+		h.warnOfDeviations(r.kernel, r.path.requests[0])
+	}
+	return attached, failures
+}
+
+// newPathsFirst moves the paths that are attached to a last round, so that no new one waits for their scans.
+func (h *Host) newPathsFirst(rounds [][]*kernelPath) (reordered [][]*kernelPath) {
+	sessions, _ := h.driver.Sessions() // the logins report that
+	isAttached := func(p *kernelPath) bool {
+		r := p.requests[0]
+		return slices.ContainsFunc(sessions, func(s ibsrp.Session) bool { return s.IsRival(r) && s.Serves(r) })
+	}
+	for _, paths := range rounds {
+		reordered = append(reordered, slices.DeleteFunc(slices.Clone(paths), isAttached))
+	}
+	return append(reordered, filter(slices.Concat(rounds...), isAttached))
 }
 
 // attachPath tries each partition once. An error that comes with disks is about other disks.
 func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachment, error) {
 	var errs []error
 	for _, r := range p.requests {
-		r.ReadOnly = w.ReadOnly
-		s, reused, err := h.handOver(ctx, r)
+		r.ReadOnly, r.LUNs = w.ReadOnly, p.luns
+		s, reused, err := h.handOver(ctx, r, p.choosesExt)
 		if s.Name == "" {
 			h.log.Debug().Err(err).Stringer("path", p).Msg("login attempt failed")
 			errs = append(errs, err)
@@ -62,7 +88,7 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 		}
 		var disks []ibsrp.Disk
 		if err == nil && reused {
-			err = h.reuse(s, r, w)
+			err = h.reuse(ctx, s, r, w)
 		}
 		if err == nil {
 			disks, err = h.kernelDisks(ctx, s, reused, p.luns)
@@ -72,7 +98,7 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 		if len(disks) == 0 && !reused {
 			ctx, cancel := tidying(ctx)
 			defer cancel()
-			if failure := h.driver.Logout(ctx, s, true); failure != nil {
+			if failure := h.driver.Logout(ctx, s, true, &h.flushes); failure != nil {
 				h.log.Warn().Err(failure).Str("path", s.Name).Msg("cannot remove a session that has no disks")
 			}
 		}
@@ -84,25 +110,54 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 }
 
 // handOver may return both a session and an error.
-func (h *Host) handOver(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
-	initiator, target, err := r.Identity.PortIDs(r.Target)
-	if err == nil {
-		err = h.checkClaims(ctx, initiator, target)
-	}
-	if err == nil {
-		s, reused, err = h.driver.Login(ctx, r)
-	}
+func (h *Host) handOver(ctx context.Context, r ibsrp.Request, choosesExt bool) (s ibsrp.Session, reused bool, err error) {
+	s, reused, err = h.logInOnce(ctx, r, choosesExt)
 	switch {
 	case err == nil && !reused:
-		h.warnOfShortfalls(r, s)
+		h.warnOfTwin(s)
 	case err == nil && s.State != Running:
 		h.log.Warn().Str("path", s.Name).Str("state", s.State).Msg("the path is attached but down; the kernel keeps reconnecting")
+		err = h.driver.Hasten(ctx, s)
 	case !r.Dest.IsValid():
 		err = explainIBLogin(err)
 	default:
 		err = h.explainRDMACMLogin(r, err)
 	}
 	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.origin(r)))
+}
+
+func (h *Host) logInOnce(ctx context.Context, r ibsrp.Request, choosesExt bool) (s ibsrp.Session, reused bool, err error) {
+	rivals, err := h.driver.Rivals(r)
+	if err != nil {
+		return s, false, err
+	}
+	if theirs, found := othersPath(r, rivals); choosesExt && found {
+		return theirs, true, nil
+	}
+	if !r.Dest.IsValid() && !slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) }) {
+		if err := h.askSM(ctx, &r); err != nil {
+			return s, false, err
+		}
+	}
+	if choosesExt && needsOwnExt(r, rivals) && !hasZero(r, rivals) {
+		return h.logInAs(ctx, asFurther(r))
+	}
+	s, reused, err = h.logInAs(ctx, r)
+	if choosesExt && takenByAnotherPort(r, err) {
+		return h.logInAs(ctx, asFurther(r))
+	}
+	return s, reused, err
+}
+
+func (h *Host) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
+	initiator, target, err := r.Identity.PortIDs(r.Target)
+	if err == nil {
+		err = checkClaims(ctx, initiator, target)
+	}
+	if err != nil {
+		return s, false, err
+	}
+	return h.driver.Login(ctx, r)
 }
 
 // channels returns the most channels that the kernel opens for r. Left to itself, it takes no more than one a CPU.
@@ -114,16 +169,30 @@ func explainIBLogin(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID {
 		return Fail(Refused, err, "Compare service_id with `srpinit list -c`, or wait if the target is starting.")
 	}
-	return onInfiniBand(err, "Check that the target's software runs; `srpinit list` shows whether it answers.")
+	if errors.Is(err, ibsrp.ErrNoSM) {
+		return onInfiniBand(err, checkSM)
+	}
+	return onInfiniBand(err, "`srpinit list` shows whether the subnet manager and the target's software answer.")
 }
 
-// warnOfShortfalls names what the kernel lowers, or doubles, without a word.
-func (h *Host) warnOfShortfalls(r ibsrp.Request, s ibsrp.Session) {
-	for key, granted := range map[string]int{"queue_size": s.QueueDepth, "ch_count": s.Channels} {
-		if asked := r.Options[key]; asked > granted {
-			h.log.Warn().Str("path", s.Name).Int("asked", asked).Int("granted", granted).Msg("the target grants less than " + key)
-		}
+// warnOfDeviations names each stated value that the session does not have. The kernel changes them without a word.
+func (h *Host) warnOfDeviations(s ibsrp.Session, r ibsrp.Request) {
+	for _, d := range h.driver.Deviations(s, r) {
+		event := h.log.Warn().Str("path", s.Name)
+		event = numberOrWord(event, "asked", d.Asked)
+		event = numberOrWord(event, "granted", d.Granted)
+		event.Msg("the session does not have the stated " + d.Key)
 	}
+}
+
+func numberOrWord(event *zerolog.Event, key, value string) *zerolog.Event {
+	if n, err := strconv.Atoi(value); err == nil {
+		return event.Int(key, n)
+	}
+	return event.Str(key, value)
+}
+
+func (h *Host) warnOfTwin(s ibsrp.Session) {
 	others, _ := h.driver.Sessions() // only for a warning
 	for _, other := range others {
 		if other.Name != s.Name && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt && other.Address() == s.Address() {
@@ -137,7 +206,7 @@ func (h *Host) warnOfShortfalls(r ibsrp.Request, s ibsrp.Session) {
 var ErrAttached = Fail(InUse, errors.New("it is already attached, and --foreground would log it out"), "Leave --foreground out.")
 
 // reuse refuses, before anything is changed, a session that is not what the login wants.
-func (h *Host) reuse(s ibsrp.Session, r ibsrp.Request, w Wish) error {
+func (h *Host) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w Wish) error {
 	disks, _ := h.driver.Disks(s)
 	switch {
 	case w.Exclusive:
@@ -150,20 +219,20 @@ func (h *Host) reuse(s ibsrp.Session, r ibsrp.Request, w Wish) error {
 	if !s.Ours() {
 		return nil
 	}
-	return h.driver.Retime(s, r.Timers)
+	return h.driver.Retime(ctx, s, r.Timers)
 }
 
 // kernelDisks returns the wanted disks that a session has. Only a session of ours is changed.
 func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64) ([]ibsrp.Disk, error) {
 	var err error
-	if s.Ours() && s.State == Running {
-		err = h.driver.Want(ctx, s, luns, !reused)
+	if reused && s.Ours() && s.State == Running {
+		err = h.driver.Want(ctx, s, luns)
 	}
 	disks, late := h.driver.AwaitDisks(ctx, s)
 	if late != nil {
 		late = Fail(TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
 	}
-	disks, failure := h.protect(s, disks)
+	failure := h.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
 	return disks, cmp.Or(err, late, failure, CheckLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, cmp.Or(s.Initiator, "ID of "+s.Name)))
 }

@@ -25,6 +25,19 @@ import (
 type kernelPath struct {
 	requests []ibsrp.Request
 	luns     []uint64 // all, if empty
+	// choosesExt says that no initiator extension is stated.
+	choosesExt bool
+}
+
+// kernelSlot is what the kernel compares when it refuses a second session.
+type kernelSlot struct {
+	port       ibsrp.Port
+	ioc        mad.GUID
+	idExt, ext ioc.Extension
+}
+
+func slotOf(r ibsrp.Request) kernelSlot {
+	return kernelSlot{r.Port, r.Target.IOCGUID, r.Target.IDExt, r.Identity.Extension(r.Target)}
 }
 
 func (p *kernelPath) String() string {
@@ -41,7 +54,7 @@ type kernelPlanner struct {
 }
 
 // planKernel returns the paths in rounds. Those that the kernel takes for the same are
-// in different rounds, so that the first of them that works is the one that is attached.
+// in different rounds, so that the first of them that works is the one that gets those IDs.
 func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options) (rounds [][]*kernelPath, failures []error) {
 	ctx, cancel := discoveryTime(ctx, len(targets) > 1 || targets[0].Form == config.FormIOCGUID)
 	defer cancel()
@@ -51,12 +64,8 @@ func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Option
 		skipped  []error
 		err      error
 	}
-	type slot struct {
-		port       ibsrp.Port
-		ioc        mad.GUID
-		idExt, ext ioc.Extension
-	}
-	rivals := make(map[slot][]*kernelPath)
+	var slots []kernelSlot
+	rivals := make(map[kernelSlot][]*kernelPath)
 	for i, found := range fanout.Map(parallelHosts, targets, func(t config.Target) (r result) {
 		r.requests, r.err = kernelPlanner{h, o, scan, &r.skipped}.requests(ctx, t)
 		return r
@@ -69,19 +78,41 @@ func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Option
 				failures = append(failures, err)
 				continue
 			}
-			key, luns := slot{r.Port, r.Target.IOCGUID, r.Target.IDExt, r.Identity.Extension(r.Target)}, o.luns(targets[i])
+			key, luns := slotOf(r), o.luns(targets[i])
+			if rivals[key] == nil {
+				slots = append(slots, key)
+			}
 			n := slices.IndexFunc(rivals[key], func(p *kernelPath) bool { return p.requests[0].Address() == r.Address() })
 			if n < 0 {
-				n, rivals[key] = len(rivals[key]), append(rivals[key], &kernelPath{luns: luns})
-				if n == len(rounds) {
-					rounds = append(rounds, nil)
-				}
-				rounds[n] = append(rounds[n], rivals[key][n])
+				n = len(rivals[key])
+				rivals[key] = append(rivals[key], &kernelPath{luns: luns, choosesExt: true})
 			}
-			rivals[key][n].add(r, luns)
+			p := rivals[key][n]
+			p.choosesExt = p.choosesExt && h.choosesExt(targets[i])
+			p.add(r, luns)
+		}
+	}
+	for _, key := range slots {
+		slices.SortStableFunc(rivals[key], byClaimToIDs)
+		for n, p := range rivals[key] {
+			if n == len(rounds) {
+				rounds = append(rounds, nil)
+			}
+			rounds[n] = append(rounds[n], p)
 		}
 	}
 	return rounds, failures
+}
+
+// byClaimToIDs puts the paths that state their IDs first, and then the others from the lowest target port.
+func byClaimToIDs(a, b *kernelPath) int {
+	order := func(p *kernelPath) string {
+		if p.choosesExt {
+			return p.requests[0].Address()
+		}
+		return ""
+	}
+	return cmp.Compare(order(a), order(b))
 }
 
 // sharedScan joins a scan that is under way, so that a file's many targets cost the subnet manager one.
@@ -174,7 +205,7 @@ func (k kernelPlanner) doubt(failures []error) error {
 	return nil
 }
 
-// rotate lets the nth local port start with another target port, as only its first will do without an extension.
+// rotate lets the nth local port start with another target port, as only its first will do with one stated extension.
 func rotate(entries []login.Target, n int) []login.Target {
 	var starts []int
 	for i := range entries {
@@ -198,7 +229,10 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 				entries = append(entries, login.NewTarget(found.Addr, found.Controller, found.Service))
 			}
 		}
-		entries, failure := k.choose(scanName(t), rotate(entries, n))
+		if !k.choosesExt(t) {
+			entries = rotate(entries, n)
+		}
+		entries, failure := k.choose(scanName(t), entries)
 		err = cmp.Or(err, failure)
 		for _, entry := range entries {
 			t, ok := k.admitted(entry, t)
@@ -295,7 +329,7 @@ func (h *Host) mayReach(ctx context.Context, a adapter, to mad.Addr) bool {
 	if p.Err != nil {
 		return true
 	}
-	_, err := sa.New(p.MADs, p.SM, h.cfg.Discovery.SA).Path(ctx, sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
+	_, err := h.askPath(ctx, p, to)
 	return !errors.Is(err, sa.ErrNoRecords)
 }
 
@@ -316,5 +350,8 @@ func (k kernelPlanner) request(a *adapter, entry login.Target, t config.Target) 
 	options := make(map[string]int)
 	maps.Copy(options, k.cfg.Kernel.Options)
 	maps.Copy(options, t.Options)
-	return ibsrp.Request{Port: a.port(), Target: entry, Identity: id, Options: options, Timers: k.cfg.Kernel.Timers, Timeout: k.cfg.Kernel.LoginTimeout}, nil
+	return ibsrp.Request{
+		Port: a.port(), Target: entry, Identity: id, Options: options, Timers: k.cfg.Kernel.Timers, Timeout: k.cfg.Kernel.LoginTimeout,
+		Discovered: t.Form == config.FormIOCGUID || t.Form == config.FormHost,
+	}, nil
 }

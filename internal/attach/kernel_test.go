@@ -110,23 +110,25 @@ func TestLoginTakesEveryPath(t *testing.T) {
 			line(2, "33", "ffff", ",initiator_ext=0000000000000033"+rest), line(2, "44", "ffff", ",initiator_ext=0000000000000044"+rest))
 		check.Equal(t, attached[3].Initiator, "00000000000000330000000000000012")
 		check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(m.Modules()))), []string{"ib_srp", "sd_mod"})
-		check.That(t, strings.Contains(m.log.String(), "grants less than ch_count"), "got %s", &m.log)
+		check.That(t, strings.Contains(m.log.String(), `"asked":2,"granted":1,"message":"the session does not have the stated ch_count"`), "got %s", &m.log)
 
+		m.join(t, attached...)
 		for _, a := range attached {
 			check.Equal(t, m.timers(a.Path), "5 5 off")
 		}
+		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block"))
 		_, failures = m.host(t).Logout(t.Context(), attached[1:], false)
 		check.Equal(t, len(failures), 0)
 		check.Equal(t, m.timers(attached[0].Path), "5 600 off") // the last path is worth waiting for
 	}, left, right, other)
 }
 
-func TestSecondPortOfATargetNeedsAnExtension(t *testing.T) {
+func TestSecondPortOfATargetCannotShareAStatedExtension(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "pkeys/1 0x8001") // a second partition is no second path
 		m.setPort(t, 2, "state 1: DOWN")
 		for _, again := range []bool{false, true} {
-			attached, failures := m.login(t, controller, attach.Options{})
+			attached, failures := m.login(t, controller, attach.Options{}, "initiator_ext=none")
 			check.That(t, len(attached) == 1 && attached[0].Address == left.GID().String() && attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
 			wantFailure(t, failures[0], attach.InUse, "--initiator-ext")
 		}
@@ -187,6 +189,8 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 		{"  REJ reason: stale connection", unix.ECONNRESET, attach.Refused, "reason 10", 3},
 		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, attach.TimedOut, "no answer from fe80", 3},
 		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, attach.TimedOut, "no path to the target in partition ffff", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT, attach.TimedOut, "sminfo", 3},
+		{"ib_srp: nothing", unix.EAGAIN, attach.TimedOut, "the subnet manager does not answer yet", 3},
 		{"ib_srp: something new", unix.ECONNRESET, attach.Refused, "dmesg", 1},
 		{"ib_srp: something new", unix.ENOMEM, attach.Failed, "cannot allocate memory", 1},
 	} {
@@ -210,7 +214,7 @@ func TestSmallerMessagesAndSlowLogins(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		start := time.Now()
 		m.Refuse = func(ctx context.Context, line string) ([]string, error) {
-			if time.Since(start) == 0 {
+			if len(m.Lines()) == 0 {
 				<-ctx.Done()
 				return nil, context.Cause(ctx)
 			} else if strings.HasSuffix(line, ",max_it_iu_size=996") {
@@ -238,7 +242,7 @@ func TestSessionsOfOthers(t *testing.T) {
 
 		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", attach.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
-		check.Equal(t, m.timers(attached[0].Path), "5 5 60") // the other address is a second path
+		check.Equal(t, m.timers(attached[0].Path), "5 off 60") // there is no map
 		check.That(t, strings.Contains(m.log.String(), "under another initiator ID"), "got %s", &m.log)
 
 		all, _ := m.host(t).Attached(t.Context())
@@ -279,7 +283,7 @@ func TestLinesFollowTheLoadedModule(t *testing.T) {
 
 func TestLocalPortsSpreadOverTargetPorts(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, controller, attach.Options{})
+		attached, _ := m.login(t, controller, attach.Options{}, "initiator_ext=none")
 		check.That(t, len(attached) == 2 && attached[0].Address != attached[1].Address, "got %v", attached)
 	}, left, right)
 }
@@ -289,6 +293,8 @@ func TestTwoSessionsOnOneCableAreOnePath(t *testing.T) {
 		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.dev_loss_tmo=900")
 		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "initiator_ext=7")
 		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.reconnect_delay=3")
+		all, _ := m.host(t).Attached(t.Context())
+		m.join(t, all...)
 		check.Equal(t, m.timers("host0")+", "+m.timers("host1"), "3 600 900, 5 600 off")
 		check.That(t, strings.Contains(m.log.String(), "attached twice"), "got %s", &m.log)
 	})

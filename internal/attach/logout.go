@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/blockdev"
 	"github.com/srpinit/srpinit/internal/fanout"
@@ -12,8 +13,16 @@ import (
 
 // Logout flushes and removes attachments. Unless forced, it leaves those whose disks are in use.
 func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool) (removed []Attachment, failures []error) {
+	unlock, busy := h.lockLogouts(ctx, attachments, force)
+	if busy == nil {
+		defer unlock()
+	}
 	removed, err := fanout.Collect(parallelHosts, attachments, func(a Attachment) (Attachment, error) {
-		if err := h.holder(a).logout(ctx, a, force); err != nil {
+		err := busy
+		if err == nil {
+			err = h.holder(a).logout(ctx, a, force)
+		}
+		if err != nil && !h.gone(ctx, a) {
 			if kind, _ := Diagnose(err); kind == TimedOut && errors.Is(err, blockdev.ErrFlush) {
 				err = Fail(kind, err, AfterSlowFlush)
 			}
@@ -22,6 +31,42 @@ func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool)
 		return a, nil
 	})
 	return removed, append(Split(err), h.tune(ctx, removed)...)
+}
+
+// lockLogouts leaves out what claims no device: a socket, and a logout that is forced.
+func (h *Host) lockLogouts(ctx context.Context, attachments []Attachment, force bool) (unlock func(), err error) {
+	var names []string
+	for _, a := range attachments {
+		if a.Frontend != Socket && !force {
+			names = append(names, a.Path)
+		}
+	}
+	return h.driver.LockLogouts(ctx, names)
+}
+
+// gone reports whether another process has logged a out, which is all that was asked for.
+func (h *Host) gone(ctx context.Context, a Attachment) bool {
+	if a.Frontend == Kernel || ctx.Err() != nil {
+		return false // the driver sees to that itself
+	}
+	left, err := h.resident.Attached(ctx)
+	return err == nil && !slices.ContainsFunc(left, func(b Attachment) bool { return b.Path == a.Path })
+}
+
+// loginWait is our choice: how long a logout waits for the kernel's logins that are under way.
+const loginWait = 20 * time.Second
+
+// AwaitLogins lets those end, so that a logout sees their sessions. They may be of a process that has been killed.
+func (h *Host) AwaitLogins(ctx context.Context) {
+	limit := loginWait
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, errors.New("the kernel is still at it"))
+	defer cancel()
+	if err := h.driver.AwaitLogins(ctx); err != nil {
+		h.log.Warn().Err(err).Msg("a session may still appear")
+	}
 }
 
 // Undo logs out of what a login has just made, even if its deadline has passed.

@@ -4,10 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // FlushCommand is the hidden command of this program that calls [FlushHere] on its argument.
@@ -33,8 +37,14 @@ func Flush(ctx context.Context, path string) error {
 	if err := child.Wait(); len(failure) == 0 {
 		return err
 	}
+	if cause, ok := strings.CutPrefix(string(failure), ErrCache.Error()); ok {
+		return fmt.Errorf("%w%s", ErrCache, cause)
+	}
 	return errors.New(string(failure))
 }
+
+// ErrCache says that every write has reached the disk, and only the flush of the disk's own cache has failed.
+var ErrCache = errors.New("the disk does not flush its cache")
 
 // FlushHere flushes a device in this process.
 func FlushHere(path string) error {
@@ -42,5 +52,12 @@ func FlushHere(path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(f.Sync(), f.Close())
+	defer f.Close()
+	if err := unix.SyncFileRange(int(f.Fd()), 0, 0, unix.SYNC_FILE_RANGE_WRITE_AND_WAIT); err != nil {
+		return os.NewSyscallError("write cached data", err)
+	}
+	if err := f.Sync(); err != nil {
+		return fmt.Errorf("%w: %w", ErrCache, err)
+	}
+	return nil
 }

@@ -94,6 +94,11 @@ func (k *Kernel) hosts() (dirs []string) {
 	return dirs
 }
 
+// AddTarget implements [ibsrp.Kernel]. The write is made in this process, and ends with ctx.
+func (k *Kernel) AddTarget(ctx context.Context, w ibsrp.AddTarget, _ *os.File) (func(), error) {
+	return func() {}, k.Store(ctx, w.Path(string(k.Tree)), w.Line)
+}
+
 // Store implements [ibsrp.Kernel].
 func (k *Kernel) Store(ctx context.Context, path, value string) error {
 	switch dir := filepath.Base(filepath.Dir(path)); filepath.Base(path) {
@@ -167,7 +172,7 @@ func (k *Kernel) addHost(n int, wwid string, items []string) error {
 	return errors.Join(
 		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "failed_reconnects 0", "reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
 		k.Put(unit+"0", "inquiry \x0c", "delete"),
-		k.Put(unit+"1", "inquiry \x00", "delete", "wwid eui."+wwid, "vendor evil\x1b[2J", "model disk"),
+		k.Put(unit+"1", "inquiry \x00", "delete", "timeout 30", "state running", "wwid eui."+wwid, "vendor evil\x1b[2J", "model disk"),
 		k.Put(unit+"1/block/"+disk, "size 2048", "ro 0", "queue/logical_block_size 4096"),
 		k.Put("dev", disk),
 		k.Put(host, append(items, "proc_name ib_srp")...),

@@ -22,6 +22,15 @@ const (
 
 // Lock makes the file and its directory if need be, and waits for the lock. When ctx ends, it returns the cause.
 func Lock(ctx context.Context, path string, mode Mode) (unlock func(), err error) {
+	f, err := Open(ctx, path, mode)
+	if err != nil {
+		return nil, err
+	}
+	return func() { _ = f.Close() }, nil
+}
+
+// Open is [Lock] for a lock that a child may inherit. It lasts until every process has closed the file.
+func Open(ctx context.Context, path string, mode Mode) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return nil, err
 	}
@@ -31,7 +40,7 @@ func Lock(ctx context.Context, path string, mode Mode) (unlock func(), err error
 	}
 	for {
 		if err = unix.Flock(int(f.Fd()), int(mode)|unix.LOCK_NB); err == nil {
-			return func() { _ = f.Close() }, nil
+			return f, nil
 		} else if !errors.Is(err, unix.EWOULDBLOCK) {
 			return nil, errors.Join(err, f.Close())
 		}

@@ -22,6 +22,10 @@ type Disk struct {
 	session.Info
 	// Device is a path such as /dev/sdb.
 	Device string
+	// Offline says that the kernel has given the disk up, and fails all its I/O.
+	Offline bool
+	// Standby says that ALUA keeps I/O off this path, as far as the kernel knows.
+	Standby bool
 }
 
 // units returns the directories of a session's logical units, by LUN.
@@ -67,6 +71,8 @@ func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
 		WWID: wire.Printable(unit.Text("wwid")), Vendor: wire.Printable(unit.Text("vendor")), Product: wire.Printable(unit.Text("model")),
 		ReadOnly: block.Number("ro") != 0,
 	}}
+	disk.Offline = unit.Text("state") == "offline"
+	disk.Standby = slices.Contains([]string{"standby", "unavailable", "offline"}, unit.Text("access_state"))
 	return disk, block.Err == nil && sysfs.At(d.Root).Has(disk.Device)
 }
 
@@ -82,6 +88,20 @@ func (d Driver) AwaitDisks(ctx context.Context, s Session) (disks []Disk, err er
 		return len(awaited) == 0 && (s.State != Running || !slices.ContainsFunc(disks, d.unborn)), nil
 	})
 	return disks, err
+}
+
+// Protect makes the disks of a read-only session so.
+func (d Driver) Protect(s Session, disks []Disk) error {
+	for i, disk := range disks {
+		if !s.ReadOnly() || disk.ReadOnly {
+			continue
+		}
+		if err := d.Block(disk.Device).Protect(); err != nil {
+			return err
+		}
+		disks[i].ReadOnly = true
+	}
+	return nil
 }
 
 func (d Driver) unborn(disk Disk) bool { return errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO) }

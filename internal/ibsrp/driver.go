@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"time"
 
@@ -20,6 +21,10 @@ type Kernel interface {
 	Load(ctx context.Context, module string) error
 	// Store writes to an attribute that does its work before the write returns.
 	Store(ctx context.Context, path, value string) error
+	// AddTarget has [Driver.FinishLogin] follow a write to add_target, even if this process dies. A failure of the
+	// write is a bare [unix.Errno]. If ctx ends first, the write may go on, and the port stays locked until it ends.
+	// Unless there is an error, the caller finishes the login and then calls done.
+	AddTarget(ctx context.Context, w AddTarget, lock *os.File) (done func(), err error)
 	// Flush is [blockdev.Flush].
 	Flush(ctx context.Context, path string) error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
@@ -73,11 +78,12 @@ func (d Driver) MaxImmediateData() int {
 }
 
 // lock excludes all other holders of a name, in any process. A port's name guards its logins.
-func (d Driver) lock(ctx context.Context, name string) (unlock func(), err error) {
-	if unlock, err = flock.Lock(ctx, filepath.Join(d.runDir(), name+".lock"), flock.Exclusive); err != nil && ctx.Err() != nil {
-		err = fmt.Errorf("wait for another login on %s: %w", name, err)
+func (d Driver) lock(ctx context.Context, name string) (*os.File, error) {
+	f, err := flock.Open(ctx, filepath.Join(d.runDir(), name+".lock"), flock.Exclusive)
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("wait for an earlier login or logout on %s: %w", name, err)
 	}
-	return unlock, err
+	return f, err
 }
 
 // poll waits for a condition that sysfs does not signal.

@@ -57,6 +57,9 @@ func (u unreachable) Is(target error) bool { return target == connection.ErrTime
 // ErrNoPath says that the subnet manager gave the kernel no path. It may pass.
 const ErrNoPath = unreachable("the subnet manager gives no path to the target")
 
+// ErrNoSM says that the subnet manager has not answered a query for a path. It may pass.
+const ErrNoSM = unreachable("the subnet manager does not answer")
+
 var (
 	failedLine   = regexp.MustCompile(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
 	newLine      = regexp.MustCompile(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
@@ -77,6 +80,12 @@ var cmRejections = map[string]connection.RejectReason{
 func explain(r Request, err error, log []string) error {
 	text := failedLogin(r, log)
 	switch {
+	case errors.Is(err, unix.EAGAIN) && !r.Dest.IsValid(): // for a moment after each event on the port
+		return fmt.Errorf("%w yet, as the port or the subnet manager has just changed", ErrNoSM)
+	case errors.Is(err, unix.EAGAIN):
+		return unreachable("the port has just changed, and the kernel cannot find a route yet")
+	case strings.Contains(text, "Path record query failed") && errors.Is(err, unix.ETIMEDOUT):
+		return fmt.Errorf("%w the kernel's query for a path", ErrNoSM)
 	case strings.Contains(text, "Path record query failed"):
 		return fmt.Errorf("%w in partition %04x", ErrNoPath, uint16(r.pkey()))
 	case strings.Contains(text, "Sending CM REQ failed"), errors.Is(err, unix.EHOSTUNREACH):
@@ -85,9 +94,6 @@ func explain(r Request, err error, log []string) error {
 		return unreachable(fmt.Sprintf("no neighbour answers for the address %v", r.Dest.Addr()))
 	case errors.Is(err, unix.ECONNRESET):
 		return rejection(r, text)
-	}
-	if _, isErrno := err.(unix.Errno); !isErrno { //nolint:errorlint // a bare one is the write's own
-		return err
 	}
 	return fmt.Errorf("the kernel's login failed, and dmesg may say why: %w", err)
 }

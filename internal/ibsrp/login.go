@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"path/filepath"
+	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -33,18 +33,21 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 	if _, err := r.Line(); err != nil {
 		return s, false, err
 	}
-	unlock, err := d.lock(ctx, r.Port.String())
+	lock, err := d.lock(ctx, r.Port.String())
 	if err != nil {
 		return s, false, err
 	}
-	defer unlock()
+	defer lock.Close()
 	if err := cmp.Or(d.need(ctx, "ib_srp", "sys/class/infiniband_srp"), d.need(ctx, "sd_mod", "sys/class/scsi_disk")); err != nil {
+		return s, false, err
+	}
+	if _, err := d.FinishLogin(ctx, r.Port); err != nil {
 		return s, false, err
 	}
 
 	// The kernel leaves initiator_ext out of these vendors' port IDs, so a second session would evict the first.
 	if vendor := r.Target.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco {
-		rivals, err := d.rivals(r)
+		rivals, err := d.Rivals(r)
 		if i := slices.IndexFunc(rivals, func(s Session) bool { return s.Serves(r) }); i >= 0 {
 			rivals[i].adopt(r)
 			return rivals[i], true, err
@@ -55,10 +58,10 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 	if size = min(size, cmp.Or(r.Target.MessageSize, size)); size < defaults.MaxIULen {
 		r = d.fit(r, size)
 	}
-	s, reused, err = d.add(ctx, r)
+	s, reused, err = d.add(ctx, r, lock)
 	for _, smaller := range defaults.SmallerIULens() {
 		if rej, ok := errors.AsType[*login.RejectError](err); ok && rej.Reason == srp.RejectIUTooLarge && smaller < size {
-			s, reused, err = d.add(ctx, d.fit(r, smaller))
+			s, reused, err = d.add(ctx, d.fit(r, smaller), lock)
 		}
 	}
 	return s, reused, err
@@ -79,67 +82,69 @@ func (d Driver) fit(r Request, size int) Request {
 	return r
 }
 
-func (d Driver) add(ctx context.Context, r Request) (s Session, reused bool, err error) {
-	line, err := r.Line()
-	if err != nil {
-		return s, false, err
-	}
+// add holds the port's lock.
+func (d Driver) add(ctx context.Context, r Request, lock *os.File) (s Session, reused bool, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, r.Timeout, fmt.Errorf("%w from %s within %v", connection.ErrTimeout, r.Address(), r.Timeout))
 	defer cancel()
-	path := filepath.Join(d.class("infiniband_srp").Path, fmt.Sprintf("srp-%s-%d", r.Port.Device, r.Port.Number), "add_target")
 	// Only the kernel knows the initiator IDs of others' sessions, so its EEXIST is the test for them.
 	err = poll(ctx, "the kernel to remove an old session", func() (bool, error) {
-		before, err := d.rivals(r)
+		before, err := d.Rivals(r)
 		if err != nil {
 			return false, err
 		}
-		readLog := d.Log(false)
-		err = d.Store(ctx, path, line)
-		switch log := readLog(); {
-		case err == nil:
-			s, err = d.created(r, before)
-			return true, err
-		case errors.Is(err, unix.EEXIST):
-			s, reused, err = d.existing(r)
-			return reused, err
-		default:
-			return true, explain(r, err, log)
+		ext := r.Identity.Extension(r.Target)
+		if !slices.ContainsFunc(before, func(s Session) bool { return s.Ours() && s.HasExt(ext) }) {
+			s, err = d.create(ctx, r, before, lock)
+			if !errors.Is(err, unix.EEXIST) {
+				return true, err
+			}
 		}
+		s, reused, err = d.existing(r)
+		return reused, err
 	})
 	return s, reused, err
 }
 
-// rivals returns the sessions that only their initiator ID can tell from r.
-func (d Driver) rivals(r Request) ([]Session, error) {
-	return d.sessions(func(s Session) bool {
-		return s.Port == r.Port && s.IOCGUID == r.Target.IOCGUID && s.IDExt == r.Target.IDExt
-	})
-}
-
-// created finds and records the session that a write has made.
-func (d Driver) created(r Request, before []Session) (Session, error) {
-	after, err := d.rivals(r)
+// create records a session, and then has the kernel make it. It may return both a session and an error.
+func (d Driver) create(ctx context.Context, r Request, before []Session, lock *os.File) (Session, error) {
+	line, err := r.Line()
 	if err != nil {
 		return Session{}, err
 	}
-	after = slices.DeleteFunc(after, func(s Session) bool {
-		return slices.ContainsFunc(before, func(old Session) bool { return old.inode == s.inode })
-	})
-	if len(after) > 1 { // another program has logged in, too
-		after = slices.DeleteFunc(after, func(s Session) bool { return !s.Serves(r) })
+	if err := d.savePending(r, before); err != nil {
+		return Session{}, err
 	}
-	if len(after) == 0 {
-		return Session{}, unreachable("the login worked, but the kernel's scan for disks failed and it removed the session")
+	readLog := d.Log(false)
+	done, err := d.AddTarget(ctx, AddTarget{Port: r.Port, Line: line, RDMACM: r.Dest.IsValid()}, lock)
+	log := readLog()
+	if errno, refused := err.(unix.Errno); refused { //nolint:errorlint // a bare one is the write's own
+		d.dropPending(r.Port)
+		return Session{}, explain(r, errno, log)
 	}
-	s := after[0]
-	s.adopt(r)
-	s.record = &record{Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target, Timers: r.Timers, ReadOnly: r.ReadOnly}
-	return s, d.save(s)
+	if err != nil {
+		return Session{}, err
+	}
+	defer done()
+	s, err := d.FinishLogin(ctx, r.Port)
+	if s.Name == "" && err == nil {
+		err = unreachable("the login worked, but the kernel's scan for disks failed and it removed the session")
+	}
+	return s, err
+}
+
+// Rivals returns the sessions that the kernel can tell from r only by their initiator IDs.
+func (d Driver) Rivals(r Request) ([]Session, error) {
+	return d.sessions(func(s Session) bool { return s.IsRival(r) })
+}
+
+// IsRival reports whether s is one of those.
+func (s Session) IsRival(r Request) bool {
+	return s.Port == r.Port && s.IOCGUID == r.Target.IOCGUID && s.IDExt == r.Target.IDExt
 }
 
 // existing finds the session behind an EEXIST. If there is none, it is on its way out.
 func (d Driver) existing(r Request) (s Session, found bool, err error) {
-	rivals, err := d.rivals(r)
+	rivals, err := d.Rivals(r)
 	ext := r.Identity.Extension(r.Target)
 	rivals = slices.DeleteFunc(rivals, func(s Session) bool { return s.Ours() && s.record.Ext != ext })
 	if i := slices.IndexFunc(rivals, Session.Ours); i >= 0 {

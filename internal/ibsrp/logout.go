@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/blockdev"
@@ -13,9 +14,10 @@ import (
 )
 
 // Logout flushes a session's disks, removes it and waits until it has gone. With force, it does so whatever that loses.
-func (d Driver) Logout(ctx context.Context, s Session, force bool) error {
+// The sessions that are logged out together share flushes.
+func (d Driver) Logout(ctx context.Context, s Session, force bool, flushes *Flushes) error {
 	if now, ok := d.readSession(s.Name); ok && now.inode == s.inode {
-		if err := d.remove(ctx, now, force); err != nil {
+		if err := d.remove(ctx, now, force, flushes); err != nil {
 			return err
 		}
 	}
@@ -23,7 +25,7 @@ func (d Driver) Logout(ctx context.Context, s Session, force bool) error {
 	return poll(ctx, "the kernel to remove "+s.Name, func() (bool, error) { return !d.exists(s), nil })
 }
 
-func (d Driver) remove(ctx context.Context, s Session, force bool) error {
+func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flushes) error {
 	if s.State != Running && !force {
 		return blockdev.ErrBlocked
 	}
@@ -36,7 +38,9 @@ func (d Driver) remove(ctx context.Context, s Session, force bool) error {
 	if s.State != Running {
 		flushed = nil
 	}
-	release, err := d.Quiesce(ctx, devices, flushed, force)
+	release, err := d.quiesce(ctx, devices, flushed, force, func(ctx context.Context, device string) error {
+		return d.flushDisk(ctx, disks[slices.Index(devices, device)], flushes)
+	})
 	if err != nil {
 		return err
 	}
@@ -53,6 +57,12 @@ const forcedFlush = 5 * time.Second
 // Quiesce readies block devices of any driver for removal: it claims them until release, and flushes some of
 // them. With force it claims nothing, tries the flush briefly, and never fails.
 func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bool) (release func(), err error) {
+	return d.quiesce(ctx, devices, flushed, force, d.flushDevice)
+}
+
+func (d Driver) quiesce(
+	ctx context.Context, devices, flushed []string, force bool, flush func(context.Context, string) error,
+) (release func(), err error) {
 	claims := new(blockdev.Claims)
 	if force {
 		limit := forcedFlush
@@ -69,7 +79,7 @@ func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bo
 	}
 	if err == nil {
 		err = cmp.Or(fanout.Map(16, flushed, func(device string) error {
-			if err := d.Flush(ctx, filepath.Join(d.Root, device)); err != nil && !force {
+			if err := flush(ctx, device); err != nil && !force {
 				return fmt.Errorf("%w %s: %w", blockdev.ErrFlush, device, err)
 			}
 			return nil
@@ -79,4 +89,24 @@ func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bo
 		claims.Release()
 	}
 	return claims.Release, err
+}
+
+// LockLogouts waits until no other process logs out of any of the named sessions, of whichever driver.
+// Without it, each would take the other's claim on a disk for a mount.
+func (d Driver) LockLogouts(ctx context.Context, names []string) (unlock func(), err error) {
+	var locks []*os.File
+	unlock = func() {
+		for _, lock := range locks {
+			_ = lock.Close() // nothing was written
+		}
+	}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) { // one order, or two could wait for each other
+		lock, err := d.lock(ctx, name)
+		if err != nil {
+			unlock()
+			return nil, err
+		}
+		locks = append(locks, lock)
+	}
+	return unlock, nil
 }

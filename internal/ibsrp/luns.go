@@ -1,7 +1,6 @@
 package ibsrp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,23 +10,26 @@ import (
 	"github.com/srpinit/srpinit/internal/blockdev"
 )
 
-// Want sets which LUNs a session of ours has: luns, or all if there are none. For a new session it drops the
-// others, as the kernel cannot be told before its scan. For an older one it adds them to those that it has.
-func (d Driver) Want(ctx context.Context, s Session, luns []uint64, isNew bool) (err error) {
-	if isNew && len(luns) == 0 {
-		return nil
+// Want adds luns to those that a session of ours has, or all if there are none.
+func (d Driver) Want(ctx context.Context, s Session, luns []uint64) error {
+	err := d.update(ctx, s, func(r *record) {
+		if len(luns) == 0 || len(r.LUNs) == 0 {
+			r.LUNs = nil
+		} else {
+			r.LUNs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(r.LUNs, luns))))
+		}
+	})
+	if err != nil {
+		return err
 	}
-	if !isNew && (len(luns) == 0 || len(s.record.LUNs) == 0) {
-		s.record.LUNs = nil
-	} else {
-		s.record.LUNs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.record.LUNs, luns))))
-	}
-	if err := d.save(s); err != nil || !isNew {
-		return cmp.Or(err, d.scan(ctx, s, luns))
-	}
+	return d.scan(ctx, s, luns)
+}
+
+// dropUnwanted removes the LUNs that a new session was not to have. The kernel cannot be told before its scan.
+func (d Driver) dropUnwanted(s Session) (err error) {
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
-		if !slices.Contains(luns, n) {
+		if len(s.record.LUNs) > 0 && !slices.Contains(s.record.LUNs, n) {
 			err = errors.Join(err, dirs[n].Write("delete", "1"))
 		}
 	}
@@ -54,6 +56,9 @@ func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
 	disks, _ := d.Disks(s)
 	for _, disk := range disks {
 		unit := dirs[disk.Number]
+		if disk.Offline {
+			_ = unit.Write("state", Running) // if this fails, so does the rescan
+		}
 		failure := unit.Write("rescan", "1")
 		if now, ok := d.readDisk(disk.Number, unit); failure == nil && ok && now.Size == 0 { // it has no capacity to read
 			var claims blockdev.Claims

@@ -18,8 +18,14 @@ const (
 	attrDest       = 34
 )
 
-// Peers implements Kernel. It asks what `rdma resource show cm_id` does, and returns nothing if it cannot.
-func (Linux) Peers(port Port) (peers []netip.AddrPort) {
+// Peers implements Kernel.
+func (Linux) Peers(port Port) []netip.AddrPort {
+	return slices.Compact(slices.SortedFunc(slices.Values(connections(port)), netip.AddrPort.Compare))
+}
+
+// connections returns the destination of each of ib_srp's RDMA-CM connections on a port.
+// It asks what `rdma resource show cm_id` does, and returns nothing if it cannot.
+func connections(port Port) (peers []netip.AddrPort) {
 	link, err := netlink.RdmaLinkByName(port.Device)
 	if err != nil {
 		return nil
@@ -32,7 +38,7 @@ func (Linux) Peers(port Port) (peers []netip.AddrPort) {
 		entries, _ := nl.ParseRouteAttr(attribute(message, attrTable))
 		for _, entry := range entries {
 			peer := socketAddress(attribute(entry.Value, attrDest))
-			if unix.ByteSliceToString(attribute(entry.Value, attrKernelName)) == "ib_srp" && peer.IsValid() && !slices.Contains(peers, peer) {
+			if unix.ByteSliceToString(attribute(entry.Value, attrKernelName)) == "ib_srp" && peer.IsValid() {
 				peers = append(peers, peer)
 			}
 		}

@@ -1,6 +1,7 @@
 package ibsrp
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/jsonfile"
 	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
 )
 
 const recordVersion = 1
@@ -27,6 +29,20 @@ type record struct {
 	ReadOnly  bool           `json:"read_only,omitempty"`
 	LUNs      []uint64       `json:"luns,omitempty"`
 	Timers    config.Timers  `json:"timers"`
+
+	// LID is the target's at the login, and Discovered says that it answered device management.
+	LID        mad.LID `json:"lid,omitempty"`
+	Discovered bool    `json:"discovered,omitempty"`
+	// Source is the stated local address of an RDMA-CM session.
+	Source netip.Addr `json:"src,omitzero"`
+	// MessageSize is the max_it_iu_size that the kernel was given.
+	MessageSize int `json:"message_size,omitempty"`
+	// Outside is the timers that were stated to the kernel instead of srpinit.
+	Outside *config.Timers `json:"outside_timers,omitempty"`
+	// Applied is the timers as srpinit last left them. It is nil if that is not known.
+	Applied *config.Timers `json:"applied_timers,omitempty"`
+	// Timeouts has the command timeout of each LUN as it was before srpinit raised it, in seconds.
+	Timeouts map[uint64]int `json:"command_timeouts,omitempty"`
 }
 
 func (d Driver) runDir() string { return filepath.Join(d.Root, "run/srpinit/kernel") }
@@ -35,6 +51,9 @@ func (d Driver) runDir() string { return filepath.Join(d.Root, "run/srpinit/kern
 func (d Driver) recordPath(s Session) string {
 	return filepath.Join(d.runDir(), fmt.Sprintf("%s.%d.json", s.Name, s.inode))
 }
+
+// HasRecords reports whether any session may be ours.
+func (d Driver) HasRecords() bool { return len(sysfs.At(d.runDir()).List("", "host*.json")) > 0 }
 
 // load returns nil if s has no record.
 func (d Driver) load(s Session) (*record, error) {
@@ -55,17 +74,32 @@ func (d Driver) load(s Session) (*record, error) {
 	return &r, nil
 }
 
-// save replaces the record in one step.
+// recordsLock guards every change of a record, and of the timers that it describes.
+const recordsLock = "timers"
+
+// save replaces the record in one step. The caller holds recordsLock.
 func (d Driver) save(s Session) error {
-	s.record.Version = recordVersion
-	path := d.recordPath(s)
-	for _, name := range sysfs.At(d.runDir()).List("", s.Name+".*.json") {
-		if name != filepath.Base(path) { // of a host that another program has removed
-			_ = os.Remove(filepath.Join(d.runDir(), name))
-		}
-	}
-	if err := jsonfile.Write(path, s.record); err != nil {
-		return fmt.Errorf("%s is logged in, but could not be recorded: %w", s.Name, err)
+	if err := jsonfile.Write(d.recordPath(s), s.record); err != nil {
+		return fmt.Errorf("%s is logged in, but its record cannot be changed: %w", s.Name, err)
 	}
 	return nil
+}
+
+// update changes the record of a session of ours, both in its file and in s.
+func (d Driver) update(ctx context.Context, s Session, change func(*record)) error {
+	lock, err := d.lock(ctx, recordsLock)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	stored, err := d.load(s)
+	if err != nil {
+		return err
+	}
+	if stored == nil {
+		return fmt.Errorf("%s has been logged out", s.Name)
+	}
+	*s.record = *stored
+	change(s.record)
+	return d.save(s)
 }

@@ -30,8 +30,11 @@ type Request struct {
 	Options map[string]int
 	Timers  config.Timers
 	Timeout time.Duration
-	// ReadOnly is only recorded: the kernel has no such key.
+	// ReadOnly and LUNs are applied after the kernel's scan, as it has no such keys. No LUNs means all.
 	ReadOnly bool
+	LUNs     []uint64
+	// Discovered says that the target has answered device management.
+	Discovered bool
 }
 
 // Address returns the destination as a user would name it.
@@ -43,6 +46,15 @@ func (r Request) Address() string {
 }
 
 func (r Request) pkey() mad.PKey { return cmp.Or(r.Target.Addr.PKey, ib.DefaultPKey) }
+
+// session returns the fields of a session that r would make, as far as sysfs shows them.
+func (r Request) session() Session {
+	s := Session{Port: r.Port, IOCGUID: r.Target.IOCGUID, IDExt: r.Target.IDExt}
+	if !r.Dest.IsValid() {
+		s.DGID = r.Target.Addr.GID
+	}
+	return s
+}
 
 // sizeKey comes last in a line, because older kernels stop at it.
 const sizeKey = "max_it_iu_size"

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -31,8 +32,8 @@ type Session struct {
 	ServiceID connection.ServiceID
 	// Initiator and Target are the port IDs. They are empty if unknown, as sysfs does not show them.
 	Initiator, Target string
-	// State is running, blocked or fail-fast.
-	State                string
+	// State is running, blocked, fail-fast or unreachable. Reason explains the last.
+	State, Reason        string
 	QueueDepth, Channels int
 	// Retries is the failed reconnects of the present outage.
 	Retries uint64
@@ -41,10 +42,17 @@ type Session struct {
 	inode  uint64           // tells it from other hosts of the same name
 	remote string           // its directory in srp_remote_ports
 	record *record
+	// pending says that [Driver.FinishLogin] is yet to run for it, and lost that the kernel knows that its path is down.
+	pending, lost bool
 }
 
-// Running is the State of a session that carries I/O.
-const Running = "running"
+// States of a session. The kernel names the others.
+const (
+	// Running carries I/O.
+	Running = "running"
+	// Unreachable has lost its path, which the kernel does not notice until it sends a command.
+	Unreachable = "unreachable"
+)
 
 // Ours reports whether srpinit made the session.
 func (s Session) Ours() bool { return s.record != nil }
@@ -54,6 +62,28 @@ func (s Session) ReadOnly() bool { return s.Ours() && s.record.ReadOnly }
 
 // HasExt reports whether the session's initiator_ext is ext, or may be.
 func (s Session) HasExt(ext ioc.Extension) bool { return !s.Ours() || s.record.Ext == ext }
+
+// Lost reports whether the kernel is reconnecting the session.
+func (s Session) Lost() bool { return s.lost }
+
+// Source returns the local address that a login of ours has stated, if it has.
+func (s Session) Source() netip.Addr {
+	if !s.Ours() {
+		return netip.Addr{}
+	}
+	return s.record.Source
+}
+
+// Ext returns the initiator_ext of a session of ours.
+func (s Session) Ext() ioc.Extension { return s.record.Ext }
+
+// AtLogin returns what a login of ours knew of the target: its LID, and whether it answered device management.
+func (s Session) AtLogin() (lid mad.LID, discovered bool) {
+	if !s.Ours() {
+		return 0, false
+	}
+	return s.record.LID, s.record.Discovered
+}
 
 // Address returns the destination as a user would name it. It is empty if it is not certain.
 func (s Session) Address() string {
@@ -93,8 +123,12 @@ func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err err
 		if !ok || !wanted(s) {
 			continue
 		}
+		pending := d.pendingRecord(s) // first, as it may become the record at any moment
 		if s.record, err = d.load(s); err != nil {
 			return nil, err
+		}
+		if !s.Ours() && pending != nil {
+			s.record, s.pending = pending, true
 		}
 		switch {
 		case s.Ours():
@@ -102,11 +136,37 @@ func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err err
 				s.dests = []netip.AddrPort{s.record.Dest}
 			}
 		case s.DGID == mad.GID{}:
-			s.dests = narrow(d.Peers(s.Port), loggedAddress(s, log()))
+			s.dests = narrow(d.Peers(s.Port), d.cachedAddress(s, log))
 		}
 		sessions = append(sessions, s)
 	}
 	return sessions, hosts.Err
+}
+
+// addresses has the result of loggedAddress for each host's directory, as reading the whole log is slow.
+var addresses struct {
+	sync.Mutex
+	byHost map[string]knownAddress
+}
+
+type knownAddress struct {
+	inode uint64
+	addr  netip.Addr
+}
+
+func (d Driver) cachedAddress(s Session, log func() []string) netip.Addr {
+	addresses.Lock()
+	defer addresses.Unlock()
+	host := d.class("scsi_host", s.Name).Path
+	if known := addresses.byHost[host]; known.inode == s.inode && known.addr.IsValid() {
+		return known.addr
+	}
+	if addresses.byHost == nil {
+		addresses.byHost = make(map[string]knownAddress)
+	}
+	addr := loggedAddress(s, log())
+	addresses.byHost[host] = knownAddress{s.inode, addr}
+	return addr
 }
 
 // narrow finds the destination of another's RDMA-CM session, which sysfs does not show. The port's
@@ -143,7 +203,18 @@ func (d Driver) readSession(name string) (Session, bool) {
 	s.remote, s.inode = remotes[0], d.inode(name)
 	remote := d.remote(s)
 	s.State, s.Retries = remote.Text("state"), remote.Number("failed_reconnects")
+	s.lost = s.State != Running
+	if !s.lost && d.PortIsDown(s.Port) {
+		s.State, s.Reason = Unreachable, fmt.Sprintf("the local port %v is not active", s.Port)
+	}
 	return s, host.Err == nil && remote.Err == nil && s.State != "lost"
+}
+
+// PortIsDown is false if the port's state cannot be read.
+func (d Driver) PortIsDown(p Port) bool {
+	const active = 4
+	dir := d.class("infiniband", p.Device, "ports", strconv.Itoa(p.Number))
+	return dir.Number("state") < active && dir.Err == nil
 }
 
 func (d Driver) remote(s Session) *sysfs.Dir { return d.class("srp_remote_ports", s.remote) }

@@ -9,6 +9,7 @@ import (
 )
 
 // Store implements Kernel. When ctx ends it interrupts the write, and waits for it.
+// That is not safe for a login by IB CM: see [Helper].
 //
 // A signal ends a login, but Go's handlers make the kernel restart the call. So the
 // descriptor is first replaced by one that cannot be written, on which the restart fails.

@@ -124,7 +124,7 @@ func TestKernelPaths(t *testing.T) {
 
 	ours := clientLogin(t, "192.0.2.12:5555 --initiator-ext 1 --via rxe0:1 --set kernel.max_cmd_per_lun=7")
 	check.That(t, !ours.Reused && clientLogin(t, "192.0.2.12:5555 --initiator-ext 1").Reused, "the second login is the reuse")
-	check.Equal(t, ours.timers(t), "5 5 off")
+	check.Equal(t, ours.timers(t), "5 600 off") // its paths have no map
 	check.Equal(t, theirs.timers(t), "10 15 600")
 	check.Equal(t, on(t, "client", "cat /sys/class/scsi_host/"+ours.Path+"/cmd_per_lun"), "7\n")
 	wantHosts(t, 3)

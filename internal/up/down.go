@@ -31,11 +31,16 @@ func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err 
 	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil { // an up that has given way may have released it
 		return nil, err
 	}
+	if err := m.withHost(func(h *attach.Host) error { h.AwaitLogins(ctx); return nil }); err != nil {
+		return nil, err
+	}
 	err = m.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
 	return steps, err
 }
 
 func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
+	s.host.CountReconnects(s.sessions)
+	s.adoptInterrupted()
 	named := s.named(ctx)
 	for _, m := range s.mounts() { // such as one that was mounted by hand
 		if present := s.table.At(m.Name); present != "" && s.record.Mounts[m.Name].Device != present {
@@ -57,6 +62,16 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 		steps = append(steps, Step{Name: "(sessions)", Action: Fail, Errs: []error{s.partial}})
 	}
 	return slices.Concat(s.takeDown(ctx, slices.Collect(maps.Keys(s.record.Mounts)), s.recorded(), named, force), steps)
+}
+
+// adoptInterrupted records the sessions that the rules have led to, if an up was killed before it could.
+func (s *survey) adoptInterrupted() {
+	for _, a := range s.sessions {
+		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && a.AllowedBy(s.Config.Rules) {
+			s.record.Sessions[a.Key()] = sessionRecord{}
+		}
+	}
+	s.record.Scanning = false
 }
 
 func (s *survey) named(ctx context.Context) map[string][]attach.Attachment {

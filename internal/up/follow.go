@@ -13,7 +13,7 @@ import (
 	"github.com/srpinit/srpinit/ioc"
 )
 
-// followTime is our choice: how often a daemon looks at the sessions and the mounts.
+// followTime is our choice: how often a daemon looks for a sign of a change.
 const followTime = time.Second
 
 // Follow keeps the machine matching the file until ctx ends, and then leaves it as it is.
@@ -82,23 +82,44 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 	if slices.ContainsFunc(r.targets, (*target).onFabric) {
 		watcher.Go(func() { m.watch(ctx, appeared) })
 	}
+	pace := newPacer(m)
+	defer pace.close()
 	for ctx.Err() == nil && !HoldsIn(m.RunDir).Has(m.id()) {
-		if r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced() {
-			if err := r.pass(ctx); err != nil {
-				return err
-			}
-		}
-		r.start(ctx)
-		r.narrate()
-		if seen(r.steps()[len(r.dropped):]); r.await(ctx, followTime, appeared) {
-			for _, t := range r.targets {
-				if t.onFabric() {
-					t.due = time.Now().Add(pollTime) // they come in bursts
+		if pace.due(r) {
+			if r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced() {
+				if err := r.pass(ctx); err != nil {
+					return err
 				}
 			}
 		}
+		r.start(ctx)
+		if pace.looked {
+			r.narrate()
+			seen(r.steps()[len(r.dropped):])
+		}
+		if r.await(ctx, followTime, appeared) {
+			r.wakeFabricTargets(ctx)
+		}
 	}
 	return nil
+}
+
+// wakeFabricTargets logs in at once. A target that is busy does so again, as its scan may have come too early.
+func (r *run) wakeFabricTargets(ctx context.Context) {
+	for _, t := range r.targets {
+		if t.onFabric() {
+			t.due = time.Now()
+			t.pause.Reset()
+		}
+	}
+	r.start(ctx)
+}
+
+// Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
+func (m *Machine) Tend(ctx context.Context) {
+	if err := m.withHost(func(h *attach.Host) error { h.Tend(ctx); return nil }); err != nil {
+		m.log().Error().Err(err).Msg("cannot look after the kernel's sessions")
+	}
 }
 
 // replaced is a cheap look at the digest, for a daemon that has nothing else to look at.
@@ -124,18 +145,44 @@ func (m *Machine) watch(ctx context.Context, appeared chan<- struct{}) {
 	}
 }
 
-// notice makes the targets due whose sessions have gone, or are no longer held.
+// notice makes the targets due whose sessions or disks have gone, or are no longer held.
 func (r *run) notice(s *survey) {
 	holds := HoldsIn(r.RunDir)
 	for _, t := range r.targets {
 		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return !s.has(a.Key()) })
 		released := len(t.skipped) > 0 && slices.ContainsFunc(t.holds, func(key string) bool { return !holds.Has(key) })
-		if (lost || released) && !t.busy {
+		if t.busy {
+			continue
+		}
+		if r.noticeDisks(s, t) || lost || released {
 			t.Sessions = slices.DeleteFunc(slices.Clone(t.Sessions), func(a attach.Attachment) bool { return !s.has(a.Key()) })
 			t.due = time.Now()
 			t.log.reset()
 		}
 	}
+}
+
+// noticeDisks logs the disks that t's sessions have lost, and reports whether a login could bring one back.
+func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
+	t.Sessions = slices.Clone(t.Sessions) // the metrics may be reading them
+	for i, before := range t.Sessions {
+		n := slices.IndexFunc(s.sessions, func(a attach.Attachment) bool { return a.Path == before.Path && a.Key() == before.Key() })
+		if n < 0 || s.sessions[n].Frontend != attach.Kernel || s.sessions[n].State != attach.Running { // a scan needs the path
+			continue
+		}
+		now := s.sessions[n]
+		for _, d := range before.Disks {
+			if !slices.ContainsFunc(now.Disks, func(kept attach.Disk) bool { return kept.Number == d.Number }) {
+				r.log().Warn().Str("target", t.Name).Str("path", now.Path).Uint64("lun", d.Number).Str("device", d.Device).Msg("a disk has gone")
+				lost = lost || now.Ours
+			}
+		}
+		t.Sessions[i].Disks = slices.DeleteFunc(slices.Clone(now.Disks), func(d attach.Disk) bool {
+			return len(t.entry.LUNs) > 0 && !slices.Contains(t.entry.LUNs, d.Number)
+		})
+	}
+	t.Devices = devicesOf(t.Sessions)
+	return lost
 }
 
 // leftAlone reports whether m is not to be mounted now. One that a person has unmounted

@@ -13,7 +13,6 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/sysfs"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -23,7 +22,10 @@ type mount struct {
 	entry config.Mount
 	// found is when its disk first showed, and retry when to repeat a mount that has failed.
 	found, retry time.Time
-	said         string
+	// mapDue is how long multipathd has for its disk's map. reviewed says that the map's settings have been looked at.
+	mapDue   time.Time
+	reviewed bool
+	said     string
 }
 
 // mounts returns the file's, parents first.
@@ -75,9 +77,6 @@ func parentOf(m *mount, mounts []*mount) *mount {
 	return nil
 }
 
-// multipathTime is our choice: how long multipathd gets to join a LUN's paths.
-const multipathTime = 5 * time.Second
-
 var errPathDown = attach.Fail(attach.TimedOut, errors.New("the path to its disk is down"), "`srpinit status` says why.")
 
 // bring mounts m if it can. find is asked only if that takes a look at the disks.
@@ -98,6 +97,7 @@ func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volum
 		return
 	default:
 		m.keep(present)
+		s.reviewMap(ctx, m, present)
 		return
 	}
 	// A parent that was too busy to change must not cost the mounts in it.
@@ -115,6 +115,8 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 	case present != "" && present == v.Path:
 		m.keep(present)
 		s.remember(m, v)
+	case errors.Is(err, volume.ErrClash):
+		m.set(Fail, attach.Fail(attach.Failed, err, "Name the one that you mean as TARGET/LUN. "+attach.AfterClash))
 	case errors.Is(err, volume.ErrAmbiguous):
 		m.set(Fail, attach.Fail(attach.Failed, err, "Name the one that you mean by its WWID."))
 	case errors.Is(err, volume.ErrUnread):
@@ -145,10 +147,16 @@ func (s *survey) obstacle(m *mount) error {
 
 func (s *survey) mount(ctx context.Context, m *mount, v volume.Volume) {
 	if m.found.IsZero() {
-		m.found = time.Now()
+		m.found, m.mapDue = time.Now(), s.mapDeadline(ctx)
 	}
-	if !s.dry && v.Unjoined && !v.Disk.Mounted && time.Since(m.found) < multipathTime && sysfs.At(s.Root).Has("run/multipathd.pid") {
-		m.set("", attach.Fail(attach.TimedOut, errors.New("multipathd is yet to join its disk's paths"), ""))
+	verdict := s.judgePaths(ctx, m, v)
+	switch {
+	case verdict.refusal != nil:
+		m.found = time.Time{}
+		m.set(Fail, verdict.refusal)
+		return
+	case verdict.wait != nil:
+		m.set("", verdict.wait)
 		return
 	}
 	err := s.clearDead(m)
@@ -162,6 +170,9 @@ func (s *survey) mount(ctx context.Context, m *mount, v volume.Volume) {
 	m.Devices, m.found = []string{v.Path}, time.Time{}
 	m.set(Mount, nil)
 	s.remember(m, v)
+	s.warn(m, v.Path, verdict.warning)
+	m.reviewed = false
+	s.reviewMap(ctx, m, v.Path)
 }
 
 // mountAlone mounts v unless another path to it is in use, as a file system that is mounted through two devices destroys itself.
@@ -169,6 +180,9 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 	var claims blockdev.Claims
 	defer claims.Release()
 	if err := v.ClaimOtherPaths(s.disks(s.all, nil), &claims); errors.Is(err, blockdev.ErrHeld) {
+		if clash := volume.Clash(v.Disk, s.disks(s.all, nil)); clash != nil {
+			return attach.Fail(attach.InUse, fmt.Errorf("%w; %w", err, clash), attach.AfterClash)
+		}
 		return attach.Fail(attach.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
 	} else if err != nil {
 		return explainMount(err)
@@ -176,8 +190,9 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 	if err := v.Mount(ctx, m.entry); err != nil {
 		return explainMount(err)
 	}
-	if s.table[volume.Canonical(m.Name)] = v.Path; v.Unjoined {
-		s.log().Warn().Str("mount", m.Name).Str("device", v.Path).Msg("the disk has several paths but no dm-multipath device, so only this one is used")
+	s.table[volume.Canonical(m.Name)] = v.Path
+	if v.Disk.Kernel {
+		s.host.Tune(ctx)
 	}
 	return nil
 }

@@ -8,15 +8,15 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/volume"
+	"github.com/srpinit/srpinit/internal/multipath"
 )
 
 // udevTime is our choice: how long udev may keep a device open to probe it.
 const udevTime = time.Second
 
-func (s *survey) mapsOn(sessions ...attach.Attachment) (maps []volume.Map) {
+func (s *survey) mapsOn(sessions ...attach.Attachment) (maps []multipath.Map) {
 	for _, device := range devicesOf(sessions) {
-		if m, ok := volume.MapOn(s.block(device)); ok && !slices.Contains(maps, m) {
+		if m, ok := multipath.MapOn(s.block(device)); ok && !slices.Contains(maps, m) {
 			maps = append(maps, m)
 		}
 	}
@@ -30,7 +30,7 @@ func (s *survey) removeMaps(ctx context.Context, sessions []attach.Attachment, f
 	if len(maps) == 0 {
 		return
 	}
-	for began := time.Now(); slices.ContainsFunc(maps, func(m volume.Map) bool { return !m.Idle() }) && time.Since(began) < udevTime && ctx.Err() == nil; {
+	for began := time.Now(); slices.ContainsFunc(maps, func(m multipath.Map) bool { return !m.Idle() }) && time.Since(began) < udevTime && ctx.Err() == nil; {
 		time.Sleep(udevTime / 20)
 	}
 	all := devicesOf(sessions)
@@ -49,7 +49,7 @@ func (s *survey) canLeave(a attach.Attachment, paths []string) bool {
 	var claims blockdev.Claims
 	defer claims.Release()
 	return isRunning(a) && !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool {
-		if m, ok := volume.MapOn(s.block(d.Device)); ok {
+		if m, ok := multipath.MapOn(s.block(d.Device)); ok {
 			return !m.Within(paths) || !m.Idle()
 		}
 		return d.Device != "" && claims.Add(s.block(d.Device)) != nil
@@ -62,6 +62,6 @@ func (s *survey) explainMaps(a attach.Attachment, err error) error {
 	if len(maps) == 0 || !errors.Is(err, blockdev.ErrHeld) {
 		return err
 	}
-	m := maps[max(0, slices.IndexFunc(maps, func(m volume.Map) bool { return !m.Idle() }))]
+	m := maps[max(0, slices.IndexFunc(maps, func(m multipath.Map) bool { return !m.Idle() }))]
 	return attach.Fail(attach.InUse, err, "One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
 }

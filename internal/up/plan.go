@@ -15,6 +15,7 @@ import (
 func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 	err = m.look(ctx, func(s *survey) error {
 		s.dry = true
+		s.host.CountReconnects(s.sessions)
 		steps = s.prune(ctx, true)
 		named, old := s.named(ctx), s.misnamed()
 		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, m.targets(s.host.HasFabric()), func(t *target) []Step {

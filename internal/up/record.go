@@ -27,6 +27,8 @@ type record struct {
 	Digest   string                   `json:"digest"`
 	Sessions map[string]sessionRecord `json:"sessions"`
 	Mounts   map[string]mountRecord   `json:"mounts"`
+	// Scanning says that logins by the rules may be under way, whose sessions are not in Sessions yet.
+	Scanning bool `json:"scanning,omitempty"`
 }
 
 type sessionRecord struct {

@@ -30,6 +30,10 @@ type run struct {
 	// pruned and rescanned are when those were last done.
 	pruned, rescanned time.Time
 
+	// attempts counts the logins that have ended, and resident says that the service had sessions at the last pass.
+	attempts int
+	resident bool
+
 	results chan attempt
 	logins  sync.WaitGroup
 }
@@ -43,6 +47,9 @@ func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
 		r.patience = min(r.patience, time.Until(deadline)/answerShare)
 	}
 	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.HasFabric()); return nil })
+	for _, t := range r.targets {
+		t.followed = follow
+	}
 	r.results = make(chan attempt, len(r.targets))
 	return r, err
 }
@@ -80,7 +87,7 @@ func (r *run) await(ctx context.Context, longest time.Duration, wake <-chan stru
 	}
 	select {
 	case a := <-r.results:
-		a.note(a)
+		r.note(a)
 	case <-wake:
 		woken = true
 	case <-time.After(longest):
@@ -92,9 +99,17 @@ func (r *run) await(ctx context.Context, longest time.Duration, wake <-chan stru
 
 func (r *run) drain() {
 	for len(r.results) > 0 {
-		a := <-r.results
-		a.note(a)
+		r.note(<-r.results)
 	}
+}
+
+func (r *run) note(a attempt) {
+	woken := a.due
+	a.note(a)
+	if !woken.IsZero() { // while it was busy
+		a.due = woken
+	}
+	r.attempts++
 }
 
 // finish waits for the logins, whose context has ended, and records what they have made.
@@ -103,7 +118,11 @@ func (r *run) finish(ctx context.Context) error {
 	r.drain()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 	defer cancel()
-	return r.change(ctx, r.adopt)
+	return r.change(ctx, func(s *survey) {
+		r.adopt(s)
+		// A login that was cut short may still end in the kernel.
+		s.record.Scanning = s.record.Scanning && slices.ContainsFunc(r.targets, func(t *target) bool { return t.cutShort })
+	})
 }
 
 // adopt records the sessions that the logins have found.
@@ -138,6 +157,8 @@ func (r *run) pass(ctx context.Context) error {
 			r.noteDropped(s.prune(ctx, r.pruned.IsZero()))
 			r.pruned = time.Now()
 		}
+		s.record.Scanning = slices.ContainsFunc(r.targets, func(t *target) bool { return t.Name == fabricName })
+		r.resident = s.partial != nil || slices.ContainsFunc(s.sessions, func(a attach.Attachment) bool { return a.Frontend != attach.Kernel })
 		old := s.misnamed()
 		for _, t := range r.targets {
 			t.barred = s.checkIdentity(ctx, t, old)

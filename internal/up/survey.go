@@ -40,7 +40,7 @@ func (m *Machine) look(ctx context.Context, use func(*survey) error) error {
 }
 
 func (s *survey) readSessions(ctx context.Context) {
-	s.sessions, s.partial = s.host.Attached(ctx)
+	s.sessions, s.partial = s.host.Sessions(ctx)
 	if s.all = slices.Clone(s.sessions); s.Config.Via != "" {
 		var err error
 		s.all, err = s.host.AttachedAnywhere(ctx)
@@ -75,13 +75,9 @@ func (s *survey) disks(of []attach.Attachment, named map[string][]attach.Attachm
 		}
 	}
 	for _, a := range of {
-		for _, d := range a.Disks {
-			if d.Device != "" {
-				disks = append(disks, volume.Disk{
-					Device: s.block(d.Device), WWID: d.WWID, LUN: d.Number, Targets: targets[a.Path+a.Key()], ReadOnly: d.ReadOnly,
-					Down: a.State != attach.Running || d.Problem != "", Lost: d.Problem != "",
-				})
-			}
+		for _, d := range s.host.Volumes(a) {
+			d.Targets = targets[a.Path+a.Key()]
+			disks = append(disks, d)
 		}
 	}
 	for i, d := range disks {

@@ -26,12 +26,16 @@ type target struct {
 	log, denials *changes
 
 	busy, tried bool
+	// cutShort says that the last attempt was ended from outside.
+	cutShort bool
 	// due is when to try again. It is zero while there is no cause.
 	due   time.Time
 	pause backoff.ExponentialBackOff
 	// skipped is the services that rules and holds keep it from, and holds those that there were then.
 	skipped []error
 	holds   []string
+	// followed says that a daemon has it.
+	followed bool
 	// barred says why it must not be logged in to now.
 	barred error
 	said   string
@@ -47,14 +51,30 @@ func (m *Machine) targets(hasFabric bool) (targets []*target) {
 	for _, e := range entries {
 		targets = append(targets, &target{
 			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: Optional(m.Config, e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
-			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(m.Config.Retry.Backoff, longestPause)},
+			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2},
 		})
 	}
 	return targets
 }
 
-// longestPause is our choice. It bounds how late a target is noticed, and so is short.
-const longestPause = 2 * time.Second
+// Our choices, for the longest pause between attempts. It bounds how late a target is noticed.
+const (
+	shortPause = 2 * time.Second
+	longPause  = 30 * time.Second
+)
+
+// longestPause is long in a daemon where attempts cost others: a refusal is a
+// line in the target's log, and a scan is work for the subnet manager.
+func (t *target) longestPause() time.Duration {
+	refused := slices.ContainsFunc(t.Errs, func(err error) bool {
+		kind, _ := attach.Diagnose(err)
+		return kind == attach.Refused
+	})
+	if t.followed && (refused || t.onFabric()) {
+		return longPause
+	}
+	return shortPause
+}
 
 // lastingPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
 const lastingPause = 15 * time.Second
@@ -134,7 +154,7 @@ func (t *target) step() Step {
 
 // note takes an attempt in. One that the deadline has cut short knows less than the one before.
 func (t *target) note(a attempt) {
-	t.busy = false
+	t.busy, t.cutShort = false, a.cutShort
 	if a.cutShort && t.tried && len(a.attached) == 0 {
 		return
 	}
@@ -159,6 +179,7 @@ func (t *target) note(a attempt) {
 	case t.hopeless():
 		t.due = time.Now().Add(lastingPause)
 	default:
+		t.pause.MaxInterval = max(t.pause.InitialInterval, t.longestPause())
 		t.due = time.Now().Add(t.pause.NextBackOff())
 	}
 }

@@ -48,6 +48,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 	}
 	err = cmp.Or(err, r.finish(ctx))
 	r.narrateSkips()
+	err = cmp.Or(err, r.awaitMaps(ctx))
 	return append(r.conclude(cmp.Or(context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/multipath"
 )
 
 // Disk is one path to a LUN.
@@ -22,6 +23,12 @@ type Disk struct {
 	blockdev.Device
 	WWID string
 	LUN  uint64
+	// Session and Controller tell the disk's session and its target from others.
+	Session, Controller string
+	Size                int64
+	BlockSize           int
+	// Kernel says that it is a SCSI disk, which dm-multipath can take. Standby says that ALUA keeps I/O off this path.
+	Kernel, Standby bool
 	// Targets is the names under which the config file has it.
 	Targets  []string
 	ReadOnly bool
@@ -36,6 +43,10 @@ type Volume struct {
 	blockdev.Device
 	// Disk is the path that was chosen. Under dm-multipath it is any of them.
 	Disk Disk
+	// Paths is all the paths to its LUN.
+	Paths []Disk
+	// Map is the dm-multipath device that it is or lies on, or nil.
+	Map *multipath.Map
 	// Unjoined says that the LUN has several paths, and no dm-multipath device.
 	Unjoined bool
 	// Partition is its number, or zero for the whole LUN.
@@ -56,7 +67,7 @@ var (
 func Find(source config.Source, disks []Disk) (Volume, error) {
 	var found []Volume
 	var unread, doubts []string
-	for _, paths := range byLUN(disks) {
+	for _, paths := range byDisk(disks) {
 		volumes, err := matches(source, paths)
 		if found = append(found, volumes...); err != nil {
 			unread = append(unread, fmt.Sprintf("%s cannot be read: %v", paths[0].Path, err))
@@ -78,43 +89,39 @@ func Find(source config.Source, disks []Disk) (Volume, error) {
 	for _, v := range found {
 		names = append(names, fmt.Sprintf("%s (%s)", v.Path, cmp.Or(v.Disk.WWID, "no WWID")))
 	}
-	return Volume{}, fmt.Errorf("%w %v: %s", ErrAmbiguous, source, strings.Join(names, ", "))
-}
-
-func byLUN(disks []Disk) (luns [][]Disk) {
-	for _, d := range disks {
-		if i := slices.IndexFunc(luns, func(paths []Disk) bool { return d.WWID != "" && paths[0].WWID == d.WWID }); i >= 0 {
-			luns[i] = append(luns[i], d)
-		} else {
-			luns = append(luns, []Disk{d})
-		}
+	err := fmt.Errorf("%w %v: %s", ErrAmbiguous, source, strings.Join(names, ", "))
+	if clash := Clash(found[0].Disk, disks); clash != nil {
+		err = fmt.Errorf("%w; %w", err, clash)
 	}
-	return luns
+	return Volume{}, err
 }
 
 // whole returns the device to use for a LUN. A path that is mounted stays the one,
 // because a file system that is mounted through two devices destroys itself.
-func whole(paths []Disk) Volume {
-	working := paths[max(0, slices.IndexFunc(paths, func(d Disk) bool { return !d.Down }))]
-	for _, d := range paths {
-		if maps := mappers(d.Device, "mpath-"); len(maps) > 0 {
-			return Volume{Device: maps[0], Disk: working}
+func whole(paths []Disk, source config.Source) Volume {
+	usable := paths
+	if named := slices.IndexFunc(paths, func(d Disk) bool { return d.namedBy(source) }); named >= 0 && source.Kind != "WWID" {
+		// Another LUN or target may have a clone.
+		usable = slices.DeleteFunc(slices.Clone(paths), func(d Disk) bool { return !d.namedBy(source) && !d.sameLUN(paths[named]) })
+	}
+	chosen := usable[0]
+	for _, better := range []func(Disk) bool{
+		func(d Disk) bool { return !d.Down },
+		func(d Disk) bool { return !d.Down && !d.Standby },
+	} {
+		if i := slices.IndexFunc(usable, better); i >= 0 {
+			chosen = usable[i]
 		}
 	}
-	if i := slices.IndexFunc(paths, func(d Disk) bool { return d.Mounted }); i >= 0 {
-		working = paths[i]
-	}
-	return Volume{Device: working.Device, Disk: working, Unjoined: len(paths) > 1}
-}
-
-// mappers returns the device-mapper devices on d whose UUIDs have a prefix.
-func mappers(d blockdev.Device, prefix string) (found []blockdev.Device) {
-	for _, name := range d.Sysfs().List("holders", "dm-*") {
-		if holder := (blockdev.Device{Root: d.Root, Path: "/dev/" + name}); strings.HasPrefix(holder.Sysfs().Text("dm/uuid"), prefix) {
-			found = append(found, holder)
+	for _, d := range usable {
+		if m, mapped := multipath.MapOn(d.Device); mapped {
+			return Volume{Device: m.Device, Disk: chosen, Paths: paths, Map: &m}
 		}
 	}
-	return found
+	if i := slices.IndexFunc(usable, func(d Disk) bool { return d.Mounted }); i >= 0 {
+		chosen = usable[i]
+	}
+	return Volume{Device: chosen.Device, Disk: chosen, Paths: paths, Unjoined: len(paths) > 1}
 }
 
 // partitions returns those that the kernel or kpartx has made, by their numbers.
@@ -125,17 +132,17 @@ func (v Volume) partitions() map[int]Volume {
 		part.Path, part.Partition = "/dev/"+name, int(dir.Number(name+"/partition"))
 		found[part.Partition] = part
 	}
-	for _, d := range mappers(v.Device, "part") {
+	for _, d := range v.Mappers("part") {
 		var number int
 		if _, err := fmt.Sscanf(d.Sysfs().Text("dm/uuid"), "part%d-", &number); err == nil {
-			found[number] = Volume{Device: d, Disk: v.Disk, Partition: number}
+			found[number] = Volume{Device: d, Disk: v.Disk, Paths: v.Paths, Map: v.Map, Partition: number}
 		}
 	}
 	return found
 }
 
 func matches(source config.Source, paths []Disk) (found []Volume, err error) {
-	lun := whole(paths)
+	lun := whole(paths, source)
 	candidates := lun.partitions()
 	if source.Kind == "" || source.Kind == "WWID" {
 		candidates[0] = lun
@@ -158,6 +165,9 @@ func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 func search(source config.Source, lun Volume, candidates map[int]Volume) (found []Volume, err error) {
 	if lun.Disk.Down {
 		return nil, errors.New("its path is down")
+	}
+	if lun.Map != nil && !lun.Map.Ready() {
+		return nil, errors.New("its dm-multipath device is not ready")
 	}
 	if len(candidates) == 0 && !strings.HasPrefix(source.Kind, "PART") { // beside partitions, a superblock is a leftover
 		candidates[0] = lun

@@ -42,7 +42,7 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	a.Mounted = true
 	wantVolume(t, config.Source{Value: "sdb", LUN: 1}, []Disk{a, b}, "/dev/sda", true)
 
-	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x", "dm-2/dm/uuid mpath-36001"))
+	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x", "dm-2/dm/uuid mpath-36001", "dm-2/size 8", "dm-2/dm/suspended 0"))
 	disk(t, tree, "dm-2", "")
 	wantVolume(t, label, []Disk{a, b}, "/dev/dm-2", false)
 	check.NoError(t, tree.Put("sys/class/block", "dm-2/holders/dm-3", "dm-3/dm/uuid part12-mpath-36001"))

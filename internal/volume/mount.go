@@ -55,7 +55,7 @@ func (v Volume) Mount(ctx context.Context, m config.Mount) error {
 // if it is. Only the kernel knows: no table shows a mount in another namespace, or one that was lazily unmounted.
 func (v Volume) ClaimOtherPaths(disks []Disk, claims *blockdev.Claims) error {
 	for _, d := range disks {
-		if d.WWID == "" || d.WWID != v.Disk.WWID || d.Underlies(v.Device) {
+		if !d.mayBe(v.Disk) || d.Underlies(v.Device) {
 			continue
 		}
 		other := d.Device

@@ -1,4 +1,5 @@
-package volume
+// Package multipath reads and removes dm-multipath devices, and asks multipathd for them.
+package multipath
 
 import (
 	"cmp"
@@ -6,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -18,23 +20,47 @@ type Map struct{ blockdev.Device }
 
 // MapOn returns the one that has d as a path, if there is one.
 func MapOn(d blockdev.Device) (Map, bool) {
-	if found := mappers(d, "mpath-"); len(found) > 0 {
+	if found := d.Mappers("mpath-"); len(found) > 0 {
 		return Map{found[0]}, true
 	}
 	return Map{}, false
 }
 
+// MapUnder returns the one that d is, or is a partition of.
+func MapUnder(d blockdev.Device) (Map, bool) {
+	dir := d.Sysfs()
+	uuid := dir.Text("dm/uuid")
+	if slaves := dir.List("slaves", "*"); strings.HasPrefix(uuid, "part") && len(slaves) == 1 {
+		return MapUnder(blockdev.Device{Root: d.Root, Path: "/dev/" + slaves[0]})
+	}
+	return Map{d}, strings.HasPrefix(uuid, "mpath-")
+}
+
 // Name is that by which multipath knows it.
 func (m Map) Name() string { return m.Sysfs().Text("dm/name") }
 
+// Paths returns the devices beneath it.
+func (m Map) Paths() (paths []string) {
+	for _, name := range m.Sysfs().List("slaves", "*") {
+		paths = append(paths, "/dev/"+name)
+	}
+	return paths
+}
+
+// Ready reports whether it takes I/O. A map holds its paths a moment before it does.
+func (m Map) Ready() bool {
+	dir := m.Sysfs()
+	return dir.Number("size") > 0 && dir.Text("dm/suspended") == "0"
+}
+
 // Within reports whether all of its paths are among some devices.
 func (m Map) Within(devices []string) bool {
-	return !slices.ContainsFunc(m.Sysfs().List("slaves", "*"), func(name string) bool { return !slices.Contains(devices, "/dev/"+name) })
+	return !slices.ContainsFunc(m.Paths(), func(path string) bool { return !slices.Contains(devices, path) })
 }
 
 // Idle reports whether nothing has it open but its partitions, and nothing those.
 func (m Map) Idle() bool {
-	parts := mappers(m.Device, "part")
+	parts := m.Mappers("part")
 	isOpen := func(d blockdev.Device, expected int) bool {
 		status, err := mapperCall(d, unix.DM_DEV_STATUS)
 		return err != nil || int(status.Open_count) > expected
@@ -44,7 +70,7 @@ func (m Map) Idle() bool {
 
 // Remove does what `multipath -f` does. The kernel refuses to remove a device that is open.
 func (m Map) Remove() error {
-	for _, d := range append(mappers(m.Device, "part"), m.Device) {
+	for _, d := range append(m.Mappers("part"), m.Device) {
 		if _, err := mapperCall(d, unix.DM_DEV_REMOVE); err != nil {
 			return fmt.Errorf("remove %s: %w", d.Path, err)
 		}

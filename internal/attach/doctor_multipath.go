@@ -1,0 +1,120 @@
+package attach
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/volume"
+)
+
+// checkDisks looks at the disks of some sessions over all their paths.
+func (d *doctor) checkDisks(ctx context.Context, c *Checkup, sessions []Attachment) {
+	all, disks := d.volumesOf(d.attached), d.volumesOf(sessions)
+	for _, disk := range disks {
+		if err := volume.Clash(disk, all); err != nil {
+			c.fail(StepLUNs, Fail(Failed, err, AfterClash))
+		}
+	}
+	seen := make(map[string]bool)
+	for _, disk := range disks {
+		if disk.Kernel && (disk.WWID == "" || !seen[disk.WWID]) {
+			seen[disk.WWID] = true
+			d.checkMultipath(ctx, c, volume.WithWWID(disk, all))
+		}
+	}
+	for _, a := range sessions {
+		if a.Frontend == Kernel {
+			d.checkTimers(c, a)
+		}
+	}
+}
+
+func (d *doctor) checkMultipath(ctx context.Context, c *Checkup, paths []volume.Disk) {
+	name := fmt.Sprintf("LUN %d", paths[0].LUN)
+	for _, path := range paths {
+		if m, mapped := multipath.MapOn(path.Device); mapped {
+			c.pass(StepMultipath, "%s is %s, with %d of its %d paths", name, m.Path, len(m.Paths()), len(paths))
+			c.warn(StepMultipath, d.CheckMap(ctx, m))
+			return
+		}
+	}
+	used := slices.ContainsFunc(paths, volume.Disk.Claimed)
+	switch mode := d.cfg.Multipath; {
+	case mode == config.MultipathRequired && used:
+		c.fail(StepMultipath, Fail(Failed, fmt.Errorf("%s is in use without a map, although multipath is required", name),
+			"Release it, and run `srpinit up`."))
+	case mode == config.MultipathOff:
+		c.skip(StepMultipath, "it is off")
+	case len(paths) == 1 && mode == config.MultipathAuto:
+		c.skip(StepMultipath, "%s has one path", name)
+	case used:
+		c.warn(StepMultipath, Fail(Failed, fmt.Errorf("%s has %d paths, but is used through one", name, len(paths)),
+			"With multipathd running, release it and run `srpinit up`."))
+	case d.checkMultipathd(ctx, c):
+		c.skip(StepMultipath, "%s has no map, and is not in use", name)
+	}
+}
+
+// checkMultipathd reports whether it runs.
+func (d *doctor) checkMultipathd(ctx context.Context, c *Checkup) bool {
+	if d.Multipathd().Running(ctx) {
+		return true
+	}
+	const next = "Install multipath-tools, and start multipathd."
+	if d.cfg.Multipath == config.MultipathRequired {
+		c.fail(StepMultipath, Fail(Failed, fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
+	} else {
+		c.warn(StepMultipath, Fail(Failed, fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
+	}
+	return false
+}
+
+// checkTimers warns of a session that would hold a map's I/O back, or fail that of a disk without one.
+func (d *doctor) checkTimers(c *Checkup, a Attachment) {
+	const shortWait = 60 // our choice: the seconds that tell the two kinds of timers apart
+	timers, err := d.driver.Timers(a.kernel)
+	if err != nil {
+		return
+	}
+	next := "If the timers are not stated, `srpinit rescan` fits them."
+	if !a.Ours {
+		next = "Another program has made it, so srpinit leaves its timers alone."
+	}
+	var mapped, bare bool
+	for _, disk := range d.Volumes(a) {
+		_, hasMap := multipath.MapOn(disk.Device)
+		mapped = mapped || hasMap && len(volume.WithWWID(disk, d.volumesOf(d.attached))) > 1
+		bare = bare || !hasMap && disk.Used()
+	}
+	switch wait := ibsrp.Wait(timers); {
+	case bare && wait < shortWait:
+		err = fmt.Errorf("%s has a disk in use without a map, and fails its I/O after %d s without the path", a.Path, wait)
+	case mapped && wait >= shortWait:
+		err = fmt.Errorf("%s holds I/O back for %d s before a map may use another path", a.Path, wait)
+		if bare {
+			next = "That protects a disk of it that is used without a map. Give that one a map too."
+		}
+	default:
+		return
+	}
+	c.warn(StepMultipath, Fail(Failed, err, next))
+}
+
+// checkMultipath is the last step of a TARGET.
+func (v *visit) checkMultipath(ctx context.Context) {
+	switch {
+	case len(v.inspected) > 0:
+		v.checkDisks(ctx, &v.Checkup, v.inspected)
+	case !v.inKernel:
+	case v.cfg.Multipath == config.MultipathOff:
+		v.skip(StepMultipath, "it is off")
+	case len(v.requests)+len(v.Paths) <= 2 && v.cfg.Multipath == config.MultipathAuto:
+		v.skip(StepMultipath, "there is one path")
+	case v.checkMultipathd(ctx, &v.Checkup):
+		v.pass(StepMultipath, "multipathd runs")
+	}
+}

@@ -1,0 +1,88 @@
+package attach
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/login"
+)
+
+// The kernel refuses a second path with the same IDs from one local port, whatever its destination. So where no
+// extension is stated, the first target port that accepts a login gets 0, and each further one its own GUID.
+// The ports are tried from the lowest GID, and a path that is attached keeps its ID.
+
+// choosesExt reports whether that rule holds for t. Over RDMA CM the target port's GUID is not known.
+func (h *Host) choosesExt(t config.Target) bool {
+	stated := slices.ContainsFunc(h.cfg.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_ext=") })
+	return !stated && t.InitiatorExt == nil && t.Port == 0
+}
+
+// asFurther returns r as a further target port has it.
+func asFurther(r ibsrp.Request) ibsrp.Request {
+	r.Identity.ExtSource = login.ExtTargetGUID
+	return r
+}
+
+// needsOwnExt reports whether r is, or has to be, a further port beside its rivals.
+func needsOwnExt(r ibsrp.Request, rivals []ibsrp.Session) bool {
+	own := asFurther(r).Identity.Extension(r.Target)
+	return slices.ContainsFunc(rivals, func(s ibsrp.Session) bool {
+		if !s.Ours() {
+			return false
+		}
+		return s.Ext() == 0 && s.DGID != r.Target.Addr.GID || s.Ext() == own && s.Serves(r)
+	})
+}
+
+// othersPath returns another program's session on r's path, if it may be one of those with extensions of their own.
+// Sysfs hides the extension, and a login with the wrong one would attach the path twice.
+func othersPath(r ibsrp.Request, rivals []ibsrp.Session) (ibsrp.Session, bool) {
+	i := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
+	if i < 0 || len(rivals) == 1 || slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Serves(r) }) {
+		return ibsrp.Session{}, false
+	}
+	return rivals[i], true
+}
+
+// takenByAnotherPort reports whether err says that a path to another target port has r's IDs.
+func takenByAnotherPort(r ibsrp.Request, err error) bool {
+	conflict, ok := errors.AsType[*ibsrp.ConflictError](err)
+	return ok && conflict.Session.DGID != r.Target.Addr.GID
+}
+
+// predictExts gives each path the extension that a login would, if every target port accepts it.
+func (h *Host) predictExts(rounds [][]*kernelPath) {
+	zeroTaken := make(map[kernelSlot]bool)
+	for _, p := range slices.Concat(rounds...) {
+		if !p.choosesExt {
+			continue
+		}
+		first := p.requests[0]
+		rivals, _ := h.driver.Rivals(first) // without them, it is as for a first login
+		if !zeroTaken[slotOf(first)] && !needsOwnExt(first, rivals) || hasZero(first, rivals) {
+			zeroTaken[slotOf(first)] = true
+			continue
+		}
+		for i, r := range p.requests {
+			p.requests[i] = asFurther(r)
+		}
+	}
+}
+
+func hasZero(r ibsrp.Request, rivals []ibsrp.Session) bool {
+	return slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Ext() == 0 && s.Serves(r) })
+}
+
+// otherID returns whichever of a path's two possible port IDs r does not have. Topspin and Cisco take only one.
+func otherID(r ibsrp.Request) (id login.PortID, differs bool) {
+	other := asFurther(r)
+	if r.Identity.ExtSource == login.ExtTargetGUID {
+		other.Identity.ExtSource = login.ExtFixed
+	}
+	own, _, _ := r.Identity.PortIDs(r.Target) // the caller reports a bad class
+	id, _, _ = other.Identity.PortIDs(r.Target)
+	return id, id != own
+}

@@ -1,0 +1,141 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/sa"
+)
+
+// Our choices: each allows for a few lost datagrams, and together they keep a status short.
+const (
+	pathQueryTime = 1500 * time.Millisecond
+	pingTime      = 3500 * time.Millisecond
+)
+
+// CheckPaths marks the kernel's sessions whose targets cannot be reached. ib_srp has no keepalive, so an idle session
+// stays running without a cable. Only management datagrams are sent: a command that times out can take a disk offline.
+func (h *Host) CheckPaths(ctx context.Context, attachments []Attachment) []Attachment {
+	return fanout.Map(parallelHosts, attachments, func(a Attachment) Attachment {
+		if a.Frontend != Kernel || a.State != Running {
+			return a
+		}
+		check := h.checkRoCEPath
+		if a.kernel.DGID != (mad.GID{}) {
+			check = h.checkIBPath
+		}
+		broken, err := check(ctx, a.kernel)
+		if err != nil {
+			a.Unchecked = err.Error()
+		} else if broken != "" {
+			a.State, a.Reason = ibsrp.Unreachable, broken
+		}
+		return a
+	})
+}
+
+// checkIBPath says what is broken, if anything is. An error means that it cannot tell.
+func (h *Host) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
+	port := h.openFabricPort(ctx, s.Port)
+	if port.Err != nil {
+		return "", port.Err
+	}
+	lid, discovered := s.AtLogin()
+	target := mad.Addr{LID: lid, GID: s.DGID, PKey: s.PKey}
+	limited, cancel := context.WithTimeout(ctx, pathQueryTime)
+	defer cancel()
+	path, err := h.askPath(limited, port, target)
+	switch {
+	case errors.Is(err, sa.ErrNoRecords):
+		return "the subnet manager has no path to the target's port", nil
+	case err == nil && !discovered: // it need not answer device management
+		return "", nil
+	case err == nil:
+		target, broken = path.Addr(), "the target's port does not answer"
+	case lid == 0:
+		return "", ibsrp.ErrNoSM
+	default: // a live session needs no subnet manager
+		broken = "neither the subnet manager nor the target's port answers"
+	}
+
+	limited, cancel = context.WithTimeout(ctx, pingTime)
+	defer cancel()
+	_, err = port.MADs.Do(limited, target, mad.Message{
+		Class: ib.ClassDM, Version: ib.VersionDM, Method: ib.MethodGet, Attribute: ib.AttrIOUnitInfo,
+	})
+	if silent(err) {
+		return broken, context.Cause(ctx)
+	}
+	if _, refused := errors.AsType[*mad.StatusError](err); refused { // that is an answer too
+		return "", nil
+	}
+	return "", err
+}
+
+// checkRoCEPath is checkIBPath for RDMA CM, where only a target that was discovered is known to answer.
+func (h *Host) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
+	dest, err := netip.ParseAddrPort(s.Address())
+	if _, discovered := s.AtLogin(); err != nil || !discovered {
+		return "", nil
+	}
+	host := dest.Addr().String()
+	l, err := h.kernelLink(ctx, s.Source(), host)
+	if err != nil {
+		return "", err
+	}
+	if l.adapter == nil || l.adapter.port() != s.Port {
+		return "", fmt.Errorf("the route to %s no longer leads through %v", host, s.Port)
+	}
+	limited, cancel := context.WithTimeout(ctx, pingTime)
+	defer cancel()
+	err = h.discoverByKernel(limited, l, host, 0).Err
+	if kind, _ := Diagnose(err); silent(err) || kind == TimedOut {
+		return "the target does not answer", context.Cause(ctx)
+	}
+	return "", err
+}
+
+func silent(err error) bool {
+	return errors.Is(err, mad.ErrTimeout) || errors.Is(err, context.DeadlineExceeded)
+}
+
+func (h *Host) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
+	adapters := h.adapters()
+	i := slices.IndexFunc(adapters, func(a adapter) bool { return a.port() == p })
+	if i < 0 {
+		return ioc.Port{Name: p.String(), Err: fmt.Errorf("the port %v cannot be read", p)}
+	}
+	return h.umadPort(ctx, adapters[i].Info, false)
+}
+
+func (h *Host) askPath(ctx context.Context, from ioc.Port, to mad.Addr) (sa.PathRecord, error) {
+	return sa.New(from.MADs, from.SM, h.cfg.Discovery.SA).Path(ctx, sa.PathRecord{SGID: from.GID, DGID: to.GID, PKey: to.PKey})
+}
+
+// askSM fails if the subnet manager is silent, so that the kernel is not left to wait for it. It notes the target's LID.
+// Any other trouble is left for the kernel's own query to report.
+func (h *Host) askSM(ctx context.Context, r *ibsrp.Request) error {
+	port := h.openFabricPort(ctx, r.Port)
+	if port.Err != nil {
+		return nil
+	}
+	path, err := h.askPath(ctx, port, r.Target.Addr)
+	switch {
+	case err == nil:
+		r.Target.Addr.LID = path.DLID
+	case errors.Is(ctx.Err(), context.Canceled):
+		return fmt.Errorf("ask the subnet manager for a path: %w", err)
+	case ctx.Err() != nil || silent(err):
+		return Fail(TimedOut, fmt.Errorf("%w: %w", ibsrp.ErrNoSM, err), checkSM)
+	}
+	return nil
+}

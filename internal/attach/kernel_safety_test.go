@@ -1,0 +1,181 @@
+package attach_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+)
+
+// unwritten is the statistics of a disk that has only been read.
+const unwritten = "stat 9 0 72 1 0 0 0 0 0 1 1 0 0 0 0 0 0"
+
+// join puts the first disks of some sessions into one map, and fits the timers.
+func (m *machine) join(t *testing.T, sessions ...attach.Attachment) {
+	for _, a := range sessions {
+		name := filepath.Base(a.Disks[0].Device)
+		check.NoError(t, m.Put("sys/class/block", name+"/holders/dm-0", "dm-0/slaves/"+name, "dm-0/dm/uuid mpath-a"))
+	}
+	m.host(t).Tune(t.Context())
+}
+
+func unitDir(host string, lun int) string {
+	n := strings.TrimPrefix(host, "host")
+	return fmt.Sprintf("sys/class/scsi_host/%s/device/target%s:0:0/%[2]s:0:0:%d", host, n, lun)
+}
+
+func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, controller, attach.Options{})
+		host := attached[0].Path
+		state := func() string { return m.timers(host) + " " + m.Get(unitDir(host, 1)+"/timeout") }
+		check.Equal(t, state(), "5 600 off 660")
+		m.join(t, attached...)
+		check.Equal(t, state(), "5 5 off 30")
+
+		// A second disk has no map, like an array's management LUN.
+		check.NoError(t, m.Put(unitDir(host, 2), "inquiry \x00", "timeout 30", "block/sdz/size 8", "block/sdz/ro 0", "block/sdz/queue/logical_block_size 512"))
+		check.NoError(t, errors.Join(m.Put("dev", "sdz"), m.Put("sys/class/block/sdz", unwritten, "queue/iostats 1")))
+		m.host(t).Tune(t.Context())
+		check.Equal(t, state(), "5 5 off 30")
+		for _, use := range []string{"sdz1/holders/dm-7", "stat 9 0 72 1 1 0 8 0 0 1 1 0 0 0 0 0 0"} {
+			check.NoError(t, m.Put("sys/class/block/sdz", use))
+			m.host(t).Tune(t.Context())
+			check.Equal(t, state(), "5 600 off 660")
+			check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block/sdz/sdz1"))
+		}
+	}, left)
+}
+
+func TestTimersStatedToTheKernelStay(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		check.NoError(t, m.Put("", "etc/modprobe.d/srp.conf # options ib_srp reconnect_delay=10\noptions ib-srp ch_count=1 \\\n fast_io_fail_tmo=15"))
+		m.login(t, stated, attach.Options{}, onePort)
+		check.Equal(t, m.timers("host0"), "5 15 off") // though that is the module's default
+
+		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "dev_loss_tmo 128"))
+		m.login(t, stated, attach.Options{}, onePort)
+		check.Equal(t, m.timers("host0"), "5 15 128")
+		check.That(t, !strings.Contains(m.log.String(), "asked"), "got %s", &m.log)
+
+		m.login(t, stated, attach.Options{}, onePort, "kernel.fast_io_fail_tmo=200")
+		check.Equal(t, m.timers("host0"), "5 200 off")
+		m.wantLog(t, `"asked":128,"granted":"off"`)
+	})
+}
+
+func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
+	ids := func(attached []attach.Attachment) (text string) {
+		for _, a := range attached {
+			text += fmt.Sprintf("%s:%s ", a.Address[30:], a.Initiator[14:16])
+		}
+		return text
+	}
+	for late, want := range map[string]string{"none": "33:00 33:00 44:44 44:44 ", "33": "33:33 33:33 44:00 44:00 "} {
+		run(t, func(t *testing.T, m *machine) {
+			m.Refuse = func(_ context.Context, line string) ([]string, error) {
+				if strings.Contains(line, late+",pkey") {
+					return nil, unix.ECONNRESET
+				}
+				return nil, nil
+			}
+			m.login(t, controller, attach.Options{})
+			m.Refuse = nil
+			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), attach.Options{}, attach.Auto)
+			for range 2 {
+				attached, failures := m.login(t, controller, attach.Options{})
+				check.That(t, len(failures) == 0 && ids(attached) == want, "got %s and %v, want %s", ids(attached), failures, want)
+				for i, a := range attached {
+					check.That(t, predicted[i].Initiator.String() == a.Initiator && predicted[i].Other != predicted[i].Initiator, "got %+v", predicted[i])
+				}
+			}
+		}, right, left)
+	}
+}
+
+func TestKernelIsNotLeftWithASilentSM(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.setPort(t, 1, "sm_lid 0x9")
+		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		wantFailure(t, failures[0], attach.TimedOut, "the subnet manager does not answer", "sminfo")
+		check.Equal(t, len(m.Lines()), 0)
+	}, left)
+}
+
+func TestSessionIsRecordedBeforeItIsMade(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		var line string
+		m.Refuse = func(_ context.Context, written string) ([]string, error) {
+			line = written
+			return nil, errors.New("the process has died")
+		}
+		m.login(t, stated, attach.Options{}, onePort)
+		m.Refuse = nil
+		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line)) // the kernel goes on
+		all, err := m.host(t).Attached(t.Context())
+		check.That(t, err == nil && all[0].Ours, "got %+v, %v", all, err)
+		m.host(t).AwaitLogins(t.Context())
+		check.Equal(t, m.timers("host0"), "5 600 off")
+	}, left)
+}
+
+func TestIdleSessionShowsItsLostPath(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		sm := m.SA(t, 2, left)
+		m.setPort(t, 1, "sm_lid 0x2")
+		m.login(t, controller, attach.Options{}, onePort)
+		want := func(state, reason string) {
+			t.Helper()
+			h := m.host(t)
+			all, _ := h.Attached(t.Context())
+			a := h.CheckPaths(t.Context(), all)[0]
+			check.That(t, a.State == state && strings.Contains(a.Reason, reason) && a.Unchecked == "", "got %+v", a)
+			check.NoError(t, h.Close())
+		}
+		want(attach.Running, "")
+		sm.SetNodes()
+		want(ibsrp.Unreachable, "has no path")
+		moved := left
+		moved.LID = 77
+		sm.SetNodes(moved)
+		want(ibsrp.Unreachable, "the target's port does not answer")
+		m.setPort(t, 1, "sm_lid 0x9")
+		want(attach.Running, "")
+		m.setPort(t, 1, "state 1: DOWN")
+		want(ibsrp.Unreachable, "the local port")
+	}, left)
+}
+
+func TestTendKeepsReconnectsFrequent(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.login(t, stated, attach.Options{}, onePort)
+		const remote = "sys/class/srp_remote_ports/port-0:1"
+		delay, past := filepath.Join(string(m.Tree), remote, "reconnect_delay"), time.Unix(1, 0)
+		h := m.host(t)
+		ctx, cancel := context.WithCancel(t.Context())
+		var tending sync.WaitGroup
+		tending.Go(func() { h.Tend(ctx) })
+		defer tending.Wait()
+		defer cancel()
+		for _, retries := range []int{3, 12, 13} {
+			time.Sleep(time.Second / 3) // between its ticks
+			check.NoError(t, errors.Join(m.Put(remote, "state blocked", fmt.Sprint("failed_reconnects ", retries)), os.Chtimes(delay, past, past)))
+			time.Sleep(15 * time.Second)
+			info, err := os.Stat(delay)
+			check.NoError(t, err)
+			check.That(t, info.ModTime().Equal(past) == (retries == 3), "after %d retries it was written at %v", retries, info.ModTime())
+			check.Equal(t, m.timers("host0"), "5 600 off")
+		}
+	})
+}

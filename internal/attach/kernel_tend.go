@@ -1,0 +1,94 @@
+package attach
+
+import (
+	"context"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/hotplug"
+	"github.com/srpinit/srpinit/internal/ibsrp"
+)
+
+// Our choices.
+const (
+	// calmTick is how often Tend looks while all paths are up, and outageTick while one is down.
+	calmTick   = 10 * time.Second
+	outageTick = time.Second
+	// tuneTime bounds how late a use of a path is seen that the kernel does not announce.
+	tuneTime = 5 * time.Minute
+	// After eagerRetries of one outage, a path is tried only every slowPause times its reconnect delay.
+	eagerRetries = 240
+	slowPause    = 12
+)
+
+// outage is a lost session, as Tend last saw it.
+type outage struct {
+	retries  uint64
+	since    time.Time // the last attempt was seen to fail
+	portDown bool
+	hastened bool
+}
+
+// Tend looks after the kernel's sessions of ours until ctx ends. It keeps their timers fit
+// for their disks' maps, and keeps the kernel from pausing ever longer between reconnects.
+func (h *Host) Tend(ctx context.Context) {
+	changes := hotplug.New(h.driver.Root)
+	defer changes.Close()
+	var tuned time.Time
+	var outages map[string]outage
+	for {
+		if (changes.Changed() || time.Since(tuned) > tuneTime) && h.driver.HasRecords() {
+			tuned = time.Now()
+			if err := h.driver.Tune(ctx); err != nil && ctx.Err() == nil {
+				h.log.Warn().Err(err).Msg("the timers may not fit the disks")
+			}
+		}
+		outages = h.hastenDue(ctx, outages)
+		tick := calmTick
+		if len(outages) > 0 {
+			tick = outageTick
+		}
+		select {
+		case <-time.After(tick):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// hastenDue returns the present outages, by the names of their sessions.
+func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[string]outage {
+	if !h.driver.AnyLost() {
+		return nil
+	}
+	outages := make(map[string]outage)
+	sessions, _ := h.driver.Sessions() // what cannot be read keeps the kernel's own pace
+	for _, s := range sessions {
+		if !s.Ours() || !s.Lost() || !h.allows(s.Port) {
+			continue
+		}
+		o, known := before[s.Name]
+		if !known || o.retries != s.Retries {
+			o.retries, o.since, o.hastened = s.Retries, time.Now(), false
+		}
+		wasDown := o.portDown
+		o.portDown = h.driver.PortIsDown(s.Port)
+		linkUp := wasDown && !o.portDown
+		if !o.hastened && (linkUp || time.Since(o.since) >= h.pauseOf(s)) {
+			o.hastened = true // only once, as a second attempt behind a running one would end its connection
+			if err := h.driver.Hasten(ctx, s); err != nil {
+				h.log.Debug().Err(err).Str("path", s.Name).Msg("cannot hasten a reconnect")
+			}
+		}
+		outages[s.Name] = o
+	}
+	return outages
+}
+
+// pauseOf allows for the time that it takes to see a failure, and to start the next attempt.
+func (h *Host) pauseOf(s ibsrp.Session) time.Duration {
+	delay := time.Duration(s.StatedTimers().For(false).ReconnectDelay) * time.Second
+	if s.Retries > eagerRetries {
+		delay *= slowPause
+	}
+	return delay - 2*outageTick
+}

@@ -1,0 +1,68 @@
+package up
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/hotplug"
+)
+
+// Our choices, for the longest time between a daemon's passes.
+const (
+	// calmTime holds while everything is up on the kernel's sessions, whose changes all have a sign.
+	calmTime = 5 * time.Minute
+	// waryTime holds while something is missing, or the service has sessions. Their states change without a sign.
+	waryTime = 5 * time.Second
+)
+
+// pacer tells a daemon when a pass may find something new. A pass reads every session, which is too much for each second.
+type pacer struct {
+	devices *hotplug.Watcher
+	// dirs is where holds and records are written.
+	dirs     []string
+	modified []time.Time
+	attempts int
+
+	// changed and passed are when there last was a sign and a pass. looked is the last result of due.
+	changed, passed time.Time
+	looked          bool
+}
+
+func newPacer(m *Machine) *pacer {
+	return &pacer{devices: hotplug.New(m.Root), dirs: []string{string(HoldsIn(m.RunDir)), filepath.Dir(m.recordFile())}}
+}
+
+func (p *pacer) close() { p.devices.Close() }
+
+// due reports whether to make a pass now. After a sign, the pause between passes doubles up to its limit.
+func (p *pacer) due(r *run) bool {
+	now := time.Now()
+	modified := p.modificationTimes()
+	if p.devices.Changed() || r.attempts != p.attempts || !slices.EqualFunc(modified, p.modified, time.Time.Equal) {
+		p.changed, p.modified, p.attempts = now, modified, r.attempts
+	}
+	limit := calmTime
+	if r.resident || slices.ContainsFunc(r.steps(), awaited) {
+		limit = waryTime
+	}
+	p.looked = p.changed.Equal(now) || now.Sub(p.passed) >= min(limit, 2*p.passed.Sub(p.changed))
+	if p.looked {
+		p.passed = now
+	}
+	return p.looked
+}
+
+// awaited reports whether a later pass may still do what s stands for.
+func awaited(s Step) bool { return s.Action == "" || s.failed() && (s.IsMount || len(s.Sessions) == 0) }
+
+func (p *pacer) modificationTimes() []time.Time {
+	times := make([]time.Time, len(p.dirs))
+	for i, dir := range p.dirs {
+		if info, err := os.Stat(dir); err == nil {
+			times[i] = info.ModTime()
+		}
+	}
+	return times
+}

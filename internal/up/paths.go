@@ -1,0 +1,165 @@
+package up
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/volume"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// pathVerdict says whether a volume may be mounted through the device that it has now. One field is set at most.
+type pathVerdict struct{ refusal, wait, warning error }
+
+// Why a disk gets no map from us.
+var (
+	errUnvouched = errors.New("only the WWID says that its paths at different targets or LUNs lead to one disk")
+	errMounted   = errors.New("one of its paths is mounted")
+	errNotSCSI   = errors.New("dm-multipath takes only the kernel's disks")
+	errJoining   = errors.New("multipathd is yet to join its disk's paths")
+)
+
+// mapDeadline is our choice: multipathd gets two thirds of the time that is left, so that one path can still be mounted.
+func (s *survey) mapDeadline(ctx context.Context) time.Time {
+	left := s.Config.Timeout
+	if deadline, ok := ctx.Deadline(); ok {
+		left = min(left, time.Until(deadline))
+	}
+	return time.Now().Add(left * 2 / 3)
+}
+
+// judgePaths asks for the disk's map, if it should have one.
+func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) pathVerdict {
+	paths := slices.Clone(v.Paths)
+	for _, d := range volume.WithWWID(v.Disk, s.disks(s.all, nil)) { // such as those outside --via
+		if !slices.ContainsFunc(paths, func(p volume.Disk) bool { return p.Device == d.Device }) {
+			paths = append(paths, d)
+		}
+	}
+	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
+	required := mode == config.MultipathRequired && v.Disk.Kernel
+	switch {
+	case v.Map != nil && clash != nil:
+		return pathVerdict{refusal: attach.Fail(attach.Failed, fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash),
+			"Remove it with `multipath -f "+v.Map.Name()+"`. "+attach.AfterClash)}
+	case v.Map != nil && !v.Map.Ready():
+		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
+	case v.Map != nil, mode == config.MultipathOff && clash == nil:
+		return pathVerdict{}
+	}
+
+	obstacle := clash
+	if obstacle == nil {
+		obstacle = s.askForMap(ctx, v, paths, required)
+	}
+	switch passing := !isFinal(obstacle); {
+	case obstacle == nil:
+		return pathVerdict{}
+	case passing && (required || time.Now().Before(m.mapDue)):
+		return pathVerdict{wait: attach.Fail(attach.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is.")}
+	case required && errors.Is(obstacle, multipath.ErrNotRunning) && s.Patient:
+		return pathVerdict{wait: attach.Fail(attach.TimedOut, obstacle, afterNoMap(obstacle))}
+	case required:
+		return pathVerdict{refusal: attach.Fail(attach.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle))}
+	case clash != nil:
+		return pathVerdict{warning: attach.Fail(attach.Failed, fmt.Errorf("only the named path is used, as %w", clash), attach.AfterClash)}
+	case len(paths) == 1:
+		return pathVerdict{}
+	}
+	return pathVerdict{warning: attach.Fail(attach.Failed,
+		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
+}
+
+// askForMap says why v has no map yet. It returns nil if v needs none, or in a dry run would get one.
+func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.Disk, required bool) error {
+	var all, running []blockdev.Device
+	for _, d := range paths {
+		all = append(all, d.Device)
+		if !d.Down && d.Size > 0 {
+			running = append(running, d.Device)
+		}
+	}
+	daemon := s.host.Multipathd()
+	switch {
+	case slices.ContainsFunc(paths, func(d volume.Disk) bool { return !d.Kernel }):
+		return errNotSCSI
+	case slices.ContainsFunc(paths, func(d volume.Disk) bool { return d.Mounted }):
+		return errMounted
+	case !volume.Vouched(paths):
+		return errUnvouched
+	case !daemon.Running(ctx):
+		return multipath.ErrNotRunning
+	case s.dry:
+		return nil
+	case len(paths) > 1 || required:
+		return cmp.Or(daemon.Join(ctx, running, all), errJoining)
+	}
+	// multipathd may take a single path by itself, and would then be racing with the mount.
+	_, err := daemon.Seen(ctx, running)
+	if _, mapped := multipath.MapOn(v.Disk.Device); mapped {
+		return errJoining
+	}
+	return err
+}
+
+// isFinal reports whether waiting for a map is no use.
+func isFinal(obstacle error) bool {
+	return multipath.Final(obstacle) || slices.ContainsFunc([]error{volume.ErrClash, errUnvouched, errMounted, errNotSCSI}, func(final error) bool {
+		return errors.Is(obstacle, final)
+	})
+}
+
+func afterNoMap(obstacle error) string {
+	switch {
+	case errors.Is(obstacle, multipath.ErrNotRunning):
+		return "Start multipathd, or set multipath to off."
+	case errors.Is(obstacle, multipath.ErrBlacklisted):
+		return "Change the blacklist in /etc/multipath.conf, or set multipath to off."
+	case errors.Is(obstacle, volume.ErrClash):
+		return attach.AfterClash
+	case errors.Is(obstacle, errUnvouched), errors.Is(obstacle, multipath.ErrStranger):
+		return "If they do, list their addresses under one target, or make the map with `multipath`."
+	case errors.Is(obstacle, errNotSCSI):
+		return "Name all its addresses in one target, whose session then fails over by itself."
+	}
+	return "`srpinit doctor` and multipathd's log may say more."
+}
+
+// reviewMap warns once of a mount's map that would give up early.
+func (s *survey) reviewMap(ctx context.Context, m *mount, device string) {
+	if m.reviewed {
+		return
+	}
+	m.reviewed = true
+	if under, mapped := multipath.MapUnder(s.block(device)); mapped {
+		s.warn(m, device, s.host.CheckMap(ctx, under))
+	}
+}
+
+// warn does nothing if err is nil.
+func (s *survey) warn(m *mount, device string, err error) {
+	if err != nil {
+		_, next := attach.Diagnose(err)
+		s.log().Warn().Str("mount", m.Name).Str("device", device).Msg(wire.Line(err.Error() + ". " + next))
+	}
+}
+
+// awaitMaps fits the timers of the new paths to the maps that multipathd puts them in.
+func (r *run) awaitMaps(ctx context.Context) error {
+	var sessions []attach.Attachment
+	for _, t := range r.targets {
+		for _, a := range t.Sessions {
+			a.Reused = t.Action != LogIn // a second attempt reuses the paths of the first
+			sessions = append(sessions, a)
+		}
+	}
+	return r.withHost(func(h *attach.Host) error { h.AwaitMaps(ctx, sessions); return nil })
+}
