@@ -91,12 +91,13 @@ func begin(t testing.TB) {
 				check.That(t, !strings.Contains(string(console), sign), "the %s's kernel has failed:\n%s", guest, console)
 			}
 		}
-		on(t, "client", `umount -R /mnt/* 2>/dev/null || true
-			for port in /sys/class/srp_remote_ports/port-*; do [ ! -e $port ] || echo 1 >$port/delete; done
-			while compgen -G '/sys/class/scsi_host/host*' >/dev/null; do sleep 0.1; done
-			rm -rf /run/srpinit`)
+		on(t, "client", "umount -R /mnt/* 2>/dev/null || true\n"+removeSessions)
 	})
 }
+
+const removeSessions = `for port in /sys/class/srp_remote_ports/port-*; do [ ! -e $port ] || echo 1 >$port/delete; done
+	while compgen -G '/sys/class/scsi_host/host*' >/dev/null; do sleep 0.1; done
+	rm -rf /run/srpinit`
 
 // srpinit runs the program in the client, through a shell, and checks its exit code and output.
 func srpinit(t testing.TB, want int, args string, parts ...string) string {
