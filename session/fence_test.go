@@ -249,7 +249,9 @@ func TestWithoutABarrierOnlyALostWriteFailsWrites(t *testing.T) {
 
 func TestRefreshTriesTheFenceAgain(t *testing.T) {
 	reserved := true
-	conflict := onLogSelect(func(c *command) bool { return reserved && c.respond(srp.Rsp{Status: scsi.ReservationConflict}) })
+	conflict := onLogSelect(func(c *command) bool {
+		return reserved && c.respond(srp.Rsp{Status: scsi.ReservationConflict})
+	})
 	runFence(t, scst, conflict, func(t *testing.T, r *fenceRig) {
 		_, lun := r.open(session.Config{}, r.recovery(false))
 		check.ErrorIs(t, r.loseWrite(lun), session.ErrUnfenced)

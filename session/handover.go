@@ -41,7 +41,8 @@ func (s *Session) writing() bool {
 }
 
 // Resume takes over from a process that has left these disks open. The session starts Paused, and treats every write
-// as in doubt, but on the LUNs of [Recovery.Clean]. I/O on a LUN fails with [ErrChanged] unless it proves to be its disk.
+// as in doubt, but on the LUNs of [Recovery.Clean]. I/O on a LUN fails with [ErrChanged] unless it proves to be
+// its disk.
 func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	s := newSession(cfg, r.withDefaults())
 	s.err = errors.New("taking over")

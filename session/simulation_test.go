@@ -189,11 +189,12 @@ func TestSimulation(t *testing.T) {
 				if tc.refuses && errors.Is(verdict, session.ErrUnfenced) {
 					refusals, verdict = refusals+1, nil
 				}
-				check.That(t, verdict == nil, "%v; again with: go test ./session -run 'Simulation$/%s' -seed %d -schedules 1 -count 20",
-					verdict, name, seed)
+				const again = "go test ./session -run 'Simulation$/%s' -seed %d -schedules 1 -count 20"
+				check.That(t, verdict == nil, "%v; again with: "+again, verdict, name, seed)
 				reconnects, aborts = reconnects+stats.Reconnects, aborts+stats.Aborts
 			}
-			t.Logf("%d schedules had %d reconnects and %d aborts; %d ended with writes failing", n, reconnects, aborts, refusals)
+			t.Logf("%d schedules had %d reconnects and %d aborts; %d ended with writes failing",
+				n, reconnects, aborts, refusals)
 			bit := reconnects > n/2 && aborts > n/10 && (!tc.refuses || refusals > n/10)
 			check.That(t, n < 100 || bit, "the faults did not bite")
 		})

@@ -29,6 +29,7 @@ func logFence(log *zerolog.Logger, address string, e session.FenceEvent) {
 	case errors.Is(e.Err, session.ErrUnfenced):
 		about.Error().Err(e.Err).Msg("the disk fails writes; " + afterUnfenced)
 	default:
-		about.Warn().Err(e.Err).Msg("the disk cannot be fenced, so its writes will fail once one is lost; " + allowLUNReset)
+		about.Warn().Err(e.Err).
+			Msg("the disk cannot be fenced, so its writes will fail once one is lost; " + allowLUNReset)
 	}
 }

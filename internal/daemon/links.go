@@ -58,7 +58,8 @@ func (l *links) add(disk session.Info, device string, takeOver bool) error {
 		for _, c := range others {
 			c.holds = false
 		}
-		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", filepath.Base(others[clash].node), link)
+		other := filepath.Base(others[clash].node)
+		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", other, link)
 		return errors.Join(err, l.unlink(link))
 	}
 	if slices.ContainsFunc(others, (*linkClaim).isHolder) || takeOver && l.leadsElsewhere(link, claim.node) {

@@ -61,7 +61,8 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 		}
 		var now attach.Disk
 		k.change(func() { d.unlisted = !listed && whole; now = d.describeLocked() })
-		if now.Problem == "" || now.Unfenced() || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
+		readable := now.Problem == "" || now.Unfenced()
+		if readable || d.exposure.inUse() || now.Device != "" && !slices.Contains(unused, now.Device) {
 			luns = slices.DeleteFunc(luns, d.sameLUN)
 			continue
 		}

@@ -222,7 +222,8 @@ func packetSocket(t *testing.T, link string, protocol uint16) int {
 	check.NoError(t, err)
 	t.Cleanup(func() { _ = unix.Close(fd) })
 	check.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20))
-	check.NoError(t, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: device.Index, Protocol: bits.ReverseBytes16(protocol)}))
+	addr := &unix.SockaddrLinklayer{Ifindex: device.Index, Protocol: bits.ReverseBytes16(protocol)}
+	check.NoError(t, unix.Bind(fd, addr))
 	return fd
 }
 

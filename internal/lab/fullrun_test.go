@@ -36,7 +36,8 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 		writeShared(t, "older", older)
 		writeShared(t, "newer", newer)
 		write := func(file string) string {
-			return fmt.Sprintf("timeout 60 dd if=%s/%s of=%s bs=4k seek=9 oflag=direct,dsync", shared, file, d.LUNs[1].Device)
+			const dd = "timeout 60 dd if=%s/%s of=%s bs=4k seek=9 oflag=direct,dsync"
+			return fmt.Sprintf(dd, shared, file, d.LUNs[1].Device)
 		}
 		fillRun(t, fillBlocks)
 
@@ -50,7 +51,8 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 		dropped := filter(t, readResponses+"counter drop")
 		on(t, "client", "rm -f /tmp/dd; (set +e; "+write("older")+"; echo exit $? >/tmp/dd) >/dev/null 2>&1 &")
 		await(t, "the write's data", func() bool { return dropped()[1] > 0 })
-		on(t, "client", "pid="+servicePID+"; kill -STOP $pid; while grep -L '^State:.T' /proc/$pid/task/*/status | grep -q .; do :; done")
+		on(t, "client", "pid="+servicePID+`; kill -STOP $pid
+			while [ -n "$(grep -L '^State:.T' /proc/$pid/task/*/status)" ]; do sleep 0.05; done`)
 		held := take(older)
 		heal(t)
 		on(t, "client", "kill -KILL "+servicePID)
@@ -71,7 +73,8 @@ func TestASessionIsManagedWithAFullRun(t *testing.T) {
 	fillRun(t, fillBlocks)
 	inClient(t, 0, "login --lun 1 "+openTarget+" "+secondPort, "Already logged in")
 	inClient(t, 1, "login --initiator-ext 1 "+openTarget, "no space left on device", "Free some space")
-	on(t, "client", "pid="+servicePID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done; ls /run/srpinit/sessions/*.clean")
+	on(t, "client", "pid="+servicePID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done")
+	on(t, "client", "ls /run/srpinit/sessions/*.clean")
 	inClient(t, 0, "rescan")
 	inClient(t, 0, "status --check", "fails over between")
 	on(t, "client", "dd if=/dev/urandom bs=4k count=1 oflag=direct,dsync of="+d.status().LUNs[1].Device)
@@ -80,16 +83,18 @@ func TestASessionIsManagedWithAFullRun(t *testing.T) {
 }
 
 func TestFirstLoginWithAFullRun(t *testing.T) {
+	const makeLog = "rm /run/filler/{1,2}; mkdir /run/first; : >/run/first/daemon.log\n"
 	for name, script := range map[string]string{
 		"no blocks":           fillBlocks,
 		"no inodes":           fillInodes,
-		"room for only a log": fillBlocks + fillInodes + "rm /run/filler/{1,2}; mkdir /run/first; : >/run/first/daemon.log\n",
+		"room for only a log": fillBlocks + fillInodes + makeLog,
 	} {
 		t.Run(name, func(t *testing.T) {
 			const dir = " --set run_dir=/run/first"
 			t.Cleanup(func() { on(t, "client", clientProgram+" logout --all --force"+dir+"; rm -rf /run/first") })
 			free := fillRun(t, script)
-			inClient(t, 1, "login "+openTarget+dir, "no space left on device", "Free some space on the file system of /run/first")
+			inClient(t, 1, "login "+openTarget+dir, "no space left on device",
+				"Free some space on the file system of /run/first")
 			free()
 			inClient(t, 0, "login "+openTarget+dir, "Logged in")
 		})

@@ -20,7 +20,8 @@ const (
 )
 
 func (c *Config) inquiryData(peripheral scsi.Peripheral) []byte {
-	data := scsi.InquiryData{Peripheral: peripheral, Vendor: cmp.Or(c.Vendor, "srpinit"), Product: "file", Revision: "1"}
+	data := scsi.InquiryData{Peripheral: peripheral, Product: "file", Revision: "1"}
+	data.Vendor = cmp.Or(c.Vendor, "srpinit")
 	if c.Emulate != SCST {
 		return data.Append(nil)
 	}
