@@ -1,5 +1,6 @@
 # Copy this to /etc/srpinit/config.yaml, and try it with `srpinit up --dry-run`.
 timeout: 90s                      # one deadline for all that `up` waits for
+multipath: auto                   # or required, or off: whether a mount asks multipathd for a map
 
 targets:
   - name: scratch

@@ -44,7 +44,12 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 			}
 			return result{a, p, nil}, err
 		})
-		failures = append(failures, Split(err)...)
+		for _, failure := range Split(err) {
+			if errors.Is(failure, ibsrp.ErrNoSM) { // a deadline has put its own advice in front
+				failure = onInfiniBand(failure, checkSM)
+			}
+			failures = append(failures, failure)
+		}
 		for _, r := range connected {
 			results[r.path] = r
 		}

@@ -58,7 +58,12 @@ type kernelPlanner struct {
 func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Options) (rounds [][]*kernelPath, failures []error) {
 	ctx, cancel := discoveryTime(ctx, len(targets) > 1 || targets[0].Form == config.FormIOCGUID)
 	defer cancel()
-	scan := sync.OnceValues(func() ([]ioc.Target, []error) { return h.sharedScan(ctx) })
+	scan := sync.OnceValues(func() ([]ioc.Target, []error) {
+		if len(o.Known) > 0 {
+			return o.Known, nil
+		}
+		return h.sharedScan(ctx)
+	})
 	type result struct {
 		requests []ibsrp.Request
 		skipped  []error

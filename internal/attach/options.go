@@ -28,6 +28,8 @@ type Options struct {
 	Holds  Holds        `json:",omitempty"`
 	Fabric bool         `json:",omitempty"`
 	Except []mad.GUID   `json:",omitempty"`
+	// Known, if set, is what a watch has found on the fabric, and is used instead of a scan.
+	Known []ioc.Target `json:"-"`
 }
 
 // identity lets a TARGET win over the tunables. For all else, the options win over the TARGET.

@@ -104,7 +104,9 @@ func (d Driver) Protect(s Session, disks []Disk) error {
 	return nil
 }
 
-func (d Driver) unborn(disk Disk) bool { return errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO) }
+func (d Driver) unborn(disk Disk) bool {
+	return !disk.Offline && errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO)
+}
 
 // Block returns one of the machine's block devices.
 func (d Driver) Block(path string) blockdev.Device { return blockdev.Device{Root: d.Root, Path: path} }

@@ -57,7 +57,7 @@ func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
 	for _, disk := range disks {
 		unit := dirs[disk.Number]
 		if disk.Offline {
-			_ = unit.Write("state", Running) // if this fails, so does the rescan
+			_ = unit.Write("state", Running+"\n") // it needs the line end; a failure shows in the disk's Problem
 		}
 		failure := unit.Write("rescan", "1")
 		if now, ok := d.readDisk(disk.Number, unit); failure == nil && ok && now.Size == 0 { // it has no capacity to read

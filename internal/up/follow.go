@@ -10,7 +10,6 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/flock"
-	"github.com/srpinit/srpinit/ioc"
 )
 
 // followTime is our choice: how often a daemon looks for a sign of a change.
@@ -78,41 +77,30 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 		watcher.Wait()
 		err = errors.Join(err, r.finish(ctx))
 	}()
-	appeared := make(chan struct{}, 1)
+	view := &fabricView{appeared: make(chan struct{}, 1)}
 	if slices.ContainsFunc(r.targets, (*target).onFabric) {
-		watcher.Go(func() { m.watch(ctx, appeared) })
+		watcher.Go(func() { m.watch(ctx, view) })
 	}
 	pace := newPacer(m)
 	defer pace.close()
 	for ctx.Err() == nil && !HoldsIn(m.RunDir).Has(m.id()) {
-		if pace.due(r) {
-			if r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced() {
-				if err := r.pass(ctx); err != nil {
-					return err
-				}
+		due := pace.due(r)
+		if due && (r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced()) {
+			if err := r.pass(ctx); err != nil {
+				return err
 			}
 		}
 		r.start(ctx)
-		if pace.looked {
+		if due {
 			r.narrate()
 			seen(r.steps()[len(r.dropped):])
 		}
-		if r.await(ctx, followTime, appeared) {
-			r.wakeFabricTargets(ctx)
+		if r.await(ctx, followTime, view.appeared) {
+			r.wake(view)
+			r.start(ctx) // before a pass delays it
 		}
 	}
 	return nil
-}
-
-// wakeFabricTargets logs in at once. A target that is busy does so again, as its scan may have come too early.
-func (r *run) wakeFabricTargets(ctx context.Context) {
-	for _, t := range r.targets {
-		if t.onFabric() {
-			t.due = time.Now()
-			t.pause.Reset()
-		}
-	}
-	r.start(ctx)
 }
 
 // Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
@@ -128,23 +116,6 @@ func (r *run) replaced() bool {
 	return err == nil && stored.Digest != "" && stored.Digest != r.digest
 }
 
-// watch signals each service that appears on InfiniBand. It waits for an adapter if there is none.
-func (m *Machine) watch(ctx context.Context, appeared chan<- struct{}) {
-	for ctx.Err() == nil {
-		_ = m.withHost(func(h *attach.Host) error { // the logins report the same failures
-			return h.Watch(ctx, func(e ioc.Event) {
-				if e.Kind == ioc.Added && len(appeared) == 0 {
-					appeared <- struct{}{}
-				}
-			}, func(error) {})
-		})
-		select {
-		case <-time.After(lastingPause):
-		case <-ctx.Done():
-		}
-	}
-}
-
 // notice makes the targets due whose sessions or disks have gone, or are no longer held.
 func (r *run) notice(s *survey) {
 	holds := HoldsIn(r.RunDir)
@@ -156,7 +127,7 @@ func (r *run) notice(s *survey) {
 		}
 		if r.noticeDisks(s, t) || lost || released {
 			t.Sessions = slices.DeleteFunc(slices.Clone(t.Sessions), func(a attach.Attachment) bool { return !s.has(a.Key()) })
-			t.due = time.Now()
+			t.due, t.known = time.Now(), nil
 			t.log.reset()
 		}
 	}

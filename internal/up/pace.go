@@ -25,9 +25,8 @@ type pacer struct {
 	modified []time.Time
 	attempts int
 
-	// changed and passed are when there last was a sign and a pass. looked is the last result of due.
+	// changed and passed are when there last was a sign and a pass.
 	changed, passed time.Time
-	looked          bool
 }
 
 func newPacer(m *Machine) *pacer {
@@ -36,7 +35,7 @@ func newPacer(m *Machine) *pacer {
 
 func (p *pacer) close() { p.devices.Close() }
 
-// due reports whether to make a pass now. After a sign, the pause between passes doubles up to its limit.
+// due reports whether to make a pass now. After a sign, the pause between passes grows, up to its limit.
 func (p *pacer) due(r *run) bool {
 	now := time.Now()
 	modified := p.modificationTimes()
@@ -47,11 +46,11 @@ func (p *pacer) due(r *run) bool {
 	if r.resident || slices.ContainsFunc(r.steps(), awaited) {
 		limit = waryTime
 	}
-	p.looked = p.changed.Equal(now) || now.Sub(p.passed) >= min(limit, 2*p.passed.Sub(p.changed))
-	if p.looked {
-		p.passed = now
+	if now.Sub(p.passed) < min(limit, 2*p.passed.Sub(p.changed)) {
+		return false
 	}
-	return p.looked
+	p.passed = now
+	return true
 }
 
 // awaited reports whether a later pass may still do what s stands for.

@@ -69,10 +69,12 @@ func (r *run) start(ctx context.Context) {
 			r.results <- attempt{target: t, failures: []error{t.barred}}
 			continue
 		}
+		o := r.options(t.entry, holds)
+		o.Known, t.known = t.known, nil
 		r.logins.Go(func() {
 			limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
-			attached, failures := r.try(limited, t.entry, holds, t.log)
+			attached, failures := r.try(limited, t.entry, o, t.log)
 			r.results <- attempt{t, attached, failures, ctx.Err() != nil}
 		})
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/ioc"
 )
 
 // fabricName stands for the services that the rules allow. No target can have it.
@@ -34,6 +35,8 @@ type target struct {
 	// skipped is the services that rules and holds keep it from, and holds those that there were then.
 	skipped []error
 	holds   []string
+	// known, if set, stands in for the next attempt's scan of the fabric.
+	known []ioc.Target
 	// followed says that a daemon has it.
 	followed bool
 	// barred says why it must not be logged in to now.
@@ -113,7 +116,7 @@ func (m *Machine) options(e config.Entry, holds attach.Holds) attach.Options {
 	return o
 }
 
-func (m *Machine) try(ctx context.Context, e config.Entry, holds attach.Holds, log io.Writer) ([]attach.Attachment, []error) {
+func (m *Machine) try(ctx context.Context, e config.Entry, o attach.Options, log io.Writer) ([]attach.Attachment, []error) {
 	host, err := m.NewHost(log)
 	if err != nil {
 		return nil, []error{err}
@@ -123,7 +126,7 @@ func (m *Machine) try(ctx context.Context, e config.Entry, holds attach.Holds, l
 	if w.Frontend == attach.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(m.RunDir, e.Name+".sock")
 	}
-	return host.Attach(ctx, e.Paths, m.options(e, holds), w)
+	return host.Attach(ctx, e.Paths, o, w)
 }
 
 func isSkip(err error) bool {

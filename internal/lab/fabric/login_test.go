@@ -153,10 +153,10 @@ func TestStatedValues(t *testing.T) {
 	srpinit(t, 0, "logout --all")
 
 	load("")
-	out := srpinit(t, 0, "login "+onePath+",queue_size=512,max_cmd_per_lun=300,max_sect=1000000,max_it_iu_size=300,cmd_sg_entries=255"+
+	out := srpinit(t, 0, "login "+onePath+",queue_size=512,max_cmd_per_lun=300,max_sect=20000,max_it_iu_size=300,cmd_sg_entries=255"+
 		",sg_tablesize=256,allow_ext_sg=1,tl_retry_count=3,comp_vector=0",
 		"stated queue_size asked=512 granted=127", "stated max_cmd_per_lun asked=300 granted=127",
-		"stated max_sect asked=1000000", "stated cmd_sg_entries asked=255 granted=14")
+		"stated max_sect asked=20000", "stated cmd_sg_entries asked=255 granted=14")
 	check.Equal(t, strings.Count(out, "asked="), 4)
 }
 
