@@ -94,14 +94,12 @@ func (d Driver) tuneSession(s Session, failOver bool) error {
 		return err
 	}
 	before := *s.record
-	s.record.Timeouts = maps.Clone(before.Timeouts)
 	s.record.adoptChanges(found)
 	want := s.StatedTimers().For(failOver)
 	if want != found { // if this process dies halfway, the next must not take its steps for an administrator's
 		s.record.Applied = nil
 		err = d.save(s)
 		before = *s.record
-		before.Timeouts = maps.Clone(before.Timeouts)
 	}
 	if failure := d.setTimers(s, want); failure != nil {
 		return failure
@@ -164,6 +162,7 @@ func Wait(t config.Timers) config.Timer {
 func (d Driver) setCommandTimeouts(s Session, wait config.Timer) (err error) {
 	// The kernel's own timeout is at least shortest. margin is our choice: time to notice the loss.
 	const shortest, margin = 30, 60
+	originals := make(map[uint64]int)
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
 		unit := dirs[n]
@@ -179,16 +178,15 @@ func (d Driver) setCommandTimeouts(s Session, wait config.Timer) (err error) {
 		if wait >= shortest {
 			want = max(own, now, int(wait)+margin)
 		}
-		if want == own {
-			delete(s.record.Timeouts, n)
-		} else if s.record.Timeouts == nil {
-			s.record.Timeouts = map[uint64]int{n: own}
-		} else {
-			s.record.Timeouts[n] = own
+		if want != own {
+			originals[n] = own
 		}
 		if want != now {
 			err = errors.Join(err, unit.Write("timeout", strconv.Itoa(want)))
 		}
+	}
+	if !maps.Equal(originals, s.record.Timeouts) {
+		s.record.Timeouts = originals
 	}
 	return err
 }

@@ -65,6 +65,6 @@ func TestJoinTakesNoOtherDevice(t *testing.T) {
 	}
 	check.NoError(t, d.Join(t.Context(), paths[:2], paths[:3]))
 	check.ErrorIs(t, d.Join(t.Context(), paths[:2], paths[:2]), ErrStranger)
-	check.ErrorAs[AwaitsUdev](t, d.Join(t.Context(), paths, paths))
+	check.Equal(t, check.ErrorAs[AwaitsUdev](t, d.Join(t.Context(), paths, paths)).Device, "/dev/sdd")
 	check.ErrorIs(t, Daemon{t.TempDir()}.Join(t.Context(), paths, paths), ErrNotRunning)
 }

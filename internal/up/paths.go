@@ -38,12 +38,7 @@ func (s *survey) mapDeadline(ctx context.Context) time.Time {
 
 // judgePaths asks for the disk's map, if it should have one.
 func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) pathVerdict {
-	paths := slices.Clone(v.Paths)
-	for _, d := range volume.WithWWID(v.Disk, s.disks(s.all, nil)) { // such as those outside --via
-		if !slices.ContainsFunc(paths, func(p volume.Disk) bool { return p.Device == d.Device }) {
-			paths = append(paths, d)
-		}
-	}
+	paths := s.withItsWWID(v)
 	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
 	required := mode == config.MultipathRequired && v.Disk.Kernel
 	switch {
@@ -76,6 +71,17 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	}
 	return pathVerdict{warning: attach.Fail(attach.Failed,
 		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
+}
+
+// withItsWWID returns v's paths, and the other devices with its WWID, such as those outside --via.
+func (s *survey) withItsWWID(v volume.Volume) []volume.Disk {
+	paths := slices.Clone(v.Paths)
+	for _, d := range volume.WithWWID(v.Disk, s.disks(s.all, nil)) {
+		if !slices.ContainsFunc(paths, func(p volume.Disk) bool { return p.Device == d.Device }) {
+			paths = append(paths, d)
+		}
+	}
+	return paths
 }
 
 // askForMap says why v has no map yet. It returns nil if v needs none, or in a dry run would get one.

@@ -83,22 +83,18 @@ END
 // udevadm is that command in a guest, whose root looks like a chroot to it.
 const udevadm = "SYSTEMD_IGNORE_CHROOT=1 udevadm "
 
-// startDaemon runs srpinit's daemon until stop is called or the test ends. log returns what it has said so far.
-func startDaemon(t testing.TB, args string) (log func() string, stop func()) {
+// startDaemon runs srpinit's daemon until the test ends. log returns what it has said so far.
+func startDaemon(t testing.TB, args string) (log func() string) {
 	t.Helper()
 	on(t, "client", program+" daemon "+args+" >/tmp/daemon.log 2>&1 & echo $! >/tmp/daemon.pid")
 	log = func() string { return on(t, "client", "cat /tmp/daemon.log") }
-	stop = func() {
-		on(t, "client", `[ -e /tmp/daemon.pid ] || exit 0
-			pid=$(cat /tmp/daemon.pid); rm /tmp/daemon.pid; kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done`)
-	}
 	t.Cleanup(func() {
-		stop()
+		on(t, "client", "pid=$(cat /tmp/daemon.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done")
 		if t.Failed() {
 			t.Log(log())
 		}
 	})
-	return log, stop
+	return log
 }
 
 // timers returns the three of each session and the command timeouts of its disks, one line for each distinct set.
