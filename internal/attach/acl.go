@@ -23,7 +23,8 @@ type origin struct {
 	// gid is the source of a login by IB CM, and infiniBand says that it is not on RoCE.
 	gid        mad.GID
 	infiniBand bool
-	// dialled is the destination of a login by RDMA CM. SCST names the session by it, though its manual says the source.
+	// dialled is the destination of a login by RDMA CM.
+	// SCST names the session by it, though its manual says the source.
 	dialled netip.Addr
 }
 
@@ -63,7 +64,8 @@ func aclNames(id login.PortID, from origin) (names []ACLName) {
 	add(from.infiniBand, ACLName{"LIO", "port GUID", portGUID, "under a target named by its port GUID"})
 	add(from.gid != mad.GID{}, ACLName{"SCST", "GID", gid, "with a target for each port"})
 	add(from.infiniBand && hasID, ACLName{"SCST", "port ID", portID, "before 3.1, with a target for each adapter"})
-	add(from.dialled.IsValid(), ACLName{"SCST", "target address", dialled, "which admits every initiator that dials it"})
+	add(from.dialled.IsValid(),
+		ACLName{"SCST", "target address", dialled, "which admits every initiator that dials it"})
 	return names
 }
 
