@@ -20,7 +20,7 @@ const (
 	absent health = iota
 	// alive has its disk, although the path may be down for now.
 	alive
-	// failing is on a disk that is attached, and fails all I/O.
+	// failing is on a disk that is attached, and fails its writes or all I/O.
 	failing
 	// pathless is on a dm-multipath device that has lost all its paths. An unmount could wait for ever.
 	pathless
@@ -60,7 +60,7 @@ func (s *survey) health(path string) health {
 }
 
 var (
-	errFailing  = attach.Fail(attach.Failed, errors.New("its disk fails all I/O"), "`srpinit status` says why. Unmount it, and run `srpinit rescan`.")
+	errFailing  = attach.Fail(attach.Failed, errors.New("its disk fails I/O"), "`srpinit status` says why, and `srpinit doctor` what to do.")
 	errPathless = attach.Fail(attach.TimedOut, errors.New("its dm-multipath device has no path"), "multipathd adds them as they return; `multipath -ll` shows them.")
 )
 
