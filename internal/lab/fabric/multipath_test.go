@@ -103,9 +103,10 @@ func TestClashingWWIDs(t *testing.T) {
 	srpinit(t, 1, "doctor"+config, "different LUNs have the WWID")
 	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: WWID="+wwid+", path: /mnt/c}]"), "different LUNs have the WWID")
 
-	on(t, "client", udevadm+"settle; multipathd add map 3"+wwid[4:])
-	mapped := on(t, "client", "until ls /sys/block/dm-0/slaves 2>/dev/null; do sleep 0.1; done | head -1 | xargs -I{} ls /sys/block/{}/device/scsi_device")
-	lun := strings.TrimSpace(mapped[strings.LastIndex(mapped, ":")+1:])
-	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: t/"+lun+", path: /mnt/c}]"), "may join different disks", "multipath -f")
+	// multipathd makes this map if it sees LUN 2 first.
+	on(t, "client", udevadm+`settle
+		for disk in /sys/class/scsi_device/*:3/device/block/*; do multipathd del path ${disk##*/}; done
+		multipathd add map 3`+wwid[4:])
+	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: t/2, path: /mnt/c}]"), "may join different disks", "multipath -f")
 	check.Equal(t, mountedOn(t, "/mnt/c"), "")
 }
