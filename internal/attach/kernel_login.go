@@ -36,9 +36,15 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 		gap  error
 	}
 	results := make(map[*kernelPath]result)
-	for _, paths := range h.newPathsFirst(rounds) {
+	ordered := h.newPathsFirst(rounds)
+	for n, paths := range ordered {
+		othersWait := len(slices.Concat(ordered[n+1:]...)) > 0
 		connected, err := login.Each(ctx, h.cfg.Retry, paths, func(ctx context.Context, p *kernelPath) (result, error) {
+			began := time.Now()
 			a, err := h.attachPath(ctx, p, w)
+			if othersWait && errors.Is(err, connection.ErrTimeout) && time.Since(began) >= h.cfg.Kernel.LoginTimeout {
+				err = withoutRetry(err) // each such attempt may hold the local port for a minute
+			}
 			if len(a.Disks) > 0 && err != nil {
 				return result{a, p, fmt.Errorf("%v: %w", p, err)}, nil
 			}
@@ -65,6 +71,12 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 		h.warnOfDeviations(r.kernel, r.path.requests[0])
 	}
 	return attached, failures
+}
+
+// withoutRetry keeps a failure's text, kind and advice, but not its cause, which [login.Transient] goes by.
+func withoutRetry(err error) error {
+	kind, next := Diagnose(err)
+	return Fail(kind, errors.New(err.Error()), next)
 }
 
 // newPathsFirst moves the paths that are attached to a last round, so that no new one waits for their scans.

@@ -116,17 +116,54 @@ func TestKernelIsNotLeftWithASilentSM(t *testing.T) {
 func TestSessionIsRecordedBeforeItIsMade(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		var line string
-		m.Refuse = func(_ context.Context, written string) ([]string, error) {
+		m.Refuse = func(ctx context.Context, written string) ([]string, error) {
 			line = written
-			return nil, errors.New("the process has died")
+			<-ctx.Done()
+			return nil, context.Cause(ctx)
 		}
-		m.login(t, stated, attach.Options{}, onePort)
+		m.login(t, stated, attach.Options{}, onePort, "login.attempts=1")
 		m.Refuse = nil
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line)) // the kernel goes on
 		all, err := m.host(t).Attached(t.Context())
 		check.That(t, err == nil && all[0].Ours, "got %+v, %v", all, err)
 		m.host(t).AwaitLogins(t.Context())
 		check.Equal(t, m.timers("host0"), "5 600 off")
+	}, left)
+}
+
+func TestFailedLoginClaimsNoLaterSession(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.Refuse = func(context.Context, string) ([]string, error) { return nil, errors.New("cannot start the helper") }
+		m.login(t, stated, attach.Options{}, onePort)
+		m.Refuse = nil
+		_, line, _ := strings.Cut(m.Lines()[0], " ")
+		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line))
+		all, err := m.host(t).Attached(t.Context())
+		check.That(t, err == nil && !all[0].Ours, "got %+v, %v", all, err)
+	}, left)
+}
+
+func TestSilentPortLetsTheNextHaveItsTurn(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		m.Refuse = func(ctx context.Context, line string) ([]string, error) {
+			if strings.Contains(line, "33,pkey") {
+				<-ctx.Done()
+			}
+			return nil, context.Cause(ctx)
+		}
+		attached, failures := m.login(t, controller, attach.Options{}, onePort)
+		check.That(t, len(attached) == 1 && len(m.Lines()) == 2, "got %v", m.Lines())
+		wantFailure(t, failures[0], attach.TimedOut, "no answer")
+	}, left, right)
+}
+
+func TestLastPathOfAMapWaits(t *testing.T) {
+	run(t, func(t *testing.T, m *machine) {
+		attached, _ := m.login(t, controller, attach.Options{})
+		m.join(t, attached...)
+		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block/"+filepath.Base(attached[1].Disks[0].Device)))
+		m.host(t).Logout(t.Context(), attached[1:], true)
+		check.Equal(t, m.timers(attached[0].Path), "5 600 off") // though the map still lists the other
 	}, left)
 }
 

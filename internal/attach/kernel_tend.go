@@ -74,7 +74,7 @@ func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[stri
 		o.portDown = h.driver.PortIsDown(s.Port)
 		linkUp := wasDown && !o.portDown
 		if !o.hastened && (linkUp || time.Since(o.since) >= h.pauseOf(s)) {
-			o.hastened = true // only once, as a second attempt behind a running one would end its connection
+			o.hastened = true
 			if err := h.driver.Hasten(ctx, s); err != nil {
 				h.log.Debug().Err(err).Str("path", s.Name).Msg("cannot hasten a reconnect")
 			}

@@ -22,7 +22,7 @@ func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool)
 		if err == nil {
 			err = h.holder(a).logout(ctx, a, force)
 		}
-		if err != nil && !h.gone(ctx, a) {
+		if err != nil && !h.gone(ctx, a, err) {
 			if kind, _ := Diagnose(err); kind == TimedOut && errors.Is(err, blockdev.ErrFlush) {
 				err = Fail(kind, err, AfterSlowFlush)
 			}
@@ -45,9 +45,9 @@ func (h *Host) lockLogouts(ctx context.Context, attachments []Attachment, force 
 }
 
 // gone reports whether another process has logged a out, which is all that was asked for.
-func (h *Host) gone(ctx context.Context, a Attachment) bool {
-	if a.Frontend == Kernel || ctx.Err() != nil {
-		return false // the driver sees to that itself
+func (h *Host) gone(ctx context.Context, a Attachment, failure error) bool {
+	if kind, _ := Diagnose(failure); a.Frontend == Kernel || kind != NotFound {
+		return false
 	}
 	left, err := h.resident.Attached(ctx)
 	return err == nil && !slices.ContainsFunc(left, func(b Attachment) bool { return b.Path == a.Path })

@@ -21,7 +21,7 @@ func (h *Host) Volumes(a Attachment) (disks []volume.Disk) {
 		}
 		disks = append(disks, volume.Disk{
 			Device: h.driver.Block(d.Device), WWID: d.WWID, LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize,
-			Session: a.Path, Controller: fmt.Sprint(a.IOCGUID, a.IDExt), Kernel: a.Frontend == Kernel, Standby: d.Standby,
+			Controller: fmt.Sprint(a.IOCGUID, a.IDExt), Kernel: a.Frontend == Kernel, Standby: d.Standby,
 			ReadOnly: d.ReadOnly, Down: a.State != Running || d.Problem != "", Lost: d.Problem != "",
 		})
 	}

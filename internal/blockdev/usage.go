@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -20,13 +21,23 @@ func (d Device) Mappers(prefix string) (found []Device) {
 	return found
 }
 
-// Unwritten reports whether the kernel has counted d's I/O, and has seen no write and no discard.
-func (d Device) Unwritten() bool {
-	const sectorsWritten, sectorsDiscarded = 6, 13
+// Written returns how many sectors have been written or discarded. counted is false if the kernel does not say.
+func (d Device) Written() (sectors uint64, counted bool) {
+	const writtenField, discardedField = 6, 13
 	dir := d.Sysfs()
 	counts := strings.Fields(dir.Text("stat"))
-	return dir.Text("queue/iostats") == "1" && len(counts) > sectorsDiscarded &&
-		counts[sectorsWritten] == "0" && counts[sectorsDiscarded] == "0"
+	if dir.Text("queue/iostats") != "1" || len(counts) <= discardedField {
+		return 0, false
+	}
+	written, err := strconv.ParseUint(counts[writtenField], 10, 64)
+	discarded, failure := strconv.ParseUint(counts[discardedField], 10, 64)
+	return written + discarded, err == nil && failure == nil
+}
+
+// Unwritten reports whether it is known that d has seen no write and no discard.
+func (d Device) Unwritten() bool {
+	sectors, counted := d.Written()
+	return counted && sectors == 0
 }
 
 // Used reports whether d is claimed, or may have been written to.

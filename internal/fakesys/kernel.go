@@ -25,6 +25,8 @@ type Kernel struct {
 	Refuse func(ctx context.Context, line string) ([]string, error)
 	// NoDisks leaves only the controller.
 	NoDisks bool
+	// FlushErrors fails the flushes of some devices, such as sda.
+	FlushErrors map[string]error
 
 	mu             sync.Mutex
 	log            []string
@@ -60,7 +62,12 @@ func (k *Kernel) Load(_ context.Context, module string) error {
 }
 
 // Flush implements [ibsrp.Kernel].
-func (*Kernel) Flush(_ context.Context, path string) error { return blockdev.FlushHere(path) }
+func (k *Kernel) Flush(_ context.Context, path string) error {
+	if err := k.FlushErrors[filepath.Base(path)]; err != nil {
+		return err
+	}
+	return blockdev.FlushHere(path)
+}
 
 // Log implements [ibsrp.Kernel].
 func (k *Kernel) Log(oldest bool) func() []string {

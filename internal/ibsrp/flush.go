@@ -4,39 +4,49 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"github.com/srpinit/srpinit/internal/blockdev"
 )
 
-// Flushes remembers the disks whose caches a logout has flushed, as the path that did it may be gone by now.
+// diskPath is a disk as one session has it.
+type diskPath struct {
+	session Session
+	Disk
+}
+
+// standsInFor reports whether a flush through p reaches the cache of the disk behind other.
+// Another controller may have a clone, so it counts only where ALUA says that there are several.
+func (p diskPath) standsInFor(other diskPath) bool {
+	sameController := p.session.IOCGUID == other.session.IOCGUID && p.session.IDExt == other.session.IDExt
+	return p.WWID != "" && p.WWID == other.WWID && p.Number == other.Number && p.Size == other.Size &&
+		p.Device != other.Device && (sameController || other.Standby)
+}
+
+// Flushes remembers the paths through which a logout has flushed, as they may be gone when another needs that.
 type Flushes struct {
+	begin sync.Once
+	// written has the sectors that each device had carried before the first flush.
+	written map[string]uint64
+
 	mu   sync.Mutex
-	done map[diskID]bool
+	done []diskPath
 }
 
-// diskID is what the paths to one disk have in common.
-type diskID struct {
-	wwid   string
-	number uint64
-	size   int64
-}
-
-func (d Disk) id() diskID { return diskID{d.WWID, d.Number, d.Size} }
-
-func (f *Flushes) add(disk Disk) {
+func (f *Flushes) add(p diskPath) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.done == nil {
-		f.done = make(map[diskID]bool)
-	}
-	f.done[disk.id()] = disk.WWID != ""
+	f.done = append(f.done, p)
 }
 
-func (f *Flushes) has(disk Disk) bool {
+// covers reports whether an earlier flush has made all the writes through p durable.
+func (f *Flushes) covers(p diskPath, device blockdev.Device) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.done[disk.id()]
+	before, known := f.written[p.Device]
+	now, counted := device.Written()
+	return known && counted && now == before && slices.ContainsFunc(f.done, func(done diskPath) bool { return done.standsInFor(p) })
 }
 
 func (d Driver) flushDevice(ctx context.Context, device string) error {
@@ -44,37 +54,43 @@ func (d Driver) flushDevice(ctx context.Context, device string) error {
 }
 
 // flushDisk makes the writes through one path durable. A port in ALUA standby refuses to flush
-// the disk's cache, so any other path may do that.
-func (d Driver) flushDisk(ctx context.Context, disk Disk, flushes *Flushes) error {
-	err := d.flushDevice(ctx, disk.Device)
+// the disk's cache, so another path may do that.
+func (d Driver) flushDisk(ctx context.Context, p diskPath, flushes *Flushes) error {
+	flushes.begin.Do(func() {
+		flushes.written = make(map[string]uint64)
+		for _, path := range d.runningPaths() {
+			flushes.written[path.Device], _ = d.Block(path.Device).Written()
+		}
+	})
+	err := d.flushDevice(ctx, p.Device)
 	if err == nil {
-		flushes.add(disk)
+		flushes.add(p)
 	}
 	if !errors.Is(err, blockdev.ErrCache) {
 		return err
 	}
-	if d.Block(disk.Device).Unwritten() {
+	device := d.Block(p.Device)
+	if device.Unwritten() || flushes.covers(p, device) {
 		return nil
 	}
-	for _, other := range d.otherPaths(disk) {
-		if !flushes.has(disk) && d.flushDevice(ctx, other.Device) == nil {
-			flushes.add(disk)
+	for _, other := range d.runningPaths() {
+		if other.standsInFor(p) && d.flushDevice(ctx, other.Device) == nil {
+			return nil
 		}
 	}
-	if flushes.has(disk) {
+	if flushes.covers(p, device) { // the others may have been flushed and logged out meanwhile
 		return nil
 	}
 	return err
 }
 
-// otherPaths returns the same disk in the other running sessions.
-func (d Driver) otherPaths(disk Disk) (paths []Disk) {
+func (d Driver) runningPaths() (paths []diskPath) {
 	sessions, _ := d.Sessions() // one that cannot be read cannot help
 	for _, s := range sessions {
 		disks, _ := d.Disks(s)
-		for _, other := range disks {
-			if s.State == Running && disk.WWID != "" && other.id() == disk.id() && other.Device != disk.Device {
-				paths = append(paths, other)
+		for _, disk := range disks {
+			if s.State == Running {
+				paths = append(paths, diskPath{s, disk})
 			}
 		}
 	}

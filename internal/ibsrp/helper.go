@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/sysfs"
 )
 
 // AddTarget is one write to a port's add_target.
@@ -35,6 +37,9 @@ func (w AddTarget) Path(root string) string {
 // It does not contain the program's own, so that `pkill -9 -f srpinit` spares the helper.
 const HelperName = "ib_srp-login"
 
+// jobVariable has the helper's [AddTarget], in JSON.
+const jobVariable = "ADD_TARGET"
+
 // outcome is what the helper says of its write. Both fields are zero if that has worked.
 type outcome struct {
 	Errno   unix.Errno
@@ -49,10 +54,10 @@ type outcome struct {
 //
 // Its input ends when the parent has finished the login, has given up or has died.
 func Helper() error {
-	signal.Ignore()                                                  // all of them
-	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0) // a container may forbid it
+	signal.Notify(make(chan os.Signal, 1))                     // catches all of them; to ignore them would disable Store's own
+	_ = sysfs.At("/proc/self").Write("oom_score_adj", "-1000") // a container may forbid it
 	var w AddTarget
-	if err := json.NewDecoder(os.Stdin).Decode(&w); err != nil {
+	if err := json.Unmarshal([]byte(os.Getenv(jobVariable)), &w); err != nil {
 		return err
 	}
 	alone, leave := context.WithCancel(context.Background())
@@ -87,6 +92,7 @@ func (w AddTarget) write(ctx context.Context) error {
 	if w.RDMACM {
 		return w.writeUntilConnected(ctx)
 	}
+	leaveCgroup()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, before unix.Sigset_t
@@ -98,6 +104,13 @@ func (w AddTarget) write(ctx context.Context) error {
 	}
 	defer unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) //nolint:errcheck // the same call has just worked
 	return Linux{}.Store(context.WithoutCancel(ctx), w.Path("/"), w.Line)
+}
+
+// leaveCgroup moves this process to the root, as systemd kills all that is left in a unit's cgroup when the unit stops.
+func leaveCgroup() {
+	for _, root := range []string{"/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd"} {
+		_ = sysfs.At(root).Write("cgroup.procs", "0") // a machine has only some of them, or none
+	}
 }
 
 // writeUntilConnected frees the port from a silent target, which would keep it for over a minute. RDMA CM cancels
@@ -123,17 +136,14 @@ func (w AddTarget) writeUntilConnected(ctx context.Context) error {
 // AddTarget implements Kernel, through [Helper].
 func (Linux) AddTarget(ctx context.Context, w AddTarget, lock *os.File) (done func(), err error) {
 	abandoned.reap()
-	h, err := startHelper(lock)
+	h, err := startHelper(w, lock)
 	if err != nil {
 		return nil, fmt.Errorf("start the process that logs in: %w", err)
 	}
 	defer h.out.Close()
 	defer context.AfterFunc(ctx, func() { _ = h.out.SetReadDeadline(time.Now()) })()
 	var result outcome
-	err = json.NewEncoder(h.in).Encode(w)
-	if err == nil {
-		err = json.NewDecoder(h.out).Decode(&result)
-	}
+	err = json.NewDecoder(h.out).Decode(&result)
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		_ = h.in.Close()
@@ -159,7 +169,11 @@ type helper struct {
 	out *os.File
 }
 
-func startHelper(lock *os.File) (h helper, err error) {
+func startHelper(w AddTarget, lock *os.File) (h helper, err error) {
+	job, err := json.Marshal(w)
+	if err != nil {
+		return h, err
+	}
 	out, childOut, err := os.Pipe()
 	if err != nil {
 		return h, err
@@ -167,7 +181,7 @@ func startHelper(lock *os.File) (h helper, err error) {
 	defer childOut.Close()
 	h.out = out
 	h.Cmd = &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{HelperName}, Env: []string{}, Dir: "/",
+		Path: "/proc/self/exe", Args: []string{HelperName}, Env: []string{jobVariable + "=" + string(job)}, Dir: "/",
 		Stdout: childOut, ExtraFiles: []*os.File{lock}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	h.in, err = h.StdinPipe()

@@ -121,6 +121,12 @@ func (d Driver) create(ctx context.Context, r Request, before []Session, lock *o
 		d.dropPending(r.Port)
 		return Session{}, explain(r, errno, log)
 	}
+	if err != nil && ctx.Err() == nil { // the helper has failed, before its write or after
+		s, failure := d.FinishLogin(ctx, r.Port)
+		if s.Name != "" {
+			return s, failure
+		}
+	}
 	if err != nil {
 		return Session{}, err
 	}

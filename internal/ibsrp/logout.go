@@ -39,7 +39,7 @@ func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flus
 		flushed = nil
 	}
 	release, err := d.quiesce(ctx, devices, flushed, force, func(ctx context.Context, device string) error {
-		return d.flushDisk(ctx, disks[slices.Index(devices, device)], flushes)
+		return d.flushDisk(ctx, diskPath{s, disks[slices.Index(devices, device)]}, flushes)
 	})
 	if err != nil {
 		return err

@@ -26,10 +26,16 @@ func (d Driver) Want(ctx context.Context, s Session, luns []uint64) error {
 }
 
 // dropUnwanted removes the LUNs that a new session was not to have. The kernel cannot be told before its scan.
+// One that somebody has begun to use meanwhile stays.
 func (d Driver) dropUnwanted(s Session) (err error) {
+	if len(s.record.LUNs) == 0 {
+		return nil
+	}
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
-		if len(s.record.LUNs) > 0 && !slices.Contains(s.record.LUNs, n) {
+		disk, isDisk := d.readDisk(n, dirs[n])
+		inUse := isDisk && d.Block(disk.Device).Claimed()
+		if !slices.Contains(s.record.LUNs, n) && !inUse {
 			err = errors.Join(err, dirs[n].Write("delete", "1"))
 		}
 	}

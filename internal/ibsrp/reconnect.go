@@ -24,6 +24,10 @@ func (d Driver) Hasten(ctx context.Context, s Session) error {
 	if s.record, err = d.load(s); s.record == nil {
 		return err
 	}
+	if s.record.Hastened == s.Retries { // a second attempt behind a running one would end its connection
+		return nil
+	}
+	s.record.Hastened = s.Retries
 	t, err := d.Timers(s)
 	if err != nil || t.ReconnectDelay == config.TimerOff || t.FastIOFail == config.TimerOff && t.DevLoss == config.TimerOff {
 		return err // the kernel would not take the first step

@@ -41,6 +41,8 @@ type record struct {
 	Outside *config.Timers `json:"outside_timers,omitempty"`
 	// Applied is the timers as srpinit last left them. It is nil if that is not known.
 	Applied *config.Timers `json:"applied_timers,omitempty"`
+	// Hastened is the count of failed reconnects at which srpinit last scheduled one.
+	Hastened uint64 `json:"hastened,omitempty"`
 	// Timeouts has the command timeout of each LUN as it was before srpinit raised it, in seconds.
 	Timeouts map[uint64]int `json:"command_timeouts,omitempty"`
 }

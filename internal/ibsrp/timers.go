@@ -78,7 +78,10 @@ func (d Driver) canFailOver(s Session, routes func() map[string]string) (can boo
 	var alone []Disk
 	for _, disk := range disks {
 		m, mapped := multipath.MapOn(d.Block(disk.Device))
-		if mapped && slices.ContainsFunc(m.Paths(), func(path string) bool { return routes()[path] != routes()[disk.Device] }) {
+		isAnother := func(path string) bool { // a map lists a path for a moment after it has gone
+			return routes()[path] != routes()[disk.Device] && d.Block(path).Sysfs().Has("")
+		}
+		if mapped && slices.ContainsFunc(m.Paths(), isAnother) {
 			can = true
 		} else {
 			alone = append(alone, disk)
@@ -105,6 +108,9 @@ func (d Driver) tuneSession(s Session, failOver bool) error {
 		return failure
 	}
 	s.record.Applied = &want
+	if !s.lost {
+		s.record.Hastened = 0
+	}
 	err = errors.Join(err, d.setCommandTimeouts(s, Wait(want)))
 	if !reflect.DeepEqual(before, *s.record) {
 		err = errors.Join(err, d.save(s))

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/srpinit/srpinit/config"
@@ -21,7 +23,7 @@ type pathVerdict struct{ refusal, wait, warning error }
 
 // Why a disk gets no map from us.
 var (
-	errUnvouched = errors.New("only the WWID says that its paths at different targets or LUNs lead to one disk")
+	errUnvouched = errors.New("only the WWID says that its paths at different targets lead to one disk")
 	errMounted   = errors.New("one of its paths is mounted")
 	errNotSCSI   = errors.New("dm-multipath takes only the kernel's disks")
 	errJoining   = errors.New("multipathd is yet to join its disk's paths")
@@ -47,6 +49,8 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 			"Remove it with `multipath -f "+v.Map.Name()+"`. "+attach.AfterClash)}
 	case v.Map != nil && !v.Map.Ready():
 		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
+	case v.Map != nil && !volume.Vouched(paths):
+		return s.judgeUnvouchedMap(v, paths)
 	case v.Map != nil, mode == config.MultipathOff && clash == nil:
 		return pathVerdict{}
 	}
@@ -71,6 +75,27 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	}
 	return pathVerdict{warning: attach.Fail(attach.Failed,
 		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
+}
+
+// judgeUnvouchedMap has a map that another program has made over several targets. That is right for the controllers
+// of one array, and wrong for clones. A file that mounts a LUN of each takes them for different disks.
+func (s *survey) judgeUnvouchedMap(v volume.Volume, paths []volume.Disk) pathVerdict {
+	sources := make(map[string]bool)
+	for _, e := range s.Config.Mounts {
+		if e.Source.Kind == "" && slices.ContainsFunc(paths, func(d volume.Disk) bool {
+			return d.LUN == e.Source.LUN && slices.Contains(d.Targets, e.Source.Value)
+		}) {
+			sources[fmt.Sprintf("%s/%d", e.Source.Value, e.Source.LUN)] = true
+		}
+	}
+	if len(sources) > 1 {
+		names := strings.Join(slices.Sorted(maps.Keys(sources)), " and ")
+		err := fmt.Errorf("the map %s joins %s, which both have the WWID %s", v.Map.Path, names, v.Disk.WWID)
+		return pathVerdict{refusal: attach.Fail(attach.Failed, err,
+			"If they are one disk, list their addresses under one target. Otherwise: "+attach.AfterClash)}
+	}
+	err := fmt.Errorf("the map joins several targets, and %w", errUnvouched)
+	return pathVerdict{warning: attach.Fail(attach.Failed, err, "If they do, list their addresses under one target.")}
 }
 
 // withItsWWID returns v's paths, and the other devices with its WWID, such as those outside --via.

@@ -59,7 +59,11 @@ func (m *Machine) HasRecord() bool { return m.RunDir != "" && sysfs.At(m.recordF
 
 // digest covers all that decides what is brought up.
 func (m *Machine) digest() string {
-	b, _ := json.Marshal([]any{m.Config.Targets, m.Config.Mounts, m.Config.Rules, m.identity()}) // they are plain values
+	parts := []any{m.Config.Targets, m.Config.Mounts, m.Config.Rules, m.identity()}
+	if mode := m.Config.Multipath; mode != "" && mode != config.MultipathAuto { // so that a released file keeps its digest
+		parts = append(parts, mode)
+	}
+	b, _ := json.Marshal(parts) // they are plain values
 	return fmt.Sprintf("%.8x", sha256.Sum256(b))
 }
 

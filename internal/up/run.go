@@ -191,7 +191,9 @@ func (r *run) takeCharge(s *survey) error {
 func (r *run) mountAll(ctx context.Context, s *survey) {
 	named := make(map[string][]attach.Attachment)
 	for _, t := range r.targets {
-		named[t.Name] = t.Sessions
+		if t.Name != fabricName { // which stands for unrelated targets
+			named[t.Name] = t.Sessions
+		}
 	}
 	for _, m := range r.mounts {
 		if ctx.Err() != nil || !r.follow && m.Action != "" || r.follow && r.leftAlone(s, m) {

@@ -22,7 +22,7 @@ func (d Disk) sameLUN(other Disk) bool { return d.Controller == other.Controller
 
 // clashes reports whether two devices have one WWID, but cannot be taken for paths to one disk.
 func (d Disk) clashes(other Disk) bool {
-	twice := d.Session != "" && d.Session == other.Session && d.LUN != other.LUN
+	twice := d.Controller == other.Controller && d.LUN != other.LUN
 	return d.WWID != "" && d.WWID == other.WWID && (twice || d.differs(other))
 }
 

@@ -10,12 +10,12 @@ import (
 
 func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {
 	tree := fakesys.Tree(t.TempDir())
-	path := func(name, target, session string, lun uint64, size int64) Disk {
+	path := func(name, target string, lun uint64, size int64) Disk {
 		d := disk(t, tree, name, "naa.6001")
-		d.Targets, d.Controller, d.Session, d.LUN, d.Size = []string{target}, target, session, lun, size
+		d.Targets, d.Controller, d.LUN, d.Size = []string{target}, target, lun, size
 		return d
 	}
-	two := path("sda", "t", "host0", 2, 64<<20)
+	two := path("sda", "t", 2, 64<<20)
 	two.Mounted = true
 	for _, tc := range []struct {
 		name           string
@@ -23,11 +23,11 @@ func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {
 		clash, vouched bool
 		want           string
 	}{
-		{"another size", path("sdb", "t", "host1", 3, 128<<20), true, true, "/dev/sdb"},
-		{"another LUN of the session", path("sdb", "t", "host0", 3, 64<<20), true, true, "/dev/sdb"},
-		{"a clone on another target", path("sdb", "u", "host1", 2, 64<<20), false, false, "/dev/sdb"},
-		{"a second path", path("sdb", "t", "host1", 2, 64<<20), false, true, "/dev/sda"},
-		{"a path without a size", path("sdb", "t", "host1", 2, 0), false, true, "/dev/sda"},
+		{"another size", path("sdb", "t", 3, 128<<20), true, true, "/dev/sdb"},
+		{"another LUN of the controller", path("sdb", "t", 3, 64<<20), true, true, "/dev/sdb"},
+		{"a clone on another target", path("sdb", "u", 2, 64<<20), false, false, "/dev/sdb"},
+		{"a second path", path("sdb", "t", 2, 64<<20), false, true, "/dev/sda"},
+		{"a path without a size", path("sdb", "t", 2, 0), false, true, "/dev/sda"},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			disks := []Disk{two, tc.other}

@@ -23,10 +23,10 @@ type Disk struct {
 	blockdev.Device
 	WWID string
 	LUN  uint64
-	// Session and Controller tell the disk's session and its target from others.
-	Session, Controller string
-	Size                int64
-	BlockSize           int
+	// Controller tells the disk's SRP service from others.
+	Controller string
+	Size       int64
+	BlockSize  int
 	// Kernel says that it is a SCSI disk, which dm-multipath can take. Standby says that ALUA keeps I/O off this path.
 	Kernel, Standby bool
 	// Targets is the names under which the config file has it.

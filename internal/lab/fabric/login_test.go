@@ -33,7 +33,10 @@ func TestSilentSM(t *testing.T) {
 		on(t, "client", fmt.Sprintf("%s; set -m; %s login %s >/dev/null 2>&1 & %s; %s; wait $! || true",
 			portIsFree, program, onePath, inKernelLogin, kill))
 	}
-	on(t, "client", portIsFree)
+	// As systemd stops a unit.
+	on(t, "client", fmt.Sprintf(`%s; mount -t cgroup2 none /sys/fs/cgroup; unit=/sys/fs/cgroup/unit; mkdir $unit
+		(echo 0 >$unit/cgroup.procs; exec %s login %s) >/dev/null 2>&1 & %s; echo 1 >$unit/cgroup.kill; wait $! || true
+		%[1]s; rmdir $unit; umount /sys/fs/cgroup`, portIsFree, program, onePath, inKernelLogin))
 	resume()
 	check.Equal(t, len(sessions(t, "login "+onePath)), 1)
 }
