@@ -17,11 +17,12 @@ type Watcher struct {
 
 // New watches the machine whose sys is in root.
 func New(root string) *Watcher {
-	mounts, err := unix.Open("/proc/self/mountinfo", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		mounts = -1
-	}
+	mounts, _ := openMounts() // -1 after a failure
 	return &Watcher{root: root, mounts: mounts}
+}
+
+func openMounts() (int, error) {
+	return unix.Open("/proc/self/mountinfo", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 }
 
 // Changed reports whether the kernel has announced a device or changed a mount since the last call.

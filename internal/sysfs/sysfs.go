@@ -5,11 +5,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // Dir is a directory. Its readers return zero on failure, and leave the first error in Err.
@@ -44,9 +47,23 @@ func (d *Dir) List(directory, pattern string) (names []string) {
 
 // Text returns an attribute without the blanks around it.
 func (d *Dir) Text(name string) string {
-	b, err := os.ReadFile(filepath.Join(d.Path, name))
+	b, err := readFile(filepath.Join(d.Path, name))
 	d.Err = cmp.Or(d.Err, err)
 	return strings.TrimSpace(string(b))
+}
+
+// readFile is [os.ReadFile] without Go's poller, which would take in each attribute, and wake a thread for it.
+func readFile(path string) ([]byte, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	for errors.Is(err, unix.EINTR) {
+		fd, err = unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	}
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	f := os.NewFile(uintptr(fd), path)
+	defer f.Close()
+	return io.ReadAll(f)
 }
 
 // Number returns an attribute such as 12, 0xc or "4: ACTIVE".

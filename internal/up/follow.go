@@ -12,7 +12,7 @@ import (
 	"github.com/srpinit/srpinit/internal/flock"
 )
 
-// followTime is our choice: how often a daemon looks for a sign of a change.
+// followTime is our choice: how soon a daemon acts on a sign of a change.
 const followTime = time.Second
 
 // Follow keeps the machine matching the file until ctx ends, and then leaves it as it is.
@@ -95,7 +95,8 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 			r.narrate()
 			seen(r.steps()[len(r.dropped):])
 		}
-		if r.await(ctx, followTime, view.appeared) {
+		longest, bell := pace.sleep(r)
+		if r.await(ctx, longest, bell, view.appeared) {
 			r.wake(view)
 			r.start(ctx) // before a pass delays it
 		}

@@ -15,11 +15,15 @@ const (
 	calmTime = 5 * time.Minute
 	// waryTime holds while something is missing, or the service has sessions. Their states change without a sign.
 	waryTime = 5 * time.Second
+	// bellTime is the longest sleep between looks for a sign, in case the bell misses one.
+	bellTime = 30 * time.Second
 )
 
 // pacer tells a daemon when a pass may find something new. A pass reads every session, which is too much for each second.
 type pacer struct {
 	devices *hotplug.Watcher
+	// bell is nil if there is none, as for a tree of files.
+	bell *hotplug.Bell
 	// dirs is where holds and records are written.
 	dirs     []string
 	modified []time.Time
@@ -30,10 +34,19 @@ type pacer struct {
 }
 
 func newPacer(m *Machine) *pacer {
-	return &pacer{devices: hotplug.New(m.Root), dirs: []string{string(HoldsIn(m.RunDir)), filepath.Dir(m.recordFile())}}
+	p := &pacer{devices: hotplug.New(m.Root), dirs: []string{string(HoldsIn(m.RunDir)), filepath.Dir(m.recordFile())}}
+	if m.Root == "/" {
+		p.bell, _ = hotplug.NewBell(followTime, p.dirs...) // without one, the daemon wakes more often
+	}
+	return p
 }
 
-func (p *pacer) close() { p.devices.Close() }
+func (p *pacer) close() {
+	p.devices.Close()
+	if p.bell != nil {
+		p.bell.Close()
+	}
+}
 
 // due reports whether to make a pass now. After a sign, the pause between passes grows, up to its limit.
 func (p *pacer) due(r *run) bool {
@@ -42,15 +55,28 @@ func (p *pacer) due(r *run) bool {
 	if p.devices.Changed() || r.attempts != p.attempts || !slices.EqualFunc(modified, p.modified, time.Time.Equal) {
 		p.changed, p.modified, p.attempts = now, modified, r.attempts
 	}
-	limit := calmTime
-	if r.resident || slices.ContainsFunc(r.steps(), awaited) {
-		limit = waryTime
-	}
-	if now.Sub(p.passed) < min(limit, 2*p.passed.Sub(p.changed)) {
+	if now.Before(p.next(r)) {
 		return false
 	}
 	p.passed = now
 	return true
+}
+
+// next returns when a pass is due without a further sign.
+func (p *pacer) next(r *run) time.Time {
+	limit := calmTime
+	if r.resident || slices.ContainsFunc(r.steps(), awaited) {
+		limit = waryTime
+	}
+	return p.passed.Add(min(limit, 2*p.passed.Sub(p.changed)))
+}
+
+// sleep returns how long the daemon may sleep before it calls due, and what may wake it sooner.
+func (p *pacer) sleep(r *run) (time.Duration, <-chan struct{}) {
+	if p.bell == nil {
+		return followTime, nil
+	}
+	return min(max(time.Until(p.next(r)), followTime), bellTime), p.bell.C
 }
 
 // awaited reports whether a later pass may still do what s stands for.

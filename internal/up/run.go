@@ -80,8 +80,8 @@ func (r *run) start(ctx context.Context) {
 	}
 }
 
-// await returns when logins have ended or something is due, or else after longest.
-func (r *run) await(ctx context.Context, longest time.Duration, wake <-chan struct{}) (woken bool) {
+// await returns when logins have ended or something is due, or else after longest or at the bell.
+func (r *run) await(ctx context.Context, longest time.Duration, bell, wake <-chan struct{}) (woken bool) {
 	for _, t := range r.targets {
 		if !t.busy && !t.due.IsZero() {
 			longest = min(longest, time.Until(t.due))
@@ -92,6 +92,7 @@ func (r *run) await(ctx context.Context, longest time.Duration, wake <-chan stru
 		r.note(a)
 	case <-wake:
 		woken = true
+	case <-bell:
 	case <-time.After(longest):
 	case <-ctx.Done():
 	}

@@ -38,7 +38,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 		}
 		r.start(logins)
 		r.narrate()
-		if r.await(ctx, pollTime, nil); m.downWaits() {
+		if r.await(ctx, pollTime, nil, nil); m.downWaits() {
 			err = errInterrupted
 			break
 		}

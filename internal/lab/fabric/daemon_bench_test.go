@@ -32,7 +32,7 @@ func BenchmarkIdleDaemon(b *testing.B) {
 	await(b, "the mount", func() bool { return mountedOn(b, "/mnt/a") != "" })
 	for b.Loop() {
 		out := on(b, "client", `busy() { cat /proc/{$(cat /tmp/daemon.pid),$(cat /run/srpinit/daemon.lock)}/task/*/schedstat | awk '{s += $1} END {printf "%.0f", s}'; }
-			sleep 20; before=$(busy); sleep 120; echo $(($(busy) - before))`)
+			sleep 30; before=$(busy); sleep 120; echo $(($(busy) - before))`)
 		b.ReportMetric(number(b, out)/120e9*100, "%core")
 	}
 }
@@ -46,10 +46,11 @@ func BenchmarkNewTargetPort(b *testing.B) {
 			for ca in softib0 softib1; do srp_daemon -e -c -n -R 60 -i $ca -p 1 & echo $! >>/tmp/pids; done`,
 	}
 	seconds := make(map[string][]float64)
-	for b.Loop() {
+	const rounds = 5
+	for range rounds {
 		for name, start := range peers {
 			plug := pull(b, targetHigh)
-			on(b, "client", "{ "+start+"; } >/tmp/log 2>&1\n"+awaitDisks(4)+"sleep 8 # the idle time before the event")
+			on(b, "client", "{ "+start+"; } >/tmp/log 2>&1\n"+awaitDisks(4)+"sleep 5 # the idle time before the event")
 			out := on(b, "client", `dmesg -C; ibportstate -C softib0 -D 0,1 `+targetHigh+` enable >/dev/null; echo plugged >/dev/kmsg
 				`+awaitDisks(8)+`until [ $(dmesg | grep -c 'Attached SCSI disk') = 4 ]; do sleep 0.2; done
 				dmesg | tr -d '[]' | awk '/plugged/ {from = $1} /Attached SCSI disk/ {to = $1} END {print to - from}'`)

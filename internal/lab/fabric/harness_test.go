@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -67,8 +68,11 @@ func enterLab() error {
 		return errors.New("the lab needs root, for its network namespace")
 	}
 	if labtest.Dir() == "" {
-		// With these checks, a use of freed memory in the kernel shows at once.
-		env := append(os.Environ(), "SRPLAB_CMDLINE=slub_debug=FZP,kmalloc-*")
+		flag.Parse()
+		env := os.Environ()
+		if flag.Lookup("test.bench").Value.String() == "" { // these checks show a use of freed memory, and slow the kernel
+			env = append(env, "SRPLAB_CMDLINE=slub_debug=FZP,kmalloc-*")
+		}
 		return syscall.Exec("../srplab", append([]string{"srplab", "run", "--ib"}, os.Args...), env)
 	}
 	built := filepath.Join(labtest.Dir(), "srpinit")
