@@ -21,7 +21,7 @@ import (
 const (
 	portPoll = 2 * time.Second
 	// trapDelay gathers a burst of traps. They cause at most maxLookups in each calm; more wait for one full scan.
-	trapDelay  = 100 * time.Millisecond
+	trapDelay  = 20 * time.Millisecond
 	maxLookups = 32
 	maxNotices = 4096
 	// calm is the least time between full scans that traps or a failure of the SA cause.

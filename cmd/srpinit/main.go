@@ -22,9 +22,7 @@ import (
 
 func main() {
 	if os.Args[0] == ibsrp.HelperName {
-		if err := ibsrp.Helper(); err != nil {
-			os.Exit(1) // it has no terminal, and its parent does not depend on it any more
-		}
+		ibsrp.Helper()
 		return
 	}
 	if isInit() {

@@ -120,6 +120,9 @@ func (h *Host) holder(a Attachment) holder {
 // Attach logs in to the targets and waits for their disks, which stay when the process has gone.
 // Whatever could not be attached is in failures, and the rest is attached all the same.
 func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
+	if len(o.Known) > 0 {
+		h.useWatchedPorts()
+	}
 	var kernels, ours []config.Target
 	for i, kernel := range fanout.Map(parallelHosts, targets, func(t config.Target) bool {
 		return w.Frontend == Kernel || w.Frontend == Auto && h.kernelOwns(ctx, t)

@@ -48,6 +48,7 @@ func (h *Host) Scan(ctx context.Context) (targets []ioc.Target, failures []error
 // Watch reports targets as they come and go, and failures as they begin, until ctx ends.
 // It fails at once if there is no port, or none that waiting could make usable.
 func (h *Host) Watch(ctx context.Context, changed func(ioc.Event), failed func(error)) error {
+	defer h.ports.watched.Store(nil)
 	local := &portWatch{Host: h}
 	ports := local.current(ctx)
 	if len(ports) == 0 {
@@ -100,6 +101,9 @@ func (h *Host) fabricPorts(ctx context.Context, watch bool) (ports []ioc.Port) {
 		return []ioc.Port{h.simPort(ctx)}
 	}
 	infos, err := umad.Ports(h.driver.Root)
+	if watch {
+		h.ports.watched.Store(&infos)
+	}
 	if err != nil {
 		ports = append(ports, ioc.Port{Name: "the local ports", Err: err})
 	}

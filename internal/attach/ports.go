@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/rs/zerolog"
@@ -14,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/trace"
 	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/umad"
 )
 
 // Ports is a process's RoCE endpoints. Only one can be on an address, so all who need it
@@ -23,6 +25,8 @@ type Ports struct {
 	open map[netip.Addr]*sharedPort
 
 	scans singleflight.Group // of InfiniBand, by --via
+	// watched is the kernel's ports as a running watch has them, or nil.
+	watched atomic.Pointer[[]umad.Info]
 }
 
 type sharedPort struct {

@@ -65,3 +65,19 @@ func readAll(dir *sysfs.Dir, names []string) (values []string) {
 	}
 	return values
 }
+
+// PrepareLogins starts what a later login through the kernel needs, so that it is quick.
+func (h *Host) PrepareLogins() { h.driver.PrepareLogins() }
+
+// useWatchedPorts has a new host take the local ports from a running watch, if there is one.
+func (h *Host) useWatchedPorts() {
+	infos := h.ports.watched.Load()
+	if infos == nil {
+		return
+	}
+	var adapters []adapter
+	for _, info := range *infos {
+		adapters = append(adapters, adapter{info})
+	}
+	h.adapters = func() []adapter { return adapters }
+}

@@ -106,6 +106,9 @@ func (k *Kernel) AddTarget(ctx context.Context, w ibsrp.AddTarget, _ *os.File) (
 	return func() {}, k.Store(ctx, w.Path(string(k.Tree)), w.Line)
 }
 
+// PrepareLogins implements [ibsrp.Kernel].
+func (*Kernel) PrepareLogins() {}
+
 // Store implements [ibsrp.Kernel].
 func (k *Kernel) Store(ctx context.Context, path, value string) error {
 	switch dir := filepath.Base(filepath.Dir(path)); filepath.Base(path) {

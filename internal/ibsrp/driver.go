@@ -25,6 +25,8 @@ type Kernel interface {
 	// write is a bare [unix.Errno]. If ctx ends first, the write may go on, and the port stays locked until it ends.
 	// Unless there is an error, the caller finishes the login and then calls done.
 	AddTarget(ctx context.Context, w AddTarget, lock *os.File) (done func(), err error)
+	// PrepareLogins does ahead of time what would delay the first AddTarget.
+	PrepareLogins()
 	// Flush is [blockdev.Flush].
 	Flush(ctx context.Context, path string) error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.

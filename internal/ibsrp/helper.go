@@ -7,14 +7,10 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"sync"
-	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,35 +33,60 @@ func (w AddTarget) Path(root string) string {
 // It does not contain the program's own, so that `pkill -9 -f srpinit` spares the helper.
 const HelperName = "ib_srp-login"
 
-// jobVariable has the helper's [AddTarget], in JSON.
-const jobVariable = "ADD_TARGET"
-
-// outcome is what the helper says of its write. Both fields are zero if that has worked.
+// outcome is what the helper says of a write. Both fields are zero if that has worked.
 type outcome struct {
 	Errno   unix.Errno
 	Failure string
 }
 
-// Helper is a process that makes one write to add_target, for [Linux.AddTarget].
+// Helper is a process that writes to add_target, for [Linux.AddTarget].
 //
-// A signal or an exit during that write makes ib_srp free a channel whose query for a path is still
-// under way. The answer, or the query's timeout, then crashes the kernel. So no signal reaches the
-// write, and the helper outlives its parent if need be. It has inherited the port's lock.
+// A signal or an exit during that write makes ib_srp free a channel whose query for a path is still under way.
+// The answer, or the query's timeout, then crashes the kernel. So no signal reaches the write,
+// and the helper outlives its parent if need be.
 //
-// Its input ends when the parent has finished the login, has given up or has died.
-func Helper() error {
+// Its input is a socket. Each message is an [AddTarget] in JSON, with two descriptors: the port's lock, and a socket
+// for the outcome. The helper returns when its input and all writes have ended.
+func Helper() {
 	signal.Notify(make(chan os.Signal, 1))                     // catches all of them; to ignore them would disable Store's own
 	_ = sysfs.At("/proc/self").Write("oom_score_adj", "-1000") // a container may forbid it
-	var w AddTarget
-	if err := json.Unmarshal([]byte(os.Getenv(jobVariable)), &w); err != nil {
-		return err
+	leaveCgroup()
+	var writes sync.WaitGroup
+	defer writes.Wait()
+	message, control := make([]byte, 16<<10), make([]byte, unix.CmsgSpace(2*4))
+	for {
+		n, controlLen, _, _, err := unix.Recvmsg(0, message, control, unix.MSG_CMSG_CLOEXEC)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		fds := descriptorsIn(control[:max(controlLen, 0)])
+		var w AddTarget
+		if err != nil || len(fds) != 2 || json.Unmarshal(message[:n], &w) != nil {
+			return
+		}
+		writes.Go(func() { w.serve(os.NewFile(uintptr(fds[0]), "lock"), os.NewFile(uintptr(fds[1]), "parent")) })
 	}
+}
+
+func descriptorsIn(control []byte) []int {
+	messages, err := unix.ParseSocketControlMessage(control)
+	if err != nil || len(messages) == 0 {
+		return nil
+	}
+	fds, _ := unix.ParseUnixRights(&messages[0])
+	return fds
+}
+
+// serve makes the write. The parent ends its side of the socket when it has finished
+// the login, has given up or has died. Then serve does whatever is left to do.
+func (w AddTarget) serve(lock, parent *os.File) {
+	defer parent.Close()
+	defer lock.Close()
 	alone, leave := context.WithCancel(context.Background())
 	var reader sync.WaitGroup
-	defer reader.Wait()
 	reader.Go(func() {
 		defer leave()
-		_, _ = io.Copy(io.Discard, os.Stdin)
+		_, _ = io.Copy(io.Discard, parent)
 	})
 
 	failure := w.write(alone)
@@ -75,16 +96,15 @@ func Helper() error {
 	} else if failure != nil {
 		result.Failure = failure.Error()
 	}
-	_ = json.NewEncoder(os.Stdout).Encode(result) // the parent may be gone
-	<-alone.Done()
+	_ = json.NewEncoder(parent).Encode(result) // it may be gone
+	reader.Wait()
 
 	d := Driver{Root: "/", Kernel: Linux{}}
 	if failure != nil {
 		d.dropPending(w.Port)
-		return nil
+		return
 	}
-	_, err := d.FinishLogin(alone, w.Port)
-	return err
+	_, _ = d.FinishLogin(alone, w.Port) // there is nobody to tell
 }
 
 // write ends early with ctx only where that does no harm.
@@ -92,7 +112,6 @@ func (w AddTarget) write(ctx context.Context) error {
 	if w.RDMACM {
 		return w.writeUntilConnected(ctx)
 	}
-	leaveCgroup()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, before unix.Sigset_t
@@ -131,94 +150,4 @@ func (w AddTarget) writeUntilConnected(ctx context.Context) error {
 		<-checked
 	}
 	return err
-}
-
-// AddTarget implements Kernel, through [Helper].
-func (Linux) AddTarget(ctx context.Context, w AddTarget, lock *os.File) (done func(), err error) {
-	abandoned.reap()
-	h, err := startHelper(w, lock)
-	if err != nil {
-		return nil, fmt.Errorf("start the process that logs in: %w", err)
-	}
-	defer h.out.Close()
-	defer context.AfterFunc(ctx, func() { _ = h.out.SetReadDeadline(time.Now()) })()
-	var result outcome
-	err = json.NewDecoder(h.out).Decode(&result)
-	switch {
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		_ = h.in.Close()
-		abandoned.add(h.Process)
-		return nil, context.Cause(ctx)
-	case err != nil:
-		h.wait()
-		return nil, fmt.Errorf("the process that logs in has ended with %v", h.ProcessState)
-	case result.Errno != 0:
-		h.wait()
-		return nil, result.Errno
-	case result.Failure != "":
-		h.wait()
-		return nil, errors.New(result.Failure)
-	}
-	return h.wait, nil
-}
-
-// helper is a running [Helper], and the parent's ends of its input and output.
-type helper struct {
-	*exec.Cmd
-	in  io.WriteCloser
-	out *os.File
-}
-
-func startHelper(w AddTarget, lock *os.File) (h helper, err error) {
-	job, err := json.Marshal(w)
-	if err != nil {
-		return h, err
-	}
-	out, childOut, err := os.Pipe()
-	if err != nil {
-		return h, err
-	}
-	defer childOut.Close()
-	h.out = out
-	h.Cmd = &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{HelperName}, Env: []string{jobVariable + "=" + string(job)}, Dir: "/",
-		Stdout: childOut, ExtraFiles: []*os.File{lock}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
-	}
-	h.in, err = h.StdinPipe()
-	if err == nil {
-		err = h.Start()
-	}
-	if err != nil {
-		_ = out.Close()
-	}
-	return h, err
-}
-
-func (h helper) wait() {
-	_ = h.in.Close()
-	_ = h.Wait() // its outcome is known
-}
-
-// abandoned is the helpers that nobody waits for. A daemon would collect them as zombies.
-var abandoned processes
-
-type processes struct {
-	mu   sync.Mutex
-	pids []int
-}
-
-func (p *processes) add(process *os.Process) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.pids = append(p.pids, process.Pid)
-	_ = process.Release()
-}
-
-func (p *processes) reap() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.pids = slices.DeleteFunc(p.pids, func(pid int) bool {
-		ended, _ := unix.Wait4(pid, nil, unix.WNOHANG, nil)
-		return ended != 0
-	})
 }

@@ -111,6 +111,9 @@ func (d Driver) create(ctx context.Context, r Request, before []Session, lock *o
 	if err != nil {
 		return Session{}, err
 	}
+	if ctx.Err() != nil {
+		return Session{}, context.Cause(ctx)
+	}
 	if err := d.savePending(r, before); err != nil {
 		return Session{}, err
 	}

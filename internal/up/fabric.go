@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -23,6 +24,9 @@ type fabricView struct {
 func (m *Machine) watch(ctx context.Context, view *fabricView) {
 	for ctx.Err() == nil {
 		_ = m.withHost(func(h *attach.Host) error { // the logins report the same failures
+			if h.HasFabric() {
+				h.PrepareLogins()
+			}
 			return h.Watch(ctx, view.note, func(error) {})
 		})
 		select {
@@ -57,28 +61,89 @@ func (v *fabricView) take() (known, fresh []ioc.Target) {
 	return known, fresh
 }
 
-// wake makes the targets on InfiniBand due. One that is busy goes again, as its scan may have come too early.
+// earlyTime is our choice: how long the early logins have the processor to themselves.
+const earlyTime = 3 * time.Second
+
+// wake acts on the services that have appeared. A further port of an attached service is logged in to at once.
+func (r *run) wake(ctx context.Context, view *fabricView) {
+	ended, running := make(chan struct{}), 0
+	over, stop := context.WithTimeout(ctx, earlyTime)
+	defer stop()
+	for appeared := true; over.Err() == nil; {
+		if appeared {
+			known, fresh := view.take()
+			running += r.logInEarly(ctx, fresh, func() {
+				select {
+				case ended <- struct{}{}:
+				case <-over.Done():
+				}
+			})
+			r.makeDue(known, fresh)
+		}
+		if running == 0 {
+			return
+		}
+		appeared = false
+		select {
+		case <-view.appeared:
+			appeared = true
+		case <-ended:
+			running--
+		case <-over.Done():
+		}
+	}
+}
+
+// logInEarly starts a login to each fresh port of an attached service, and returns how many.
+// Their results are dropped: the target's next attempt finds the sessions, or meets the same failure.
+func (r *run) logInEarly(ctx context.Context, fresh []ioc.Target, ended func()) (started int) {
+	for _, t := range r.targets {
+		stated := slices.ContainsFunc(t.entry.Paths, func(p config.Target) bool { return p.Form != config.FormIOCGUID })
+		for _, found := range fresh {
+			if stated || t.barred != nil || !t.hasService(found) || t.hasPath(found) {
+				continue
+			}
+			o := r.options(t.entry, HoldsIn(r.RunDir))
+			o.Known = []ioc.Target{found}
+			started++
+			r.logins.Go(func() {
+				defer ended()
+				limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+				defer cancel()
+				r.try(limited, t.entry, o, t.log)
+			})
+		}
+	}
+	return started
+}
+
+// makeDue has the targets on InfiniBand try again. One that is busy does too, as its scan may have come too early.
 //
 // A further port of an attached service needs no scan, which would wait for every silent port on the fabric.
 // Anything else does, as the lowest of a new target's ports must be known before the first login.
-func (r *run) wake(view *fabricView) {
-	known, fresh := view.take()
+func (r *run) makeDue(known, fresh []ioc.Target) {
 	for _, t := range r.targets {
 		if !t.onFabric() {
 			continue
 		}
 		t.pause.Reset()
 		needsScan := !t.due.IsZero() && t.known == nil || slices.ContainsFunc(fresh, func(f ioc.Target) bool { return !t.hasService(f) })
-		t.known, t.due = known, time.Now()
+		t.known, t.due = known, time.Now().Add(pollTime) // they come in bursts
 		if needsScan {
-			t.known, t.due = nil, time.Now().Add(pollTime) // they come in bursts
+			t.known = nil
 		}
 	}
 }
 
+func (t *target) hasPath(found ioc.Target) bool {
+	return slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return isOf(a, found) && a.Address == found.Addr.GID.String() })
+}
+
+func isOf(a attach.Attachment, found ioc.Target) bool {
+	return a.Port == found.Port && a.IOCGUID == found.Controller.GUID && a.IDExt == found.Service.IDExt
+}
+
 // hasService reports whether t has a session to a service from the same local port.
 func (t *target) hasService(found ioc.Target) bool {
-	return slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool {
-		return a.Port == found.Port && a.IOCGUID == found.Controller.GUID && a.IDExt == found.Service.IDExt
-	})
+	return slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return isOf(a, found) })
 }

@@ -97,8 +97,7 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 		}
 		longest, bell := pace.sleep(r)
 		if r.await(ctx, longest, bell, view.appeared) {
-			r.wake(view)
-			r.start(ctx) // before a pass delays it
+			r.wake(ctx, view)
 		}
 	}
 	return nil

@@ -5,12 +5,16 @@ import (
 	"io"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/fakefabric"
+	"github.com/srpinit/srpinit/internal/fakesys"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
 const firstOnly = "targets: [0000000000000a00]"
@@ -57,4 +61,20 @@ func TestIdleDaemonLooksOnlyAfterASign(t *testing.T) {
 		disks, _ := n.Driver().Disks(sessions[0])
 		check.Equal(t, len(disks), 1)
 	}, first, second, third)
+}
+
+func TestFurtherPortNeedsNoScan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := &node{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}, t: t, nextLID: 100}
+		sm, further := n.SA(t, 1, first, second), fakefabric.Node{LID: 6, GUID: 0x66, IOC: first.IOC} // second is silent
+		n.Serve(t, first)
+		n.Serve(t, further)
+		n.setPort()
+		defer n.follow(n.machine(firstOnly))()
+		time.Sleep(30 * time.Second)
+		sm.SetNodes(first, second, further)
+		sm.Report(t, ib.Notice{Trap: ib.TrapInService, GID: further.GID()})
+		time.Sleep(100 * time.Millisecond)
+		n.wantSessions(first.IOC, first.IOC)
+	})
 }
