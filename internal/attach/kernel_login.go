@@ -20,6 +20,9 @@ import (
 	"github.com/srpinit/srpinit/login"
 )
 
+// smTrust is our choice: how long after its last answer the subnet manager need not be asked before a login.
+const smTrust = 200 * time.Millisecond
+
 // tidyTime is our choice: it bounds what must be done even when the deadline has passed.
 const tidyTime = 30 * time.Second
 
@@ -81,6 +84,9 @@ func withoutRetry(err error) error {
 
 // newPathsFirst moves the paths that are attached to a last round, so that no new one waits for their scans.
 func (h *Host) newPathsFirst(rounds [][]*kernelPath) (reordered [][]*kernelPath) {
+	if len(rounds) < 2 {
+		return rounds
+	}
 	sessions, _ := h.driver.Sessions() // the logins report that
 	isAttached := func(p *kernelPath) bool {
 		r := p.requests[0]
@@ -97,7 +103,7 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 	var errs []error
 	for _, r := range p.requests {
 		r.ReadOnly, r.LUNs = w.ReadOnly, p.luns
-		s, reused, err := h.handOver(ctx, r, p.choosesExt)
+		s, reused, err := h.handOver(ctx, r, p)
 		if s.Name == "" {
 			h.log.Debug().Err(err).Stringer("path", p).Msg("login attempt failed")
 			errs = append(errs, err)
@@ -127,8 +133,8 @@ func (h *Host) attachPath(ctx context.Context, p *kernelPath, w Wish) (Attachmen
 }
 
 // handOver may return both a session and an error.
-func (h *Host) handOver(ctx context.Context, r ibsrp.Request, choosesExt bool) (s ibsrp.Session, reused bool, err error) {
-	s, reused, err = h.logInOnce(ctx, r, choosesExt)
+func (h *Host) handOver(ctx context.Context, r ibsrp.Request, p *kernelPath) (s ibsrp.Session, reused bool, err error) {
+	s, reused, err = h.logInOnce(ctx, r, p)
 	switch {
 	case err == nil && !reused:
 		h.warnOfTwin(s)
@@ -143,24 +149,24 @@ func (h *Host) handOver(ctx context.Context, r ibsrp.Request, choosesExt bool) (
 	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.origin(r)))
 }
 
-func (h *Host) logInOnce(ctx context.Context, r ibsrp.Request, choosesExt bool) (s ibsrp.Session, reused bool, err error) {
+func (h *Host) logInOnce(ctx context.Context, r ibsrp.Request, p *kernelPath) (s ibsrp.Session, reused bool, err error) {
 	rivals, err := h.driver.Rivals(r)
 	if err != nil {
 		return s, false, err
 	}
-	if theirs, found := othersPath(r, rivals); choosesExt && found {
+	if theirs, found := othersPath(r, rivals); p.choosesExt && found {
 		return theirs, true, nil
 	}
-	if !r.Dest.IsValid() && !slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) }) {
+	if !r.Dest.IsValid() && time.Since(p.heardOf) > smTrust && !slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) }) {
 		if err := h.askSM(ctx, &r); err != nil {
 			return s, false, err
 		}
 	}
-	if choosesExt && needsOwnExt(r, rivals) && !hasZero(r, rivals) {
+	if p.choosesExt && needsOwnExt(r, rivals) && !hasZero(r, rivals) {
 		return h.logInAs(ctx, asFurther(r))
 	}
 	s, reused, err = h.logInAs(ctx, r)
-	if choosesExt && takenByAnotherPort(r, err) {
+	if p.choosesExt && takenByAnotherPort(r, err) {
 		return h.logInAs(ctx, asFurther(r))
 	}
 	return s, reused, err

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/fanout"
@@ -27,6 +28,8 @@ type kernelPath struct {
 	luns     []uint64 // all, if empty
 	// choosesExt says that no initiator extension is stated.
 	choosesExt bool
+	// heardOf is when the subnet manager has last told of the path, if that is known.
+	heardOf time.Time
 }
 
 // kernelSlot is what the kernel compares when it refuses a second session.
@@ -90,7 +93,7 @@ func (h *Host) planKernel(ctx context.Context, targets []config.Target, o Option
 			n := slices.IndexFunc(rivals[key], func(p *kernelPath) bool { return p.requests[0].Address() == r.Address() })
 			if n < 0 {
 				n = len(rivals[key])
-				rivals[key] = append(rivals[key], &kernelPath{luns: luns, choosesExt: true})
+				rivals[key] = append(rivals[key], &kernelPath{luns: luns, choosesExt: true, heardOf: o.KnownAt})
 			}
 			p := rivals[key][n]
 			p.choosesExt = p.choosesExt && h.choosesExt(targets[i])

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/ioc"
@@ -29,7 +30,9 @@ type Options struct {
 	Fabric bool         `json:",omitempty"`
 	Except []mad.GUID   `json:",omitempty"`
 	// Known, if set, is what a watch has found on the fabric, and is used instead of a scan.
-	Known []ioc.Target `json:"-"`
+	// KnownAt is when, if it has only just found it.
+	Known   []ioc.Target `json:"-"`
+	KnownAt time.Time    `json:"-"`
 }
 
 // identity lets a TARGET win over the tunables. For all else, the options win over the TARGET.

@@ -91,11 +91,12 @@ func (d Driver) lock(ctx context.Context, name string) (*os.File, error) {
 // poll waits for a condition that sysfs does not signal.
 func poll(ctx context.Context, what string, done func() (bool, error)) error {
 	for {
+		began := time.Now()
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
 		select {
-		case <-time.After(10 * time.Millisecond):
+		case <-time.After(min(10*time.Millisecond+4*time.Since(began), 200*time.Millisecond)): // leaves the processor to what is awaited
 		case <-ctx.Done():
 			return fmt.Errorf("wait for %s: %w", what, context.Cause(ctx))
 		}

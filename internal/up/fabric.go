@@ -104,7 +104,7 @@ func (r *run) logInEarly(ctx context.Context, fresh []ioc.Target, ended func()) 
 				continue
 			}
 			o := r.options(t.entry, HoldsIn(r.RunDir))
-			o.Known = []ioc.Target{found}
+			o.Known, o.KnownAt = []ioc.Target{found}, time.Now()
 			started++
 			r.logins.Go(func() {
 				defer ended()
