@@ -43,15 +43,10 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	paths := s.withItsWWID(v)
 	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
 	required := mode == config.MultipathRequired && v.Disk.Kernel
-	switch {
-	case v.Map != nil && clash != nil:
-		return pathVerdict{refusal: attach.Fail(attach.Failed, fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash),
-			"Remove it with `multipath -f "+v.Map.Name()+"`. "+attach.AfterClash)}
-	case v.Map != nil && !v.Map.Ready():
-		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
-	case v.Map != nil && !volume.Vouched(paths):
-		return s.judgeUnvouchedMap(v, paths)
-	case v.Map != nil, mode == config.MultipathOff && clash == nil:
+	if v.Map != nil {
+		return s.judgeMap(v, paths, clash)
+	}
+	if mode == config.MultipathOff && clash == nil {
 		return pathVerdict{}
 	}
 
@@ -75,6 +70,21 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	}
 	return pathVerdict{warning: attach.Fail(attach.Failed,
 		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
+}
+
+// judgeMap has a volume on a map that is there.
+func (s *survey) judgeMap(v volume.Volume, paths []volume.Disk, clash error) pathVerdict {
+	switch {
+	case clash != nil:
+		err := fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash)
+		next := "Remove it with `multipath -f " + v.Map.Name() + "`. " + attach.AfterClash
+		return pathVerdict{refusal: attach.Fail(attach.Failed, err, next)}
+	case !v.Map.Ready():
+		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
+	case !volume.Vouched(paths):
+		return s.judgeUnvouchedMap(v, paths)
+	}
+	return pathVerdict{}
 }
 
 // judgeUnvouchedMap has a map that another program has made over several targets. That is right for the controllers

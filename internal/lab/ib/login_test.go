@@ -45,7 +45,7 @@ func (l *lab) host(pkeys []string, set ...string) (*attach.Host, *fakesys.Kernel
 	return h, kernel
 }
 
-// The kernel's IB CM login needs hardware, so this goes as far as the write.
+// This lab has no kernel, so this goes as far as the write.
 func TestAddTargetLinesEqualSrpDaemons(t *testing.T) {
 	l := start(t, "-t 8 -v")
 	var want []string
