@@ -44,7 +44,7 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
 	required := mode == config.MultipathRequired && v.Disk.Kernel
 	if v.Map != nil {
-		return s.judgeMap(v, paths, clash)
+		return s.judgeMap(ctx, v, paths, clash)
 	}
 	if mode == config.MultipathOff && clash == nil {
 		return pathVerdict{}
@@ -73,7 +73,7 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 }
 
 // judgeMap has a volume on a map that is there.
-func (s *survey) judgeMap(v volume.Volume, paths []volume.Disk, clash error) pathVerdict {
+func (s *survey) judgeMap(ctx context.Context, v volume.Volume, paths []volume.Disk, clash error) pathVerdict {
 	switch {
 	case clash != nil:
 		err := fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash)
@@ -82,14 +82,18 @@ func (s *survey) judgeMap(v volume.Volume, paths []volume.Disk, clash error) pat
 	case !v.Map.Ready():
 		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
 	case !volume.Vouched(paths):
-		return s.judgeUnvouchedMap(v, paths)
+		return s.judgeUnvouchedMap(ctx, v)
 	}
 	return pathVerdict{}
 }
 
 // judgeUnvouchedMap has a map that another program has made over several targets. That is right for the controllers
 // of one array, and wrong for clones. A file that mounts a LUN of each takes them for different disks.
-func (s *survey) judgeUnvouchedMap(v volume.Volume, paths []volume.Disk) pathVerdict {
+func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVerdict {
+	paths := volume.WithWWID(v.Disk, s.disks(s.all, s.named(ctx))) // also with the targets that are yet to answer
+	if volume.Vouched(paths) {
+		return pathVerdict{}
+	}
 	sources := make(map[string]bool)
 	for _, e := range s.Config.Mounts {
 		if e.Source.Kind == "" && slices.ContainsFunc(paths, func(d volume.Disk) bool {
