@@ -57,9 +57,9 @@ linters:
             - pkg: github.com/srpinit/srpinit/
               desc: it is not below this layer
           allow:
-            - github.com/srpinit/srpinit/internal/defaults
-            - github.com/srpinit/srpinit/internal/hexid
-            - github.com/srpinit/srpinit/internal/sysfs
+            - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/hexid
+            - github.com/srpinit/srpinit/internal/linux/sysfs
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad
         connection:
@@ -69,8 +69,8 @@ linters:
           allow:
             - github.com/srpinit/srpinit/connection
             - github.com/srpinit/srpinit/internal/aio
-            - github.com/srpinit/srpinit/internal/bufpool
-            - github.com/srpinit/srpinit/internal/defaults
+            - github.com/srpinit/srpinit/internal/support/bufpool
+            - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad
         ioc:
@@ -79,8 +79,8 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
-            - github.com/srpinit/srpinit/internal/defaults
-            - github.com/srpinit/srpinit/internal/fanout
+            - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/mad
         login:
@@ -89,8 +89,8 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
-            - github.com/srpinit/srpinit/internal/defaults
-            - github.com/srpinit/srpinit/internal/fanout
+            - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/fanout
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/internal/wire/srp
             - github.com/srpinit/srpinit/ioc
@@ -102,9 +102,9 @@ linters:
           allow:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/aio
-            - github.com/srpinit/srpinit/internal/bufpool
-            - github.com/srpinit/srpinit/internal/defaults
-            - github.com/srpinit/srpinit/internal/fanout
+            - github.com/srpinit/srpinit/internal/support/bufpool
+            - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/login
         config:
@@ -113,9 +113,9 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
-            - github.com/srpinit/srpinit/internal/bytesize
-            - github.com/srpinit/srpinit/internal/defaults
-            - github.com/srpinit/srpinit/internal/hexid
+            - github.com/srpinit/srpinit/internal/support/bytesize
+            - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/hexid
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/ioc
             - github.com/srpinit/srpinit/login

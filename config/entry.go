@@ -11,7 +11,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )

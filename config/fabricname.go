@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
 

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestNamesAsToolsPrintThem(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/session"
 )
 

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/pin"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/pin"
 )
 
 func TestReleasedTunableNames(t *testing.T) {

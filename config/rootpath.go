@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const ruledLine = "id_ext=200500a0b8ab12cd,ioc_guid=00a0b80200ab12ef,dgid=fe800000000000000005ad0000aa0009,pkey=ffff,service_id=66"

@@ -11,9 +11,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/bytesize"
-	"github.com/srpinit/srpinit/internal/defaults"
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
+	"github.com/srpinit/srpinit/internal/support/defaults"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"

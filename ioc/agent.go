@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/sa"
 )

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"

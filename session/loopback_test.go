@@ -7,7 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
 )
 
 // startTarget serves a disk of 1 MiB on loopback, for the example.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/login"
 )
 

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 

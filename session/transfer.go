@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/srpinit/srpinit/internal/bufpool"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/bytesize"
-	"github.com/srpinit/srpinit/internal/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 

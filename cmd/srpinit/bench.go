@@ -11,7 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/bench"
-	"github.com/srpinit/srpinit/internal/bytesize"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
 )
 
 // Our choices: they bound the buffers that a slip of the finger can allocate.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // completionPatience is our choice: how long a key press may wait for the service.

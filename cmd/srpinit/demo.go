@@ -15,7 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/bytesize"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/session"
 )

@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/bytesize"
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/ioc"
 )
 

@@ -15,8 +15,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/daemon"
-	"github.com/srpinit/srpinit/internal/ibsrp"
 	"github.com/srpinit/srpinit/internal/trace"
 )
 

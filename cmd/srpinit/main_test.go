@@ -21,12 +21,12 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakefabric"
-	"github.com/srpinit/srpinit/internal/fakesys"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )

@@ -8,7 +8,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/pin"
+	"github.com/srpinit/srpinit/internal/testutil/pin"
 )
 
 func TestReleasedJSON(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce/internal/udp"
 	"github.com/srpinit/srpinit/internal/aio"
-	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )

@@ -4,7 +4,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestGUIDComesFromThePermanentMAC(t *testing.T) {

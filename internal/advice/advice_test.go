@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/advice"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestFit(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )

@@ -9,8 +9,8 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/ibsrp"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"

@@ -9,10 +9,10 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakesys"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
 )
 
 // array is the embedded target on loopback, and a machine without adapters to reach it from.

@@ -8,8 +8,8 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/fanout"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 )
 
 // StepName is one of the things that must work for a disk to appear.

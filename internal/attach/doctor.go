@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/ibsrp"
-	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"

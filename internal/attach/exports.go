@@ -11,9 +11,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/fanout"
-	"github.com/srpinit/srpinit/internal/nbd"
-	"github.com/srpinit/srpinit/internal/unixsock"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/linux/unixsock"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/session"
 )
 

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/hexid"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
 

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/login"
 )
 

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestAnotherPathsFlushCoversOnlyEarlierWrites(t *testing.T) {

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
 )
 
 // kernelHolder is ib_srp.

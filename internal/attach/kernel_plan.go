@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/fanout"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"

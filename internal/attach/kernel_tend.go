@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/hotplug"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/linux/hotplug"
 )
 
 // Our choices.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // Logout flushes and removes attachments. Unless forced, it leaves those whose disks are in use.

@@ -10,7 +10,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )

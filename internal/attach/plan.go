@@ -7,7 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/mad"
 )
 

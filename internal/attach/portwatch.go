@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/ioc"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // Rescan has attachments pick up added, removed and grown LUNs, and returns them as they then are.

@@ -8,9 +8,9 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
+	"github.com/srpinit/srpinit/internal/frontend/ublk"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/session"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 )

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/aio"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // uneven takes 1 ms for an operation, and 51 ms for every fiftieth.

@@ -18,9 +18,9 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/bytesize"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const iqn = "iqn.2026-01.test.srpinit:bench"

@@ -15,7 +15,7 @@ import (
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/bench"
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"

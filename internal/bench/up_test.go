@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // BenchmarkUp brings 100 embedded targets up on sockets, each time with no service running, and

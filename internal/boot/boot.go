@@ -11,7 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/kmod"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/volume"
 	"github.com/srpinit/srpinit/internal/wire"

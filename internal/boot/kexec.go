@@ -15,7 +15,7 @@ import (
 	"github.com/u-root/u-root/pkg/mount/block"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/volume"
 	"github.com/srpinit/srpinit/internal/wire"

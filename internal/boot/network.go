@@ -19,8 +19,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/kmod"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // configured is an interface that is up.

@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
+	"github.com/srpinit/srpinit/internal/frontend/ublk"
 )
 
 // blockDevice is a device of either driver.

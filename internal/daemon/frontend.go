@@ -8,8 +8,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
+	"github.com/srpinit/srpinit/internal/frontend/ublk"
 )
 
 // frontend offers disks to the machine.

@@ -12,8 +12,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/bufpool"
-	"github.com/srpinit/srpinit/internal/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/session"
 )
 

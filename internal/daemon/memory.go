@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // BecomeFlusher keeps the process's own allocations from waiting for writes to the disks that it serves.

@@ -11,10 +11,10 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/jsonfile"
-	"github.com/srpinit/srpinit/internal/nbd/device"
-	"github.com/srpinit/srpinit/internal/sysfs"
-	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
+	"github.com/srpinit/srpinit/internal/frontend/ublk"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/jsonfile"
 	"github.com/srpinit/srpinit/session"
 )
 

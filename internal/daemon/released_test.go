@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/pin"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/pin"
 )
 
 func TestReleasedRequest(t *testing.T) { pin.Format[request](t, "request.json") }

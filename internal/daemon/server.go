@@ -16,7 +16,7 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/unixsock"
+	"github.com/srpinit/srpinit/internal/linux/unixsock"
 )
 
 // Config describes a service.

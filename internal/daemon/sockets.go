@@ -9,7 +9,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
 )
 
 // sockets is the socket frontend. Sessions that name one path share its server.

@@ -14,9 +14,9 @@ import (
 
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/bufpool"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/ublk"
+	"github.com/srpinit/srpinit/internal/frontend/ublk"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )

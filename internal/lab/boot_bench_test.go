@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const statedTarget = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest=" + openTarget

@@ -11,7 +11,7 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const smallRoot = 48 // MiB

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 var (

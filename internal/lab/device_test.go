@@ -11,7 +11,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const secondPort = "203.0.113.2:5555"

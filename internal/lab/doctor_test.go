@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // onBothPaths runs a test for the client, first without the kernel's RDMA and then with it.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // clientProgram is a copy of srpinit in the client's memory. From the shared directory, each start takes seconds.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // Scripts that use up what the client's /run has left.

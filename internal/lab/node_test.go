@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // The third guest, which has no disk.

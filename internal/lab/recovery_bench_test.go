@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // BenchmarkRecovery reports the longest time from the end of a fault to the next write that completes. The

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestEqualCommandsAtOnce(t *testing.T) {

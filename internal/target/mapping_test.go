@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/internal/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 

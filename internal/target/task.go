@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/bufpool"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )

@@ -16,10 +16,10 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakefabric"
-	"github.com/srpinit/srpinit/internal/fakesys"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )

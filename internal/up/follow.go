@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/flock"
+	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
 // followTime is our choice: how soon a daemon acts on a sign of a change.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/flock"
+	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
 // Machine is a config file, and what it takes to follow it.

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
 
 // udevTime is our choice: how long udev may keep a device open to probe it.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/hotplug"
+	"github.com/srpinit/srpinit/internal/linux/hotplug"
 )
 
 // Our choices, for the longest time between a daemon's passes.

@@ -12,8 +12,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
 	"github.com/srpinit/srpinit/internal/wire"
 )

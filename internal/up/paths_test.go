@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // clone gives the disks of the first two sessions one WWID.

@@ -12,9 +12,9 @@ import (
 	"path/filepath"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/flock"
-	"github.com/srpinit/srpinit/internal/jsonfile"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/flock"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/jsonfile"
 )
 
 const recordVersion = 1

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/flock"
+	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
 // pollTime is our choice: how often Up looks for a disk that it waits for.

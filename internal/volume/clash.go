@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/srpinit/srpinit/internal/bytesize"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
 )
 
 // ErrClash says that one WWID is on LUNs that are not one disk, as happens when a clone keeps its serial number.

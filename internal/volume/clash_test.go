@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakesys"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 )
 
 func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {

@@ -14,8 +14,8 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/blockdev"
-	"github.com/srpinit/srpinit/internal/multipath"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
 
 // Disk is one path to a LUN.

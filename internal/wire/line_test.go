@@ -3,7 +3,7 @@ package wire_test
 import (
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 

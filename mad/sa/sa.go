@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/defaults"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )

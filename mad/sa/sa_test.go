@@ -6,9 +6,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakefabric"
-	"github.com/srpinit/srpinit/internal/fanout"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/wiretest"

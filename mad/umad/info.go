@@ -12,8 +12,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 
-	"github.com/srpinit/srpinit/internal/hexid"
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
 

@@ -6,10 +6,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
-	"github.com/srpinit/srpinit/internal/fakefabric"
-	"github.com/srpinit/srpinit/internal/fakesys"
-	"github.com/srpinit/srpinit/internal/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )

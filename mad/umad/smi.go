@@ -4,7 +4,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/sysfs"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // The numbers are those of rdma_netlink.h.

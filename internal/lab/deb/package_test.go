@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestSmokeInstalledPackagesRunTheDemo(t *testing.T) {

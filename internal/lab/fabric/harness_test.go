@@ -15,8 +15,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/lab/labtest"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // The lab's names.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // commandCount is a script that prints how many commands the client's disks have been sent.

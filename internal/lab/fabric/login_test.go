@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // inKernelLogin is a script that waits until a process is in its write to add_target.

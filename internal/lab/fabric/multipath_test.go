@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 const (

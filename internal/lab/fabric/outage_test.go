@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/lab/labtest"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // Soft RoCE repeats a packet for ever at the default retry count. With this one it gives up, as an adapter does.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // BenchmarkScan runs `srpinit list -c` and `ibsrpdm -c` in turns, from start to exit, and reports medians.

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestDoctorAsksOpenSM(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/mad"
 )
 

@@ -14,8 +14,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/check"
 	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func rulesFile(t *testing.T, text string) string {

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // fio writes through the page cache, and the target's guest then finds its checksums in the backing file.

@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/bufpool"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 

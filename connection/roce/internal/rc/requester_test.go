@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/check"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestWhatCameWhileMutedWakesServe(t *testing.T) {

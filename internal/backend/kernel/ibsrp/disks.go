@@ -1,0 +1,112 @@
+package ibsrp
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/wire"
+	"github.com/srpinit/srpinit/session"
+)
+
+// Disk is a LUN and its block device. Its text is safe to print.
+type Disk struct {
+	session.Info
+	// Device is a path such as /dev/sdb.
+	Device string
+	// Offline says that the kernel has given the disk up, and fails all its I/O.
+	Offline bool
+	// Standby says that ALUA keeps I/O off this path, as far as the kernel knows.
+	Standby bool
+}
+
+// units returns the directories of a session's logical units, by LUN.
+func (d Driver) units(s Session) (numbers []uint64, dirs map[uint64]*sysfs.Dir) {
+	address := strings.TrimPrefix(s.Name, "host") + ":0:0"
+	target := d.class("scsi_host", s.Name, "device", "target"+address)
+	dirs = make(map[uint64]*sysfs.Dir)
+	for _, name := range target.List("", address+":*") {
+		if n, err := strconv.ParseUint(name[len(address)+1:], 10, 64); err == nil {
+			numbers, dirs[n] = append(numbers, n), sysfs.At(target.Path, name)
+		}
+	}
+	return numbers, dirs
+}
+
+// Disks returns the disks that a session has now, and the LUNs of those that are yet to get their block devices.
+func (d Driver) Disks(s Session) (disks []Disk, awaited []uint64) {
+	numbers, dirs := d.units(s)
+	for _, n := range numbers {
+		unit := dirs[n]
+		// The first byte has the qualifier and the type. These are the units that the sd driver takes.
+		inquiry, _ := os.ReadFile(filepath.Join(unit.Path, "inquiry"))
+		if len(inquiry) == 0 || !slices.Contains([]byte{0x00, 0x07, 0x0e, 0x14}, inquiry[0]) {
+			continue
+		}
+		if disk, ok := d.readDisk(n, unit); ok {
+			disks = append(disks, disk)
+		} else {
+			awaited = append(awaited, n)
+		}
+	}
+	return disks, awaited
+}
+
+func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
+	names := unit.List("block", "*")
+	if len(names) == 0 {
+		return Disk{}, false
+	}
+	block := sysfs.At(unit.Path, "block", names[0])
+	disk := Disk{Device: "/dev/" + names[0], Info: session.Info{
+		Number: number, Size: 512 * int64(block.Number("size")), BlockSize: int(block.Number("queue/logical_block_size")),
+		WWID: wire.Printable(unit.Text("wwid")), Vendor: wire.Printable(unit.Text("vendor")), Product: wire.Printable(unit.Text("model")),
+		ReadOnly: block.Number("ro") != 0,
+	}}
+	disk.Offline = unit.Text("state") == "offline"
+	disk.Standby = slices.Contains([]string{"standby", "unavailable", "offline"}, unit.Text("access_state"))
+	return disk, block.Err == nil && sysfs.At(d.Root).Has(disk.Device)
+}
+
+// AwaitDisks waits until every disk of a session can be opened. After an error it returns those that are there.
+func (d Driver) AwaitDisks(ctx context.Context, s Session) (disks []Disk, err error) {
+	err = poll(ctx, "the block devices of "+s.Name, func() (bool, error) {
+		var awaited []uint64
+		if disks, awaited = d.Disks(s); !d.exists(s) {
+			disks = nil
+			return false, errors.New("the kernel has removed the session")
+		}
+		// The node appears a moment before it opens. Opening one whose path is down could hang.
+		return len(awaited) == 0 && (s.State != Running || !slices.ContainsFunc(disks, d.unborn)), nil
+	})
+	return disks, err
+}
+
+// Protect makes the disks of a read-only session so.
+func (d Driver) Protect(s Session, disks []Disk) error {
+	for i, disk := range disks {
+		if !s.ReadOnly() || disk.ReadOnly {
+			continue
+		}
+		if err := d.Block(disk.Device).Protect(); err != nil {
+			return err
+		}
+		disks[i].ReadOnly = true
+	}
+	return nil
+}
+
+func (d Driver) unborn(disk Disk) bool {
+	return !disk.Offline && errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO)
+}
+
+// Block returns one of the machine's block devices.
+func (d Driver) Block(path string) blockdev.Device { return blockdev.Device{Root: d.Root, Path: path} }

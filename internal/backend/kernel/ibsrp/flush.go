@@ -1,0 +1,98 @@
+package ibsrp
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+)
+
+// diskPath is a disk as one session has it.
+type diskPath struct {
+	session Session
+	Disk
+}
+
+// standsInFor reports whether a flush through p reaches the cache of the disk behind other.
+// Another controller may have a clone, so it counts only where ALUA says that there are several.
+func (p diskPath) standsInFor(other diskPath) bool {
+	sameController := p.session.IOCGUID == other.session.IOCGUID && p.session.IDExt == other.session.IDExt
+	return p.WWID != "" && p.WWID == other.WWID && p.Number == other.Number && p.Size == other.Size &&
+		p.Device != other.Device && (sameController || other.Standby)
+}
+
+// Flushes remembers the paths through which a logout has flushed, as they may be gone when another needs that.
+type Flushes struct {
+	begin sync.Once
+	// written has the sectors that each device had carried before the first flush.
+	written map[string]uint64
+
+	mu   sync.Mutex
+	done []diskPath
+}
+
+func (f *Flushes) add(p diskPath) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.done = append(f.done, p)
+}
+
+// covers reports whether an earlier flush has made all the writes through p durable.
+func (f *Flushes) covers(p diskPath, device blockdev.Device) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	before, known := f.written[p.Device]
+	now, counted := device.Written()
+	return known && counted && now == before && slices.ContainsFunc(f.done, func(done diskPath) bool { return done.standsInFor(p) })
+}
+
+func (d Driver) flushDevice(ctx context.Context, device string) error {
+	return d.Flush(ctx, filepath.Join(d.Root, device))
+}
+
+// flushDisk makes the writes through one path durable. A port in ALUA standby refuses to flush
+// the disk's cache, so another path may do that.
+func (d Driver) flushDisk(ctx context.Context, p diskPath, flushes *Flushes) error {
+	flushes.begin.Do(func() {
+		flushes.written = make(map[string]uint64)
+		for _, path := range d.runningPaths() {
+			flushes.written[path.Device], _ = d.Block(path.Device).Written()
+		}
+	})
+	err := d.flushDevice(ctx, p.Device)
+	if err == nil {
+		flushes.add(p)
+	}
+	if !errors.Is(err, blockdev.ErrCache) {
+		return err
+	}
+	device := d.Block(p.Device)
+	if device.Unwritten() || flushes.covers(p, device) {
+		return nil
+	}
+	for _, other := range d.runningPaths() {
+		if other.standsInFor(p) && d.flushDevice(ctx, other.Device) == nil {
+			return nil
+		}
+	}
+	if flushes.covers(p, device) { // the others may have been flushed and logged out meanwhile
+		return nil
+	}
+	return err
+}
+
+func (d Driver) runningPaths() (paths []diskPath) {
+	sessions, _ := d.Sessions() // one that cannot be read cannot help
+	for _, s := range sessions {
+		disks, _ := d.Disks(s)
+		for _, disk := range disks {
+			if s.State == Running {
+				paths = append(paths, diskPath{s, disk})
+			}
+		}
+	}
+	return paths
+}

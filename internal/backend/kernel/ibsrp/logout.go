@@ -1,0 +1,112 @@
+package ibsrp
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+)
+
+// Logout flushes a session's disks, removes it and waits until it has gone. With force, it does so whatever that loses.
+// The sessions that are logged out together share flushes.
+func (d Driver) Logout(ctx context.Context, s Session, force bool, flushes *Flushes) error {
+	if now, ok := d.readSession(s.Name); ok && now.inode == s.inode {
+		if err := d.remove(ctx, now, force, flushes); err != nil {
+			return err
+		}
+	}
+	_ = os.Remove(d.recordPath(s)) // if there is one; left behind, it would match no host
+	return poll(ctx, "the kernel to remove "+s.Name, func() (bool, error) { return !d.exists(s), nil })
+}
+
+func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flushes) error {
+	if s.State != Running && !force {
+		return blockdev.ErrBlocked
+	}
+	var devices []string
+	disks, _ := d.Disks(s)
+	for _, disk := range disks {
+		devices = append(devices, disk.Device)
+	}
+	flushed := devices
+	if s.State != Running {
+		flushed = nil
+	}
+	release, err := d.quiesce(ctx, devices, flushed, force, func(ctx context.Context, device string) error {
+		return d.flushDisk(ctx, diskPath{s, disks[slices.Index(devices, device)]}, flushes)
+	})
+	if err != nil {
+		return err
+	}
+	defer release()
+	if !d.exists(s) { // another program has been quicker, and the name may be a new session's
+		return nil
+	}
+	return d.Store(context.WithoutCancel(ctx), filepath.Join(d.remote(s).Path, "delete"), "1")
+}
+
+// forcedFlush is our choice: the most that a forced logout spends on saving what it can.
+const forcedFlush = 5 * time.Second
+
+// Quiesce readies block devices of any driver for removal: it claims them until release, and flushes some of
+// them. With force it claims nothing, tries the flush briefly, and never fails.
+func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bool) (release func(), err error) {
+	return d.quiesce(ctx, devices, flushed, force, d.flushDevice)
+}
+
+func (d Driver) quiesce(
+	ctx context.Context, devices, flushed []string, force bool, flush func(context.Context, string) error,
+) (release func(), err error) {
+	claims := new(blockdev.Claims)
+	if force {
+		limit := forcedFlush
+		if deadline, ok := ctx.Deadline(); ok {
+			limit = min(limit, time.Until(deadline)/4)
+		}
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit)
+		defer cancel()
+		devices = nil
+	}
+	for _, device := range devices {
+		err = cmp.Or(err, claims.Add(d.Block(device)))
+	}
+	if err == nil {
+		err = cmp.Or(fanout.Map(16, flushed, func(device string) error {
+			if err := flush(ctx, device); err != nil && !force {
+				return fmt.Errorf("%w %s: %w", blockdev.ErrFlush, device, err)
+			}
+			return nil
+		})...)
+	}
+	if err != nil {
+		claims.Release()
+	}
+	return claims.Release, err
+}
+
+// LockLogouts waits until no other process logs out of any of the named sessions, of whichever driver.
+// Without it, each would take the other's claim on a disk for a mount.
+func (d Driver) LockLogouts(ctx context.Context, names []string) (unlock func(), err error) {
+	var locks []*os.File
+	unlock = func() {
+		for _, lock := range locks {
+			_ = lock.Close() // nothing was written
+		}
+	}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) { // one order, or two could wait for each other
+		lock, err := d.lock(ctx, name)
+		if err != nil {
+			unlock()
+			return nil, err
+		}
+		locks = append(locks, lock)
+	}
+	return unlock, nil
+}

@@ -1,0 +1,49 @@
+package nbd
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+// Our choices. Past its budget, a client's requests are not read.
+const (
+	maxRequests = 128
+	// sharedBytes is split evenly among the clients, so that one which stalls holds no other up.
+	sharedBytes = 2 * maxPayload
+)
+
+// budget is the buffers that one client holds. One goroutine borrows, and any gives back.
+type budget struct {
+	clients         *atomic.Int64
+	requests, bytes atomic.Int64
+	returned        chan struct{} // capacity 1
+}
+
+// Get waits until the client may have another buffer. It may always have one.
+func (b *budget) Get(ctx context.Context, size int) (*bufpool.Buffer, error) {
+	for ctx.Err() == nil {
+		share := min(sharedBytes/b.clients.Load(), maxPayload)
+		if n := b.requests.Load(); n == 0 || n < maxRequests && b.bytes.Load()+int64(size) <= share {
+			b.requests.Add(1)
+			b.bytes.Add(int64(size))
+			return bufpool.Get(size), nil
+		}
+		select {
+		case <-b.returned:
+		case <-ctx.Done():
+		}
+	}
+	return nil, ctx.Err()
+}
+
+func (b *budget) Put(buf *bufpool.Buffer) {
+	b.bytes.Add(-int64(len(buf.B)))
+	b.requests.Add(-1)
+	buf.Put()
+	select {
+	case b.returned <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,205 @@
+// Package device serves an export to the kernel as /dev/nbdN. The device outlives
+// the process: its I/O waits, and a successor takes it over by its backend's name.
+package device
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/mdlayher/netlink"
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+// Config describes a device.
+type Config struct {
+	// Backend names it among all of the machine's.
+	Backend string
+	Export  *nbd.Export
+	Pool    *bufpool.Bounded
+	// MaxTransfer is the largest request that the kernel should make.
+	MaxTransfer int
+	// Patience is how long I/O waits for a successor. Zero is for ever.
+	Patience time.Duration
+	Log      zerolog.Logger
+}
+
+// Device is a device that is being served.
+type Device struct {
+	cfg   Config
+	index uint32
+	open  context.Context //nolint:containedctx // a stop signal
+	stop  context.CancelFunc
+	done  chan struct{}
+
+	mu   sync.Mutex
+	conn net.Conn
+}
+
+// ErrGone says that there is no device to take over.
+var ErrGone = errors.New("the device has been removed")
+
+// Load loads the module if need be.
+func Load(ctx context.Context) error {
+	if sysfs.At("/sys/module").Has("nbd") {
+		return nil
+	}
+	return kmod.Load(ctx, "nbd")
+}
+
+// Create makes a device. [Load] must have succeeded.
+func Create(cfg Config) (*Device, error) {
+	const year = 365 * 24 * time.Hour
+	conn, index, err := handOver(cmdConnect, func(a *netlink.AttributeEncoder) {
+		a.Uint64(attrSize, uint64(cfg.Export.Len()))
+		a.Uint64(attrBlockSize, uint64(cfg.Export.BlockSize))
+		a.Uint64(attrServerFlags, uint64(cfg.Export.Flags()))
+		a.Uint64(attrTimeout, 0) // any other would drop the socket during an outage
+		a.Uint64(attrDeadTimeout, uint64(max(cmp.Or(cfg.Patience, year), time.Minute)/time.Second))
+		a.String(attrBackend, cfg.Backend)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("make an NBD device with blocks of %d bytes: %w", cfg.Export.BlockSize, err)
+	}
+	// Both only add speed. The kernel repeats what a dead process had in flight when this timer fires.
+	_ = directory(index).Write("queue/io_timeout", "5000")
+	_ = directory(index).Write("queue/max_sectors_kb", strconv.Itoa(max(cfg.MaxTransfer, os.Getpagesize())/1024))
+	return start(cfg, index, conn), nil
+}
+
+// TakeOver serves the device that a predecessor has left.
+func TakeOver(cfg Config) (*Device, error) {
+	for _, path := range Find(cfg.Backend) {
+		d := Device{cfg: cfg, index: indexOf(path)}
+		if conn, err := d.reconnect(); err == nil {
+			return start(cfg, d.index, conn), nil
+		} else if !errors.Is(err, ErrGone) {
+			return nil, fmt.Errorf("take %s over: %w", path, err)
+		}
+	}
+	return nil, ErrGone
+}
+
+func start(cfg Config, index uint32, conn net.Conn) *Device {
+	d := &Device{cfg: cfg, index: index, conn: conn, done: make(chan struct{})}
+	d.open, d.stop = context.WithCancel(context.Background())
+	go d.serve(conn)
+	return d
+}
+
+func directory(index uint32) *sysfs.Dir { return sysfs.At(fmt.Sprint("/sys/block/nbd", index)) }
+
+func indexOf(path string) uint32 {
+	n, _ := strconv.ParseUint(strings.TrimPrefix(path, "/dev/nbd"), 10, 32) // the kernel made that name
+	return uint32(n)
+}
+
+// Find returns the paths of the devices that have a backend. One that was removed keeps it for as long as it is open.
+func Find(backend string) (paths []string) {
+	block := sysfs.At("/sys/block")
+	for _, name := range block.List("", "nbd*") {
+		if block.Text(name+"/backend") == backend {
+			paths = append(paths, "/dev/"+name)
+		}
+	}
+	return paths
+}
+
+// Path returns the device's node.
+func (d *Device) Path() string { return fmt.Sprint("/dev/nbd", d.index) }
+
+func (d *Device) ours() bool { return directory(d.index).Text("backend") == d.cfg.Backend }
+
+func (d *Device) reconnect() (net.Conn, error) {
+	conn, _, err := handOver(cmdReconfigure, func(a *netlink.AttributeEncoder) {
+		a.Uint32(attrIndex, d.index)
+		a.String(attrBackend, d.cfg.Backend)
+	})
+	if errors.Is(err, unix.EINVAL) { // it has been disconnected, but is still open somewhere
+		return nil, ErrGone
+	}
+	return conn, err
+}
+
+// serve offers a new socket whenever the kernel drops one. It drops one unused while it takes the last for alive.
+func (d *Device) serve(conn net.Conn) {
+	defer close(d.done)
+	for {
+		err := nbd.ServeKernel(d.open, conn, d.cfg.Export, d.cfg.Pool, d.cfg.Log)
+		for conn = nil; conn == nil; {
+			if err == nil || errors.Is(err, ErrGone) {
+				return
+			}
+			select {
+			case <-d.open.Done():
+				return
+			case <-time.After(50 * time.Millisecond):
+			}
+			conn, err = d.reconnect()
+		}
+		d.mu.Lock()
+		d.conn = conn
+		d.mu.Unlock()
+		if d.open.Err() != nil {
+			_ = conn.Close()
+		}
+	}
+}
+
+// Err says why serving has ended, if it has.
+func (d *Device) Err() error {
+	select {
+	case <-d.done:
+		return errors.New("another program has disconnected its device")
+	default:
+		return nil
+	}
+}
+
+// Leave stops answering at once, so that a successor gets what is in flight again.
+func (d *Device) Leave() {
+	d.stop()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	_ = d.conn.Close() // it may be closed already
+}
+
+// Wait returns after Leave, once the export's disk has finished or failed all that is in flight.
+func (d *Device) Wait() { <-d.done }
+
+// Remove disconnects the device, and leaves it. What is in flight fails. The export must not be holding I/O back.
+func (d *Device) Remove() (err error) {
+	defer d.Leave()
+	if d.ours() {
+		_, err = call(cmdDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, d.index) })
+	}
+	return err
+}
+
+// Resize sets a device's size. It waits for I/O in flight, so the process that serves the device must not call it.
+func Resize(path string, size int64) error {
+	index := indexOf(path)
+	dir := directory(index)
+	if int64(dir.Number("size"))*512 >= size {
+		return nil
+	}
+	_, err := call(cmdReconfigure, func(a *netlink.AttributeEncoder) {
+		a.Uint32(attrIndex, index)
+		a.String(attrBackend, dir.Text("backend"))
+		a.Uint64(attrSize, uint64(size))
+	})
+	return err
+}

@@ -1,0 +1,148 @@
+// Package nbd serves disks over the NBD protocol, with simple replies and many requests at once.
+package nbd
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+// Disk is what an export serves. It must be safe for concurrent use, at any offset and length.
+type Disk interface {
+	io.ReaderAt
+	io.WriterAt
+	WriteAtFUA(p []byte, offset int64) (int, error)
+	// Sync covers every write that has returned, whichever client made it.
+	Sync() error
+	Discard(offset, length int64) error
+}
+
+// Export is a disk on offer.
+type Export struct {
+	// Names all select the export. The first is the one listed.
+	Names []string
+	Disk  Disk
+	// Size is as at the start. See Grow.
+	Size      int64
+	BlockSize int
+	ReadOnly  bool
+	Trim      bool
+
+	order          order
+	grown, clients atomic.Int64
+}
+
+// Grow raises the export's size, for new clients and for one that is told by other means.
+func (e *Export) Grow(size int64) { e.grown.Store(size) }
+
+// Len returns the present size.
+func (e *Export) Len() int64 { return max(e.Size, e.grown.Load()) }
+
+// InUse reports whether a client has the export open.
+func (e *Export) InUse() bool { return e.clients.Load() > 0 }
+
+// Changed reports whether any client has asked to write or trim.
+func (e *Export) Changed() bool { return e.order.used.Load() }
+
+// Our choices.
+const (
+	maxClients = 64
+	// shutdownGrace is how long a client may take to accept a reply once the server is stopping.
+	shutdownGrace = 5 * time.Second
+)
+
+// Serve accepts clients until ctx ends, and returns when the requests
+// that they have sent are answered. It closes listener.
+func Serve(ctx context.Context, listener net.Listener, exports *Catalog, log zerolog.Logger) error {
+	s := newServer(exports, log)
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	clients.Go(func() {
+		<-ctx.Done()
+		_ = listener.Close()
+	})
+	seats := make(chan struct{}, maxClients)
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			if ctx.Err() != nil {
+				return nil
+			}
+			return err
+		}
+		select {
+		case seats <- struct{}{}:
+			clients.Go(func() {
+				defer func() { <-seats }()
+				s.serveClient(ctx, conn)
+			})
+		default:
+			s.log.Warn().Int("limit", maxClients).Msg("too many NBD clients: refusing one")
+			_ = conn.Close()
+		}
+	}
+}
+
+// server is what the clients share.
+type server struct {
+	exports *Catalog
+	log     zerolog.Logger
+	clients atomic.Int64 // past the handshake
+}
+
+func newServer(exports *Catalog, log zerolog.Logger) *server {
+	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
+	return &server{exports: exports, log: log}
+}
+
+// lender bounds the buffers of requests. While it lends none, no request is read.
+type lender interface {
+	Get(ctx context.Context, size int) (*bufpool.Buffer, error)
+	Put(*bufpool.Buffer)
+}
+
+// ServeKernel serves Linux's NBD driver, which has no handshake, and closes conn.
+// It returns nil if the driver has said goodbye.
+func ServeKernel(ctx context.Context, conn net.Conn, e *Export, pool *bufpool.Bounded, log zerolog.Logger) error {
+	defer conn.Close()
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: newServer(nil, log), buffers: pool}
+	return c.transmit(ctx, e)
+}
+
+// client is one connection.
+type client struct {
+	conn    net.Conn
+	in      *bufio.Reader
+	server  *server
+	buffers lender
+	writing sync.Mutex // keeps a reply in one piece
+}
+
+func (s *server) serveClient(ctx context.Context, conn net.Conn) {
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() {
+		_ = conn.SetReadDeadline(time.Now())
+		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
+	})()
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, buffers: &budget{clients: &s.clients, returned: make(chan struct{}, 1)}}
+	export, err := c.negotiate(s.exports.list())
+	if export != nil && err == nil {
+		err = c.transmit(ctx, export)
+	}
+	left := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
+	if err != nil && !left && ctx.Err() == nil {
+		s.log.Warn().Err(err).Msg("NBD client dropped")
+	}
+}

@@ -1,0 +1,171 @@
+package nbd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+type request struct {
+	flags   uint16
+	command command
+	cookie  uint64
+	offset  uint64
+	length  uint32
+	data    *bufpool.Buffer // of a READ or WRITE
+	turn    *change         // of a WRITE or TRIM
+}
+
+func (r *request) changes() bool { return r.command == commandWrite || r.command == commandTrim }
+
+// transmit serves requests concurrently, and returns when those that it has read are answered.
+func (c *client) transmit(ctx context.Context, e *Export) error {
+	c.server.clients.Add(1)
+	defer c.server.clients.Add(-1)
+	e.clients.Add(1)
+	defer e.clients.Add(-1)
+	var running sync.WaitGroup
+	defer running.Wait()
+	header := make([]byte, requestLen)
+	for {
+		if _, err := io.ReadFull(c.in, header); err != nil {
+			return err
+		}
+		r := request{
+			flags: be.Uint16(header[4:]), command: command(be.Uint16(header[6:])),
+			cookie: be.Uint64(header[8:]), offset: be.Uint64(header[16:]), length: be.Uint32(header[24:]),
+		}
+		switch {
+		case be.Uint32(header) != magicRequest:
+			return errors.New("bad request magic")
+		case r.command == commandDisconnect:
+			return nil
+		case r.command == commandWrite && r.length > maxPayload:
+			return fmt.Errorf("a write has %d bytes, and the limit is %d", r.length, maxPayload)
+		}
+		if err := c.accept(ctx, e, &r); err != nil {
+			if r.data != nil {
+				c.buffers.Put(r.data)
+			}
+			return err
+		}
+		running.Go(func() {
+			defer c.buffers.Put(r.data)
+			c.reply(ctx, &r, c.run(e, &r))
+		})
+	}
+}
+
+// accept gives r its buffer, its data and its turn.
+func (c *client) accept(ctx context.Context, e *Export, r *request) (err error) {
+	var size int
+	if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
+		size = int(r.length)
+	}
+	if r.data, err = c.buffers.Get(ctx, size); err != nil || !r.changes() {
+		return err
+	}
+	if _, err := io.ReadFull(c.in, r.data.B); err != nil {
+		return err
+	}
+	// What a dead client has left in the socket may be older than its successor's writes.
+	if r.turn = e.order.join(r.offset, r.length); hungUp(c.conn) {
+		e.order.leave(r.turn)
+		return io.EOF
+	}
+	return nil
+}
+
+// hungUp reports whether a connection is closed in both directions, so that no reply can arrive.
+func hungUp(conn net.Conn) (gone bool) {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return false
+	}
+	raw, err := socket.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) {
+			state := []unix.PollFd{{Fd: int32(fd)}}
+			_, _ = unix.Poll(state, 0) // it does not block, and leaves the state empty on failure
+			gone = state[0].Revents&unix.POLLHUP != 0
+		})
+	}
+	return gone || err != nil
+}
+
+func (e *Export) check(r *request) errno {
+	outside := r.offset > uint64(e.Len()) || uint64(r.length) > uint64(e.Len())-r.offset
+	switch {
+	case r.flags&^commandFlagFUA != 0 || r.command > commandTrim || r.command == commandRead && r.length > maxPayload:
+		return errnoInvalid
+	case r.changes() && e.ReadOnly:
+		return errnoPerm
+	case outside && r.command == commandWrite:
+		return errnoNoSpace
+	case outside || r.command == commandTrim && !e.Trim:
+		return errnoInvalid
+	}
+	return errnoNone
+}
+
+func (c *client) run(e *Export, r *request) errno {
+	if r.turn != nil {
+		r.turn.wait()
+		defer e.order.leave(r.turn)
+	}
+	if refusal := e.check(r); refusal != errnoNone {
+		return refusal
+	}
+	var err error
+	switch offset, fua := int64(r.offset), r.flags&commandFlagFUA != 0; {
+	case r.command == commandRead:
+		_, err = e.Disk.ReadAt(r.data.B, offset)
+	case r.command == commandWrite && fua:
+		_, err = e.Disk.WriteAtFUA(r.data.B, offset)
+	case r.command == commandWrite:
+		_, err = e.Disk.WriteAt(r.data.B, offset)
+	case r.command == commandFlush:
+		err = e.Disk.Sync()
+	default:
+		if err = e.Disk.Discard(offset, int64(r.length)); err == nil && fua {
+			err = e.Disk.Sync()
+		}
+	}
+	if err == nil {
+		return errnoNone
+	}
+	c.server.log.Error().Err(err).Str("export", e.Names[0]).Uint64("offset", r.offset).Msg("I/O failed")
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return errnoPerm
+	case errors.Is(err, syscall.ENOSPC):
+		return errnoNoSpace
+	}
+	return errnoIO
+}
+
+func (c *client) reply(ctx context.Context, r *request, result errno) {
+	header := be.AppendUint32(be.AppendUint32(make([]byte, 0, 16), magicReply), uint32(result))
+	reply := net.Buffers{be.AppendUint64(header, r.cookie), nil}[:1]
+	if r.command == commandRead && result == errnoNone && r.length > 0 {
+		reply = append(reply, r.data.B)
+	}
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	if ctx.Err() != nil { // the disk may have used the first grace up
+		_ = c.conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
+	}
+	if _, err := reply.WriteTo(c.conn); err != nil {
+		_ = c.conn.Close() // half a reply may be out; the reader reports the end
+	}
+}

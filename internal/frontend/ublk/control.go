@@ -1,0 +1,147 @@
+package ublk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"math/bits"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/frontend/ublk/uring"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+)
+
+const (
+	controlNode = "/dev/ublk-control"
+	blockPrefix = "/dev/ublkb"
+
+	needed = featureUserRecovery | featureUserRecoveryReissue | featureIoctlEncode | featureUserCopy
+)
+
+// control runs a command of the driver's. If ctx ends first, it is interrupted or finishes unobserved.
+func control(ctx context.Context, op uint32, cmd ctrlCmd) error {
+	node, err := os.OpenFile(controlNode, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	ring, err := uring.New(1)
+	if err != nil {
+		return err
+	}
+	defer ring.Close()
+	runtime.LockOSThread() // or a queue might get this thread, and end it
+	defer runtime.UnlockOSThread()
+	cmd.queue = noQueue
+	uring.Push(ring, int(node.Fd()), op, 0, cmd)
+	if err := ring.Submit(); err != nil {
+		return err
+	}
+	c, err := ring.Await(ctx)
+	return cmp.Or(err, c.Err())
+}
+
+// exchange runs a command that reads or writes v, and so cannot be abandoned.
+func exchange[T devInfo | params | features](op uint32, dev devID, v *T) error {
+	var pinner runtime.Pinner
+	defer pinner.Unpin()
+	pinner.Pin(v)
+	return control(context.Background(), op, ctrlCmd{dev: dev, addr: uint64(uintptr(unsafe.Pointer(v))), len: uint16(unsafe.Sizeof(*v))})
+}
+
+func (id devID) info() (info devInfo, err error) {
+	err = exchange(cmdGetDevInfo, id, &info)
+	return info, err
+}
+
+func (id devID) path() string { return fmt.Sprint(blockPrefix, id) }
+
+func parseID(name, prefix string) devID {
+	n, _ := strconv.ParseUint(strings.TrimPrefix(name, prefix), 10, 32) // the kernel made that name
+	return devID(n)
+}
+
+// Load loads the module if need be. It fails unless this process can make devices.
+func Load(ctx context.Context) error {
+	if bits.UintSize < 64 {
+		return errors.New("ublk needs a 64-bit srpinit")
+	}
+	if !sysfs.At("/sys/class/misc").Has("ublk-control") {
+		if err := kmod.Load(ctx, "ublk_drv"); err != nil {
+			return err
+		}
+	}
+	var have features
+	err := exchange(cmdGetFeatures, anyDev, &have)
+	if _, ok := errors.AsType[*os.SyscallError](err); ok {
+		return fmt.Errorf("ublk needs io_uring, which is disabled or missing: %w", err)
+	} else if _, ok := errors.AsType[*os.PathError](err); ok || errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("ask the ublk driver for its features: %w", err)
+	} else if err != nil || have&needed != needed {
+		return errors.New("this kernel's ublk is too old: it takes Linux 6.5")
+	}
+	return nil
+}
+
+// mark is what a device keeps of its backend's name.
+func mark(backend string) uint64 {
+	h := fnv.New64a()
+	h.Write([]byte(backend))
+	return h.Sum64()
+}
+
+// find returns the device that has a backend, or ErrGone.
+func find(backend string) (devInfo, error) {
+	class := sysfs.At("/sys/class/ublk-char")
+	for _, name := range class.List("", "ublkc*") {
+		info, err := parseID(name, "ublkc").info()
+		if err == nil && info.serverFlags == mark(backend) {
+			return info, nil
+		} else if !errors.Is(err, unix.ENODEV) { // it has just been deleted
+			class.Err = cmp.Or(class.Err, err)
+		}
+	}
+	return devInfo{}, cmp.Or(class.Err, ErrGone)
+}
+
+// Find returns the path of the device that has a backend, or nothing.
+func Find(backend string) string {
+	if info, err := find(backend); err == nil && info.state != stateDead {
+		return info.dev.path()
+	}
+	return ""
+}
+
+// ErrFixedSize says that a device stays smaller than its disk.
+var ErrFixedSize = errors.New("a ublk device cannot grow before Linux 6.16")
+
+// Adjust gives a device its size, timer and scheduler. It waits for I/O in flight, so the process that serves the device must not call it.
+func Adjust(ctx context.Context, path string, size int64) error {
+	id := parseID(path, blockPrefix)
+	dir := sysfs.At(fmt.Sprint("/sys/block/ublkb", id))
+	// It only adds speed. A server that dies with every tag busy is noticed when this timer fires. It fails no request.
+	const timer, milliseconds = "queue/io_timeout", "2000"
+	if dir.Text(timer) != milliseconds {
+		_ = dir.Write(timer, milliseconds)
+		_ = dir.Write("queue/scheduler", "none") // the target has its own; once only, so that an operator may choose another
+	}
+	if int64(dir.Number("size"))*sector >= size {
+		return nil
+	}
+	info, err := id.info()
+	if err == nil && info.flags&featureUpdateSize == 0 {
+		return ErrFixedSize
+	} else if err != nil {
+		return err
+	}
+	return control(ctx, cmdUpdateSize, ctrlCmd{dev: id, data: uint64(size / sector)})
+}

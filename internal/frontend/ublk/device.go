@@ -1,0 +1,221 @@
+// Package ublk serves a disk to the kernel as /dev/ublkbN. The device outlives
+// the process: its I/O waits, and a successor takes it over by its backend's name.
+//
+// The kernel reads a new device's partition table, and writes a removed one's cache, under a lock that a takeover needs.
+// If the process is killed during either, neither it nor the device can go until the machine restarts.
+package ublk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"math/bits"
+	"os"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+// Disk is what a device serves. It must be safe for concurrent use.
+type Disk interface {
+	aio.Starter
+	io.ReaderAt
+	io.WriterAt
+	WriteAtFUA(p []byte, offset int64) (int, error)
+	Sync() error
+	Discard(offset, length int64) error
+}
+
+// Config describes a device.
+type Config struct {
+	// Backend names it among all of the machine's.
+	Backend string
+	Disk    Disk
+	// Size, BlockSize and MaxTransfer are in bytes. The last is the largest request that the kernel should make.
+	Size                   int64
+	BlockSize, MaxTransfer int
+	// Depth is the most requests in flight.
+	Depth             int
+	ReadOnly, Discard bool
+	Pool              *bufpool.Bounded
+	Log               zerolog.Logger
+}
+
+func (c *Config) params() params {
+	shift := uint8(bits.TrailingZeros(uint(c.BlockSize)))
+	p := params{
+		len: uint32(unsafe.Sizeof(params{})), types: paramBasic, attrs: attrVolatileCache | attrFUA,
+		logicalShift: shift, physicalShift: shift, ioMinShift: shift,
+		maxSectors: uint32(max(c.MaxTransfer&-os.Getpagesize(), os.Getpagesize()) / sector), devSectors: uint64(c.Size / sector),
+	}
+	if c.ReadOnly {
+		p.attrs |= attrReadOnly
+	} else if c.Discard {
+		p.types |= paramDiscard
+		p.discardGranularity, p.maxDiscardSectors, p.maxDiscardSegments = uint32(c.BlockSize), math.MaxUint32/sector, 1
+	}
+	return p
+}
+
+// Device is a device that is being served.
+type Device struct {
+	id      devID
+	backend string
+	queue   *queue
+	running sync.WaitGroup
+}
+
+// ErrGone says that a device is no longer there.
+var ErrGone = errors.New("the device has been removed")
+
+var errLeft = errors.New("the device is no longer served")
+
+// Our choices.
+const (
+	recoveryPoll = 20 * time.Millisecond
+	// releaseTime is how long a removal waits for the device's number to be free, which it is not while the device is open.
+	releaseTime = time.Second
+)
+
+func newDevice(cfg Config, info devInfo) *Device {
+	return &Device{id: info.dev, backend: cfg.Backend, queue: newQueue(cfg, int(info.depth))}
+}
+
+// Create makes a device, and returns when the kernel has read its partition table. [Load] must have succeeded.
+// After an error there may still be a device to [Device.Wait] for, as the disk can be holding that read back.
+func Create(ctx context.Context, cfg Config) (*Device, error) {
+	p := cfg.params()
+	info := devInfo{
+		queues: 1, depth: uint16(min(cfg.Depth, maxDepth)), maxIOBytes: p.maxSectors * sector, dev: anyDev,
+		flags: needed | featureUpdateSize, serverFlags: mark(cfg.Backend),
+	}
+	if err := exchange(cmdAddDev, anyDev, &info); err != nil {
+		return nil, fmt.Errorf("add a ublk device: %w", err)
+	}
+	d := newDevice(cfg, info)
+	spare := context.AfterFunc(ctx, d.queue.fail) // the only way to end that read while the disk is silent
+	err := exchange(cmdSetParams, d.id, &p)
+	if err == nil {
+		err = d.serve(cmdStartDev)
+	}
+	if !spare() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		return d, errors.Join(fmt.Errorf("make a ublk device with blocks of %d bytes: %w", cfg.BlockSize, err), d.Remove())
+	}
+	return d, nil
+}
+
+// serve starts the queue, and then lets the kernel use it.
+func (d *Device) serve(op uint32) error {
+	if err := d.queue.open(d.id); err != nil {
+		return err
+	}
+	d.running.Go(d.queue.run)
+	return control(d.queue.serving, op, ctrlCmd{dev: d.id, data: uint64(os.Getpid())})
+}
+
+// TakeOver serves the device that a predecessor has left, as soon as the kernel has noticed that. It does not wait.
+func TakeOver(cfg Config) (*Device, error) {
+	info, err := find(cfg.Backend)
+	if err != nil {
+		return nil, err
+	}
+	d := newDevice(cfg, info)
+	if info.state == stateDead { // half made, or half removed
+		return nil, errors.Join(ErrGone, d.Remove())
+	}
+	d.running.Go(func() {
+		err := d.startRecovery()
+		if err == nil {
+			err = d.serve(cmdEndUserRecovery)
+		}
+		if err != nil {
+			if d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err)); !errors.Is(d.Err(), errLeft) {
+				cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the service is restarted")
+			}
+		}
+	})
+	return d, nil
+}
+
+func (d *Device) startRecovery() error {
+	for {
+		info, err := d.info()
+		switch {
+		case err != nil:
+			return err
+		case info.state == stateDead:
+			return ErrGone
+		case info.state == stateQuiesced:
+			err := control(d.queue.serving, cmdStartUserRecovery, ctrlCmd{dev: d.id})
+			if errors.Is(err, unix.EINVAL) { // a predecessor has got this far
+				return nil
+			} else if !errors.Is(err, unix.EBUSY) {
+				return err
+			}
+		}
+		select {
+		case <-time.After(recoveryPoll):
+		case <-d.queue.serving.Done():
+			return d.Err()
+		}
+	}
+}
+
+// info returns ErrGone if the device's number is free, or another's.
+func (d *Device) info() (devInfo, error) {
+	info, err := d.id.info()
+	if errors.Is(err, unix.ENODEV) || err == nil && info.serverFlags != mark(d.backend) {
+		err = ErrGone
+	}
+	return info, err
+}
+
+// Path returns the device's node.
+func (d *Device) Path() string { return d.id.path() }
+
+// Err says why serving has ended, if it has.
+func (d *Device) Err() error { return context.Cause(d.queue.serving) }
+
+// Stays reports whether the kernel may still have the device, with I/O that waits, even if serving has ended.
+func (d *Device) Stays() bool {
+	info, err := d.info()
+	return !errors.Is(err, ErrGone) && (err != nil || info.state != stateDead)
+}
+
+// Leave stops answering at once, so that a successor gets what is in flight again.
+func (d *Device) Leave() { d.queue.end(errLeft) }
+
+// Wait returns after Leave, once the disk has finished or failed all that is in flight.
+func (d *Device) Wait() { d.running.Wait() }
+
+// Remove deletes the device, and leaves it. What is in flight fails.
+func (d *Device) Remove() error {
+	defer d.Leave()
+	if _, err := d.info(); errors.Is(err, ErrGone) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	d.queue.fail()
+	stopped := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
+	d.Leave()
+	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
+	defer cancel()
+	deleted := control(ctx, cmdDelDev, ctrlCmd{dev: d.id})
+	if err := cmp.Or(stopped, deleted); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("remove %s: %w", d.Path(), err)
+	}
+	return nil
+}

@@ -1,0 +1,125 @@
+package ublk
+
+import (
+	"bytes"
+	"fmt"
+	"math/bits"
+	"os"
+	"path/filepath"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+)
+
+// call is what a disk was asked.
+type call struct {
+	name           string
+	offset, length int64
+}
+
+// recorder is a disk that keeps its last call, and the data of its last write.
+type recorder struct {
+	last call
+	data [1024]byte
+	err  error
+}
+
+func (r *recorder) note(name string, offset, length int64) error {
+	r.last = call{name, offset, length}
+	return r.err
+}
+
+func (r *recorder) ReadAt(p []byte, offset int64) (int, error) {
+	return copy(p, r.data[:]), r.note("read", offset, int64(len(p)))
+}
+
+func (r *recorder) WriteAt(p []byte, offset int64) (int, error) {
+	return copy(r.data[:], p), r.note("write", offset, int64(len(p)))
+}
+
+func (r *recorder) WriteAtFUA(p []byte, offset int64) (int, error) {
+	return copy(r.data[:], p), r.note("FUA", offset, int64(len(p)))
+}
+func (r *recorder) Start(*aio.Request) bool            { return false }
+func (r *recorder) Sync() error                        { return r.note("sync", 0, 0) }
+func (r *recorder) Discard(offset, length int64) error { return r.note("discard", offset, length) }
+
+// newWorker has a sparse file stand in for the node. The request with tag 1 carries data.
+func newWorker(t *testing.T, data []byte) (*worker, *recorder, *os.File) {
+	t.Helper()
+	if bits.UintSize < 64 {
+		t.Skip("ublk needs 64 bits")
+	}
+	file, err := os.Create(filepath.Join(t.TempDir(), "node"))
+	check.NoError(t, err)
+	_, err = file.WriteAt(data, 0x8200_0000)
+	check.NoError(t, err)
+	disk := new(recorder)
+	w := &worker{Config: Config{Disk: disk, Pool: bufpool.NewBounded(1024)}}
+	check.NoError(t, w.node.open(file.Name()))
+	t.Cleanup(func() { _, _ = w.node.close(), file.Close() })
+	return w, disk, file
+}
+
+func request(flags uint32) ioDesc { return ioDesc{opFlags: flags, sectors: 2, startSector: 3} }
+
+func TestSizesAreTheKernels(t *testing.T) {
+	check.Equal(t, [...]uintptr{unsafe.Sizeof(ctrlCmd{}), unsafe.Sizeof(devInfo{}), unsafe.Sizeof(ioCmd{}), unsafe.Sizeof(ioDesc{}), unsafe.Offsetof(params{}.maxDiscardSegments)},
+		[...]uintptr{32, 64, 16, 24, 56})
+}
+
+func TestAnswers(t *testing.T) {
+	const read, write, flush, discard, writeZeroes, fua = 0, 1, 2, 3, 5, 1 << 13
+	for name, tc := range map[string]struct {
+		flags   uint32
+		prepare func(*worker, *recorder)
+		result  int32
+		want    call
+	}{
+		"read":              {read, nil, 1024, call{"read", 1536, 1024}},
+		"write":             {write, nil, 1024, call{"write", 1536, 1024}},
+		"FUA":               {write | fua, nil, 1024, call{"FUA", 1536, 1024}},
+		"flush":             {flush, nil, 0, call{name: "sync"}},
+		"discard":           {discard, nil, 0, call{"discard", 1536, 1024}},
+		"unknown":           {writeZeroes, nil, resultEIO, call{}},
+		"failed read":       {read, func(_ *worker, r *recorder) { r.err = os.ErrClosed }, resultEIO, call{"read", 1536, 1024}},
+		"full disk":         {write, func(_ *worker, r *recorder) { r.err = fmt.Errorf("thin: %w", unix.ENOSPC) }, -int32(unix.ENOSPC), call{"write", 1536, 1024}},
+		"read-only write":   {write, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
+		"read-only discard": {discard, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
+		"tag taken back":    {write, func(w *worker, _ *recorder) { w.failing.Store(true) }, resultEIO, call{}},
+		"node closed":       {write, func(w *worker, _ *recorder) { _ = w.node.close() }, resultEIO, call{}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w, disk, _ := newWorker(t, make([]byte, 1024))
+			if tc.prepare != nil {
+				tc.prepare(w, disk)
+			}
+			check.Equal(t, w.answer(t.Context(), 1, request(tc.flags)), tc.result)
+			check.Equal(t, disk.last, tc.want)
+		})
+	}
+}
+
+func TestAShortCopyIsNotWritten(t *testing.T) {
+	w, disk, _ := newWorker(t, make([]byte, 512))
+	check.Equal(t, w.answer(t.Context(), 1, request(uint32(opWrite))), resultEIO)
+	check.Equal(t, disk.last, call{})
+}
+
+func TestDataMovesWithoutAllocation(t *testing.T) {
+	data := bytes.Repeat([]byte("srp!"), 256)
+	w, _, file := newWorker(t, data)
+	check.Equal(t, testing.AllocsPerRun(100, func() {
+		w.answer(t.Context(), 1, request(uint32(opWrite)))
+		w.answer(t.Context(), 2, request(uint32(opRead)))
+	}), 0)
+	got := make([]byte, len(data))
+	_, err := file.ReadAt(got, 0x8400_0000)
+	check.NoError(t, err)
+	check.DeepEqual(t, got, data)
+}

@@ -1,0 +1,94 @@
+// Package multipath reads and removes dm-multipath devices, and asks multipathd for them.
+package multipath
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+)
+
+// Map is a dm-multipath device.
+type Map struct{ blockdev.Device }
+
+// MapOn returns the one that has d as a path, if there is one.
+func MapOn(d blockdev.Device) (Map, bool) {
+	if found := d.Mappers("mpath-"); len(found) > 0 {
+		return Map{found[0]}, true
+	}
+	return Map{}, false
+}
+
+// MapUnder returns the one that d is, or is a partition of.
+func MapUnder(d blockdev.Device) (Map, bool) {
+	dir := d.Sysfs()
+	uuid := dir.Text("dm/uuid")
+	if slaves := dir.List("slaves", "*"); strings.HasPrefix(uuid, "part") && len(slaves) == 1 {
+		return MapUnder(blockdev.Device{Root: d.Root, Path: "/dev/" + slaves[0]})
+	}
+	return Map{d}, strings.HasPrefix(uuid, "mpath-")
+}
+
+// Name is that by which multipath knows it.
+func (m Map) Name() string { return m.Sysfs().Text("dm/name") }
+
+// Paths returns the devices beneath it.
+func (m Map) Paths() (paths []string) {
+	for _, name := range m.Sysfs().List("slaves", "*") {
+		paths = append(paths, "/dev/"+name)
+	}
+	return paths
+}
+
+// Ready reports whether it takes I/O. A map holds its paths a moment before it does.
+func (m Map) Ready() bool {
+	dir := m.Sysfs()
+	return dir.Number("size") > 0 && dir.Text("dm/suspended") == "0"
+}
+
+// Within reports whether all of its paths are among some devices.
+func (m Map) Within(devices []string) bool {
+	return !slices.ContainsFunc(m.Paths(), func(path string) bool { return !slices.Contains(devices, path) })
+}
+
+// Idle reports whether nothing has it open but its partitions, and nothing those.
+func (m Map) Idle() bool {
+	parts := m.Mappers("part")
+	isOpen := func(d blockdev.Device, expected int) bool {
+		status, err := mapperCall(d, unix.DM_DEV_STATUS)
+		return err != nil || int(status.Open_count) > expected
+	}
+	return !isOpen(m.Device, len(parts)) && !slices.ContainsFunc(parts, func(d blockdev.Device) bool { return isOpen(d, 0) })
+}
+
+// Remove does what `multipath -f` does. The kernel refuses to remove a device that is open.
+func (m Map) Remove() error {
+	for _, d := range append(m.Mappers("part"), m.Device) {
+		if _, err := mapperCall(d, unix.DM_DEV_REMOVE); err != nil {
+			return fmt.Errorf("remove %s: %w", d.Path, err)
+		}
+	}
+	return nil
+}
+
+// mapperCall names the device by its UUID, which unlike its number never passes to another.
+func mapperCall(d blockdev.Device, request uintptr) (unix.DmIoctl, error) {
+	call, dir := unix.DmIoctl{Version: [3]uint32{unix.DM_VERSION_MAJOR}, Data_size: unix.SizeofDmIoctl}, d.Sysfs()
+	copy(call.Uuid[:len(call.Uuid)-1], dir.Text("dm/uuid"))
+	control, err := os.OpenFile(filepath.Join(d.Root, "/dev/mapper/control"), os.O_RDWR, 0)
+	if err != nil {
+		return call, err
+	}
+	defer control.Close()
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&call))); errno != 0 {
+		return call, cmp.Or[error](dir.Err, errno)
+	}
+	return call, nil
+}
