@@ -5,35 +5,22 @@ import (
 	"context"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"slices"
 	"sync"
-	"time"
 
+	"github.com/srpinit/srpinit/internal/backend/user/redial"
 	"github.com/srpinit/srpinit/login"
 )
 
-// Our choices.
-const (
-	// headStart is how long the preferred path has to itself. Coming back on it needs no wait for old packets.
-	headStart = 500 * time.Millisecond
-	// refusalPause varies by half either way.
-	refusalPause = 200 * time.Millisecond
-)
-
-// dialer logs in to one service, on whichever path works.
+// dialer logs in to one service. Its redial chooses the path.
 type dialer struct {
-	lease *lease
-	login login.Config
-	// moved, if set, is called before a login on another path is used.
-	moved func(active int) error
+	lease  *lease
+	login  login.Config
+	redial *redial.Dialer
 
-	mu       sync.Mutex
-	service  Service
-	claim    io.Closer
-	endRound func() // makes a redial start again, with the paths as they then are
-	standby  bool   // the active path is to be avoided
-	failure  error  // of the last attempt
+	mu      sync.Mutex
+	service Service // redial has the current value of Active
+	claim   io.Closer
 }
 
 // snapshot returns the service as it is now.
@@ -42,15 +29,19 @@ func (d *dialer) snapshot() Service {
 	defer d.mu.Unlock()
 	s := d.service
 	s.Paths = slices.Clone(s.Paths)
+	s.Active = d.redial.Active()
 	return s
 }
 
-// address returns that of the active path.
-func (d *dialer) address() string {
+// active returns the path that was last logged in on.
+func (d *dialer) active() Path {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.service.Paths[d.service.Active].Address
+	return d.service.Paths[d.redial.Active()]
 }
+
+// address returns that of the active path.
+func (d *dialer) address() string { return d.active().Address }
 
 func (d *dialer) dial(ctx context.Context, i int) (*login.Conn, error) {
 	s := d.snapshot()
@@ -77,82 +68,6 @@ func (d *dialer) stake(ctx context.Context, p Path) error {
 		d.claim = c
 	}
 	return err
-}
-
-// redial tries all paths at once until one works, so that a silent one holds up no other.
-func (d *dialer) redial(ctx context.Context) (*login.Conn, error) {
-	d.mu.Lock()
-	n, was := len(d.service.Paths), d.service.Active
-	preferred := was
-	if d.standby {
-		preferred = (was + 1) % n
-	}
-	round, stop := context.WithCancel(ctx)
-	defer stop()
-	d.endRound = stop
-	d.mu.Unlock()
-	conns := make([]*login.Conn, n)
-	var dials sync.WaitGroup
-	for i := range n {
-		dials.Go(func() {
-			if conns[i] = d.insist(round, i, i == preferred); conns[i] != nil {
-				stop()
-			}
-		})
-	}
-	dials.Wait()
-	winner := slices.IndexFunc(conns, func(c *login.Conn) bool { return c != nil })
-	if winner < 0 {
-		return nil, context.Cause(round)
-	}
-	for _, c := range conns[winner+1:] {
-		if c != nil {
-			_ = c.Close() // nothing was sent on it
-		}
-	}
-	if err := d.use(winner); err != nil {
-		d.setFailure(err)
-		return nil, errors.Join(err, d.use(was), conns[winner].Close())
-	}
-	return conns[winner], nil
-}
-
-// insist returns nil only when ctx has ended. Even a refusal may be mended while I/O waits.
-func (d *dialer) insist(ctx context.Context, i int, preferred bool) *login.Conn {
-	pause := headStart
-	if preferred {
-		pause = 0
-	}
-	for ; ; pause = refusalPause/2 + rand.N(refusalPause) {
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return nil
-		}
-		conn, err := d.dial(ctx, i)
-		if err == nil {
-			return conn
-		} else if ctx.Err() == nil {
-			d.setFailure(err)
-		}
-	}
-}
-
-func (d *dialer) use(i int) error {
-	d.mu.Lock()
-	moved := d.service.Active != i
-	d.service.Active = i
-	d.mu.Unlock()
-	if moved && d.moved != nil {
-		return d.moved(i)
-	}
-	return nil
-}
-
-func (d *dialer) setFailure(err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.failure = err
 }
 
 func (d *dialer) Close() error {

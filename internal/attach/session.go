@@ -6,6 +6,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/backend/user/redial"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -34,7 +35,9 @@ type Session struct {
 }
 
 func (h *Host) newSession(s *Service, k Keeping) *Session {
-	opened := &Session{dialer: &dialer{lease: h.newLease(), login: h.cfg.Login, moved: k.Moved, service: *s}}
+	d := &dialer{lease: h.newLease(), login: h.cfg.Login, service: *s}
+	d.redial = redial.New(redial.Config{Paths: len(s.Paths), Active: s.Active, Dial: d.dial, Moved: k.Moved})
+	opened := &Session{dialer: d}
 	opened.dialer.lease.log = k.Log
 	opened.close = sync.OnceValue(func() error { return errors.Join(opened.Session.Close(), opened.dialer.Close()) })
 	return opened
@@ -49,15 +52,11 @@ func (h *Host) sessionConfig(p Path) session.Config {
 // recovery calls lost, if that is set, each time that the session loses its channel.
 func (h *Host) recovery(d *dialer, k Keeping, lost func(error)) session.Recovery {
 	r := h.cfg.Service.Recovery
-	r.Redial, r.Persist = d.redial, k.Persist
+	r.Redial, r.Persist = d.redial.Redial, k.Persist
 	r.NotifyFence = func(e session.FenceEvent) { logFence(&k.Log, d.address(), e) }
 	r.Notify = func(state session.State, why error) {
-		d.mu.Lock()
-		address := d.service.Paths[d.service.Active].Address
-		if state != session.Failing {
-			d.standby, d.failure = errors.Is(why, session.ErrStandby), nil
-		}
-		d.mu.Unlock()
+		d.redial.Notify(state, why)
+		address := d.address()
 		switch state {
 		case session.Running:
 			if k.Log.Info().Str("address", address).Msg("logged in again; I/O resumes"); k.Resumed != nil {
@@ -93,11 +92,8 @@ func (s *Session) Service() *Service { return new(s.dialer.snapshot()) }
 func (s *Session) Widen(other *Service) {
 	s.dialer.mu.Lock()
 	defer s.dialer.mu.Unlock()
-	before := len(s.dialer.service.Paths)
 	s.dialer.service.Merge(other)
-	if len(s.dialer.service.Paths) > before && s.dialer.endRound != nil {
-		s.dialer.endRound()
-	}
+	s.dialer.redial.Grow(len(s.dialer.service.Paths))
 }
 
 // Attachment describes the session, without its frontend and disks.
@@ -105,9 +101,7 @@ func (s *Session) Attachment() Attachment {
 	a := s.Service().Attachment()
 	state, why := s.State()
 	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
-	s.dialer.mu.Lock()
-	failure, local := s.dialer.failure, s.dialer.service.Paths[s.dialer.service.Active].Local
-	s.dialer.mu.Unlock()
+	failure, local := s.dialer.redial.Failure(), s.dialer.active().Local
 	if a.Counters = s.dialer.lease.counters(local); why != nil {
 		if a.Reason = why.Error(); failure != nil {
 			a.Reason += "; then " + failure.Error()
