@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -147,7 +148,7 @@ func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o at
 		} else {
 			found, err = host.Find(ctx, all, what)
 		}
-		if kind, _ := attach.Diagnose(err); kind == attach.BadInput {
+		if errcode.Of(err) == errcode.BadInput {
 			return nil, nil, err
 		} else if err != nil {
 			failures = append(failures, err)

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/boot"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -117,7 +118,7 @@ const (
 
 // bootOnce returns a failure that has been reported.
 func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
-	limited, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	limited, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
 	steps, err := b.Attach(limited)
 	if len(steps) > 0 {
@@ -146,7 +147,7 @@ func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
 		return // as the steps have said
 	}
 	defer host.Close()
-	ctx, cancel := attach.WithTimeout(ctx, doctorTime)
+	ctx, cancel := errcode.WithTimeout(ctx, doctorTime)
 	defer cancel()
 	exam := attach.Exam{Machine: len(m.Config.Targets) == 0}
 	for _, e := range m.Config.Targets {

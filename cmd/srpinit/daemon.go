@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/up"
 )
@@ -83,7 +82,7 @@ func (a *app) supervise(ctx context.Context, dir daemon.Dir, standBy bool) error
 	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set", "log_level="+a.cfg.LogLevel.String())
 	code, err := dir.Supervise(ctx, args, standBy, a.log)
 	if code != 0 {
-		return reported{attach.Fail(attach.Kind(code), errors.New("the service has said why"), "")}
+		return reported{childExit(code)}
 	}
 	return err
 }

@@ -13,8 +13,8 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/metrics"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -132,7 +132,7 @@ func (k *keeper) serveMetrics(ctx context.Context, address string) (stop func(),
 		k.mu.Unlock()
 		if host, err := m.NewHost(m.Console); err == nil {
 			defer host.Close()
-			ctx, cancel := attach.WithTimeout(ctx, m.Config.Timeout)
+			ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
 			defer cancel()
 			state.Sessions, err = host.Attached(ctx)
 			state.Readable = err == nil
@@ -140,7 +140,7 @@ func (k *keeper) serveMetrics(ctx context.Context, address string) (stop func(),
 		return state
 	})
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, attach.Fail(attach.InUse, err, "Choose another address for metrics.")
+		return nil, errcode.Wrap(errcode.InUse, err, "Choose another address for metrics.")
 	} else if err == nil {
 		k.log.Info().Stringer("address", bound).Msg("serving metrics")
 	}

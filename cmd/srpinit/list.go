@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -158,7 +159,7 @@ func (a *app) list(ctx context.Context, host *attach.Host, args []string, r list
 		return err
 	}
 	if r.Skipped > 0 && len(r.Services) == 0 {
-		failures = append(failures, attach.Fail(attach.NotFound, errors.New(skippedText(r.Skipped, r.Skipped)), "Leave --rules out to see them."))
+		failures = append(failures, errcode.Wrap(errcode.NotFound, errors.New(skippedText(r.Skipped, r.Skipped)), "Leave --rules out to see them."))
 	} else if r.Skipped > 0 {
 		a.log.Info().Msg(skippedText(r.Skipped, r.Skipped+len(r.Services)))
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 type loginResult struct{ sessionsResult }
@@ -85,11 +86,10 @@ func (f *loginFlags) wish() (w attach.Wish, err error) {
 	return w, err
 }
 
-var errPartial = attach.Fail(attach.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
+var errPartial = errcode.Wrap(errcode.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
 
 func inUse(err error) bool {
-	kind, _ := attach.Diagnose(err)
-	return kind == attach.InUse
+	return errcode.Of(err) == errcode.InUse
 }
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {

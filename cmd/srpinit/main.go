@@ -17,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/trace"
 )
 
@@ -98,13 +99,12 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 		return 0
 	}
 	if !a.started {
-		err = attach.Fail(attach.BadInput, err, "See `"+cmd.CommandPath()+" --help`.")
+		err = errcode.Wrap(errcode.BadInput, err, "See `"+cmd.CommandPath()+" --help`.")
 	}
 	if _, said := errors.AsType[reported](err); !said {
 		a.report(err)
 	}
-	kind, _ := attach.Diagnose(err)
-	return int(kind)
+	return exitCode(err)
 }
 
 // withHost runs use on this machine's ports, with the deadline of --timeout in limited.
@@ -117,7 +117,7 @@ func (a *app) withHost(ctx context.Context, use func(limited context.Context, ho
 		return err
 	}
 	defer host.Close()
-	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	ctx, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
 	return use(ctx, host)
 }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -29,7 +29,7 @@ func jsonLog(w io.Writer, level zerolog.Level) zerolog.Logger {
 }
 
 // badInput is a failure of usage.
-func badInput(err error, next string) error { return attach.Fail(attach.BadInput, err, next) }
+func badInput(err error, next string) error { return errcode.Wrap(errcode.BadInput, err, next) }
 
 // reported is an error that has been printed, and only decides the exit code.
 type reported struct{ error }
@@ -39,7 +39,7 @@ func (r reported) Unwrap() error { return r.error }
 // report prints each failure's cause and the next step, whatever the log level.
 func (a *app) report(failures ...error) {
 	for _, err := range failures {
-		_, next := attach.Diagnose(err)
+		next := errcode.Hint(err)
 		text := "srpinit: " + err.Error() + "\n" + a.advice().Fit(next)
 		var lines []string
 		for line := range strings.Lines(text) {
@@ -61,8 +61,7 @@ type failureJSON struct {
 func describeFailures(failures []error) []failureJSON {
 	described := []failureJSON{}
 	for _, err := range failures {
-		kind, next := attach.Diagnose(err)
-		described = append(described, failureJSON{err.Error(), next, int(kind)})
+		described = append(described, failureJSON{err.Error(), errcode.Hint(err), exitCode(err)})
 	}
 	return described
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -130,7 +131,7 @@ func (a *app) runMachine(ctx context.Context, m *up.Machine, dry bool, do func(c
 	if m.RunDir == "" && !dry {
 		return errNoRunDir
 	}
-	ctx, cancel := attach.WithTimeout(ctx, a.cfg.Timeout)
+	ctx, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
 	steps, err := do(ctx, m)
 	if err != nil && len(steps) == 0 {

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -75,7 +76,7 @@ func withACLNames(err error, from origin) error {
 	if !ok {
 		return err
 	}
-	return Fail(Refused, err, afterLoginReject(rej)+aclLines(rej.Initiator, from))
+	return Fail(Refused, err, errcode.Hint(rej)+aclLines(rej.Initiator, from))
 }
 
 // withMappedNames does so when a login shows no disk, which is how SCST treats an initiator that is in no group.

@@ -16,14 +16,6 @@ import (
 	"github.com/srpinit/srpinit/login"
 )
 
-// Outcomes that only a login with Rules or Holds has. They are no exit codes.
-const (
-	// Denied is a service that no rule allows.
-	Denied Kind = -1 - iota
-	// Held is a path that is to stay logged out.
-	Held
-)
-
 // admit returns t with the options of the rule that allows a service entry.
 func (o Options) admit(e login.Target, t config.Target) (config.Target, error) {
 	service := config.Target{IDExt: e.IDExt, IOCGUID: e.IOCGUID, ServiceID: e.Service, DGID: e.Addr.GID, PKey: e.Addr.PKey}
@@ -99,21 +91,4 @@ func (h Holds) check(key string, what fmt.Stringer) error {
 		return Fail(Held, fmt.Errorf("%v: it was logged out by hand, and stays so until `srpinit login` or `srpinit up`", what), "")
 	}
 	return nil
-}
-
-var errPassing = errors.New("")
-
-// Passing marks a refusal that [login.Transient] held for so in another process.
-func Passing(err error) error { return fmt.Errorf("%w%w", err, errPassing) }
-
-// Lasting reports whether a failure needs a person, so that waiting is no use.
-func Lasting(err error) bool {
-	switch kind, _ := Diagnose(err); kind {
-	case Refused:
-		return !login.Transient(err) && !errors.Is(err, errPassing)
-	case BadInput, InUse:
-		return true
-	default:
-		return errors.Is(err, fs.ErrPermission) || errors.Is(err, login.ErrClass)
-	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -27,7 +28,7 @@ func examine(t *testing.T, h *attach.Host, text string, login bool) attach.Check
 	return h.Doctor(t.Context(), attach.Exam{Cases: []attach.Case{caseOf(t, "", text)}, Login: login})[0]
 }
 
-func wantLast(t *testing.T, c attach.Checkup, name attach.StepName, kind attach.Kind, parts ...string) {
+func wantLast(t *testing.T, c attach.Checkup, name attach.StepName, kind errcode.Code, parts ...string) {
 	t.Helper()
 	last := c.Steps[len(c.Steps)-1]
 	check.That(t, last.Name == name && last.Verdict == attach.Broken, "got %+v, want it to fail at %s", c, name)
@@ -85,19 +86,19 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 		fault func(*testing.T, *machine)
 		text  string
 		step  attach.StepName
-		kind  attach.Kind
+		kind  errcode.Code
 		want  string
 	}{
 		{func(t *testing.T, m *machine) {
 			check.NoError(t, m.Put("", "proc/sys/kernel/osrelease 6.1", "lib/modules/6.1/modules.dep kernel/ib_srpt.ko.xz:"))
-		}, stated, attach.StepModules, attach.Failed, "6.1 has no module ib_srp"},
-		{port("state 1: DOWN"), stated, attach.StepLink, attach.Failed, "cable"},
-		{port("state 2: INIT"), stated, attach.StepSM, attach.Failed, "Start a subnet manager"},
-		{silence(1), controller, attach.StepSM, attach.TimedOut, "sminfo"},
-		{port(), stated + ",pkey=8005", attach.StepPKey, attach.NotFound, "partition 8005: mlx5_0:1 has ffff"},
-		{port("pkeys/1 0x8005"), stated + ",pkey=8005", attach.StepPath, attach.TimedOut, "no path to the target in partition 8005"},
-		{silence(left.LID), controller, attach.StepDM, attach.TimedOut, "check the software behind it"},
-		{port(), "0000000000000b00", attach.StepDM, attach.NotFound, "no controller"},
+		}, stated, attach.StepModules, errcode.Failed, "6.1 has no module ib_srp"},
+		{port("state 1: DOWN"), stated, attach.StepLink, errcode.Failed, "cable"},
+		{port("state 2: INIT"), stated, attach.StepSM, errcode.Failed, "Start a subnet manager"},
+		{silence(1), controller, attach.StepSM, errcode.TimedOut, "sminfo"},
+		{port(), stated + ",pkey=8005", attach.StepPKey, errcode.NotFound, "partition 8005: mlx5_0:1 has ffff"},
+		{port("pkeys/1 0x8005"), stated + ",pkey=8005", attach.StepPath, errcode.TimedOut, "no path to the target in partition 8005"},
+		{silence(left.LID), controller, attach.StepDM, errcode.TimedOut, "check the software behind it"},
+		{port(), "0000000000000b00", attach.StepDM, errcode.NotFound, "no controller"},
 	} {
 		run(t, func(t *testing.T, m *machine) {
 			tc.fault(t, m)
@@ -124,7 +125,7 @@ func TestDoctorAndTheRules(t *testing.T) {
 			caseOf(t, "scratch", controller), caseOf(t, "home", "0000000000000b00"),
 		}})
 		wantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "they allow 1 of the 2")
-		wantLast(t, checkups[1], attach.StepRules, attach.NotFound, rules+":1 denies it")
+		wantLast(t, checkups[1], attach.StepRules, errcode.NotFound, rules+":1 denies it")
 		wantSteps(t, checkups[2], "rules ok", "login ok")
 		check.That(t, len(m.Lines()) == 1 && strings.Contains(m.Lines()[0], ",queue_size=7"), "got %v", m.Lines())
 		wantSteps(t, examine(t, m.host(t, onePort, "rules="+rules), controller, true), "but login does not", "login ok")
@@ -162,7 +163,7 @@ func TestProbeConvictsTheMTUOnlyIfSmallRepliesArrive(t *testing.T) {
 			ch.Abort(connection.ErrTimeout)
 			return true
 		}}, 512)
-		wantLast(t, examine(t, a.host(t), a.address, false), step, attach.Failed, "--set path.mtu=1024")
+		wantLast(t, examine(t, a.host(t), a.address, false), step, errcode.Failed, "--set path.mtu=1024")
 	}
 }
 
@@ -178,7 +179,7 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
 
 		_, failures := m.host(t, onePort, "initiator_guid=99").Identities(attach.Options{})
-		wantFailure(t, failures[0], attach.BadInput, "cannot log in with the GUID")
+		wantFailure(t, failures[0], errcode.BadInput, "cannot log in with the GUID")
 
 		topspin := parse(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7")
 		m.setPort(t, 2)

@@ -23,6 +23,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
@@ -70,7 +71,7 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 		m.refuse(notInACL)
 		_, failures := m.login(t, controller, attach.Options{}, onePort, "initiator_ext=target-guid")
 		for _, n := range ids[0].Names {
-			wantFailure(t, failures[0], attach.Refused, n.Software+", "+n.Where+": "+n.Name)
+			wantFailure(t, failures[0], errcode.Refused, n.Software+", "+n.Where+": "+n.Name)
 		}
 	}, left)
 
@@ -81,24 +82,24 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 	_, err := a.open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.address, ":5555")
 	check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "SCST " + dialled})
-	wantFailure(t, err, attach.Refused, "LIO, under a target named by its GID: "+id, "dials it: "+dialled)
+	wantFailure(t, err, errcode.Refused, "LIO, under a target named by its GID: "+id, "dials it: "+dialled)
 }
 
 // SCST refuses nobody. It shows no disk to an initiator that is in no group.
 func TestFieldSCSTShowsNoDisk(t *testing.T) {
 	a := serve(t, target.Config{Emulate: target.SCST})
 	_, err := a.open(t)
-	wantFailure(t, err, attach.NotFound, "shows no disk", "dials it: "+strings.TrimSuffix(a.address, ":5555"))
+	wantFailure(t, err, errcode.NotFound, "shows no disk", "dials it: "+strings.TrimSuffix(a.address, ":5555"))
 }
 
 func TestFieldLinuxRefusesWithChannelLimit(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.refuse(notInACL)
 		_, failures := m.login(t, stated, attach.Options{}, onePort)
-		wantFailure(t, failures[0], attach.Refused, "probably missing from the target's ACL", "0x00010006")
+		wantFailure(t, failures[0], errcode.Refused, "probably missing from the target's ACL", "0x00010006")
 	})
 	_, err := serve(t, target.Config{Screen: refuseAll}).open(t)
-	wantFailure(t, err, attach.Refused, "probably missing from the target's ACL", "0x00010006")
+	wantFailure(t, err, errcode.Refused, "probably missing from the target's ACL", "0x00010006")
 }
 
 func TestFieldArrayIsOutOfConnections(t *testing.T) {
@@ -106,14 +107,14 @@ func TestFieldArrayIsOutOfConnections(t *testing.T) {
 		m.refuse("  REJ reason 0x3")
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "ch_count 6"))
 		_, failures := m.login(t, stated, attach.Options{}, onePort)
-		wantFailure(t, failures[0], attach.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3", "tried 3 times")
+		wantFailure(t, failures[0], errcode.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3", "tried 3 times")
 		_, failures = m.login(t, stated+",ch_count=16", attach.Options{}, onePort)
-		wantFailure(t, failures[0], attach.Refused, "up to 16 channels", "--set kernel.ch_count=8")
+		wantFailure(t, failures[0], errcode.Refused, "up to 16 channels", "--set kernel.ch_count=8")
 	})
 	_, err := serve(t, target.Config{Screen: func(*srp.LoginReq) *connection.RejectError {
 		return &connection.RejectError{Reason: ib.RejectNoResources}
 	}}).open(t)
-	wantFailure(t, err, attach.Refused, "resources", "only 1 channel", "Log other initiators out")
+	wantFailure(t, err, errcode.Refused, "resources", "only 1 channel", "Log other initiators out")
 }
 
 // The controllers' profiles promise 4148 bytes, and they take only 996.
@@ -161,14 +162,14 @@ func TestFieldSessionHasNoDisks(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.NoDisks = true
 		_, failures := m.login(t, stated, attach.Options{}, onePort)
-		wantFailure(t, failures[0], attach.NotFound, text, "maps to initiator 00000000000000000000000000000011")
+		wantFailure(t, failures[0], errcode.NotFound, text, "maps to initiator 00000000000000000000000000000011")
 		all, _ := m.host(t).Attached(t.Context())
 		check.Equal(t, len(all), 0)
 	})
 	a := serve(t, target.Config{})
 	_, err := a.open(t)
-	wantFailure(t, err, attach.NotFound, text)
-	wantLast(t, examine(t, a.host(t), a.address, false), attach.StepLUNs, attach.NotFound, text)
+	wantFailure(t, err, errcode.NotFound, text)
+	wantLast(t, examine(t, a.host(t), a.address, false), attach.StepLUNs, errcode.NotFound, text)
 }
 
 func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
@@ -202,12 +203,12 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 		attached, _ := m.login(t, stated, attach.Options{}, onePort)
 		h := m.host(t, onePort)
 		check.NoError(t, m.DeleteDisk("host0"))
-		wantLast(t, examine(t, h, stated, false), attach.StepLUNs, attach.NotFound, "srpinit rescan")
+		wantLast(t, examine(t, h, stated, false), attach.StepLUNs, errcode.NotFound, "srpinit rescan")
 		attached, failures := h.Rescan(t.Context(), attached)
 		check.That(t, len(failures) == 0 && len(attached[0].Disks) == 1, "got %v, %v", attached, failures)
 
 		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "state fail-fast"))
-		wantLast(t, examine(t, h, stated, false), attach.StepLogin, attach.Failed, "attached as host0, but fail-fast", "logout --force host0")
+		wantLast(t, examine(t, h, stated, false), attach.StepLogin, errcode.Failed, "attached as host0, but fail-fast", "logout --force host0")
 		attached, _ = h.Attached(t.Context())
 		_, failures = h.Logout(t.Context(), attached, true)
 		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -108,7 +109,7 @@ func TestKernelIsNotLeftWithASilentSM(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "sm_lid 0x9")
 		_, failures := m.login(t, stated, attach.Options{}, onePort)
-		wantFailure(t, failures[0], attach.TimedOut, "the subnet manager does not answer", "sminfo")
+		wantFailure(t, failures[0], errcode.TimedOut, "the subnet manager does not answer", "sminfo")
 		check.Equal(t, len(m.Lines()), 0)
 	}, left)
 }
@@ -153,7 +154,7 @@ func TestSilentPortLetsTheNextHaveItsTurn(t *testing.T) {
 		}
 		attached, failures := m.login(t, controller, attach.Options{}, onePort)
 		check.That(t, len(attached) == 1 && len(m.Lines()) == 2, "got %v", m.Lines())
-		wantFailure(t, failures[0], attach.TimedOut, "no answer")
+		wantFailure(t, failures[0], errcode.TimedOut, "no answer")
 	}, left, right)
 }
 

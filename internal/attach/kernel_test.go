@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -87,9 +88,9 @@ func (m *machine) timers(path string) string {
 	return m.Get(dir+"reconnect_delay") + " " + m.Get(dir+"fast_io_fail_tmo") + " " + m.Get(dir+"dev_loss_tmo")
 }
 
-func wantFailure(t *testing.T, err error, kind attach.Kind, parts ...string) {
+func wantFailure(t *testing.T, err error, kind errcode.Code, parts ...string) {
 	t.Helper()
-	got, next := attach.Diagnose(err)
+	got, next := errcode.Classify(err)
 	check.That(t, got == kind, "got kind %d for %v, want %d", got, err, kind)
 	for _, part := range parts {
 		check.ErrorHas(t, fmt.Errorf("%w\n%s", err, next), part)
@@ -130,7 +131,7 @@ func TestSecondPortOfATargetCannotShareAStatedExtension(t *testing.T) {
 		for _, again := range []bool{false, true} {
 			attached, failures := m.login(t, controller, attach.Options{}, "initiator_ext=none")
 			check.That(t, len(attached) == 1 && attached[0].Address == left.GID().String() && attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
-			wantFailure(t, failures[0], attach.InUse, "--initiator-ext")
+			wantFailure(t, failures[0], errcode.InUse, "--initiator-ext")
 		}
 	}, left, right)
 }
@@ -139,7 +140,7 @@ func TestPartitions(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "pkeys/1 0x8001")
 		_, failures := m.login(t, controller, attach.Options{PKey: 0x8002})
-		wantFailure(t, failures[0], attach.NotFound, "no controller")
+		wantFailure(t, failures[0], errcode.NotFound, "no controller")
 		attached, _ := m.login(t, controller, attach.Options{PKey: 0x0001, Class: ioc.ClassOldSRP})
 		m.wantLines(t, line(1, "33", "8001", ",io_class=ff00,max_it_iu_size=4148"))
 		check.Equal(t, attached[0].Initiator, "00000000000000110000000000000000")
@@ -177,22 +178,22 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 	for _, tc := range []struct {
 		message  string
 		errno    unix.Errno
-		kind     attach.Kind
+		kind     errcode.Code
 		want     string
 		attempts int
 	}{
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, attach.Refused, "ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, attach.Refused, "probably disabled", 3},
-		{"ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", unix.ECONNRESET, attach.Refused, "0x00010002", 4},
-		{"  REJ reason 0x3", unix.ECONNRESET, attach.Refused, "lower their channel counts", 3},
-		{"  REJ reason 0x8", unix.ECONNRESET, attach.Refused, "Compare service_id", 3},
-		{"  REJ reason: stale connection", unix.ECONNRESET, attach.Refused, "reason 10", 3},
-		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, attach.TimedOut, "no answer from fe80", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, attach.TimedOut, "no path to the target in partition ffff", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT, attach.TimedOut, "sminfo", 3},
-		{"ib_srp: nothing", unix.EAGAIN, attach.TimedOut, "the subnet manager does not answer yet", 3},
-		{"ib_srp: something new", unix.ECONNRESET, attach.Refused, "dmesg", 1},
-		{"ib_srp: something new", unix.ENOMEM, attach.Failed, "cannot allocate memory", 1},
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, errcode.Refused, "ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, errcode.Refused, "probably disabled", 3},
+		{"ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", unix.ECONNRESET, errcode.Refused, "0x00010002", 4},
+		{"  REJ reason 0x3", unix.ECONNRESET, errcode.Refused, "lower their channel counts", 3},
+		{"  REJ reason 0x8", unix.ECONNRESET, errcode.Refused, "Compare service_id", 3},
+		{"  REJ reason: stale connection", unix.ECONNRESET, errcode.Refused, "reason 10", 3},
+		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, errcode.TimedOut, "no answer from fe80", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, errcode.TimedOut, "no path to the target in partition ffff", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT, errcode.TimedOut, "sminfo", 3},
+		{"ib_srp: nothing", unix.EAGAIN, errcode.TimedOut, "the subnet manager does not answer yet", 3},
+		{"ib_srp: something new", unix.ECONNRESET, errcode.Refused, "dmesg", 1},
+		{"ib_srp: something new", unix.ENOMEM, errcode.Failed, "cannot allocate memory", 1},
 	} {
 		run(t, func(t *testing.T, m *machine) {
 			m.Refuse = func(context.Context, string) ([]string, error) {
@@ -238,7 +239,7 @@ func TestSessionsOfOthers(t *testing.T) {
 		check.That(t, attached[0].Path == "host1" && attached[0].Reused && !attached[0].Ours, "got %+v", attached)
 		check.Equal(t, m.timers("host1"), "10 15 600")
 		_, failures := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", attach.Options{})
-		wantFailure(t, failures[0], attach.InUse, "192.0.2.2:5555")
+		wantFailure(t, failures[0], errcode.InUse, "192.0.2.2:5555")
 
 		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", attach.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
@@ -315,7 +316,7 @@ func TestWhatMayHideAPathFailsRequireAll(t *testing.T) {
 func TestPortOutsideThePartition(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		_, failures := m.login(t, stated+",pkey=8005", attach.Options{})
-		wantFailure(t, failures[0], attach.NotFound, "is not in partition 8005")
+		wantFailure(t, failures[0], errcode.NotFound, "is not in partition 8005")
 	})
 }
 

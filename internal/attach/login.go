@@ -27,14 +27,6 @@ func (h *Host) Login(ctx context.Context, targets []config.Target, o Options, k 
 	return sessions, failures
 }
 
-// Split returns the failure of each entry in an error of [login.Each] or [fanout.Collect].
-func Split(err error) []error {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		return joined.Unwrap()
-	}
-	return nil
-}
-
 // Open is one attempt. It tries each path once, but for those that have refused for good.
 func (h *Host) Open(ctx context.Context, s *Service, k Keeping) (*Session, error) {
 	if s.failures == nil {

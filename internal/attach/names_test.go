@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -61,7 +62,7 @@ func TestNameOfSomethingElseSaysSo(t *testing.T) {
 			"0000000000000099": "no controller",
 		} {
 			_, failures := m.login(t, name, attach.Options{})
-			wantFailure(t, failures[0], attach.NotFound, want)
+			wantFailure(t, failures[0], errcode.NotFound, want)
 		}
 		m.wantLines(t)
 	}, left)
@@ -74,7 +75,7 @@ func TestGUIDOfAPortWithSeveralControllers(t *testing.T) {
 		}
 		name := config.Target{Form: config.FormIOCGUID, IOCGUID: left.GUID}
 		_, err := m.host(t).Named([]ioc.Target{service(1), service(2)}, name)
-		wantFailure(t, err, attach.NotFound, "a port with several: 0000000000000001 0000000000000002")
+		wantFailure(t, err, errcode.NotFound, "a port with several: 0000000000000001 0000000000000002")
 
 		named, err := m.host(t).Named([]ioc.Target{service(1), service(left.GUID)}, name)
 		check.NoError(t, err)
@@ -115,21 +116,21 @@ func TestFindTakesAWWID(t *testing.T) {
 			found, err := m.host(t).Find(t.Context(), all, name)
 			check.That(t, len(found) == 1 && found[0].Path == "host1", "%s: got %v, %v", name, found, err)
 			_, err = m.host(t).Find(t.Context(), all[1:], name)
-			wantFailure(t, err, attach.NotFound, "not attached")
+			wantFailure(t, err, errcode.NotFound, "not attached")
 		}
 		_, err := m.host(t).Find(t.Context(), all, "eui.0000000000000007")
-		wantFailure(t, err, attach.BadInput, "both a disk and a target")
+		wantFailure(t, err, errcode.BadInput, "both a disk and a target")
 	})
 }
 
 func TestDeadlineNamesNoFabric(t *testing.T) {
 	run(t, func(t *testing.T, _ *machine) {
-		ctx, cancel := attach.WithTimeout(t.Context(), time.Second)
+		ctx, cancel := errcode.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		<-ctx.Done()
 		for _, err := range []error{context.Cause(ctx), mad.ErrTimeout, connection.ErrTimeout} {
-			kind, next := attach.Diagnose(err)
-			check.That(t, kind == attach.TimedOut && !strings.Contains(next, "RoCE"), "got %d, %q", kind, next)
+			kind, next := errcode.Classify(err)
+			check.That(t, kind == errcode.TimedOut && !strings.Contains(next, "RoCE"), "got %d, %q", kind, next)
 		}
 	})
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/advice"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -78,7 +78,7 @@ func (b *Boot) await(ctx context.Context, try func() error) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		if _, next := attach.Diagnose(err); time.Since(began) > quiet && err.Error() != said {
+		if next := errcode.Hint(err); time.Since(began) > quiet && err.Error() != said {
 			said = err.Error()
 			b.Log.Warn().Msg(wire.Line("waiting: " + said + ". " + advice.Command{}.Fit(next)))
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/u-root/u-root/pkg/mount"
 	"github.com/u-root/u-root/pkg/mount/block"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -26,7 +26,7 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 	if err := b.await(ctx, func() error { return b.load(ctx, steps) }); err != nil {
 		return err
 	}
-	ctx, cancel := attach.WithTimeout(context.WithoutCancel(ctx), b.Config.Timeout)
+	ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), b.Config.Timeout)
 	defer cancel()
 	awaitUnmounts(ctx, steps)
 	steps, err := b.Machine.Down(ctx, true, false) // nothing was written
@@ -77,6 +77,6 @@ func (b *Boot) load(ctx context.Context, steps []up.Step) error {
 		}
 		err = errors.Join(err, fmt.Errorf("load %.200s: %w", image.Label(), failure))
 	}
-	return cmp.Or(err, attach.Fail(attach.NotFound, fmt.Errorf("none of the %d file systems on the disks has a boot configuration", len(devices)),
+	return cmp.Or(err, errcode.Wrap(errcode.NotFound, fmt.Errorf("none of the %d file systems on the disks has a boot configuration", len(devices)),
 		"It needs one for GRUB, syslinux or the Boot Loader Specification, on a file system whose module is in the image."))
 }

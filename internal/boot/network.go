@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
@@ -96,7 +96,7 @@ func (b *Boot) links(ip config.IP) (links []netlink.Link, err error) {
 		}
 	}
 	if len(links) == 0 {
-		return nil, cmp.Or(err, attach.Fail(attach.NotFound, fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet")),
+		return nil, cmp.Or(err, errcode.Wrap(errcode.NotFound, fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet")),
 			fmt.Sprintf("There are: %s. Check ip=, and that the image has the adapter's module.", cmp.Or(strings.Join(names, ", "), "none"))))
 	}
 	if !ip.DHCP {
@@ -127,7 +127,7 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	}
 	live := slices.DeleteFunc(slices.Clone(links), func(l netlink.Link) bool { return sysfs.At("/sys/class/net", l.Attrs().Name).Text("carrier") != "1" })
 	if len(live) == 0 {
-		return attach.Fail(attach.TimedOut, fmt.Errorf("%s has no link", linkNames(links)), "Check the cable and the switch port.")
+		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%s has no link", linkNames(links)), "Check the cable and the switch port.")
 	}
 	link := live[0]
 	if ip.DHCP {
@@ -179,7 +179,7 @@ func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, e
 		for range results { //nolint:revive // it is closed when the requests have ended
 		}
 	}()
-	err := attach.Fail(attach.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)), "Check that it knows this machine, or give a static ip=.")
+	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)), "Check that it knows this machine, or give a static ip=.")
 	for r := range results {
 		if r.Err == nil {
 			if err = b.accept(r.Lease); err == nil {
@@ -196,7 +196,7 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 	defer b.mu.Unlock()
 	if b.awaitsRootPath() {
 		if err := b.addRootPath(strings.TrimRight(cmp.Or(message.RootPath(), "none"), "\x00")); err != nil {
-			return attach.Fail(attach.NotFound, fmt.Errorf("the DHCP root path: %w", err), "Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
+			return errcode.Wrap(errcode.NotFound, fmt.Errorf("the DHCP root path: %w", err), "Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
 		}
 	}
 	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, message.Options); err == nil && mtu >= 576 {
@@ -225,7 +225,7 @@ func addRXE(ctx context.Context, name string, index int) error {
 		err = netlink.RdmaLinkAdd(device, "rxe", name)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
-		return attach.Fail(attach.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err), "Check srp.rxe, and that the image has rdma_rxe.")
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err), "Check srp.rxe, and that the image has rdma_rxe.")
 	}
 	return nil
 }

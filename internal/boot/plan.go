@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -97,7 +97,7 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 	return p, p.chooseRoot()
 }
 
-func badInput(err error, next string) error { return attach.Fail(attach.BadInput, err, next) }
+func badInput(err error, next string) error { return errcode.Wrap(errcode.BadInput, err, next) }
 
 // addTables takes the firmware's targets. Where the command line or the file has a target called boot, they only lend their initiator IDs.
 func (p *Plan) addTables(files []string) (broken error) {

@@ -11,7 +11,7 @@ import (
 	"github.com/u-root/u-root/pkg/mount"
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 // InInitramfs reports whether the root is in memory, so that switching it deletes nothing else.
@@ -67,12 +67,12 @@ func (p *Plan) findInit() (string, error) {
 		}
 		for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
 			if err := os.MkdirAll(NewRoot+dir, 0o755); err != nil {
-				return "", attach.Fail(attach.Failed, fmt.Errorf("the root has no %s: %w", dir, err), "Make it, or add rw to the kernel command line.")
+				return "", errcode.Wrap(errcode.Failed, fmt.Errorf("the root has no %s: %w", dir, err), "Make it, or add rw to the kernel command line.")
 			}
 		}
 		return path, nil
 	}
-	return "", attach.Fail(attach.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")), "Check root= and init=.")
+	return "", errcode.Wrap(errcode.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")), "Check root= and init=.")
 }
 
 // SwitchRoot deletes the initramfs, and becomes the new root's init, with args. It returns only if that fails.
@@ -95,7 +95,7 @@ func (b *Boot) SwitchRoot(args []string) error {
 	err = unix.Exec(init, append([]string{init}, args...), os.Environ())
 	unix.Sync()
 	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "") // so that a reset leaves it clean
-	return attach.Fail(attach.Failed, fmt.Errorf("%w: %s: %w", ErrStranded, init, err),
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("%w: %s: %w", ErrStranded, init, err),
 		"Check that it is for this machine, that the root has its interpreter, and rootflags=. Then reset the machine.")
 }
 

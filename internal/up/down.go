@@ -10,6 +10,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -113,7 +114,7 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 		}
 	}
 	if c := s.Config; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
-		return []Step{{Name: "(all)", Action: Fail, Errs: []error{attach.Fail(attach.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.File),
+		return []Step{{Name: "(all)", Action: Fail, Errs: []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.File),
 			"To take them all down, run `srpinit down`, or write targets: [] in it.")}}}
 	}
 	return s.takeDown(ctx, paths, sessions, nil, false)
@@ -197,11 +198,11 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 		return nil
 	}
 	if beneath := s.beneath(device); !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, func(a attach.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }) {
-		return attach.Fail(attach.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
+		return errcode.Wrap(errcode.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
 	}
 	err := volume.Unmount(path, force)
 	if errors.Is(err, syscall.EBUSY) {
-		return attach.Fail(attach.InUse, errors.New("it is in use"), "`fuser -vm` on that directory shows by whom."+advice)
+		return errcode.Wrap(errcode.InUse, errors.New("it is in use"), "`fuser -vm` on that directory shows by whom."+advice)
 	}
 	return err
 }

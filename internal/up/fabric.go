@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/ioc"
 )
 
@@ -108,7 +109,7 @@ func (r *run) logInEarly(ctx context.Context, fresh []ioc.Target, ended func()) 
 			started++
 			r.logins.Go(func() {
 				defer ended()
-				limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+				limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 				defer cancel()
 				r.try(limited, t.entry, o, t.log)
 			})

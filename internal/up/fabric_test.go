@@ -17,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -99,7 +100,7 @@ func (n *node) up(text string, set ...string) {
 // try returns the steps of an up, and its verdict.
 func (n *node) try(m *Machine) ([]Step, error) {
 	n.t.Helper()
-	ctx, cancel := attach.WithTimeout(n.t.Context(), m.Config.Timeout)
+	ctx, cancel := errcode.WithTimeout(n.t.Context(), m.Config.Timeout)
 	defer cancel()
 	steps, err := m.Up(ctx)
 	check.NoError(n.t, err)

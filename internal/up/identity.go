@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 // identity spells what the tunables say of the initiator ID.
@@ -31,7 +32,7 @@ func (s *survey) checkIdentity(ctx context.Context, t *target, old []attach.Atta
 	}
 	for _, a := range old {
 		if hasPath(own, a.Path) || t.Name == fabricName && a.AllowedBy(s.Config.Rules) {
-			return attach.Fail(attach.InUse, fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path, a.Initiator),
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path, a.Initiator),
 				"Run `srpinit down` first.")
 		}
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
@@ -122,7 +123,7 @@ func (m *Machine) foreignRules() string {
 
 func (m *Machine) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {
 	if unlock, err = flock.Lock(ctx, filepath.Join(m.RunDir, "up", name+".lock"), mode); err != nil && ctx.Err() != nil {
-		err = attach.Fail(attach.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err), "It may be stuck on a disk whose path is down; see `srpinit status`.")
+		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err), "It may be stuck on a disk whose path is down; see `srpinit status`.")
 	}
 	return unlock, err
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -77,7 +78,7 @@ func parentOf(m *mount, mounts []*mount) *mount {
 	return nil
 }
 
-var errPathDown = attach.Fail(attach.TimedOut, errors.New("the path to its disk is down"), "`srpinit status` says why.")
+var errPathDown = errcode.Wrap(errcode.TimedOut, errors.New("the path to its disk is down"), "`srpinit status` says why.")
 
 // bring mounts m if it can. find is asked only if that takes a look at the disks.
 func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
@@ -87,7 +88,7 @@ func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volum
 	case state == dead:
 		present = ""
 	case !made.isOf(m.entry):
-		m.set(Fail, attach.Fail(attach.InUse, errors.New("it is still mounted as the file had it before"), "Stop what uses it, and run `srpinit up` again."))
+		m.set(Fail, errcode.Wrap(errcode.InUse, errors.New("it is still mounted as the file had it before"), "Stop what uses it, and run `srpinit up` again."))
 		return
 	case state == failing:
 		m.set(Fail, errFailing)
@@ -102,7 +103,7 @@ func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volum
 	}
 	// A parent that was too busy to change must not cost the mounts in it.
 	if parent != nil && !parent.IsUp() && s.health(parent.Name) != alive && present == "" {
-		m.set(parent.Action, attach.Fail(attach.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name), ""))
+		m.set(parent.Action, errcode.Wrap(errcode.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name), ""))
 		return
 	}
 	v, err := find()
@@ -116,13 +117,13 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 		m.keep(present)
 		s.remember(m, v)
 	case errors.Is(err, volume.ErrClash):
-		m.set(Fail, attach.Fail(attach.Failed, err, "Name the one that you mean as TARGET/LUN. "+attach.AfterClash))
+		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean as TARGET/LUN. "+attach.AfterClash))
 	case errors.Is(err, volume.ErrAmbiguous):
-		m.set(Fail, attach.Fail(attach.Failed, err, "Name the one that you mean by its WWID."))
+		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean by its WWID."))
 	case errors.Is(err, volume.ErrUnread):
-		m.set("", attach.Fail(attach.TimedOut, err, "Mend that disk or log it out, or name the source by its WWID."))
+		m.set("", errcode.Wrap(errcode.TimedOut, err, "Mend that disk or log it out, or name the source by its WWID."))
 	case errors.Is(err, volume.ErrMissing):
-		m.set("", attach.Fail(attach.NotFound, err, "`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
+		m.set("", errcode.Wrap(errcode.NotFound, err, "`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
 	case err != nil:
 		m.set("", err)
 	case s.obstacle(m) != nil:
@@ -139,7 +140,7 @@ func (s *survey) obstacle(m *mount) error {
 	path, leaving := volume.Canonical(m.Name), s.deadIn(m)
 	for other, device := range s.table {
 		if (other == path || volume.Below(other, path)) && !slices.ContainsFunc(leaving, func(p string) bool { return volume.Canonical(p) == other }) {
-			return attach.Fail(attach.InUse, fmt.Errorf("it would hide %s on %s", device, other), "Unmount that first.")
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("it would hide %s on %s", device, other), "Unmount that first.")
 		}
 	}
 	return nil
@@ -181,9 +182,9 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 	defer claims.Release()
 	if err := v.ClaimOtherPaths(s.disks(s.all, nil), &claims); errors.Is(err, blockdev.ErrHeld) {
 		if clash := volume.Clash(v.Disk, s.disks(s.all, nil)); clash != nil {
-			return attach.Fail(attach.InUse, fmt.Errorf("%w; %w", err, clash), attach.AfterClash)
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), attach.AfterClash)
 		}
-		return attach.Fail(attach.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
+		return errcode.Wrap(errcode.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
 	} else if err != nil {
 		return explainMount(err)
 	}
@@ -204,11 +205,11 @@ func (s *survey) remember(m *mount, v volume.Volume) {
 func explainMount(err error) error {
 	switch {
 	case errors.Is(err, volume.ErrNoFileSystem):
-		return attach.Fail(attach.Failed, err, "srpinit never formats a disk. If there is one, state its type; if it is on a partition, add -partN to the source.")
+		return errcode.Wrap(errcode.Failed, err, "srpinit never formats a disk. If there is one, state its type; if it is on a partition, add -partN to the source.")
 	case errors.Is(err, syscall.EBUSY):
-		return attach.Fail(attach.InUse, err, "A mapper, RAID or swap holds the disk, or it is mounted elsewhere with another of ro and rw; lsblk shows which.")
+		return errcode.Wrap(errcode.InUse, err, "A mapper, RAID or swap holds the disk, or it is mounted elsewhere with another of ro and rw; lsblk shows which.")
 	case errors.Is(err, fs.ErrPermission):
-		return attach.Fail(attach.Failed, err, "Mounting needs root.")
+		return errcode.Wrap(errcode.Failed, err, "Mounting needs root.")
 	}
-	return attach.Fail(attach.Failed, err, "Check its type and options; dmesg has the kernel's reason.")
+	return errcode.Wrap(errcode.Failed, err, "Check its type and options; dmesg has the kernel's reason.")
 }

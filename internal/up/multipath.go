@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
@@ -63,5 +64,5 @@ func (s *survey) explainMaps(a attach.Attachment, err error) error {
 		return err
 	}
 	m := maps[max(0, slices.IndexFunc(maps, func(m multipath.Map) bool { return !m.Idle() }))]
-	return attach.Fail(attach.InUse, err, "One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
+	return errcode.Wrap(errcode.InUse, err, "One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/advice"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -41,7 +41,7 @@ func (r *run) narrateSkips() {
 	for _, t := range r.targets {
 		for _, err := range t.skipped {
 			log := r.log().Output(t.log)
-			if kind, _ := attach.Diagnose(err); kind == attach.Denied {
+			if errcode.SkipOf(err) == errcode.Denied {
 				log = log.Output(t.denials)
 			}
 			log.Info().Str("target", t.Name).Msg("skipping " + wire.Line(err.Error()))
@@ -61,7 +61,7 @@ func (r *run) say(noun string, s Step, said *string) {
 		text = "waiting: " + cmp.Or(r.causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
 	case s.failed():
 		level, text = zerolog.WarnLevel, "waiting: "+r.causes(s.Errs)
-		if !r.follow && (s.IsMount || attach.Lasting(s.Errs[0]) && !r.Patient) { // its result says so
+		if !r.follow && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient) { // its result says so
 			return
 		}
 	case len(s.Errs) > 0 && (r.follow || r.RequireAll):
@@ -97,7 +97,7 @@ func (r *run) causes(errs []error) string {
 	if len(errs) == 0 {
 		return ""
 	}
-	_, next := attach.Diagnose(errs[0])
+	next := errcode.Hint(errs[0])
 	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + r.command().Fit(next))
 }
 

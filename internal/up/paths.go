@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -58,17 +59,17 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	case obstacle == nil:
 		return pathVerdict{}
 	case passing && (required || time.Now().Before(m.mapDue)):
-		return pathVerdict{wait: attach.Fail(attach.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is.")}
+		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is.")}
 	case required && errors.Is(obstacle, multipath.ErrNotRunning) && s.Patient:
-		return pathVerdict{wait: attach.Fail(attach.TimedOut, obstacle, afterNoMap(obstacle))}
+		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, obstacle, afterNoMap(obstacle))}
 	case required:
-		return pathVerdict{refusal: attach.Fail(attach.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle))}
+		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle))}
 	case clash != nil:
-		return pathVerdict{warning: attach.Fail(attach.Failed, fmt.Errorf("only the named path is used, as %w", clash), attach.AfterClash)}
+		return pathVerdict{warning: errcode.Wrap(errcode.Failed, fmt.Errorf("only the named path is used, as %w", clash), attach.AfterClash)}
 	case len(paths) == 1:
 		return pathVerdict{}
 	}
-	return pathVerdict{warning: attach.Fail(attach.Failed,
+	return pathVerdict{warning: errcode.Wrap(errcode.Failed,
 		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
 }
 
@@ -78,9 +79,9 @@ func (s *survey) judgeMap(ctx context.Context, v volume.Volume, paths []volume.D
 	case clash != nil:
 		err := fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash)
 		next := "Remove it with `multipath -f " + v.Map.Name() + "`. " + attach.AfterClash
-		return pathVerdict{refusal: attach.Fail(attach.Failed, err, next)}
+		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, err, next)}
 	case !v.Map.Ready():
-		return pathVerdict{wait: attach.Fail(attach.TimedOut, errJoining, "")}
+		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, errJoining, "")}
 	case !volume.Vouched(paths):
 		return s.judgeUnvouchedMap(ctx, v)
 	}
@@ -105,11 +106,11 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 	if len(sources) > 1 {
 		names := strings.Join(slices.Sorted(maps.Keys(sources)), " and ")
 		err := fmt.Errorf("the map %s joins %s, which both have the WWID %s", v.Map.Path, names, v.Disk.WWID)
-		return pathVerdict{refusal: attach.Fail(attach.Failed, err,
+		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, err,
 			"If they are one disk, list their addresses under one target. Otherwise: "+attach.AfterClash)}
 	}
 	err := fmt.Errorf("the map joins several targets, and %w", errUnvouched)
-	return pathVerdict{warning: attach.Fail(attach.Failed, err, "If they do, list their addresses under one target.")}
+	return pathVerdict{warning: errcode.Wrap(errcode.Failed, err, "If they do, list their addresses under one target.")}
 }
 
 // withItsWWID returns v's paths, and the other devices with its WWID, such as those outside --via.
@@ -192,7 +193,7 @@ func (s *survey) reviewMap(ctx context.Context, m *mount, device string) {
 // warn does nothing if err is nil.
 func (s *survey) warn(m *mount, device string, err error) {
 	if err != nil {
-		_, next := attach.Diagnose(err)
+		next := errcode.Hint(err)
 		s.log().Warn().Str("mount", m.Name).Str("device", device).Msg(wire.Line(err.Error() + ". " + next))
 	}
 }

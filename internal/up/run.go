@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -72,7 +73,7 @@ func (r *run) start(ctx context.Context) {
 		o := r.options(t.entry, holds)
 		o.Known, t.known = t.known, nil
 		r.logins.Go(func() {
-			limited, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+			limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
 			attached, failures := r.try(limited, t.entry, o, t.log)
 			r.results <- attempt{t, attached, failures, ctx.Err() != nil}
@@ -207,7 +208,7 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 					return v, err
 				}
 			}
-			return volume.Volume{}, attach.Fail(attach.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
+			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
 		})
 		if m.failed() {
 			m.retry = time.Now().Add(lastingPause)
@@ -230,7 +231,7 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 	if !slices.ContainsFunc(r.mounts, (*mount).missing) || time.Since(r.rescanned) < min(max(time.Since(r.began)/4, time.Second), r.Config.Discovery.Rescan) {
 		return false
 	}
-	ctx, cancel := attach.WithTimeout(ctx, r.Config.Timeout)
+	ctx, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 	defer cancel()
 	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
 		_, ours := s.record.Sessions[a.Key()]

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -16,15 +16,15 @@ const (
 	onlySecond = "targets: [0000000000000b00]\n"
 )
 
-func wantKind(t *testing.T, err error, want attach.Kind, text string) {
+func wantKind(t *testing.T, err error, want errcode.Code, text string) {
 	t.Helper()
 	check.ErrorHas(t, err, text)
-	kind, _ := attach.Diagnose(err)
+	kind := errcode.Of(err)
 	check.Equal(t, kind, want)
 }
 
 // wantFailure has both the plan and an up fail.
-func (n *node) wantFailure(m *Machine, kind attach.Kind, text string) {
+func (n *node) wantFailure(m *Machine, kind errcode.Code, text string) {
 	n.t.Helper()
 	steps, err := m.Plan(n.t.Context())
 	check.NoError(n.t, err)
@@ -66,7 +66,7 @@ func TestANewIdentityNeedsADown(t *testing.T) {
 		onFabric(t, func(t *testing.T, n *node) {
 			n.up(file)
 			m := n.machine(file + "initiator_ext: 7")
-			n.wantFailure(m, attach.InUse, "has changed since")
+			n.wantFailure(m, errcode.InUse, "has changed since")
 			stop := n.follow(m)
 			time.Sleep(time.Minute)
 			stop()
@@ -118,7 +118,7 @@ func TestRulesTakeDownOnlyWhatTheyBroughtUp(t *testing.T) {
 func TestDownInterruptsAWaitingUp(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		m := n.machine("targets: [0000000000000a00, 0000000000000b00]")
-		ctx, cancel := attach.WithTimeout(t.Context(), time.Hour)
+		ctx, cancel := errcode.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
 		var waiting sync.WaitGroup
 		defer waiting.Wait()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/ioc"
 )
 
@@ -70,8 +71,7 @@ const (
 // line in the target's log, and a scan is work for the subnet manager.
 func (t *target) longestPause() time.Duration {
 	refused := slices.ContainsFunc(t.Errs, func(err error) bool {
-		kind, _ := attach.Diagnose(err)
-		return kind == attach.Refused
+		return errcode.Of(err) == errcode.Refused
 	})
 	if t.followed && (refused || t.onFabric()) {
 		return longPause
@@ -130,13 +130,11 @@ func (m *Machine) try(ctx context.Context, e config.Entry, o attach.Options, log
 }
 
 func isSkip(err error) bool {
-	kind, _ := attach.Diagnose(err)
-	return kind == attach.Denied || kind == attach.Held
+	return errcode.SkipOf(err) != errcode.NotSkipped
 }
 
 func notDenied(err error) bool {
-	kind, _ := attach.Diagnose(err)
-	return kind != attach.Denied
+	return errcode.SkipOf(err) != errcode.Denied
 }
 
 // denied reports whether t is required, and the rules leave nothing of it.
@@ -148,7 +146,7 @@ func (t *target) denied() bool {
 func (t *target) step() Step {
 	step := t.Step
 	if t.denied() {
-		step.Action, step.Errs = Fail, []error{attach.Fail(attach.NotFound, errors.Join(t.skipped...), "Change the rule, or make the target optional.")}
+		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...), "Change the rule, or make the target optional.")}
 	} else if t.Action == Skip {
 		step.Errs = t.skipped
 	}
@@ -189,7 +187,7 @@ func (t *target) note(a attempt) {
 
 // hopeless reports whether all that is wrong needs a person.
 func (t *target) hopeless() bool {
-	return len(t.Errs) > 0 && !slices.ContainsFunc(t.Errs, func(err error) bool { return !attach.Lasting(err) })
+	return len(t.Errs) > 0 && !slices.ContainsFunc(t.Errs, errcode.Retryable)
 }
 
 // onFabric reports whether a change on InfiniBand may concern it.

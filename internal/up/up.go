@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
@@ -124,7 +124,7 @@ func (m *Machine) Verdict(steps []Step) error {
 	}
 	for _, s := range steps {
 		if m.RequireAll && !s.Optional && s.Action != Skip && len(s.Errs) > 0 {
-			return attach.Fail(attach.Partial, s.Errs[0], "")
+			return errcode.Wrap(errcode.Partial, s.Errs[0], "")
 		}
 	}
 	return nil

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -42,7 +42,7 @@ func TestADeniedTargetFailsUnlessOptional(t *testing.T) {
 		const deny = "deny: [{ioc_guid: a00}]\n"
 		m, began := n.machine(deny+onlyFirst+n.mountOf("a00")), time.Now()
 		m.Patient = true
-		n.wantFailure(m, attach.NotFound, "denies it")
+		n.wantFailure(m, errcode.NotFound, "denies it")
 		check.That(t, time.Since(began) < m.Config.Timeout/2, "it has waited for %v", time.Since(began))
 		m = n.machine(deny + "targets: [{address: 0000000000000a00, optional: true}]")
 		plan, _ := m.Plan(t.Context())

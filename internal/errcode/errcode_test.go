@@ -1,0 +1,59 @@
+package errcode_test
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"testing"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad/umad"
+)
+
+var (
+	silent  = fmt.Errorf("dial: %w", connection.ErrTimeout)
+	refused = &login.RejectError{Reason: srp.RejectChannelLimit}
+)
+
+func TestRebuildKeepsWhatWasSent(t *testing.T) {
+	for code := errcode.Failed; code <= errcode.Partial; code++ {
+		for _, retryable := range []bool{false, true} {
+			err := errcode.Rebuild(code, retryable, "message", "hint")
+			check.Equal(t, err.Error(), "message")
+
+			err = fmt.Errorf("wrapped: %w", err)
+			check.Equal(t, errcode.Of(err), code)
+			check.Equal(t, errcode.Hint(err), "hint")
+			check.Equal(t, errcode.Retryable(err), retryable)
+		}
+	}
+}
+
+func TestClassesOfCauses(t *testing.T) {
+	for _, tc := range []struct {
+		err       error
+		code      errcode.Code
+		retryable bool
+	}{
+		{silent, errcode.TimedOut, true},
+		{refused, errcode.Refused, false},
+		{&login.RejectError{Reason: srp.RejectInsufficientResources}, errcode.Refused, true},
+		{login.ErrClass, errcode.Failed, false},
+		{fmt.Errorf("%w: %w", umad.ErrNoDevice, fs.ErrPermission), errcode.Failed, false},
+		{errcode.Wrap(errcode.InUse, silent, ""), errcode.InUse, false},
+		{errors.New("unknown"), errcode.Failed, true},
+	} {
+		code, retryable := errcode.Of(tc.err), errcode.Retryable(tc.err)
+		check.That(t, code == tc.code && retryable == tc.retryable, "%v: got %d, %t", tc.err, code, retryable)
+	}
+}
+
+func TestWrapTurnsASkipIntoAFailure(t *testing.T) {
+	skip := fmt.Errorf("path: %w", errcode.Skipped(errcode.Denied, errors.New("no rule allows it")))
+	check.Equal(t, errcode.SkipOf(skip), errcode.Denied)
+	check.Equal(t, errcode.SkipOf(errcode.Wrap(errcode.NotFound, skip, "")), errcode.NotSkipped)
+}

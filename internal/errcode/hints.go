@@ -1,0 +1,61 @@
+package errcode
+
+import (
+	"errors"
+	"io/fs"
+	"strings"
+
+	"github.com/srpinit/srpinit/connection"
+)
+
+// Hints that several packages give after a timeout.
+const (
+	// CheckPeer is for a RoCE target that does not answer.
+	CheckPeer = "Check the address, that the target is up with RoCEv2 on that interface, " +
+		"and that no firewall drops UDP port 4791."
+	// CheckSM is for a subnet manager that does not answer.
+	CheckSM = "Check that the subnet manager runs and is not overloaded; sminfo shows it."
+	// CheckMTU is for a session that hangs or ends at its first large packet.
+	CheckMTU = "If the target's link has a smaller MTU than ours, try --set path.mtu=1024. Otherwise see the target's log."
+
+	// checkTarget is for a timeout whose fabric is not known.
+	checkTarget = "Check that the target is up; `srpinit doctor` shows how far it can be reached."
+	moreTime    = " --timeout allows more time."
+)
+
+// OnRoCE replaces the general hint of a timeout with [CheckPeer]. It returns any other error as it is.
+func OnRoCE(err error) error {
+	code, hint := Classify(err)
+	if rest, general := strings.CutPrefix(hint, checkTarget); general {
+		return Wrap(code, err, CheckPeer+rest)
+	}
+	return err
+}
+
+// OnTimeout replaces the hint of any timeout. It returns any other error as it is.
+func OnTimeout(err error, hint string) error {
+	if Of(err) != TimedOut {
+		return err
+	}
+	if errors.Is(err, ErrDeadline) {
+		hint += moreTime
+	}
+	return Wrap(TimedOut, err, hint)
+}
+
+// SuspectMTU gives [CheckMTU] to the error of a session that has timed out or been disconnected.
+func SuspectMTU(err error) error {
+	code := Of(err)
+	if code == TimedOut || errors.Is(err, connection.ErrDisconnected) {
+		return Wrap(code, err, CheckMTU)
+	}
+	return err
+}
+
+// NeedsRoot explains a lack of permission for the kernel's devices and files.
+func NeedsRoot(err error) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return Wrap(Failed, err, "The kernel's RDMA ports and sessions need root.")
+	}
+	return err
+}
