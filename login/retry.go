@@ -34,7 +34,9 @@ const (
 // Each runs attempt for all entries concurrently, repeating it while its failure is [Transient].
 // It returns what connected, in the entries' order. The error names every entry that did not:
 // the login as a whole has succeeded if anything is returned.
-func Each[E fmt.Stringer, C any](ctx context.Context, p Policy, entries []E, attempt func(context.Context, E) (C, error)) ([]C, error) {
+func Each[E fmt.Stringer, C any](
+	ctx context.Context, p Policy, entries []E, attempt func(context.Context, E) (C, error),
+) ([]C, error) {
 	return fanout.Collect(parallelLogins, entries, func(entry E) (C, error) {
 		conn, err := retry(ctx, p, func() (C, error) { return attempt(ctx, entry) })
 		if err != nil {
@@ -46,7 +48,9 @@ func Each[E fmt.Stringer, C any](ctx context.Context, p Policy, entries []E, att
 
 func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, error) {
 	first := cmp.Or(p.Backoff, defaults.LoginBackoff)
-	pauses := backoff.ExponentialBackOff{InitialInterval: first, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(first, maxBackoff)}
+	pauses := backoff.ExponentialBackOff{
+		InitialInterval: first, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: max(first, maxBackoff),
+	}
 	for n := 1; ; n++ {
 		conn, err := attempt()
 		if err == nil || !Transient(err) || n >= cmp.Or(p.Attempts, defaults.LoginAttempts) {
@@ -64,9 +68,11 @@ func retry[C any](ctx context.Context, p Policy, attempt func() (C, error)) (C, 
 }
 
 // Transient reports whether the same login could succeed later: a restarting target is first silent,
-// then has no listener, then has its port disabled. Joined errors are transient if any is.
+// then has no listener, then has its port disabled. Joined errors are transient if any is,
+// however the join is wrapped.
 func Transient(err error) bool {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+	var joined interface{ Unwrap() []error }
+	if errors.As(err, &joined) {
 		return slices.ContainsFunc(joined.Unwrap(), Transient)
 	}
 	if rej, ok := errors.AsType[*RejectError](err); ok {

@@ -57,3 +57,27 @@ func TestWrapTurnsASkipIntoAFailure(t *testing.T) {
 	check.Equal(t, errcode.SkipOf(skip), errcode.Denied)
 	check.Equal(t, errcode.SkipOf(errcode.Wrap(errcode.NotFound, skip, "")), errcode.NotSkipped)
 }
+
+func TestRetryableIfAnyPathMayRecover(t *testing.T) {
+	rebuilt := func(err error) error {
+		return errcode.Rebuild(errcode.Of(err), errcode.Retryable(err), err.Error(), errcode.Hint(err))
+	}
+	inUse := errcode.Wrap(errcode.InUse, errors.New("the port is taken"), "")
+	for _, tc := range []struct {
+		name  string
+		paths []error
+		want  bool
+	}{
+		{"silent and refused", []error{silent, refused}, true},
+		{"refused and silent", []error{errcode.Wrap(errcode.Refused, refused, "hint"), silent}, true},
+		{"in use and silent", []error{inUse, silent}, true},
+		{"in another process", []error{rebuilt(refused), rebuilt(silent)}, true},
+		{"refused twice", []error{refused, refused}, false},
+		{"refused and in use", []error{rebuilt(refused), inUse}, false},
+	} {
+		err := fmt.Errorf("log in: %w", errors.Join(tc.paths...))
+		if got := errcode.Retryable(err); got != tc.want {
+			t.Errorf("%s: got %t, want %t", tc.name, got, tc.want)
+		}
+	}
+}
