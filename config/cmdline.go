@@ -95,8 +95,10 @@ func (c *Cmdline) set(key, value string) error {
 		}
 		return c.Root.setType(value)
 	case "rootflags":
-		c.Root.Options = ""
-		return c.Root.addOptions(value)
+		var options mountOptions
+		err := options.add(value)
+		c.Root.Options = options.String()
+		return err
 	case "init":
 		c.Init = value
 		return plainText(value)

@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,8 +16,6 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
-
-const maxFileSize = 1 << 20
 
 func readText(path string) (string, error) {
 	f, err := os.Open(path)
@@ -50,6 +47,9 @@ func parseDocument(path, text string) (*yaml.Node, error) {
 }
 
 func parseYAML(text string) (*yaml.Node, error) {
+	if err := checkYAMLLimits(text); err != nil {
+		return nil, err
+	}
 	found, decoder := &yaml.Node{Kind: yaml.MappingNode}, yaml.NewDecoder(strings.NewReader(text))
 	for {
 		var document yaml.Node
@@ -73,6 +73,9 @@ func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == "!
 const converted = "!converted"
 
 func parseTOML(text string) (*yaml.Node, error) {
+	if err := checkTOMLLimits(text); err != nil {
+		return nil, err
+	}
 	var document map[string]any
 	err := toml.Unmarshal([]byte(text), &document)
 	if e, ok := errors.AsType[*toml.DecodeError](err); ok {
@@ -104,35 +107,71 @@ func fromTOML(value any) *yaml.Node {
 }
 
 func parseJSON(text string) (*yaml.Node, error) {
-	err := json.Unmarshal([]byte(text), new(json.RawMessage)) // which also bounds the depth
-	if e, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return nil, fmt.Errorf("line %d: %w (quote every ID, address and duration)", 1+strings.Count(text[:e.Offset], "\n"), err)
+	r := jsonReader{text: text, decoder: json.NewDecoder(strings.NewReader(text)), line: 1}
+	r.decoder.UseNumber()
+	root, err := r.node(0)
+	if errors.Is(err, errTooDeep) {
+		return nil, fmt.Errorf("line %d: %w", r.line, err)
 	}
-	decoder := json.NewDecoder(strings.NewReader(text))
-	decoder.UseNumber()
-	line := 1
-	var next func() *yaml.Node
-	next = func() *yaml.Node {
-		from := decoder.InputOffset()
-		token, _ := decoder.Token()
-		line += strings.Count(text[from:decoder.InputOffset()], "\n")
-		n := &yaml.Node{Kind: yaml.ScalarNode, Line: line, Value: fmt.Sprint(token)}
-		switch token := token.(type) {
-		case json.Delim:
-			n.Kind = cmp.Or(map[json.Delim]yaml.Kind{'{': yaml.MappingNode, '[': yaml.SequenceNode}[token], yaml.DocumentNode)
-			for n.Kind != yaml.DocumentNode {
-				child := next()
-				if child.Kind == yaml.DocumentNode { // the closing bracket
-					break
-				}
-				n.Content = append(n.Content, child)
-			}
-		case json.Number:
-			n.Tag = converted
-		case nil:
-			n.Tag = "!!null"
+	// Unmarshal gives the place of a syntax error, and also finds text after the value.
+	invalid := json.Unmarshal([]byte(text), new(json.RawMessage))
+	if e, ok := errors.AsType[*json.SyntaxError](invalid); ok {
+		return nil, fmt.Errorf("line %d: %w (quote every ID, address and duration)", lineAt(text, int(e.Offset)), invalid)
+	}
+	return root, err
+}
+
+// jsonReader turns JSON tokens into nodes that have line numbers.
+type jsonReader struct {
+	text    string
+	decoder *json.Decoder
+
+	line, offset int // where the last token ended
+}
+
+func (r *jsonReader) token() (json.Token, error) {
+	token, err := r.decoder.Token()
+	end := int(r.decoder.InputOffset())
+	r.line += strings.Count(r.text[r.offset:end], "\n")
+	r.offset = end
+	return token, err
+}
+
+// node reads a key or a value that is inside depth brackets.
+func (r *jsonReader) node(depth int) (*yaml.Node, error) {
+	token, err := r.token()
+	if err != nil {
+		return nil, err
+	}
+	n := &yaml.Node{Kind: yaml.ScalarNode, Line: r.line, Value: fmt.Sprint(token)}
+	switch token := token.(type) {
+	case json.Delim:
+		n.Kind = yaml.SequenceNode
+		if token == '{' {
+			n.Kind = yaml.MappingNode
 		}
-		return n
+		n.Content, err = r.content(depth + 1)
+	case json.Number:
+		n.Tag = converted
+	case nil:
+		n.Tag = "!!null"
 	}
-	return next(), err
+	return n, err
+}
+
+// content reads the rest of an object or array, including its closing bracket.
+func (r *jsonReader) content(depth int) ([]*yaml.Node, error) {
+	if depth > maxDepth {
+		return nil, errTooDeep
+	}
+	var nodes []*yaml.Node
+	for r.decoder.More() {
+		n, err := r.node(depth)
+		if err != nil {
+			return nil, err
+		}
+		nodes = append(nodes, n)
+	}
+	_, err := r.token()
+	return nodes, err
 }

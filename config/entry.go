@@ -47,11 +47,6 @@ func findEntry(entries []Entry, name string) (Entry, bool) {
 	return entries[i], true
 }
 
-// maxEntries is our choice, for targets and for mounts.
-const maxEntries = 1024
-
-var errTooMany = fmt.Errorf("the limit is %d", maxEntries)
-
 func (f *file) addTarget(v value) (err error) {
 	e := Entry{Frontend: "auto"}
 	if v.node.Kind == yaml.ScalarNode {
@@ -115,7 +110,6 @@ func (e *Entry) setName(name string) error {
 }
 
 func (e *Entry) addAddress(address string) error {
-	const maxAddresses = 64
 	t, err := ParseTarget(address)
 	if e.Addresses, e.Paths = append(e.Addresses, address), append(e.Paths, t); len(e.Paths) > maxAddresses {
 		return fmt.Errorf("the limit is %d addresses", maxAddresses)
@@ -135,6 +129,9 @@ func (e *Entry) addLUNs(numbers string) error {
 		n, err := strconv.ParseUint(strings.TrimSpace(item), 10, 64)
 		if err != nil {
 			return fmt.Errorf("%.64q is not a decimal LUN number", item)
+		}
+		if len(e.LUNs) == maxLUNs {
+			return fmt.Errorf("the limit is %d LUNs", maxLUNs)
 		}
 		e.LUNs = append(e.LUNs, n)
 	}

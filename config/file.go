@@ -124,6 +124,9 @@ func (f *file) setting(key string) string {
 
 // add takes IDs and options, or the word all.
 func (rules *Rules) add(v value, allow bool) (err error) {
+	if len(*rules) == maxRules {
+		return v.fail(fmt.Errorf("the limit is %d rules", maxRules))
+	}
 	r := Rule{Allow: allow, Origin: v.origin()}
 	if v.node.Kind == yaml.ScalarNode && strings.EqualFold(v.node.Value, "all") {
 		*rules = append(*rules, r)

@@ -90,11 +90,12 @@ func plainText(s string) error {
 
 func (f *file) addMount(v value) error {
 	var m Mount
+	var options mountOptions
 	err := v.fields(map[string]reader{
 		"source":   text(func(s string) error { return f.setSource(&m, s) }),
 		"path":     text(m.setPath),
 		"type":     text(m.setType),
-		"options":  list(text(m.addOptions)),
+		"options":  list(text(options.add)),
 		"optional": scalar(into(&m.Optional, parseBool)),
 	})
 	switch {
@@ -109,6 +110,7 @@ func (f *file) addMount(v value) error {
 	case len(f.mounts) == maxEntries:
 		return v.fail(errTooMany)
 	}
+	m.Options = options.String()
 	m.Optional = m.Optional || slices.Contains(strings.Split(m.Options, ","), "nofail")
 	f.mounts = append(f.mounts, m)
 	return nil
@@ -150,15 +152,22 @@ func (m *Mount) setType(name string) error {
 	return nil
 }
 
-func (m *Mount) addOptions(options string) error {
+// mountOptions joins mount options with commas.
+type mountOptions struct{ strings.Builder }
+
+// add appends the items of a comma-separated list.
+func (o *mountOptions) add(options string) error {
 	const page = 4095
 	for option := range strings.SplitSeq(options, ",") {
 		if option = strings.TrimSpace(option); option == "noauto" {
 			return errors.New("noauto cannot be followed, as up mounts all that the file has; leave the mount out, or make it optional")
 		} else if option != "" {
-			m.Options = strings.TrimPrefix(m.Options+","+option, ",")
+			if o.Len() > 0 {
+				o.WriteByte(',')
+			}
+			o.WriteString(option)
 		}
-		if len(m.Options) > page {
+		if o.Len() > page {
 			return fmt.Errorf("the limit is %d bytes", page)
 		}
 	}

@@ -11,9 +11,6 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// maxExpanded is our choice. It bounds what YAML's aliases make of a file.
-const maxExpanded = 8 * maxFileSize
-
 // value is a place in a file. Its errors name the file, the line and the key.
 type value struct {
 	node      *yaml.Node
@@ -59,6 +56,7 @@ func (v value) members(f func(key string, member value) error) error {
 		}
 		for pair := range slices.Chunk(m.node.Content, 2) {
 			key := plainKey(pair[0].Value)
+			*v.budget -= len(pair[0].Value) // an alias repeats the keys too
 			member, err := m.at(pair[1], strings.TrimPrefix(fmt.Sprintf("%s.%.64s", v.key, pair[0].Value), "."))
 			switch {
 			case err != nil:
