@@ -114,6 +114,19 @@ func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 	return v, keys, nil
 }
 
+// Default returns every tunable at its default, with no targets, mounts or rules.
+// Unlike [Load], it reads neither the environment nor any file.
+func Default() Config {
+	var c Config
+	for _, t := range c.tunables() {
+		if _, err := t.set(t.initial); err != nil {
+			panic(fmt.Sprintf("config: the default of %s is invalid: %v", t.key, err))
+		}
+	}
+	c.Service.ForegroundLimit = c.PathTimeout
+	return c
+}
+
 // Load reads all the sources. An unknown key, a value of the wrong kind or a missing file is an error.
 func Load(src Sources) (Config, error) {
 	if src.Previous != nil && isPipe(src.File) {

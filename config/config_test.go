@@ -32,6 +32,16 @@ func TestDefaults(t *testing.T) {
 	check.That(t, c.Retry.Attempts == 3 && c.Identity == login.Identity{} && c.LogLevel == zerolog.InfoLevel && len(c.Warnings) == 0, "got %+v", c)
 }
 
+func TestDefaultIgnoresTheEnvironment(t *testing.T) {
+	want := load(t)
+	t.Setenv("SRPINIT_QUEUE_DEPTH", "2")
+	t.Setenv("SRPINIT_RULES", "/absent")
+	t.Setenv("SRPINIT_UNKNOWN", "1")
+	t.Setenv(FileVariable, "/absent")
+	Default().Kernel.Options["queue_size"] = 1 // must not reach the next caller
+	check.DeepEqual(t, Default(), want)
+}
+
 func TestSetBeatsFlagBeatsEnvironment(t *testing.T) {
 	t.Setenv("SRPINIT_MAD_ATTEMPTS", "2")
 	t.Setenv("SRPINIT_TIMEOUT", "2s")
