@@ -27,7 +27,8 @@ const embeddedVendor = "srpinit"
 // writes is how many may be among that. If the target has no such barrier, the error is a [noBarrierError].
 func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 	// This goes to every target. It finds a port on standby, and may help where it proves nothing.
-	_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true})
+	ordered := request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true, noWait: u.noWait}
+	_, err := u.s.execute(ctx, &ordered)
 	if err != nil {
 		return err
 	}
@@ -101,7 +102,7 @@ var errNotSCST = errors.New("the target only has SCST's name")
 // could not be closed. Such writes start when a LOG SELECT has ended, so one round for each write covers them all.
 func (u unit) drainSCST(ctx context.Context, writes int) error {
 	for range max(writes, 1) {
-		_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.LogSelect()})
+		_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.LogSelect(), noWait: u.noWait})
 		refusal, refused := errors.AsType[*CommandError](err)
 		switch {
 		case err == nil:

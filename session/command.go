@@ -18,6 +18,8 @@ type request struct {
 	data    []byte
 	out     bool
 	ordered bool
+	// noWait makes the command fail at once if the unit is on standby or becoming ready.
+	noWait bool
 	// cached says that success leaves data in a cache that the target can lose.
 	cached bool
 	// disk, if set, must be confirmed as the one behind lun when the command is sent.

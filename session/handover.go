@@ -46,9 +46,10 @@ func (s *Session) writing() bool {
 func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	s := newSession(cfg, r.withDefaults())
 	s.err = errors.New("taking over")
+	s.hasDisk.Store(len(disks) > 0)
 	var luns []*LUN
 	for _, info := range disks {
-		l := unit{s, scsi.NewLUN(info.Number)}.newLUN()
+		l := unit{s: s, addr: scsi.NewLUN(info.Number)}.newLUN()
 		lastLBA := scsi.LBA(info.Size/int64(info.BlockSize) - 1)
 		capacity := scsi.Capacity{LastLBA: lastLBA, BlockSize: uint32(info.BlockSize)}
 		l.known.Store(&description{info: info, id: identity{info.WWID, capacity}, partial: true})

@@ -2,6 +2,7 @@ package session_test
 
 import (
 	"bytes"
+	"context"
 	"sync"
 	"testing"
 
@@ -26,6 +27,8 @@ type setup struct {
 	disk         target.DiskOptions
 	session      session.Config
 	profileDepth int
+	// recovers makes the session log in again when it has lost its channel.
+	recovers bool
 	// fault is in force from the start.
 	fault fault
 }
@@ -120,9 +123,16 @@ func open(t *testing.T, b *testbed.Bed, s setup, disks ...*target.Disk) *rig {
 	b.Serve(s.target, disks...)
 	entry := testbed.Entry
 	entry.QueueDepth = s.profileDepth
-	conn, err := login.Dial(t.Context(), b.Initiator.CM(), testbed.Identity, entry, login.Config{})
+	dial := func(ctx context.Context) (*login.Conn, error) {
+		return login.Dial(ctx, b.Initiator.CM(), testbed.Identity, entry, login.Config{})
+	}
+	conn, err := dial(t.Context())
 	check.NoError(t, err)
-	r.Session = session.New(conn, s.session)
+	if s.recovers {
+		r.Session = session.NewRecovering(conn, s.session, session.Recovery{Redial: dial})
+	} else {
+		r.Session = session.New(conn, s.session)
+	}
 	t.Cleanup(func() { _ = r.Close() })
 	return r
 }

@@ -9,10 +9,11 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/login"
 )
 
-// CommandError is a SCSI command that the target failed. It matches [fs.ErrPermission]
-// if the LUN is write-protected, and [syscall.ENOSPC] if a thin LUN is full.
+// CommandError is a SCSI command that the target failed. It matches [fs.ErrPermission] if the LUN is
+// write-protected, [syscall.ENOSPC] if a thin LUN is full, and [ErrStandby] if the port does not serve the LUN.
 type CommandError struct {
 	Opcode, Status uint8
 	// SenseKey, ASC and ASCQ explain a CHECK CONDITION.
@@ -37,6 +38,9 @@ func (e *CommandError) Error() string {
 
 // Is serves [errors.Is].
 func (e *CommandError) Is(target error) bool {
+	if target == ErrStandby {
+		return onStandby(e.key(), e.code())
+	}
 	full := e.code() == scsi.OutOfSpace
 	return e.key() == scsi.DataProtect && (full && target == syscall.ENOSPC || !full && target == fs.ErrPermission)
 }
@@ -61,6 +65,9 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 	var firstLost time.Time
 	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
 		o := s.issue(ctx, r)
+		if r.noWait && o.notReady() {
+			return outcome{}, newCommandError(r.cdb.Opcode(), &o)
+		}
 		s.leaveIfStandby(r, &o)
 		switch key := o.sense.Key; {
 		case errors.Is(o.err, errLost):
@@ -107,28 +114,56 @@ func (s *Session) errAlwaysLost(request fmt.Stringer) error {
 	return fmt.Errorf("%w to %v on any channel within %v", ErrTimeout, request, s.recovery.Limit)
 }
 
-// ErrStandby is why a recovering session leaves a target port that does not serve a LUN now. Its Redial should prefer another.
+// ErrStandby says that a target port does not serve a LUN now. It is why a recovering
+// session leaves that port, and [Recovery.Redial] should then prefer another.
 var ErrStandby = errors.New("the target port is on standby")
 
 // standbyPause is our choice: a LUN that no port serves must not keep the others reconnecting.
 const standbyPause = 10 * time.Second
 
-// leaveIfStandby makes such an answer a lost command or, soon after the last, a busy one.
+// leaveIfStandby gives up the channel if o says that its port does not serve the unit. The command then counts
+// as lost. If the session has left a port too recently, the command counts as busy instead.
 func (s *Session) leaveIfStandby(r *request, o *outcome) {
-	code := o.sense.Code
-	if s.recovery == nil || o.sense.Key != scsi.NotReady || code != scsi.ALUAStandby && code != scsi.ALUAUnavailable && code != scsi.ALUAOffline {
+	if s.recovery == nil || !onStandby(o.sense.Key, o.sense.Code) {
 		return
 	}
+	left := s.leaveStandbyPort(o.conn, newCommandError(r.cdb.Opcode(), o))
+	if left {
+		o.err = errLost
+	} else {
+		o.standby = true
+	}
+}
+
+// leaveStandbyPort gives up conn, unless the session has left a port within standbyPause. It reports whether it did.
+func (s *Session) leaveStandbyPort(conn *login.Conn, answer error) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if o.standby = time.Since(s.leftStandby) < standbyPause; !o.standby {
-		s.loseLocked(o.conn, fmt.Errorf("%w: %w", ErrStandby, newCommandError(r.cdb.Opcode(), o)))
-		s.leftStandby, o.err = time.Now(), errLost
+	if time.Since(s.leftStandby) < standbyPause {
+		return false
 	}
+	s.loseLocked(conn, fmt.Errorf("%w: %w", ErrStandby, answer))
+	s.leftStandby = time.Now()
+	return true
+}
+
+// onStandby reports whether sense data says to use another port.
+func onStandby(key scsi.SenseKey, code scsi.SenseCode) bool {
+	return key == scsi.NotReady && (code == scsi.ALUAStandby || code == scsi.ALUAUnavailable || code == scsi.ALUAOffline)
+}
+
+// becomingReady reports whether sense data says to wait for the unit.
+func becomingReady(key scsi.SenseKey, code scsi.SenseCode) bool {
+	return key == scsi.NotReady && (code == scsi.BecomingReady || code == scsi.ALUATransition)
+}
+
+// notReady reports whether the unit is on standby or becoming ready.
+func (o *outcome) notReady() bool {
+	return onStandby(o.sense.Key, o.sense.Code) || becomingReady(o.sense.Key, o.sense.Code)
 }
 
 // busy reports whether the command did not run, and may if we wait.
 func (o *outcome) busy() bool {
 	return o.standby || o.status == scsi.Busy || o.status == scsi.TaskSetFull || o.status == scsi.TaskAborted ||
-		o.sense.Key == scsi.NotReady && (o.sense.Code == scsi.BecomingReady || o.sense.Code == scsi.ALUATransition)
+		becomingReady(o.sense.Key, o.sense.Code)
 }

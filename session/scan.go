@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -18,28 +19,117 @@ const (
 	parallelScans = 8
 )
 
-// LUNs returns the session's disks in order of number: all, or those of the given numbers that
-// exist. It skips units that are not disks. One that cannot be read hides no other: the rest are
-// returned together with an error that names it.
+// LUNError says why [Session.LUNs] could not open one logical unit.
+type LUNError struct {
+	// LUN is the number that [Info.Number] would have.
+	LUN uint64
+	Err error
+}
+
+func (e *LUNError) Error() string { return fmt.Sprintf("LUN %d: %v", e.LUN, e.Err) }
+
+// Unwrap returns Err.
+func (e *LUNError) Unwrap() error { return e.Err }
+
+// LUNs returns the session's disks in order of number: all, or those of the given numbers that exist.
+// It skips units that are not disks. If some cannot be opened, it returns the rest together with
+// an error that joins one [LUNError] for each.
+//
+// LUNs waits up to [Config.CommandTimeout] for a unit that is becoming ready. If the session has another disk,
+// it waits for at most half of the time that ctx has left. A unit on standby fails with [ErrStandby]. Only if
+// that leaves a recovering session with no disk at all does the session log in again to find another port.
 func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
 	addrs, err := s.reportLUNs(ctx, usualLUNs)
 	if err != nil {
 		return nil, err
 	}
-	if len(numbers) > 0 {
-		addrs = slices.DeleteFunc(addrs, func(a scsi.LUN) bool { return !slices.Contains(numbers, a.Number()) })
-	}
-	luns, err := fanout.Collect(parallelScans, addrs, func(addr scsi.LUN) (*LUN, error) {
-		l, err := unit{s, addr}.open(ctx)
-		if err != nil && !errors.Is(err, errNotADisk) {
-			return nil, fmt.Errorf("LUN %d: %w", addr.Number(), err)
+	var units []*scannedUnit
+	for _, addr := range addrs {
+		if len(numbers) == 0 || slices.Contains(numbers, addr.Number()) {
+			units = append(units, &scannedUnit{addr: addr})
 		}
-		return l, nil
-	})
-	if err := cmp.Or(s.Err(), context.Cause(ctx)); err != nil {
+	}
+	s.scan(ctx, units)
+
+	var luns []*LUN
+	var failures []error
+	for _, u := range units {
+		switch {
+		case u.lun != nil:
+			luns = append(luns, u.lun)
+		case u.err != nil && !errors.Is(u.err, errNotADisk):
+			failures = append(failures, &LUNError{LUN: u.addr.Number(), Err: u.err})
+		}
+	}
+	if err := s.Err(); err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(luns, func(l *LUN) bool { return l == nil }), err
+	failure := errors.Join(failures...)
+	switch {
+	case ctx.Err() == nil:
+		return luns, failure
+	case failure != nil && errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return nil, fmt.Errorf("%w, after: %w", context.Cause(ctx), failure)
+	}
+	return nil, context.Cause(ctx)
+}
+
+// scannedUnit is the result of the last finished attempt to open a unit.
+type scannedUnit struct {
+	addr scsi.LUN
+	lun  *LUN
+	err  error
+}
+
+func (u *scannedUnit) onStandby() bool { return errors.Is(u.err, ErrStandby) }
+
+func (u *scannedUnit) becomingReady() bool {
+	e, ok := errors.AsType[*CommandError](u.err)
+	return ok && becomingReady(e.key(), e.code())
+}
+
+// scan opens units, and retries those that are not ready. It waits between rounds rather than
+// in each command, so that units which are not ready cannot use up the time of the others.
+func (s *Session) scan(ctx context.Context, units []*scannedUnit) {
+	start := time.Now()
+	sharedLimit := s.cfg.CommandTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		sharedLimit = min(sharedLimit, time.Until(deadline)/2)
+	}
+	pending := slices.Clone(units)
+	for pause := firstPause; ; pause = min(2*pause, maxPause) {
+		s.openEach(ctx, pending)
+		hasDisk := s.hasDisk.Load()
+		mayLeave := !hasDisk && s.recovery != nil
+		pending = slices.DeleteFunc(pending, func(u *scannedUnit) bool {
+			retry := u.becomingReady() || mayLeave && u.onStandby()
+			return !retry
+		})
+		left := s.cfg.CommandTimeout - time.Since(start)
+		if hasDisk {
+			left = sharedLimit - time.Since(start)
+		}
+		if len(pending) == 0 || left <= 0 || ctx.Err() != nil {
+			return
+		}
+		if !slices.ContainsFunc(pending, (*scannedUnit).becomingReady) {
+			s.leaveStandbyPort(s.lastConn(), pending[0].err)
+		}
+		if !sleep(ctx, min(pause, left)) {
+			return
+		}
+	}
+}
+
+// openEach makes one attempt to open each unit. An attempt that ctx cuts short leaves the earlier result.
+func (s *Session) openEach(ctx context.Context, units []*scannedUnit) {
+	fanout.Map(parallelScans, units, func(u *scannedUnit) struct{} {
+		lun, err := unit{s: s, addr: u.addr, noWait: true}.open(ctx)
+		if ctx.Err() == nil {
+			u.lun, u.err = lun, err
+		}
+		return struct{}{}
+	})
 }
 
 func (s *Session) reportLUNs(ctx context.Context, room int) ([]scsi.LUN, error) {

@@ -2,6 +2,7 @@ package session_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"slices"
 	"testing"
@@ -160,5 +161,139 @@ func TestOneAttentionOnEachOfManyLUNsFailsNothing(t *testing.T) {
 		for range luns {
 			check.NoError(t, <-errs)
 		}
+	})
+}
+
+// notReady fails commands as a unit in that state does. With capacity set it answers READ CAPACITY, as Linux's does.
+func notReady(code scsi.SenseCode, capacity bool) fault {
+	return func(c *command) bool {
+		switch c.CDB.Opcode() {
+		case scsi.OpInquiry, scsi.OpReportLUNs, scsi.OpModeSense6:
+			return false
+		case scsi.OpServiceActionIn:
+			if capacity {
+				return false
+			}
+		}
+		return c.fail(scsi.NotReady, code)
+	}
+}
+
+// openMany logs in to n LUNs with a session that recovers.
+func openMany(t *testing.T, b *testbed.Bed, n int, f fault) *rig {
+	t.Helper()
+	disk, _ := testbed.Disk(t, 512, target.DiskOptions{BlockSize: 512})
+	return open(t, b, setup{fault: f, recovers: true}, slices.Repeat([]*target.Disk{disk}, n)...)
+}
+
+func TestALUNThatIsNotReadyHidesNoOther(t *testing.T) {
+	const (
+		unready = 20 // more than are scanned at once
+		timeout = 10 * time.Second
+	)
+	for name, tc := range map[string]struct {
+		fault   fault
+		standby bool
+	}{
+		"standby":             {notReady(scsi.ALUAStandby, false), true},
+		"standby, as Linux's": {notReady(scsi.ALUAStandby, true), true},
+		"unavailable":         {notReady(scsi.ALUAUnavailable, false), true},
+		"offline":             {notReady(scsi.ALUAOffline, false), true},
+		"transitioning":       {notReady(scsi.ALUATransition, false), false},
+		"becoming ready":      {notReady(scsi.BecomingReady, false), false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+				r := openMany(t, b, unready+1, func(c *command) bool { return c.LUN.Number() < unready && tc.fault(c) })
+				ctx, cancel := context.WithTimeout(t.Context(), timeout)
+				defer cancel()
+				start := time.Now()
+				luns, err := r.LUNs(ctx)
+				check.DeepEqual(t, numbers(luns), []uint64{unready})
+				check.That(t, time.Since(start) < timeout*2/3, "the scan took %v", time.Since(start))
+				check.Equal(t, errors.Is(err, session.ErrStandby), tc.standby)
+				check.Equal(t, check.ErrorAs[*session.CommandError](t, err).SenseKey, uint8(scsi.NotReady))
+				failures := check.ErrorAs[joinedError](t, err).Unwrap()
+				check.Equal(t, len(failures), unready)
+				for i, failure := range failures {
+					check.Equal(t, check.ErrorAs[*session.LUNError](t, failure).LUN, uint64(i))
+				}
+
+				_, err = r.LUNs(ctx, 0) // a disk is in use, although this scan finds none
+				check.ErrorHas(t, err, "LUN 0: ")
+				check.NoError(t, <-startWrite(luns[0]))
+				check.Equal(t, r.Stats().Reconnects, 0)
+
+				r.setFault(nil)
+				luns, err = r.LUNs(t.Context())
+				check.NoError(t, err)
+				check.Equal(t, len(luns), unready+1)
+			})
+		})
+	}
+}
+
+type joinedError interface {
+	error
+	Unwrap() []error
+}
+
+func TestScanWaitsForALUNThatBecomesReady(t *testing.T) {
+	const timeout = 10 * time.Second
+	for name, tc := range map[string]struct {
+		luns  int
+		delay time.Duration
+		found int
+	}{
+		"beside another":  {2, timeout / 3, 2},
+		"alone, and late": {1, timeout * 9 / 10, 1},
+		"alone, too late": {1, 2 * timeout, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+				ready := time.Now().Add(tc.delay)
+				starting := onLUN(0, notReady(scsi.BecomingReady, false))
+				r := openMany(t, b, tc.luns, func(c *command) bool { return time.Now().Before(ready) && starting(c) })
+				ctx, cancel := context.WithTimeout(t.Context(), timeout)
+				defer cancel()
+				luns, err := r.LUNs(ctx)
+				check.Equal(t, len(luns), tc.found)
+				if tc.found > 0 {
+					check.NoError(t, err)
+					return
+				}
+				check.ErrorIs(t, err, context.DeadlineExceeded)
+				check.ErrorHas(t, check.ErrorAs[*session.LUNError](t, err), "becoming ready")
+			})
+		})
+	}
+}
+
+func TestScanWithoutADeadlineWaitsForOneCommandTimeout(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		starting := notReady(scsi.BecomingReady, false)
+		r := openMany(t, b, 20, func(c *command) bool { return c.LUN.Number() > 0 && starting(c) })
+		start := time.Now()
+		luns, err := r.LUNs(t.Context())
+		check.Equal(t, len(luns), 1)
+		check.ErrorHas(t, err, "becoming ready")
+		check.Equal(t, time.Since(start).Round(10*time.Second), time.Minute)
+	})
+}
+
+func TestScanLeavesAPortThatServesNoDisk(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		var firstChannel *target.Channel
+		standby := notReady(scsi.ALUAStandby, true)
+		r := openMany(t, b, 2, func(c *command) bool {
+			if firstChannel == nil {
+				firstChannel = c.ch
+			}
+			return (c.ch == firstChannel || c.LUN.Number() == 1) && standby(c)
+		})
+		luns, err := r.LUNs(t.Context())
+		check.DeepEqual(t, numbers(luns), []uint64{0})
+		check.Equal(t, check.ErrorAs[*session.LUNError](t, err).LUN, 1)
+		check.Equal(t, r.Stats().Reconnects, 1)
 	})
 }

@@ -81,6 +81,7 @@ type Session struct {
 
 	retried, dropped, reconnects, aborts atomic.Uint64
 	heard                                atomic.Bool // an IU has come since watch last looked
+	hasDisk                              atomic.Bool // a LUN has been opened or resumed
 
 	mu          sync.Mutex
 	room        sync.Cond // a command may be sent, or must fail
@@ -172,6 +173,13 @@ func (s *Session) State() (State, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.state, s.err
+}
+
+// lastConn returns the current channel or, if there is none, the last one.
+func (s *Session) lastConn() *login.Conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.conn
 }
 
 // Depth returns how many commands can be outstanding with the credits granted at the last login.

@@ -22,7 +22,7 @@ func (s *Session) Survey(ctx context.Context, size int) (disks, others []uint64,
 	}
 	answers, err := fanout.Collect(parallelScans, addrs, func(addr scsi.LUN) (answer, error) {
 		a := answer{number: addr.Number()}
-		if err := (unit{s, addr}).report(ctx, scsi.Inquiry(scsi.InquiryLen), a.Parse); err != nil {
+		if err := (unit{s: s, addr: addr}).report(ctx, scsi.Inquiry(scsi.InquiryLen), a.Parse); err != nil {
 			return a, fmt.Errorf("LUN %d: %w", a.number, err)
 		}
 		return a, nil

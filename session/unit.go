@@ -19,6 +19,8 @@ const maxBlockSize = 64 << 10
 type unit struct {
 	s    *Session
 	addr scsi.LUN
+	// noWait is [request.noWait] for each command.
+	noWait bool
 }
 
 // unitState is what all LUN values of one unit share.
@@ -56,7 +58,7 @@ var errNotADisk = errors.New("not a disk")
 
 // report runs a command that returns data, and hands parse only what the target really sent.
 func (u unit) report(ctx context.Context, cdb scsi.CDB, parse func([]byte) error) error {
-	r := request{lun: u.addr, cdb: cdb, data: make([]byte, cdb.AllocationLen())}
+	r := request{lun: u.addr, cdb: cdb, data: make([]byte, cdb.AllocationLen()), noWait: u.noWait}
 	o, err := u.s.execute(ctx, &r)
 	if err != nil {
 		return err
@@ -136,6 +138,8 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 		return nil, err
 	}
 	l.known.Store(d)
+	l.noWait = false // I/O waits for the unit
+	u.s.hasDisk.Store(true)
 	return l, nil
 }
 
