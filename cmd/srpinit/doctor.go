@@ -52,8 +52,12 @@ func (r doctorResult) writeText(w io.Writer) {
 			fmt.Fprintln(w)
 		}
 		fmt.Fprintf(w, "%s:\n", c.Subject)
+		width := len(attach.StepModules)
 		for _, s := range c.Steps {
-			fmt.Fprintf(w, "  %-7s  %-7s  %s\n", s.Step, s.Verdict, s.Detail)
+			width = max(width, len(s.Step))
+		}
+		for _, s := range c.Steps {
+			fmt.Fprintf(w, "  %-*s  %-7s  %s\n", width, s.Step, s.Verdict, s.Detail)
 			label := "Next:"
 			for line := range strings.Lines(s.Next) {
 				fmt.Fprintf(w, "%-5s %s\n", label, wire.Printable(strings.TrimSpace(line)))

@@ -112,8 +112,16 @@ func (v *visit) serves(s ibsrp.Session, p *kernelPath) bool {
 
 // tryKernelLogin leaves the timers of other sessions alone, unlike a login that stays.
 func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
-	a, err := v.attachPath(ctx, &kernelPath{requests: p.requests, luns: p.luns}, Wish{Exclusive: true}) // with the predicted IDs
+	trial := &kernelPath{requests: slices.Clone(p.requests), luns: p.luns} // with the predicted IDs
+	for i := range trial.requests {
+		trial.requests[i].Trial = true
+	}
+	a, err := v.attachPath(ctx, trial, Wish{Exclusive: true})
 	if a.Path == "" || a.Reused {
+		unfinished := v.driver.AwaitLogin(ctx, p.requests[0].Port)
+		if unfinished != nil && ctx.Err() != nil {
+			err = fmt.Errorf("%w; the kernel is still trying, and any session that it makes will be logged out", err)
+		}
 		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
 		return
 	}

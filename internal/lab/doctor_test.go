@@ -20,14 +20,22 @@ func onBothPaths(t *testing.T, test func(t *testing.T, kernel bool)) {
 	})
 }
 
-// wantDiagnosis runs doctor in the client, and checks its exit code and its last line but for the next step.
+// wantDiagnosis runs doctor in the client, and checks its exit code and its last step.
+// A skipped multipath step does not count, since these tests use one path.
 func wantDiagnosis(t *testing.T, code int, args, last string, parts ...string) {
 	t.Helper()
 	out := inClient(t, code, "doctor "+args, parts...)
 	t.Log(out)
 	steps, _, _ := strings.Cut(out, "\nNext:")
-	lines := strings.Split(strings.TrimSpace(steps), "\n")
-	check.Equal(t, strings.Join(strings.Fields(lines[len(lines)-1])[:2], " "), last)
+	var verdict string
+	for line := range strings.Lines(steps) {
+		fields := strings.Fields(line)
+		isStep := strings.HasPrefix(line, "  ") && len(fields) >= 2
+		if isStep && fields[0]+" "+fields[1] != "multipath skipped" {
+			verdict = fields[0] + " " + fields[1]
+		}
+	}
+	check.Equal(t, verdict, last)
 }
 
 // nameForLIO returns the one name that identity prints for LIO.

@@ -22,6 +22,8 @@ type AddTarget struct {
 	Port   Port
 	Line   string
 	RDMACM bool
+	// Trial is that of the [Request].
+	Trial bool
 }
 
 // Path returns the attribute on the machine whose sys is in root.
@@ -104,7 +106,13 @@ func (w AddTarget) serve(lock, parent *os.File) {
 		d.dropPending(w.Port)
 		return
 	}
-	_, _ = d.FinishLogin(alone, w.Port) // there is nobody to tell
+	s, _ := d.FinishLogin(alone, w.Port) // there is nobody to tell
+	if s.Name == "" || !w.Trial {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), finishTime)
+	defer cancel()
+	_ = d.Logout(ctx, s, true, new(Flushes)) // nothing has used its disks
 }
 
 // write ends early with ctx only where that does no harm.

@@ -118,7 +118,7 @@ func (d Driver) create(ctx context.Context, r Request, before []Session, lock *o
 		return Session{}, err
 	}
 	readLog := d.Log(false)
-	done, err := d.AddTarget(ctx, AddTarget{Port: r.Port, Line: line, RDMACM: r.Dest.IsValid()}, lock)
+	done, err := d.AddTarget(ctx, AddTarget{Port: r.Port, Line: line, RDMACM: r.Dest.IsValid(), Trial: r.Trial}, lock)
 	log := readLog()
 	if errno, refused := err.(unix.Errno); refused { //nolint:errorlint // a bare one is the write's own
 		d.dropPending(r.Port)

@@ -122,12 +122,13 @@ func (d Driver) AwaitLogins(ctx context.Context) (err error) {
 		name = strings.TrimSuffix(name, pendingSuffix)
 		colon := strings.LastIndex(name, ":")
 		number, _ := strconv.Atoi(name[colon+1:]) // savePending has written it
-		err = errors.Join(err, d.awaitLogin(ctx, Port{name[:colon], number}))
+		err = errors.Join(err, d.AwaitLogin(ctx, Port{name[:colon], number}))
 	}
 	return err
 }
 
-func (d Driver) awaitLogin(ctx context.Context, port Port) error {
+// AwaitLogin does the same for one port.
+func (d Driver) AwaitLogin(ctx context.Context, port Port) error {
 	lock, err := d.lock(ctx, port.String())
 	if err != nil {
 		return err
