@@ -18,6 +18,7 @@ func (e noBarrierError) Error() string { return string(e) }
 const (
 	errSeparateTaskSets noBarrierError = "the target orders each session's commands separately (TST is not 0)"
 	errUnknownTaskSets  noBarrierError = "the target does not say how it orders commands (it has no control mode page)"
+	errReservedTaskSets noBarrierError = "a reservation hides how the target orders commands (its control mode page)"
 )
 
 // embeddedVendor is srpinit's own target. Its first release has no control page, and no write outlives a channel there.
@@ -33,7 +34,9 @@ func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 		return err
 	}
 	control, err := u.controlPage(ctx)
-	if err != nil {
+	// With no write in doubt, a page that a reservation hides counts as a missing one.
+	controlReserved := reserved(err) && writes == 0
+	if err != nil && !controlReserved {
 		return err
 	}
 	scst, err := u.isSCST(ctx, vendor, control)
@@ -49,6 +52,8 @@ func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 	switch {
 	case control == nil && vendor == embeddedVendor:
 		return nil
+	case controlReserved:
+		return errReservedTaskSets
 	case control == nil:
 		return errUnknownTaskSets
 	case control.TaskSet != scsi.TaskSetShared:

@@ -34,8 +34,17 @@ func (r *request) refusal() error {
 	if !r.out || r.disk == nil {
 		return nil
 	}
-	return r.disk.WriteErr()
+	if err := r.disk.WriteErr(); err != nil {
+		return err
+	}
+	if r.disk.postponed.Load() != nil {
+		return errFencePostponed
+	}
+	return nil
 }
+
+// errFencePostponed says that a write was held back, because a reservation has kept its disk from being fenced.
+var errFencePostponed = errors.New("the disk has yet to be fenced")
 
 // errUnconfirmed says that a request was held back, because its disk has to be confirmed first.
 var errUnconfirmed = errors.New("the target keeps reporting changes, so the disk's identity cannot be confirmed")

@@ -93,8 +93,12 @@ func (l *LUN) reread(ctx context.Context, grow bool) error {
 	if err != nil || !l.matches(d.id) {
 		return err
 	}
-	if was := l.known.Load(); !grow {
+	was := l.known.Load()
+	if !grow {
 		d.id, d.info.Size = was.id, was.info.Size
+	}
+	if d.modeReserved {
+		d.info.ReadOnly = was.info.ReadOnly
 	}
 	l.known.Store(d)
 	return nil

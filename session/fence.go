@@ -49,7 +49,8 @@ func (l *LUN) WriteErr() error {
 	return nil
 }
 
-// fence returns nil when no write that is in doubt can still land, or else the unit's writes fail.
+// fence returns nil when no write that is in doubt can still land, or else the unit's writes are refused:
+// for lack of a barrier, or until a reservation lets one through.
 // vendor is that of the unit's INQUIRY data.
 func (l *LUN) fence(ctx context.Context, vendor string) error {
 	if err := l.fencing.LockWithin(ctx); err != nil {
@@ -71,13 +72,31 @@ func (l *LUN) fence(ctx context.Context, vendor string) error {
 	switch {
 	case err == nil:
 		l.allowWrites(seen)
+	case reserved(err):
+		l.postponed.Store(new(fenceError(err)))
 	case !lacking:
-		return fmt.Errorf("fence writes that are in doubt: %w", err)
+		return fenceError(err)
 	case seen.open() > 0:
 		l.refuseWrites(lack)
 	default:
 		l.allowWrites(seen)
 		l.warnOnce(lack)
+	}
+	return nil
+}
+
+func fenceError(err error) error { return fmt.Errorf("fence writes that are in doubt: %w", err) }
+
+// retryFence runs a fence that a reservation has postponed. It returns the conflict if that is still there.
+func (l *LUN) retryFence() error {
+	if err := l.fence(context.Background(), l.Info().Vendor); err != nil {
+		return err
+	}
+	if err := l.WriteErr(); err != nil {
+		return err
+	}
+	if conflict := l.postponed.Load(); conflict != nil {
+		return *conflict
 	}
 	return nil
 }
@@ -100,6 +119,7 @@ func (l *LUN) allowWrites(seen doubts) {
 	l.s.mu.Lock()
 	l.doubts.fenced, l.doubts.ended = seen.events, seen.writes
 	l.s.mu.Unlock()
+	l.postponed.Store(nil)
 	refused := l.unfenced.Swap(nil)
 	if refused != nil {
 		l.reportFence(nil)

@@ -51,6 +51,12 @@ func unsupported(err error) bool {
 	return ok && e.key() == scsi.IllegalRequest && (e.code() == scsi.InvalidOpcode || e.code() == scsi.InvalidField)
 }
 
+// reserved reports whether a command failed because another initiator has reserved the unit.
+func reserved(err error) bool {
+	e, ok := errors.AsType[*CommandError](err)
+	return ok && scsi.Status(e.Status) == scsi.ReservationConflict
+}
+
 // Our choices.
 const (
 	// maxReissues covers the unit attentions that can be queued, and aborts.
@@ -77,6 +83,11 @@ func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
 			continue
 		case errors.Is(o.err, errUnconfirmed):
 			if err := r.disk.confirm(); err != nil {
+				return outcome{}, err
+			}
+			continue
+		case errors.Is(o.err, errFencePostponed):
+			if err := r.disk.retryFence(); err != nil {
 				return outcome{}, err
 			}
 			continue

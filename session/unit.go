@@ -34,6 +34,8 @@ type unitState struct {
 	// fencing is held during a fence. unfenced is set, before the disk counts as confirmed, if that found no barrier.
 	fencing  rwLock
 	unfenced atomic.Pointer[error]
+	// postponed is the reservation conflict that stopped the last fence. While it is set, each write retries the fence.
+	postponed atomic.Pointer[error]
 	// written counts the writes that went to the target's cache, and synced those known to have left it.
 	written, synced atomic.Uint64
 	// missing says that the target last had no such unit.
@@ -121,6 +123,8 @@ type description struct {
 	id       identity
 	mode     scsi.Mode
 	maxUnmap uint32
+	// modeReserved says that a reservation hid the mode data.
+	modeReserved bool
 	// partial says that it comes from another process, and has only info and id.
 	partial bool
 }
@@ -136,6 +140,9 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if l.postponed.Load() != nil {
+		l.attentions.Add(1) // so that the first I/O tries the fence again
 	}
 	l.known.Store(d)
 	l.noWait = false // I/O waits for the unit
@@ -158,7 +165,9 @@ func (u unit) describe(ctx context.Context) (*description, error) {
 		return nil, err
 	}
 	// Without mode data we assume the safe case: a write cache, and no FUA.
-	if err := u.report(ctx, scsi.ModeSenseCaching(192), d.mode.Parse); err != nil && !unsupported(err) {
+	err = u.report(ctx, scsi.ModeSenseCaching(192), d.mode.Parse)
+	d.modeReserved = reserved(err)
+	if err != nil && !unsupported(err) && !d.modeReserved {
 		return nil, err
 	}
 	limits, err := u.limits(ctx, d.id.capacity.Thin)

@@ -1,0 +1,100 @@
+package session_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/target"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/session"
+)
+
+// conflict answers some operations with RESERVATION CONFLICT.
+func conflict(ops ...scsi.Opcode) fault {
+	return func(c *command) bool {
+		return slices.Contains(ops, c.CDB.Opcode()) && c.respond(srp.Rsp{Status: scsi.ReservationConflict})
+	}
+}
+
+func wantConflict(t *testing.T, err error) {
+	t.Helper()
+	check.Equal(t, scsi.Status(check.ErrorAs[*session.CommandError](t, err).Status), scsi.ReservationConflict)
+}
+
+func readBlock(lun *session.LUN) error {
+	_, err := lun.ReadAt(make([]byte, 512), 0)
+	return err
+}
+
+func TestADiskWhoseModePagesAreReservedGetsSafeDefaults(t *testing.T) {
+	for _, recovers := range []bool{false, true} {
+		run(t, setup{fault: conflict(scsi.OpModeSense6), recovers: recovers}, func(t *testing.T, r *rig) {
+			_, err := r.lun.WriteAtFUA(block, 0)
+			check.NoError(t, err)
+			check.DeepEqual(t, opcodes(r.received()), []scsi.Opcode{scsi.OpWrite10, scsi.OpSyncCache10})
+
+			r.setFault(nil)
+			check.NoError(t, r.lun.Refresh(t.Context()))
+			r.received()
+			_, err = r.lun.WriteAtFUA(block, 0)
+			check.NoError(t, err)
+			check.DeepEqual(t, opcodes(r.received()), []scsi.Opcode{scsi.OpWrite10})
+		})
+	}
+}
+
+func TestAReservationDoesNotMakeADiskWritable(t *testing.T) {
+	run(t, setup{disk: target.DiskOptions{ReadOnly: true}}, func(t *testing.T, r *rig) {
+		r.setFault(conflict(scsi.OpModeSense6))
+		check.NoError(t, r.lun.Refresh(t.Context()))
+		check.Equal(t, r.lun.Info().ReadOnly, true)
+	})
+}
+
+func TestAReservedDiskIsFencedBeforeItsFirstIO(t *testing.T) {
+	run(t, setup{fault: conflict(scsi.OpTestUnitReady), recovers: true}, func(t *testing.T, r *rig) {
+		r.setFault(nil)
+		check.NoError(t, r.read(512))
+		check.Equal(t, r.received()[0].Ordered, true)
+	})
+}
+
+// The predecessor's write is still held when the reservation ends.
+func TestAReservedDiskIsReadButNotWrittenUntilItIsFenced(t *testing.T) {
+	runFence(t, target.Config{}, nil, func(t *testing.T, r *fenceRig) {
+		s, lun := r.open(session.Config{}, r.recovery(false))
+		done := r.holdWrite(lun, heldFor)
+		check.NoError(t, s.Close())
+		<-done
+
+		r.change(func() { r.fault = conflict(scsi.OpTestUnitReady, scsi.OpModeSense6) })
+		_, lun = r.open(session.Config{}, r.recovery(false))
+		check.NoError(t, readBlock(lun))
+		for _, start := range []bool{false, true} {
+			_, err := transfer(lun, aio.Request{Data: newer, Write: true}, start)
+			wantConflict(t, err)
+		}
+		r.change(func() { r.fault = nil })
+		r.wantNewerToStay(lun)
+		check.Equal(t, len(r.told()), 0)
+	})
+}
+
+func TestAReservationPostponesTheFenceOfALostWrite(t *testing.T) {
+	for _, op := range []scsi.Opcode{scsi.OpTestUnitReady, scsi.OpModeSense6} {
+		runFence(t, target.Config{}, nil, func(t *testing.T, r *fenceRig) {
+			_, lun := r.open(session.Config{}, r.recovery(true))
+			done := r.holdWrite(lun, heldFor)
+			r.change(func() { r.fault = conflict(op) })
+			r.reset()
+			wantConflict(t, <-done)
+			check.NoError(t, readBlock(lun))
+			r.change(func() { r.fault = nil })
+			r.wantNewerToStay(lun)
+			check.Equal(t, r.resets(), 0)
+		})
+	}
+}
