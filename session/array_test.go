@@ -174,6 +174,14 @@ func (a *array) open(cfg session.Config, r session.Recovery) (*session.Session, 
 	return s, luns[0]
 }
 
+// resume takes disks over, from a new address.
+func (a *array) resume(r session.Recovery, disks ...session.Info) []*session.LUN {
+	r.Redial = a.dialer(a.nextHost())
+	s, luns := session.Resume(disks, session.Config{}, r)
+	a.t.Cleanup(func() { _ = s.Close() })
+	return luns
+}
+
 // cut drops all that goes to or comes from some addresses.
 func cut(addrs ...netip.Addr) simnet.Fault {
 	return func(from, to netip.Addr, _ []byte) []time.Duration {

@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"slices"
 	"time"
@@ -49,10 +50,7 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	s.hasDisk.Store(len(disks) > 0)
 	var luns []*LUN
 	for _, info := range disks {
-		l := unit{s: s, addr: scsi.NewLUN(info.Number)}.newLUN()
-		lastLBA := scsi.LBA(info.Size/int64(info.BlockSize) - 1)
-		capacity := scsi.Capacity{LastLBA: lastLBA, BlockSize: uint32(info.BlockSize)}
-		l.known.Store(&description{info: info, id: identity{info.WWID, capacity}, partial: true})
+		l := s.resumeLUN(info)
 		l.written.Add(1)
 		l.attentions.Add(1)
 		if !slices.Contains(r.Clean, info.Number) {
@@ -63,4 +61,19 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	}
 	go s.watch()
 	return s, luns
+}
+
+// resumeLUN returns a LUN that knows only info. If no disk can fit info, the LUN's I/O fails.
+func (s *Session) resumeLUN(info Info) *LUN {
+	l := unit{s: s, addr: scsi.NewLUN(info.Number)}.newLUN()
+	id := identity{wwid: info.WWID}
+	if supportedBlockSize(int64(info.BlockSize)) {
+		blocks := info.Size / int64(info.BlockSize)
+		id.capacity = scsi.Capacity{LastLBA: scsi.LBA(blocks - 1), BlockSize: uint32(info.BlockSize)}
+		info.MaxTransfer = max(info.MaxTransfer/info.BlockSize, 1) * info.BlockSize
+	} else {
+		l.changed.Store(new(fmt.Errorf("%w: it was described with blocks of %d bytes", ErrChanged, info.BlockSize)))
+	}
+	l.known.Store(&description{info: info, id: id, partial: true})
+	return l
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -233,4 +234,49 @@ func TestFirstLoginFencesItsPredecessor(t *testing.T) {
 		a.open(session.Config{}, session.Recovery{})
 		check.That(t, time.Now().After(a.lastWrite), "the disk was opened before an old write had landed")
 	})
+}
+
+func TestResumeWithAnImpossibleBlockSizeFailsOnlyThatLUN(t *testing.T) {
+	for _, blockSize := range []int{0, -512, 3} {
+		runArray(t, func(t *testing.T, a *array) {
+			old, lun := a.open(session.Config{}, session.Recovery{})
+			check.NoError(t, old.Close())
+			good, bad := lun.Info(), lun.Info()
+			bad.BlockSize = blockSize
+			luns := a.resume(session.Recovery{}, good, bad)
+			for _, start := range []bool{false, true} {
+				for _, write := range []bool{false, true} {
+					_, err := transfer(luns[1], aio.Request{Data: make([]byte, 512), Write: write}, start)
+					check.ErrorIs(t, err, session.ErrChanged)
+				}
+			}
+			check.ErrorIs(t, luns[1].Sync(), session.ErrChanged)
+			check.ErrorIs(t, luns[1].Discard(0, 512), session.ErrChanged)
+			check.ErrorIs(t, luns[1].Refresh(t.Context()), session.ErrChanged)
+			check.NoError(t, <-startWrite(luns[0]))
+		})
+	}
+}
+
+func TestResumeSplitsTransfersAtWholeBlocks(t *testing.T) {
+	for _, maxTransfer := range []int{700, 0, -1} {
+		runArray(t, func(t *testing.T, a *array) {
+			old, lun := a.open(session.Config{}, session.Recovery{})
+			check.NoError(t, old.Close())
+			info := lun.Info()
+			info.MaxTransfer = maxTransfer
+			want := testbed.Random(4096)
+			_, err := a.resume(session.Recovery{}, info)[0].WriteAt(want, 0)
+			check.NoError(t, err)
+			stored, err := io.ReadAll(a.file)
+			check.NoError(t, err)
+			check.That(t, bytes.HasPrefix(stored, want), "the data differs")
+		})
+	}
+}
+
+func TestStateString(t *testing.T) {
+	for state, want := range map[session.State]string{0: "State(0)", session.Paused: "paused", 9: "State(9)"} {
+		check.Equal(t, state.String(), want)
+	}
 }

@@ -60,7 +60,17 @@ const (
 )
 
 func (s State) String() string {
-	return [...]string{Running: "running", Paused: "paused", Failing: "failing", Ended: "ended"}[s]
+	switch s {
+	case Running:
+		return "running"
+	case Paused:
+		return "paused"
+	case Failing:
+		return "failing"
+	case Ended:
+		return "ended"
+	}
+	return fmt.Sprintf("State(%d)", uint8(s))
 }
 
 const (

@@ -15,7 +15,7 @@ type started struct {
 // Anything but a flawless success goes on as a blocking call does, so there is one set of rules for trouble.
 func (l *LUN) Start(caller *aio.Request) bool {
 	d, ok := l.oneCommand(caller)
-	if !ok || caller.Write && !l.patching.TryRLock() {
+	if !ok || l.Err() != nil || caller.Write && !l.patching.TryRLock() {
 		return false
 	}
 	r := started{l.request(d, caller.Data, caller.Offset), caller}
@@ -30,7 +30,9 @@ func (l *LUN) Start(caller *aio.Request) bool {
 func (l *LUN) oneCommand(r *aio.Request) (direction, bool) {
 	known, n := l.known.Load(), int64(len(r.Data))
 	info := &known.info
-	fits := n > 0 && n <= int64(info.MaxTransfer) && r.Offset >= 0 && n <= info.Size-r.Offset && (r.Offset|n)%int64(info.BlockSize) == 0
+	within := r.Offset >= 0 && n <= info.Size-r.Offset
+	aligned := (r.Offset|n)&int64(info.BlockSize-1) == 0 // a usable disk's block size is a power of two
+	fits := n > 0 && n <= int64(info.MaxTransfer) && within && aligned
 	switch {
 	case !r.Write:
 		return read, fits

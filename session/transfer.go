@@ -79,6 +79,9 @@ func (l *LUN) write(d direction, p []byte, offset int64) (int, error) {
 
 // transfer moves up to three pieces: part of a block, whole blocks, and part of a block.
 func (l *LUN) transfer(d direction, p []byte, offset int64) error {
+	if err := l.Err(); err != nil { // its block size may be invalid
+		return err
+	}
 	size := l.known.Load().info.BlockSize
 	for len(p) > 0 {
 		var n int

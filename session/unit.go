@@ -15,6 +15,10 @@ import (
 // maxBlockSize is our choice, and the most that Linux's block layer takes.
 const maxBlockSize = 64 << 10
 
+func supportedBlockSize(size int64) bool {
+	return size >= 512 && size <= maxBlockSize && size&(size-1) == 0
+}
+
 // unit asks a logical unit about itself.
 type unit struct {
 	s    *Session
@@ -109,7 +113,7 @@ func (u unit) identify(ctx context.Context) (id identity, err error) {
 	}
 	switch size := c.BlockSize; {
 	case err != nil:
-	case size < 512 || size > maxBlockSize || size&(size-1) != 0:
+	case !supportedBlockSize(int64(size)):
 		err = fmt.Errorf("blocks of %d bytes are not supported, only powers of two from 512 to %d", size, maxBlockSize)
 	case c.LastLBA >= math.MaxInt64/scsi.LBA(size):
 		err = fmt.Errorf("the last block, %d, is beyond 8 EiB", c.LastLBA)
