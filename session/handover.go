@@ -51,7 +51,7 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	var luns []*LUN
 	for _, info := range disks {
 		l := s.resumeLUN(info)
-		l.written.Add(1)
+		l.cache.written.Add(1)
 		l.attentions.Add(1)
 		if !slices.Contains(r.Clean, info.Number) {
 			l.doubts.addWrites(s.cfg.QueueDepth)
@@ -74,6 +74,7 @@ func (s *Session) resumeLUN(info Info) *LUN {
 	} else {
 		l.changed.Store(new(fmt.Errorf("%w: it was described with blocks of %d bytes", ErrChanged, info.BlockSize)))
 	}
+	l.bindCache(info.WWID)
 	l.known.Store(&description{info: info, id: id, partial: true})
 	return l
 }

@@ -34,6 +34,7 @@ type LUN struct {
 	unit
 	*unitState
 	known atomic.Pointer[description]
+	cache *cacheState
 
 	checked  atomic.Uint64 // attentions when the identity was last confirmed
 	checking rwLock
@@ -54,16 +55,16 @@ func (l *LUN) Err() error {
 // Sync makes every write that has already returned durable. Once the target has reported the
 // loss of such a write, or a power-on while it held some, Sync fails for the rest of the session.
 func (l *LUN) Sync() error {
-	written := l.written.Load()
+	written := l.cache.written.Load()
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
-	if lost := l.lost.Load(); lost != nil {
+	if lost := l.cache.lost.Load(); lost != nil {
 		return l.wrap(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
 	}
 	if unsupported(err) && l.known.Load().mode.WriteThrough {
 		return nil
 	}
 	if err == nil {
-		l.synced.Store(written) // an overtaken Sync may lower it, which errs on the safe side
+		l.cache.synced.Store(written) // an overtaken Sync may lower it, which errs on the safe side
 	}
 	return l.wrap(err)
 }
@@ -122,7 +123,7 @@ func (l *LUN) run(r *request) (outcome, error) {
 		return o, err
 	}
 	if r.cached {
-		l.written.Add(1)
+		l.cache.written.Add(1)
 	}
 	return o, l.confirm()
 }

@@ -201,9 +201,8 @@ func TestWhichFailuresAreRetried(t *testing.T) {
 }
 
 func TestAnotherDiskAfterAnAttentionIsRefused(t *testing.T) {
-	identification := (&scsi.VPD{Page: scsi.PageIdentification, Body: scsi.AppendNAA(nil, []byte("another!"))}).Append(nil)
 	for name, swap := range map[string]fault{
-		"WWID":       answer(scsi.InquiryVPD(scsi.PageIdentification, 0), 3, identification),
+		"WWID":       otherWWID(),
 		"shrunk":     answer(scsi.ReadCapacity16(), 2, (&scsi.Capacity{LastLBA: 9, BlockSize: 512}).Append(nil)),
 		"block size": answer(scsi.ReadCapacity16(), 2, (&scsi.Capacity{LastLBA: diskSize, BlockSize: 4096}).Append(nil)),
 	} {
@@ -274,5 +273,57 @@ func TestTwoScansShareOneBlockSafely(t *testing.T) {
 		}
 		check.NoError(t, errors.Join(<-errs, <-errs))
 		check.Equal(t, string(r.stored()[:8]), "wordword")
+	})
+}
+
+// otherWWID gives the disk another name.
+func otherWWID() fault {
+	page := scsi.VPD{Page: scsi.PageIdentification, Body: scsi.AppendNAA(nil, []byte("another!"))}
+	return answer(scsi.InquiryVPD(scsi.PageIdentification, 0), 3, page.Append(nil))
+}
+
+// scanOne returns the only disk.
+func (r *rig) scanOne(t *testing.T) *session.LUN {
+	t.Helper()
+	luns, err := r.LUNs(t.Context())
+	check.NoError(t, err)
+	return luns[0]
+}
+
+func TestALostWriteBelongsToItsDisk(t *testing.T) {
+	for name, report := range map[string]scsi.Sense{
+		"deferred error": {Key: scsi.MediumError, Code: scsi.WriteError, Deferred: true},
+		"power-on":       {Key: scsi.UnitAttention, Code: scsi.PowerOn},
+	} {
+		t.Run(name, func(t *testing.T) {
+			run(t, setup{}, func(t *testing.T, r *rig) {
+				loseWrites := func() {
+					r.send(t, (&srp.AERReq{Sense: report.Append(nil)}).Append(nil))
+					testbed.Settle()
+				}
+				check.NoError(t, r.write(512))
+				loseWrites()
+				check.ErrorHas(t, r.scanOne(t).Sync(), "lost an earlier write")
+
+				r.setFault(otherWWID())
+				second := r.scanOne(t)
+				check.NoError(t, <-startWrite(second))
+				check.NoError(t, second.Sync())
+				check.NoError(t, <-startWrite(second))
+				loseWrites()
+				check.ErrorHas(t, second.Sync(), "lost an earlier write")
+
+				r.setFault(nil) // the first disk is back
+				check.ErrorHas(t, r.scanOne(t).Sync(), "lost an earlier write")
+			})
+		})
+	}
+}
+
+func TestAScanThatFindsAnotherDiskEndsTheOldOne(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.setFault(otherWWID()) // with no unit attention, as on Linux's target
+		r.scanOne(t)
+		check.ErrorIs(t, r.write(512), session.ErrChanged)
 	})
 }

@@ -77,10 +77,11 @@ func (s *Session) noteSenseLocked(lun scsi.LUN, sense scsi.Sense) {
 	case sense.Code == scsi.LUNNotSupported:
 		state.missing.Store(true)
 		state.attentions.Add(1)
-	case sense.Deferred && sense.Key != scsi.RecoveredError: // a write that had succeeded was lost
-		state.lost.Store(new(sense))
-	case sense.Code == scsi.PowerOn && state.written.Load() != state.synced.Load(): // and so were those in its cache
-		state.lost.Store(new(sense))
+	default:
+		// The report does not name its disk, so it counts for each that has been behind the unit.
+		for _, cache := range state.caches {
+			cache.note(sense)
+		}
 	}
 }
 

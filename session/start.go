@@ -88,7 +88,7 @@ func (c *command) detach() started {
 func (c *command) succeed() {
 	r := c.detach()
 	if r.cached {
-		r.disk.written.Add(1)
+		r.disk.cache.written.Add(1)
 	}
 	r.unlock()
 	r.caller.Done(nil)

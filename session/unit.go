@@ -40,19 +40,17 @@ type unitState struct {
 	unfenced atomic.Pointer[error]
 	// postponed is the reservation conflict that stopped the last fence. While it is set, each write retries the fence.
 	postponed atomic.Pointer[error]
-	// written counts the writes that went to the target's cache, and synced those known to have left it.
-	written, synced atomic.Uint64
+	// caches has an entry for each WWID that the unit has had. The session's lock guards the map.
+	caches map[string]*cacheState
 	// missing says that the target last had no such unit.
 	missing atomic.Bool
-	// lost is the report that the unit has lost a write that had succeeded.
-	lost atomic.Pointer[scsi.Sense]
 }
 
 func (u unit) state() *unitState {
 	u.s.mu.Lock()
 	defer u.s.mu.Unlock()
 	if u.s.units[u.addr] == nil {
-		u.s.units[u.addr] = &unitState{patching: newRWLock(), fencing: newRWLock()}
+		u.s.units[u.addr] = &unitState{patching: newRWLock(), fencing: newRWLock(), caches: make(map[string]*cacheState)}
 		if u.s.recovery != nil { // an earlier session may have been cut off
 			u.s.units[u.addr].doubts.addPrecaution()
 		}
@@ -148,6 +146,7 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 	if l.postponed.Load() != nil {
 		l.attentions.Add(1) // so that the first I/O tries the fence again
 	}
+	l.bindCache(d.id.wwid)
 	l.known.Store(d)
 	l.noWait = false // I/O waits for the unit
 	u.s.hasDisk.Store(true)
