@@ -2,8 +2,8 @@ package fakefabric
 
 import (
 	"encoding/binary"
-	"testing"
 
+	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/mad"
@@ -27,7 +27,7 @@ func (n Node) GID() (gid mad.GID) {
 }
 
 // Serve answers device management for n.
-func (s *Subnet) Serve(t testing.TB, n Node) *mad.Engine {
+func (s *Subnet) Serve(t check.Cleaner, n Node) *mad.Engine {
 	e := s.Engine(t, n.LID, mad.Config{})
 	e.Handle(ib.ClassDM, ib.MethodGet, func(from mad.Addr, m mad.Message) {
 		data := make([]byte, ib.ClassHeaderLen(ib.ClassDM))

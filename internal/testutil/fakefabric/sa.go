@@ -29,7 +29,7 @@ type subscription struct {
 }
 
 // SA runs an SA at a LID for as long as the test does.
-func (s *Subnet) SA(t testing.TB, lid mad.LID, nodes ...Node) *SA {
+func (s *Subnet) SA(t check.Cleaner, lid mad.LID, nodes ...Node) *SA {
 	var transfers sync.WaitGroup
 	t.Cleanup(transfers.Wait)
 	sa := &SA{Addr: mad.Addr{LID: lid}, mads: s.Engine(t, lid, mad.Config{}), nodes: nodes, subscribers: make(map[subscription]bool)}

@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"net"
 	"sync"
-	"testing"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -57,7 +56,7 @@ func (s *Subnet) Port(lid mad.LID) *Port {
 }
 
 // Engine runs an engine at a LID for as long as the test does.
-func (s *Subnet) Engine(t testing.TB, lid mad.LID, cfg mad.Config) *mad.Engine {
+func (s *Subnet) Engine(t check.Cleaner, lid mad.LID, cfg mad.Config) *mad.Engine {
 	e := mad.New(s.Port(lid), cfg)
 	t.Cleanup(func() { check.NoError(t, e.Close()) })
 	return e
