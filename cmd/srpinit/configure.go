@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/trace"
+	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/trace"
+	"github.com/srpinit/srpinit/internal/localport/trace"
 )
 
 func main() {
@@ -39,7 +39,7 @@ func main() {
 }
 
 // machine is the running kernel. Tests replace it, so that they never reach a real fabric.
-var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}, OpenPort: attach.OpenUmad}
+var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}}
 
 // app is what the commands share.
 type app struct {

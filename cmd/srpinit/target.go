@@ -14,7 +14,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/internal/target"
@@ -142,7 +142,7 @@ func (a *app) withTarget(f targetFlags, files []string, use func(targetResult) e
 		service.Disks = append(service.Disks, d)
 		r.LUNs = append(r.LUNs, fileJSON{lun, d.Size(), d.BlockSize, d.WWID(), file})
 	}
-	endpoint, err := attach.OpenEndpoint(f.listen.Addr(), a.cfg, a.trace)
+	endpoint, err := localport.OpenEndpoint(f.listen.Addr(), a.cfg, a.trace)
 	if err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -94,7 +95,7 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 // machineFor returns what follows cfg. launch says whether it may start the service.
 func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 	file, _ := a.configPath()
-	dir, ports := daemon.DirFor(cfg, machine.Root), new(attach.Ports)
+	dir, ports := daemon.DirFor(cfg, machine.Root), new(localport.Shared)
 	return &up.Machine{
 		Config: cfg, File: file, Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -34,8 +35,8 @@ func (h *Host) origin(r ibsrp.Request) origin {
 	if r.Dest.IsValid() {
 		return origin{dialled: r.Dest.Addr()}
 	}
-	for _, a := range h.adapters() {
-		if a.port() == r.Port && !a.RoCE {
+	for _, a := range h.ports.Adapters() {
+		if a.ID() == localport.ID(r.Port) && !a.RoCE {
 			return origin{gid: a.GID, infiniBand: true}
 		}
 	}
@@ -76,7 +77,7 @@ func withACLNames(err error, from origin) error {
 	if !ok {
 		return err
 	}
-	return Fail(Refused, err, errcode.Hint(rej)+aclLines(rej.Initiator, from))
+	return errcode.Wrap(errcode.Refused, err, errcode.Hint(rej)+aclLines(rej.Initiator, from))
 }
 
 // withMappedNames does so when a login shows no disk, which is how SCST treats an initiator that is in no group.
@@ -84,11 +85,11 @@ func withMappedNames(err error, id login.PortID, from origin) error {
 	if err == nil {
 		return nil
 	}
-	kind, next := Diagnose(err)
-	if kind != NotFound {
+	kind, next := errcode.Classify(err)
+	if kind != errcode.NotFound {
 		return err
 	}
-	return Fail(kind, err, next+aclLines(id, from))
+	return errcode.Wrap(kind, err, next+aclLines(id, from))
 }
 
 // aclLines has a line for each name, and starts each with a line break.

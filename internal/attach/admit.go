@@ -6,10 +6,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
@@ -26,9 +26,9 @@ func (o Options) admit(e login.Target, t config.Target) (config.Target, error) {
 	case ok:
 		return rule.Apply(t), nil
 	case rule.Origin == "":
-		return t, Fail(Denied, fmt.Errorf("%v: no rule allows it", e), "")
+		return t, errcode.Skipped(errcode.Denied, fmt.Errorf("%v: no rule allows it", e))
 	default:
-		return t, Fail(Denied, fmt.Errorf("%v: the rule at %s denies it", e, rule.Origin), "")
+		return t, errcode.Skipped(errcode.Denied, fmt.Errorf("%v: the rule at %s denies it", e, rule.Origin))
 	}
 }
 
@@ -43,11 +43,6 @@ func (a Attachment) AllowedBy(rules config.Rules) bool {
 	s := a.kernel
 	_, ok := rules.Admit(config.Target{IDExt: s.IDExt, IOCGUID: s.IOCGUID, ServiceID: s.ServiceID, DGID: s.DGID, PKey: s.PKey}, false)
 	return ok && s.PKey != 0
-}
-
-// HasFabric reports whether there is an InfiniBand port to scan, in whatever state.
-func (h *Host) HasFabric() bool {
-	return h.via.sim != 0 || slices.ContainsFunc(h.adapters(), func(a adapter) bool { return !a.RoCE && h.allows(a.port()) })
 }
 
 // Key names a session in every run. It can be a file's name.
@@ -88,7 +83,7 @@ func (h Holds) Set(key string, held bool) (err error) {
 
 func (h Holds) check(key string, what fmt.Stringer) error {
 	if h.Has(key) {
-		return Fail(Held, fmt.Errorf("%v: it was logged out by hand, and stays so until `srpinit login` or `srpinit up`", what), "")
+		return errcode.Skipped(errcode.Suppressed, fmt.Errorf("%v: it was logged out by hand, and stays so until `srpinit login` or `srpinit up`", what))
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 )
 
 // This file serves the callers that do not use package errcode yet.
@@ -57,13 +58,8 @@ func Passing(err error) error {
 // Lasting is the opposite of [errcode.Retryable].
 func Lasting(err error) bool { return !errcode.Retryable(err) }
 
-const (
-	checkPeer = errcode.CheckPeer
-	checkSM   = errcode.CheckSM
-)
+// Ports is [localport.Shared].
+type Ports = localport.Shared
 
-var (
-	explainScan = errcode.SuspectMTU
-	needsRoot   = errcode.NeedsRoot
-	onRoCE      = errcode.OnRoCE
-)
+// Resolve is [localport.LookUp].
+var Resolve = localport.LookUp

@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -121,7 +122,7 @@ func (h *Host) holder(a Attachment) holder {
 // Whatever could not be attached is in failures, and the rest is attached all the same.
 func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
 	if len(o.Known) > 0 {
-		h.useWatchedPorts()
+		h.ports.UseWatched()
 	}
 	var kernels, ours []config.Target
 	for i, kernel := range fanout.Map(parallelHosts, targets, func(t config.Target) bool {
@@ -150,20 +151,25 @@ func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w
 func (h *Host) kernelOwns(ctx context.Context, t config.Target) bool {
 	dgid := netip.AddrFrom16(t.DGID)
 	switch {
-	case h.via.isPort() || t.Form == config.FormIOCGUID:
+	case h.ports.Via().IsPort() || t.Form == config.FormIOCGUID:
 		return true
 	case t.Port != 0:
-		l, _ := h.kernelLink(ctx, t.Source, t.Host) // either path reports that error
-		return l.adapter != nil
+		l, _ := h.ports.Route(ctx, t.Source, t.Host) // either path reports that error
+		return l.Adapter != nil
 	case dgid.Is4In6():
 		return false
 	}
-	return dgid.IsLinkLocalUnicast() && !h.via.addr.IsValid() || slices.ContainsFunc(h.adapters(), func(a adapter) bool { return !a.RoCE && h.allows(a.port()) })
+	return dgid.IsLinkLocalUnicast() && !h.ports.Via().Addr.IsValid() || h.ports.HasInfiniBand()
 }
 
 // AttachedAnywhere is [Host.Sessions] whatever --via says.
 func (h *Host) AttachedAnywhere(ctx context.Context) ([]Attachment, error) {
-	return (&Host{driver: h.driver, resident: h.resident}).Sessions(ctx)
+	attachments, err := h.kernelSessions()
+	if h.resident == nil {
+		return attachments, err
+	}
+	ours, failure := h.resident.Attached(ctx)
+	return append(attachments, ours...), errors.Join(err, failure)
 }
 
 // Attached is [Host.Sessions] with the reconnects counted.
@@ -187,13 +193,13 @@ func (h *Host) CountReconnects(attachments []Attachment) {
 // One data path's failure does not hide the other's sessions.
 func (h *Host) Sessions(ctx context.Context) ([]Attachment, error) {
 	attachments, err := h.kernelSessions()
-	attachments = filter(attachments, func(a Attachment) bool { return h.allows(a.kernel.Port) })
-	if h.resident == nil || h.via.isPort() {
+	attachments = filter(attachments, func(a Attachment) bool { return h.ports.Allows(localport.ID(a.kernel.Port)) })
+	if h.resident == nil || h.ports.Via().IsPort() {
 		return attachments, err
 	}
 	ours, failure := h.resident.Attached(ctx)
 	ours = slices.DeleteFunc(ours, func(a Attachment) bool {
-		return h.via.addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p Path) bool { return p.Local == h.via.addr })
+		return h.ports.Via().Addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p Path) bool { return p.Local == h.ports.Via().Addr })
 	})
 	return append(attachments, ours...), errors.Join(err, failure)
 }

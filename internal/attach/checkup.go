@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 // StepName is one of the things that must work for a disk to appear.
@@ -145,19 +146,19 @@ func errNotRunning(a Attachment) error {
 	case a.Reason != "":
 		text += ": " + a.Reason
 	}
-	return Fail(Failed, errors.New(text), next+" `srpinit logout --force "+a.Path+"` gives it up.")
+	return errcode.Wrap(errcode.Failed, errors.New(text), next+" `srpinit logout --force "+a.Path+"` gives it up.")
 }
 
 func (c *Checkup) judgeDisks(a Attachment, wanted []uint64) {
 	if err := CheckLUNs(wanted, a.Disks, func(d Disk) uint64 { return d.Number }, cmp.Or(a.Initiator, "ID of "+a.Path)); err != nil {
-		kind, next := Diagnose(err)
-		c.fail(StepLUNs, Fail(kind, err, next+" `srpinit rescan` picks up new ones."))
+		kind, next := errcode.Classify(err)
+		c.fail(StepLUNs, errcode.Wrap(kind, err, next+" `srpinit rescan` picks up new ones."))
 	}
 	for _, d := range a.Disks {
 		if d.Unfenced() {
-			c.fail(StepLUNs, Fail(Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
 		} else if d.Problem != "" {
-			c.fail(StepLUNs, Fail(Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem), "Unmount it, and run `srpinit rescan`."))
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem), "Unmount it, and run `srpinit rescan`."))
 		}
 		c.pass(StepLUNs, "LUN %d is %s", d.Number, cmp.Or(d.Device, "export "+d.Export))
 	}

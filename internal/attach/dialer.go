@@ -9,12 +9,13 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/internal/backend/user/redial"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/login"
 )
 
 // dialer logs in to one service. Its redial chooses the path.
 type dialer struct {
-	lease  *lease
+	lease  *localport.Lease
 	login  login.Config
 	redial *redial.Dialer
 
@@ -48,7 +49,7 @@ func (d *dialer) dial(ctx context.Context, i int) (*login.Conn, error) {
 	p, cfg := s.Paths[i], d.login
 	// A write that carries its data can land whenever it arrives. One whose data must be fetched dies with its key.
 	cfg.MessageSize, cfg.NoImmediateData = p.MessageSize, cfg.NoImmediateData || len(s.Paths) > 1
-	endpoint, err := d.lease.endpoint(p.Local)
+	endpoint, err := d.lease.Endpoint(p.Local)
 	if err = cmp.Or(err, d.stake(ctx, p)); err != nil {
 		return nil, err
 	}
@@ -63,7 +64,7 @@ func (d *dialer) stake(ctx context.Context, p Path) error {
 	if err != nil || d.claim != nil {
 		return err
 	}
-	c, err := claim(ctx, initiator, target)
+	c, err := localport.Claim(ctx, initiator, target)
 	if err == nil {
 		d.claim = c
 	}

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
@@ -25,7 +27,7 @@ type Unit struct {
 	Port string
 	Peer netip.Addr
 
-	link link
+	link localport.Link
 }
 
 // GID returns the host's address.
@@ -38,15 +40,15 @@ const parallelHosts = 256
 // the kernel or the resident service where that owns the local port. The results are in the same order.
 func (h *Host) Discover(ctx context.Context, hosts []string) []Unit {
 	return fanout.Map(parallelHosts, hosts, func(host string) Unit {
-		l, err := h.kernelLink(ctx, netip.Addr{}, host)
+		l, err := h.ports.Route(ctx, netip.Addr{}, host)
 		switch {
 		case err != nil:
 			return Unit{}.finish(host, nil, err)
-		case l.adapter != nil:
+		case l.Adapter != nil:
 			return h.discoverByKernel(ctx, l, host, 0)
 		}
-		u := h.discover(ctx, l.peer.String(), host, 0)
-		if kind, _ := Diagnose(u.Err); kind == InUse && h.resident != nil {
+		u := h.discover(ctx, l.Peer.String(), host, 0)
+		if kind := errcode.Of(u.Err); kind == errcode.InUse && h.resident != nil {
 			if units := h.resident.Discover(ctx, []string{host}); len(units) == 1 {
 				return units[0]
 			}
@@ -57,35 +59,35 @@ func (h *Host) Discover(ctx context.Context, hosts []string) []Unit {
 
 // discover asks through our own RoCE. name is what the user called address.
 func (h *Host) discover(ctx context.Context, address, name string, pkey mad.PKey) Unit {
-	l, err := h.link(ctx, netip.Addr{}, address)
-	u := Unit{Peer: l.peer, link: l}
+	l, err := h.ports.Bind(ctx, netip.Addr{}, address)
+	u := Unit{Peer: l.Peer, link: l}
 	if err != nil {
 		return u.finish(name, nil, err)
 	}
-	controllers, err := ioc.Query(ctx, l.endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
+	controllers, err := ioc.Query(ctx, l.Endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
 	return u.finish(name, controllers, err)
 }
 
 // discoverByKernel opens the device for each host, because one that is absent holds a descriptor up.
-func (h *Host) discoverByKernel(ctx context.Context, l kernelLink, host string, pkey mad.PKey) Unit {
-	u := Unit{Port: l.adapter.String(), Peer: l.peer}
-	if !l.adapter.RoCE {
-		return u.finish(host, nil, Fail(BadInput, fmt.Errorf("it is behind the InfiniBand port %v, where discovery does not go by IP address", l.adapter),
+func (h *Host) discoverByKernel(ctx context.Context, l localport.Link, host string, pkey mad.PKey) Unit {
+	u := Unit{Port: l.Adapter.String(), Peer: l.Peer}
+	if !l.Adapter.RoCE {
+		return u.finish(host, nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("it is behind the InfiniBand port %v, where discovery does not go by IP address", l.Adapter),
 			"Use `srpinit list` without a host. To log in by RDMA CM, name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT."))
 	}
-	port, err := h.openUmad(ctx, l.adapter.Info, l.local.As16())
-	if err != nil {
-		return u.finish(host, nil, err)
+	var controllers []ioc.Controller
+	var err error
+	unopened := h.ports.UseMADs(ctx, l, func(mads *mad.Engine) {
+		controllers, err = ioc.Query(ctx, mads, mad.Addr{GID: u.GID(), PKey: pkey})
+	})
+	if unopened != nil {
+		return u.finish(host, nil, unopened)
 	}
-	mads := h.newEngine(port, mad.Addr{GID: l.local.As16()})
-	defer logCounters(h.log, u.Port, mads)
-	defer mads.Close()
-	controllers, err := ioc.Query(ctx, mads, mad.Addr{GID: u.GID(), PKey: pkey})
 	switch {
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.ENODATA):
-		err = Fail(TimedOut, fmt.Errorf("no answer from %v: the kernel finds no such neighbour", l.peer), checkPeer)
-	case errors.Is(err, mad.ErrTimeout) && l.peer.Is4():
-		err = Fail(TimedOut, err, checkPeer+" Over IPv4 the kernel drops the answers of some targets: "+
+		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("no answer from %v: the kernel finds no such neighbour", l.Peer), errcode.CheckPeer)
+	case errors.Is(err, mad.ErrTimeout) && l.Peer.Is4():
+		err = errcode.Wrap(errcode.TimedOut, err, errcode.CheckPeer+" Over IPv4 the kernel drops the answers of some targets: "+
 			"use IPv6, or name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT.")
 	}
 	return u.finish(host, controllers, err)
@@ -98,10 +100,10 @@ func (u Unit) finish(host string, controllers []ioc.Controller, err error) Unit 
 		}
 	}
 	if err == nil && len(u.Controllers) == 0 {
-		err = Fail(NotFound, errors.New("the host answers, but has no SRP service"), "Check the target's configuration.")
+		err = errcode.Wrap(errcode.NotFound, errors.New("the host answers, but has no SRP service"), "Check the target's configuration.")
 	}
 	if err != nil {
-		u.Err = fmt.Errorf("discover %s: %w", host, onRoCE(err))
+		u.Err = fmt.Errorf("discover %s: %w", host, errcode.OnRoCE(err))
 	}
 	return u
 }

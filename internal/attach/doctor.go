@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -78,7 +80,7 @@ func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
 	for i, t := range paths {
 		if !d.byKernel(ctx, t, c.Frontend) {
 			l, _ := d.linkTo(ctx, t) // its checkup reports that
-			if routes = append(routes, route{link: link{local: l.local, peer: l.peer}}); !l.peer.IsLoopback() && t.InitiatorGUID == 0 {
+			if routes = append(routes, route{Link: l}); !l.Peer.IsLoopback() && t.InitiatorGUID == 0 {
 				ours = append(ours, &paths[i])
 			}
 		}
@@ -97,14 +99,14 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 		examine(&c)
 		checkups = append(checkups, c)
 	}
-	fabric := d.fabricPorts(ctx, false)
+	fabric := d.ports.Fabric(ctx)
 	if len(fabric) > 0 {
 		add("InfiniBand", func(c *Checkup) { d.infiniBand(ctx, c, fabric) })
 	}
-	if ports := slices.DeleteFunc(slices.Clone(d.adapters()), func(a adapter) bool { return !a.RoCE || !d.allows(a.port()) }); len(ports) > 0 {
+	if ports := slices.DeleteFunc(slices.Clone(d.ports.Adapters()), func(a localport.Adapter) bool { return !a.RoCE || !d.ports.Allows(a.ID()) }); len(ports) > 0 {
 		add("the kernel's RoCE", func(c *Checkup) { d.kernelRoCE(ctx, c, ports) })
 	}
-	if own := d.ownInterfaces(); len(own) > 0 || len(checkups) == 0 {
+	if own := d.ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
 		needed := len(checkups) == 0
 		add("Ethernet", func(c *Checkup) { d.ethernet(c, own, needed) })
 	}
@@ -156,7 +158,7 @@ func (d *doctor) unnamed(c *Checkup) {
 	c.pass(StepRules, "they allow %d of the %d paths without a name", allowed, len(targets))
 }
 
-func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []adapter) {
+func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []localport.Adapter) {
 	var ports []ioc.Port
 	for _, a := range adapters {
 		ports = append(ports, ioc.Port{Name: a.String(), Err: a.Err()})
@@ -165,22 +167,22 @@ func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []adapter)
 }
 
 // ethernet fails only if the machine has no other way to a target.
-func (d *doctor) ethernet(c *Checkup, own []netInterface, needed bool) {
+func (d *doctor) ethernet(c *Checkup, own []localport.Interface, needed bool) {
 	for _, i := range own {
-		if i.up {
-			c.pass(StepLink, "%s is up with MTU %d", i.name, i.mtu)
+		if i.Up {
+			c.pass(StepLink, "%s is up with MTU %d", i.Name, i.MTU)
 		} else {
-			c.skip(StepLink, "%s is down", i.name)
+			c.skip(StepLink, "%s is down", i.Name)
 		}
 	}
 	switch {
 	case len(own) == 0:
-		c.fail(StepLink, d.errNoPort())
-	case needed && !slices.ContainsFunc(own, func(i netInterface) bool { return i.up }):
+		c.fail(StepLink, d.ports.NoPortError())
+	case needed && !slices.ContainsFunc(own, func(i localport.Interface) bool { return i.Up }):
 		c.fail(StepLink, errLinkDown(own[0]))
 	}
 }
 
-func errLinkDown(i netInterface) error {
-	return Fail(Failed, fmt.Errorf("%s is down", i.name), "Check the cable and the switch port; `ip link` shows the state.")
+func errLinkDown(i localport.Interface) error {
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("%s is down", i.Name), "Check the cable and the switch port; `ip link` shows the state.")
 }

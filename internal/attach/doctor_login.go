@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -56,7 +57,7 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
 	r := p.requests[0]
 	initiator, _, err := r.Identity.PortIDs(r.Target)
 	sessions, unread := v.driver.Sessions()
-	if v.fail(StepLogin, cmp.Or(err, needsRoot(unread))); v.Err() != nil {
+	if v.fail(StepLogin, cmp.Or(err, errcode.NeedsRoot(unread))); v.Err() != nil {
 		return
 	}
 	rivals := slices.DeleteFunc(sessions, func(s ibsrp.Session) bool { return !mayShareIDs(s, r) })
@@ -136,7 +137,7 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
 	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", a.IDExt, list(numbers))
 	for _, disk := range v.Volumes(a) {
 		if err := volume.Clash(disk, v.Volumes(a)); err != nil {
-			v.fail(StepLUNs, Fail(Failed, err, AfterClash))
+			v.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, AfterClash))
 		}
 	}
 	ctx, cancel := tidying(ctx)
@@ -151,8 +152,8 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
 
 // blameMTU covers a RoCE target that answers discovery, whose packets are small, and then falls silent.
 func (v *visit) blameMTU(err error) error {
-	if kind, _ := Diagnose(err); kind == TimedOut && v.ports == nil && !v.stated() {
-		return Fail(kind, err, "The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, or see the target's log.")
+	if kind := errcode.Of(err); kind == errcode.TimedOut && v.ports == nil && !v.stated() {
+		return errcode.Wrap(kind, err, "The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, or see the target's log.")
 	}
 	return err
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -16,7 +17,7 @@ func (d *doctor) checkDisks(ctx context.Context, c *Checkup, sessions []Attachme
 	all, disks := d.volumesOf(d.attached), d.volumesOf(sessions)
 	for _, disk := range disks {
 		if err := volume.Clash(disk, all); err != nil {
-			c.fail(StepLUNs, Fail(Failed, err, AfterClash))
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, AfterClash))
 		}
 	}
 	seen := make(map[string]bool)
@@ -45,14 +46,14 @@ func (d *doctor) checkMultipath(ctx context.Context, c *Checkup, paths []volume.
 	used := slices.ContainsFunc(paths, volume.Disk.Claimed)
 	switch mode := d.cfg.Multipath; {
 	case mode == config.MultipathRequired && used:
-		c.fail(StepMultipath, Fail(Failed, fmt.Errorf("%s is in use without a map, although multipath is required", name),
+		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%s is in use without a map, although multipath is required", name),
 			"Release it, and run `srpinit up`."))
 	case mode == config.MultipathOff:
 		c.skip(StepMultipath, "it is off")
 	case len(paths) == 1 && mode == config.MultipathAuto:
 		c.skip(StepMultipath, "%s has one path", name)
 	case used:
-		c.warn(StepMultipath, Fail(Failed, fmt.Errorf("%s has %d paths, but is used through one", name, len(paths)),
+		c.warn(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has %d paths, but is used through one", name, len(paths)),
 			"With multipathd running, release it and run `srpinit up`."))
 	case d.checkMultipathd(ctx, c):
 		c.skip(StepMultipath, "%s has no map, and is not in use", name)
@@ -66,9 +67,9 @@ func (d *doctor) checkMultipathd(ctx context.Context, c *Checkup) bool {
 	}
 	const next = "Install multipath-tools, and start multipathd."
 	if d.cfg.Multipath == config.MultipathRequired {
-		c.fail(StepMultipath, Fail(Failed, fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
+		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
 	} else {
-		c.warn(StepMultipath, Fail(Failed, fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
+		c.warn(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
 	}
 	return false
 }
@@ -101,7 +102,7 @@ func (d *doctor) checkTimers(c *Checkup, a Attachment) {
 	default:
 		return
 	}
-	c.warn(StepMultipath, Fail(Failed, err, next))
+	c.warn(StepMultipath, errcode.Wrap(errcode.Failed, err, next))
 }
 
 // checkMultipath is the last step of a TARGET.

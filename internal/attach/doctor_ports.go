@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
@@ -18,14 +19,14 @@ import (
 )
 
 func (d *doctor) kernelModules(ctx context.Context, c *Checkup) {
-	if d.via.sim != 0 {
+	if d.ports.Via().Sim != 0 {
 		c.skip(StepModules, "the simulated subnet needs none")
 		return
 	}
 	for _, m := range []struct{ name, provides string }{{"ib_srp", "sys/class/infiniband_srp"}, {"sd_mod", "sys/class/scsi_disk"}} {
 		if d.login && !sysfs.At(d.driver.Root).Has(m.provides) {
 			if err := d.driver.Load(ctx, m.name); err != nil {
-				c.fail(StepModules, Fail(Failed, err, "Run it as root, with the modules of the running kernel installed."))
+				c.fail(StepModules, errcode.Wrap(errcode.Failed, err, "Run it as root, with the modules of the running kernel installed."))
 			}
 		}
 		d.module(c, m.name, m.provides, "")
@@ -41,7 +42,7 @@ func (d *doctor) module(c *Checkup, name, provides, otherwise string) {
 	}
 	release := root.Text("proc/sys/kernel/osrelease")
 	if index := root.Text("lib/modules/" + release + "/modules.dep"); index != "" && !strings.Contains(index, "/"+name+".ko") {
-		c.fail(StepModules, Fail(Failed, fmt.Errorf("the kernel %s has no module %s", release, name), "Install the package that has this kernel's further modules."+otherwise))
+		c.fail(StepModules, errcode.Wrap(errcode.Failed, fmt.Errorf("the kernel %s has no module %s", release, name), "Install the package that has this kernel's further modules."+otherwise))
 	}
 	c.skip(StepModules, "%s is left for a login to load", name)
 }
@@ -69,7 +70,7 @@ func (d *doctor) managed(ctx context.Context, c *Checkup, ports []ioc.Port, all 
 		err := p.Err
 		if err == nil {
 			if _, err = sa.New(p.MADs, p.SM, d.cfg.Discovery.SA).ClassPortInfo(ctx); err != nil {
-				err = onInfiniBand(fmt.Errorf("ask the subnet manager: %w", err), checkSM)
+				err = onInfiniBand(fmt.Errorf("ask the subnet manager: %w", err), errcode.CheckSM)
 			}
 		}
 		if err != nil {
@@ -106,7 +107,7 @@ func (c *Checkup) members(ports []ioc.Port, key mad.PKey) (in []ioc.Port) {
 		}
 	}
 	if c.pass(StepPKey, "%s", strings.Join(tables, "; ")); len(in) == 0 {
-		c.fail(StepPKey, Fail(NotFound, fmt.Errorf("no local port is in partition %04x: %s", uint16(cmp.Or(key, ib.DefaultPKey)), strings.Join(tables, "; ")),
+		c.fail(StepPKey, errcode.Wrap(errcode.NotFound, fmt.Errorf("no local port is in partition %04x: %s", uint16(cmp.Or(key, ib.DefaultPKey)), strings.Join(tables, "; ")),
 			"Check the P_Key, and the subnet manager's partitions."))
 	}
 	return in
@@ -121,7 +122,7 @@ func (d *doctor) reachable(ctx context.Context, c *Checkup, ports []ioc.Port, to
 			err = fmt.Errorf("%w in partition %04x", ibsrp.ErrNoPath, uint16(to.PKey))
 		}
 		if err != nil {
-			first = cmp.Or(first, onInfiniBand(fmt.Errorf("%s: %w", p.Name, err), checkSM))
+			first = cmp.Or(first, onInfiniBand(fmt.Errorf("%s: %w", p.Name, err), errcode.CheckSM))
 			c.skip(StepPath, "%s: %v", p.Name, err)
 		} else {
 			c.pass(StepPath, "%s reaches LID %d", p.Name, path.DLID)

@@ -5,10 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
@@ -24,8 +25,8 @@ type visit struct {
 	target   config.Target
 	inKernel bool
 
-	link  kernelLink // zero if the TARGET has no IP address
-	ports []ioc.Port // on InfiniBand, those that have passed so far
+	link  localport.Link // zero if the TARGET has no IP address
+	ports []ioc.Port     // on InfiniBand, those that have passed so far
 	// The plan is requests for the kernel, or paths of our own. gap says what is missing from it.
 	requests []*kernelPath
 	paths    []Path
@@ -57,8 +58,8 @@ func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 func (v *visit) checkModules(ctx context.Context) {
 	const ublkControl = "sys/class/misc/ublk-control"
 	switch {
-	case v.inKernel && len(v.adapters()) == 0 && v.via.sim == 0:
-		v.fail(StepModules, Fail(NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
+	case v.inKernel && len(v.Host.ports.Adapters()) == 0 && v.Host.ports.Via().Sim == 0:
+		v.fail(StepModules, errcode.Wrap(errcode.NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
 	case v.inKernel:
 		v.kernelModules(ctx, &v.Checkup)
 	case v.Frontend == Socket:
@@ -70,19 +71,10 @@ func (v *visit) checkModules(ctx context.Context) {
 	}
 }
 
-// linkTo finds the way to a TARGET that has an IP address, which on RoCE a GID is. It opens nothing.
-func (h *Host) linkTo(ctx context.Context, t config.Target) (kernelLink, error) {
-	local := t.Source
-	if t.SGID != (mad.GID{}) && !h.via.addr.IsValid() {
-		local = netip.AddrFrom16(t.SGID).Unmap()
-	}
-	return h.kernelLink(ctx, local, cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String()))
-}
-
 func (v *visit) checkLink(ctx context.Context) {
 	if v.target.Form == config.FormIOCGUID || v.inKernel && v.target.Port == 0 {
-		if v.ports = v.fabricPorts(ctx, false); len(v.ports) == 0 {
-			v.fail(StepLink, v.errNoFabric())
+		if v.ports = v.Host.ports.Fabric(ctx); len(v.ports) == 0 {
+			v.fail(StepLink, v.Host.ports.NoFabricError())
 			return
 		}
 		v.ports = v.cabled(v.ports)
@@ -90,19 +82,19 @@ func (v *visit) checkLink(ctx context.Context) {
 	}
 	var err error
 	v.link, err = v.linkTo(ctx, v.target)
-	switch i, found := interfaceOf(v.link.local); {
-	case err != nil && (v.link.adapter == nil || !errors.Is(err, umad.ErrNoSM)):
+	switch i, found := localport.InterfaceOf(v.link.Local); {
+	case err != nil && (v.link.Adapter == nil || !errors.Is(err, umad.ErrNoSM)):
 		v.fail(StepLink, err)
-	case v.link.adapter != nil:
-		if v.pass(StepLink, "%v is up, and has the address %v", v.link.adapter, v.link.local); !v.link.adapter.RoCE {
-			v.ports = []ioc.Port{v.umadPort(ctx, v.link.adapter.Info, false)}
+	case v.link.Adapter != nil:
+		if v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local); !v.link.Adapter.RoCE {
+			v.ports = []ioc.Port{v.Host.ports.Open(ctx, v.link.Adapter)}
 		}
 	case !found:
-		v.fail(StepLink, errNotOurs(v.link.local))
-	case !i.up:
+		v.fail(StepLink, localport.NotOursError(v.link.Local))
+	case !i.Up:
 		v.fail(StepLink, errLinkDown(i))
 	default:
-		v.pass(StepLink, "%s is up, and has the address %v", i.name, i.addr)
+		v.pass(StepLink, "%s is up, and has the address %v", i.Name, i.Addr)
 	}
 }
 
@@ -136,7 +128,7 @@ func (v *visit) checkPath(ctx context.Context) {
 	if v.plan(ctx, v.cfg.Rules); len(v.denied) > 0 && v.Name == "" {
 		v.plan(ctx, nil)
 	}
-	switch kind, _ := Diagnose(v.gap); {
+	switch kind := errcode.Of(v.gap); {
 	case errors.Is(v.gap, umad.ErrNoDevice):
 		v.fail(StepModules, v.gap)
 	case v.target.Form == config.FormIOCGUID:
@@ -146,13 +138,13 @@ func (v *visit) checkPath(ctx context.Context) {
 		for _, p := range v.requests {
 			v.pass(StepPath, "%v reaches %v", p.requests[0].Port, p.requests[0].Target.Addr)
 		}
-	case len(v.entries)+len(v.denied) == 0 && (v.stated() || kind != NotFound || v.inKernel && v.link.adapter == nil):
+	case len(v.entries)+len(v.denied) == 0 && (v.stated() || kind != errcode.NotFound || v.inKernel && v.link.Adapter == nil):
 		v.fail(StepPath, v.gap)
 	case byGID:
 	case v.stated():
-		v.pass(StepPath, "%v has a route to %v", v.link.local, v.link.peer)
+		v.pass(StepPath, "%v has a route to %v", v.link.Local, v.link.Peer)
 	default:
-		v.pass(StepPath, "%v answers %v", v.link.peer, v.link.local)
+		v.pass(StepPath, "%v answers %v", v.link.Peer, v.link.Local)
 	}
 }
 
@@ -178,7 +170,7 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 		}
 	}
 	for _, err := range failures {
-		if kind, _ := Diagnose(err); kind == Denied {
+		if errcode.SkipOf(err) == errcode.Denied {
 			v.denied = append(v.denied, err)
 		} else {
 			v.gap = cmp.Or(v.gap, err)
@@ -192,15 +184,15 @@ func (v *visit) checkMTU(context.Context) {
 		v.skip(StepMTU, "the subnet manager chooses one that both ends take")
 		return
 	}
-	i, _ := interfaceOf(v.link.local)
-	room := i.mtu - ib.LinkOverhead
+	i, _ := localport.InterfaceOf(v.link.Local)
+	room := i.MTU - ib.LinkOverhead
 	if !v.inKernel {
 		room = min(room, cmp.Or(v.cfg.MTU, room))
 	}
 	if mtu := ib.MTUWithin(room); mtu.Valid() {
-		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.name, i.mtu, mtu.Bytes())
+		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.Name, i.MTU, mtu.Bytes())
 	} else {
-		v.fail(StepMTU, Fail(Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.name, i.mtu), "Raise it to at least 1500."))
+		v.fail(StepMTU, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.Name, i.MTU), "Raise it to at least 1500."))
 	}
 }
 
@@ -226,7 +218,7 @@ func (v *visit) checkRules(context.Context) {
 	}
 	for _, denial := range v.denied {
 		if v.skip(StepRules, "%v", denial); len(v.entries) == 0 {
-			v.fail(StepRules, Fail(NotFound, denial, "Change that rule, or take the target out of the config file."))
+			v.fail(StepRules, errcode.Wrap(errcode.NotFound, denial, "Change that rule, or take the target out of the config file."))
 		}
 	}
 	if len(v.denied) > 0 && v.Name == "" {
@@ -242,8 +234,14 @@ func (v *visit) checkLogins(ctx context.Context) {
 		v.walk(func() { v.checkKernelLogin(ctx, p) })
 	}
 	for _, a := range v.attached { // discovery does not find a path that is down
-		if a.Frontend == Kernel && a.State != Running && v.leadsTo(a, v.target, v.link.peer) {
+		if a.Frontend == Kernel && a.State != Running && v.leadsTo(a, v.target, v.link.Peer) {
 			v.inspect(a, nil)
 		}
 	}
+}
+
+// linkTo finds the way to a TARGET that has an IP address. It opens nothing.
+func (h *Host) linkTo(ctx context.Context, t config.Target) (localport.Link, error) {
+	local, host := h.ports.Ends(t)
+	return h.ports.Route(ctx, local, host)
 }

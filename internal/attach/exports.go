@@ -11,6 +11,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
 	"github.com/srpinit/srpinit/internal/support/fanout"
@@ -30,7 +31,7 @@ func (s *Session) NewExport(l *session.LUN, readOnly bool) *nbd.Export {
 func Listen(ctx context.Context, path string) (net.Listener, error) {
 	listener, err := unixsock.Listen(ctx, path)
 	if errors.Is(err, unixsock.ErrPath) {
-		return nil, Fail(BadInput, err, "Choose another --socket.")
+		return nil, errcode.Wrap(errcode.BadInput, err, "Choose another --socket.")
 	}
 	return listener, err
 }

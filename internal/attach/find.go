@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -37,7 +39,7 @@ func (h *Host) Find(ctx context.Context, all []Attachment, what string) ([]Attac
 	case len(byDisk) == 0:
 		return byTarget, err
 	case len(byTarget) > 0 && !slices.EqualFunc(byDisk, byTarget, samePath):
-		return nil, Fail(BadInput, fmt.Errorf("%.200s names both a disk and a target", what), namePath)
+		return nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("%.200s names both a disk and a target", what), namePath)
 	}
 	return byDisk, nil
 }
@@ -47,7 +49,7 @@ const namePath = "Name a path or a device from `srpinit status`."
 func samePath(a, b Attachment) bool { return a.Path == b.Path }
 
 func errNotAttached(what string) error {
-	return Fail(NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
 }
 
 // hasDisk takes a WWID as status, a mount's source or multipath spells it.
@@ -69,7 +71,7 @@ func (matches matcher) apply(all []Attachment, what string) ([]Attachment, error
 		switch ok, certain := matches(a); {
 		case ok && !certain:
 			err := fmt.Errorf("the kernel does not show whether %s leads to %.200s", a.Path, what)
-			return nil, Fail(BadInput, err, namePath)
+			return nil, errcode.Wrap(errcode.BadInput, err, namePath)
 		case ok:
 			found = append(found, a)
 		}
@@ -112,12 +114,12 @@ func (h *Host) findTarget(ctx context.Context, all []Attachment, what string) ([
 	case isAddr:
 		t = config.Target{Form: config.FormHost, Host: addr.String()}
 	case err != nil:
-		return nil, Fail(BadInput, err,
+		return nil, errcode.Wrap(errcode.BadInput, err,
 			"Name a TARGET as for login, a device such as /dev/sdb, or a path from `srpinit status` such as host3.")
 	case t.Form == config.FormIOCGUID:
 		return nil, errNotAttached(what)
 	case t.Port != 0:
-		addr, err = h.resolve(ctx, t.Host)
+		addr, err = h.ports.LookUp(ctx, t.Host)
 		if err != nil {
 			return nil, err
 		}
@@ -163,7 +165,7 @@ func (h kernelHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort
 	case t.Host == "":
 		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) && (t.SGID == mad.GID{} || t.SGID == s.SGID)
 	}
-	if owner := h.owner(t.Source); t.Source.IsValid() && (owner == nil || owner.port() != s.Port) {
+	if owner := h.ports.Owner(t.Source); t.Source.IsValid() && (owner == nil || owner.ID() != localport.ID(s.Port)) {
 		return false
 	}
 	return s.MayLeadTo(dest)

@@ -3,13 +3,12 @@ package attach
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 )
@@ -42,12 +41,12 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 		found.Names = aclNames(found.Initiator, from)
 		ids = append(ids, found)
 	}
-	if id, gid := h.cfg.Identity, simport.GID(h.via.sim); h.via.sim != 0 {
+	if id, gid := h.cfg.Identity, simport.GID(h.ports.Via().Sim); h.ports.Via().Sim != 0 {
 		id.GUID = gid.GUID()
 		add(h.cfg.Via, true, id, origin{gid: gid, infiniBand: true})
 	}
-	for _, a := range h.adapters() {
-		if !h.allows(a.port()) {
+	for _, a := range h.ports.Adapters() {
+		if !h.ports.Allows(a.ID()) {
 			continue
 		}
 		if r, err := (kernelPlanner{Host: h}).request(&a, anyone, config.Target{}); err != nil {
@@ -57,26 +56,19 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 			ids[len(ids)-1].Varies = !a.RoCE && h.choosesExt(config.Target{})
 		}
 	}
-	for _, i := range h.ownInterfaces() {
+	for _, i := range h.ports.Interfaces() {
 		id := h.cfg.Identity
-		guid, err := roce.PortGUID(i.addr)
+		guid, err := roce.PortGUID(i.Addr)
 		if id.GUID = cmp.Or(id.GUID, guid); id.GUID != 0 {
-			add(i.name, false, id, origin{})
-		} else if err != nil || h.via.addr.IsValid() { // a tunnel is no failure until it is asked for
-			failures = append(failures, fmt.Errorf("%s: %w", i.name, cmp.Or(err, errNoGUID)))
+			add(i.Name, false, id, origin{})
+		} else if err != nil || h.ports.Via().Addr.IsValid() { // a tunnel is no failure until it is asked for
+			failures = append(failures, fmt.Errorf("%s: %w", i.Name, cmp.Or(err, errNoGUID)))
 		}
 	}
 	if len(ids) == 0 && len(failures) == 0 {
-		failures = append(failures, h.errNoPort())
+		failures = append(failures, h.ports.NoPortError())
 	}
 	return ids, failures
-}
-
-func (h *Host) errNoPort() error {
-	if h.via.addr.IsValid() {
-		return errNotOurs(h.via.addr)
-	}
-	return Fail(NotFound, errors.New("this machine has no RDMA port, and no Ethernet interface with an address"), "Load the adapter's driver, or configure the interface.")
 }
 
 // IdentitiesFor returns the identity that a login would use on each path to the targets. It discovers them, and does not log in.

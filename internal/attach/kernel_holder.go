@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 )
 
@@ -40,8 +41,8 @@ func (h *Host) kernelSessions() (attachments []Attachment, err error) {
 
 func (k kernelHolder) logout(ctx context.Context, a Attachment, force bool) error {
 	err := k.driver.Logout(ctx, a.kernel, force, &k.flushes)
-	if kind, _ := Diagnose(err); kind == TimedOut && !errors.Is(err, blockdev.ErrFlush) {
-		err = Fail(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
+	if kind := errcode.Of(err); kind == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
+		err = errcode.Wrap(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
 	}
 	return err
 }
@@ -65,7 +66,7 @@ func (h *Host) tune(ctx context.Context, changed []Attachment) []error {
 	ctx, cancel := tidying(ctx)
 	defer cancel()
 	if err := h.driver.Tune(ctx); err != nil {
-		return []error{needsRoot(err)}
+		return []error{errcode.NeedsRoot(err)}
 	}
 	return nil
 }

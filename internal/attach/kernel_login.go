@@ -15,7 +15,9 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 )
@@ -53,9 +55,9 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 			}
 			return result{a, p, nil}, err
 		})
-		for _, failure := range Split(err) {
+		for _, failure := range errcode.Split(err) {
 			if errors.Is(failure, ibsrp.ErrNoSM) { // a deadline has put its own advice in front
-				failure = onInfiniBand(failure, checkSM)
+				failure = onInfiniBand(failure, errcode.CheckSM)
 			}
 			failures = append(failures, failure)
 		}
@@ -66,7 +68,7 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 	for _, p := range slices.Concat(rounds...) {
 		if r, ok := results[p]; ok {
 			attached = append(attached, r.Attachment)
-			failures = append(failures, Split(r.gap)...)
+			failures = append(failures, errcode.Split(r.gap)...)
 		}
 	}
 	failures = append(failures, h.tune(ctx, attached)...)
@@ -78,8 +80,8 @@ func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Opti
 
 // withoutRetry keeps a failure's text, kind and advice, but not its cause, which [login.Transient] goes by.
 func withoutRetry(err error) error {
-	kind, next := Diagnose(err)
-	return Fail(kind, errors.New(err.Error()), next)
+	kind, next := errcode.Classify(err)
+	return errcode.Wrap(kind, errors.New(err.Error()), next)
 }
 
 // newPathsFirst moves the paths that are attached to a last round, so that no new one waits for their scans.
@@ -146,7 +148,7 @@ func (h *Host) handOver(ctx context.Context, r ibsrp.Request, p *kernelPath) (s 
 	default:
 		err = h.explainRDMACMLogin(r, err)
 	}
-	return s, reused, needsRoot(withACLNames(withChannels(err, h.channels(r)), h.origin(r)))
+	return s, reused, errcode.NeedsRoot(withACLNames(withChannels(err, h.channels(r)), h.origin(r)))
 }
 
 func (h *Host) logInOnce(ctx context.Context, r ibsrp.Request, p *kernelPath) (s ibsrp.Session, reused bool, err error) {
@@ -175,7 +177,7 @@ func (h *Host) logInOnce(ctx context.Context, r ibsrp.Request, p *kernelPath) (s
 func (h *Host) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
 	initiator, target, err := r.Identity.PortIDs(r.Target)
 	if err == nil {
-		err = checkClaims(ctx, initiator, target)
+		err = localport.CheckClaim(ctx, initiator, target)
 	}
 	if err != nil {
 		return s, false, err
@@ -190,10 +192,10 @@ func (h *Host) channels(r ibsrp.Request) int {
 
 func explainIBLogin(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID {
-		return Fail(Refused, err, "Compare service_id with `srpinit list -c`, or wait if the target is starting.")
+		return errcode.Wrap(errcode.Refused, err, "Compare service_id with `srpinit list -c`, or wait if the target is starting.")
 	}
 	if errors.Is(err, ibsrp.ErrNoSM) {
-		return onInfiniBand(err, checkSM)
+		return onInfiniBand(err, errcode.CheckSM)
 	}
 	return onInfiniBand(err, "`srpinit list` shows whether the subnet manager and the target's software answer.")
 }
@@ -226,7 +228,7 @@ func (h *Host) warnOfTwin(s ibsrp.Session) {
 }
 
 // ErrAttached refuses a login that must have a path to itself.
-var ErrAttached = Fail(InUse, errors.New("it is already attached, and --foreground would log it out"), "Leave --foreground out.")
+var ErrAttached = errcode.Wrap(errcode.InUse, errors.New("it is already attached, and --foreground would log it out"), "Leave --foreground out.")
 
 // reuse refuses, before anything is changed, a session that is not what the login wants.
 func (h *Host) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w Wish) error {
@@ -235,7 +237,7 @@ func (h *Host) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w Wi
 	case w.Exclusive:
 		return ErrAttached
 	case w.ReadOnly && !s.ReadOnly() && slices.ContainsFunc(disks, func(d ibsrp.Disk) bool { return !d.ReadOnly }):
-		return Fail(InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
+		return errcode.Wrap(errcode.InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
 	case len(r.Options) > 0:
 		h.log.Info().Str("path", s.Name).Msg("the session keeps the tuning keys that it was made with")
 	}
@@ -253,7 +255,7 @@ func (h *Host) kernelDisks(ctx context.Context, s ibsrp.Session, reused bool, lu
 	}
 	disks, late := h.driver.AwaitDisks(ctx, s)
 	if late != nil {
-		late = Fail(TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
+		late = errcode.Wrap(errcode.TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
 	}
 	failure := h.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })

@@ -13,6 +13,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
@@ -129,7 +131,7 @@ func (h *Host) sharedScan(ctx context.Context) ([]ioc.Target, []error) {
 		targets  []ioc.Target
 		failures []error
 	}
-	result, _, _ := h.ports.scans.Do(h.cfg.Via, func() (any, error) {
+	result, _, _ := h.ports.Scans().Do(h.cfg.Via, func() (any, error) {
 		targets, failures := h.Scan(ctx)
 		return found{targets, failures}, nil
 	})
@@ -155,8 +157,8 @@ func (p *kernelPath) add(r ibsrp.Request, luns []uint64) {
 // requests may return both requests and an error.
 func (k kernelPlanner) requests(ctx context.Context, t config.Target) ([]ibsrp.Request, error) {
 	switch {
-	case k.via.sim != 0:
-		return nil, Fail(BadInput, errors.New("the simulated subnet carries no sessions"), "Only `srpinit list` works there.")
+	case k.ports.Via().Sim != 0:
+		return nil, errcode.Wrap(errcode.BadInput, errors.New("the simulated subnet carries no sessions"), "Only `srpinit list` works there.")
 	case t.Form == config.FormIOCGUID:
 		return k.byScan(t)
 	case t.Port != 0:
@@ -167,16 +169,16 @@ func (k kernelPlanner) requests(ctx context.Context, t config.Target) ([]ibsrp.R
 }
 
 func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests []ibsrp.Request, err error) {
-	l, err := k.kernelLink(ctx, t.Source, t.Host)
-	if err == nil && l.adapter == nil {
-		err = Fail(NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.local),
+	l, err := k.ports.Route(ctx, t.Source, t.Host)
+	if err == nil && l.Adapter == nil {
+		err = errcode.Wrap(errcode.NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.Local),
 			"Load the adapter's driver, add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, or use --frontend nbd.")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("log in to %s: %w", t.Host, err)
 	}
 	if key := cmp.Or(k.PKey, t.PKey, ib.DefaultPKey); key != ib.DefaultPKey {
-		return nil, Fail(BadInput, errors.New("over RDMA CM the kernel takes the partition from the network interface"), "Leave the P_Key out.")
+		return nil, errcode.Wrap(errcode.BadInput, errors.New("over RDMA CM the kernel takes the partition from the network interface"), "Leave the P_Key out.")
 	}
 	entries := make([]login.Target, 1)
 	if t.Form == config.FormHost {
@@ -185,17 +187,17 @@ func (k kernelPlanner) byAddress(ctx context.Context, t config.Target) (requests
 		return nil, err
 	}
 	for _, entry := range entries {
-		entry.Addr.GID = l.peer.As16()
+		entry.Addr.GID = l.Peer.As16()
 		t, ok := k.admitted(entry, t)
 		if !ok {
 			continue
 		}
-		r, err := k.request(l.adapter, entry, t)
+		r, err := k.request(l.Adapter, entry, t)
 		if err != nil {
 			return nil, err
 		}
-		if r.Dest = netip.AddrPortFrom(l.peer, t.Port); l.pinned {
-			r.Source = l.local
+		if r.Dest = netip.AddrPortFrom(l.Peer, t.Port); l.Pinned {
+			r.Source = l.Local
 		}
 		requests = append(requests, r)
 	}
@@ -230,7 +232,7 @@ func rotate(entries []login.Target, n int) []login.Target {
 func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err error) {
 	targets, failures := k.scan()
 	named, unknown := k.named(targets, t, k.Options)
-	for n, a := range k.adapters() {
+	for n, a := range k.ports.Adapters() {
 		var entries []login.Target
 		for _, found := range named {
 			if found.Port == a.String() && (k.PKey == 0 || k.PKey.Partition() == found.Addr.PKey.Partition()) {
@@ -262,7 +264,7 @@ func (k kernelPlanner) byScan(t config.Target) (requests []ibsrp.Request, err er
 	if gap := k.doubt(failures); k.Fabric || len(requests)+len(*k.skipped) > 0 { // whether one hides a path to this controller, nobody can tell
 		return requests, gap
 	}
-	return nil, cmp.Or(err, unknown, Fail(NotFound, fmt.Errorf("the fabric has no controller %s in that partition", scanName(t)),
+	return nil, cmp.Or(err, unknown, errcode.Wrap(errcode.NotFound, fmt.Errorf("the fabric has no controller %s in that partition", scanName(t)),
 		"`srpinit list` shows the controllers that there are, and their partitions."))
 }
 
@@ -282,8 +284,8 @@ func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []i
 		return nil, fmt.Errorf("log in to %v: %w", t.DGID, err)
 	}
 	if len(ports) > 1 {
-		var connected []adapter
-		for i, ok := range fanout.Map(len(ports), ports, func(a adapter) bool { return k.mayReach(ctx, a, entry.Addr) }) {
+		var connected []localport.Adapter
+		for i, ok := range fanout.Map(len(ports), ports, func(a localport.Adapter) bool { return k.mayReach(ctx, a, entry.Addr) }) {
 			if ok {
 				connected = append(connected, ports[i])
 			}
@@ -303,17 +305,17 @@ func (k kernelPlanner) byGID(ctx context.Context, t config.Target) (requests []i
 }
 
 // sources returns the active InfiniBand ports in a partition that the user allows, and what keeps cabled ones from being so.
-func (k kernelPlanner) sources(t config.Target, key mad.PKey) (ports []adapter, unready []error, err error) {
-	for _, a := range k.adapters() {
+func (k kernelPlanner) sources(t config.Target, key mad.PKey) (ports []localport.Adapter, unready []error, err error) {
+	for _, a := range k.ports.Adapters() {
 		switch {
-		case a.RoCE || !k.allows(a.port()):
-		case t.SGID != mad.GID{} && t.SGID != a.GID && k.via == via{}:
-		case a.check() != nil:
-			if err = cmp.Or(err, a.check()); !errors.Is(a.check(), umad.ErrDown) {
-				unready = append(unready, a.check())
+		case a.RoCE || !k.ports.Allows(a.ID()):
+		case t.SGID != mad.GID{} && t.SGID != a.GID && !k.ports.Via().IsSet():
+		case a.Check() != nil:
+			if err = cmp.Or(err, a.Check()); !errors.Is(a.Check(), umad.ErrDown) {
+				unready = append(unready, a.Check())
 			}
-		case !slices.ContainsFunc(a.PKeys, func(own mad.PKey) bool { return own.Partition() == key.Partition() }):
-			err = Fail(NotFound, fmt.Errorf("%v is not in partition %04x", a.Info, uint16(key)), "Check the P_Key, and the subnet manager's partitions.")
+		case !a.InPartition(key):
+			err = errcode.Wrap(errcode.NotFound, fmt.Errorf("%v is not in partition %04x", a.Info, uint16(key)), "Check the P_Key, and the subnet manager's partitions.")
 		default:
 			ports = append(ports, a)
 		}
@@ -323,17 +325,17 @@ func (k kernelPlanner) sources(t config.Target, key mad.PKey) (ports []adapter, 
 		return ports, unready, nil
 	case err != nil:
 		return nil, nil, err
-	case !slices.ContainsFunc(k.adapters(), func(a adapter) bool { return !a.RoCE && k.allows(a.port()) }):
-		return nil, nil, Fail(BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.errNoFabric()),
+	case !k.ports.HasInfiniBand():
+		return nil, nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", k.ports.NoFabricError()),
 			"On RoCE, name the target as HOST:PORT, or use --frontend nbd.")
 	default:
-		return nil, nil, Fail(NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
+		return nil, nil, errcode.Wrap(errcode.NotFound, fmt.Errorf("no port of this machine has the GID %v", t.SGID), "Leave the root path's SGID empty, or use --via.")
 	}
 }
 
 // mayReach is false only if the subnet manager says that there is no path.
-func (h *Host) mayReach(ctx context.Context, a adapter, to mad.Addr) bool {
-	p := h.umadPort(ctx, a.Info, false)
+func (h *Host) mayReach(ctx context.Context, a localport.Adapter, to mad.Addr) bool {
+	p := h.ports.Open(ctx, &a)
 	if p.Err != nil {
 		return true
 	}
@@ -341,7 +343,7 @@ func (h *Host) mayReach(ctx context.Context, a adapter, to mad.Addr) bool {
 	return !errors.Is(err, sa.ErrNoRecords)
 }
 
-func (k kernelPlanner) request(a *adapter, entry login.Target, t config.Target) (ibsrp.Request, error) {
+func (k kernelPlanner) request(a *localport.Adapter, entry login.Target, t config.Target) (ibsrp.Request, error) {
 	id, guid := k.identity(t), a.GID.GUID()
 	if k.cfg.UseNodeGUID {
 		id.GUID = cmp.Or(id.GUID, a.NodeGUID)
@@ -351,7 +353,7 @@ func (k kernelPlanner) request(a *adapter, entry login.Target, t config.Target) 
 	case t.InitiatorGUID != 0: // a boot must go on, and the ACL may admit both
 		k.log.Warn().Stringer("asked", id.GUID).Stringer("using", guid).Msg("the kernel cannot choose the initiator's GUID, so the root path's is ignored")
 	default:
-		return ibsrp.Request{}, Fail(BadInput, fmt.Errorf("the kernel cannot log in with the GUID %v: on %v it always uses %v", id.GUID, a, guid),
+		return ibsrp.Request{}, errcode.Wrap(errcode.BadInput, fmt.Errorf("the kernel cannot log in with the GUID %v: on %v it always uses %v", id.GUID, a, guid),
 			"Leave --initiator-guid out, and put that GUID in the target's ACL.")
 	}
 	id.GUID, id.NodeGUID = guid, a.NodeGUID
@@ -359,7 +361,7 @@ func (k kernelPlanner) request(a *adapter, entry login.Target, t config.Target) 
 	maps.Copy(options, k.cfg.Kernel.Options)
 	maps.Copy(options, t.Options)
 	return ibsrp.Request{
-		Port: a.port(), Target: entry, Identity: id, Options: options, Timers: k.cfg.Kernel.Timers, Timeout: k.cfg.Kernel.LoginTimeout,
+		Port: ibsrp.Port(a.ID()), Target: entry, Identity: id, Options: options, Timers: k.cfg.Kernel.Timers, Timeout: k.cfg.Kernel.LoginTimeout,
 		Discovered: t.Form == config.FormIOCGUID || t.Form == config.FormHost,
 	}, nil
 }

@@ -5,10 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
@@ -88,17 +89,17 @@ func (h *Host) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken strin
 		return "", nil
 	}
 	host := dest.Addr().String()
-	l, err := h.kernelLink(ctx, s.Source(), host)
+	l, err := h.ports.Route(ctx, s.Source(), host)
 	if err != nil {
 		return "", err
 	}
-	if l.adapter == nil || l.adapter.port() != s.Port {
+	if l.Adapter == nil || l.Adapter.ID() != localport.ID(s.Port) {
 		return "", fmt.Errorf("the route to %s no longer leads through %v", host, s.Port)
 	}
 	limited, cancel := context.WithTimeout(ctx, pingTime)
 	defer cancel()
 	err = h.discoverByKernel(limited, l, host, 0).Err
-	if kind, _ := Diagnose(err); silent(err) || kind == TimedOut {
+	if kind := errcode.Of(err); silent(err) || kind == errcode.TimedOut {
 		return "the target does not answer", context.Cause(ctx)
 	}
 	return "", err
@@ -109,12 +110,11 @@ func silent(err error) bool {
 }
 
 func (h *Host) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
-	adapters := h.adapters()
-	i := slices.IndexFunc(adapters, func(a adapter) bool { return a.port() == p })
-	if i < 0 {
+	a := h.ports.Adapter(localport.ID(p))
+	if a == nil {
 		return ioc.Port{Name: p.String(), Err: fmt.Errorf("the port %v cannot be read", p)}
 	}
-	return h.umadPort(ctx, adapters[i].Info, false)
+	return h.ports.Open(ctx, a)
 }
 
 func (h *Host) askPath(ctx context.Context, from ioc.Port, to mad.Addr) (sa.PathRecord, error) {
@@ -135,7 +135,7 @@ func (h *Host) askSM(ctx context.Context, r *ibsrp.Request) error {
 	case errors.Is(ctx.Err(), context.Canceled):
 		return fmt.Errorf("ask the subnet manager for a path: %w", err)
 	case ctx.Err() != nil || silent(err):
-		return Fail(TimedOut, fmt.Errorf("%w: %w", ibsrp.ErrNoSM, err), checkSM)
+		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w: %w", ibsrp.ErrNoSM, err), errcode.CheckSM)
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/linux/hotplug"
+	"github.com/srpinit/srpinit/internal/localport"
 )
 
 // Our choices.
@@ -63,7 +64,7 @@ func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[stri
 	outages := make(map[string]outage)
 	sessions, _ := h.driver.Sessions() // what cannot be read keeps the kernel's own pace
 	for _, s := range sessions {
-		if !s.Ours() || !s.Lost() || !h.allows(s.Port) {
+		if !s.Ours() || !s.Lost() || !h.ports.Allows(localport.ID(s.Port)) {
 			continue
 		}
 		o, known := before[s.Name]

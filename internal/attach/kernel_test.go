@@ -19,6 +19,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -65,7 +66,7 @@ func (m *machine) host(t *testing.T, set ...string) *attach.Host {
 	check.NoError(t, err)
 	h, err := attach.NewHost(cfg, attach.Machine{
 		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.log)),
-		OpenPort: func(info umad.Info, _ mad.GID) (attach.PortDevice, error) { return m.Port(info.LID), nil },
+		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) { return m.Port(info.LID), nil },
 	})
 	check.NoError(t, err)
 	t.Cleanup(func() { check.NoError(t, h.Close()) })

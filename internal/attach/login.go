@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
@@ -16,11 +17,11 @@ import (
 func (h *Host) Login(ctx context.Context, targets []config.Target, o Options, k Keeping) (sessions []*Session, failures []error) {
 	services, failures := h.Plan(ctx, targets, o)
 	if o.Single && len(services) > 1 {
-		return nil, []error{Fail(BadInput, fmt.Errorf("the target has %d services", len(services)),
+		return nil, []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("the target has %d services", len(services)),
 			"Choose one with --id-ext, or give its line from `srpinit list -c`.")}
 	}
 	sessions, err := login.Each(ctx, h.cfg.Retry, services, func(ctx context.Context, s *Service) (*Session, error) { return h.Open(ctx, s, k) })
-	failures = append(failures, Split(err)...)
+	failures = append(failures, errcode.Split(err)...)
 	for _, s := range sessions {
 		failures = append(failures, s.Missing...)
 	}
@@ -65,7 +66,7 @@ func (h *Host) open(ctx context.Context, service *Service, k Keeping) (*Session,
 		_ = s.dialer.Close() // the login's failure is the one to report
 		return nil, err
 	}
-	if s.dialer.lease.differs(p.Local) {
+	if s.dialer.lease.Differs(p.Local) {
 		h.log.Warn().Stringer("local", p.Local).Msg("this address keeps the mad, cm, path and recovery.silence tunables of an earlier login")
 	}
 	// A channel that cannot even carry the scan is a failed login, not an outage.
@@ -100,7 +101,7 @@ func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
 	service := s.Service()
 	disks, err := s.LUNs(ctx, service.LUNs...)
 	if err != nil {
-		return disks, explainScan(fmt.Errorf("scan for disks: %w", err))
+		return disks, errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))
 	}
 	p := service.Paths[service.Active]
 	initiator, _, _ := p.identity().PortIDs(p.entry()) // they have logged in

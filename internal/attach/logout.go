@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
@@ -23,14 +24,14 @@ func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool)
 			err = h.holder(a).logout(ctx, a, force)
 		}
 		if err != nil && !h.gone(ctx, a, err) {
-			if kind, _ := Diagnose(err); kind == TimedOut && errors.Is(err, blockdev.ErrFlush) {
-				err = Fail(kind, err, AfterSlowFlush)
+			if kind := errcode.Of(err); kind == errcode.TimedOut && errors.Is(err, blockdev.ErrFlush) {
+				err = errcode.Wrap(kind, err, AfterSlowFlush)
 			}
-			return a, fmt.Errorf("log out of %s: %w", a.Path, needsRoot(err))
+			return a, fmt.Errorf("log out of %s: %w", a.Path, errcode.NeedsRoot(err))
 		}
 		return a, nil
 	})
-	return removed, append(Split(err), h.tune(ctx, removed)...)
+	return removed, append(errcode.Split(err), h.tune(ctx, removed)...)
 }
 
 // lockLogouts leaves out what claims no device: a socket, and a logout that is forced.
@@ -46,7 +47,7 @@ func (h *Host) lockLogouts(ctx context.Context, attachments []Attachment, force 
 
 // gone reports whether another process has logged a out, which is all that was asked for.
 func (h *Host) gone(ctx context.Context, a Attachment, failure error) bool {
-	if kind, _ := Diagnose(failure); a.Frontend == Kernel || kind != NotFound {
+	if kind := errcode.Of(failure); a.Frontend == Kernel || kind != errcode.NotFound {
 		return false
 	}
 	left, err := h.resident.Attached(ctx)

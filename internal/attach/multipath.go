@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -109,13 +110,13 @@ func (h *Host) CheckMap(ctx context.Context, m multipath.Map) error {
 	single := time.Duration(ibsrp.Wait(h.cfg.Kernel.Timers.For(false))) * time.Second
 	queued, err := h.Multipathd().QueueTime(ctx, m)
 	if err != nil {
-		return Fail(Failed, fmt.Errorf("nothing may bring the paths of %s back: %w", m.Path, err),
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("nothing may bring the paths of %s back: %w", m.Path, err),
 			"Start multipathd, or see `multipathd show maps`.")
 	}
 	if queued >= single {
 		return nil
 	}
-	return Fail(Failed,
+	return errcode.Wrap(errcode.Failed,
 		fmt.Errorf("with every path lost, %s fails I/O after about %v, where a single path would wait for %v", m.Path, queued, single),
 		"Set no_path_retry to queue in the overrides section of /etc/multipath.conf, and run `multipathd reconfigure`.")
 }

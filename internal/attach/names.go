@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -57,7 +58,7 @@ func selectNamed[T any](all []T, namesOf func(T) serviceNames, t config.Target) 
 	controllers = slices.Compact(controllers)
 	if len(controllers) > 1 {
 		err := fmt.Errorf("%v is no controller, but a port with several: %.512s", t.IOCGUID, list(controllers))
-		return nil, Fail(NotFound, err, fmt.Sprintf("Name one of them, or all by the GID %v.", namesOf(named[0]).port))
+		return nil, errcode.Wrap(errcode.NotFound, err, fmt.Sprintf("Name one of them, or all by the GID %v.", namesOf(named[0]).port))
 	}
 	return named, nil
 }
@@ -80,24 +81,24 @@ func (h *Host) Named(found []ioc.Target, t config.Target) ([]ioc.Target, error) 
 	for _, s := range found {
 		if t.IOCGUID != 0 && mad.GUID(s.Service.IDExt) == t.IOCGUID {
 			err := fmt.Errorf("%v is no controller, but an id_ext of controller %v", t.IOCGUID, s.Controller.GUID)
-			return nil, Fail(NotFound, err, "Name that controller. --id-ext narrows it to one service.")
+			return nil, errcode.Wrap(errcode.NotFound, err, "Name that controller. --id-ext narrows it to one service.")
 		}
 		if t.DGID != (mad.GID{}) && s.Addr.GID.GUID() == t.DGID.GUID() {
 			err := fmt.Errorf("the fabric has no port %v: that port's subnet prefix is another", t.DGID)
-			return nil, Fail(NotFound, err, fmt.Sprintf("Name it as %v.", s.Addr.GID))
+			return nil, errcode.Wrap(errcode.NotFound, err, fmt.Sprintf("Name it as %v.", s.Addr.GID))
 		}
 	}
-	for _, a := range h.adapters() {
+	for _, a := range h.ports.Adapters() {
 		if !a.RoCE && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
 			err := fmt.Errorf("%s is this machine's own port %v, and no target", scanName(t), a)
-			return nil, Fail(NotFound, err, next)
+			return nil, errcode.Wrap(errcode.NotFound, err, next)
 		}
 	}
 	if t.DGID != (mad.GID{}) {
-		return nil, Fail(NotFound, fmt.Errorf("the fabric has no target port %v", t.DGID), next)
+		return nil, errcode.Wrap(errcode.NotFound, fmt.Errorf("the fabric has no target port %v", t.DGID), next)
 	}
 	err = fmt.Errorf("the fabric has no controller %v, and no target port of that GUID", t.IOCGUID)
-	return nil, Fail(NotFound, err, next)
+	return nil, errcode.Wrap(errcode.NotFound, err, next)
 }
 
 // withoutControllers leaves out each controller that one of the GUIDs leads to.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -54,7 +55,7 @@ func (o Options) luns(t config.Target) []uint64 {
 // statedEntry returns the service entry that an add_target line or a root path spells out.
 func (o Options) statedEntry(t config.Target) (login.Target, error) {
 	if o.IDExt != nil && *o.IDExt != t.IDExt {
-		return login.Target{}, Fail(BadInput, fmt.Errorf("id_ext %v is asked for, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
+		return login.Target{}, errcode.Wrap(errcode.BadInput, fmt.Errorf("id_ext %v is asked for, but the target says %v", *o.IDExt, t.IDExt), "Leave one out.")
 	}
 	return login.Target{
 		Addr: mad.Addr{GID: t.DGID, PKey: cmp.Or(o.PKey, t.PKey)}, Service: t.ServiceID,
@@ -65,7 +66,7 @@ func (o Options) statedEntry(t config.Target) (login.Target, error) {
 // entriesOf returns the wanted service entries of a host. There may be both entries and an error.
 func (o Options) entriesOf(u Unit, t config.Target) (entries []login.Target, err error) {
 	if o.PKey != 0 && errors.Is(u.Err, mad.ErrTimeout) {
-		u.Err = Fail(TimedOut, u.Err, "Check that the target is in the partition of --pkey. "+checkPeer)
+		u.Err = errcode.Wrap(errcode.TimedOut, u.Err, "Check that the target is in the partition of --pkey. "+errcode.CheckPeer)
 	}
 	for _, c := range u.Controllers {
 		for _, s := range c.Services {
@@ -88,7 +89,7 @@ func (o Options) choose(owner string, entries []login.Target) (chosen []login.Ta
 		chosen = append(chosen, e)
 	}
 	if len(chosen) == 0 && len(others) > 0 {
-		return nil, Fail(NotFound, fmt.Errorf("%s has no service with id_ext %v", owner, *o.IDExt),
+		return nil, errcode.Wrap(errcode.NotFound, fmt.Errorf("%s has no service with id_ext %v", owner, *o.IDExt),
 			fmt.Sprintf("It has: %.512s.", strings.Join(others, ", ")))
 	}
 	return chosen, nil
@@ -113,6 +114,6 @@ func CheckLUNs[D any](wanted []uint64, disks []D, number func(D) uint64, initiat
 	} else if len(disks) > 0 {
 		return nil
 	}
-	return Fail(NotFound, fmt.Errorf("the login worked, but the target shows %s", what),
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("the login worked, but the target shows %s", what),
 		fmt.Sprintf("Check which LUNs the target maps to initiator %s.", initiator))
 }

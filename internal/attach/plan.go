@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -23,8 +24,8 @@ func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (se
 		}
 		for j, p := range r.paths {
 			if p.GUID == 0 {
-				if p.GUID = guid; r.peer.IsLoopback() {
-					p.GUID = r.endpoint.GUID()
+				if p.GUID = guid; r.Peer.IsLoopback() {
+					p.GUID = r.Endpoint.GUID()
 				}
 			}
 			short, full := p.names()
@@ -53,7 +54,7 @@ func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (se
 // because a silent one must leave time to log in to the others.
 func discoveryTime(ctx context.Context, several bool) (context.Context, context.CancelFunc) {
 	if deadline, ok := ctx.Deadline(); ok && several {
-		return WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
+		return errcode.WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
 	}
 	return ctx, func() {}
 }
@@ -62,13 +63,13 @@ func discoveryTime(ctx context.Context, several bool) (context.Context, context.
 // Whether that target can be reached makes no difference, or the initiator ID would change with it.
 func (h *Host) firstGUID(routes []route) mad.GUID {
 	for i, r := range routes {
-		if !r.local.IsValid() || r.peer.IsLoopback() {
+		if !r.Local.IsValid() || r.Peer.IsLoopback() {
 			continue
 		}
-		if h.cfg.Identity.GUID == 0 && slices.ContainsFunc(routes[:i], func(r route) bool { return !r.local.IsValid() }) {
-			h.log.Warn().Stringer("local", r.local).Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
+		if h.cfg.Identity.GUID == 0 && slices.ContainsFunc(routes[:i], func(r route) bool { return !r.Local.IsValid() }) {
+			h.log.Warn().Stringer("local", r.Local).Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
 		}
-		guid, _ := roce.PortGUID(r.local) // the login refuses a zero GUID
+		guid, _ := roce.PortGUID(r.Local) // the login refuses a zero GUID
 		return guid
 	}
 	return 0

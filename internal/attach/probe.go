@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
@@ -39,13 +40,13 @@ func (h *Host) Probe(ctx context.Context, p Path) Probe {
 	defer s.Close()
 	found := Probe{QueueDepth: s.Depth(), Failed: StepLUNs}
 	if found.Disks, found.Others, err = s.Survey(ctx, ib.MTU256.Bytes()); err != nil {
-		found.Err = explainScan(fmt.Errorf("list the LUNs: %w", err))
+		found.Err = errcode.SuspectMTU(fmt.Errorf("list the LUNs: %w", err))
 		return found
 	}
 	// The same commands again, so that only the size of the packets can be at fault.
 	_, _, err = s.Survey(ctx, ib.MTU4096.Bytes())
-	if kind, _ := Diagnose(err); kind == TimedOut || errors.Is(err, connection.ErrDisconnected) {
-		found.Failed, found.Err = StepMTU, explainScan(fmt.Errorf("the login and small replies work, but a reply of %d bytes does not arrive: %w", ib.MTU4096.Bytes(), err))
+	if kind := errcode.Of(err); kind == errcode.TimedOut || errors.Is(err, connection.ErrDisconnected) {
+		found.Failed, found.Err = StepMTU, errcode.SuspectMTU(fmt.Errorf("the login and small replies work, but a reply of %d bytes does not arrive: %w", ib.MTU4096.Bytes(), err))
 	} else if err != nil {
 		found.Err = fmt.Errorf("list the LUNs: %w", err)
 	}
@@ -56,7 +57,7 @@ func (h *Host) dialBeside(ctx context.Context, p Path) (*login.Conn, error) {
 	if p.GUID == 0 {
 		return nil, errNoGUID
 	}
-	endpoint, err := h.lease.endpoint(p.Local)
+	endpoint, err := h.ports.Endpoint(p.Local)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
@@ -24,7 +25,7 @@ func (h *Host) Rescan(ctx context.Context, attachments []Attachment) (rescanned 
 			h.logRemovals(attachments[i], r.Attachment)
 		}
 		if r.err != nil {
-			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Path, needsRoot(r.err)))
+			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Path, errcode.NeedsRoot(r.err)))
 		}
 	}
 	return rescanned, append(failures, h.tune(ctx, rescanned)...)
@@ -39,4 +40,4 @@ func (h *Host) logRemovals(before, after Attachment) {
 }
 
 // ErrNoPath refuses work that needs a session's target.
-var ErrNoPath = Fail(TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")
+var ErrNoPath = errcode.Wrap(errcode.TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")

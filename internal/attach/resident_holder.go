@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
@@ -130,7 +131,7 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 		if failure == nil {
 			unused = append(unused, d.Device)
 		} else {
-			held = errors.Join(held, Fail(InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem, failure), "Unmount or release it, and rescan again."))
+			held = errors.Join(held, errcode.Wrap(errcode.InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem, failure), "Unmount or release it, and rescan again."))
 		}
 	}
 	if len(unused) > 0 {
@@ -139,7 +140,7 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 	claims.Release()
 	small, failure := r.awaitDevices(ctx, a)
 	if small != nil {
-		small = Fail(Failed, small, "Log out and in again. With --frontend nbd, a device grows while it is in use.")
+		small = errcode.Wrap(errcode.Failed, small, "Log out and in again. With --frontend nbd, a device grows while it is in use.")
 	}
 	return a, errors.Join(err, held, failure, small)
 }

@@ -11,14 +11,15 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // route is the paths that one TARGET leads to. It may have both paths and an error.
 type route struct {
-	link
+	localport.Link
 	paths   []Path
 	skipped []error
 	err     error
@@ -28,7 +29,7 @@ func (r *route) add(h *Host, entry login.Target, t config.Target, o Options) {
 	if t, err := o.admit(entry, t); err != nil {
 		r.skipped = append(r.skipped, err)
 	} else {
-		r.paths = append(r.paths, h.newPath(r.link, entry, t))
+		r.paths = append(r.paths, h.newPath(r.Link, entry, t))
 	}
 }
 
@@ -38,7 +39,7 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 		return h.discoveredRoute(ctx, t, o)
 	case config.FormIOCGUID:
 		err := fmt.Errorf("%s can be found only on InfiniBand, where only the kernel frontend works", scanName(t))
-		return route{err: Fail(NotFound, err, "On RoCE, name the target as HOST:PORT.")}
+		return route{err: errcode.Wrap(errcode.NotFound, err, "On RoCE, name the target as HOST:PORT.")}
 	default:
 		return h.statedRoute(ctx, t, o)
 	}
@@ -47,7 +48,7 @@ func (h *Host) route(ctx context.Context, t config.Target, o Options) route {
 func (h *Host) discoveredRoute(ctx context.Context, t config.Target, o Options) route {
 	u := h.discover(ctx, t.Host, t.Host, o.PKey)
 	entries, err := o.entriesOf(u, t)
-	r := route{link: u.link, err: err}
+	r := route{Link: u.link, err: err}
 	for _, entry := range entries {
 		r.add(h, entry, t, o)
 	}
@@ -60,22 +61,18 @@ func (h *Host) statedRoute(ctx context.Context, t config.Target, o Options) (r r
 	if err != nil {
 		return route{err: err}
 	}
-	local := t.Source
-	if t.SGID != (mad.GID{}) && !h.via.addr.IsValid() {
-		local = netip.AddrFrom16(t.SGID).Unmap()
-	}
-	host := cmp.Or(t.Host, netip.AddrFrom16(t.DGID).Unmap().String())
-	if r.link, r.err = h.link(ctx, local, host); r.err == nil {
-		entry.Addr.GID = r.peer.As16()
+	local, host := h.ports.Ends(t)
+	if r.Link, r.err = h.ports.Bind(ctx, local, host); r.err == nil {
+		entry.Addr.GID = r.Peer.As16()
 		r.add(h, entry, t, o)
 	}
 	return r
 }
 
-func (h *Host) newPath(l link, entry login.Target, t config.Target) Path {
+func (h *Host) newPath(l localport.Link, entry login.Target, t config.Target) Path {
 	id, size, depth := h.identity(t), h.cfg.Login.MessageSize, h.cfg.Session.QueueDepth
 	p := Path{
-		Address: l.peer.String(), Local: l.local, Peer: l.peer, PKey: entry.Addr.PKey, ServiceID: entry.Service,
+		Address: l.Peer.String(), Local: l.Local, Peer: l.Peer, PKey: entry.Addr.PKey, ServiceID: entry.Service,
 		IOCGUID: entry.IOCGUID, IDExt: entry.IDExt, Class: entry.Class, GUID: id.GUID, Ext: id.Extension(entry),
 		MessageSize: min(size, cmp.Or(entry.MessageSize, size)), QueueDepth: min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: h.cfg.Session.MaxTransfer,
 	}
@@ -83,7 +80,7 @@ func (h *Host) newPath(l link, entry login.Target, t config.Target) Path {
 		p.AskedDepth = depth
 	}
 	if t.Port != 0 {
-		p.Address, p.ServiceID = netip.AddrPortFrom(l.peer, t.Port).String(), connection.PortService(t.Port)
+		p.Address, p.ServiceID = netip.AddrPortFrom(l.Peer, t.Port).String(), connection.PortService(t.Port)
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
 		switch n := t.Options[key]; key {
@@ -100,5 +97,5 @@ func (h *Host) newPath(l link, entry login.Target, t config.Target) Path {
 	return p
 }
 
-var errNoGUID = Fail(BadInput, errors.New("the local interface has no MAC address to derive a GUID from"),
+var errNoGUID = errcode.Wrap(errcode.BadInput, errors.New("the local interface has no MAC address to derive a GUID from"),
 	"Choose one with --initiator-guid HEX, and keep it: the target's ACL will name it.")

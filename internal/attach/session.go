@@ -35,10 +35,9 @@ type Session struct {
 }
 
 func (h *Host) newSession(s *Service, k Keeping) *Session {
-	d := &dialer{lease: h.newLease(), login: h.cfg.Login, service: *s}
+	d := &dialer{lease: h.ports.NewLease(k.Log), login: h.cfg.Login, service: *s}
 	d.redial = redial.New(redial.Config{Paths: len(s.Paths), Active: s.Active, Dial: d.dial, Moved: k.Moved})
 	opened := &Session{dialer: d}
-	opened.dialer.lease.log = k.Log
 	opened.close = sync.OnceValue(func() error { return errors.Join(opened.Session.Close(), opened.dialer.Close()) })
 	return opened
 }
@@ -102,7 +101,7 @@ func (s *Session) Attachment() Attachment {
 	state, why := s.State()
 	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
 	failure, local := s.dialer.redial.Failure(), s.dialer.active().Local
-	if a.Counters = s.dialer.lease.counters(local); why != nil {
+	if a.Counters = s.dialer.lease.Counters(local); why != nil {
 		if a.Reason = why.Error(); failure != nil {
 			a.Reason += "; then " + failure.Error()
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -76,13 +77,13 @@ func (n *node) machine(text string, set ...string) *Machine {
 }
 
 func (n *node) machineOf(name, text string, set ...string) *Machine {
-	root, ports := string(n.Tree), new(attach.Ports)
+	root, ports := string(n.Tree), new(localport.Shared)
 	file := filepath.Join(root, name)
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
 	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
 	return &Machine{Config: cfg, File: file, Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
-		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (attach.PortDevice, error) {
+		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 			n.mu.Lock()
 			defer n.mu.Unlock()
 			n.nextLID++ // umad gives each opener its own answers, and the fake each LID

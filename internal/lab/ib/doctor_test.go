@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 

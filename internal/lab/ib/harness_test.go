@@ -22,7 +22,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/mad"
 )

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/mad"
 )

@@ -15,7 +15,8 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
-	"github.com/srpinit/srpinit/internal/simport"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/ioc"
@@ -39,7 +40,7 @@ func (l *lab) host(pkeys []string, set ...string) (*attach.Host, *fakesys.Kernel
 	check.NoError(l.t, err)
 	h, err := attach.NewHost(cfg, attach.Machine{
 		Driver: kernel.Driver(), Log: zerolog.Nop(),
-		OpenPort: func(umad.Info, mad.GID) (attach.PortDevice, error) { return simDevice{port}, nil },
+		OpenPort: func(umad.Info, mad.GID) (localport.Device, error) { return simDevice{port}, nil },
 	})
 	check.NoError(l.t, err)
 	return h, kernel
