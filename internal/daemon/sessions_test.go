@@ -1,0 +1,59 @@
+package daemon
+
+import (
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/target"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
+)
+
+func lunsOf(a attach.Attachment) (luns []uint64) {
+	for _, d := range a.Disks {
+		luns = append(luns, d.Number)
+	}
+	return luns
+}
+
+func TestASessionOutlivesItsDaemon(t *testing.T) {
+	h := newHarness(t)
+	array := h.newArray(1, target.Config{})
+	a := h.login(array.address)
+	data := testbed.Random(4096)
+	h.connect(a.Disks[0]).write(data)
+	check.DeepEqual(t, array.contents()[:len(data)], data)
+
+	h.stop()
+	check.Equal(t, h.sessions()[0].State, attach.Stopped)
+
+	h.start()
+	check.DeepEqual(t, h.connect(a.Disks[0]).read(len(data)), data)
+	check.Equal(t, h.sessions()[0].State, attach.Running)
+}
+
+func TestLogoutRefusesAnExportInUse(t *testing.T) {
+	h := newHarness(t)
+	a := h.login(h.newArray(1, target.Config{}).address)
+	h.connect(a.Disks[0]).read(512)
+	check.ErrorHas(t, h.client.Logout(h.context(), a.Path, false), "by a client")
+
+	check.NoError(t, h.client.Logout(h.context(), a.Path, true))
+	check.Equal(t, len(h.sessions()), 0)
+	check.Equal(t, h.dir.HasSessions(), false)
+}
+
+func TestARepeatedLoginAddsLUNsAndAddresses(t *testing.T) {
+	h := newHarness(t)
+	array := h.newArray(3, target.Config{})
+	h.login(array.address, 0)
+	again := h.login(h.addPort(array), 2)
+	check.Equal(t, again.Reused, true)
+	check.Equal(t, len(again.Paths), 2)
+	check.DeepEqual(t, lunsOf(again), []uint64{2})
+
+	h.stop()
+	recorded := h.sessions()[0]
+	check.Equal(t, len(recorded.Paths), 2)
+	check.DeepEqual(t, lunsOf(recorded), []uint64{0, 2})
+}
