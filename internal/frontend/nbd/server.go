@@ -59,6 +59,8 @@ const (
 	maxClients = 64
 	// shutdownGrace is how long a client may take to accept a reply once the server is stopping.
 	shutdownGrace = 5 * time.Second
+	// The pause after a failed Accept doubles from the first value to the second.
+	minAcceptPause, maxAcceptPause = 5 * time.Millisecond, time.Second
 )
 
 // Serve accepts clients until ctx ends, and returns when the requests
@@ -75,7 +77,7 @@ func Serve(ctx context.Context, listener net.Listener, exports *Catalog, log zer
 	})
 	seats := make(chan struct{}, maxClients)
 	for {
-		conn, err := listener.Accept()
+		conn, err := s.accept(ctx, listener)
 		if err != nil {
 			if ctx.Err() != nil {
 				return nil
@@ -105,6 +107,23 @@ type server struct {
 func newServer(exports *Catalog, log zerolog.Logger) *server {
 	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
 	return &server{exports: exports, log: log}
+}
+
+// accept returns the next client. It retries until the listener is closed or ctx ends,
+// because a lack of descriptors or memory passes, and must not take the disks away.
+func (s *server) accept(ctx context.Context, listener net.Listener) (net.Conn, error) {
+	for pause := minAcceptPause; ; pause = min(2*pause, maxAcceptPause) {
+		conn, err := listener.Accept()
+		if err == nil || errors.Is(err, net.ErrClosed) {
+			return conn, err
+		}
+		s.log.Error().Err(err).Msg("cannot accept an NBD client; trying again")
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
 }
 
 // lender bounds the buffers of requests. While it lends none, no request is read.
