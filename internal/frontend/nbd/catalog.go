@@ -20,8 +20,10 @@ func (c *Catalog) Add(e *Export) {
 	c.exports = append(c.exports, e)
 }
 
-// Remove takes e from new clients, and returns how many exports are left.
+// Remove withdraws e for good, and returns how many exports are left. It closes the connections
+// of e's clients at once, so their requests in flight get no reply, and can be repeated elsewhere.
 func (c *Catalog) Remove(e *Export) int {
+	e.clients.close()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.exports = slices.DeleteFunc(c.exports, func(other *Export) bool { return other == e })

@@ -38,8 +38,9 @@ type Export struct {
 	ReadOnly  bool
 	Trim      bool
 
-	order          order
-	grown, clients atomic.Int64
+	order   order
+	grown   atomic.Int64
+	clients connSet
 }
 
 // Grow raises the export's size, for new clients and for one that is told by other means.
@@ -49,7 +50,7 @@ func (e *Export) Grow(size int64) { e.grown.Store(size) }
 func (e *Export) Len() int64 { return max(e.Size, e.grown.Load()) }
 
 // InUse reports whether a client has the export open.
-func (e *Export) InUse() bool { return e.clients.Load() > 0 }
+func (e *Export) InUse() bool { return !e.clients.empty() }
 
 // Changed reports whether any client has asked to write or trim.
 func (e *Export) Changed() bool { return e.order.used.Load() }
@@ -161,7 +162,7 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 		err = c.transmit(ctx, export)
 	}
 	left := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
-	if err != nil && !left && ctx.Err() == nil {
+	if err != nil && !left && !errors.Is(err, net.ErrClosed) && ctx.Err() == nil {
 		s.log.Warn().Err(err).Msg("NBD client dropped")
 	}
 }

@@ -71,3 +71,12 @@ func TestServeEndsWithItsListener(t *testing.T) {
 	check.NoError(t, listener.Close())
 	check.ErrorIs(t, Serve(t.Context(), listener, new(Catalog), zerolog.Nop()), net.ErrClosed)
 }
+
+func TestAnExportThatIsRemovedDuringTheHandshakeServesNothing(t *testing.T) {
+	s := export(new(disk))
+	p := connect(t, s)
+	s.exports.Remove(s.exports.list()[0])
+	p.choose("0")
+	check.NoError(t, p.SetReadDeadline(time.Now().Add(time.Minute)))
+	p.wantEnd()
+}

@@ -30,10 +30,12 @@ func (r *request) changes() bool { return r.command == commandWrite || r.command
 
 // transmit serves requests concurrently, and returns when those that it has read are answered.
 func (c *client) transmit(ctx context.Context, e *Export) error {
+	if !e.clients.add(c.conn) {
+		return net.ErrClosed
+	}
+	defer e.clients.remove(c.conn)
 	c.server.clients.Add(1)
 	defer c.server.clients.Add(-1)
-	e.clients.Add(1)
-	defer e.clients.Add(-1)
 	var running sync.WaitGroup
 	defer running.Wait()
 	header := make([]byte, requestLen)
