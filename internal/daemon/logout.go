@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
@@ -64,13 +62,8 @@ func (k *kept) remove() (err error) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.saved != nil { // a service that is stopping may have marked them
-		_, failure := k.dir.takeClean(k.saved)
-		err = errors.Join(err, failure)
-	}
+	last := cmp.Or(k.saved, &k.record)
 	k.disks, k.saved, k.removed = nil, nil, true
-	if failure := os.Remove(k.dir.recordFile(k.record.Path)); !errors.Is(failure, fs.ErrNotExist) {
-		err = errors.Join(err, failure)
-	}
+	err = errors.Join(err, k.dir.remove(last))
 	return err
 }

@@ -95,11 +95,8 @@ func (d Dir) recordFile(path string) string { return filepath.Join(d.sessions(),
 func (d Dir) load() (records []*record, err error) {
 	dir := sysfs.At(d.sessions())
 	for _, name := range dir.List("", "*.json") {
-		r, file := new(record), filepath.Join(dir.Path, name)
-		b, failure := os.ReadFile(file)
-		if failure == nil {
-			failure = cmp.Or(json.Unmarshal(b, r), r.check())
-		}
+		file := filepath.Join(dir.Path, name)
+		r, failure := readRecord(file)
 		if failure == nil {
 			records = append(records, r)
 		} else if !errors.Is(failure, fs.ErrNotExist) {
@@ -109,11 +106,33 @@ func (d Dir) load() (records []*record, err error) {
 	return records, errors.Join(dir.Err, err)
 }
 
+func readRecord(file string) (*record, error) {
+	text, err := os.ReadFile(file)
+	if err != nil {
+		return nil, err
+	}
+	r := new(record)
+	if err := json.Unmarshal(text, r); err != nil {
+		return nil, err
+	}
+	return r, r.check()
+}
+
 func (d Dir) save(r *record) error {
 	if err := jsonfile.Write(d.recordFile(r.Path), r); err != nil {
 		return d.explainFull(fmt.Errorf("record the session: %w", err))
 	}
 	return nil
+}
+
+// remove removes a record, and any marks that a daemon has left on its disks.
+func (d Dir) remove(r *record) error {
+	_, marksErr := d.takeClean(r)
+	err := os.Remove(d.recordFile(r.Path))
+	if errors.Is(err, fs.ErrNotExist) {
+		return marksErr
+	}
+	return errors.Join(marksErr, err)
 }
 
 // HasSessions reports whether there are any that a service keeps, or should.

@@ -40,7 +40,6 @@ const (
 type server struct {
 	registry
 	listener net.Listener
-	stranded error // why some records have no session
 	clients  atomic.Int64
 	lastUsed atomic.Int64 // as a duration since started
 	started  time.Time
@@ -58,6 +57,7 @@ func Run(ctx context.Context, cfg Config) error {
 	byID := newLinks(cfg.Machine.Root)
 	s := &server{started: time.Now(), registry: registry{
 		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
+		stranded: make(map[string]strandedSession),
 		frontends: map[attach.Frontend]frontend{
 			attach.Ublk:   devices{byID, openUblk},
 			attach.NBD:    devices{byID, openNBD},
@@ -90,17 +90,7 @@ func (s *server) steps(ctx context.Context, forRoot bool) []step {
 			return func() { _ = lock.Close() }, nil
 		}},
 		{"take sessions over", func() (func(), error) {
-			records, err := s.dir.load()
-			for _, r := range records { // one that fails must not keep the others' I/O waiting
-				if failure := s.takeOver(ctx, r); failure != nil {
-					s.stranded = errors.Join(s.stranded, fmt.Errorf("%s: %w", s.dir.recordFile(r.Path), failure))
-				}
-			}
-			if s.stranded = errors.Join(err, s.stranded); s.stranded != nil {
-				s.stranded = attach.Fail(attach.Failed, fmt.Errorf("cannot take over %w", s.stranded),
-					"Mend the cause, or remove that file to give the session up, and restart the service. Without the file, a ublk device's I/O waits until a reboot.")
-				s.machine.Log.Error().Err(s.stranded).Msg("a session is not served")
-			}
+			s.takeOverAll(ctx)
 			return func() { leave(s.list()) }, nil
 		}},
 		{"listen", func() (undo func(), err error) {
@@ -214,7 +204,8 @@ func (s *server) execute(ctx context.Context, r *request) (answer response) {
 		for _, k := range s.list() {
 			answer.Attachments = append(answer.Attachments, k.attachment())
 		}
-		failures = []error{s.stranded}
+		answer.Attachments = append(answer.Attachments, s.strandedAttachments()...)
+		failures = []error{s.takeOverFailure()}
 	case opDiscover, opPlan, opProbe:
 		answer, failures = s.look(ctx, r, &log)
 	case opLogout:

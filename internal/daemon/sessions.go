@@ -17,7 +17,6 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/session"
 )
 
 // registry is the service's sessions.
@@ -29,8 +28,11 @@ type registry struct {
 
 	mu       sync.Mutex
 	sessions []*kept
-	names    map[string]naming        // by path, for sessions and for logins in progress
-	busy     map[string]chan struct{} // by key; closed when the operation on that service has ended
+	names    map[string]naming          // by path, for sessions and for logins in progress
+	stranded map[string]strandedSession // by path
+	// unreadable says why some records could not be read at the start.
+	unreadable error
+	busy       map[string]chan struct{} // by key; closed when the operation on that service has ended
 }
 
 // naming is the export names that a session has on its socket.
@@ -131,42 +133,6 @@ func (r *registry) drop(k *kept) {
 	r.sessions = slices.DeleteFunc(r.sessions, func(other *kept) bool { return other == k })
 }
 
-// takeOver resumes a predecessor's session. Its target need not be there. After an error, the record stays.
-func (r *registry) takeOver(ctx context.Context, rec *record) error {
-	if r.frontends[rec.Frontend] == nil {
-		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
-	}
-	h, cfg, err := r.host(rec.Settings, nil)
-	if err != nil {
-		return err
-	}
-	defer h.Close()
-	var disks []session.Info
-	for _, d := range rec.Disks {
-		disks = append(disks, session.Info(d))
-	}
-	clean, err := r.dir.takeClean(rec)
-	if err != nil {
-		return err
-	}
-	k := r.prepare(*rec, rec.Service, cfg)
-	k.saved = rec
-	k.change(func() { k.Session = h.Resume(rec.Service, disks, clean, k.keeping()) })
-	for _, err := range k.add(ctx, k.Disks, true) {
-		if !errors.Is(err, errGone) {
-			leave([]*kept{k})
-			return err
-		}
-		k.log.Warn().Err(err).Msg("dropping a disk")
-	}
-	if len(k.list()) > 0 {
-		r.admit(k)
-		return nil
-	}
-	defer r.drop(k)
-	return k.remove()
-}
-
 // outcome is an attachment, and what is missing from it.
 type outcome struct {
 	attach.Attachment
@@ -190,6 +156,9 @@ func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (att
 			return outcome{}, err
 		}
 		defer done()
+		if err := r.retryTakeOver(ctx, s.Key()); err != nil {
+			return outcome{}, err
+		}
 		if k := r.find(func(k *kept) bool { return k.Service().Key() == s.Key() }); k != nil {
 			return k.reuse(ctx, s, req.Wish)
 		}
@@ -258,6 +227,9 @@ func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o o
 
 // with runs f on one session, while no other operation does.
 func (r *registry) with(ctx context.Context, path string, f func(*kept) []error) []error {
+	if err := r.withStranded(ctx, path, func(rec *record) error { return r.retryTakeOver(ctx, rec.Service.Key()) }); err != nil {
+		return []error{err}
+	}
 	named := func(k *kept) bool { return k.record.Path == path }
 	k := r.find(named)
 	if k != nil {
@@ -274,6 +246,9 @@ func (r *registry) with(ctx context.Context, path string, f func(*kept) []error)
 }
 
 func (r *registry) logout(ctx context.Context, path string, force bool) []error {
+	if force && r.strandedSocket(path) != nil {
+		return []error{r.withStranded(ctx, path, r.giveUp)}
+	}
 	if k := r.find(func(k *kept) bool { return k.record.Path == path }); k != nil && force {
 		_ = k.Close() // first, to free an operation that waits for the path; remove reports the result
 	}

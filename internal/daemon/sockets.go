@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -34,16 +33,14 @@ type exposedExport struct {
 	last   atomic.Bool // it has stopped its server
 }
 
-func (f *sockets) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (exposure, error) {
+func (f *sockets) expose(ctx context.Context, k *kept, d *disk, _ bool) (exposure, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	path := k.record.Socket
 	s := f.servers[path]
 	if s == nil {
 		listener, err := attach.Listen(ctx, path)
-		if err != nil && takeOver {
-			return nil, fmt.Errorf("%w: %w", errGone, err)
-		} else if err != nil {
+		if err != nil {
 			return nil, err
 		}
 		s = new(socketServer)
