@@ -28,10 +28,12 @@ type kept struct {
 	work     sync.WaitGroup // flushes and checks, which end with the session
 	record   record         // but for Service and Disks
 
-	mu      sync.Mutex
-	disks   []*disk
-	saved   *record // what the record's file holds; nil before the first save
-	removed bool    // it has been logged out, and so has no record for good
+	mu    sync.Mutex
+	disks []*disk
+	saved *record // what the record's file holds; nil before the first save
+	// requested is the paths and LUNs of a login that is adding disks, or nil.
+	requested *attach.Service
+	removed   bool // it has been logged out, and so has no record for good
 }
 
 type disk struct {
@@ -68,7 +70,11 @@ func (k *kept) close() error {
 func (k *kept) save() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return k.saveLocked(k.Service())
+	service := k.Service()
+	if k.requested != nil {
+		service.Merge(k.requested)
+	}
+	return k.saveLocked(service)
 }
 
 func (k *kept) saveLocked(service *attach.Service) error {

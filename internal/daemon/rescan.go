@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -24,19 +25,43 @@ func (k *kept) settle(ctx context.Context) session.State {
 	}
 }
 
-// extend adds the wanted LUNs that have no disk yet, and touches no other.
-func (k *kept) extend(ctx context.Context) []error {
+// extend adds the LUNs of another login that have no disk yet, and touches no other.
+// It does not make the session want them: the caller does that with widen, if the login succeeds.
+func (k *kept) extend(ctx context.Context, other *attach.Service) []error {
+	if state, _ := k.State(); state != session.Running {
+		// A new address may be the only way to the target, so the session needs it before the scan.
+		paths := k.Service()
+		paths.Paths = other.Paths
+		if err := k.widen(paths); err != nil {
+			return []error{err}
+		}
+	}
 	if k.settle(ctx) != session.Running {
 		return []error{attach.ErrNoPath}
 	}
-	luns, err := k.Scan(ctx)
-	if kind, _ := attach.Diagnose(err); kind == attach.NotFound { // the caller knows which of them it has named
-		err = nil
+	luns, err := k.LUNs(ctx, other.LUNs...)
+	if err != nil {
+		err = fmt.Errorf("scan for disks: %w", err)
 	}
 	for _, d := range k.list() {
 		luns = slices.DeleteFunc(luns, d.sameLUN)
 	}
-	return append(k.add(ctx, luns, false), err)
+	if len(luns) == 0 {
+		return []error{err}
+	}
+	return append(k.addRequested(ctx, luns, other), err)
+}
+
+// addRequested is add for disks that the session does not want yet. The record has other while they are added,
+// so that it never has a disk that it does not want. If none can be added, the record is as before.
+func (k *kept) addRequested(ctx context.Context, luns []*session.LUN, other *attach.Service) []error {
+	k.change(func() { k.requested = other })
+	failures := k.add(ctx, luns, false)
+	k.change(func() { k.requested = nil })
+	if len(failures) == len(luns) {
+		failures = append(failures, k.save())
+	}
+	return failures
 }
 
 func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.lun.Info().Number }

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -199,7 +200,8 @@ func (r *registry) open(ctx context.Context, h *attach.Host, s *attach.Service, 
 	return outcome{k.attachment(), append(o.gaps, opened.Missing...)}, nil
 }
 
-// reuse serves a login to what is already attached. It may name further addresses and LUNs.
+// reuse serves a login to what is already attached. It may name further addresses and LUNs,
+// which the session keeps only if the login gets a disk.
 func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o outcome, err error) {
 	if w.Exclusive {
 		return o, attach.ErrAttached
@@ -207,22 +209,30 @@ func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o o
 		return o, attach.Fail(attach.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Path),
 			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
 	}
-	before := k.Service().LUNs
+	before, wider := k.Service(), k.Service()
+	wider.Merge(s)
+	if len(before.LUNs) > 0 && !slices.Equal(before.LUNs, wider.LUNs) {
+		o.gaps = k.extend(ctx, s)
+	}
+	disks := k.disksAt(s.LUNs)
+	gap := attach.CheckLUNs(s.LUNs, disks, func(d attach.Disk) uint64 { return d.Number }, before.Attachment().Initiator)
+	if len(disks) == 0 {
+		return o, cmp.Or(errors.Join(o.gaps...), gap)
+	}
 	if err := k.widen(s); err != nil {
 		return o, err
 	}
-	if len(before) > 0 && !slices.Equal(before, k.Service().LUNs) {
-		o.gaps = k.extend(ctx)
-	}
 	o.Attachment = k.attachment()
-	o.Disks = slices.DeleteFunc(o.Disks, func(d attach.Disk) bool { return len(s.LUNs) > 0 && !slices.Contains(s.LUNs, d.Number) })
-	o.Reused = true
-	gap := attach.CheckLUNs(s.LUNs, o.Disks, func(d attach.Disk) uint64 { return d.Number }, o.Initiator)
-	if len(o.Disks) == 0 {
-		return o, gap
-	}
+	o.Disks, o.Reused = disks, true
 	o.gaps = append(o.gaps, gap)
 	return o, nil
+}
+
+// disksAt describes the disks at some LUNs, or all disks if luns is empty.
+func (k *kept) disksAt(luns []uint64) []attach.Disk {
+	return slices.DeleteFunc(k.attachment().Disks, func(d attach.Disk) bool {
+		return len(luns) > 0 && !slices.Contains(luns, d.Number)
+	})
 }
 
 // with runs f on one session, while no other operation does.

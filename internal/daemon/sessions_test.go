@@ -57,3 +57,38 @@ func TestARepeatedLoginAddsLUNsAndAddresses(t *testing.T) {
 	check.Equal(t, len(recorded.Paths), 2)
 	check.DeepEqual(t, lunsOf(recorded), []uint64{0, 2})
 }
+
+func TestAFailedLoginChangesNothing(t *testing.T) {
+	for name, first := range map[string][]uint64{"one LUN wanted": {0}, "all LUNs wanted": nil} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			array := h.newArray(1, target.Config{})
+			a := h.login(array.address, first...)
+			before := h.record(a.Path)
+
+			attached, failures := h.tryLogin(h.addPort(array), 7)
+			check.Equal(t, len(attached), 0)
+			check.ErrorHas(t, failures[0], "no disk at LUN 7")
+			check.Equal(t, h.record(a.Path), before)
+
+			// A rescan records what the session has in memory.
+			_, err := h.client.Rescan(h.context(), a.Path, nil)
+			check.NoError(t, err)
+			check.Equal(t, h.record(a.Path), before)
+		})
+	}
+}
+
+// As after a first login, a rescan then finds the missing LUN once the target has it.
+func TestALoginThatSucceedsInPartWantsAllItsLUNs(t *testing.T) {
+	h := newHarness(t)
+	array := h.newArray(2, target.Config{})
+	h.login(array.address, 0)
+	attached, failures := h.tryLogin(array.address, 1, 7)
+	check.DeepEqual(t, lunsOf(attached[0]), []uint64{1})
+	check.ErrorHas(t, failures[0], "no disk at LUN 7")
+
+	records, err := h.dir.load()
+	check.NoError(t, err)
+	check.DeepEqual(t, records[0].Service.LUNs, []uint64{0, 1, 7})
+}
