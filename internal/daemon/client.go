@@ -29,7 +29,10 @@ type Client struct {
 	ForRoot bool
 }
 
-var errNotRunning = errors.New("the service is not running")
+var (
+	errNotRunning = errors.New("the service is not running")
+	errProtocol   = errors.New("cannot read the daemon's answer")
+)
 
 // grace is our choice: how long past a deadline the service has to say what it was waiting for.
 const grace = 10 * time.Second
@@ -55,19 +58,43 @@ func (c Client) send(ctx context.Context, r request) (answer response, err error
 		}
 		_ = conn.SetDeadline(time.Now().Add(grace))
 	})()
-	if err = json.NewEncoder(conn).Encode(r); err == nil {
-		err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&answer)
-	}
+	answer, err = exchange(conn, r)
 	if err != nil && ctx.Err() != nil {
 		return answer, fmt.Errorf("the service has not answered: %w", context.Cause(ctx))
-	} else if err != nil { // every request may be repeated
-		return answer, fmt.Errorf("%w: %w", errNotRunning, err)
+	} else if err != nil {
+		return answer, err
 	}
 	for _, event := range answer.Log {
 		_, _ = c.Log.Write(event)
 	}
 	return answer, nil
 }
+
+// exchange sends a request and reads its answer.
+// If the connection breaks, the error wraps errNotRunning, as every request may be repeated.
+func exchange(conn net.Conn, r request) (response, error) {
+	if err := json.NewEncoder(conn).Encode(r); err != nil {
+		return response{}, fmt.Errorf("%w: %w", errNotRunning, err)
+	}
+	var answer response
+	limited := &io.LimitedReader{R: conn, N: maxMessage}
+	err := json.NewDecoder(limited).Decode(&answer)
+	_, broken := errors.AsType[*net.OpError](err)
+	switch {
+	case err == nil:
+		return answer, nil
+	case limited.N == 0:
+		err = fmt.Errorf("it has more than %d bytes", maxMessage)
+	case broken || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+		return response{}, fmt.Errorf("%w: %w", errNotRunning, err)
+	}
+	return response{}, attach.Fail(attach.Failed, fmt.Errorf("%w: %w", errProtocol, err),
+		"The daemon may be of another release. Stop it, and run `srpinit daemon`. The disks stay.")
+}
+
+// daemonIsBroken reports whether err comes from a daemon that runs and does not work.
+// The caller must report that, where with any other error it can do without the daemon.
+func daemonIsBroken(err error) bool { return errors.Is(err, errProtocol) }
 
 // insist starts the service if need be.
 func (c Client) insist(ctx context.Context, r request) (answer response, err error) {
@@ -118,7 +145,12 @@ func (c Client) Attached(ctx context.Context) (attachments []attach.Attachment, 
 
 // Discover implements [attach.Resident].
 func (c Client) Discover(ctx context.Context, hosts []string) (units []attach.Unit) {
-	answer, _ := c.send(ctx, request{Operation: opDiscover, Hosts: hosts}) // the caller has its own failure to report
+	answer, err := c.send(ctx, request{Operation: opDiscover, Hosts: hosts})
+	if daemonIsBroken(err) {
+		for _, host := range hosts {
+			units = append(units, attach.Unit{Err: fmt.Errorf("discover %s: %w", host, err)})
+		}
+	}
 	for _, u := range answer.Units {
 		units = append(units, attach.Unit{Controllers: u.Controllers, Peer: u.Peer, Err: errors.Join(decodeFailures(u.Failures)...)})
 	}
@@ -127,7 +159,10 @@ func (c Client) Discover(ctx context.Context, hosts []string) (units []attach.Un
 
 // Plan implements [attach.Resident].
 func (c Client) Plan(ctx context.Context, targets []config.Target, o attach.Options) ([]*attach.Service, []error, bool) {
-	answer, _ := c.send(ctx, request{Operation: opPlan, Targets: targets, Options: o}) // the caller can do without us
+	answer, err := c.send(ctx, request{Operation: opPlan, Targets: targets, Options: o})
+	if daemonIsBroken(err) {
+		return nil, []error{err}, true
+	}
 	if answer.Plan == nil {
 		return nil, nil, false
 	}
@@ -136,7 +171,10 @@ func (c Client) Plan(ctx context.Context, targets []config.Target, o attach.Opti
 
 // Probe implements [attach.Resident].
 func (c Client) Probe(ctx context.Context, p attach.Path) (attach.Probe, bool) {
-	answer, _ := c.send(ctx, request{Operation: opProbe, Probed: p}) // likewise
+	answer, err := c.send(ctx, request{Operation: opProbe, Probed: p})
+	if daemonIsBroken(err) {
+		return attach.Probe{Failed: attach.StepLogin, Err: err}, true
+	}
 	if answer.Probe == nil {
 		return attach.Probe{}, false
 	}

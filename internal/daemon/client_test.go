@@ -1,0 +1,108 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+)
+
+// listenAsDaemon returns the control socket of a new directory, and a client of it.
+func listenAsDaemon(t *testing.T) (net.Listener, Client) {
+	path, err := os.MkdirTemp("", "client") //nolint:usetesting // a test's name can make a socket's path too long
+	check.NoError(t, err)
+	t.Cleanup(func() { check.NoError(t, os.RemoveAll(path)) })
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", Dir(path).socket())
+	check.NoError(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	return listener, Client{Dir: Dir(path), Log: io.Discard, Supervised: true}
+}
+
+// fakeDaemon returns a client of a daemon that sends the text that answer returns, and hangs up.
+func fakeDaemon(t *testing.T, answer func(request) string) Client {
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	listener, c := listenAsDaemon(t)
+	serve := func(conn net.Conn) {
+		defer conn.Close()
+		var r request
+		if err := json.NewDecoder(conn).Decode(&r); err == nil {
+			_, _ = io.WriteString(conn, answer(r))
+		}
+	}
+	running.Go(func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			running.Go(func() { serve(conn) })
+		}
+	})
+	return c
+}
+
+// calls has each method of a client, reduced to the error that its caller gets to see.
+var calls = map[string]func(context.Context, Client) error{
+	"Attach": func(ctx context.Context, c Client) error {
+		_, failures := c.Attach(ctx, nil, attach.Options{}, attach.Wish{Frontend: attach.Socket})
+		return errors.Join(failures...)
+	},
+	"Attached": func(ctx context.Context, c Client) error {
+		_, err := c.Attached(ctx)
+		return err
+	},
+	"Discover": func(ctx context.Context, c Client) (err error) {
+		for _, unit := range c.Discover(ctx, []string{"127.0.0.1"}) {
+			err = errors.Join(err, unit.Err)
+		}
+		return err
+	},
+	"Plan": func(ctx context.Context, c Client) error {
+		_, failures, _ := c.Plan(ctx, nil, attach.Options{})
+		return errors.Join(failures...)
+	},
+	"Probe": func(ctx context.Context, c Client) error {
+		found, _ := c.Probe(ctx, attach.Path{})
+		return found.Err
+	},
+	"Settle": func(ctx context.Context, c Client) error {
+		_, err := c.Settle(ctx, "srp0")
+		return err
+	},
+	"Logout": func(ctx context.Context, c Client) error { return c.Logout(ctx, "srp0", false) },
+	"Rescan": func(ctx context.Context, c Client) error {
+		_, err := c.Rescan(ctx, "srp0", nil)
+		return err
+	},
+}
+
+func TestAnUnreadableAnswerIsAProtocolError(t *testing.T) {
+	for _, answer := range []string{"SSH-2.0\n", `{"Attachments":7}`, `{"Units":[{"Peer":"nowhere"}]}`} {
+		c := fakeDaemon(t, func(request) string { return answer })
+		for name, call := range calls {
+			t.Run(name, func(t *testing.T) { check.ErrorHas(t, call(t.Context(), c), "cannot read the daemon's answer") })
+		}
+	}
+}
+
+func TestAnOversizeAnswerIsAProtocolError(t *testing.T) {
+	c := fakeDaemon(t, func(request) string { return `{"Log":["` + strings.Repeat("x", maxMessage) + `"]}` })
+	_, err := c.Attached(t.Context())
+	check.ErrorHas(t, err, "cannot read the daemon's answer")
+}
+
+func TestADaemonThatDiesWhileItAnswersIsNotRunning(t *testing.T) {
+	for _, answer := range []string{"", `{"Attachments":[`} {
+		_, err := fakeDaemon(t, func(request) string { return answer }).Attached(t.Context())
+		check.NoError(t, err)
+	}
+}
