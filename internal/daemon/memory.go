@@ -1,12 +1,15 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -47,4 +50,39 @@ func StayResident() error {
 		}
 	}
 	return errors.Join(err, self.Err)
+}
+
+// trimPause is our choice: it keeps a burst of requests from spending much of its time on collections.
+const trimPause = 20 * time.Millisecond
+
+// trimmer gives the memory of ended sessions back to the kernel.
+//
+// The runtime alone does that too late for a process whose memory is locked. Each local port has megabytes of buffers,
+// an ended session keeps its port reachable for two collections, and the heap's limit grows with what is reachable.
+type trimmer struct {
+	due chan struct{}
+}
+
+func newTrimmer() trimmer { return trimmer{due: make(chan struct{}, 1)} }
+
+// request asks for a trim, and does not wait for it.
+func (t trimmer) request() {
+	select {
+	case t.due <- struct{}{}:
+	default:
+	}
+}
+
+// run does the trims until ctx ends.
+func (t trimmer) run(ctx context.Context) {
+	for {
+		select {
+		case <-t.due:
+		case <-ctx.Done():
+			return
+		}
+		runtime.GC() // what a sync.Pool holds outlasts one collection
+		debug.FreeOSMemory()
+		sleep(ctx, trimPause)
+	}
 }

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -40,6 +41,7 @@ const (
 type server struct {
 	registry
 	listener net.Listener
+	trimmer  trimmer
 	clients  atomic.Int64
 	lastUsed atomic.Int64 // as a duration since started
 	started  time.Time
@@ -55,7 +57,7 @@ type step struct {
 func Run(ctx context.Context, cfg Config) error {
 	cfg.Machine.Ports = new(attach.Ports)
 	byID := newLinks(cfg.Machine.Root)
-	s := &server{started: time.Now(), registry: registry{
+	s := &server{started: time.Now(), trimmer: newTrimmer(), registry: registry{
 		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
 		stranded: make(map[string]strandedSession),
 		frontends: map[attach.Frontend]frontend{
@@ -111,6 +113,7 @@ func (s *server) serve(ctx context.Context, onDemand bool) error {
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	defer stop()
+	clients.Go(func() { s.trimmer.run(ctx) })
 	clients.Go(func() {
 		s.awaitEnd(ctx, onDemand)
 		stop()
@@ -184,9 +187,21 @@ func (s *server) answer(ctx context.Context, conn net.Conn) {
 		err = attach.Fail(attach.InUse, errors.New("the running service is in another network namespace"), "Start one for this namespace with --set run_dir=DIR.")
 	case err == nil:
 		answer = s.execute(ctx, &r)
+		if leavesGarbage(r.Operation, answer) {
+			s.trimmer.request()
+		}
 	}
 	answer.Failures = append(answer.Failures, encodeFailures(err)...)
 	_ = json.NewEncoder(conn).Encode(answer) // the client may have left
+}
+
+// leavesGarbage reports whether a request may have closed a session or a local port.
+func leavesGarbage(op operation, answer response) bool {
+	if op == opAttach {
+		reused := slices.ContainsFunc(answer.Attachments, func(a attach.Attachment) bool { return a.Reused })
+		return reused || len(answer.Failures) > 0
+	}
+	return op == opLogout || op.usesNetwork()
 }
 
 func (s *server) execute(ctx context.Context, r *request) (answer response) {
