@@ -135,6 +135,7 @@ func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o at
 	if err != nil {
 		failures = append(failures, err)
 	}
+	unanswered := errcode.Of(err) == errcode.TimedOut // then a session that is not listed may be attached all the same
 	if all = slices.DeleteFunc(all, func(s attach.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt }); len(args) == 0 {
 		return all, failures, nil
 	}
@@ -150,7 +151,7 @@ func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o at
 		}
 		if errcode.Of(err) == errcode.BadInput {
 			return nil, nil, err
-		} else if err != nil {
+		} else if err != nil && (!unanswered || errcode.Of(err) != errcode.NotFound) {
 			failures = append(failures, err)
 		}
 		for _, s := range found {

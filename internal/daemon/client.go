@@ -34,9 +34,6 @@ var (
 	errProtocol   = errors.New("cannot read the daemon's answer")
 )
 
-// grace is our choice: how long past a deadline the service has to say what it was waiting for.
-const grace = 10 * time.Second
-
 func (c Client) send(ctx context.Context, r request) (answer response, err error) {
 	if c.Dir == "" {
 		return answer, errNotRunning
@@ -44,6 +41,8 @@ func (c Client) send(ctx context.Context, r request) (answer response, err error
 	conn, err := new(net.Dialer).DialContext(context.WithoutCancel(ctx), "unix", c.Dir.socket())
 	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED) {
 		return answer, errNotRunning
+	} else if errors.Is(err, syscall.EAGAIN) { // the socket's backlog is full
+		return answer, c.errNoAnswer()
 	} else if err != nil {
 		return answer, err
 	}
@@ -52,22 +51,35 @@ func (c Client) send(ctx context.Context, r request) (answer response, err error
 	if deadline, ok := ctx.Deadline(); ok {
 		r.Timeout = max(time.Until(deadline).Round(100*time.Millisecond), time.Until(deadline).Round(time.Millisecond), time.Millisecond)
 	}
-	defer context.AfterFunc(ctx, func() {
-		if errors.Is(ctx.Err(), context.Canceled) {
-			_ = conn.Close()
-		}
-		_ = conn.SetDeadline(time.Now().Add(grace))
-	})()
-	answer, err = exchange(conn, r)
-	if err != nil && ctx.Err() != nil {
-		return answer, fmt.Errorf("the service has not answered: %w", context.Cause(ctx))
-	} else if err != nil {
+	answer, err = c.exchangeInTime(ctx, conn, r)
+	if err != nil {
 		return answer, err
 	}
 	for _, event := range answer.Log {
 		_, _ = c.Log.Write(event)
 	}
 	return answer, nil
+}
+
+// exchangeInTime is exchange, but gives up when watch says so.
+func (c Client) exchangeInTime(ctx context.Context, conn net.Conn, r request) (response, error) {
+	answered, finish := context.WithCancel(context.WithoutCancel(ctx))
+	gaveUp := make(chan error, 1)
+	go func() {
+		gaveUp <- c.watch(ctx, answered)
+		_ = conn.Close() // which also cancels the request
+	}()
+	answer, err := exchange(conn, r)
+	finish()
+	reason := <-gaveUp
+	switch {
+	case err != nil && reason != nil:
+		return answer, reason
+	case errors.Is(err, errNotRunning) && ctx.Err() != nil: // there is no time to start another
+		return answer, fmt.Errorf("the daemon has not answered: %w", context.Cause(ctx))
+	}
+	silent.Delete(c.Dir)
+	return answer, err
 }
 
 // exchange sends a request and reads its answer.
@@ -94,7 +106,9 @@ func exchange(conn net.Conn, r request) (response, error) {
 
 // daemonIsBroken reports whether err comes from a daemon that runs and does not work.
 // The caller must report that, where with any other error it can do without the daemon.
-func daemonIsBroken(err error) bool { return errors.Is(err, errProtocol) }
+func daemonIsBroken(err error) bool {
+	return errors.Is(err, errProtocol) || errors.Is(err, errNoAnswer)
+}
 
 // insist starts the service if need be.
 func (c Client) insist(ctx context.Context, r request) (answer response, err error) {

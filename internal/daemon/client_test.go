@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -105,4 +106,74 @@ func TestADaemonThatDiesWhileItAnswersIsNotRunning(t *testing.T) {
 		_, err := fakeDaemon(t, func(request) string { return answer }).Attached(t.Context())
 		check.NoError(t, err)
 	}
+}
+
+// A frozen daemon's socket still takes connections and requests, as the kernel does that.
+func TestEveryCallKeepsItsDeadlineWithAFrozenDaemon(t *testing.T) {
+	var callers sync.WaitGroup
+	defer callers.Wait()
+	for name, call := range calls {
+		_, c := listenAsDaemon(t)
+		callers.Go(func() {
+			t.Run(name, func(t *testing.T) {
+				ctx, cancel := attach.WithTimeout(t.Context(), pingLimit)
+				defer cancel()
+				began := time.Now()
+				wantNoAnswer(t, call(ctx, c))
+				check.That(t, time.Since(began) < grace/2, "it took %v", time.Since(began))
+			})
+		})
+	}
+}
+
+func wantNoAnswer(t *testing.T, err error) {
+	t.Helper()
+	check.ErrorHas(t, err, "the daemon does not answer")
+	kind, next := attach.Diagnose(err)
+	check.Equal(t, kind, attach.TimedOut)
+	check.That(t, strings.Contains(next, "kill -CONT"), "got the next step %q", next)
+}
+
+// A command makes further calls after its deadline, and they must not add up.
+func TestOnlyTheFirstCallWaitsForAFrozenDaemon(t *testing.T) {
+	_, c := listenAsDaemon(t)
+	ctx, cancel := attach.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	_, err := c.Attached(ctx)
+	wantNoAnswer(t, err)
+
+	ctx, cancel = attach.WithTimeout(t.Context(), waitLimit)
+	defer cancel()
+	_, err = c.Attached(ctx)
+	wantNoAnswer(t, err)
+	check.NoError(t, ctx.Err())
+}
+
+// The daemon knows best what it was waiting for, such as a target.
+func TestALiveDaemonMayExplainATimeout(t *testing.T) {
+	ctx, cancel := attach.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	pinged := make(chan struct{}, 64)
+	c := fakeDaemon(t, func(r request) string {
+		if r.Operation == opAttached {
+			pinged <- struct{}{}
+			return "{}"
+		}
+		for range 2 {
+			select {
+			case <-pinged:
+			case <-t.Context().Done():
+			}
+		}
+		return `{"Failures":[{"Text":"the target is silent","Kind":5}]}`
+	})
+	check.ErrorHas(t, calls["Attach"](ctx, c), "the target is silent")
+}
+
+func TestACancelledCallEndsAtOnce(t *testing.T) {
+	_, c := listenAsDaemon(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err := c.Attached(ctx)
+	check.ErrorIs(t, err, context.Canceled)
 }

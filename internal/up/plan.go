@@ -14,6 +14,9 @@ import (
 // Plan returns what Up would do, and changes nothing. It sends only the queries of discovery, and those only for rules.
 func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 	err = m.look(ctx, func(s *survey) error {
+		if err := s.unanswered(); err != nil {
+			return err
+		}
 		s.dry = true
 		s.host.CountReconnects(s.sessions)
 		steps = s.prune(ctx, true)

@@ -35,6 +35,9 @@ type run struct {
 	attempts int
 	resident bool
 
+	// unanswered is set if the last pass has timed out on the list of sessions.
+	unanswered error
+
 	results chan attempt
 	logins  sync.WaitGroup
 }
@@ -154,6 +157,7 @@ func (r *run) adopt(s *survey) {
 func (r *run) pass(ctx context.Context) error {
 	var failure error
 	err := r.change(ctx, func(s *survey) {
+		r.unanswered = s.unanswered()
 		if failure = r.takeCharge(s); failure != nil {
 			return
 		}

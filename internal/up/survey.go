@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -46,6 +47,14 @@ func (s *survey) readSessions(ctx context.Context) {
 		s.all, err = s.host.AttachedAnywhere(ctx)
 		s.partial = cmp.Or(s.partial, err)
 	}
+}
+
+// unanswered returns the reason why sessions are missing if that is a timeout, as with a frozen daemon.
+func (s *survey) unanswered() error {
+	if errcode.Of(s.partial) == errcode.TimedOut {
+		return s.partial
+	}
+	return nil
 }
 
 func (s *survey) has(key string) bool {

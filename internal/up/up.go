@@ -49,7 +49,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 	err = cmp.Or(err, r.finish(ctx))
 	r.narrateSkips()
 	err = cmp.Or(err, r.awaitMaps(ctx))
-	return append(r.conclude(cmp.Or(context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
+	return append(r.conclude(cmp.Or(r.unanswered, context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
 }
 
 // mayMount reports whether a look at the machine could decide m.
