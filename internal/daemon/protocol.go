@@ -3,7 +3,6 @@ package daemon
 
 import (
 	"encoding/json"
-	"errors"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -103,33 +102,6 @@ type plan struct {
 type probe struct {
 	attach.Probe
 	Failures []failure
-}
-
-type failure struct {
-	Text, Next string
-	Kind       attach.Kind
-	Passing    bool
-}
-
-func encodeFailures(errs ...error) (failures []failure) {
-	for _, err := range errs {
-		if err != nil {
-			kind, next := attach.Diagnose(err)
-			failures = append(failures, failure{err.Error(), next, kind, !attach.Lasting(err)})
-		}
-	}
-	return failures
-}
-
-func decodeFailures(failures []failure) (errs []error) {
-	for _, f := range failures {
-		err := errors.New(f.Text)
-		if f.Passing {
-			err = attach.Passing(err)
-		}
-		errs = append(errs, attach.Fail(f.Kind, err, f.Next))
-	}
-	return errs
 }
 
 // network names this process's network namespace.
