@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -130,7 +131,7 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 }
 
 // choose returns the sessions that args name, or all if there are none. Bad usage is err, before anything is changed.
-func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o attach.Options) (chosen []attach.Attachment, failures []error, err error) {
+func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o resolve.Options) (chosen []attach.Attachment, failures []error, err error) {
 	all, err := host.Attached(ctx)
 	if err != nil {
 		failures = append(failures, err)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/bench"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 )
 
@@ -57,7 +58,7 @@ func (r benchResult) writeText(w io.Writer) {
 }
 
 func (a *app) benchCommand() *cobra.Command {
-	options, work := attach.Options{Single: true}, bench.Work{BlockSize: 4096}
+	options, work := resolve.Options{Single: true}, bench.Work{BlockSize: 4096}
 	cmd := &cobra.Command{
 		Use:     "bench TARGET",
 		Short:   "Measure a LUN's speed",
@@ -76,7 +77,7 @@ func (a *app) benchCommand() *cobra.Command {
 	return cmd
 }
 
-func (a *app) bench(ctx context.Context, args []string, options attach.Options, work bench.Work) error {
+func (a *app) bench(ctx context.Context, args []string, options resolve.Options, work bench.Work) error {
 	targets, err := parseTargets(args)
 	switch {
 	case err != nil:

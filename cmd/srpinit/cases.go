@@ -10,11 +10,12 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // caseFlags describes the login that identity and doctor look at.
 type caseFlags struct {
-	attach.Options
+	resolve.Options
 	frontend attach.Frontend
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/ioc"
@@ -48,7 +48,7 @@ func (a *app) addTraceFlag(flags *pflag.FlagSet) {
 	flags.StringVar(&a.tracePath, "trace", "", "write every management datagram to this capture `FILE`")
 }
 
-func addIDExtFlag(flags *pflag.FlagSet, o *attach.Options) {
+func addIDExtFlag(flags *pflag.FlagSet, o *resolve.Options) {
 	parsedFlag(flags, &o.IDExt, func(s string) (*ioc.Extension, error) {
 		ext, err := hexid.Parse[ioc.Extension](s)
 		return &ext, err
@@ -61,7 +61,7 @@ func addIdentityFlags(flags *pflag.FlagSet) {
 }
 
 // addLoginFlags adds the flags of every command that logs in.
-func (a *app) addLoginFlags(flags *pflag.FlagSet, o *attach.Options) {
+func (a *app) addLoginFlags(flags *pflag.FlagSet, o *resolve.Options) {
 	addPortFlags(flags)
 	a.addTraceFlag(flags)
 	addIdentityFlags(flags)

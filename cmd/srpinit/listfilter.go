@@ -70,13 +70,13 @@ func fabricNames(args []string, hasFabric bool) (names []config.Target, err erro
 
 // scanFor returns the services that have one of the names, or all if there is no name.
 func scanFor(ctx context.Context, host *attach.Host, names []config.Target) ([]ioc.Target, []error) {
-	found, failures := host.Scan(ctx)
+	found, failures := host.Resolver.Scan(ctx)
 	if len(names) == 0 || len(found) == 0 {
 		return found, failures
 	}
 	var wanted []ioc.Target
 	for _, name := range names {
-		named, err := host.Named(found, name)
+		named, err := host.Resolver.Named(found, name)
 		if err != nil {
 			failures = append(failures, err)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 type loginResult struct{ sessionsResult }
@@ -34,7 +35,7 @@ func (r loginResult) writeText(w io.Writer) {
 }
 
 type loginFlags struct {
-	attach.Options
+	resolve.Options
 	frontend, socket     string
 	foreground, readOnly bool
 }

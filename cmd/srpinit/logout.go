@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/up"
 )
 
@@ -23,7 +24,7 @@ func (r logoutResult) writeText(w io.Writer) {
 }
 
 type logoutFlags struct {
-	attach.Options
+	resolve.Options
 	all, force bool
 }
 

@@ -7,10 +7,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 func (a *app) rescanCommand() *cobra.Command {
-	var o attach.Options
+	var o resolve.Options
 	cmd := &cobra.Command{
 		Use:   "rescan [WHAT...]",
 		Short: "Pick up added, removed and grown LUNs",

@@ -5,6 +5,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 func parseTargets(args []string) (targets []config.Target, err error) {
@@ -19,7 +20,7 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 }
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
-func (a *app) withSessions(ctx context.Context, targets []config.Target, o attach.Options, k attach.Keeping, use func([]*attach.Session, []error) error) error {
+func (a *app) withSessions(ctx context.Context, targets []config.Target, o resolve.Options, k attach.Keeping, use func([]*attach.Session, []error) error) error {
 	if k.Log = a.log; k.Recover {
 		a.cfg = attach.Recovering(a.cfg)
 		a.cfg.Service.Recovery.Limit = a.cfg.Service.ForegroundLimit

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -54,7 +55,7 @@ func (a *app) statusCommand() *cobra.Command {
 }
 
 func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
-	attached, failures, _ := a.choose(ctx, host, nil, attach.Options{}) // nothing is named
+	attached, failures, _ := a.choose(ctx, host, nil, resolve.Options{}) // nothing is named
 	attached = host.CheckPaths(ctx, attached)
 	for _, s := range attached {
 		if check && s.Unchecked != "" {

@@ -33,7 +33,7 @@ func (a *app) watch(ctx context.Context, host *attach.Host, filter listFilter) e
 		}
 	}
 	var present, skipped int
-	err := host.Watch(ctx, func(e ioc.Event) {
+	err := host.Resolver.Watch(ctx, func(e ioc.Event) {
 		name, change := "added", 1
 		if e.Kind == ioc.Removed {
 			name, change = "removed", -1

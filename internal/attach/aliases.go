@@ -6,6 +6,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // This file serves the callers that do not use package errcode yet.
@@ -63,3 +64,11 @@ type Ports = localport.Shared
 
 // Resolve is [localport.LookUp].
 var Resolve = localport.LookUp
+
+// These have moved to package resolve.
+type (
+	// Options is [resolve.Options].
+	Options = resolve.Options
+	// Unit is [resolve.Unit].
+	Unit = resolve.Unit
+)

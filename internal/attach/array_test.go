@@ -9,6 +9,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -58,7 +59,7 @@ func (a *array) host(t *testing.T, set ...string) *attach.Host {
 
 // open logs in with a session of srpinit's own.
 func (a *array) open(t *testing.T, set ...string) (*attach.Session, error) {
-	sessions, failures := a.host(t, append(set, "login.backoff=1ms")...).Login(t.Context(), parse(t, a.address), attach.Options{}, attach.Keeping{})
+	sessions, failures := a.host(t, append(set, "login.backoff=1ms")...).Login(t.Context(), parse(t, a.address), resolve.Options{}, attach.Keeping{})
 	if len(sessions) == 0 {
 		return nil, failures[0]
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -89,12 +90,12 @@ type Wish struct {
 
 // Resident is the service that keeps srpinit's own sessions. All but Attached, Discover, Plan and Probe start it if need be.
 type Resident interface {
-	Attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error)
+	Attach(ctx context.Context, targets []config.Target, o resolve.Options, w Wish) ([]Attachment, []error)
 	Attached(ctx context.Context) ([]Attachment, error)
 	// Discover returns nil if the service is not running.
-	Discover(ctx context.Context, hosts []string) []Unit
+	Discover(ctx context.Context, hosts []string) []resolve.Unit
 	// Plan and Probe are those of [Host]. ok is false if the service is not running, or cannot stand in.
-	Plan(ctx context.Context, targets []config.Target, o Options) (services []*Service, failures []error, ok bool)
+	Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*Service, failures []error, ok bool)
 	Probe(ctx context.Context, p Path) (found Probe, ok bool)
 	// Settle waits a little for a session that has no path, as it has none just after a takeover.
 	Settle(ctx context.Context, path string) (Attachment, error)
@@ -120,13 +121,13 @@ func (h *Host) holder(a Attachment) holder {
 
 // Attach logs in to the targets and waits for their disks, which stay when the process has gone.
 // Whatever could not be attached is in failures, and the rest is attached all the same.
-func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
+func (h *Host) Attach(ctx context.Context, targets []config.Target, o resolve.Options, w Wish) (attached []Attachment, failures []error) {
 	if len(o.Known) > 0 {
 		h.ports.UseWatched()
 	}
 	var kernels, ours []config.Target
-	for i, kernel := range fanout.Map(parallelHosts, targets, func(t config.Target) bool {
-		return w.Frontend == Kernel || w.Frontend == Auto && h.kernelOwns(ctx, t)
+	for i, kernel := range fanout.Map(resolve.ParallelHosts, targets, func(t config.Target) bool {
+		return w.Frontend == Kernel || w.Frontend == Auto && h.Resolver.NeedsAdapter(ctx, t)
 	}) {
 		if kernel {
 			kernels = append(kernels, targets[i])
@@ -145,21 +146,6 @@ func (h *Host) Attach(ctx context.Context, targets []config.Target, o Options, w
 	}
 	both.Wait()
 	return append(attached, more...), append(failures, moreFailures...)
-}
-
-// kernelOwns reports whether the way to t leads through a port of the kernel's, or would have to.
-func (h *Host) kernelOwns(ctx context.Context, t config.Target) bool {
-	dgid := netip.AddrFrom16(t.DGID)
-	switch {
-	case h.ports.Via().IsPort() || t.Form == config.FormIOCGUID:
-		return true
-	case t.Port != 0:
-		l, _ := h.ports.Route(ctx, t.Source, t.Host) // either path reports that error
-		return l.Adapter != nil
-	case dgid.Is4In6():
-		return false
-	}
-	return dgid.IsLinkLocalUnicast() && !h.ports.Via().Addr.IsValid() || h.ports.HasInfiniBand()
 }
 
 // AttachedAnywhere is [Host.Sessions] whatever --via says.

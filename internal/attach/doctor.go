@@ -11,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -22,7 +23,7 @@ type Case struct {
 	// Addresses is Paths as the user wrote them.
 	Addresses []string
 	Paths     []config.Target
-	Options   Options
+	Options   resolve.Options
 	Frontend  Frontend
 }
 
@@ -50,7 +51,7 @@ type doctor struct {
 
 // Doctor returns a checkup for each path of each case, after those of the machine. It disturbs no session.
 func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
-	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.sharedScan(ctx) })}
+	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })}
 	d.attached, d.unseen = h.Attached(ctx)
 	d.attached = h.CheckPaths(ctx, d.attached)
 	var jobs []func() []Checkup
@@ -66,7 +67,7 @@ func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
 			jobs = append(jobs, func() []Checkup { return []Checkup{v.run(ctx)} })
 		}
 	}
-	return slices.Concat(fanout.Map(parallelHosts, jobs, func(job func() []Checkup) []Checkup { return job() })...)
+	return slices.Concat(fanout.Map(resolve.ParallelHosts, jobs, func(job func() []Checkup) []Checkup { return job() })...)
 }
 
 // pinGUID gives each path of srpinit's own the GUID that it has when all are named together.
@@ -75,17 +76,18 @@ func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
 	if len(paths) == 1 || d.cfg.Identity.GUID != 0 {
 		return paths
 	}
-	var routes []route
+	var links []localport.Link
 	var ours []*config.Target
 	for i, t := range paths {
 		if !d.byKernel(ctx, t, c.Frontend) {
 			l, _ := d.linkTo(ctx, t) // its checkup reports that
-			if routes = append(routes, route{Link: l}); !l.Peer.IsLoopback() && t.InitiatorGUID == 0 {
+			links = append(links, l)
+			if !l.Peer.IsLoopback() && t.InitiatorGUID == 0 {
 				ours = append(ours, &paths[i])
 			}
 		}
 	}
-	guid := d.firstGUID(routes)
+	guid := d.firstGUID(links)
 	for _, t := range ours {
 		t.InitiatorGUID = guid
 	}
@@ -151,7 +153,7 @@ func (d *doctor) unnamed(c *Checkup) {
 	}
 	allowed := 0
 	for _, t := range targets {
-		if (Options{Rules: d.cfg.Rules, Fabric: true}).Admits(t) == nil {
+		if (resolve.Options{Rules: d.cfg.Rules, Fabric: true}).Admits(t) == nil {
 			allowed++
 		}
 	}

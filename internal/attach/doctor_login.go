@@ -15,7 +15,7 @@ import (
 )
 
 func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
-	wanted := v.Options.luns(v.target)
+	wanted := v.Options.WantedLUNs(v.target)
 	initiator, target, err := p.identity().PortIDs(p.entry())
 	if err != nil {
 		v.fail(StepLogin, fmt.Errorf("id_ext %v: %w", p.IDExt, err))

@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -65,7 +66,7 @@ func TestDoctorLogsInThroughTheKernelOnlyIfAsked(t *testing.T) {
 			attached, _ := m.host(t).Attached(t.Context())
 			check.That(t, len(m.Lines()) == 1 && len(attached) == 0, "got %v after %v", attached, m.Lines())
 
-			m.login(t, text, attach.Options{})
+			m.login(t, text, resolve.Options{})
 			wantSteps(t, examine(t, m.host(t), text, true), "login ok attached as host0", "LUN 1 is /dev/sda")
 			attached, _ = m.host(t).Attached(t.Context())
 			check.That(t, len(m.Lines()) == 2 && len(attached) == 1, "got %v after %v", attached, m.Lines())
@@ -171,19 +172,19 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "link_layer Ethernet")
 		m.setPort(t, 2, "state 1: DOWN")
-		ids, _ := m.host(t, "via=mlx5_0", "initiator_ext=7").Identities(attach.Options{})
+		ids, _ := m.host(t, "via=mlx5_0", "initiator_ext=7").Identities(resolve.Options{})
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0x00000000000000070000000000000011"})
 		check.Equal(t, len(ids[1].Names), 4)
 
-		ids, _ = m.host(t, "via=mlx5_0:2", "initiator_ext=target-guid").Identities(attach.Options{})
+		ids, _ = m.host(t, "via=mlx5_0:2", "initiator_ext=target-guid").Identities(resolve.Options{})
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
 
-		_, failures := m.host(t, onePort, "initiator_guid=99").Identities(attach.Options{})
+		_, failures := m.host(t, onePort, "initiator_guid=99").Identities(resolve.Options{})
 		wantFailure(t, failures[0], errcode.BadInput, "cannot log in with the GUID")
 
 		topspin := parse(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7")
 		m.setPort(t, 2)
-		ids, _ = m.host(t).IdentitiesFor(t.Context(), topspin, attach.Options{}, attach.Auto)
+		ids, _ = m.host(t).IdentitiesFor(t.Context(), topspin, resolve.Options{}, attach.Auto)
 		check.Equal(t, ids[0].Initiator.String(), "00000000000000000000000000000010")
 	})
 }

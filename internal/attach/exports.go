@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/session"
 )
@@ -104,7 +105,7 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 	})
 	err := nbd.Serve(ctx, listener, &e.catalog, log)
 	stop()
-	return errors.Join(append(fanout.Map(parallelHosts, e.sessions, e.flush), err)...)
+	return errors.Join(append(fanout.Map(resolve.ParallelHosts, e.sessions, e.flush), err)...)
 }
 
 // closeIfDown keeps an outage from holding a shutdown up.

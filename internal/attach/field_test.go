@@ -24,6 +24,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
@@ -64,12 +65,12 @@ func (m *machine) wantLog(t *testing.T, part string) {
 func TestFieldACLLacksTheExtension(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		const id = "0x00000000000000330000000000000011"
-		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), attach.Options{}, attach.Auto)
+		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, attach.Auto)
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
 		m.wantLines(t)
 
 		m.refuse(notInACL)
-		_, failures := m.login(t, controller, attach.Options{}, onePort, "initiator_ext=target-guid")
+		_, failures := m.login(t, controller, resolve.Options{}, onePort, "initiator_ext=target-guid")
 		for _, n := range ids[0].Names {
 			wantFailure(t, failures[0], errcode.Refused, n.Software+", "+n.Where+": "+n.Name)
 		}
@@ -77,7 +78,7 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 
 	sent := make(chan srp.PortID, 1)
 	a := serve(t, target.Config{Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) }})
-	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), attach.Options{}, attach.Auto)
+	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), resolve.Options{}, attach.Auto)
 	check.Equal(t, len(sent), 0)
 	_, err := a.open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.address, ":5555")
@@ -95,7 +96,7 @@ func TestFieldSCSTShowsNoDisk(t *testing.T) {
 func TestFieldLinuxRefusesWithChannelLimit(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.refuse(notInACL)
-		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		_, failures := m.login(t, stated, resolve.Options{}, onePort)
 		wantFailure(t, failures[0], errcode.Refused, "probably missing from the target's ACL", "0x00010006")
 	})
 	_, err := serve(t, target.Config{Screen: refuseAll}).open(t)
@@ -106,9 +107,9 @@ func TestFieldArrayIsOutOfConnections(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.refuse("  REJ reason 0x3")
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "ch_count 6"))
-		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		_, failures := m.login(t, stated, resolve.Options{}, onePort)
 		wantFailure(t, failures[0], errcode.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3", "tried 3 times")
-		_, failures = m.login(t, stated+",ch_count=16", attach.Options{}, onePort)
+		_, failures = m.login(t, stated+",ch_count=16", resolve.Options{}, onePort)
 		wantFailure(t, failures[0], errcode.Refused, "up to 16 channels", "--set kernel.ch_count=8")
 	})
 	_, err := serve(t, target.Config{Screen: func(*srp.LoginReq) *connection.RejectError {
@@ -128,7 +129,7 @@ func TestFieldMessagesAreTooLarge(t *testing.T) {
 			}
 			return tooLarge(ctx, line)
 		}
-		attached, _ := m.login(t, controller, attach.Options{}, onePort)
+		attached, _ := m.login(t, controller, resolve.Options{}, onePort)
 		check.Equal(t, len(attached), 1)
 		m.wantLines(t, line(1, "33", "ffff", ",max_it_iu_size=4148"), line(1, "33", "ffff", ",max_it_iu_size=996"))
 	}, left)
@@ -144,7 +145,7 @@ func TestFieldMessagesAreTooLarge(t *testing.T) {
 
 func TestFieldDepthIsLowered(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		m.login(t, stated, attach.Options{}, onePort, "queue_depth=512")
+		m.login(t, stated, resolve.Options{}, onePort, "queue_depth=512")
 		m.wantLog(t, `"asked":512,"granted":62`)
 	})
 	for _, tc := range []struct{ set, keys string }{{"queue_depth=512", ""}, {"", ",queue_size=512"}, {}} {
@@ -161,7 +162,7 @@ func TestFieldSessionHasNoDisks(t *testing.T) {
 	const text = "the login worked, but the target shows no disk"
 	run(t, func(t *testing.T, m *machine) {
 		m.NoDisks = true
-		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		_, failures := m.login(t, stated, resolve.Options{}, onePort)
 		wantFailure(t, failures[0], errcode.NotFound, text, "maps to initiator 00000000000000000000000000000011")
 		all, _ := m.host(t).Attached(t.Context())
 		check.Equal(t, len(all), 0)
@@ -177,7 +178,7 @@ func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
 		check.Equal(t, fmt.Sprint(n, number, blockSize, size), fmt.Sprint(1, 1, 4096, 1<<20))
 	}
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, stated, attach.Options{}, onePort)
+		attached, _ := m.login(t, stated, resolve.Options{}, onePort)
 		d := attached[0].Disks[0]
 		wantDisk(t, len(attached[0].Disks), d.Number, d.BlockSize, d.Size)
 	})
@@ -200,7 +201,7 @@ func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
 // lab.TestRescan has the real kernel lose and regain disks.
 func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, stated, attach.Options{}, onePort)
+		attached, _ := m.login(t, stated, resolve.Options{}, onePort)
 		h := m.host(t, onePort)
 		check.NoError(t, m.DeleteDisk("host0"))
 		wantLast(t, examine(t, h, stated, false), attach.StepLUNs, errcode.NotFound, "srpinit rescan")
@@ -212,7 +213,7 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 		attached, _ = h.Attached(t.Context())
 		_, failures = h.Logout(t.Context(), attached, true)
 		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)
-		attached, _ = m.login(t, stated, attach.Options{}, onePort)
+		attached, _ = m.login(t, stated, resolve.Options{}, onePort)
 		check.That(t, !attached[0].Reused && attached[0].State == attach.Running, "got %v", attached)
 	}, left)
 }
@@ -228,7 +229,7 @@ func TestFieldPortAndSMComeAndGo(t *testing.T) {
 		defer watcher.Wait()
 		defer stop()
 		watcher.Go(func() {
-			_ = h.Watch(ctx, func(e ioc.Event) { events <- fmt.Sprint(e.Kind == ioc.Added, e.Target.Addr.LID) }, func(error) { events <- "failed" })
+			_ = h.Resolver.Watch(ctx, func(e ioc.Event) { events <- fmt.Sprint(e.Kind == ioc.Added, e.Target.Addr.LID) }, func(error) { events <- "failed" })
 		})
 		expect := func(want ...string) {
 			t.Helper()

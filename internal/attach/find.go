@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -104,7 +105,7 @@ func (h *Host) localMatcher(what string) matcher {
 func (h *Host) findTarget(ctx context.Context, all []Attachment, what string) ([]Attachment, error) {
 	t, err := config.ParseTarget(what)
 	if t.Form == config.FormIOCGUID {
-		named, err := selectNamed(all, namesOfAttachment, t)
+		named, err := resolve.SelectNamed(all, namesOfAttachment, t)
 		if len(named) > 0 || err != nil {
 			return named, err
 		}
@@ -186,4 +187,12 @@ func (h *Host) FindEntry(ctx context.Context, all []Attachment, e config.Entry) 
 		return nil, errNotAttached(e.Name)
 	}
 	return found, nil
+}
+
+func filter[T any](all []T, keep func(T) bool) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return !keep(item) })
+}
+
+func namesOfAttachment(a Attachment) resolve.Names {
+	return resolve.Names{Controller: a.IOCGUID, IDExt: a.IDExt, Port: a.kernel.DGID}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/trace"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )
@@ -29,6 +30,8 @@ type Machine struct {
 
 // Host is this machine as an initiator.
 type Host struct {
+	Resolver *resolve.Resolver
+
 	cfg      config.Config
 	log      zerolog.Logger
 	driver   ibsrp.Driver
@@ -51,7 +54,8 @@ func NewHost(cfg config.Config, m Machine) (*Host, error) {
 		return nil, err
 	}
 	return &Host{
-		cfg: cfg, log: m.Log, driver: m.Driver, ports: ports, resident: m.Resident,
+		Resolver: resolve.New(cfg, ports, m.Log),
+		cfg:      cfg, log: m.Log, driver: m.Driver, ports: ports, resident: m.Resident,
 		maxImmediateData: sync.OnceValue(m.MaxImmediateData),
 	}, nil
 }

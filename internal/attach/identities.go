@@ -8,7 +8,9 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/simport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 )
@@ -31,7 +33,7 @@ type Identity struct {
 }
 
 // Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
-func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
+func (h *Host) Identities(o resolve.Options) (ids []Identity, failures []error) {
 	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
 	add := func(port string, kernel bool, id login.Identity, from origin) {
 		found := Identity{Port: port, Kernel: kernel}
@@ -49,11 +51,12 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 		if !h.ports.Allows(a.ID()) {
 			continue
 		}
-		if r, err := (kernelPlanner{Host: h}).request(&a, anyone, config.Target{}); err != nil {
+		r, err := h.request(resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.cfg.Identity})
+		if err != nil {
 			failures = append(failures, err)
 		} else {
 			add(a.String(), true, r.Identity, h.origin(r))
-			ids[len(ids)-1].Varies = !a.RoCE && h.choosesExt(config.Target{})
+			ids[len(ids)-1].Varies = !a.RoCE && h.Resolver.ChoosesExt(config.Target{})
 		}
 	}
 	for _, i := range h.ports.Interfaces() {
@@ -72,7 +75,7 @@ func (h *Host) Identities(o Options) (ids []Identity, failures []error) {
 }
 
 // IdentitiesFor returns the identity that a login would use on each path to the targets. It discovers them, and does not log in.
-func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Options, f Frontend) (ids []Identity, failures []error) {
+func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o resolve.Options, f Frontend) (ids []Identity, failures []error) {
 	var kernels, ours []config.Target
 	for _, t := range targets {
 		if h.byKernel(ctx, t, f) {
@@ -125,11 +128,11 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o Opt
 }
 
 func (h *Host) byKernel(ctx context.Context, t config.Target, f Frontend) bool {
-	return f == Kernel || cmp.Or(f, Auto) == Auto && h.kernelOwns(ctx, t)
+	return f == Kernel || cmp.Or(f, Auto) == Auto && h.Resolver.NeedsAdapter(ctx, t)
 }
 
 // planOwn asks the resident service if that runs: it may hold the port, and its own tunables would shape a login.
-func (h *Host) planOwn(ctx context.Context, targets []config.Target, o Options) ([]*Service, []error) {
+func (h *Host) planOwn(ctx context.Context, targets []config.Target, o resolve.Options) ([]*Service, []error) {
 	if h.resident != nil {
 		if services, failures, ok := h.resident.Plan(ctx, targets, o); ok {
 			return services, failures

@@ -3,9 +3,7 @@ package attach
 import (
 	"errors"
 	"slices"
-	"strings"
 
-	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/login"
 )
@@ -13,12 +11,6 @@ import (
 // The kernel refuses a second path with the same IDs from one local port, whatever its destination. So where no
 // extension is stated, the first target port that accepts a login gets 0, and each further one its own GUID.
 // The ports are tried from the lowest GID, and a path that is attached keeps its ID.
-
-// choosesExt reports whether that rule holds for t. Over RDMA CM the target port's GUID is not known.
-func (h *Host) choosesExt(t config.Target) bool {
-	stated := slices.ContainsFunc(h.cfg.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_ext=") })
-	return !stated && t.InitiatorExt == nil && t.Port == 0
-}
 
 // asFurther returns r as a further target port has it.
 func asFurther(r ibsrp.Request) ibsrp.Request {

@@ -5,15 +5,15 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestAnotherPathsFlushCoversOnlyEarlierWrites(t *testing.T) {
 	for _, lateWrite := range []bool{false, true} {
 		run(t, func(t *testing.T, m *machine) {
-			attached, _ := m.login(t, controller, attach.Options{})
+			attached, _ := m.login(t, controller, resolve.Options{})
 			standby := filepath.Base(attached[1].Disks[0].Device)
 			written := func(sectors int) {
 				check.NoError(t, m.Put("sys/class/block/"+standby, "queue/iostats 1", fmt.Sprintf("stat 0 0 0 0 1 0 %d 0 0 0 0 0 0 0 0", sectors)))

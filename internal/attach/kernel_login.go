@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 )
@@ -33,7 +34,7 @@ func tidying(ctx context.Context) (context.Context, context.CancelFunc) {
 }
 
 // attachKernel has the kernel log in on every path to the targets.
-func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o Options, w Wish) (attached []Attachment, failures []error) {
+func (h *Host) attachKernel(ctx context.Context, targets []config.Target, o resolve.Options, w Wish) (attached []Attachment, failures []error) {
 	rounds, failures := h.planKernel(ctx, targets, o)
 	type result struct {
 		Attachment

@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
@@ -26,7 +27,7 @@ const (
 // CheckPaths marks the kernel's sessions whose targets cannot be reached. ib_srp has no keepalive, so an idle session
 // stays running without a cable. Only management datagrams are sent: a command that times out can take a disk offline.
 func (h *Host) CheckPaths(ctx context.Context, attachments []Attachment) []Attachment {
-	return fanout.Map(parallelHosts, attachments, func(a Attachment) Attachment {
+	return fanout.Map(resolve.ParallelHosts, attachments, func(a Attachment) Attachment {
 		if a.Frontend != Kernel || a.State != Running {
 			return a
 		}
@@ -54,7 +55,7 @@ func (h *Host) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string,
 	target := mad.Addr{LID: lid, GID: s.DGID, PKey: s.PKey}
 	limited, cancel := context.WithTimeout(ctx, pathQueryTime)
 	defer cancel()
-	path, err := h.askPath(limited, port, target)
+	path, err := h.Resolver.PathRecord(limited, port, target)
 	switch {
 	case errors.Is(err, sa.ErrNoRecords):
 		return "the subnet manager has no path to the target's port", nil
@@ -98,7 +99,7 @@ func (h *Host) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken strin
 	}
 	limited, cancel := context.WithTimeout(ctx, pingTime)
 	defer cancel()
-	err = h.discoverByKernel(limited, l, host, 0).Err
+	err = h.Resolver.DiscoverOn(limited, l).Err
 	if kind := errcode.Of(err); silent(err) || kind == errcode.TimedOut {
 		return "the target does not answer", context.Cause(ctx)
 	}
@@ -117,10 +118,6 @@ func (h *Host) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
 	return h.ports.Open(ctx, a)
 }
 
-func (h *Host) askPath(ctx context.Context, from ioc.Port, to mad.Addr) (sa.PathRecord, error) {
-	return sa.New(from.MADs, from.SM, h.cfg.Discovery.SA).Path(ctx, sa.PathRecord{SGID: from.GID, DGID: to.GID, PKey: to.PKey})
-}
-
 // askSM fails if the subnet manager is silent, so that the kernel is not left to wait for it. It notes the target's LID.
 // Any other trouble is left for the kernel's own query to report.
 func (h *Host) askSM(ctx context.Context, r *ibsrp.Request) error {
@@ -128,7 +125,7 @@ func (h *Host) askSM(ctx context.Context, r *ibsrp.Request) error {
 	if port.Err != nil {
 		return nil
 	}
-	path, err := h.askPath(ctx, port, r.Target.Addr)
+	path, err := h.Resolver.PathRecord(ctx, port, r.Target.Addr)
 	switch {
 	case err == nil:
 		r.Target.Addr.LID = path.DLID

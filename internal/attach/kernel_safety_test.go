@@ -16,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -38,7 +39,7 @@ func unitDir(host string, lun int) string {
 
 func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, controller, attach.Options{})
+		attached, _ := m.login(t, controller, resolve.Options{})
 		host := attached[0].Path
 		state := func() string { return m.timers(host) + " " + m.Get(unitDir(host, 1)+"/timeout") }
 		check.Equal(t, state(), "5 600 off 660")
@@ -62,15 +63,15 @@ func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 func TestTimersStatedToTheKernelStay(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		check.NoError(t, m.Put("", "etc/modprobe.d/srp.conf # options ib_srp reconnect_delay=10\noptions ib-srp ch_count=1 \\\n fast_io_fail_tmo=15"))
-		m.login(t, stated, attach.Options{}, onePort)
+		m.login(t, stated, resolve.Options{}, onePort)
 		check.Equal(t, m.timers("host0"), "5 15 off") // though that is the module's default
 
 		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "dev_loss_tmo 128"))
-		m.login(t, stated, attach.Options{}, onePort)
+		m.login(t, stated, resolve.Options{}, onePort)
 		check.Equal(t, m.timers("host0"), "5 15 128")
 		check.That(t, !strings.Contains(m.log.String(), "asked"), "got %s", &m.log)
 
-		m.login(t, stated, attach.Options{}, onePort, "kernel.fast_io_fail_tmo=200")
+		m.login(t, stated, resolve.Options{}, onePort, "kernel.fast_io_fail_tmo=200")
 		check.Equal(t, m.timers("host0"), "5 200 off")
 		m.wantLog(t, `"asked":128,"granted":"off"`)
 	})
@@ -91,11 +92,11 @@ func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
 				}
 				return nil, nil
 			}
-			m.login(t, controller, attach.Options{})
+			m.login(t, controller, resolve.Options{})
 			m.Refuse = nil
-			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), attach.Options{}, attach.Auto)
+			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, attach.Auto)
 			for range 2 {
-				attached, failures := m.login(t, controller, attach.Options{})
+				attached, failures := m.login(t, controller, resolve.Options{})
 				check.That(t, len(failures) == 0 && ids(attached) == want, "got %s and %v, want %s", ids(attached), failures, want)
 				for i, a := range attached {
 					check.That(t, predicted[i].Initiator.String() == a.Initiator && predicted[i].Other != predicted[i].Initiator, "got %+v", predicted[i])
@@ -108,7 +109,7 @@ func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
 func TestKernelIsNotLeftWithASilentSM(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "sm_lid 0x9")
-		_, failures := m.login(t, stated, attach.Options{}, onePort)
+		_, failures := m.login(t, stated, resolve.Options{}, onePort)
 		wantFailure(t, failures[0], errcode.TimedOut, "the subnet manager does not answer", "sminfo")
 		check.Equal(t, len(m.Lines()), 0)
 	}, left)
@@ -122,7 +123,7 @@ func TestSessionIsRecordedBeforeItIsMade(t *testing.T) {
 			<-ctx.Done()
 			return nil, context.Cause(ctx)
 		}
-		m.login(t, stated, attach.Options{}, onePort, "login.attempts=1")
+		m.login(t, stated, resolve.Options{}, onePort, "login.attempts=1")
 		m.Refuse = nil
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line)) // the kernel goes on
 		all, err := m.host(t).Attached(t.Context())
@@ -135,7 +136,7 @@ func TestSessionIsRecordedBeforeItIsMade(t *testing.T) {
 func TestFailedLoginClaimsNoLaterSession(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.Refuse = func(context.Context, string) ([]string, error) { return nil, errors.New("cannot start the helper") }
-		m.login(t, stated, attach.Options{}, onePort)
+		m.login(t, stated, resolve.Options{}, onePort)
 		m.Refuse = nil
 		_, line, _ := strings.Cut(m.Lines()[0], " ")
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line))
@@ -152,7 +153,7 @@ func TestSilentPortLetsTheNextHaveItsTurn(t *testing.T) {
 			}
 			return nil, context.Cause(ctx)
 		}
-		attached, failures := m.login(t, controller, attach.Options{}, onePort)
+		attached, failures := m.login(t, controller, resolve.Options{}, onePort)
 		check.That(t, len(attached) == 1 && len(m.Lines()) == 2, "got %v", m.Lines())
 		wantFailure(t, failures[0], errcode.TimedOut, "no answer")
 	}, left, right)
@@ -160,7 +161,7 @@ func TestSilentPortLetsTheNextHaveItsTurn(t *testing.T) {
 
 func TestLastPathOfAMapWaits(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, controller, attach.Options{})
+		attached, _ := m.login(t, controller, resolve.Options{})
 		m.join(t, attached...)
 		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block/"+filepath.Base(attached[1].Disks[0].Device)))
 		m.host(t).Logout(t.Context(), attached[1:], true)
@@ -172,7 +173,7 @@ func TestIdleSessionShowsItsLostPath(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		sm := m.SA(t, 2, left)
 		m.setPort(t, 1, "sm_lid 0x2")
-		m.login(t, controller, attach.Options{}, onePort)
+		m.login(t, controller, resolve.Options{}, onePort)
 		want := func(state, reason string) {
 			t.Helper()
 			h := m.host(t)
@@ -197,7 +198,7 @@ func TestIdleSessionShowsItsLostPath(t *testing.T) {
 
 func TestTendKeepsReconnectsFrequent(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		m.login(t, stated, attach.Options{}, onePort)
+		m.login(t, stated, resolve.Options{}, onePort)
 		const remote = "sys/class/srp_remote_ports/port-0:1"
 		delay, past := filepath.Join(string(m.Tree), remote, "reconnect_delay"), time.Unix(1, 0)
 		h := m.host(t)

@@ -20,6 +20,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -73,7 +74,7 @@ func (m *machine) host(t *testing.T, set ...string) *attach.Host {
 	return h
 }
 
-func (m *machine) login(t *testing.T, target string, o attach.Options, set ...string) ([]attach.Attachment, []error) {
+func (m *machine) login(t *testing.T, target string, o resolve.Options, set ...string) ([]attach.Attachment, []error) {
 	parsed, err := config.ParseTarget(target)
 	check.NoError(t, err)
 	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, attach.Wish{Frontend: attach.Auto})
@@ -104,7 +105,7 @@ func line(port int, dgid, pkey, rest string) string {
 
 func TestLoginTakesEveryPath(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, failures := m.login(t, controller, attach.Options{}, "initiator_ext=target-guid", "kernel.ch_count=2")
+		attached, failures := m.login(t, controller, resolve.Options{}, "initiator_ext=target-guid", "kernel.ch_count=2")
 		check.That(t, len(attached) == 4 && len(failures) == 0, "got %v, %v", attached, failures)
 		const rest = ",ch_count=2,max_it_iu_size=4148"
 		m.wantLines(t,
@@ -130,7 +131,7 @@ func TestSecondPortOfATargetCannotShareAStatedExtension(t *testing.T) {
 		m.setPort(t, 1, "pkeys/1 0x8001") // a second partition is no second path
 		m.setPort(t, 2, "state 1: DOWN")
 		for _, again := range []bool{false, true} {
-			attached, failures := m.login(t, controller, attach.Options{}, "initiator_ext=none")
+			attached, failures := m.login(t, controller, resolve.Options{}, "initiator_ext=none")
 			check.That(t, len(attached) == 1 && attached[0].Address == left.GID().String() && attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
 			wantFailure(t, failures[0], errcode.InUse, "--initiator-ext")
 		}
@@ -140,13 +141,13 @@ func TestSecondPortOfATargetCannotShareAStatedExtension(t *testing.T) {
 func TestPartitions(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "pkeys/1 0x8001")
-		_, failures := m.login(t, controller, attach.Options{PKey: 0x8002})
+		_, failures := m.login(t, controller, resolve.Options{PKey: 0x8002})
 		wantFailure(t, failures[0], errcode.NotFound, "no controller")
-		attached, _ := m.login(t, controller, attach.Options{PKey: 0x0001, Class: ioc.ClassOldSRP})
+		attached, _ := m.login(t, controller, resolve.Options{PKey: 0x0001, Class: ioc.ClassOldSRP})
 		m.wantLines(t, line(1, "33", "8001", ",io_class=ff00,max_it_iu_size=4148"))
 		check.Equal(t, attached[0].Initiator, "00000000000000110000000000000000")
 
-		attached, failures = m.login(t, controller, attach.Options{}, "via=mlx5_0:1")
+		attached, failures = m.login(t, controller, resolve.Options{}, "via=mlx5_0:1")
 		check.That(t, len(failures) == 0 && attached[0].Reused, "got %v, %v", attached, failures)
 	}, left)
 }
@@ -155,7 +156,7 @@ func TestStatedTargetSkipsPortsOfOtherFabrics(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.SA(t, 9)
 		m.setPort(t, 1, "sm_lid 0x9")
-		attached, failures := m.login(t, "ib_srp::7:99:"+left.GID().String()+"::a02:1:a01:a00", attach.Options{})
+		attached, failures := m.login(t, "ib_srp::7:99:"+left.GID().String()+"::a02:1:a01:a00", resolve.Options{})
 		check.That(t, len(attached) == 1 && len(failures) == 0, "got %v, %v", attached, failures)
 		m.wantLines(t, line(2, "33", "ffff", ",initiator_ext=0000000000000007"))
 		check.That(t, strings.Contains(m.log.String(), "cannot choose the initiator's GUID"), "got %s", &m.log)
@@ -164,9 +165,9 @@ func TestStatedTargetSkipsPortsOfOtherFabrics(t *testing.T) {
 
 func TestTopspinGetsTheNodeGUID(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7", attach.Options{}, "via=mlx5_0:2")
+		attached, _ := m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7", resolve.Options{}, "via=mlx5_0:2")
 		check.Equal(t, attached[0].Initiator, "00000000000000000000000000000010")
-		attached, _ = m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66", attach.Options{}, "via=mlx5_0:2")
+		attached, _ = m.login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66", resolve.Options{}, "via=mlx5_0:2")
 		check.That(t, attached[0].Reused && len(m.Lines()) == 1, "a second login has the same IDs: %v", m.Lines())
 	})
 }
@@ -205,7 +206,7 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 					failed("host4", dgid), failed("host5", dgid),
 				}, tc.errno
 			}
-			_, failures := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+			_, failures := m.login(t, stated, resolve.Options{}, "via=mlx5_0:1")
 			wantFailure(t, failures[0], tc.kind, tc.want)
 			check.Equal(t, len(m.Lines()), tc.attempts)
 		})
@@ -224,7 +225,7 @@ func TestSmallerMessagesAndSlowLogins(t *testing.T) {
 			}
 			return []string{"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", "scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
 		}
-		attached, failures := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		attached, failures := m.login(t, stated, resolve.Options{}, "via=mlx5_0:1")
 		check.That(t, len(attached) == 1 && len(m.Lines()) == 4 && time.Since(start).Round(time.Second) == 15*time.Second, "got %v after %v", failures, m.Lines())
 	})
 }
@@ -236,13 +237,13 @@ func TestSessionsOfOthers(t *testing.T) {
 		for _, rest := range []string{",dest=192.0.2.2:5555", ",dest=192.0.2.12:5555,initiator_ext=0000000000000001"} {
 			check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+rest))
 		}
-		attached, _ := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.12:5555,initiator_ext=1", attach.Options{})
+		attached, _ := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.12:5555,initiator_ext=1", resolve.Options{})
 		check.That(t, attached[0].Path == "host1" && attached[0].Reused && !attached[0].Ours, "got %+v", attached)
 		check.Equal(t, m.timers("host1"), "10 15 600")
-		_, failures := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", attach.Options{})
+		_, failures := m.login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", resolve.Options{})
 		wantFailure(t, failures[0], errcode.InUse, "192.0.2.2:5555")
 
-		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", attach.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
+		attached, _ = m.login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", resolve.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
 		check.Equal(t, m.timers(attached[0].Path), "5 off 60") // there is no map
 		check.That(t, strings.Contains(m.log.String(), "under another initiator ID"), "got %s", &m.log)
@@ -262,12 +263,12 @@ func TestSessionsOfOthers(t *testing.T) {
 // Every later release must read this.
 func TestRecordOfVersion1(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		m.login(t, stated, resolve.Options{}, "via=mlx5_0:1")
 		records, err := filepath.Glob(string(m.Tree) + "/run/srpinit/kernel/host0.*.json")
 		check.NoError(t, err)
 		check.NoError(t, os.WriteFile(records[0], []byte(`{"version":1,"dest":"","initiator_ext":"0","initiator_id":"aa","target_id":"bb",
 			"timers":{"reconnect_delay":-1,"fast_io_fail_tmo":-2,"dev_loss_tmo":70}}`), 0o600))
-		attached, _ := m.login(t, stated, attach.Options{}, "via=mlx5_0:1")
+		attached, _ := m.login(t, stated, resolve.Options{}, "via=mlx5_0:1")
 		check.That(t, attached[0].Ours && attached[0].Initiator == "aa" && attached[0].Target == "bb", "got %+v", attached)
 		check.Equal(t, m.timers("host0"), "off off 70")
 	})
@@ -275,7 +276,7 @@ func TestRecordOfVersion1(t *testing.T) {
 
 func TestLinesFollowTheLoadedModule(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		targets, _ := m.host(t).Scan(t.Context())
+		targets, _ := m.host(t).Resolver.Scan(t.Context())
 		const want = "id_ext=0000000000000A01,ioc_guid=0000000000000a00,dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000a02"
 		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want)
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "use_imm_data Y", "max_imm_data 8192"))
@@ -285,16 +286,16 @@ func TestLinesFollowTheLoadedModule(t *testing.T) {
 
 func TestLocalPortsSpreadOverTargetPorts(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		attached, _ := m.login(t, controller, attach.Options{}, "initiator_ext=none")
+		attached, _ := m.login(t, controller, resolve.Options{}, "initiator_ext=none")
 		check.That(t, len(attached) == 2 && attached[0].Address != attached[1].Address, "got %v", attached)
 	}, left, right)
 }
 
 func TestTwoSessionsOnOneCableAreOnePath(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.dev_loss_tmo=900")
-		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "initiator_ext=7")
-		m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "kernel.reconnect_delay=3")
+		m.login(t, stated, resolve.Options{}, "via=mlx5_0:1", "kernel.dev_loss_tmo=900")
+		m.login(t, stated, resolve.Options{}, "via=mlx5_0:1", "initiator_ext=7")
+		m.login(t, stated, resolve.Options{}, "via=mlx5_0:1", "kernel.reconnect_delay=3")
 		all, _ := m.host(t).Attached(t.Context())
 		m.join(t, all...)
 		check.Equal(t, m.timers("host0")+", "+m.timers("host1"), "3 600 900, 5 600 off")
@@ -306,9 +307,9 @@ func TestWhatMayHideAPathFailsRequireAll(t *testing.T) {
 	for _, target := range []string{controller, stated} {
 		run(t, func(t *testing.T, m *machine) {
 			m.setPort(t, 2, "state 2: INIT")
-			attached, failures := m.login(t, target, attach.Options{})
+			attached, failures := m.login(t, target, resolve.Options{})
 			check.That(t, len(attached) == 1 && len(failures) == 0 && strings.Contains(m.log.String(), "no subnet manager"), "got %v and %s", failures, &m.log)
-			_, failures = m.login(t, target, attach.Options{RequireAll: true})
+			_, failures = m.login(t, target, resolve.Options{RequireAll: true})
 			check.ErrorIs(t, failures[0], umad.ErrNoSM)
 		}, left)
 	}
@@ -316,7 +317,7 @@ func TestWhatMayHideAPathFailsRequireAll(t *testing.T) {
 
 func TestPortOutsideThePartition(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
-		_, failures := m.login(t, stated+",pkey=8005", attach.Options{})
+		_, failures := m.login(t, stated+",pkey=8005", resolve.Options{})
 		wantFailure(t, failures[0], errcode.NotFound, "is not in partition 8005")
 	})
 }
@@ -329,7 +330,7 @@ func TestMessagesAreFittedToTheModule(t *testing.T) {
 	} {
 		run(t, func(t *testing.T, m *machine) {
 			check.NoError(t, m.Put("sys/module/ib_srp/parameters", parameters...))
-			m.login(t, stated, attach.Options{}, "via=mlx5_0:1", "message_size=996")
+			m.login(t, stated, resolve.Options{}, "via=mlx5_0:1", "message_size=996")
 			m.wantLines(t, line(1, "33", "ffff", want))
 		})
 	}

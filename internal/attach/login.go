@@ -8,13 +8,14 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
 
 // Login opens one session for each service entry that the targets lead to. Whatever could
 // not be attached is in failures, and the rest is attached all the same.
-func (h *Host) Login(ctx context.Context, targets []config.Target, o Options, k Keeping) (sessions []*Session, failures []error) {
+func (h *Host) Login(ctx context.Context, targets []config.Target, o resolve.Options, k Keeping) (sessions []*Session, failures []error) {
 	services, failures := h.Plan(ctx, targets, o)
 	if o.Single && len(services) > 1 {
 		return nil, []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("the target has %d services", len(services)),

@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
@@ -18,7 +19,7 @@ func (h *Host) Logout(ctx context.Context, attachments []Attachment, force bool)
 	if busy == nil {
 		defer unlock()
 	}
-	removed, err := fanout.Collect(parallelHosts, attachments, func(a Attachment) (Attachment, error) {
+	removed, err := fanout.Collect(resolve.ParallelHosts, attachments, func(a Attachment) (Attachment, error) {
 		err := busy
 		if err == nil {
 			err = h.holder(a).logout(ctx, a, force)

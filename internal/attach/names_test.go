@@ -11,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -37,12 +38,12 @@ func TestLoginAndLogoutTakeEveryName(t *testing.T) {
 		"fe80:0000:0000:0000:0000:0000:0000:0044": one,
 	} {
 		run(t, func(t *testing.T, m *machine) {
-			attached, failures := m.login(t, name, attach.Options{}, "initiator_ext=target-guid")
+			attached, failures := m.login(t, name, resolve.Options{}, "initiator_ext=target-guid")
 			check.That(t, len(failures) == 0, "%s: %v", name, failures)
 			check.DeepEqual(t, addresses(attached), want)
 
-			m.login(t, controller, attach.Options{}, "initiator_ext=target-guid")
-			m.login(t, other.IOC.String(), attach.Options{})
+			m.login(t, controller, resolve.Options{}, "initiator_ext=target-guid")
+			m.login(t, other.IOC.String(), resolve.Options{})
 			all, err := m.host(t).Attached(t.Context())
 			check.NoError(t, err)
 			found, err := m.host(t).Find(t.Context(), all, name)
@@ -61,7 +62,7 @@ func TestNameOfSomethingElseSaysSo(t *testing.T) {
 			"fe80::99":         "no target port",
 			"0000000000000099": "no controller",
 		} {
-			_, failures := m.login(t, name, attach.Options{})
+			_, failures := m.login(t, name, resolve.Options{})
 			wantFailure(t, failures[0], errcode.NotFound, want)
 		}
 		m.wantLines(t)
@@ -74,10 +75,10 @@ func TestGUIDOfAPortWithSeveralControllers(t *testing.T) {
 			return ioc.Target{Addr: mad.Addr{GID: left.GID()}, Controller: ioc.Controller{GUID: guid}}
 		}
 		name := config.Target{Form: config.FormIOCGUID, IOCGUID: left.GUID}
-		_, err := m.host(t).Named([]ioc.Target{service(1), service(2)}, name)
+		_, err := m.host(t).Resolver.Named([]ioc.Target{service(1), service(2)}, name)
 		wantFailure(t, err, errcode.NotFound, "a port with several: 0000000000000001 0000000000000002")
 
-		named, err := m.host(t).Named([]ioc.Target{service(1), service(left.GUID)}, name)
+		named, err := m.host(t).Resolver.Named([]ioc.Target{service(1), service(left.GUID)}, name)
 		check.NoError(t, err)
 		check.DeepEqual(t, named, []ioc.Target{service(left.GUID)})
 	})
@@ -88,7 +89,7 @@ func TestScanLeavesAControllerThatIsNamedByAPort(t *testing.T) {
 		run(t, func(t *testing.T, m *machine) {
 			named, err := config.ParseTarget(name)
 			check.NoError(t, err)
-			o := attach.Options{Fabric: true, Rules: config.Rules{{Allow: true}}, Except: attach.NamedGUIDs(named)}
+			o := resolve.Options{Fabric: true, Rules: config.Rules{{Allow: true}}, Except: resolve.NamedGUIDs(named)}
 			attached, _ := m.login(t, "0000000000000000", o)
 			check.DeepEqual(t, addresses(attached), []string{other.GID().String()})
 		}, left, right, other)
@@ -98,7 +99,7 @@ func TestScanLeavesAControllerThatIsNamedByAPort(t *testing.T) {
 func TestViaTakesAPortsGUIDOrGID(t *testing.T) {
 	for _, via := range []string{"0x0000000000000012", "fe80:0000:0000:0000:0000:0000:0000:0012"} {
 		run(t, func(t *testing.T, m *machine) {
-			attached, failures := m.login(t, controller, attach.Options{}, "via="+via)
+			attached, failures := m.login(t, controller, resolve.Options{}, "via="+via)
 			check.That(t, len(attached) == 1 && attached[0].Port == "mlx5_0:2", "got %v, %v", attached, failures)
 		}, left)
 	}

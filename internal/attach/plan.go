@@ -3,45 +3,46 @@ package attach
 import (
 	"context"
 	"slices"
-	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/mad"
 )
 
-// Plan discovers the targets, and groups their paths by service.
-func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (services []*Service, failures []error) {
-	ctx, cancel := discoveryTime(ctx, len(targets) > 1)
-	defer cancel()
-	routes := fanout.Map(parallelHosts, targets, func(t config.Target) route { return h.route(ctx, t, o) })
-	guid, named := h.firstGUID(routes), make(map[string]*Service)
-	for i, r := range routes {
-		if failures = append(failures, r.skipped...); r.err != nil {
-			failures = append(failures, r.err)
-		}
-		for j, p := range r.paths {
-			if p.GUID == 0 {
-				if p.GUID = guid; r.Peer.IsLoopback() {
-					p.GUID = r.Endpoint.GUID()
-				}
+// Plan resolves targets, and groups their paths by service.
+func (h *Host) Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*Service, failures []error) {
+	results := h.Resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
+	var links []localport.Link
+	for _, found := range results {
+		links = append(links, found.Link)
+	}
+	guid := h.firstGUID(links)
+	named := make(map[string]*Service)
+	for i, found := range results {
+		failures = append(failures, found.Failures()...)
+		for j, route := range found.Routes {
+			p := h.newPath(route)
+			if route.Peer.IsLoopback() && p.GUID == 0 {
+				p.GUID = route.Endpoint.GUID()
+			} else if p.GUID == 0 {
+				p.GUID = guid
 			}
-			short, full := p.names()
-			t := targets[i]
-			if named[full] == nil {
-				if t.InitiatorGUID != 0 || t.InitiatorExt != nil {
-					short = full
+			name, key := p.names()
+			if named[key] == nil {
+				if found.Target.InitiatorGUID != 0 || found.Target.InitiatorExt != nil {
+					name = key
 				}
-				named[full] = &Service{Name: short, LUNs: o.luns(t), First: i == 0 && j == 0 && r.err == nil && len(r.skipped) == 0}
-				services = append(services, named[full])
+				first := i == 0 && j == 0 && len(found.Failures()) == 0
+				named[key] = &Service{Name: name, LUNs: found.LUNs, First: first}
+				services = append(services, named[key])
 			}
-			named[full].add(p, o.luns(t))
+			named[key].add(p, found.LUNs)
 		}
 	}
 	services = slices.DeleteFunc(services, func(s *Service) bool {
-		err := o.Holds.check(s.Key(), s)
+		err := o.Holds.Check(s.Key(), s)
 		if err != nil {
 			failures = append(failures, err)
 		}
@@ -50,26 +51,20 @@ func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) (se
 	return services, failures
 }
 
-// discoveryTime returns half of the time that is left if there are several ports to ask,
-// because a silent one must leave time to log in to the others.
-func discoveryTime(ctx context.Context, several bool) (context.Context, context.CancelFunc) {
-	if deadline, ok := ctx.Deadline(); ok && several {
-		return errcode.WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
-	}
-	return ctx, func() {}
-}
-
 // firstGUID returns the GUID of the local port towards the first target off loopback.
 // Whether that target can be reached makes no difference, or the initiator ID would change with it.
-func (h *Host) firstGUID(routes []route) mad.GUID {
-	for i, r := range routes {
-		if !r.Local.IsValid() || r.Peer.IsLoopback() {
+func (h *Host) firstGUID(links []localport.Link) mad.GUID {
+	unrouted := false
+	for _, l := range links {
+		unrouted = unrouted || !l.Local.IsValid()
+		if !l.Local.IsValid() || l.Peer.IsLoopback() {
 			continue
 		}
-		if h.cfg.Identity.GUID == 0 && slices.ContainsFunc(routes[:i], func(r route) bool { return !r.Local.IsValid() }) {
-			h.log.Warn().Stringer("local", r.Local).Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
+		if h.cfg.Identity.GUID == 0 && unrouted {
+			h.log.Warn().Stringer("local", l.Local).
+				Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
 		}
-		guid, _ := roce.PortGUID(r.Local) // the login refuses a zero GUID
+		guid, _ := roce.PortGUID(l.Local) // the login refuses a zero GUID
 		return guid
 	}
 	return 0

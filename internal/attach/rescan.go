@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
@@ -16,7 +17,7 @@ func (h *Host) Rescan(ctx context.Context, attachments []Attachment) (rescanned 
 		Attachment
 		err error
 	}
-	for i, r := range fanout.Map(parallelHosts, attachments, func(a Attachment) (r result) {
+	for i, r := range fanout.Map(resolve.ParallelHosts, attachments, func(a Attachment) (r result) {
 		r.Attachment, r.err = h.holder(a).rescan(ctx, a)
 		return r
 	}) {

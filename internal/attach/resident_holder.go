@@ -12,13 +12,14 @@ import (
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/session"
 )
 
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
 type residentHolder struct{ *Host }
 
-func (r residentHolder) attach(ctx context.Context, targets []config.Target, o Options, w Wish) ([]Attachment, []error) {
+func (r residentHolder) attach(ctx context.Context, targets []config.Target, o resolve.Options, w Wish) ([]Attachment, []error) {
 	attached, failures := r.resident.Attach(ctx, targets, o, w)
 	for _, a := range attached {
 		small, err := r.awaitDevices(ctx, a)

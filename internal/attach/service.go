@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -84,7 +85,7 @@ func (s *Service) addresses() (addresses []string) {
 
 // add takes a further path and its LUNs.
 func (s *Service) add(p Path, luns []uint64) {
-	s.LUNs = mergeLUNs(s.LUNs, luns)
+	s.LUNs = resolve.MergeLUNs(s.LUNs, luns)
 	if !slices.ContainsFunc(s.Paths, func(q Path) bool { return q.Address == p.Address && (q.Local == p.Local || p.Peer.IsLoopback()) }) {
 		s.Paths = append(s.Paths, p)
 	}

@@ -28,7 +28,7 @@ func (m *Machine) watch(ctx context.Context, view *fabricView) {
 			if h.HasFabric() {
 				h.PrepareLogins()
 			}
-			return h.Watch(ctx, view.note, func(error) {})
+			return h.Resolver.Watch(ctx, view.note, func(error) {})
 		})
 		select {
 		case <-time.After(lastingPause):

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/flock"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // Machine is a config file, and what it takes to follow it.
@@ -73,11 +74,11 @@ const (
 )
 
 // HoldsIn returns what operators have logged out beneath a daemon.
-func HoldsIn(runDir string) attach.Holds {
+func HoldsIn(runDir string) resolve.Suppressed {
 	if runDir == "" {
 		return ""
 	}
-	return attach.Holds(filepath.Join(runDir, "held"))
+	return resolve.Suppressed(filepath.Join(runDir, "held"))
 }
 
 // id names the file among those that are up. As a hold, it says that the whole file is down.

@@ -65,7 +65,7 @@ func (s *survey) denials(ctx context.Context, e config.Entry) []error {
 }
 
 func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) {
-	found, failures := s.host.Scan(ctx)
+	found, failures := s.host.Resolver.Scan(ctx)
 	o := s.options(fabric.entry, "")
 	for _, t := range found {
 		if slices.Contains(o.Except, t.Controller.GUID) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -60,7 +61,7 @@ func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
 
 // start logs in to the targets that are due.
 func (r *run) start(ctx context.Context) {
-	var holds attach.Holds
+	var holds resolve.Suppressed
 	if r.follow {
 		holds = HoldsIn(r.RunDir)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/ioc"
 )
 
@@ -101,22 +102,22 @@ type attempt struct {
 	cutShort bool
 }
 
-func (m *Machine) options(e config.Entry, holds attach.Holds) attach.Options {
-	o := attach.Options{
+func (m *Machine) options(e config.Entry, holds resolve.Suppressed) resolve.Options {
+	o := resolve.Options{
 		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: m.RequireAll,
 		Rules: m.Config.Rules, Holds: holds, Fabric: e.Name == fabricName,
 	}
 	for _, named := range m.Config.Targets { // a scan must not overrule what their entries say
 		for _, p := range named.Paths {
 			if o.Fabric {
-				o.Except = append(o.Except, attach.NamedGUIDs(p)...)
+				o.Except = append(o.Except, resolve.NamedGUIDs(p)...)
 			}
 		}
 	}
 	return o
 }
 
-func (m *Machine) try(ctx context.Context, e config.Entry, o attach.Options, log io.Writer) ([]attach.Attachment, []error) {
+func (m *Machine) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]attach.Attachment, []error) {
 	host, err := m.NewHost(log)
 	if err != nil {
 		return nil, []error{err}

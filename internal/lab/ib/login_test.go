@@ -17,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/simport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/ioc"
@@ -58,7 +59,7 @@ func TestAddTargetLinesEqualSrpDaemons(t *testing.T) {
 	}
 	h, kernel := l.host(nil, "initiator_ext=target-guid")
 	defer h.Close()
-	attached, failures := h.Attach(t.Context(), targets, attach.Options{}, attach.Wish{Frontend: attach.Auto})
+	attached, failures := h.Attach(t.Context(), targets, resolve.Options{}, attach.Wish{Frontend: attach.Auto})
 	check.That(t, len(want) > 8 && len(attached) == len(want) && len(failures) == 0, "attached %d of %d: %v", len(attached), len(want), failures)
 	check.DeepEqual(t, slices.Sorted(slices.Values(kernel.Lines())), slices.Sorted(slices.Values(want)))
 }
@@ -73,7 +74,7 @@ func TestPartitions(t *testing.T) {
 			l := start(t, fmt.Sprint("-t ", targets), "OPENSM_ARGS=-P "+file)
 			h, _ := l.host([]string{"pkeys/1 0x8001", "pkeys/2 0x0002"})
 			defer h.Close()
-			found, failures := h.Scan(t.Context())
+			found, failures := h.Resolver.Scan(t.Context())
 			check.That(t, len(failures) == 0 && len(found) == targets+1, "got %d targets and %v", len(found), failures)
 			found = slices.DeleteFunc(found, func(t ioc.Target) bool { return t.Addr.PKey == 0xffff })
 			check.Equal(t, found[0].Addr, mad.Addr{LID: 4, GID: simport.GID(4), PKey: 0x8001})

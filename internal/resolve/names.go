@@ -1,9 +1,10 @@
-package attach
+package resolve
 
 import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
@@ -12,25 +13,21 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// serviceNames is all that a service on InfiniBand can be called by.
-type serviceNames struct {
-	controller mad.GUID
-	idExt      ioc.Extension
-	port       mad.GID
+// Names is all that a service on InfiniBand can be called by.
+type Names struct {
+	Controller mad.GUID
+	IDExt      ioc.Extension
+	Port       mad.GID
 }
 
-func namesOfTarget(t ioc.Target) serviceNames {
-	return serviceNames{t.Controller.GUID, t.Service.IDExt, t.Addr.GID}
-}
-
-func namesOfAttachment(a Attachment) serviceNames {
-	return serviceNames{a.IOCGUID, a.IDExt, a.kernel.DGID}
+func namesOfTarget(t ioc.Target) Names {
+	return Names{t.Controller.GUID, t.Service.IDExt, t.Addr.GID}
 }
 
 // hasPortID reports whether id is the target port ID, in the order of either io_class.
-func (n serviceNames) hasPortID(id mad.GID) bool {
-	current, _ := srp.NewPortID(ioc.ClassSRP, n.idExt, n.controller)
-	old, _ := srp.NewPortID(ioc.ClassOldSRP, n.idExt, n.controller)
+func (n Names) hasPortID(id mad.GID) bool {
+	current, _ := srp.NewPortID(ioc.ClassSRP, n.IDExt, n.Controller)
+	old, _ := srp.NewPortID(ioc.ClassOldSRP, n.IDExt, n.Controller)
 	return srp.PortID(id) == current || srp.PortID(id) == old
 }
 
@@ -38,42 +35,36 @@ func filter[T any](all []T, keep func(T) bool) []T {
 	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return !keep(item) })
 }
 
-// selectNamed returns the services that a target of [config.FormIOCGUID] names. A GUID is that of a controller
+// SelectNamed returns the services that a target of [config.FormIOCGUID] names. A GUID is that of a controller
 // if there is one, and otherwise that of a port. It stands for a port only if that has one controller:
 // otherwise, the GUID of a controller that is away could lead to the disks of the others.
-func selectNamed[T any](all []T, namesOf func(T) serviceNames, t config.Target) ([]T, error) {
+func SelectNamed[T any](all []T, namesOf func(T) Names, t config.Target) ([]T, error) {
 	if t.DGID != (mad.GID{}) {
-		return filter(all, func(s T) bool { return namesOf(s).port == t.DGID || namesOf(s).hasPortID(t.DGID) }), nil
+		return filter(all, func(s T) bool { return namesOf(s).Port == t.DGID || namesOf(s).hasPortID(t.DGID) }), nil
 	}
-	named := filter(all, func(s T) bool { return namesOf(s).controller == t.IOCGUID })
+	named := filter(all, func(s T) bool { return namesOf(s).Controller == t.IOCGUID })
 	if len(named) > 0 || t.IOCGUID == 0 {
 		return named, nil
 	}
-	named = filter(all, func(s T) bool { return namesOf(s).port.GUID() == t.IOCGUID })
+	named = filter(all, func(s T) bool { return namesOf(s).Port.GUID() == t.IOCGUID })
 	var controllers []mad.GUID
 	for _, s := range named {
-		controllers = append(controllers, namesOf(s).controller)
+		controllers = append(controllers, namesOf(s).Controller)
 	}
 	slices.Sort(controllers)
 	controllers = slices.Compact(controllers)
 	if len(controllers) > 1 {
-		err := fmt.Errorf("%v is no controller, but a port with several: %.512s", t.IOCGUID, list(controllers))
-		return nil, errcode.Wrap(errcode.NotFound, err, fmt.Sprintf("Name one of them, or all by the GID %v.", namesOf(named[0]).port))
+		err := fmt.Errorf("%v is no controller, but a port with several: %.512s", t.IOCGUID,
+			strings.Trim(fmt.Sprint(controllers), "[]"))
+		return nil, errcode.Wrap(errcode.NotFound, err,
+			fmt.Sprintf("Name one of them, or all by the GID %v.", namesOf(named[0]).Port))
 	}
 	return named, nil
 }
 
-// named returns those of a scan's services that a login to t wants, or else why there is none.
-func (h *Host) named(found []ioc.Target, t config.Target, o Options) ([]ioc.Target, error) {
-	if o.Fabric {
-		return withoutControllers(found, o.Except), nil
-	}
-	return h.Named(found, t)
-}
-
 // Named returns those of a scan's services that a target of [config.FormIOCGUID] names, or else why there is none.
-func (h *Host) Named(found []ioc.Target, t config.Target) ([]ioc.Target, error) {
-	named, err := selectNamed(found, namesOfTarget, t)
+func (r *Resolver) Named(found []ioc.Target, t config.Target) ([]ioc.Target, error) {
+	named, err := SelectNamed(found, namesOfTarget, t)
 	if len(named) > 0 || err != nil {
 		return named, err
 	}
@@ -88,7 +79,7 @@ func (h *Host) Named(found []ioc.Target, t config.Target) ([]ioc.Target, error) 
 			return nil, errcode.Wrap(errcode.NotFound, err, fmt.Sprintf("Name it as %v.", s.Addr.GID))
 		}
 	}
-	for _, a := range h.ports.Adapters() {
+	for _, a := range r.ports.Adapters() {
 		if !a.RoCE && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
 			err := fmt.Errorf("%s is this machine's own port %v, and no target", scanName(t), a)
 			return nil, errcode.Wrap(errcode.NotFound, err, next)
