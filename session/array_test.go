@@ -4,19 +4,22 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/backend/user/redial"
 	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
@@ -29,26 +32,24 @@ var portB = netip.MustParseAddr("192.0.2.12")
 type array struct {
 	t     *testing.T
 	bed   *testbed.Bed
-	file  *os.File
+	disk  *volatileDisk
 	tasks sync.WaitGroup
 
-	mu        sync.Mutex
-	channels  []*target.Channel
-	lastWrite time.Time // when the slowest write will have landed
-	swallowed map[srp.Tag]bool
-	slow      time.Duration // for the next immediate write
-	swallow   bool          // the next command
-	fault     fault
-	functions []srp.Function
-	unordered bool // ORDERED counts as SIMPLE
-	deaf      bool // task management goes unanswered
-	dials     int
-	emulated  bool // the targets delay, order and abort tasks themselves
-	unmanaged bool // they refuse task management
-	hosts     byte
+	mu         sync.Mutex
+	channels   []*target.Channel
+	toldOfLoss map[*target.Channel]bool
+	lastWrite  time.Time // when the slowest write will have landed
+	swallowed  map[srp.Tag]bool
+	slow       time.Duration // for the next immediate write
+	swallow    bool          // the next command
+	fault      fault
+	functions  []srp.Function
+	unordered  bool // ORDERED counts as SIMPLE
+	deaf       bool // task management goes unanswered
+	emulated   bool // the targets delay, order and abort tasks themselves
+	unmanaged  bool // they refuse task management
+	hosts      byte
 }
-
-const arraySize = 64 << 10
 
 func newArray(t *testing.T, b *testbed.Bed) *array { return serveArray(t, b, target.Config{}) }
 
@@ -64,13 +65,12 @@ func newEmulatedArray(t *testing.T, b *testbed.Bed, cfg target.Config) (a *array
 }
 
 func serveArray(t *testing.T, b *testbed.Bed, cfg target.Config) *array {
-	file, err := os.CreateTemp(t.TempDir(), "")
-	check.NoError(t, errors.Join(err, file.Truncate(arraySize)))
-	disk, err := target.OpenDisk(file.Name(), target.DiskOptions{BlockSize: 512})
-	check.NoError(t, err)
-	a := &array{t: t, bed: b, file: file, swallowed: make(map[srp.Tag]bool)}
-	t.Cleanup(func() { a.tasks.Wait(); check.NoError(t, errors.Join(disk.Close(), file.Close())) })
-	cfg.Controllers, cfg.Intercept = testbed.Controllers(disk), a.intercept
+	a := &array{
+		t: t, bed: b, disk: newVolatileDisk(t),
+		swallowed: make(map[srp.Tag]bool), toldOfLoss: make(map[*target.Channel]bool),
+	}
+	t.Cleanup(a.tasks.Wait)
+	cfg.Controllers, cfg.Intercept, cfg.Amend = testbed.Controllers(a.disk.Disk), a.intercept, a.disk.completed
 	for _, addr := range []netip.Addr{testbed.TargetIP, portB} {
 		served := target.Serve(b.Endpoint(addr, roce.Config{}), cfg)
 		t.Cleanup(func() { _ = served.Close() })
@@ -106,6 +106,7 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 	switch {
 	case c.Parse(iu) != nil:
 		return false
+	case a.reportPowerOn(c):
 	case a.fault != nil && a.fault(c):
 	case a.swallow:
 		a.swallow, a.swallowed[c.Tag] = false, true
@@ -118,8 +119,8 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 			a.lastWrite = lands
 		}
 		a.after(a.slow, func() {
-			_, err := a.file.WriteAt(c.iu[ch.Login.ImmediateOffset:], int64(c.CDB.Extent().LBA)*512)
-			check.NoError(a.t, err)
+			a.disk.store(c.iu[ch.Login.ImmediateOffset:], int64(c.CDB.Extent().LBA)*blockSize)
+			a.disk.completed(&c.Cmd, &srp.Rsp{})
 			c.respond(srp.Rsp{})
 		})
 		a.slow = 0
@@ -139,22 +140,54 @@ func (a *array) reset() {
 	})
 }
 
-// dialer tries the two ports in turn, from a new endpoint with a recovering session's timeout.
-func (a *array) dialer(from netip.Addr) func(context.Context) (*login.Conn, error) {
-	endpoint := a.bed.Endpoint(from, roce.Config{PathTimeout: defaults.Silence})
-	ports := []netip.Addr{testbed.TargetIP, portB}
-	return func(ctx context.Context) (*login.Conn, error) {
-		ctx, cancel := context.WithTimeout(ctx, 400*time.Millisecond)
-		defer cancel()
-		a.change(func() { a.dials++ })
-		entry := testbed.Entry
-		entry.Addr.GID = ports[0].As16()
-		conn, err := login.Dial(ctx, endpoint.CM(), testbed.Identity, entry, login.Config{})
-		if err != nil {
-			slices.Reverse(ports)
-		}
-		return conn, err
+// losePower drops the disk's cache and ends every channel. Writes that the disk holds still land later.
+func (a *array) losePower(random *rand.Rand) {
+	synctest.Wait() // so that no command is half done
+	a.disk.dropCache(random)
+	a.reset()
+}
+
+// reportPowerOn raises unit attention 29/01 once on each channel after a power loss.
+// Telling only the first would not do, as that report can be lost with its channel.
+func (a *array) reportPowerOn(c *command) bool {
+	op := c.CDB.Opcode()
+	if a.disk.powerLosses() == 0 || a.toldOfLoss[c.ch] || op == scsi.OpInquiry || op == scsi.OpReportLUNs {
+		return false
 	}
+	a.toldOfLoss[c.ch] = true
+	return c.fail(scsi.UnitAttention, scsi.PowerOn)
+}
+
+// dialFunc logs in on one of several paths.
+type dialFunc = func(ctx context.Context, path int) (*login.Conn, error)
+
+// dialPorts returns a function that logs in from an endpoint to one of the ports.
+func dialPorts(from *roce.Endpoint, ports ...netip.Addr) dialFunc {
+	return func(ctx context.Context, path int) (*login.Conn, error) {
+		entry := testbed.Entry
+		entry.Addr.GID = ports[path].As16()
+		return login.Dial(ctx, from.CM(), testbed.Identity, entry, login.Config{})
+	}
+}
+
+// useRedialler makes r log in again with the real redialler, on two paths.
+func useRedialler(r *session.Recovery, dial dialFunc) *redial.Dialer {
+	dialer := redial.New(redial.Config{Paths: 2, Dial: dial})
+	notify := r.Notify
+	r.Redial = dialer.Redial
+	r.Notify = func(state session.State, why error) {
+		dialer.Notify(state, why)
+		if notify != nil {
+			notify(state, why)
+		}
+	}
+	return dialer
+}
+
+// addHost makes r dial the two ports from a new endpoint, which has a recovering session's timeout.
+func (a *array) addHost(r *session.Recovery) {
+	endpoint := a.bed.Endpoint(a.nextHost(), roce.Config{PathTimeout: defaults.Silence})
+	useRedialler(r, dialPorts(endpoint, testbed.TargetIP, portB))
 }
 
 // nextHost returns an address for a further initiator, from 192.0.2.3.
@@ -164,7 +197,7 @@ func (a *array) nextHost() netip.Addr {
 }
 
 func (a *array) open(cfg session.Config, r session.Recovery) (*session.Session, *session.LUN) {
-	r.Redial = a.dialer(a.nextHost())
+	a.addHost(&r)
 	conn, err := r.Redial(a.t.Context())
 	check.NoError(a.t, err)
 	s := session.NewRecovering(conn, cfg, r)
@@ -175,11 +208,11 @@ func (a *array) open(cfg session.Config, r session.Recovery) (*session.Session, 
 }
 
 // resume takes disks over, from a new address.
-func (a *array) resume(r session.Recovery, disks ...session.Info) []*session.LUN {
-	r.Redial = a.dialer(a.nextHost())
+func (a *array) resume(r session.Recovery, disks ...session.Info) (*session.Session, []*session.LUN) {
+	a.addHost(&r)
 	s, luns := session.Resume(disks, session.Config{}, r)
 	a.t.Cleanup(func() { _ = s.Close() })
-	return luns
+	return s, luns
 }
 
 // cut drops all that goes to or comes from some addresses.

@@ -1,6 +1,7 @@
 package session_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"slices"
@@ -103,17 +104,7 @@ func (r *fenceRig) wantNewerToStay(lun *session.LUN) {
 	_, err := lun.WriteAt(newer, 0)
 	check.NoError(r.t, errors.Join(err, lun.Sync()))
 	time.Sleep(2 * heldFor)
-	stored := make([]byte, 512)
-	_, err = r.file.ReadAt(stored, 0)
-	check.That(r.t, err == nil && slices.Equal(stored, newer), "a flushed write was lost: %v", err)
-}
-
-func (r *fenceRig) resume(info session.Info, clean []uint64) (*session.Session, *session.LUN) {
-	recovery := r.recovery(false)
-	recovery.Redial, recovery.Clean = r.dialer(r.nextHost()), clean
-	s, luns := session.Resume([]session.Info{info}, session.Config{}, recovery)
-	r.t.Cleanup(func() { _ = s.Close() })
-	return s, luns[0]
+	check.That(r.t, bytes.HasPrefix(r.disk.contents(), newer), "a flushed write was lost")
 }
 
 // controlPage answers MODE SENSE for that page.
@@ -172,8 +163,7 @@ func TestSCSTsQueuedWritesAreFencedToo(t *testing.T) {
 		land := func() {
 			if queued > 0 {
 				queued--
-				_, err := r.file.WriteAt(block, 0)
-				check.NoError(t, err)
+				r.disk.store(block, 0)
 			}
 		}
 		queue := first(writes, func(*command) bool { queued++; return true })
@@ -313,7 +303,8 @@ func TestHandOver(t *testing.T) {
 				check.Equal(t, <-done == nil, tc.clean)
 				check.Equal(t, len(clean) == 1, tc.clean)
 
-				s, lun = r.resume(lun.Info(), clean)
+				s, luns := r.resume(session.Recovery{Clean: clean}, lun.Info())
+				lun = luns[0]
 				if tc.writable {
 					r.wantNewerToStay(lun)
 					return

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
-	"io"
 	"net"
 	"testing"
 	"time"
@@ -154,8 +153,7 @@ func TestAnotherDiskAfterAReconnectGetsNoWrite(t *testing.T) {
 		a.change(func() { a.fault = nil })
 		check.ErrorIs(t, <-startWrite(lun), session.ErrChanged)
 		check.ErrorIs(t, lun.Refresh(t.Context()), session.ErrChanged)
-		stored, err := io.ReadAll(a.file)
-		check.That(t, err == nil && !bytes.Contains(stored, block[:1]), "the write has landed: %v", err)
+		check.That(t, !bytes.Contains(a.disk.contents(), block[:1]), "the write has landed")
 	})
 }
 
@@ -184,15 +182,13 @@ func TestResumeFencesAndChecks(t *testing.T) {
 
 		wrong := lun.Info()
 		wrong.WWID += "0"
-		s, luns := session.Resume([]session.Info{lun.Info(), wrong}, session.Config{}, session.Recovery{Redial: a.dialer(portB.Next())})
-		defer s.Close()
+		s, luns := a.resume(session.Recovery{}, lun.Info(), wrong)
 		wantState(t, s, session.Paused)
 		_, err := luns[0].WriteAtFUA(make([]byte, 512), 0)
 		check.NoError(t, errors.Join(err, luns[0].Discard(512, 512)))
 		check.ErrorIs(t, <-startWrite(luns[1]), session.ErrChanged)
 		time.Sleep(time.Minute)
-		stored, err := io.ReadAll(a.file)
-		check.That(t, err == nil && !bytes.Contains(stored, block[:1]), "the old write has won: %v", err)
+		check.That(t, !bytes.Contains(a.disk.contents(), block[:1]), "the old write has won")
 	})
 }
 
@@ -243,7 +239,7 @@ func TestResumeWithAnImpossibleBlockSizeFailsOnlyThatLUN(t *testing.T) {
 			check.NoError(t, old.Close())
 			good, bad := lun.Info(), lun.Info()
 			bad.BlockSize = blockSize
-			luns := a.resume(session.Recovery{}, good, bad)
+			_, luns := a.resume(session.Recovery{}, good, bad)
 			for _, start := range []bool{false, true} {
 				for _, write := range []bool{false, true} {
 					_, err := transfer(luns[1], aio.Request{Data: make([]byte, 512), Write: write}, start)
@@ -266,11 +262,10 @@ func TestResumeSplitsTransfersAtWholeBlocks(t *testing.T) {
 			info := lun.Info()
 			info.MaxTransfer = maxTransfer
 			want := testbed.Random(4096)
-			_, err := a.resume(session.Recovery{}, info)[0].WriteAt(want, 0)
+			_, luns := a.resume(session.Recovery{}, info)
+			_, err := luns[0].WriteAt(want, 0)
 			check.NoError(t, err)
-			stored, err := io.ReadAll(a.file)
-			check.NoError(t, err)
-			check.That(t, bytes.HasPrefix(stored, want), "the data differs")
+			check.That(t, bytes.HasPrefix(a.disk.contents(), want), "the data differs")
 		})
 	}
 }

@@ -1,7 +1,6 @@
 package session_test
 
 import (
-	"bytes"
 	"errors"
 	"flag"
 	"math/rand/v2"
@@ -11,12 +10,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -28,48 +27,60 @@ var (
 // lifetime is longer than it takes to give a path up, or holding a packet back could do no harm.
 const lifetime = 6 * time.Second
 
-// fence says which of its steps a simulation has.
-type fence struct {
+// scenario says which target a simulation has, and which steps of the fence.
+type scenario struct {
+	// wait lets the packet lifetime pass, and ordered makes the target honour ORDERED.
 	wait, ordered bool
 	// emulate, if set, is the embedded target that replaces the test's own ordering.
 	emulate *target.Config
-	// hasty answers LOG SELECT at once, which leaves only the ORDERED command. lunReset is [session.Recovery.LUNReset].
-	hasty, lunReset bool
+	// lunReset is [session.Recovery.LUNReset].
+	lunReset bool
+	// defect, if set, makes the target break a promise.
+	defect fault
 }
 
-func (f fence) array(t *testing.T, b *testbed.Bed) *array {
-	if f.emulate == nil {
-		a := newArray(t, b)
-		a.unordered = !f.ordered
-		return a
+func (sc scenario) array(t *testing.T, b *testbed.Bed) *array {
+	var a *array
+	if sc.emulate == nil {
+		a = newArray(t, b)
+		a.unordered = !sc.ordered
+	} else {
+		a = newEmulatedArray(t, b, *sc.emulate)
 	}
-	a := newEmulatedArray(t, b, *f.emulate)
-	if f.hasty {
-		a.fault = onLogSelect(func(c *command) bool { return c.fail(scsi.IllegalRequest, scsi.InvalidField) })
-	}
+	a.fault = sc.defect
 	return a
 }
 
-// simulate runs writers against faults, and returns how the disk differs from its model.
-func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict error) {
-	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
-		a := f.array(t, b)
-		r := session.Recovery{PacketLifetime: time.Nanosecond, AbortTimeout: time.Second, LUNReset: f.lunReset}
-		if f.wait {
-			r.PacketLifetime = lifetime
-		}
-		s, lun := a.open(session.Config{CommandTimeout: 2 * time.Second, QueueDepth: 1 + int(seed%4)}, r)
+func (sc scenario) recovery() session.Recovery {
+	r := session.Recovery{PacketLifetime: time.Nanosecond, AbortTimeout: time.Second, LUNReset: sc.lunReset}
+	if sc.wait {
+		r.PacketLifetime = lifetime
+	}
+	return r
+}
 
-		const writers, share = 3, 16 << 10
-		model, errs := make([]byte, arraySize), make([]error, writers)
+// simulate runs writers against faults, and returns how the disk differs from its model.
+func simulate(t *testing.T, seed uint64, sc scenario) (stats session.Stats, verdict error) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		a := sc.array(t, b)
+		a.disk.NoFUA = random.IntN(4) == 0
+		cfg := session.Config{
+			CommandTimeout: 2 * time.Second,
+			QueueDepth:     1 + random.IntN(4),
+			MaxTransfer:    []int{10 << 10, 1 << 20}[random.IntN(2)], // the first splits the largest transfers
+			WriteThrough:   random.IntN(6) == 0,
+		}
+		writers := newWriters(a.disk, seed)
+		s, lun := a.open(cfg, sc.recovery())
+
+		errs := make([]error, len(writers))
 		var running sync.WaitGroup
 		var stop atomic.Bool
-		for w := range writers {
-			running.Go(func() {
-				errs[w] = work(rand.New(rand.NewPCG(seed, uint64(1+w))), lun, model[w*share:][:share], int64(w*share), &stop)
-			})
+		for i, w := range writers[1:] { // the first range must stay as it is
+			w.writeThrough = cfg.WriteThrough
+			running.Go(func() { errs[i] = work(w, lun, &stop) })
 		}
-		random := rand.New(rand.NewPCG(seed, 0))
 		for range 4 {
 			disturb(random, a)
 		}
@@ -79,23 +90,14 @@ func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict 
 		running.Wait()
 		time.Sleep(2 * lifetime) // for whatever is still on its way
 
-		stored := make([]byte, arraySize)
-		_, err := a.file.ReadAt(stored, 0)
-		for w := range errs {
-			refused, ok := errors.AsType[refusedError](errs[w])
-			if ok { // a write that has failed may have landed, or not
-				errs[w] = nil
-				for i := refused.offset; i < refused.offset+int64(len(refused.data)); i++ {
-					if stored[i] == refused.data[0] {
-						model[i] = stored[i]
-					}
-				}
-			}
+		for _, w := range writers {
+			errs = append(errs, w.verifyAll())
 		}
-		verdict, stats = errors.Join(append(errs, err)...), s.Stats()
-		if verdict == nil && !bytes.Equal(stored, model) {
-			verdict = errStale
+		a.losePower(random)
+		for _, w := range writers {
+			errs = append(errs, w.verifyAll())
 		}
+		stats, verdict = s.Stats(), errors.Join(errs...)
 		if verdict == nil {
 			verdict = lun.WriteErr()
 		}
@@ -103,38 +105,13 @@ func simulate(t *testing.T, seed uint64, f fence) (stats session.Stats, verdict 
 	return stats, verdict
 }
 
-var errStale = errors.New("the disk has bytes that were overwritten, or never written")
-
-// refusedError is the write that has ended a writer, because the disk could not be fenced.
-type refusedError struct {
-	offset int64
-	data   []byte
-}
-
-func (refusedError) Error() string { return "a write was refused" }
-
-// work owns one range of the disk, and so knows what it must hold.
-func work(random *rand.Rand, lun *session.LUN, model []byte, base int64, stop *atomic.Bool) error {
-	for version := byte(1); !stop.Load(); version++ {
-		time.Sleep(time.Duration(random.Int64N(int64(700 * time.Millisecond))))
-		offset, n := 512*random.IntN(2), []int{512, 512, 1024, 100, 12 << 10}[random.IntN(5)]
-		part, start := model[offset:][:n], version%2 == 0
-		var err error
-		switch random.IntN(8) {
-		case 0, 1:
-			read := make([]byte, n)
-			if _, err = transfer(lun, aio.Request{Data: read, Offset: base + int64(offset)}, start); err == nil && !bytes.Equal(read, part) {
-				err = errStale
-			}
-		case 2:
-			err = lun.Sync()
-		default:
-			data := bytes.Repeat([]byte{version}, n)
-			_, err = transfer(lun, aio.Request{Data: data, Offset: base + int64(offset), Write: true}, start)
-			if errors.Is(err, session.ErrUnfenced) {
-				return refusedError{base + int64(offset), data}
-			}
-			copy(part, data)
+// work runs a writer until stop is set or a step fails. A write that is refused for lack of a fence ends it quietly.
+func work(w *writer, lun *session.LUN, stop *atomic.Bool) error {
+	for !stop.Load() {
+		time.Sleep(time.Duration(w.random.Int64N(int64(700 * time.Millisecond))))
+		err := w.step(lun)
+		if errors.Is(err, session.ErrUnfenced) {
+			return nil
 		}
 		if err != nil {
 			return err
@@ -147,7 +124,7 @@ func work(random *rand.Rand, lun *session.LUN, model []byte, base int64, stop *a
 func disturb(random *rand.Rand, a *array) {
 	upTo := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d))) }
 	port := []netip.Addr{testbed.TargetIP, testbed.TargetIP, portB}[random.IntN(3)]
-	switch random.IntN(8) {
+	switch random.IntN(9) {
 	case 0:
 		a.bed.SetFault(simnet.Chaos(random.Uint64(), 0.1*random.Float64()))
 	case 1:
@@ -162,6 +139,8 @@ func disturb(random *rand.Rand, a *array) {
 		a.change(func() { a.slow = upTo(lifetime) })
 	case 6:
 		a.change(func() { a.swallow = true })
+	case 7:
+		a.losePower(random)
 	default:
 		a.bed.SetFault(nil)
 	}
@@ -171,21 +150,21 @@ func disturb(random *rand.Rand, a *array) {
 // The targets that emulate another take a share of the schedules each.
 func TestSimulation(t *testing.T) {
 	for name, tc := range map[string]struct {
-		fence fence
-		share uint64
+		scenario scenario
+		share    uint64
 		// refuses says that there is no barrier, so that some schedules must end with writes failing.
 		refuses bool
 	}{
-		"LIO":        {fence{wait: true, ordered: true}, 1, false},
-		"SCST":       {fence{wait: true, emulate: &scst}, 2, false},
-		"LUN_RESET":  {fence{wait: true, emulate: &separate, lunReset: true}, 4, false},
-		"no_barrier": {fence{wait: true, emulate: &separate}, 4, true},
+		"LIO":        {scenario{wait: true, ordered: true}, 1, false},
+		"SCST":       {scenario{wait: true, emulate: &scst}, 2, false},
+		"LUN_RESET":  {scenario{wait: true, emulate: &separate, lunReset: true}, 4, false},
+		"no_barrier": {scenario{wait: true, emulate: &separate}, 4, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := max(*schedules/tc.share, 1)
 			var reconnects, aborts, refusals uint64
 			for seed := *firstSeed; seed < *firstSeed+n; seed++ {
-				stats, verdict := simulate(t, seed, tc.fence)
+				stats, verdict := simulate(t, seed, tc.scenario)
 				if tc.refuses && errors.Is(verdict, session.ErrUnfenced) {
 					refusals, verdict = refusals+1, nil
 				}
@@ -201,14 +180,59 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
-func TestSimulationFailsWithoutTheFence(t *testing.T) {
-	for _, f := range []fence{{wait: true}, {ordered: true}, {wait: true, emulate: &scst, hasty: true}} {
-		var verdict error
-		seed := uint64(0)
-		for ; verdict == nil && seed < 2000; seed++ {
-			_, verdict = simulate(t, seed, f)
+// firstFailure returns the verdict of the first schedule that has one.
+func firstFailure(t *testing.T, sc scenario) error {
+	for seed := range uint64(2000) {
+		_, verdict := simulate(t, seed, sc)
+		if verdict != nil {
+			t.Logf("seed %d: %v", seed, verdict)
+			return verdict
 		}
-		t.Logf("with %+v, seed %d: %v", f, seed-1, verdict)
-		check.ErrorIs(t, verdict, errStale)
+	}
+	return nil
+}
+
+func TestSimulationFailsWithoutTheFence(t *testing.T) {
+	hasty := onLogSelect(func(c *command) bool { return c.fail(scsi.IllegalRequest, scsi.InvalidField) })
+	for name, sc := range map[string]scenario{
+		"ORDERED does not wait":    {wait: true},
+		"packets outlive the wait": {ordered: true},
+		"LOG SELECT does not wait": {wait: true, emulate: &scst, defect: hasty},
+	} {
+		t.Run(name, func(t *testing.T) { check.ErrorIs(t, firstFailure(t, sc), errStale) })
+	}
+}
+
+// rewrite returns a defect that changes the CDB of each command with that opcode.
+func rewrite(op scsi.Opcode, change func(*scsi.CDB)) fault {
+	const cdbOffset = 32 // in SRP_CMD
+	return func(c *command) bool {
+		if c.CDB.Opcode() != op {
+			return false
+		}
+		change((*scsi.CDB)(c.iu[cdbOffset:]))
+		go c.execute() // not under the array's lock
+		return true
+	}
+}
+
+func TestSimulationFailsOnABrokenPromise(t *testing.T) {
+	skipFlush := func(c *command) bool { return c.CDB.Opcode() == scsi.OpSyncCache10 && c.respond(srp.Rsp{}) }
+	dropFUA := func(cdb *scsi.CDB) { *cdb = scsi.Write(cdb.Extent(), false) }
+	flipBlock := func(cdb *scsi.CDB) { cdb[5] ^= 1 }
+	flipShare := func(cdb *scsi.CDB) { cdb[5] ^= shareSize / blockSize }
+	for name, tc := range map[string]struct {
+		defect fault
+		want   error
+	}{
+		"a flush is skipped":               {skipFlush, errNotDurable},
+		"FUA is dropped":                   {rewrite(scsi.OpWrite10, dropFUA), errNotDurable},
+		"a write goes to the next block":   {rewrite(scsi.OpWrite10, flipBlock), errMisplaced},
+		"a write goes to another writer":   {rewrite(scsi.OpWrite10, flipShare), errMisplaced},
+		"a read comes from the next block": {rewrite(scsi.OpRead10, flipBlock), errMisplaced},
+	} {
+		t.Run(name, func(t *testing.T) {
+			check.ErrorIs(t, firstFailure(t, scenario{wait: true, ordered: true, defect: tc.defect}), tc.want)
+		})
 	}
 }
