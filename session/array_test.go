@@ -27,6 +27,9 @@ import (
 
 var portB = netip.MustParseAddr("192.0.2.12")
 
+// The ALUA groups of the two ports.
+const groupA, groupB = 1, 2
+
 // array is one disk behind two target ports that know nothing of each other's channels.
 // Like Linux's target, it goes on with a write whose channel has closed, and orders tasks by disk.
 type array struct {
@@ -70,8 +73,9 @@ func serveArray(t *testing.T, b *testbed.Bed, cfg target.Config) *array {
 		swallowed: make(map[srp.Tag]bool), toldOfLoss: make(map[*target.Channel]bool),
 	}
 	t.Cleanup(a.tasks.Wait)
-	cfg.Controllers, cfg.Intercept, cfg.Amend = testbed.Controllers(a.disk.Disk), a.intercept, a.disk.completed
-	for _, addr := range []netip.Addr{testbed.TargetIP, portB} {
+	cfg.Intercept, cfg.Amend = a.intercept, a.disk.completed
+	for group, addr := range map[uint16]netip.Addr{groupA: testbed.TargetIP, groupB: portB} {
+		cfg.Controllers = testbed.PortGroup(group, a.disk.Disk)
 		served := target.Serve(b.Endpoint(addr, roce.Config{}), cfg)
 		t.Cleanup(func() { _ = served.Close() })
 	}

@@ -208,6 +208,27 @@ func TestStandbyPortIsLeft(t *testing.T) {
 	})
 }
 
+func TestIOFollowsTheActivePort(t *testing.T) {
+	for _, state := range []scsi.AccessState{scsi.AccessStandby, scsi.AccessUnavailable, scsi.AccessOffline} {
+		runArray(t, func(t *testing.T, a *array) {
+			a.disk.SetAccess(groupA, state)
+			s, lun := a.open(session.Config{}, session.Recovery{})
+			check.NoError(t, <-startWrite(lun))
+			check.Equal(t, s.Stats().Reconnects, 1)
+
+			time.Sleep(time.Minute)
+			a.disk.SetAccess(groupB, scsi.AccessTransitioning)
+			done := startWrite(lun)
+			time.Sleep(20 * time.Second)
+			check.Equal(t, s.Stats().Reconnects, 1) // a transition is waited for
+			a.disk.SetAccess(groupA, scsi.AccessOptimized)
+			a.disk.SetAccess(groupB, state)
+			check.NoError(t, <-done)
+			check.Equal(t, s.Stats().Reconnects, 2)
+		})
+	}
+}
+
 func TestPowerOnFailsTheFlushOfWhatWasCached(t *testing.T) {
 	for _, tc := range []struct{ synced, writeThrough, lost bool }{{lost: true}, {synced: true}, {writeThrough: true}} {
 		runArray(t, func(t *testing.T, a *array) {

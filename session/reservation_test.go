@@ -4,11 +4,15 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -95,6 +99,47 @@ func TestAReservationPostponesTheFenceOfALostWrite(t *testing.T) {
 			r.change(func() { r.fault = nil })
 			r.wantNewerToStay(lun)
 			check.Equal(t, r.resets(), 0)
+		})
+	}
+}
+
+// reserve lets another initiator make a persistent reservation.
+func (a *array) reserve(kind scsi.ReservationType) (release func()) {
+	t := a.t
+	const key = 7
+	conn, err := login.Dial(t.Context(), a.bed.Initiator.CM(), login.Identity{GUID: key}, testbed.Entry, login.Config{})
+	check.NoError(t, err)
+	statuses := make(chan scsi.Status, 1)
+	conn.Receive(func(iu []byte) {
+		var rsp srp.Rsp
+		if rsp.Parse(iu) == nil {
+			statuses <- rsp.Status
+		}
+	})
+	send := func(action uint8) {
+		parameters := scsi.ReserveParameters{Key: key, ActionKey: key}
+		region, err := conn.Register(parameters.Append(nil), connection.RemoteRead)
+		check.NoError(t, err)
+		cmd := srp.Cmd{
+			CDB: scsi.ReserveOut(action, kind), Out: true, Format: srp.FormatDirect, Buffers: []ib.RETH{ib.RETH(region)},
+		}
+		check.NoError(t, conn.Send(cmd.Append(nil), nil))
+		check.Equal(t, <-statuses, scsi.Good)
+	}
+	send(scsi.ActionRegisterAndIgnore)
+	send(scsi.ActionReserve)
+	return func() { send(scsi.ActionRelease) }
+}
+
+func TestADiskWorksOnceAnotherHostReleasesIt(t *testing.T) {
+	for _, kind := range []scsi.ReservationType{scsi.WriteExclusive, scsi.ExclusiveAccess} {
+		runFence(t, target.Config{Vendor: "ACME"}, nil, func(t *testing.T, r *fenceRig) {
+			release := r.reserve(kind)
+			_, lun := r.open(session.Config{}, r.recovery(false))
+			check.Equal(t, readBlock(lun) == nil, kind.AdmitsReaders())
+			wantConflict(t, <-startWrite(lun))
+			release()
+			r.wantNewerToStay(lun)
 		})
 	}
 }

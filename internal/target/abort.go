@@ -55,34 +55,25 @@ func (ch *Channel) abortTask(disk *Disk, tag srp.Tag, then func()) {
 func (ch *Channel) resetDisk(disk *Disk, then func()) {
 	channels := disk.users.list()
 	for _, user := range channels {
-		user.raiseReset(disk)
+		user.raise(disk, attentionReset)
 	}
 	afterTasks(channels, func(t *task) bool {
-		switch {
-		case t.disk != disk:
-			return false
-		case t.ch == ch:
-			t.state.CompareAndSwap(taskQueued, taskAborted)
-			return true
+		if t.ch != ch || t.disk != disk {
+			return t.abortForOther(disk)
 		}
-		t.state.CompareAndSwap(taskQueued, taskAbortedByOther)
-		return t.writes(disk)
+		t.state.CompareAndSwap(taskQueued, taskAborted)
+		return true
 	}, then)
 }
 
-// raiseReset makes the channel's next command on disk end with unit attention 29/00.
-func (ch *Channel) raiseReset(disk *Disk) {
-	for n, d := range ch.disks {
-		if d == disk {
-			ch.wasReset[n].Store(true)
-		}
+// abortForOther aborts t, if it is on disk and has not begun, because another initiator has asked for that.
+// It reports whether t is writing to the disk, so that the other initiator must wait for it.
+func (t *task) abortForOther(disk *Disk) bool {
+	if t.disk != disk {
+		return false
 	}
-}
-
-// takeReset reports whether the LUN, which must exist, has such an attention, and clears it.
-func (ch *Channel) takeReset(lun scsi.LUN) bool {
-	pending := &ch.wasReset[lun.Number()]
-	return pending.Load() && pending.Swap(false)
+	t.state.CompareAndSwap(taskQueued, taskAbortedByOther)
+	return t.writes(disk)
 }
 
 // endAborted ends a task that was aborted before it executed.

@@ -14,11 +14,12 @@ type Channel struct {
 	// Login is the request as it was granted.
 	Login srp.LoginReq
 
-	t         *Target
-	disks     []*Disk
-	wasReset  []atomic.Bool // by LUN: a unit attention is pending
-	owed      atomic.Int32  // the credits of aborted tasks, which the next task management response returns
-	admission admission
+	t          *Target
+	disks      []*Disk
+	portGroup  uint16
+	attentions []attentions // by LUN
+	owed       atomic.Int32 // the credits of aborted tasks, which the next task management response returns
+	admission  admission
 }
 
 // disk returns nil if the LUN has none.
@@ -31,14 +32,17 @@ func (ch *Channel) disk(lun scsi.LUN) *Disk {
 
 // useDisks makes the channel's tasks visible to ordering and resets, until it has closed and they have ended.
 func (ch *Channel) useDisks() (leave func()) {
-	ch.wasReset = make([]atomic.Bool, len(ch.disks))
+	ch.attentions = make([]attentions, len(ch.disks))
 	var disks []*Disk
 	for n, d := range ch.disks {
-		if d != nil {
-			ch.wasReset[n].Store(ch.t.cfg.Emulate == SCST)
-			d.users.add(ch)
-			disks = append(disks, d)
+		if d == nil {
+			continue
 		}
+		if ch.t.cfg.Emulate == SCST {
+			ch.attentions[n].raise(attentionReset)
+		}
+		d.users.add(ch)
+		disks = append(disks, d)
 	}
 	return func() {
 		afterTasks([]*Channel{ch}, func(*task) bool { return true }, func() {

@@ -18,7 +18,6 @@ var (
 	writeProtected   = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.WriteProtected}
 	outOfSpace       = &scsi.Sense{Key: scsi.DataProtect, Code: scsi.OutOfSpace}
 	readError        = &scsi.Sense{Key: scsi.MediumError, Code: scsi.ReadError}
-	wasReset         = &scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOnReset}
 	writeError       = &scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError}
 )
 
@@ -36,8 +35,23 @@ func (t *task) execute() {
 		t.report(t.inquire(d))
 	case d == nil:
 		t.finish(noSuchLUN)
-	case t.ch.takeReset(t.cmd.LUN):
-		t.finish(wasReset)
+	default:
+		t.executeIfAllowed(d)
+	}
+}
+
+// executeIfAllowed runs the command, unless a unit attention, the port's state or a reservation stops it.
+func (t *task) executeIfAllowed(d *Disk) {
+	sense := t.ch.attentions[t.cmd.LUN.Number()].take()
+	if sense == nil {
+		sense = t.accessRefusal(d)
+	}
+	switch {
+	case sense != nil:
+		t.finish(sense)
+	case d.reservations.conflicts(t.ch, t.cmd.CDB.Opcode()):
+		t.rsp.Status = scsi.ReservationConflict
+		t.finish(nil)
 	default:
 		t.executeOn(d)
 	}
@@ -65,6 +79,12 @@ func (t *task) executeOn(d *Disk) {
 		t.report(d.capacity().Append(nil))
 	case scsi.OpModeSense6:
 		t.report(t.modeData(d))
+	case scsi.OpMaintenanceIn:
+		t.reportPortGroups(d)
+	case scsi.OpReserveIn:
+		t.report(d.reservations.report(cdb.ServiceAction()))
+	case scsi.OpReserveOut:
+		t.reserveOut(d)
 	case scsi.OpLogSelect:
 		if t.ch.t.cfg.Emulate != SCST {
 			t.finish(invalidOpcode)
@@ -118,10 +138,13 @@ func (ch *Channel) lunList() *scsi.LUNList {
 func (t *task) inquire(d *Disk) []byte {
 	page, vital := t.cmd.CDB.VPD()
 	if !vital && page == 0 {
-		if d == nil {
-			return t.ch.t.cfg.inquiryData(scsi.PeripheralNone)
+		switch {
+		case d == nil:
+			return t.ch.t.cfg.inquiryData(scsi.PeripheralNone, 0)
+		case t.ch.portGroup != 0:
+			return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, scsi.TPGSImplicit)
 		}
-		return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk)
+		return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, 0)
 	}
 	if d == nil || !vital {
 		return nil
@@ -137,6 +160,9 @@ func (t *task) inquire(d *Disk) []byte {
 		body = hex.AppendEncode(nil, d.naa[:])
 	case scsi.PageIdentification:
 		body = scsi.AppendNAA(nil, d.naa[:])
+		if group := t.ch.portGroup; group != 0 {
+			body = scsi.AppendPortDesignators(body, group, group)
+		}
 	case scsi.PageBlockLimits:
 		const extents = 64
 		limits := scsi.BlockLimits{MaxTransfer: uint32(maxTransfer / d.BlockSize), MaxUnmap: math.MaxUint32, MaxUnmapExtents: extents}

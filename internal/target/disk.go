@@ -30,6 +30,9 @@ type Disk struct {
 	blocks scsi.LBA
 	naa    [8]byte
 	users  users
+
+	groups       portGroups
+	reservations reservations
 }
 
 // OpenDisk opens a file of a whole number of blocks.

@@ -19,8 +19,8 @@ const (
 	SCST
 )
 
-func (c *Config) inquiryData(peripheral scsi.Peripheral) []byte {
-	data := scsi.InquiryData{Peripheral: peripheral, Product: "file", Revision: "1"}
+func (c *Config) inquiryData(peripheral scsi.Peripheral, tpgs scsi.TPGS) []byte {
+	data := scsi.InquiryData{Peripheral: peripheral, TPGS: tpgs, Product: "file", Revision: "1"}
 	data.Vendor = cmp.Or(c.Vendor, "srpinit")
 	if c.Emulate != SCST {
 		return data.Append(nil)

@@ -23,7 +23,7 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 		o.Reject(rej)
 		return
 	}
-	ch := &Channel{t: t, Login: *req, disks: service.Disks}
+	ch := &Channel{t: t, Login: *req, disks: service.Disks, portGroup: service.PortGroup}
 	ch.Login.Immediate = req.Immediate && !t.cfg.NoImmediateData && req.ImmediateOffset >= srp.MinImmediateOffset
 	rsp := srp.LoginRsp{
 		Tag: req.Tag, RequestLimit: t.cfg.Credits, MaxITIULen: req.MaxIULen, MaxTIIULen: req.MaxIULen,

@@ -1,5 +1,6 @@
 // Package target is a small SRP target, for trials and tests. It serves files, reading and writing
-// them on the transport's goroutine. It has ABORT TASK and LUN RESET, and can behave as SCST does.
+// them on the transport's goroutine. It has ABORT TASK, LUN RESET and persistent reservations.
+// Tests can also give its ports ALUA states, and make it behave as SCST does.
 package target
 
 import (
@@ -59,6 +60,8 @@ type Service struct {
 	Name string
 	// Disks are the LUNs, from 0. A nil one leaves a gap.
 	Disks []*Disk
+	// PortGroup, unless it is 0, gives the port implicit ALUA, in the group of that number. See [Disk.SetAccess].
+	PortGroup uint16
 }
 
 // Target serves on one endpoint.
@@ -88,6 +91,7 @@ func Serve(endpoint *roce.Endpoint, cfg Config) *Target {
 	})
 	for _, c := range cfg.Controllers {
 		for _, s := range c.Services {
+			s.joinPortGroup()
 			endpoint.CM().Listen(s.ID, func(o *connection.Offer) {
 				var req srp.LoginReq
 				if req.Parse(o.Private) == nil {

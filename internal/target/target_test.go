@@ -32,7 +32,12 @@ func dial(t *testing.T, b *testbed.Bed) channel {
 
 func dialAs(t *testing.T, b *testbed.Bed, id login.Identity) channel {
 	t.Helper()
-	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, testbed.Entry, login.Config{})
+	return dialEntry(t, b, id, testbed.Entry)
+}
+
+func dialEntry(t *testing.T, b *testbed.Bed, id login.Identity, entry login.Target) channel {
+	t.Helper()
+	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, entry, login.Config{})
 	check.NoError(t, err)
 	ch := channel{conn, make(chan srp.Rsp, 256)}
 	conn.Receive(func(iu []byte) {

@@ -76,6 +76,13 @@ func Controllers(disks ...*target.Disk) []target.Controller {
 	}}
 }
 
+// PortGroup is like Controllers, for a port that has ALUA and is in that group.
+func PortGroup(group uint16, disks ...*target.Disk) []target.Controller {
+	controllers := Controllers(disks...)
+	controllers[0].Services[0].PortGroup = group
+	return controllers
+}
+
 // Settle lets what is on the wire arrive and be answered. Time in a bubble is not real, so this is exact.
 func Settle() {
 	time.Sleep(100 * simnet.Latency)

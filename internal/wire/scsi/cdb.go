@@ -24,11 +24,14 @@ const (
 	OpSyncCache10     Opcode = 0x35
 	OpUnmap           Opcode = 0x42
 	OpLogSelect       Opcode = 0x4c
+	OpReserveIn       Opcode = 0x5e
+	OpReserveOut      Opcode = 0x5f
 	OpRead16          Opcode = 0x88
 	OpWrite16         Opcode = 0x8a
 	OpSyncCache16     Opcode = 0x91
 	OpServiceActionIn Opcode = 0x9e
 	OpReportLUNs      Opcode = 0xa0
+	OpMaintenanceIn   Opcode = 0xa3
 
 	// ActionReadCapacity16 is a service action of OpServiceActionIn.
 	ActionReadCapacity16 = 0x10
@@ -44,11 +47,14 @@ var opcodeNames = map[Opcode]string{
 	OpSyncCache10:     "SYNCHRONIZE CACHE",
 	OpUnmap:           "UNMAP",
 	OpLogSelect:       "LOG SELECT",
+	OpReserveIn:       "PERSISTENT RESERVE IN",
+	OpReserveOut:      "PERSISTENT RESERVE OUT",
 	OpRead16:          "READ",
 	OpWrite16:         "WRITE",
 	OpSyncCache16:     "SYNCHRONIZE CACHE",
 	OpServiceActionIn: "READ CAPACITY",
 	OpReportLUNs:      "REPORT LUNS",
+	OpMaintenanceIn:   "REPORT TARGET PORT GROUPS",
 }
 
 func (o Opcode) String() string {
@@ -139,7 +145,7 @@ func ReportLUNs(n uint32) CDB {
 // Opcode returns the operation.
 func (c *CDB) Opcode() Opcode { return Opcode(c[0]) }
 
-// ServiceAction returns the action of an OpServiceActionIn.
+// ServiceAction returns the action of a command that has several.
 func (c *CDB) ServiceAction() uint8 { return c[1] & 0x1f }
 
 // FUA reports whether a WRITE must reach the medium before it completes.
@@ -170,7 +176,9 @@ func (c *CDB) AllocationLen() uint32 {
 		return Capacity10Len
 	case OpServiceActionIn:
 		return be.Uint32(c[10:])
-	case OpReportLUNs:
+	case OpReserveIn:
+		return uint32(be.Uint16(c[7:]))
+	case OpReportLUNs, OpMaintenanceIn:
 		return be.Uint32(c[6:])
 	default:
 		return 0

@@ -21,12 +21,13 @@ const InquiryLen = 36
 // InquiryData is the standard answer to INQUIRY. Its strings are printable after Parse.
 type InquiryData struct {
 	Peripheral                Peripheral
+	TPGS                      TPGS
 	Vendor, Product, Revision string
 }
 
 // Append encodes d as from an SPC-4 device that queues commands.
 func (d *InquiryData) Append(b []byte) []byte {
-	b = append(b, byte(d.Peripheral), 0, 6, 2, InquiryLen-5, 0, 0, 2)
+	b = append(b, byte(d.Peripheral), 0, 6, 2, InquiryLen-5, byte(d.TPGS)<<4, 0, 2)
 	return fmt.Appendf(b, "%-8.8s%-16.16s%-4.4s", d.Vendor, d.Product, d.Revision)
 }
 
@@ -35,6 +36,9 @@ func (d *InquiryData) Parse(b []byte) error {
 	if err := wire.Need("INQUIRY data", b, InquiryLen); err != nil {
 		return err
 	}
-	*d = InquiryData{Peripheral(b[0]), wire.Text(b[8:16]), wire.Text(b[16:32]), wire.Text(b[32:36])}
+	*d = InquiryData{
+		Peripheral: Peripheral(b[0]), TPGS: TPGS(b[5] >> 4 & 3),
+		Vendor: wire.Text(b[8:16]), Product: wire.Text(b[16:32]), Revision: wire.Text(b[32:36]),
+	}
 	return nil
 }

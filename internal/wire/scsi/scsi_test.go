@@ -31,7 +31,9 @@ func page(t *testing.T, p scsi.Page) []byte {
 }
 
 func TestLinuxAnswers(t *testing.T) {
-	wiretest.Golden(t, answer(t, 0x12, 0), 36, scsi.InquiryData{Vendor: "LIO-ORG", Product: "FILEIO", Revision: "4.0"})
+	wiretest.Golden(t, answer(t, 0x12, 0), 36, scsi.InquiryData{
+		TPGS: scsi.TPGSImplicit | scsi.TPGSExplicit, Vendor: "LIO-ORG", Product: "FILEIO", Revision: "4.0",
+	})
 	wiretest.Golden(t, answer(t, 0xa0), 8, scsi.LUNList{LUNs: []scsi.LUN{{0, 1}, {}}, Total: 2}) // in no order
 	wiretest.Golden(t, answer(t, 0x9e, 0x10), 16, scsi.Capacity{LastLBA: 1<<21 - 1, BlockSize: 512, Thin: true})
 	wiretest.Golden(t, answer(t, 0x1a, 0, 8), 4, scsi.Mode{FUA: true})
@@ -95,6 +97,33 @@ func TestWWIDNamesTheUnitNotThePort(t *testing.T) {
 	check.ErrorIs(t, err, wire.ErrTruncated)
 }
 
+func TestPortGroups(t *testing.T) {
+	check.Equal(t, scsi.ReportPortGroups(0x01020304), scsi.CDB{0xa3, 0x0a, 6: 1, 2, 3, 4})
+	data := []byte{
+		0, 0, 0, 28,
+		0x02, 0xcf, 1, 2, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 4, 5,
+		0x0f, 0xcf, 0, 6, 0, 0, 0, 1, 0, 0, 0, 7,
+	}
+	wiretest.Exact(t, data, len(data), scsi.PortGroups{Groups: []scsi.PortGroup{
+		{ID: 0x0102, State: scsi.AccessStandby, Ports: []uint16{3, 0x0405}},
+		{ID: 6, State: scsi.AccessTransitioning, Ports: []uint16{7}},
+	}})
+	data[27]++ // a port too many
+	check.ErrorIs(t, new(scsi.PortGroups).Parse(data), wire.ErrTruncated)
+	check.DeepEqual(t, scsi.AppendPortDesignators(nil, 3, 0x0102), []byte{1, 0x14, 0, 4, 7: 3, 1, 0x15, 0, 4, 14: 1, 2})
+}
+
+func TestReservations(t *testing.T) {
+	check.Equal(t, scsi.ReserveIn(scsi.ActionReadReservation, 0x0102), scsi.CDB{0x5e, 1, 7: 1, 2})
+	check.Equal(t, scsi.ReserveOut(scsi.ActionPreempt, scsi.ExclusiveAccess), scsi.CDB{0x5f, 4, 3, 8: 24})
+	wiretest.Exact(t, []byte{7: 1, 15: 2, 20: 4, 23: 0}, 24, scsi.ReserveParameters{Key: 1, ActionKey: 2, Flags: 4})
+	keys := scsi.RegisteredKeys{Generation: 9, Keys: []scsi.ReservationKey{1, 2 << 56}}
+	wiretest.Exact(t, []byte{3: 9, 7: 16, 15: 1, 2, 23: 0}, 24, keys)
+	wiretest.Exact(t, []byte{3: 9, 7: 0}, 8, scsi.Reservation{Generation: 9})
+	held := scsi.Reservation{Generation: 9, Type: scsi.WriteExclusiveRegistrantsOnly, Key: 7}
+	wiretest.Exact(t, []byte{3: 9, 7: 16, 15: 7, 21: 5, 23: 0}, 24, held)
+}
+
 func FuzzData(f *testing.F) {
 	for _, x := range wiretest.Exchanges(f) {
 		f.Add(x.DataIn[:min(len(x.DataIn), 256)])
@@ -110,6 +139,10 @@ func FuzzData(f *testing.F) {
 		wiretest.Stable[scsi.Mode](t, b)
 		wiretest.Stable[scsi.UnmapList](t, b)
 		wiretest.Stable[scsi.Control](t, b)
+		wiretest.Stable[scsi.PortGroups](t, b)
+		wiretest.Stable[scsi.ReserveParameters](t, b)
+		wiretest.Stable[scsi.RegisteredKeys](t, b)
+		wiretest.Stable[scsi.Reservation](t, b)
 		_ = new(scsi.Versions).Parse(b)
 		var inquiry scsi.InquiryData
 		_ = inquiry.Parse(b)

@@ -63,25 +63,31 @@ type SenseCode uint16
 
 // The codes that we send, act on or explain.
 const (
-	BecomingReady        SenseCode = 0x0401
-	ALUATransition       SenseCode = 0x040a
-	ALUAStandby          SenseCode = 0x040b
-	ALUAUnavailable      SenseCode = 0x040c
-	ALUAOffline          SenseCode = 0x0412
-	CommunicationFailure SenseCode = 0x0800
-	WriteError           SenseCode = 0x0c00
-	ReadError            SenseCode = 0x1100
-	InvalidOpcode        SenseCode = 0x2000
-	LBAOutOfRange        SenseCode = 0x2100
-	InvalidField         SenseCode = 0x2400
-	LUNNotSupported      SenseCode = 0x2500
-	InvalidParameter     SenseCode = 0x2600
-	WriteProtected       SenseCode = 0x2700
-	OutOfSpace           SenseCode = 0x2707
-	PowerOnReset         SenseCode = 0x2900
-	PowerOn              SenseCode = 0x2901
-	CapacityChanged      SenseCode = 0x2a09
-	LUNsChanged          SenseCode = 0x3f0e
+	BecomingReady          SenseCode = 0x0401
+	ALUATransition         SenseCode = 0x040a
+	ALUAStandby            SenseCode = 0x040b
+	ALUAUnavailable        SenseCode = 0x040c
+	ALUAOffline            SenseCode = 0x0412
+	CommunicationFailure   SenseCode = 0x0800
+	WriteError             SenseCode = 0x0c00
+	ReadError              SenseCode = 0x1100
+	InvalidOpcode          SenseCode = 0x2000
+	LBAOutOfRange          SenseCode = 0x2100
+	InvalidField           SenseCode = 0x2400
+	LUNNotSupported        SenseCode = 0x2500
+	InvalidParameter       SenseCode = 0x2600
+	InvalidRelease         SenseCode = 0x2604
+	WriteProtected         SenseCode = 0x2700
+	OutOfSpace             SenseCode = 0x2707
+	PowerOnReset           SenseCode = 0x2900
+	PowerOn                SenseCode = 0x2901
+	ReservationsPreempted  SenseCode = 0x2a03
+	ReservationsReleased   SenseCode = 0x2a04
+	RegistrationsPreempted SenseCode = 0x2a05
+	AccessStateChanged     SenseCode = 0x2a06
+	CapacityChanged        SenseCode = 0x2a09
+	LUNsChanged            SenseCode = 0x3f0e
+	TooManyRegistrations   SenseCode = 0x5504
 )
 
 var senseText = map[SenseCode]string{

@@ -1,0 +1,113 @@
+package scsi
+
+import (
+	"fmt"
+
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// TPGS is the INQUIRY field that says who changes a unit's access states. With 0, the unit has none.
+type TPGS uint8
+
+// The bits of TPGS: the target changes the states by itself, or an initiator does.
+const (
+	TPGSImplicit TPGS = 1
+	TPGSExplicit TPGS = 2
+)
+
+// AccessState is the asymmetric (ALUA) access state of a unit on a group of target ports.
+type AccessState uint8
+
+// The states.
+const (
+	AccessOptimized     AccessState = 0x0
+	AccessNonOptimized  AccessState = 0x1
+	AccessStandby       AccessState = 0x2
+	AccessUnavailable   AccessState = 0x3
+	AccessOffline       AccessState = 0xe
+	AccessTransitioning AccessState = 0xf
+)
+
+// ActionReportPortGroups is a service action of OpMaintenanceIn.
+const ActionReportPortGroups = 0x0a
+
+// ReportPortGroups returns a REPORT TARGET PORT GROUPS that asks for n bytes, with the short header.
+func ReportPortGroups(n uint32) CDB {
+	c := CDB{byte(OpMaintenanceIn), ActionReportPortGroups}
+	be.PutUint32(c[6:], n)
+	return c
+}
+
+// PortGroup is a set of target ports on which a unit always has the same state.
+type PortGroup struct {
+	ID    uint16
+	State AccessState
+	// Ports are relative target port identifiers.
+	Ports []uint16
+}
+
+// PortGroups is the answer to REPORT TARGET PORT GROUPS.
+type PortGroups struct {
+	Groups []PortGroup
+}
+
+const (
+	portGroupsHeaderLen = 4
+	portGroupLen        = 8
+	portLen             = 4
+	// supportedStates has a bit for each AccessState above.
+	supportedStates = 0xcf
+)
+
+// Append encodes g.
+func (g *PortGroups) Append(b []byte) []byte {
+	start := len(b)
+	b, _ = wire.Extend(b, portGroupsHeaderLen)
+	for _, group := range g.Groups {
+		b = append(b, byte(group.State), supportedStates)
+		b = be.AppendUint16(b, group.ID)
+		b = append(b, 0, 0, 0, byte(len(group.Ports)))
+		for _, port := range group.Ports {
+			b = be.AppendUint32(b, uint32(port))
+		}
+	}
+	be.PutUint32(b[start:], uint32(len(b)-start-portGroupsHeaderLen))
+	return b
+}
+
+// Parse decodes a whole answer.
+func (g *PortGroups) Parse(b []byte) error {
+	if err := wire.Need("port groups", b, portGroupsHeaderLen); err != nil {
+		return err
+	}
+	n, body := be.Uint32(b), b[portGroupsHeaderLen:]
+	if int64(n) > int64(len(body)) {
+		return fmt.Errorf("port groups: %d of %d bytes: %w", len(body), n, wire.ErrTruncated)
+	}
+	g.Groups = nil
+	for body = body[:n]; len(body) > 0; {
+		if err := wire.Need("port group", body, portGroupLen); err != nil {
+			return err
+		}
+		end := portGroupLen + portLen*int(body[7])
+		if err := wire.Need("port group", body, end); err != nil {
+			return err
+		}
+		group := PortGroup{ID: be.Uint16(body[2:]), State: AccessState(body[0] & 0xf)}
+		for at := portGroupLen; at < end; at += portLen {
+			group.Ports = append(group.Ports, be.Uint16(body[at+2:]))
+		}
+		g.Groups = append(g.Groups, group)
+		body = body[end:]
+	}
+	return nil
+}
+
+// AppendPortDesignators adds to the body of an identification page the port that it is read through, and its group.
+func AppendPortDesignators(b []byte, port, group uint16) []byte {
+	const binarySet, ofTargetPort, relativePort, portGroup = 1, 0x10, 4, 5
+	b = append(b, binarySet, ofTargetPort|relativePort, 0, 4)
+	b = be.AppendUint32(b, uint32(port))
+	b = append(b, binarySet, ofTargetPort|portGroup, 0, 4)
+	return be.AppendUint32(b, uint32(group))
+}
