@@ -22,7 +22,8 @@ var errFault = errors.New("the data to send cannot be read: it is in a mapped fi
 // A message is handled before the next packet, so a key that it revokes is good for nothing more.
 func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
 	q.mu.Lock()
-	if first = !q.inBatch; first {
+	first = !q.inBatch
+	if first {
 		q.inBatch = true
 		q.holds++
 	}
@@ -36,7 +37,8 @@ func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
 	return first
 }
 
-// endBatch sends what the batch has caused. It reports whether that was a request, or an acknowledgement that it has kept.
+// endBatch sends what the batch has caused.
+// It reports whether that was a request, or an acknowledgement that it has kept.
 func (q *queuePair) endBatch(keepAck bool) (requested, owes bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -57,13 +59,14 @@ func (q *queuePair) flush() {
 	q.sendLocked()
 }
 
+// Hold keeps new requests from being sent until Release, so that they leave as one batch.
 func (q *queuePair) Hold() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.holds++
 }
 
-// Release sends even if another still holds, or two that take turns could keep everything back.
+// Release ends a Hold. It sends even if another driver still holds, or two that take turns could keep everything back.
 func (q *queuePair) Release() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -96,8 +99,9 @@ func (q *queuePair) sendLocked() {
 	if q.sending {
 		return
 	}
-	for q.sending = true; q.sending; {
-		q.machine.Rivals = int(q.rivals.Load())
+	q.sending = true
+	for q.sending {
+		q.machine.ActivePeerQPs = int(q.activePeerQPs.Load())
 		q.sending = q.machine.Pending() && q.sendBatchLocked() && !q.inBatch
 	}
 	q.settleLocked()
@@ -106,7 +110,7 @@ func (q *queuePair) sendLocked() {
 // settleLocked brings the timer, the counters and done up to date with the machine.
 func (q *queuePair) settleLocked() {
 	due := q.machine.Deadline()
-	q.competeLocked(!due.IsZero())
+	q.setActiveLocked(!due.IsZero())
 	if !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
 		q.armed = due // a deadline that moves later is noticed when the timer fires
 		q.timer.Reset(time.Until(due))
@@ -135,8 +139,9 @@ func (q *queuePair) sendBatchLocked() bool {
 	err := q.e.socket.Write(q.peer, batch)
 	batch.Release()
 	q.mu.Lock()
-	// A link that is down may come back, so most errors count as loss. This one will not mend.
-	if q.sendErr = err; errors.Is(err, unix.EMSGSIZE) {
+	// A link that is down may come back, so most errors count as loss. EMSGSIZE is permanent.
+	q.sendErr = err
+	if errors.Is(err, unix.EMSGSIZE) {
 		q.machine.Fail(fmt.Errorf("the route to %v no longer carries the agreed path MTU: %w", q.peer.Addr(), err))
 	}
 	return true
@@ -161,26 +166,28 @@ func (q *queuePair) fillLocked(now time.Time, batch *udp.Batch) (ok bool) {
 	return true
 }
 
-func (q *queuePair) competeLocked(inFlight bool) {
+// setActiveLocked counts q in activePeerQPs while it has packets in flight.
+func (q *queuePair) setActiveLocked(inFlight bool) {
 	switch {
-	case inFlight == q.rival:
+	case inFlight == q.active:
 	case inFlight:
-		q.rivals.Add(1)
+		q.activePeerQPs.Add(1)
 	default:
-		q.rivals.Add(-1)
+		q.activePeerQPs.Add(-1)
 	}
-	q.rival = inFlight
+	q.active = inFlight
 }
 
 func (q *queuePair) noteEndLocked() {
 	if q.machine.Err() != nil && !q.ended {
-		q.competeLocked(false)
+		q.setActiveLocked(false)
 		q.ended = true
 		close(q.done)
 	}
 }
 
-// expire first reads what has come, as a reader that is behind looks just like a loss.
+// expire handles the retransmission timer.
+// It first reads what has come, as a reader that is behind looks just like a loss.
 func (q *queuePair) expire() {
 	q.mu.Lock()
 	if due := q.machine.Deadline(); !due.IsZero() && !time.Now().Before(due) {

@@ -35,7 +35,7 @@ type Config struct {
 	PathTimeout time.Duration
 }
 
-// Stats counts an endpoint's troubles.
+// Stats counts the packets that an endpoint has discarded or sent again.
 type Stats struct {
 	// Damaged counts datagrams that were malformed or failed their ICRC.
 	Damaged uint64
@@ -53,11 +53,11 @@ type Endpoint struct {
 	link    link
 	gsi     *gsiPort
 	reader  *reader
-	port    aio.Port // nil unless the socket can be lent
+	port    aio.Port // nil unless a driver can poll the socket
 	mads    *mad.Engine
 	cm      *connection.Manager
 	close   func() error
-	running sync.WaitGroup // the reader, the lender, and each queue pair's timer
+	running sync.WaitGroup // the reader, the pollHandoff, and each queue pair's timer
 
 	damaged, dropped, retransmitted atomic.Uint64
 
@@ -69,7 +69,8 @@ type Endpoint struct {
 // Open binds UDP port 4791 on local, which must be one address of this machine.
 // If the port is taken, the error wraps [syscall.EADDRINUSE].
 func Open(local netip.Addr, cfg Config) (*Endpoint, error) {
-	if local = local.Unmap(); !local.IsValid() || local.IsUnspecified() || local.IsMulticast() {
+	local = local.Unmap()
+	if !local.IsValid() || local.IsUnspecified() || local.IsMulticast() {
 		return nil, fmt.Errorf("RoCE needs one local address, not %v", local)
 	}
 	conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(local, ib.RoCEPort)))
@@ -116,10 +117,11 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 		return errors.Join(e.mads.Close(), e.socket.Close())
 	})
 	shared, _ := socket.(udp.Shared)
-	if e.reader = newReader(e, shared); shared != nil {
-		l := newLender(e.reader, shared)
-		e.port = l
-		e.running.Go(func() { l.run(e.gsi.open.Done()) })
+	e.reader = newReader(e, shared)
+	if shared != nil {
+		handoff := newPollHandoff(e.reader, shared)
+		e.port = handoff
+		e.running.Go(func() { handoff.run(e.gsi.open.Done()) })
 	}
 	e.running.Go(e.reader.run)
 	return e, nil
@@ -181,7 +183,7 @@ func (t transport) NewQueuePair(peer mad.Addr) (connection.QueuePair, error) {
 	}
 	for _, other := range t.qps {
 		if other.peer == to {
-			q.rivals = other.rivals
+			q.activePeerQPs = other.activePeerQPs
 			break
 		}
 	}

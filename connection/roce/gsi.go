@@ -12,7 +12,7 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// gsiBacklog is our choice: the answers to a wide burst of queries.
+// gsiBacklog is how many datagrams may wait. It is our choice: the answers to a wide burst of queries.
 const gsiBacklog = 512
 
 // gsiPort is queue pair 1, which carries management datagrams.
@@ -63,11 +63,12 @@ func (g *gsiPort) Close() error {
 	return nil
 }
 
-// deliver never blocks, because the data path shares its caller.
+// deliver queues a datagram for Recv, or drops it. It never blocks, because the data path shares its caller.
 func (g *gsiPort) deliver(from netip.Addr, p *ib.Packet) {
 	if p.Opcode == ib.UDSendOnly && p.DETH.QKey == ib.GSIQKey && len(p.Payload) == ib.MADLen {
+		sender := mad.Addr{GID: from.As16(), QPN: p.DETH.SrcQP, PKey: p.PKey}
 		select {
-		case g.inbox <- datagram{mad.Addr{GID: from.As16(), QPN: p.DETH.SrcQP, PKey: p.PKey}, [ib.MADLen]byte(p.Payload)}:
+		case g.inbox <- datagram{sender, [ib.MADLen]byte(p.Payload)}:
 			return
 		default:
 		}

@@ -22,8 +22,10 @@ const loopbackGUID mad.GUID = 0x020000fffe000001
 // Source returns the local address from which to reach peer. An IPv4 loopback peer holds
 // port 4791 of its own address, so it gets another one from 127.0.0.0/8, chosen at random.
 func Source(peer netip.Addr) (netip.Addr, error) {
-	if peer = peer.Unmap(); peer.Is4() && peer.IsLoopback() {
-		return netip.AddrFrom4([4]byte{127, 128 | byte(rand.Uint()), byte(rand.Uint()), 1 + byte(rand.UintN(254))}), nil
+	peer = peer.Unmap()
+	if peer.Is4() && peer.IsLoopback() {
+		random := [4]byte{127, 128 | byte(rand.Uint()), byte(rand.Uint()), 1 + byte(rand.UintN(254))}
+		return netip.AddrFrom4(random), nil
 	}
 	r, err := lookUpRoute(netip.Addr{}, peer)
 	return r.source, err
@@ -79,7 +81,7 @@ func routeMTU(peer netip.Addr) (int, error) {
 	return cmp.Or(routes[0].MTU, device.MTU), nil
 }
 
-// link is what lies under an endpoint.
+// link is the network interface that an endpoint uses.
 type link struct {
 	guid mad.GUID
 	addr netip.Addr // with its zone; invalid if the endpoint is not on this machine's network
@@ -113,7 +115,8 @@ func hostLink(local netip.Addr) (link, error) {
 func macGUID(candidates ...net.HardwareAddr) mad.GUID {
 	for _, mac := range candidates {
 		if len(mac) == 6 && [6]byte(mac) != [6]byte{} {
-			return mad.GUID(binary.BigEndian.Uint64([]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}))
+			eui64 := []byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
+			return mad.GUID(binary.BigEndian.Uint64(eui64))
 		}
 	}
 	return 0

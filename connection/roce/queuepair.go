@@ -14,7 +14,7 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// maxWindow is our choice: 2 MiB in flight at the largest MTU.
+// maxWindow is the most packets in flight. It is our choice: 2 MiB at the largest MTU.
 const maxWindow = 512
 
 // queuePair is the one owner of a connection's state machine. Whoever has something for the
@@ -28,7 +28,8 @@ type queuePair struct {
 	mtu    int
 	timer  *time.Timer
 	done   chan struct{}
-	rivals *atomic.Int32 // the queue pairs that have packets in flight to this peer
+	// activePeerQPs counts the queue pairs that have packets in flight to this peer. They all share it.
+	activePeerQPs *atomic.Int32 //nolint:revive // the plural of QP
 
 	mu      sync.Mutex
 	machine rc.Machine
@@ -37,7 +38,7 @@ type queuePair struct {
 	inBatch bool      // the reader is among them
 	sending bool      // a goroutine is sending, and will look for more before it stops
 	armed   time.Time // when timer fires, or zero
-	rival   bool      // it is counted in rivals
+	active  bool      // it is counted in activePeerQPs
 	ended   bool      // done is closed
 	sendErr error     // the socket's, for the last batch
 	icrc    ib.ICRC
@@ -45,7 +46,10 @@ type queuePair struct {
 }
 
 func newQueuePair(e *Endpoint, peer netip.AddrPort, pkey ib.PKey, mtu int) *queuePair {
-	q := &queuePair{e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{}), rivals: new(atomic.Int32)}
+	q := &queuePair{
+		e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{}),
+		activePeerQPs: new(atomic.Int32),
+	}
 	q.timer.Stop()
 	return q
 }
@@ -77,7 +81,7 @@ func (q *queuePair) Connect(p connection.Params) error {
 	return nil
 }
 
-// Stop leaves the completions to run, since its caller may hold a lock that they take.
+// Stop ends the queue pair. The run goroutine calls the completions, as the caller may hold a lock that they take.
 func (q *queuePair) Stop(cause error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

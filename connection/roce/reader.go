@@ -15,12 +15,13 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
-// spinTime is our choice: about what it costs to put a processor to sleep and wake it again.
+// spinTime is how long the reader polls before it sleeps.
+// It is our choice: about what it costs to put a processor to sleep and wake it again.
 const spinTime = 60 * time.Microsecond
 
 // reader takes each batch from the socket through the queue pairs and their
 // callbacks, and then lets each queue pair send all that the batch has caused.
-// It runs on the endpoint's goroutine, on that of a driver with a loan, or on that of a timer.
+// It runs on the endpoint's goroutine, on that of a driver that polls the socket, or on that of a timer.
 type reader struct {
 	e       *Endpoint
 	deliver func(netip.AddrPort, []byte) // handle, bound once
@@ -31,8 +32,8 @@ type reader struct {
 	icrc    ib.ICRC
 	packet  ib.Packet
 	now     time.Time    // of this batch; zero until a queue pair needs it
-	touched []*queuePair // by this batch
-	owing   []*queuePair // an acknowledgement
+	touched []*queuePair // those that had a packet in this batch
+	owing   []*queuePair // those that have kept an acknowledgement back
 }
 
 func newReader(e *Endpoint, shared udp.Shared) *reader {
@@ -92,7 +93,8 @@ func (r *reader) read(keepAcks bool) (more, requested bool, err error) {
 	more, err = r.e.socket.Read(r.deliver)
 	for _, q := range r.touched {
 		sent, owes := q.endBatch(keepAcks)
-		if requested = requested || sent; owes {
+		requested = requested || sent
+		if owes {
 			r.owing = append(r.owing, q)
 		}
 	}
@@ -101,7 +103,7 @@ func (r *reader) read(keepAcks bool) (more, requested bool, err error) {
 	return more, requested, err
 }
 
-// Poll and catchUp leave an error to the endpoint's goroutine, which will meet it too.
+// Poll handles one batch for a driver. Like catchUp it ignores an error, which the endpoint's goroutine also gets.
 func (r *reader) Poll() { _, _, _ = r.read(true) }
 
 // catchUp handles what waits in the kernel, within a bound.
@@ -112,6 +114,7 @@ func (r *reader) catchUp() {
 	}
 }
 
+// Flush sends the acknowledgements that Poll has kept back.
 func (r *reader) Flush() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -145,7 +148,7 @@ func (r *reader) handle(from netip.AddrPort, datagram []byte) {
 	}
 }
 
-// find tries the batch's newest queue pair first, as packets come in runs.
+// find returns the queue pair with a number, or nil. It tries the batch's newest first, as packets come in runs.
 func (r *reader) find(number ib.QPN) *queuePair {
 	if last := len(r.touched) - 1; last >= 0 && r.touched[last].number == number {
 		return r.touched[last]

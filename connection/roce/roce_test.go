@@ -41,7 +41,10 @@ func connect(t *testing.T, from, to *roce.Endpoint, addr netip.Addr) (active, pa
 // wantRDMA writes to passive's memory and reads it back.
 func wantRDMA(t *testing.T, active, passive *connection.Conn, size int) {
 	t.Helper()
-	want, remote, got, done := testbed.Random(size), make([]byte, size), make([]byte, size), make(chan error, 2)
+	want := testbed.Random(size)
+	remote := make([]byte, size)
+	got := make([]byte, size)
+	done := make(chan error, 2)
 	writable, err := passive.Register(remote, connection.RemoteWrite)
 	check.NoError(t, err)
 	readable, err := passive.Register(remote, connection.RemoteRead)
@@ -143,7 +146,10 @@ func TestPacketFromAnotherHostIsDropped(t *testing.T) {
 		peer := b.Endpoint(testbed.TargetIP, roce.Config{PathTimeout: time.Second})
 		active, passive := connect(t, b.Initiator, peer, testbed.TargetIP)
 		var stolen []byte
-		b.SetFault(func(_, _ netip.Addr, datagram []byte) []time.Duration { stolen = datagram; return nil })
+		b.SetFault(func(_, _ netip.Addr, datagram []byte) []time.Duration {
+			stolen = datagram
+			return nil
+		})
 		active.Receive(func([]byte) { t.Error("a stranger's message was delivered") })
 		check.NoError(t, passive.Send([]byte("hi"), nil))
 		b.SetFault(func(from, _ netip.Addr, _ []byte) []time.Duration {
@@ -164,7 +170,8 @@ func TestPacketFromAnotherHostIsDropped(t *testing.T) {
 func inject(t *testing.T, b *testbed.Bed, from netip.Addr, datagram []byte) {
 	t.Helper()
 	flow := ib.Flow{Src: netip.AddrPortFrom(from, ib.RoCEPort), Dst: netip.AddrPortFrom(testbed.InitiatorIP, ib.RoCEPort)}
-	if datagram = bytes.Clone(datagram); len(datagram) >= 16 {
+	datagram = bytes.Clone(datagram)
+	if len(datagram) >= 16 {
 		new(ib.ICRC).Seal(flow, 0, datagram)
 	}
 	conn := b.Listen(from)
@@ -197,8 +204,11 @@ func FuzzEndpoint(f *testing.F) {
 	}
 	stranger := netip.MustParseAddr("192.0.2.3")
 	req := ib.MAD{Class: ib.ClassCM, Version: 2, Method: ib.MethodSend, Attribute: ib.AttrREQ}
-	req.Data = (&ib.REQ{ServiceID: 2, MTU: ib.MTU1024, LocalGID: stranger.As16(), RemoteGID: testbed.InitiatorIP.As16()}).Append(nil)
-	f.Add((&ib.Packet{Opcode: ib.UDSendOnly, DestQP: 1, DETH: ib.DETH{QKey: ib.GSIQKey}, Payload: req.Append(nil)}).Append(nil))
+	req.Data = (&ib.REQ{
+		ServiceID: 2, MTU: ib.MTU1024, LocalGID: stranger.As16(), RemoteGID: testbed.InitiatorIP.As16(),
+	}).Append(nil)
+	seed := ib.Packet{Opcode: ib.UDSendOnly, DestQP: 1, DETH: ib.DETH{QKey: ib.GSIQKey}, Payload: req.Append(nil)}
+	f.Add(seed.Append(nil))
 	f.Fuzz(func(t *testing.T, datagram []byte) {
 		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 			b.Initiator.CM().Listen(2, func(o *connection.Offer) { _, _ = o.Accept(nil) })

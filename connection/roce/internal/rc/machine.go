@@ -19,7 +19,7 @@ type Config struct {
 	PathTimeout time.Duration
 }
 
-// Stats counts a machine's troubles.
+// Stats counts the packets that a machine has ignored or sent again.
 type Stats struct {
 	// Retransmitted counts request packets sent again.
 	Retransmitted uint64
@@ -39,8 +39,8 @@ type Machine struct {
 	Stats  Stats
 	// Ready says that a message can be delivered. Otherwise a SEND gets an RNR NAK.
 	Ready bool
-	// Rivals is how many connections fill the same buffer at the peer. Each keeps to its share of the window.
-	Rivals int
+	// ActivePeerQPs is how many connections fill the same buffer at the peer. Each keeps to its share of the window.
+	ActivePeerQPs int //nolint:revive // the plural of QP
 
 	cfg       Config
 	started   bool

@@ -39,9 +39,11 @@ func (m *Memory) Register(buf []byte, access connection.Access) (connection.Regi
 		return connection.Region{}, fmt.Errorf("cannot register %d bytes: the limit is %d", len(buf), maxTransfer)
 	}
 	if m.regions == nil {
-		m.lastKey, m.regions = ib.RKey(rand.Uint32()), make(map[ib.RKey]*region)
+		m.lastKey = ib.RKey(rand.Uint32())
+		m.regions = make(map[ib.RKey]*region)
 	}
-	for m.lastKey++; m.lastKey == 0 || m.regions[m.lastKey] != nil; {
+	m.lastKey++
+	for m.lastKey == 0 || m.regions[m.lastKey] != nil {
 		m.lastKey++
 	}
 	var r *region
@@ -50,7 +52,9 @@ func (m *Memory) Register(buf []byte, access connection.Access) (connection.Regi
 	} else {
 		r = new(region)
 	}
-	r.buf, r.access, r.moved = buf, access, r.moved[:0]
+	r.buf = buf
+	r.access = access
+	r.moved = r.moved[:0]
 	m.regions[m.lastKey] = r
 	return connection.Region{Addr: base(m.lastKey), Key: m.lastKey, Len: uint32(len(buf))}, nil
 }

@@ -42,7 +42,8 @@ type link struct {
 
 // post queues a random operation on one end.
 func (l *link) post(own, peer *end) {
-	data := make([]byte, rapid.OneOf(rapid.SampledFrom([]int{0, 1, mtu, mtu + 1, 32 * mtu}), rapid.IntRange(0, 100*mtu)).Draw(l.t, "size"))
+	data := make([]byte,
+		rapid.OneOf(rapid.SampledFrom([]int{0, 1, mtu, mtu + 1, 32 * mtu}), rapid.IntRange(0, 100*mtu)).Draw(l.t, "size"))
 	for i := range data {
 		data[i] = byte(l.random.Uint32())
 	}
@@ -53,9 +54,15 @@ func (l *link) post(own, peer *end) {
 		return
 	}
 	arrived, turn := make([]byte, len(data)), own.wantCompleted
-	local, remote, access, start := data, arrived, connection.RemoteWrite, own.Write
+	local := data
+	remote := arrived
+	access := connection.RemoteWrite
+	start := own.Write
 	if op == opRead {
-		local, remote, access, start = arrived, data, connection.RemoteRead, own.Read
+		local = arrived
+		remote = data
+		access = connection.RemoteRead
+		start = own.Read
 	}
 	region, err := peer.Memory.Register(remote, access)
 	check.NoError(l.t, err)
@@ -64,7 +71,8 @@ func (l *link) post(own, peer *end) {
 		check.NoError(l.t, err)
 		moved, err := peer.Memory.Invalidate(region.Key) // duplicates may still be on the way
 		check.NoError(l.t, err)
-		check.That(l.t, own.completed == turn && moved == len(data) && bytes.Equal(arrived, data), "operation %d went wrong", turn)
+		check.That(l.t, own.completed == turn && moved == len(data) && bytes.Equal(arrived, data),
+			"operation %d went wrong", turn)
 		own.completed++
 	}))
 }
@@ -77,7 +85,9 @@ func (l *link) transmit(own, peer *end) {
 			if happens(l.reordering) {
 				f.due = f.due.Add(time.Duration(l.random.Int64N(int64(50 * time.Millisecond))))
 			}
-			i, _ := slices.BinarySearchFunc(peer.wire, f.due.Add(1), func(f flight, due time.Time) int { return f.due.Compare(due) })
+			i, _ := slices.BinarySearchFunc(peer.wire, f.due.Add(1), func(f flight, due time.Time) int {
+				return f.due.Compare(due)
+			})
 			peer.wire = slices.Insert(peer.wire, i, f)
 		}
 	}
@@ -121,7 +131,8 @@ func (l *link) receive(e *end) {
 			e.messages = append(e.messages, bytes.Clone(message))
 		}
 		if r := &e.responder; l.onRequest && !p.AckReq && r.ack.Syndrome == ib.ACK {
-			if r.ack, r.ackPSN = before.ack, before.ackPSN; before.silent {
+			r.ack, r.ackPSN = before.ack, before.ackPSN
+			if before.silent {
 				r.ack.Syndrome = 0
 			}
 		}
@@ -141,14 +152,20 @@ func TestEverythingArrivesOnceAndInOrder(t *testing.T) {
 		percent := rapid.SampledFrom([]int{0, 2, 10, 25})
 		l := &link{
 			t: t, now: t0, random: rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0)),
-			loss: percent.Draw(t, "loss"), duplication: percent.Draw(t, "duplication"), reordering: percent.Draw(t, "reordering"),
-			onRequest: rapid.Bool().Draw(t, "on request"),
+			loss: percent.Draw(t, "loss"), duplication: percent.Draw(t, "duplication"),
+			reordering: percent.Draw(t, "reordering"),
+			onRequest:  rapid.Bool().Draw(t, "on request"),
 		}
-		nearWrap := rapid.Custom(func(t *rapid.T) ib.PSN { return ib.PSN(0).Add(-rapid.IntRange(0, 300).Draw(t, "before wrap")) })
+		nearWrap := rapid.Custom(func(t *rapid.T) ib.PSN {
+			return ib.PSN(0).Add(-rapid.IntRange(0, 300).Draw(t, "before wrap"))
+		})
 		psns := [2]ib.PSN{nearWrap.Draw(t, "PSN"), nearWrap.Draw(t, "PSN")}
 		for i := range l.ends {
 			l.ends[i].Start(Config{
-				Params: connection.Params{SendPSN: psns[i], ReceivePSN: psns[1-i], MTU: mtu, Reads: rapid.IntRange(1, 4).Draw(t, "reads"), RNRRetries: rnrForever},
+				Params: connection.Params{
+					SendPSN: psns[i], ReceivePSN: psns[1-i], MTU: mtu, Reads: rapid.IntRange(1, 4).Draw(t, "reads"),
+					RNRRetries: rnrForever,
+				},
 				Window: rapid.IntRange(MinWindow, 256).Draw(t, "window"), PathTimeout: 10 * time.Minute,
 			})
 		}
@@ -164,7 +181,8 @@ func TestEverythingArrivesOnceAndInOrder(t *testing.T) {
 		}
 		for i := range l.ends {
 			e := &l.ends[i]
-			check.That(t, slices.EqualFunc(e.messages, e.wantMessages, bytes.Equal), "end %d got %d of %d messages, or wrong ones", i, len(e.messages), len(e.wantMessages))
+			check.That(t, slices.EqualFunc(e.messages, e.wantMessages, bytes.Equal),
+				"end %d got %d of %d messages, or wrong ones", i, len(e.messages), len(e.wantMessages))
 			check.Equal(t, e.completed, e.wantCompleted)
 		}
 	})
@@ -176,7 +194,10 @@ func FuzzMachine(f *testing.F) {
 	f.Fuzz(func(t *testing.T, script []byte) {
 		const size = 4 * mtu
 		m, memory := started(), make([]byte, 5*size)
-		regions := []ib.RETH{register(t, m, memory[size:2*size], connection.RemoteWrite), register(t, m, memory[3*size:4*size], connection.RemoteRead)}
+		regions := []ib.RETH{
+			register(t, m, memory[size:2*size], connection.RemoteWrite),
+			register(t, m, memory[3*size:4*size], connection.RemoteRead),
+		}
 		copy(memory[3*size:], fill(7, size))
 		check.NoError(t, m.Send(fill(7, 2*mtu), nil))
 		check.NoError(t, m.Read(connection.Region{}, make([]byte, 3*mtu), func(error) {}))
@@ -185,10 +206,13 @@ func FuzzMachine(f *testing.F) {
 				check.That(t, bytes.Count(p.Payload, []byte{7}) == len(p.Payload), "sent bytes that are not open: %v", p.Payload)
 			}
 			m.Receive(t0, &ib.Packet{
-				Opcode: ib.Opcode(s[0] & 0x1f), AckReq: s[0] > 0x7f, PSN: ib.PSN(100 + s[1]%16), AETH: ib.AETH{Syndrome: ib.Syndrome(s[3])},
-				RETH: part(regions[s[2]&1], int(int16(binary.BigEndian.Uint16(s[2:]))>>4), 8*int(s[4])), Payload: fill(1, 4*int(s[5])),
+				Opcode: ib.Opcode(s[0] & 0x1f), AckReq: s[0] > 0x7f, PSN: ib.PSN(100 + s[1]%16),
+				AETH:    ib.AETH{Syndrome: ib.Syndrome(s[3])},
+				RETH:    part(regions[s[2]&1], int(int16(binary.BigEndian.Uint16(s[2:]))>>4), 8*int(s[4])),
+				Payload: fill(1, 4*int(s[5])),
 			})
 		}
-		check.That(t, !bytes.Contains(memory[:size], []byte{1}) && !bytes.Contains(memory[2*size:], []byte{1}), "wrote outside its region")
+		check.That(t, !bytes.Contains(memory[:size], []byte{1}) && !bytes.Contains(memory[2*size:], []byte{1}),
+			"wrote outside its region")
 	})
 }

@@ -31,7 +31,7 @@ type recovery struct {
 	deadline  time.Time // of the retransmission timer, or of the pause
 	heard     time.Time // when the peer last took a packet or asked for a pause, or was first expected to
 	timedOut  bool      // since the last progress
-	rewound   bool      // resending since the last progress, so further signs of loss are old news
+	rewound   bool      // resending since the last progress, so further signs of loss are ignored
 	paused    bool      // by an RNR NAK
 	rnrs      int       // since the last progress
 	rto       time.Duration
@@ -56,15 +56,16 @@ func (m *Machine) allowed() int {
 		return 0
 	case r.timedOut:
 		return 1
-	case m.Rivals > 1:
-		return min(r.window, max(r.maxWindow/m.Rivals, MinWindow))
+	case m.ActivePeerQPs > 1:
+		return min(r.window, max(r.maxWindow/m.ActivePeerQPs, MinWindow))
 	}
 	return r.window
 }
 
 func (r *recovery) sent(now time.Time, p *ib.Packet, again, wasIdle bool) {
 	if wasIdle {
-		r.heard, r.deadline = now, now.Add(r.backoff)
+		r.heard = now
+		r.deadline = now.Add(r.backoff)
 	}
 	if !again && p.AckReq && r.probeSent.IsZero() {
 		r.probe, r.probeSent = p.PSN, now
@@ -76,11 +77,17 @@ func (r *recovery) progressed(now time.Time, unacked ib.PSN, packets int) {
 		r.measure(now.Sub(r.probeSent))
 		r.probeSent = time.Time{}
 	}
-	if r.acked += packets; r.acked >= r.window {
+	r.acked += packets
+	if r.acked >= r.window {
 		r.acked, r.window = 0, min(r.window+1, r.maxWindow)
 	}
-	r.timedOut, r.rewound, r.paused, r.rnrs = false, false, false, 0
-	r.heard, r.backoff, r.deadline = now, r.rto, now.Add(r.rto)
+	r.timedOut = false
+	r.rewound = false
+	r.paused = false
+	r.rnrs = 0
+	r.heard = now
+	r.backoff = r.rto
+	r.deadline = now.Add(r.rto)
 }
 
 func (r *recovery) measure(rtt time.Duration) {
@@ -111,7 +118,9 @@ func (m *Machine) Expire(now time.Time) {
 	case now.Sub(r.heard) >= m.cfg.PathTimeout:
 		m.Fail(fmt.Errorf("%w for %v", connection.ErrTimeout, m.cfg.PathTimeout))
 	default:
-		r.backoff, r.timedOut, r.rewound = min(2*r.backoff, maxRTO), true, false
+		r.backoff = min(2*r.backoff, maxRTO)
+		r.timedOut = true
+		r.rewound = false
 		m.lost(now)
 	}
 }
@@ -128,15 +137,22 @@ func (m *Machine) notReady(now time.Time, delay time.Duration) {
 	if r.paused {
 		return
 	}
-	if r.rnrs++; m.cfg.RNRRetries != rnrForever && r.rnrs > m.cfg.RNRRetries {
+	r.rnrs++
+	if m.cfg.RNRRetries != rnrForever && r.rnrs > m.cfg.RNRRetries {
 		m.Fail(errNeverReady)
 		return
 	}
-	r.paused, r.heard, r.deadline = true, now, now.Add(delay)
+	r.paused = true
+	r.heard = now
+	r.deadline = now.Add(delay)
 }
 
 func (m *Machine) rewind(now time.Time) {
 	r := &m.requester
-	r.next, r.cursor, r.reads = r.unacked, 0, 0
-	r.rewound, r.deadline, r.probeSent = true, now.Add(r.backoff), time.Time{}
+	r.next = r.unacked
+	r.cursor = 0
+	r.reads = 0
+	r.rewound = true
+	r.deadline = now.Add(r.backoff)
+	r.probeSent = time.Time{}
 }

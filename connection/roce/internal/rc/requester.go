@@ -71,7 +71,8 @@ func (m *Machine) Send(head, body []byte) error {
 		return err
 	}
 	copied := bufpool.Get(n)
-	copy(copied.B[copy(copied.B, head):], body)
+	copy(copied.B, head)
+	copy(copied.B[len(head):], body)
 	m.enqueue(work{op: opSend, buf: copied.B, copied: copied})
 	return nil
 }
@@ -117,7 +118,8 @@ func (m *Machine) admit(n, limit int) error {
 
 func (m *Machine) enqueue(w work) {
 	r := &m.requester
-	w.first, w.packets = r.tail, m.packets(len(w.buf))
+	w.first = r.tail
+	w.packets = m.packets(len(w.buf))
 	r.tail = r.tail.Add(w.packets)
 	r.queue.push(w)
 }
@@ -152,9 +154,11 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	}
 	switch w.op {
 	case opSend:
-		p.Opcode, p.Payload = sendOpcodes.at(i, w.packets), m.segment(w.buf, i)
+		p.Opcode = sendOpcodes.at(i, w.packets)
+		p.Payload = m.segment(w.buf, i)
 	case opWrite:
-		p.Opcode, p.Payload = writeOpcodes.at(i, w.packets), m.segment(w.buf, i)
+		p.Opcode = writeOpcodes.at(i, w.packets)
+		p.Payload = m.segment(w.buf, i)
 	case opRead:
 		if r.reads >= m.cfg.Reads {
 			return false
@@ -168,12 +172,14 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	}
 	again := r.next.Sub(r.fresh) < 0
 	// One acknowledgement serves a burst of messages, but each that is repeated asks, as the last may be lost again.
-	p.AckReq = last && (r.cursor == r.queue.len() || again) || r.next.Sub(r.unacked)+1 >= m.allowed() || r.next%ackInterval == 0
+	p.AckReq = last && (r.cursor == r.queue.len() || again) || r.next.Sub(r.unacked)+1 >= m.allowed() ||
+		r.next%ackInterval == 0
 	if again {
 		m.Stats.Retransmitted++
 	}
 	r.sent(now, p, again, r.fresh == r.unacked)
-	if r.next = r.next.Add(psns); r.next.Sub(r.fresh) > 0 {
+	r.next = r.next.Add(psns)
+	if r.next.Sub(r.fresh) > 0 {
 		r.fresh = r.next
 	}
 	return true
@@ -230,7 +236,8 @@ func (m *Machine) acknowledge(now time.Time, end ib.PSN) bool {
 	return true
 }
 
-// receiveReadResponse goes by PSN and length alone, because rxe resumes a READ with a Middle packet.
+// receiveReadResponse stores a READ's data.
+// It matches by PSN and length alone, because rxe resumes a READ with a Middle packet.
 func (m *Machine) receiveReadResponse(now time.Time, p *ib.Packet) {
 	w := m.requester.queue.at(0)
 	into := m.segment(w.buf, p.PSN.Sub(w.first))

@@ -20,7 +20,8 @@ func TestNAKResumesWithinAMessage(t *testing.T) {
 	check.NoError(t, m.Send(fill(1, mtu), fill(2, 2*mtu+1)))
 	check.Equal(t, drain(m, t0), "00@100 01@101 01@102 02@103")
 	check.Equal(t, feed(m, ack(ib.NAKSequence, 102)), "01@102 02@103")
-	check.Equal(t, feed(m, ack(ib.NAKSequence, 102), ack(ib.ACK, 104), ack(ib.NAKRemoteAccess, 101)), "") // repeated, early and late
+	// Repeated, early and late.
+	check.Equal(t, feed(m, ack(ib.NAKSequence, 102), ack(ib.ACK, 104), ack(ib.NAKRemoteAccess, 101)), "")
 	feed(m, ack(ib.ACK, 103))
 	check.That(t, m.Deadline().IsZero() && m.Err() == nil && m.Stats.Retransmitted == 2, "got %+v, %v", m.Stats, m.Err())
 }
@@ -79,7 +80,8 @@ func TestOnlyDataCompletesARead(t *testing.T) {
 	_, early := m.Completed()
 	feed(m, response(101))
 	done, ok := m.Completed()
-	check.That(t, !early && ok && done.Err == nil && bytes.Equal(buf, append(fill(100, mtu), fill(101, mtu)...)), "got %v", buf)
+	check.That(t, !early && ok && done.Err == nil && bytes.Equal(buf, append(fill(100, mtu), fill(101, mtu)...)),
+		"got %v", buf)
 
 	feed(m, response(102))
 	check.ErrorHas(t, m.Err(), "fits no request")
@@ -123,7 +125,7 @@ func TestABurstAsksForOneACK(t *testing.T) {
 func TestRivalsShareTheWindow(t *testing.T) {
 	for rivals, want := range map[int]int{1: 64, 2: 32, 64: MinWindow} {
 		m := started()
-		m.Rivals = rivals
+		m.ActivePeerQPs = rivals
 		check.NoError(t, m.Write(connection.Region{}, make([]byte, 1000*mtu), nil))
 		check.Equal(t, len(strings.Fields(drain(m, t0))), want)
 	}

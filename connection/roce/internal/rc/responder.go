@@ -43,7 +43,9 @@ type responder struct {
 }
 
 func (r *responder) owe(s ib.Syndrome, psn ib.PSN) {
-	r.ack, r.ackPSN, r.echo = ib.AETH{Syndrome: s, MSN: r.msn}, psn, false
+	r.ack = ib.AETH{Syndrome: s, MSN: r.msn}
+	r.ackPSN = psn
+	r.echo = false
 }
 
 func (m *Machine) receiveRequest(p *ib.Packet) (message []byte, ok bool) {
@@ -101,7 +103,9 @@ func (m *Machine) frame(p *ib.Packet, kind *opcodes) (first, last, ok bool) {
 
 // placed moves past a SEND or WRITE packet that has taken effect.
 func (r *responder) placed(p *ib.Packet, kind *opcodes, last bool) {
-	r.open, r.lastPlaced, r.expected = kind, p.PSN, p.PSN.Add(1)
+	r.open = kind
+	r.lastPlaced = p.PSN
+	r.expected = p.PSN.Add(1)
 	if last {
 		r.open = nil
 		r.msn++
@@ -172,7 +176,8 @@ func (m *Machine) receiveRead(p *ib.Packet) {
 	default:
 		n := m.packets(int(p.RETH.Len))
 		r.reads.push(read{remaining: p.RETH, first: p.PSN, packets: n})
-		r.expected, r.msn = p.PSN.Add(n), r.msn+1
+		r.expected = p.PSN.Add(n)
+		r.msn++
 		r.ack.Syndrome = 0 // the response acknowledges all before it, and an older ACK must not follow
 	}
 }
@@ -236,7 +241,8 @@ func (m *Machine) nextResponse(p *ib.Packet) bool {
 			AETH:    ib.AETH{Syndrome: ib.ACK, MSN: r.msn},
 			Payload: data,
 		}
-		if rd.sent++; !ok || rd.sent == rd.packets {
+		rd.sent++
+		if !ok || rd.sent == rd.packets {
 			r.reads.pop()
 		}
 		if ok {
@@ -248,7 +254,8 @@ func (m *Machine) nextResponse(p *ib.Packet) bool {
 	}
 	*p = ib.Packet{Opcode: ib.Acknowledge, PSN: r.ackPSN, AETH: r.ack}
 	// A gap is reported twice, because a lost report costs the peer's whole timeout.
-	if r.echo = r.ack.Syndrome == ib.NAKSequence && !r.echo; !r.echo {
+	r.echo = r.ack.Syndrome == ib.NAKSequence && !r.echo
+	if !r.echo {
 		r.ack.Syndrome = 0
 	}
 	return true

@@ -19,7 +19,10 @@ var t0 = time.Unix(1, 0)
 // started returns a machine whose PSNs start at 100 in both directions.
 func started() *Machine {
 	m := &Machine{Ready: true}
-	m.Start(Config{Params: connection.Params{SendPSN: 100, ReceivePSN: 100, MTU: mtu, Reads: 2, RNRRetries: 2}, Window: 64, PathTimeout: 30 * time.Second})
+	m.Start(Config{
+		Params: connection.Params{SendPSN: 100, ReceivePSN: 100, MTU: mtu, Reads: 2, RNRRetries: 2}, Window: 64,
+		PathTimeout: 30 * time.Second,
+	})
 	return m
 }
 
@@ -73,7 +76,9 @@ func TestOneACKCoversABatchAndTwoNAKsAGap(t *testing.T) {
 
 func TestDuplicateIsAcknowledgedButNotApplied(t *testing.T) {
 	m, buf := started(), make([]byte, 4)
-	write := ib.Packet{Opcode: ib.WriteOnly, AckReq: true, PSN: 100, RETH: register(t, m, buf, connection.RemoteWrite), Payload: fill(1, 4)}
+	write := ib.Packet{
+		Opcode: ib.WriteOnly, AckReq: true, PSN: 100, RETH: register(t, m, buf, connection.RemoteWrite), Payload: fill(1, 4),
+	}
 	feed(m, write, send(101))
 	write.Payload = fill(2, 4)
 	check.Equal(t, feed(m, write), "!1f@101")
@@ -125,14 +130,16 @@ func TestKeyIsGoodOnlyForItsRangeDirectionAndLifetime(t *testing.T) {
 	} {
 		for _, op := range []ib.Opcode{ib.WriteOnly, ib.ReadRequest} {
 			m, memory := started(), make([]byte, 4*size)
-			own, opposite := register(t, m, memory[size:2*size], connection.RemoteWrite), register(t, m, memory[2*size:3*size], connection.RemoteRead)
+			own := register(t, m, memory[size:2*size], connection.RemoteWrite)
+			opposite := register(t, m, memory[2*size:3*size], connection.RemoteRead)
 			p := ib.Packet{Opcode: op, PSN: 100, Payload: fill(1, 4)}
 			if op == ib.ReadRequest {
 				own, opposite, p.Payload = opposite, own, nil
 			}
 			p.RETH = misuse(m, own, opposite)
 			got := feed(m, p)
-			check.That(t, got == "!62@100" && m.Err() != nil && !bytes.Contains(memory, []byte{1}), "%s, opcode %d: answered %q", name, op, got)
+			check.That(t, got == "!62@100" && m.Err() != nil && !bytes.Contains(memory, []byte{1}),
+				"%s, opcode %d: answered %q", name, op, got)
 		}
 	}
 }

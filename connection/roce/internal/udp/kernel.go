@@ -16,10 +16,11 @@ import (
 	"github.com/srpinit/srpinit/internal/aio"
 )
 
-// socketBuffer is our choice: room for the windows of several busy peers.
+// socketBuffer is the size of the kernel's buffers. It is our choice: room for the windows of several busy peers.
 const socketBuffer = 4 << 20
 
-// kernelSocket uses recvmmsg and sendmmsg. It calls them itself, because x/net's batch calls allocate an address for every datagram.
+// kernelSocket uses recvmmsg and sendmmsg.
+// It calls them itself, because x/net's batch calls allocate an address for every datagram.
 //
 // The runtime's poller would wake a thread for every datagram sent or received, whoever is reading.
 // So it watches only an epoll set, from which the socket can be taken.
@@ -38,7 +39,7 @@ type kernelSocket struct {
 	receiver      *receiveScratch
 }
 
-// newKernelSocket closes conn if it succeeds.
+// newKernelSocket takes over the socket of conn, and closes conn if it succeeds.
 func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
@@ -47,7 +48,8 @@ func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
 	s := &kernelSocket{fd: -1, receiver: newReceiveScratch()}
 	var openErr error
 	err = raw.Control(func(fd uintptr) { openErr = s.open(fd) })
-	if err = cmp.Or(err, openErr); err != nil {
+	err = cmp.Or(err, openErr)
+	if err != nil {
 		_ = s.Close() // of as much as there is
 		return nil, fmt.Errorf("set up the UDP socket: %w", err)
 	}
@@ -56,16 +58,27 @@ func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
 }
 
 func (s *kernelSocket) open(original uintptr) (err error) {
-	if s.fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0); err != nil {
-		return err
+	s.fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("fcntl", err)
 	}
 	set, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		return err
+		return os.NewSyscallError("epoll_create1", err)
 	}
 	err = unix.SetNonblock(set, true) // which has the runtime poll it
-	s.home, s.homeSet = os.NewFile(uintptr(set), "epoll"), aio.Epoll(set)
-	return errors.Join(err, s.homeSet.Add(s.fd, unix.EPOLLIN, 0), unix.SetNonblock(s.fd, false), s.configure(s.fd))
+	s.home = os.NewFile(uintptr(set), "epoll")
+	s.homeSet = aio.Epoll(set)
+	if err != nil {
+		return os.NewSyscallError("fcntl", err)
+	}
+	if err := s.homeSet.Add(s.fd, unix.EPOLLIN, 0); err != nil {
+		return err
+	}
+	if err := unix.SetNonblock(s.fd, false); err != nil {
+		return os.NewSyscallError("fcntl", err)
+	}
+	return s.configure(s.fd)
 }
 
 // Close releases the port before it returns.
@@ -81,7 +94,8 @@ func (s *kernelSocket) Close() error {
 }
 
 func (s *kernelSocket) configure(fd int) (err error) {
-	if s.local, err = unix.Getsockname(fd); err != nil {
+	s.local, err = unix.Getsockname(fd)
+	if err != nil {
 		return err
 	}
 	set := func(level, option, value int) error { return unix.SetsockoptInt(fd, level, option, value) }
@@ -94,9 +108,12 @@ func (s *kernelSocket) configure(fd int) (err error) {
 			set(unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1), // RoCE peers send no UDP checksum
 		)
 	}
+	if err != nil {
+		return os.NewSyscallError("setsockopt", err)
+	}
 	// A sender may be a frontend's only thread, so a link that stays full counts as a loss.
-	if err = errors.Join(err, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Sec: 1})); err != nil {
-		return err
+	if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Sec: 1}); err != nil {
+		return os.NewSyscallError("setsockopt", err)
 	}
 	// The rest is for speed, so we take what this kernel and our privileges give.
 	if set(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer) != nil {
@@ -106,7 +123,8 @@ func (s *kernelSocket) configure(fd int) (err error) {
 		_ = set(unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer)
 	}
 	_ = set(unix.IPPROTO_UDP, unix.UDP_GRO, 1)
-	s.segments.Store(set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil)
+	err = set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0)
+	s.segments.Store(err == nil)
 	s.receiveBuffer, err = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
 	return err
 }
@@ -156,10 +174,11 @@ func (s *kernelSocket) mmsg(call uintptr, headers []mmsghdr, wait bool) (int, er
 	for s.fd >= 0 {
 		var n uintptr
 		var errno unix.Errno
+		fd, count := uintptr(s.fd), uintptr(len(headers))
 		if wait {
-			n, _, errno = unix.Syscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), unix.MSG_NOSIGNAL, 0, 0)
+			n, _, errno = unix.Syscall6(call, fd, uintptr(unsafe.Pointer(&headers[0])), count, unix.MSG_NOSIGNAL, 0, 0)
 		} else {
-			n, _, errno = unix.RawSyscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), unix.MSG_DONTWAIT, 0, 0)
+			n, _, errno = unix.RawSyscall6(call, fd, uintptr(unsafe.Pointer(&headers[0])), count, unix.MSG_DONTWAIT, 0, 0)
 		}
 		switch errno {
 		case 0:

@@ -36,8 +36,10 @@ func newReceiveScratch() *receiveScratch {
 // arm restores what the kernel overwrote in a slot's header.
 func (r *receiveScratch) arm(i int) {
 	h := &r.headers[i]
-	h.Name, h.Namelen = (*byte)(unsafe.Pointer(&r.names[i])), unix.SizeofSockaddrInet6
-	h.Iov, h.Control = &r.iovecs[i], (*byte)(unsafe.Pointer(&r.sizes[i]))
+	h.Name = (*byte)(unsafe.Pointer(&r.names[i]))
+	h.Namelen = unix.SizeofSockaddrInet6
+	h.Iov = &r.iovecs[i]
+	h.Control = (*byte)(unsafe.Pointer(&r.sizes[i]))
 	h.SetIovlen(1)
 	h.SetControllen(int(unsafe.Sizeof(r.sizes[i])))
 }
@@ -49,8 +51,10 @@ func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, er
 		h, control := &r.headers[i], &r.sizes[i]
 		from, data := r.names[i].get(), r.buf[i*slotBytes:][:h.n]
 		if h.Controllen > 0 && control.Level == unix.IPPROTO_UDP && control.Type == unix.UDP_GRO {
-			for size := int(binary.NativeEndian.Uint32(control.data[:])); size > 0 && len(data) > size; data = data[size:] {
+			size := int(binary.NativeEndian.Uint32(control.data[:]))
+			for size > 0 && len(data) > size {
 				deliver(from, data[:size])
+				data = data[size:]
 			}
 		}
 		deliver(from, data)

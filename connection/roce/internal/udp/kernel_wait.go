@@ -13,7 +13,11 @@ import (
 func (s *kernelSocket) Serve(drain func() error) error {
 	raw, err := s.home.SyscallConn()
 	if err == nil {
-		_ = raw.Read(func(uintptr) bool { err = drain(); return err != nil }) // it fails only when home is closed
+		// Read fails only when home is closed.
+		_ = raw.Read(func(uintptr) bool {
+			err = drain()
+			return err != nil
+		})
 	}
 	return cmp.Or(err, net.ErrClosed)
 }
@@ -29,7 +33,8 @@ func (s *kernelSocket) mute(change int) {
 		if s.mutes > 0 {
 			return s.homeSet.Change(s.fd, 0)
 		}
-		// A change wakes nobody while the socket is on the set's ready list from an earlier datagram. A look takes it off.
+		// A change wakes nobody while the socket is on the set's ready list from an earlier datagram.
+		// Polling the set takes it off.
 		var event [1]unix.EpollEvent
 		_, _, _ = unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(s.homeSet), uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
 		return s.homeSet.Change(s.fd, unix.EPOLLIN)

@@ -15,7 +15,8 @@ type plainSocket struct {
 
 func (s *plainSocket) Serve(drain func() error) (err error) {
 	for err == nil {
-		if s.n, s.from, err = s.ReadFrom(s.buf); err == nil {
+		s.n, s.from, err = s.ReadFrom(s.buf)
+		if err == nil {
 			err = drain()
 		}
 	}

@@ -74,14 +74,16 @@ var batches = sync.Pool{New: func() any {
 	return &Batch{buf: make([]byte, 0, batchBytes), runs: make([]run, 0, batchRuns)}
 }}
 
-// NewBatch borrows an empty batch for s.
+// NewBatch takes an empty batch for s from a pool.
 func NewBatch(s Socket) *Batch {
 	b, _ := batches.Get().(*Batch)
-	b.buf, b.runs, b.join = b.buf[:0], b.runs[:0], s.Segments()
+	b.buf = b.buf[:0]
+	b.runs = b.runs[:0]
+	b.join = s.Segments()
 	return b
 }
 
-// Release gives b back.
+// Release returns b to the pool.
 func (b *Batch) Release() { batches.Put(b) }
 
 // Empty reports whether b holds nothing.
@@ -97,7 +99,8 @@ func (b *Batch) Add(n int) (datagram []byte, id uint16) {
 	b.buf = b.buf[:start+n]
 	if b.join && !b.Empty() {
 		r := &b.runs[len(b.runs)-1]
-		if length := r.end - r.start; n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes {
+		length := r.end - r.start
+		if n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes {
 			r.end, r.count = r.end+n, r.count+1
 			return b.buf[start:], uint16(r.count - 1)
 		}

@@ -37,7 +37,8 @@ func newDriver(t *testing.T) *aio.Driver {
 	check.NoError(t, err)
 	t.Cleanup(func() {
 		check.NoError(t, d.Close())
-		_, _ = silent.Close(), other.Close()
+		_ = silent.Close()
+		_ = other.Close()
 	})
 	return d
 }
@@ -72,7 +73,8 @@ func TestDriversShareAPort(t *testing.T) {
 	own, _ := openLoopback(t, roce.Config{})
 	errs := make(chan error)
 	for range 3 {
-		e, d := newEchoed(t, own), newDriver(t)
+		e := newEchoed(t, own)
+		d := newDriver(t)
 		go func() {
 			var err error
 			for i := 0; i < 500 && err == nil; i++ {
@@ -94,7 +96,7 @@ func TestAStuckDriverLosesThePort(t *testing.T) {
 	wantRDMA(t, active, passive, 1<<20)
 }
 
-func TestALentPortIsFreeWhenClosed(t *testing.T) {
+func TestAPolledPortIsFreeWhenClosed(t *testing.T) {
 	addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
 	check.NoError(t, err)
 	d := newDriver(t)
