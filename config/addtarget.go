@@ -33,11 +33,13 @@ func (t *Target) parseAddTarget(line string) error {
 	t.Class = ioc.ClassSRP
 	seen := make(map[string]string)
 	for item := range strings.FieldsFuncSeq(line, func(r rune) bool { return r == ',' || r == '\n' }) {
-		if item = strings.TrimSpace(item); item == "" {
+		item = strings.TrimSpace(item)
+		if item == "" {
 			continue
 		}
 		key, value, _ := strings.Cut(item, "=")
-		key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
+		key = strings.ToLower(strings.TrimSpace(key))
+		value = strings.TrimSpace(value)
 		if err := t.setKey(key, value); err != nil {
 			return fmt.Errorf("key %.64q: %w", key, err)
 		}
@@ -86,7 +88,8 @@ func (t *Target) setKey(key, value string) (err error) {
 		err = t.parseDestination(value)
 	case "src":
 		var host string
-		if host, _, err = ParseHost(strings.TrimSuffix(value, ":0")); err == nil {
+		host, _, err = ParseHost(strings.TrimSuffix(value, ":0"))
+		if err == nil {
 			t.Source, err = netip.ParseAddr(host)
 		}
 	default:

@@ -31,7 +31,7 @@ type Cmdline struct {
 // BootName is the name of the target that the boot is from.
 const BootName = "boot"
 
-// maxCmdline is our choice, far above what kernels take.
+// maxCmdline bounds a command line. It is our choice, far above what kernels take.
 const maxCmdline = 64 << 10
 
 // words splits a command line as the kernel does. u-root's parser drops repeated keys, and panics on a lone quote.
@@ -62,11 +62,15 @@ func ParseCmdline(line string) (c Cmdline, err error) {
 		key, value, keyed := strings.Cut(strings.ReplaceAll(all[i], `"`, ""), "=")
 		if !keyed && (key == "ro" || key == "rw") {
 			mode = key
-		} else if err = c.set(key, value); err != nil {
+			continue
+		}
+		err = c.set(key, value)
+		if err != nil {
 			err = fmt.Errorf("%.64s: %w", key, err)
 		}
 	}
-	if c.Root.Options = strings.TrimSuffix(mode+","+c.Root.Options, ","); len(c.RXE) > 0 && c.Target.Frontend == "auto" {
+	c.Root.Options = strings.TrimSuffix(mode+","+c.Root.Options, ",")
+	if len(c.RXE) > 0 && c.Target.Frontend == "auto" {
 		c.Target.Frontend = "kernel"
 	}
 	if err == nil {
@@ -119,7 +123,8 @@ func (c *Cmdline) setOwn(key, value string) (err error) {
 	case "target":
 		return c.Target.addAddress(value)
 	case "frontend":
-		if err = c.Target.setFrontend(value); c.Target.Frontend == "socket" {
+		err = c.Target.setFrontend(value)
+		if c.Target.Frontend == "socket" {
 			err = errors.New("a boot needs block devices")
 		}
 	case "lun", "luns":
@@ -146,17 +151,20 @@ var (
 )
 
 func (c *Cmdline) setRoot(value string) (err error) {
-	switch c.Root.Source = (Source{}); {
+	c.Root.Source = Source{}
+	switch {
 	case strings.HasPrefix(strings.ToLower(value), rootPathScheme):
 		return c.Target.addAddress(value)
 	case value == "dhcp":
 	case blockNode.MatchString(value):
 		c.Root.Source = Source{Kind: "DEVICE", Value: value}
 	case udevLink.MatchString(value):
-		c.Root.Source, err = parseSource(udevEscape.ReplaceAllStringFunc(udevLink.ReplaceAllString(value, "$1="), func(escape string) string {
+		source := udevLink.ReplaceAllString(value, "$1=")
+		source = udevEscape.ReplaceAllStringFunc(source, func(escape string) string {
 			b, _ := hex.DecodeString(escape[2:])
 			return string(b)
-		}))
+		})
+		c.Root.Source, err = parseSource(source)
 	default:
 		c.Root.Source, err = parseSource(udevID.ReplaceAllString(value, "WWID="))
 	}

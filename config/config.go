@@ -21,7 +21,7 @@ import (
 
 const envPrefix = "srpinit"
 
-// Config is every tunable, each within its range, and what a file wants of the machine.
+// Config is every tunable, each within its range, and the targets, mounts and rules of a file.
 type Config struct {
 	// Timeout is one deadline for discovery, login and the scan for LUNs.
 	Timeout  time.Duration
@@ -60,7 +60,8 @@ type Config struct {
 	RulesFile       string
 	RulesOverridden bool
 
-	// Settings is what the sources state about sessions, as items for [Sources.Set]. Another process can load the same from them.
+	// Settings is what the sources state about sessions, as items for [Sources.Set].
+	// Another process can load the same from them.
 	Settings []string
 	// Warnings says which values were out of range, and which variables are unknown.
 	Warnings []string
@@ -88,7 +89,8 @@ func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 	v.AutomaticEnv()
 	var keys []string
 	for _, t := range f.table {
-		if keys = append(keys, t.key); f.tunables[t.key].node != nil {
+		keys = append(keys, t.key)
+		if f.tunables[t.key].node != nil {
 			v.SetDefault(t.key, f.setting(t.key))
 		}
 		if src.Flags == nil {
@@ -153,13 +155,15 @@ func Load(src Sources) (Config, error) {
 			return Config{}, err
 		}
 	}
-	if err := c.Kernel.Timers.check(); err != nil && src.File != "" {
-		return Config{}, fmt.Errorf("%s: %w", src.File, err)
-	} else if err != nil {
+	if err := c.Kernel.Timers.check(); err != nil {
+		if src.File != "" {
+			err = fmt.Errorf("%s: %w", src.File, err)
+		}
 		return Config{}, err
 	}
 	c.Kernel.inherit(&c, v.IsSet)
-	if c.Service.ForegroundLimit = c.PathTimeout; v.IsSet("recovery.limit") {
+	c.Service.ForegroundLimit = c.PathTimeout
+	if v.IsSet("recovery.limit") {
 		c.Service.ForegroundLimit = c.Service.Recovery.Limit
 	}
 	c.warnOfUnknownVariables(keys)
@@ -174,9 +178,9 @@ func isSetting(key, value string) bool {
 	return !slices.Contains([]string{"rules", "metrics", "multipath"}, key)
 }
 
-// set stores a tunable. What it says of a value names that value's source.
+// set stores a tunable. Its errors and warnings name the source of the value.
 func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
-	blame := func(err error) error {
+	withSource := func(err error) error {
 		if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
 			err = fmt.Errorf("%w (from %s)", err, variable(t.key))
 		} else if v := f.tunables[t.key]; v.node != nil && f.setting(t.key) == value {
@@ -188,12 +192,15 @@ func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
 	if t.key == "rules" && value != "" {
 		err = c.readRules(value, previous)
 		c.RulesOverridden = f.tunables[t.key].node == nil || f.setting(t.key) != c.RulesFile
-		c.Rules, c.Warnings = append(c.Rules, c.FileRules...), append(c.Warnings, c.FileRules.warnings()...)
+		c.Rules = append(c.Rules, c.FileRules...)
+		c.Warnings = append(c.Warnings, c.FileRules.warnings()...)
 	}
 	if err != nil {
-		return blame(err)
-	} else if clamped != "" {
-		c.Warnings = append(c.Warnings, blame(fmt.Errorf("%.64s is out of range, so it is %s", value, clamped)).Error())
+		return withSource(err)
+	}
+	if clamped != "" {
+		warning := withSource(fmt.Errorf("%.64s is out of range, so it is %s", value, clamped))
+		c.Warnings = append(c.Warnings, warning.Error())
 	}
 	return nil
 }
@@ -201,7 +208,10 @@ func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
 func (c *Config) warnOfUnknownVariables(keys []string) {
 	for _, item := range os.Environ() {
 		name, _, _ := strings.Cut(item, "=")
-		if strings.HasPrefix(name, variable("")) && name != FileVariable && !slices.ContainsFunc(keys, func(key string) bool { return variable(key) == name }) {
+		if !strings.HasPrefix(name, variable("")) || name == FileVariable {
+			continue
+		}
+		if !slices.ContainsFunc(keys, func(key string) bool { return variable(key) == name }) {
 			c.Warnings = append(c.Warnings, fmt.Sprintf("%.64q sets no tunable", name))
 		}
 	}

@@ -28,8 +28,12 @@ func load(t *testing.T, set ...string) Config {
 
 func TestDefaults(t *testing.T) {
 	c := load(t)
-	check.Equal(t, c.MAD, mad.Config{Timeout: 100 * time.Millisecond, MaxTimeout: time.Second, Attempts: 7, TransferTimeout: 40 * time.Second, MaxMessage: 8 << 20})
-	check.That(t, c.Retry.Attempts == 3 && c.Identity == login.Identity{} && c.LogLevel == zerolog.InfoLevel && len(c.Warnings) == 0, "got %+v", c)
+	check.Equal(t, c.MAD, mad.Config{
+		Timeout: 100 * time.Millisecond, MaxTimeout: time.Second, Attempts: 7, TransferTimeout: 40 * time.Second,
+		MaxMessage: 8 << 20,
+	})
+	check.That(t, c.Retry.Attempts == 3 && c.Identity == login.Identity{} && c.LogLevel == zerolog.InfoLevel &&
+		len(c.Warnings) == 0, "got %+v", c)
 }
 
 func TestDefaultIgnoresTheEnvironment(t *testing.T) {
@@ -54,7 +58,8 @@ func TestSetBeatsFlagBeatsEnvironment(t *testing.T) {
 	check.NoError(t, flags.Parse([]string{"--timeout=3s", "--initiator-ext=3"}))
 	c, err := Load(Sources{Flags: flags, Set: []string{"timeout=9s", "timeout=4s"}})
 	check.NoError(t, err)
-	check.That(t, c.MAD.Attempts == 2 && c.Identity == login.Identity{GUID: 2, Ext: 3} && c.Timeout == 4*time.Second, "got %+v", c)
+	check.That(t, c.MAD.Attempts == 2 && c.Identity == login.Identity{GUID: 2, Ext: 3} && c.Timeout == 4*time.Second,
+		"got %+v", c)
 }
 
 func TestSpellingsAgree(t *testing.T) {
@@ -78,7 +83,8 @@ func TestSpellingsAgree(t *testing.T) {
 }
 
 func TestOutOfRangeIsClampedWithAWarning(t *testing.T) {
-	c := load(t, "path.retry_count=264", "queue_depth=99999999999999999999", "mad.timeout=0", "max_transfer=9999999p", "login.attempts=-1")
+	c := load(t, "path.retry_count=264", "queue_depth=99999999999999999999", "mad.timeout=0", "max_transfer=9999999p",
+		"login.attempts=-1")
 	check.That(t, c.CM.RetryCount == 7 && c.Session.QueueDepth == 4096 && c.MAD.Timeout == time.Millisecond &&
 		c.Session.MaxTransfer == 32<<20 && c.Retry.Attempts == 1, "got %+v", c)
 	check.Equal(t, len(c.Warnings), 5)
@@ -108,7 +114,8 @@ func TestManualHasEveryKeyWithItsDefault(t *testing.T) {
 	for _, tunable := range new(Config).tunables() {
 		_, row, found := strings.Cut(string(manual), "| `"+tunable.key+"` | ")
 		check.That(t, found, "%s is not in the manual", tunable.key)
-		if documented, _, _ := strings.Cut(row, " |"); tunable.initial != "" {
+		if tunable.initial != "" {
+			documented, _, _ := strings.Cut(row, " |")
 			check.DeepEqual(t, load(t, tunable.key+"="+documented), load(t, tunable.key+"="+tunable.initial))
 		}
 	}
@@ -116,8 +123,11 @@ func TestManualHasEveryKeyWithItsDefault(t *testing.T) {
 
 func TestKernelKeepsItsDefaultsUnlessAsked(t *testing.T) {
 	check.Equal(t, len(load(t).Kernel.Options), 0)
-	c := load(t, "queue_depth=128", "max_transfer=1m", "message_size=996", "kernel.max_it_iu_size=500", "path.retry_count=1", "kernel.cmd_sg_entries=999")
-	check.DeepEqual(t, c.Kernel.Options, map[string]int{"queue_size": 128, "max_sect": 2048, "max_it_iu_size": 500, "tl_retry_count": 2, "cmd_sg_entries": 255})
+	c := load(t, "queue_depth=128", "max_transfer=1m", "message_size=996", "kernel.max_it_iu_size=500",
+		"path.retry_count=1", "kernel.cmd_sg_entries=999")
+	check.DeepEqual(t, c.Kernel.Options, map[string]int{
+		"queue_size": 128, "max_sect": 2048, "max_it_iu_size": 500, "tl_retry_count": 2, "cmd_sg_entries": 255,
+	})
 	check.Equal(t, len(c.Warnings), 2) // of cmd_sg_entries and the retry count
 }
 

@@ -101,7 +101,8 @@ func fromTOML(value any) *yaml.Node {
 	case string:
 		n.Value = v
 	default:
-		n.Tag, n.Value = converted, fmt.Sprint(v)
+		n.Tag = converted
+		n.Value = fmt.Sprint(v)
 	}
 	return n
 }

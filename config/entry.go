@@ -56,8 +56,11 @@ func (f *file) addTarget(v value) (err error) {
 			"name":     scalar(e.setName),
 			"address":  list(text(e.addAddress)),
 			"frontend": scalar(e.setFrontend),
-			"socket":   text(func(s string) error { e.Socket = v.besideFile(s); return nil }),
-			"luns":     list(scalar(e.addLUNs)),
+			"socket": text(func(s string) error {
+				e.Socket = v.besideFile(s)
+				return nil
+			}),
+			"luns": list(scalar(e.addLUNs)),
 			"id_ext": text(func(s string) error {
 				e.IDExt = new(ioc.Extension)
 				return into(e.IDExt, hexid.Parse[ioc.Extension])(s)
@@ -70,12 +73,15 @@ func (f *file) addTarget(v value) (err error) {
 	}
 	if err != nil {
 		return err
-	} else if err := e.complete(); err != nil {
+	}
+	if err := e.complete(); err != nil {
 		return v.fail(err)
 	}
 	if _, taken := findEntry(f.targets, e.Name); taken {
 		return v.fail(fmt.Errorf("another target has the name %.200s", e.Name))
-	} else if f.targets = append(f.targets, e); len(f.targets) > maxEntries {
+	}
+	f.targets = append(f.targets, e)
+	if len(f.targets) > maxEntries {
 		return v.fail(errTooMany)
 	}
 	return nil
@@ -103,7 +109,8 @@ func (e *Entry) complete() error {
 var entryName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
 
 func (e *Entry) setName(name string) error {
-	if e.Name = name; utf8.RuneCountInString(name) > 64 || !entryName.MatchString(name) {
+	e.Name = name
+	if utf8.RuneCountInString(name) > 64 || !entryName.MatchString(name) {
 		return fmt.Errorf("%.64q is not up to 64 letters, digits, dots, dashes and underscores", name)
 	}
 	return nil
@@ -111,14 +118,17 @@ func (e *Entry) setName(name string) error {
 
 func (e *Entry) addAddress(address string) error {
 	t, err := ParseTarget(address)
-	if e.Addresses, e.Paths = append(e.Addresses, address), append(e.Paths, t); len(e.Paths) > maxAddresses {
+	e.Addresses = append(e.Addresses, address)
+	e.Paths = append(e.Paths, t)
+	if len(e.Paths) > maxAddresses {
 		return fmt.Errorf("the limit is %d addresses", maxAddresses)
 	}
 	return err
 }
 
 func (e *Entry) setFrontend(kind string) error {
-	if e.Frontend = strings.ToLower(kind); !slices.Contains([]string{"auto", "kernel", "ublk", "nbd", "socket"}, e.Frontend) {
+	e.Frontend = strings.ToLower(kind)
+	if !slices.Contains([]string{"auto", "kernel", "ublk", "nbd", "socket"}, e.Frontend) {
 		return fmt.Errorf("%.64q is not auto, kernel, ublk, nbd or socket", kind)
 	}
 	return nil

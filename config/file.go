@@ -22,7 +22,7 @@ type file struct {
 	table []tunable
 }
 
-// readFile returns an empty file for an empty path.
+// readFile reads and checks a config file. An empty path gives an empty file.
 func readFile(path string) (*file, error) {
 	f := &file{tunables: make(map[string]value), table: new(Config).tunables()}
 	if path == "" {
@@ -44,9 +44,12 @@ func readFile(path string) (*file, error) {
 	sections := map[string]reader{
 		"version": scalar(checkVersion),
 		"targets": f.addTargets,
-		"mounts":  list(func(v value) error { mounts = append(mounts, v); return nil }),
-		"allow":   list(func(v value) error { return f.allow.add(v, true) }),
-		"deny":    list(func(v value) error { return f.deny.add(v, false) }),
+		"mounts": list(func(v value) error {
+			mounts = append(mounts, v)
+			return nil
+		}),
+		"allow": list(func(v value) error { return f.allow.add(v, true) }),
+		"deny":  list(func(v value) error { return f.deny.add(v, false) }),
 	}
 	err = value{root, path, "", new(maxExpanded)}.members(func(key string, v value) error {
 		if read := sections[key]; read != nil {
@@ -60,7 +63,8 @@ func readFile(path string) (*file, error) {
 	return f, err
 }
 
-// addTargets tells an empty list, which takes everything down, from the bare key at which a failed write may stop.
+// addTargets reads the targets. An empty list means that there are to be none.
+// The key without a value does not, as a file that was cut short may end there.
 func (f *file) addTargets(v value) error {
 	if !isNull(v.node) {
 		f.targets = []Entry{}
@@ -75,7 +79,7 @@ func checkVersion(version string) error {
 	return nil
 }
 
-// addTunable takes mad.timeout as one key, or as two that are nested.
+// addTunable reads a tunable. It takes mad.timeout as one key, or as two that are nested.
 func (f *file) addTunable(key string, v value) error {
 	i := slices.IndexFunc(f.table, func(t tunable) bool { return plainKey(t.key) == key })
 	if i < 0 {
@@ -92,7 +96,11 @@ func (f *file) addTunable(key string, v value) error {
 		read = text
 	}
 	f.tunables[t.key] = v
-	return read(func(s string) error { _, err := t.set(s); return err })(v)
+	validate := read(func(s string) error {
+		_, err := t.set(s)
+		return err
+	})
+	return validate(v)
 }
 
 func (f *file) addGroup(key string, v value) error {
@@ -122,7 +130,7 @@ func (f *file) setting(key string) string {
 	return strings.TrimSpace(v.node.Value)
 }
 
-// add takes IDs and options, or the word all.
+// add reads one rule, which is IDs and options, or the word all.
 func (rules *Rules) add(v value, allow bool) (err error) {
 	if len(*rules) == maxRules {
 		return v.fail(fmt.Errorf("the limit is %d rules", maxRules))

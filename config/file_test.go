@@ -28,19 +28,29 @@ func TestFormatsAndSavedFormsAgree(t *testing.T) {
 		b, err := os.ReadFile("testdata/" + name)
 		check.NoError(t, err)
 		clean := string(b)
-		for _, text := range []string{clean, "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), strings.TrimSpace(clean), keys.ReplaceAllStringFunc(clean, strings.ToUpper)} {
+		for _, text := range []string{
+			clean, "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), strings.TrimSpace(clean),
+			keys.ReplaceAllStringFunc(clean, strings.ToUpper),
+		} {
 			c, err := loadText(t, "ma config é "+strings.ToUpper(name), text)
 			check.NoError(t, err)
-			check.That(t, c.Timeout == 45*time.Second && c.Identity.Ext == 0x0002000000001234 && c.MAD.Attempts == 5 && len(c.Warnings) == 0, "%s: got %+v", name, c)
+			check.That(t, c.Timeout == 45*time.Second && c.Identity.Ext == 0x0002000000001234 && c.MAD.Attempts == 5 &&
+				len(c.Warnings) == 0, "%s: got %+v", name, c)
 			check.DeepEqual(t, c.Targets, []Entry{{
-				Name: "scratch", Addresses: []string{"192.0.2.2:5555", "505400e000000002"}, Frontend: "auto", LUNs: []uint64{0, 1}, IDExt: new(ioc.Extension(0x10)), PKey: 0x8001,
+				Name: "scratch", Addresses: []string{"192.0.2.2:5555", "505400e000000002"}, Frontend: "auto", LUNs: []uint64{0, 1},
+				IDExt: new(ioc.Extension(0x10)), PKey: 0x8001,
 				Paths: []Target{{Form: FormHost, Host: "192.0.2.2", Port: 5555}, {Form: FormIOCGUID, IOCGUID: 0x505400e000000002}},
 			}})
 			check.DeepEqual(t, c.Mounts, []Mount{
 				{Source: Source{Value: "scratch", LUN: 1, Partition: 2}, Path: "/mnt/données du labo", Options: "noatime"},
 				{Source: Source{Kind: "LABEL", Value: "été 1"}, Path: "/srv", Type: "ext4", Optional: true},
 			})
-			check.DeepEqual(t, c.Rules, Rules{{Allow: true, IOCGUID: new(mad.GUID(0x0002c90300a1b2c0)), Options: []string{"queue_size=128"}, Origin: c.Rules[0].Origin}})
+			check.DeepEqual(t, c.Rules, Rules{
+				{
+					Allow: true, IOCGUID: new(mad.GUID(0x0002c90300a1b2c0)), Options: []string{"queue_size=128"},
+					Origin: c.Rules[0].Origin,
+				},
+			})
 		}
 	}
 }
@@ -52,8 +62,13 @@ func TestExampleLoads(t *testing.T) {
 
 func TestUnquotedIDsKeepTheirValue(t *testing.T) {
 	for id, want := range map[string]mad.GUID{
-		"0002000000001234": 0x0002000000001234, "505400e000000002": 0x505400e000000002, "1234567890123456": 0x1234567890123456,
-		"0x0002C9030BBB0021": 0x0002c9030bbb0021, "00:02:00:00:00:00:12:34": 0x0002000000001234, "0b10": 0xb10, "1e10": 0x1e10,
+		"0002000000001234":        0x0002000000001234,
+		"505400e000000002":        0x505400e000000002,
+		"1234567890123456":        0x1234567890123456,
+		"0x0002C9030BBB0021":      0x0002c9030bbb0021,
+		"00:02:00:00:00:00:12:34": 0x0002000000001234,
+		"0b10":                    0xb10,
+		"1e10":                    0x1e10,
 	} {
 		c, err := loadText(t, "c.yaml", "initiator:\n  guid: "+id)
 		check.NoError(t, err)
@@ -63,16 +78,20 @@ func TestUnquotedIDsKeepTheirValue(t *testing.T) {
 
 func TestFileYieldsToEnvironmentAndSet(t *testing.T) {
 	t.Setenv("SRPINIT_QUEUE_DEPTH", "2")
-	c, err := loadText(t, "c.yaml", "queue_depth: 1\nmad.attempts: 1\npath:\n  retry_count: 264\nrun_dir: run", "mad.attempts=3")
+	c, err := loadText(t, "c.yaml", "queue_depth: 1\nmad.attempts: 1\npath:\n  retry_count: 264\nrun_dir: run",
+		"mad.attempts=3")
 	check.NoError(t, err)
 	check.That(t, c.Session.QueueDepth == 2 && c.MAD.Attempts == 3 && c.CM.RetryCount == 7, "got %+v", c)
-	check.Equal(t, c.Warnings[0], filepath.Dir(c.Service.RunDir)+"/c.yaml:4: path.retry_count: 264 is out of range, so it is 7")
+	check.Equal(t, c.Warnings[0],
+		filepath.Dir(c.Service.RunDir)+"/c.yaml:4: path.retry_count: 264 is out of range, so it is 7")
 }
 
 func TestAliasesAndMerges(t *testing.T) {
-	c, err := loadText(t, "c.yaml", "---\ntargets:\n- &a {name: a, address: 'h:1', read_only: yes}\n- {<<: *a, name: b}\n- h:2\nmounts:\n---\n")
+	c, err := loadText(t, "c.yaml",
+		"---\ntargets:\n- &a {name: a, address: 'h:1', read_only: yes}\n- {<<: *a, name: b}\n- h:2\nmounts:\n---\n")
 	check.NoError(t, err)
-	check.That(t, len(c.Targets) == 3 && c.Targets[1].Name == "b" && c.Targets[1].ReadOnly && c.Targets[2].Name == "h:2", "got %+v", c.Targets)
+	check.That(t, len(c.Targets) == 3 && c.Targets[1].Name == "b" && c.Targets[1].ReadOnly && c.Targets[2].Name == "h:2",
+		"got %+v", c.Targets)
 }
 
 func TestOnlyAListEmptiesTheTargets(t *testing.T) {
@@ -94,7 +113,9 @@ func TestAPipeIsReadOnlyOnce(t *testing.T) {
 	second, err := Load(Sources{Set: []string{"rules=" + pipe}, Previous: &first})
 	check.NoError(t, err)
 	check.DeepEqual(t, second.Rules, first.Rules)
-	for _, src := range []Sources{{Set: []string{"rules=" + pipe}, Previous: new(Config)}, {File: pipe, Previous: &first}} {
+	for _, src := range []Sources{
+		{Set: []string{"rules=" + pipe}, Previous: new(Config)}, {File: pipe, Previous: &first},
+	} {
 		_, err = Load(src)
 		check.ErrorHas(t, err, "only at the start")
 	}
@@ -130,11 +151,17 @@ func TestBadFileNamesThePlace(t *testing.T) {
 		{"c.yaml", "allow: [{ioc_guid: ''}]", "it is empty"},
 		{"c.yaml", "allow: [{}]", "write all"},
 		{"c.yaml", "targets: [&a {<<: *a}]", "aliases expanded"},
-		{"c.yaml", "allow: [&a {id_ext: '" + strings.Repeat(" ", 1e5) + "1'}" + strings.Repeat(", *a", 1e5) + "]", "aliases expanded"},
+		{
+			"c.yaml", "allow: [&a {id_ext: '" + strings.Repeat(" ", 1e5) + "1'}" + strings.Repeat(", *a", 1e5) + "]",
+			"aliases expanded",
+		},
 		{"c.yaml", strings.Repeat("#", 1<<20+1), "limit of 1 MiB"},
 		{"c.toml", "initiator_ext = 0x10", "c.toml: initiator_ext: it must be text; quote it"},
 		{"c.toml", "\ninitiator_ext = 0002000000001234", "line 2: "},
-		{"c.json", "{\"targets\": [\n{\"address\": 505400e000000002}]}", "c.json:2: targets[0].address: it must be text; quote it"},
+		{
+			"c.json", "{\"targets\": [\n{\"address\": 505400e000000002}]}",
+			"c.json:2: targets[0].address: it must be text; quote it",
+		},
 		{"c.json", "{\"mounts\": [],\n\"mounts\": []}", "c.json:2: mounts: the key is given twice"},
 		{"c.json", "{\n\"a\": 1,\n}", "line 3: "},
 		{"c.json", "", "unexpected end"},
@@ -147,7 +174,10 @@ func TestBadFileNamesThePlace(t *testing.T) {
 
 func TestSourceSpellings(t *testing.T) {
 	for text, want := range map[string]string{
-		`uuid="1234-ABCD"`: "UUID=1234-ABCD", "/dev/disk/by-id/srp-naa.6001-part3": "WWID=naa.6001-part3", "a/01": "a/1", "PARTLABEL=x-part1": "PARTLABEL=x-part1",
+		`uuid="1234-ABCD"`:                   "UUID=1234-ABCD",
+		"/dev/disk/by-id/srp-naa.6001-part3": "WWID=naa.6001-part3",
+		"a/01":                               "a/1",
+		"PARTLABEL=x-part1":                  "PARTLABEL=x-part1",
 	} {
 		s, err := parseSource(text)
 		check.NoError(t, err)

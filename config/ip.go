@@ -42,7 +42,8 @@ func ipFields(value string) (fields []string) {
 		if end < 0 {
 			return append(fields, value)
 		}
-		fields, value = append(fields, value[:end]), value[end+1:]
+		fields = append(fields, value[:end])
+		value = value[end+1:]
 	}
 }
 
@@ -54,7 +55,8 @@ func parseIP(value string) (ip IP, err error) {
 	fields := ipFields(value)
 	switch {
 	case len(fields) == 1 && isMethod(fields[0]):
-		return ip, ip.setMethod(fields[0])
+		err = ip.setMethod(fields[0])
+		return ip, err
 	case len(fields) == 1 && kernelInterface.MatchString(fields[0]):
 		return IP{Device: fields[0], DHCP: true}, nil
 	case len(fields) > 1 && len(fields) <= 3 && fields[1] != "" && isMethod(fields[1]):
@@ -62,11 +64,20 @@ func parseIP(value string) (ip IP, err error) {
 	case len(fields) > 10:
 		return ip, errors.New("it has too many fields; an IPv6 address needs brackets")
 	}
-	fields = append(fields, make([]string, 10)...)
-	if ip.Hostname, ip.Device = fields[4], fields[5]; ip.Hostname != "" && (len(ip.Hostname) > 64 || !hostName.MatchString(ip.Hostname)) {
-		return ip, fmt.Errorf("%.64q is not a host name", ip.Hostname)
-	} else if ip.Device != "" {
-		err = checkInterface(ip.Device)
+	err = ip.setFields(append(fields, make([]string, 10)...))
+	return ip, err
+}
+
+// setFields reads the ten fields of the kernel's long form.
+func (ip *IP) setFields(fields []string) error {
+	ip.Hostname, ip.Device = fields[4], fields[5]
+	if ip.Hostname != "" && (len(ip.Hostname) > 64 || !hostName.MatchString(ip.Hostname)) {
+		return fmt.Errorf("%.64q is not a host name", ip.Hostname)
+	}
+	if ip.Device != "" {
+		if err := checkInterface(ip.Device); err != nil {
+			return err
+		}
 	}
 	if fields[0] == "0.0.0.0" {
 		fields[0] = ""
@@ -74,7 +85,13 @@ func parseIP(value string) (ip IP, err error) {
 	if fields[0] == "" && fields[6] == "" {
 		fields[6] = "dhcp"
 	}
-	return ip, cmp.Or(err, ip.setMethod(fields[6]), ip.setAddress(fields[0], fields[3], fields[2]), ip.setExtras(fields[7:9]))
+	if err := ip.setMethod(fields[6]); err != nil {
+		return err
+	}
+	if err := ip.setAddress(fields[0], fields[3], fields[2]); err != nil {
+		return err
+	}
+	return ip.setExtras(fields[7:9])
 }
 
 var dhcpMethods = []string{"dhcp", "on", "any", "both", "bootp", "dhcp,dhcp6", "dhcp6,dhcp"}
@@ -82,7 +99,8 @@ var dhcpMethods = []string{"dhcp", "on", "any", "both", "bootp", "dhcp,dhcp6", "
 func isMethod(s string) bool { return new(IP).setMethod(s) == nil }
 
 func (ip *IP) setMethod(method string) error {
-	if ip.DHCP = slices.Contains(dhcpMethods, strings.ToLower(method)); !ip.DHCP && !slices.Contains([]string{"", "off", "none", "static"}, strings.ToLower(method)) {
+	ip.DHCP = slices.Contains(dhcpMethods, strings.ToLower(method))
+	if !ip.DHCP && !slices.Contains([]string{"", "off", "none", "static"}, strings.ToLower(method)) {
 		return fmt.Errorf("the method %.64q is not dhcp or off; %s", method, ipSyntax)
 	}
 	return nil
@@ -107,13 +125,16 @@ func (ip *IP) setAddress(client, netmask, gateway string) error {
 	} else if err != nil && netmask == "" {
 		bits = 64
 	}
-	if ip.DHCP, ip.Address = false, netip.PrefixFrom(addr, bits); bits == 0 || !ip.Address.IsValid() {
+	ip.DHCP = false
+	ip.Address = netip.PrefixFrom(addr, bits)
+	if bits == 0 || !ip.Address.IsValid() {
 		return fmt.Errorf("%.64q is neither a netmask nor a prefix length", netmask)
 	}
 	if gateway == "" || gateway == "0.0.0.0" {
 		return nil
 	}
-	if ip.Gateway, err = netip.ParseAddr(strings.Trim(gateway, "[]")); err != nil || ip.Gateway.Is4() != addr.Is4() {
+	ip.Gateway, err = netip.ParseAddr(strings.Trim(gateway, "[]"))
+	if err != nil || ip.Gateway.Is4() != addr.Is4() {
 		return fmt.Errorf("%.64q is not a gateway for %v", gateway, addr)
 	}
 	return nil

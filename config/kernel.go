@@ -61,12 +61,14 @@ func (t Timers) For(severalPaths bool) Timers {
 		t.ReconnectDelay = reconnect
 	}
 	if t.DevLoss == TimerAuto {
-		if t.DevLoss = TimerOff; t.FastIOFail == TimerOff {
+		t.DevLoss = TimerOff
+		if t.FastIOFail == TimerOff {
 			t.DevLoss = longestWait
 		}
 	}
 	if t.FastIOFail == TimerAuto {
-		if t.FastIOFail = longestWait; severalPaths {
+		t.FastIOFail = longestWait
+		if severalPaths {
 			t.FastIOFail = failFast
 		}
 		if t.DevLoss != TimerOff && t.DevLoss <= t.FastIOFail {
@@ -84,15 +86,19 @@ func (t Timers) With(later Timers) Timers {
 		}
 		return stated
 	}
-	if t = (Timers{pick(t.ReconnectDelay, later.ReconnectDelay), pick(t.FastIOFail, later.FastIOFail), pick(t.DevLoss, later.DevLoss)}); t.check() != nil {
+	t.ReconnectDelay = pick(t.ReconnectDelay, later.ReconnectDelay)
+	t.FastIOFail = pick(t.FastIOFail, later.FastIOFail)
+	t.DevLoss = pick(t.DevLoss, later.DevLoss)
+	if t.check() != nil {
 		return later
 	}
 	return t
 }
 
-// check refuses what the kernel would, after the login.
+// check refuses the combinations that the kernel would refuse only after the login.
 func (t Timers) check() error {
-	switch t = t.For(false); {
+	t = t.For(false)
+	switch {
 	case t == Timers{TimerOff, TimerOff, TimerOff}:
 		return errors.New("kernel.reconnect_delay, kernel.fast_io_fail_tmo and kernel.dev_loss_tmo cannot all be off")
 	case t.FastIOFail == TimerOff && t.DevLoss > longestWait:
@@ -114,7 +120,8 @@ func (k *Kernel) tunables() []tunable {
 	k.Options = make(map[string]int)
 	for _, key := range slices.Sorted(maps.Keys(optionRanges)) {
 		var n int
-		option := ranged("kernel."+key, &n, 0, optionRanges[key].min, optionRanges[key].max, wholeNumber, parseWhole)
+		limits := optionRanges[key]
+		option := ranged("kernel."+key, &n, 0, limits.min, limits.max, wholeNumber, parseWhole)
 		table = append(table, tunable{option.key, "", func(value string) (clamped string, err error) {
 			if value != "" {
 				clamped, err = option.set(value)
@@ -128,7 +135,8 @@ func (k *Kernel) tunables() []tunable {
 
 // timer takes bare seconds, as sysfs does, and durations, which it rounds up.
 func timer(key string, field *Timer, least, most Timer) tunable {
-	seconds := ranged(key, field, 0, least, most, "auto, off or a time, such as 30 or 30s", func(s string) (int64, error) {
+	const kind = "auto, off or a time, such as 30 or 30s"
+	seconds := ranged(key, field, 0, least, most, kind, func(s string) (int64, error) {
 		if d, err := parseDuration(s); err == nil {
 			return d/int64(time.Second) + min(1, d%int64(time.Second)), nil
 		}
@@ -136,7 +144,8 @@ func timer(key string, field *Timer, least, most Timer) tunable {
 	})
 	return tunable{key, TimerAuto.String(), func(value string) (string, error) {
 		for _, named := range []Timer{TimerAuto, TimerOff} {
-			if *field = named; strings.EqualFold(value, named.String()) {
+			*field = named
+			if strings.EqualFold(value, named.String()) {
 				return "", nil
 			}
 		}

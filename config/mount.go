@@ -24,7 +24,8 @@ type Mount struct {
 
 // Source names a file system's place on an SRP disk.
 type Source struct {
-	// Kind is WWID, UUID, LABEL, PARTUUID, PARTLABEL, or in a boot DEVICE or SOLE. If it is empty, Value is a target's name, and LUN counts.
+	// Kind is WWID, UUID, LABEL, PARTUUID, PARTLABEL, or in a boot DEVICE or SOLE.
+	// If it is empty, Value is a target's name, and LUN counts.
 	Kind, Value string
 	LUN         uint64
 	// Partition is the number of one on the disk that a WWID or a LUN names, or zero.
@@ -32,12 +33,15 @@ type Source struct {
 }
 
 func (s Source) String() (text string) {
-	if text = s.Kind + "=" + s.Value; s.Kind == "" {
+	switch s.Kind {
+	case "":
 		text = fmt.Sprintf("%s/%d", s.Value, s.LUN)
-	} else if s.Kind == "DEVICE" {
+	case "DEVICE":
 		text = s.Value
-	} else if s.Kind == "SOLE" {
+	case "SOLE":
 		text = fmt.Sprintf("the one file system on %s/%d", s.Value, s.LUN)
+	default:
+		text = s.Kind + "=" + s.Value
 	}
 	if s.Partition != 0 {
 		text += fmt.Sprint("-part", s.Partition)
@@ -57,8 +61,10 @@ const linkPrefix = "/dev/disk/by-id/srp-"
 func parseSource(text string) (s Source, err error) {
 	text = strings.Replace(text, linkPrefix, "WWID=", 1)
 	kind, value, keyed := strings.Cut(text, "=")
-	if s.Value = text; keyed {
-		s.Kind, s.Value = strings.ToUpper(strings.TrimSpace(kind)), strings.TrimSpace(value)
+	s.Value = text
+	if keyed {
+		s.Kind = strings.ToUpper(strings.TrimSpace(kind))
+		s.Value = strings.TrimSpace(value)
 	}
 	if n := len(s.Value); n >= 2 && s.Value[0] == '"' && s.Value[n-1] == '"' { // as blkid prints it
 		s.Value = s.Value[1 : n-1]
@@ -117,7 +123,8 @@ func (f *file) addMount(v value) error {
 }
 
 func (f *file) setSource(m *Mount, text string) (err error) {
-	if m.Source, err = parseSource(text); err != nil || m.Source.Kind != "" {
+	m.Source, err = parseSource(text)
+	if err != nil || m.Source.Kind != "" {
 		return err
 	}
 	e, found := findEntry(f.targets, m.Source.Value)
@@ -135,7 +142,8 @@ func (f *file) setSource(m *Mount, text string) (err error) {
 
 func (m *Mount) setPath(path string) error {
 	const pathMax = 4095
-	if m.Path = filepath.Clean(path); !filepath.IsAbs(path) || len(path) > pathMax {
+	m.Path = filepath.Clean(path)
+	if !filepath.IsAbs(path) || len(path) > pathMax {
 		return fmt.Errorf("%.64q is not an absolute path", path)
 	}
 	return plainText(path)
@@ -144,7 +152,8 @@ func (m *Mount) setPath(path string) error {
 var typeName = regexp.MustCompile(`^\w{0,32}$`)
 
 func (m *Mount) setType(name string) error {
-	if m.Type = strings.ToLower(name); m.Type == "auto" {
+	m.Type = strings.ToLower(name)
+	if m.Type == "auto" {
 		m.Type = ""
 	} else if !typeName.MatchString(name) {
 		return fmt.Errorf("%.64q is not the name of a file system", name)
@@ -159,9 +168,12 @@ type mountOptions struct{ strings.Builder }
 func (o *mountOptions) add(options string) error {
 	const page = 4095
 	for option := range strings.SplitSeq(options, ",") {
-		if option = strings.TrimSpace(option); option == "noauto" {
-			return errors.New("noauto cannot be followed, as up mounts all that the file has; leave the mount out, or make it optional")
-		} else if option != "" {
+		option = strings.TrimSpace(option)
+		if option == "noauto" {
+			return errors.New("noauto cannot be followed, as up mounts all that the file has; " +
+				"leave the mount out, or make it optional")
+		}
+		if option != "" {
 			if o.Len() > 0 {
 				o.WriteByte(',')
 			}

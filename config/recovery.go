@@ -11,7 +11,7 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// Service tunes sessions that recover, and the resident service.
+// Service tunes sessions that recover, and the daemon.
 type Service struct {
 	// Recovery lacks its functions, and Persist.
 	Recovery session.Recovery
@@ -21,7 +21,7 @@ type Service struct {
 	Silence time.Duration
 	// Buffers is the high-water mark of one session's block devices, in bytes.
 	Buffers int
-	// RunDir holds the service's socket and state. It is empty for the usual place.
+	// RunDir holds the daemon's socket and state. It is empty for the usual place.
 	RunDir string
 }
 

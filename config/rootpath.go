@@ -32,7 +32,8 @@ func (t *Target) parseRootPath(s string) error {
 	}
 	values := strings.Split(s, ":")
 	if len(values) != len(fields) {
-		return fmt.Errorf("it has %d fields, and needs all nine of ib_srp:SGID:INIT_EXT:INIT_GUID:DGID:PKEY:SERVICE_ID:LUN:ID_EXT:IOC_GUID", len(values))
+		return fmt.Errorf("it has %d fields, and needs all nine of "+
+			"ib_srp:SGID:INIT_EXT:INIT_GUID:DGID:PKEY:SERVICE_ID:LUN:ID_EXT:IOC_GUID", len(values))
 	}
 	for i, f := range fields {
 		if value := strings.TrimSpace(values[i]); value != "" {

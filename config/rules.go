@@ -30,10 +30,10 @@ type Rule struct {
 }
 
 // Admit reports whether a service may be logged in to, and returns the rule that says so, if one does.
-// A service that the user has named needs no rule, and yields only to one that states some ID.
+// A service that the user has named needs no rule, and only a rule that states some ID can deny it.
 func (rules Rules) Admit(t Target, named bool) (rule Rule, ok bool) {
 	for _, r := range rules {
-		if !fits(r.IDExt, t.IDExt) || !fits(r.IOCGUID, t.IOCGUID) || !fits(r.ServiceID, t.ServiceID) || !fits(r.DGID, t.DGID) || !fits(r.PKey, t.PKey) {
+		if !r.matches(t) {
 			continue
 		}
 		if named && !r.Allow && r.matchesAll() {
@@ -42,6 +42,11 @@ func (rules Rules) Admit(t Target, named bool) (rule Rule, ok bool) {
 		return r, r.Allow
 	}
 	return Rule{}, named
+}
+
+func (r Rule) matches(t Target) bool {
+	return fits(r.IDExt, t.IDExt) && fits(r.IOCGUID, t.IOCGUID) && fits(r.ServiceID, t.ServiceID) &&
+		fits(r.DGID, t.DGID) && fits(r.PKey, t.PKey)
 }
 
 func fits[T comparable](stated *T, value T) bool { return stated == nil || *stated == value }
@@ -105,14 +110,16 @@ func (r *Rule) set(key, value string) error {
 		return stated(&r.PKey, value, hexid.Parse[mad.PKey])
 	}
 	if _, known := optionRanges[key]; !known {
-		return errors.New("a rule has no such key; it matches id_ext, ioc_guid, service_id, dgid and pkey, and takes tuning keys such as queue_size")
+		return errors.New("a rule has no such key; it matches id_ext, ioc_guid, service_id, dgid and pkey, " +
+			"and takes tuning keys such as queue_size")
 	}
 	r.Options = append(r.Options, key+"="+value)
 	return new(Target).setOption(key, value)
 }
 
 func stated[T any](field **T, value string, parse func(string) (T, error)) error {
-	if *field = nil; value == "" {
+	*field = nil
+	if value == "" {
 		return nil
 	}
 	*field = new(T)

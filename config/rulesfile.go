@@ -28,7 +28,8 @@ func ReadRules(path string) (Rules, error) {
 }
 
 func (c *Config) readRules(path string, previous *Config) (err error) {
-	switch c.RulesFile, err = filepath.Abs(path); {
+	c.RulesFile, err = filepath.Abs(path)
+	switch {
 	case err != nil:
 	case previous == nil || !isPipe(path):
 		c.FileRules, err = ReadRules(path)
@@ -52,11 +53,13 @@ func errPipe(path string) error {
 func parseRules(path, text string) (rules Rules, err error) {
 	for i, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")
-		if line = strings.TrimSpace(line); line == "" {
+		line = strings.TrimSpace(line)
+		if line == "" {
 			continue
 		}
 		r, err := parseRule(line)
-		if r.Origin = fmt.Sprintf("%s:%d", path, i+1); err != nil {
+		r.Origin = fmt.Sprintf("%s:%d", path, i+1)
+		if err != nil {
 			return nil, fmt.Errorf("%s: %w", r.Origin, err)
 		}
 		rules = append(rules, r)
@@ -70,7 +73,8 @@ func parseRule(line string) (r Rule, err error) {
 		return r, fmt.Errorf("%.64q starts with none of a (allow), d (deny) and #", line)
 	}
 	r.Allow = strings.EqualFold(verdict[:1], "a")
-	for item := range strings.FieldsFuncSeq(line[len(verdict):], func(c rune) bool { return c == ',' || c == ' ' || c == '\t' }) {
+	isSeparator := func(c rune) bool { return c == ',' || c == ' ' || c == '\t' }
+	for item := range strings.FieldsFuncSeq(line[len(verdict):], isSeparator) {
 		key, value, ok := strings.Cut(item, "=")
 		if !ok {
 			return r, fmt.Errorf("%.64q is not KEY=VALUE", item)

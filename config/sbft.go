@@ -42,6 +42,7 @@ func RootPathOfSBFT(b []byte) (string, error) {
 		pkey = fmt.Sprintf("%04x", key)
 	}
 	path := fmt.Sprintf("%s%x:%x:%x:%x:%s:%x:%x-%x-%x-%x:%x:%x", rootPathScheme,
-		ib[:16], ids[:8], ids[8:16], ib[16:32], pkey, ib[32:40], lun[:2], lun[2:4], lun[4:6], lun[6:8], ids[16:24], ids[24:32])
+		ib[:16], ids[:8], ids[8:16], ib[16:32], pkey, ib[32:40],
+		lun[:2], lun[2:4], lun[4:6], lun[6:8], ids[16:24], ids[24:32])
 	return path, nil
 }

@@ -64,16 +64,20 @@ func ParseTarget(s string) (t Target, err error) {
 	if len(s) > maxTargetLen {
 		return t, fmt.Errorf("a target has %d bytes, and the limit is %d", len(s), maxTargetLen)
 	}
-	switch s = strings.TrimSpace(s); {
+	s = strings.TrimSpace(s)
+	switch {
 	case hasPrefixFold(s, rootPathScheme):
-		t.Form, err = FormRootPath, t.parseRootPath(s[len(rootPathScheme):])
+		t.Form = FormRootPath
+		err = t.parseRootPath(s[len(rootPathScheme):])
 	case strings.Contains(s, "="):
-		t.Form, err = FormAddTarget, t.parseAddTarget(s)
+		t.Form = FormAddTarget
+		err = t.parseAddTarget(s)
 	case isFabricName(s):
 		t.Form = FormIOCGUID
 		err = t.parseFabricName(s)
 	default:
-		t.Form, err = FormHost, t.parseDestination(s)
+		t.Form = FormHost
+		err = t.parseDestination(s)
 	}
 	if err != nil {
 		return Target{}, fmt.Errorf("target %.200q: %w", s, err)
@@ -82,7 +86,8 @@ func ParseTarget(s string) (t Target, err error) {
 }
 
 func (t *Target) parseDestination(s string) (err error) {
-	if t.Host, t.Port, err = ParseHost(s); err != nil || t.Port != 0 {
+	t.Host, t.Port, err = ParseHost(s)
+	if err != nil || t.Port != 0 {
 		return err
 	}
 	if strings.Contains(t.Host, ":") {
@@ -98,7 +103,7 @@ func (t *Target) parseDestination(s string) (err error) {
 // scstAdapter is how older releases of SCST name the target of an adapter.
 var scstAdapter = regexp.MustCompile(`^ib_srpt_target_\d+$`)
 
-// A host name's last label is not a number, so that a mistyped address is not looked up.
+// hostName matches a host name. Its last label is not a number, so that a mistyped address is not looked up.
 var hostName = regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)
 
 // ParseHost reads HOST or HOST:PORT, where HOST is a name or an IP address. port is zero if left out.
@@ -114,7 +119,8 @@ func ParseHost(s string) (host string, port uint16, err error) {
 		host = host[1 : len(host)-1]
 	}
 	if addr, err := netip.ParseAddr(host); err == nil && (addr.Zone() == "" || zoneName.MatchString(addr.Zone())) {
-		if addr = addr.Unmap(); addr.IsUnspecified() || addr.IsMulticast() {
+		addr = addr.Unmap()
+		if addr.IsUnspecified() || addr.IsMulticast() {
 			return "", 0, fmt.Errorf("%v is not the address of one host", addr)
 		}
 		return addr.String(), port, nil

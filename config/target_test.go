@@ -20,7 +20,10 @@ var spellings = []struct {
 	inputs []string
 	want   config.Target
 }{
-	{[]string{"192.0.2.2:5555", " 192.0.2.2:5555\r\n", "[::ffff:192.0.2.2]:05555"}, config.Target{Form: config.FormHost, Host: "192.0.2.2", Port: 5555}},
+	{
+		[]string{"192.0.2.2:5555", " 192.0.2.2:5555\r\n", "[::ffff:192.0.2.2]:05555"},
+		config.Target{Form: config.FormHost, Host: "192.0.2.2", Port: 5555},
+	},
 	{[]string{"[2001:DB8:0::2]:1"}, config.Target{Form: config.FormHost, Host: "2001:db8::2", Port: 1}},
 	{[]string{"[fe80::2%eth0.7]:1"}, config.Target{Form: config.FormHost, Host: "fe80::2%eth0.7", Port: 1}},
 	{[]string{"array-1.example:65535"}, config.Target{Form: config.FormHost, Host: "array-1.example", Port: 65535}},
@@ -30,8 +33,10 @@ var spellings = []struct {
 	},
 	{
 		[]string{
-			"id_ext=20030003BAAB12CD,ioc_guid=0005ad0000aa0007,dgid=" + gid + ",pkey=ffff,service_id=0000000000000066,io_class=ff00,max_sect=8",
-			"IO_CLASS=FF, max_sect=1, id_ext = 0x20030003baab12cd\r\nioc_guid=5ad0000aa0007,dgid=fe80:0000:0000:0000:0005:ad00:00aa:0009,pkey=0xFFFF,service_id=66,max_sect=8,\r\n",
+			"id_ext=20030003BAAB12CD,ioc_guid=0005ad0000aa0007,dgid=" + gid +
+				",pkey=ffff,service_id=0000000000000066,io_class=ff00,max_sect=8",
+			"IO_CLASS=FF, max_sect=1, id_ext = 0x20030003baab12cd\r\n" +
+				"ioc_guid=5ad0000aa0007,dgid=fe80:0000:0000:0000:0005:ad00:00aa:0009,pkey=0xFFFF,service_id=66,max_sect=8,\r\n",
 		},
 		config.Target{
 			Form: config.FormAddTarget, IDExt: 0x20030003baab12cd, IOCGUID: 0x0005ad0000aa0007, DGID: dgid, PKey: 0xffff,
@@ -39,24 +44,39 @@ var spellings = []struct {
 		},
 	},
 	{
-		[]string{",id_ext=0x505400fffe0a0b0c,initiator_ext=fe80000000000000,ioc_guid=0x505400fffe0a0b0d,src=192.0.2.3,dest=192.0.2.2:5555,"},
+		[]string{
+			",id_ext=0x505400fffe0a0b0c,initiator_ext=fe80000000000000,ioc_guid=0x505400fffe0a0b0d,src=192.0.2.3," +
+				"dest=192.0.2.2:5555,",
+		},
 		config.Target{
 			Form: config.FormAddTarget, IDExt: 0x505400fffe0a0b0c, IOCGUID: 0x505400fffe0a0b0d, Class: ioc.ClassSRP,
-			InitiatorExt: new(ioc.Extension(0xfe80000000000000)), Source: netip.MustParseAddr("192.0.2.3"), Host: "192.0.2.2", Port: 5555,
+			InitiatorExt: new(ioc.Extension(0xfe80000000000000)), Source: netip.MustParseAddr("192.0.2.3"), Host: "192.0.2.2",
+			Port: 5555,
 		},
 	},
 	{
-		[]string{"id_ext=1,ioc_guid=2,src=[2001:db8::3]:0,dest=[2001:db8::2]:1", "id_ext=1,ioc_guid=2,src=2001:db8::3,dest=[2001:db8::2]:1"},
-		config.Target{Form: config.FormAddTarget, IDExt: 1, IOCGUID: 2, Class: ioc.ClassSRP, Source: netip.MustParseAddr("2001:db8::3"), Host: "2001:db8::2", Port: 1},
+		[]string{
+			"id_ext=1,ioc_guid=2,src=[2001:db8::3]:0,dest=[2001:db8::2]:1",
+			"id_ext=1,ioc_guid=2,src=2001:db8::3,dest=[2001:db8::2]:1",
+		},
+		config.Target{
+			Form: config.FormAddTarget, IDExt: 1, IOCGUID: 2, Class: ioc.ClassSRP, Source: netip.MustParseAddr("2001:db8::3"),
+			Host: "2001:db8::2", Port: 1,
+		},
 	},
 	{
-		[]string{"ib_srp::::" + gid + "::0000000000000066::0000000000000001:0000000000000002", "IB_SRP::::" + gid + "::66:0:1:2\n"},
-		config.Target{Form: config.FormRootPath, DGID: dgid, ServiceID: 0x66, IDExt: 1, IOCGUID: 2, Class: ioc.ClassSRP, LUNs: []uint64{0}},
+		[]string{
+			"ib_srp::::" + gid + "::0000000000000066::0000000000000001:0000000000000002", "IB_SRP::::" + gid + "::66:0:1:2\n",
+		},
+		config.Target{
+			Form: config.FormRootPath, DGID: dgid, ServiceID: 0x66, IDExt: 1, IOCGUID: 2, Class: ioc.ClassSRP, LUNs: []uint64{0},
+		},
 	},
 	{
 		[]string{"ib_srp:" + gid + ":0000000000000003:0000000000000004:" + gid + ":8001:66:10-2:1:2"},
 		config.Target{
-			Form: config.FormRootPath, SGID: dgid, InitiatorExt: new(ioc.Extension(3)), InitiatorGUID: 4, DGID: dgid, PKey: 0x8001,
+			Form: config.FormRootPath, SGID: dgid, InitiatorExt: new(ioc.Extension(3)), InitiatorGUID: 4, DGID: dgid,
+			PKey:      0x8001,
 			ServiceID: 0x66, LUNs: []uint64{0x0002_0010}, IDExt: 1, IOCGUID: 2, Class: ioc.ClassSRP,
 		},
 	},

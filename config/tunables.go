@@ -32,7 +32,10 @@ func (c *Config) tunables() []tunable {
 	return slices.Concat([]tunable{
 		zeroIsLongest(duration("timeout", &c.Timeout, 90*time.Second, ms, year), year),
 		choice("log_level", "info", c.setLogLevel),
-		choice("via", "", func(v string) error { c.Via = v; return nil }),
+		choice("via", "", func(v string) error {
+			c.Via = v
+			return nil
+		}),
 		choice("initiator_guid", "port", c.setGUID),
 		choice("initiator_ext", "auto", c.setExt),
 		choice("rules", "", func(string) error { return nil }), // only the one that counts is read
@@ -73,13 +76,16 @@ func choice(key, initial string, set func(string) error) tunable {
 	return tunable{key, initial, func(value string) (string, error) { return "", set(value) }}
 }
 
-func ranged[T ~int | ~int64](key string, field *T, initial, least, most T, kind string, parse func(string) (int64, error)) tunable {
+func ranged[T ~int | ~int64](
+	key string, field *T, initial, least, most T, kind string, parse func(string) (int64, error),
+) tunable {
 	return tunable{key, fmt.Sprint(initial), func(value string) (string, error) {
 		n, err := parse(value)
 		if err != nil && !errors.Is(err, strconv.ErrRange) {
 			return "", fmt.Errorf("%.64q is not %s", value, kind)
 		}
-		if *field = T(min(max(n, int64(least)), int64(most))); int64(*field) != n {
+		*field = T(min(max(n, int64(least)), int64(most)))
+		if int64(*field) != n {
 			return fmt.Sprint(*field), nil
 		}
 		return "", nil
@@ -107,7 +113,7 @@ func parseDuration(s string) (int64, error) {
 	return int64(d), err
 }
 
-// zeroIsLongest reads 0 as people mean it in a deadline.
+// zeroIsLongest makes a deadline of 0 mean the longest one.
 func zeroIsLongest(t tunable, longest time.Duration) tunable {
 	return tunable{t.key, t.initial, func(value string) (string, error) {
 		if d, err := time.ParseDuration(value); err == nil && d == 0 {
@@ -156,18 +162,22 @@ func (c *Config) setMetrics(value string) error {
 }
 
 func (c *Config) setMethod(value string) error {
-	method, known := map[string]ioc.Method{"auto": ioc.MethodAuto, "mask": ioc.MethodMask, "nodes": ioc.MethodNodes}[strings.ToLower(value)]
-	if c.Discovery.Method = method; !known {
+	methods := map[string]ioc.Method{"auto": ioc.MethodAuto, "mask": ioc.MethodMask, "nodes": ioc.MethodNodes}
+	method, known := methods[strings.ToLower(value)]
+	c.Discovery.Method = method
+	if !known {
 		return fmt.Errorf("%.64q is not auto, mask or nodes", value)
 	}
 	return nil
 }
 
 func (c *Config) setGUID(value string) (err error) {
-	if c.UseNodeGUID = strings.EqualFold(value, "node"); c.UseNodeGUID || strings.EqualFold(value, "port") {
+	c.UseNodeGUID = strings.EqualFold(value, "node")
+	if c.UseNodeGUID || strings.EqualFold(value, "port") {
 		return nil
 	}
-	if c.Identity.GUID, err = hexid.Parse[mad.GUID](value); c.Identity.GUID == 0 || err != nil {
+	c.Identity.GUID, err = hexid.Parse[mad.GUID](value)
+	if c.Identity.GUID == 0 || err != nil {
 		return fmt.Errorf("%.64q is not port, node or a nonzero GUID of up to 16 hex digits", value)
 	}
 	return nil
@@ -175,12 +185,18 @@ func (c *Config) setGUID(value string) (err error) {
 
 func (c *Config) setExt(value string) (err error) {
 	source, named := map[string]login.ExtSource{
-		"auto": login.ExtFixed, "none": login.ExtFixed, "target_guid": login.ExtTargetGUID, "reversed": login.ExtReversed, "id_ext": login.ExtIDExt,
+		"auto":        login.ExtFixed,
+		"none":        login.ExtFixed,
+		"target_guid": login.ExtTargetGUID,
+		"reversed":    login.ExtReversed,
+		"id_ext":      login.ExtIDExt,
 	}[plainKey(value)]
-	if c.Identity.ExtSource = source; named {
+	c.Identity.ExtSource = source
+	if named {
 		return nil
 	}
-	if c.Identity.Ext, err = hexid.Parse[ioc.Extension](value); err != nil {
+	c.Identity.Ext, err = hexid.Parse[ioc.Extension](value)
+	if err != nil {
 		return fmt.Errorf("%.64q is not auto, none, target-guid, reversed, id-ext or up to 16 hex digits", value)
 	}
 	return nil

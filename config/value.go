@@ -35,18 +35,21 @@ func (v value) fail(err error) error {
 	return fmt.Errorf("%s: %s: %w", v.origin(), v.key, err)
 }
 
+// at returns the value of a child node, with an alias resolved, and counts its size against the budget.
 func (v value) at(n *yaml.Node, key string) (value, error) {
 	const overhead = 16
-	if v.node, v.key = n, key; n.Kind == yaml.AliasNode {
+	v.node, v.key = n, key
+	if n.Kind == yaml.AliasNode {
 		v.node = n.Alias
 	}
-	if *v.budget -= overhead + len(v.node.Value); *v.budget < 0 {
+	*v.budget -= overhead + len(v.node.Value)
+	if *v.budget < 0 {
 		return v, v.fail(errors.New("with its aliases expanded, the file is larger than the limit of 8 MiB"))
 	}
 	return v, nil
 }
 
-// members calls f for each key, in its plain spelling. Those that a YAML merge brings come last, and yield.
+// members calls f for each key, in its plain spelling. The keys of a YAML merge come last, unless they are overridden.
 func (v value) members(f func(key string, member value) error) error {
 	seen := make(map[string]bool)
 	for queue := []value{v}; len(queue) > 0; queue = queue[1:] {
@@ -61,13 +64,17 @@ func (v value) members(f func(key string, member value) error) error {
 			switch {
 			case err != nil:
 			case pair[0].Tag == "!!merge":
-				err = member.each(func(merged value) error { queue = append(queue, merged); return nil })
+				err = member.each(func(merged value) error {
+					queue = append(queue, merged)
+					return nil
+				})
 			case own[key]:
 				err = member.fail(errors.New("the key is given twice"))
 			case !seen[key]:
 				err = f(key, member)
 			}
-			if own[key], seen[key] = true, true; err != nil {
+			own[key], seen[key] = true, true
+			if err != nil {
 				return err
 			}
 		}
@@ -75,18 +82,21 @@ func (v value) members(f func(key string, member value) error) error {
 	return nil
 }
 
-// reader takes a value in.
+// reader checks a value and stores it.
 type reader func(value) error
 
 // fields reads a mapping that may have only those keys. One without a value counts as left out.
 func (v value) fields(readers map[string]reader) error {
 	return v.members(func(key string, member value) error {
-		if read := readers[key]; read == nil {
-			return member.fail(fmt.Errorf("there is no such key; there are: %s", strings.Join(slices.Sorted(maps.Keys(readers)), ", ")))
-		} else if !isNull(member.node) {
-			return read(member)
+		read := readers[key]
+		if read == nil {
+			known := strings.Join(slices.Sorted(maps.Keys(readers)), ", ")
+			return member.fail(fmt.Errorf("there is no such key; there are: %s", known))
 		}
-		return nil
+		if isNull(member.node) {
+			return nil
+		}
+		return read(member)
 	})
 }
 
@@ -121,7 +131,7 @@ func scalar(take func(string) error) reader {
 	}
 }
 
-// text is scalar for what may look like a number and is none.
+// text reads one value that must be a string, such as an ID that looks like a number.
 func text(take func(string) error) reader {
 	return func(v value) error {
 		if v.node.Tag == converted {

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// dreqAttempts is our choice: a logout from a dead target should not take long.
+	// dreqAttempts is how often a DREQ is sent. It is our choice: a logout from a dead target should not take long.
 	dreqAttempts = 4
 	// maxServiceWait caps the time that a peer may ask for. Linux's MRA asks for 69 s.
 	maxServiceWait = 70 * time.Second
@@ -54,7 +54,8 @@ func (c *Conn) Close() error {
 // From its return on, no key is valid and nothing more is queued or retransmitted.
 func (c *Conn) Abort(cause error) { c.qp.Stop(cause) }
 
-// Drive serves srpinit's own frontends, and is not part of the library: it hands the channel to d, if its transport allows.
+// Drive hands the channel to d, if its transport allows.
+// It serves srpinit's own frontends, and is not part of the library.
 func (c *Conn) Drive(d *aio.Driver) {
 	if driven, ok := c.qp.(aio.Channel); ok {
 		d.Hold(driven)
@@ -134,7 +135,9 @@ type exchange struct {
 
 // await runs x until settle is done or fails, or stop is closed. An MRA extends the wait
 // once for each attempt, so that no peer can keep it open for ever.
-func (c *Conn) await(ctx context.Context, stop <-chan struct{}, x exchange, settle func(message) (done bool, err error)) error {
+func (c *Conn) await(
+	ctx context.Context, stop <-chan struct{}, x exchange, settle func(message) (done bool, err error),
+) error {
 	start := time.Now()
 	for range x.attempts {
 		if err := c.m.send(c.peer, x.tid, x.attribute, x.body); err != nil {
@@ -146,7 +149,8 @@ func (c *Conn) await(ctx context.Context, stop <-chan struct{}, x exchange, sett
 			case msg := <-c.inbox:
 				var mra ib.MRA
 				if msg.Attribute == ib.AttrMRA && !extended && mra.Parse(msg.Data) == nil {
-					expired, extended = time.After(min(mra.ServiceTimeout.Duration(), maxServiceWait)+x.timeout), true
+					expired = time.After(min(mra.ServiceTimeout.Duration(), maxServiceWait) + x.timeout)
+					extended = true
 				} else if done, err := settle(msg); done || err != nil {
 					return err
 				}
@@ -159,7 +163,8 @@ func (c *Conn) await(ctx context.Context, stop <-chan struct{}, x exchange, sett
 			}
 		}
 	}
-	return fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, c.peer, x.attempts, time.Since(start).Round(100*time.Millisecond))
+	return fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, c.peer, x.attempts,
+		time.Since(start).Round(100*time.Millisecond))
 }
 
 func rejection(msg message) error {

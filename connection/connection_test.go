@@ -111,7 +111,9 @@ func TestEachMessageMayBeLostOrRepeated(t *testing.T) {
 func TestCrossingDisconnects(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		conns := accept(b, testbed.TargetIP, service, roce.Config{})
-		active, passive, start := dial(t, b, service), <-conns, time.Now()
+		active := dial(t, b, service)
+		passive := <-conns
+		start := time.Now()
 		passive.Abort(net.ErrClosed)
 		check.NoError(t, active.Close())
 		check.NoError(t, passive.Close())
@@ -131,7 +133,8 @@ func TestSilence(t *testing.T) {
 		_, _, err := b.Initiator.CM().Dial(t.Context(), peer, service, nil)
 		check.ErrorIs(t, err, connection.ErrTimeout)
 		check.ErrorHas(t, err, "16 attempts")
-		check.That(t, len(distinct) == 1 && time.Since(start) == 16*ib.Timeout(16).Duration(), "%d different REQs in %v", len(distinct), time.Since(start))
+		check.That(t, len(distinct) == 1 && time.Since(start) == 16*ib.Timeout(16).Duration(),
+			"%d different REQs in %v", len(distinct), time.Since(start))
 
 		b.SetFault(nil)
 		accept(b, testbed.TargetIP, service, roce.Config{})
@@ -212,7 +215,8 @@ func TestRedialsAreFreshAndBounded(t *testing.T) {
 			check.DeepEqual(t, got.Private[:len(tc.rej.Private)], tc.rej.Private)
 			check.Equal(t, len(reqs), tc.want)
 			first, last := reqs[0], reqs[len(reqs)-1]
-			check.That(t, tc.want == 1 || first.Local != last.Local && first.QPN != last.QPN && first.StartingPSN != last.StartingPSN, "IDs were reused")
+			check.That(t, tc.want == 1 ||
+				first.Local != last.Local && first.QPN != last.QPN && first.StartingPSN != last.StartingPSN, "IDs were reused")
 		})
 	}
 }
@@ -236,11 +240,14 @@ func TestOnlyThePeerCanDisconnect(t *testing.T) {
 		conns := accept(b, testbed.TargetIP, service, roce.Config{})
 		active, passive := dial(t, b, service), <-conns
 		send := func(from *roce.Endpoint, attribute mad.Attribute, data []byte) {
-			check.NoError(t, from.MAD().Send(peer, mad.Message{Class: ib.ClassCM, Version: 2, Method: ib.MethodSend, Attribute: attribute, Data: data}))
+			check.NoError(t, from.MAD().Send(peer, mad.Message{
+				Class: ib.ClassCM, Version: 2, Method: ib.MethodSend, Attribute: attribute, Data: data,
+			}))
 			testbed.Settle()
 		}
 		ids := ib.CommIDs{Local: req.Local, Remote: rep.Local}
-		send(b.Endpoint(netip.MustParseAddr("192.0.2.9"), roce.Config{}), ib.AttrDREQ, (&ib.DREQ{CommIDs: ids, RemoteQPN: rep.QPN}).Append(nil))
+		send(b.Endpoint(netip.MustParseAddr("192.0.2.9"), roce.Config{}), ib.AttrDREQ,
+			(&ib.DREQ{CommIDs: ids, RemoteQPN: rep.QPN}).Append(nil))
 		send(b.Initiator, ib.AttrDREQ, (&ib.DREQ{CommIDs: ids, RemoteQPN: rep.QPN + 1}).Append(nil))
 		wantDelivery(t, active, passive)
 		check.Equal(t, dreps, 1) // an unknown connection gets its DREP

@@ -15,15 +15,18 @@ func (c *Conn) Peer() mad.Addr { return c.peer }
 func (c *Conn) CloseVia(other *Conn) error {
 	_ = c.Close() // the caller knows how that went
 	m := other.m
-	stand := &Conn{m: m, qp: c.qp, peer: other.peer, ids: c.ids, remoteQPN: c.remoteQPN, inbox: make(chan message, 8), ended: make(chan struct{})}
+	detour := &Conn{
+		m: m, qp: c.qp, peer: other.peer, ids: c.ids, remoteQPN: c.remoteQPN, inbox: make(chan message, 8),
+		ended: make(chan struct{}),
+	}
 	m.mu.Lock()
 	if m.closed || m.conns[c.ids.Local] != nil {
 		m.mu.Unlock()
 		return errors.New("disconnect: the other path is closed, or uses the same ID")
 	}
-	m.conns[c.ids.Local] = stand
+	m.conns[c.ids.Local] = detour
 	m.running.Add(1)
 	m.mu.Unlock()
-	defer m.release(stand)
-	return stand.disconnect()
+	defer m.release(detour)
+	return detour.disconnect()
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// maxRedials is our choice: it bounds redirects, stale rejections and MTU changes together.
+// maxRedials bounds redirects, stale rejections and MTU changes together. It is our choice.
 const maxRedials = 6
 
 // dial is where the next REQ goes.
@@ -47,7 +47,11 @@ func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, pr
 		}
 		c.qp.Stop(err)
 		m.release(c)
-		if rej, ok := errors.AsType[*RejectError](err); !ok || redials == maxRedials || !d.adopt(rej) {
+		rej, rejected := errors.AsType[*RejectError](err)
+		if !rejected || redials == maxRedials {
+			return nil, nil, err
+		}
+		if !d.adopt(rej) {
 			return nil, nil, err
 		}
 	}
@@ -89,7 +93,8 @@ func (c *Conn) request(ctx context.Context, d dial) ([]byte, error) {
 	var rep ib.REP
 	var answer message
 	err = c.await(ctx, c.qp.Done(), x, func(msg message) (bool, error) {
-		switch answer = msg; msg.Attribute {
+		answer = msg
+		switch msg.Attribute {
 		case ib.AttrREJ:
 			return true, rejection(msg)
 		case ib.AttrREP:

@@ -103,7 +103,10 @@ func (m *Manager) offer(o *Offer, who caller, decide func(*Offer)) *RejectError 
 		m.release(c)
 		return rej
 	}
-	o.c, c.caller, c.ids.Remote, c.remoteQPN = c, who, who.id, o.req.QPN
+	o.c = c
+	c.caller = who
+	c.ids.Remote = who.id
+	c.remoteQPN = o.req.QPN
 	m.mu.Lock()
 	m.offered[who] = c
 	m.mu.Unlock()

@@ -28,7 +28,7 @@ type Config struct {
 }
 
 const (
-	// maxConns is our choice: it bounds what a flood of REQs can allocate.
+	// maxConns bounds what a flood of REQs can allocate. It is our choice.
 	maxConns = 4096
 	// responderResources is the READs that we serve at once; ib_srpt needs 4 whatever we offer.
 	responderResources = 4
@@ -187,7 +187,7 @@ func (m *Manager) send(to mad.Addr, tid mad.TID, attribute mad.Attribute, body e
 	})
 }
 
-// answer ignores a send error: like a lost answer, it makes the peer ask again.
+// answer replies to question. It ignores a send error: like a lost answer, it makes the peer ask again.
 func (m *Manager) answer(to mad.Addr, question message, attribute mad.Attribute, body encoder) {
 	_ = m.send(to, question.TID, attribute, body)
 }

@@ -86,11 +86,12 @@ type Agent struct {
 // NewAgent returns an agent that calls ports whenever it needs their present state. The engines stay the caller's.
 func NewAgent(ports func() []Port, cfg AgentConfig) *Agent { return &Agent{ports, cfg} }
 
-// Scan asks all ports in all partitions at once, so the silent ones together cost one timeout.
+// Scan returns the targets that the ports reach.
+// It asks all ports in all partitions at once, so the silent ones together cost one timeout.
 // Targets are in the order of the local ports, then of the SA's table, then of the partitions.
 func (a *Agent) Scan(ctx context.Context) (targets []Target, failures []*ScanError) {
 	ports := a.ports()
-	for _, findings := range fanout.Map(max(1, len(ports)), ports, func(p Port) []finding {
+	byPort := fanout.Map(max(1, len(ports)), ports, func(p Port) []finding {
 		var all []finding
 		err := a.scanner(p).scan(ctx, func(f finding) { all = append(all, f) })
 		slices.SortFunc(all, func(a, b finding) int { return a.order - b.order })
@@ -98,9 +99,11 @@ func (a *Agent) Scan(ctx context.Context) (targets []Target, failures []*ScanErr
 			all = append(all, finding{failures: []*ScanError{{Port: p.Name, Err: err}}})
 		}
 		return all
-	}) {
+	})
+	for _, findings := range byPort {
 		for _, f := range findings {
-			targets, failures = append(targets, f.targets...), append(failures, f.failures...)
+			targets = append(targets, f.targets...)
+			failures = append(failures, f.failures...)
 		}
 	}
 	return targets, failures

@@ -34,13 +34,19 @@ func node(lid mad.LID) fakefabric.Node {
 func newFabric(t *testing.T, targets, silent int) *fabric {
 	f := new(fabric)
 	for i := range targets {
-		if f.nodes = append(f.nodes, node(mad.LID(3+i))); i >= silent {
+		f.nodes = append(f.nodes, node(mad.LID(3+i)))
+		if i >= silent {
 			f.Serve(t, f.nodes[i])
 		}
 	}
 	f.nodes = append(f.nodes, fakefabric.Node{LID: mad.LID(3 + targets), GUID: 1})
 	f.sa = f.SA(t, 1, f.nodes...)
-	f.ports = []ioc.Port{{Name: "a", MADs: f.Engine(t, 2, mad.Config{}), LID: 2, GID: node(2).GID(), SM: f.sa.Addr, PKeys: []mad.PKey{0xffff, 0, 0x8000}, Reports: true}}
+	f.ports = []ioc.Port{
+		{
+			Name: "a", MADs: f.Engine(t, 2, mad.Config{}), LID: 2, GID: node(2).GID(), SM: f.sa.Addr,
+			PKeys: []mad.PKey{0xffff, 0, 0x8000}, Reports: true,
+		},
+	}
 	return f
 }
 
@@ -93,13 +99,17 @@ func TestScanFallsBackToNodeRecords(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			f := newFabric(t, 2, 0)
-			asked := f.requests(func(m *ib.MAD) bool { edit(m); return false })
+			asked := f.requests(func(m *ib.MAD) bool {
+				edit(m)
+				return false
+			})
 			targets, failures := f.agent(ioc.AgentConfig{}).Scan(t.Context())
 			check.DeepEqual(t, names(targets), []string{"a 3 ffff", "a 4 ffff"})
 			check.Equal(t, len(failures), 0)
 			check.Equal(t, asked(ib.MethodGetTable, ib.AttrNodeRecord) == 1, name != "")
 			got := targets[1]
-			check.That(t, got.Addr.GID == node(4).GID() && got.Controller.GUID == 0x400 && got.Service.IDExt == 0x401 && got.Service.ID == 0x402, "got %+v", got)
+			check.That(t, got.Addr.GID == node(4).GID() && got.Controller.GUID == 0x400 && got.Service.IDExt == 0x401 &&
+				got.Service.ID == 0x402, "got %+v", got)
 		})
 	}
 }
@@ -111,7 +121,10 @@ func TestScanCoversPortsAndPartitions(t *testing.T) {
 			f.nodes[1].PKeys = []mad.PKey{0x8001, 0x8002}
 			down := errors.New("down")
 			f.ports = append(f.ports, ioc.Port{Name: "b", Err: down},
-				ioc.Port{Name: "c", MADs: f.Engine(t, 200, mad.Config{}), LID: 200, SM: f.sa.Addr, PKeys: []mad.PKey{0x8003, 0x8002, 0x8001, 0x8002}})
+				ioc.Port{
+					Name: "c", MADs: f.Engine(t, 200, mad.Config{}), LID: 200, SM: f.sa.Addr,
+					PKeys: []mad.PKey{0x8003, 0x8002, 0x8001, 0x8002},
+				})
 			asked := f.requests(nil)
 			found, failures := f.agent(ioc.AgentConfig{}).Scan(t.Context())
 			check.DeepEqual(t, names(found[targets:]), []string{"c 4 8002", "c 4 8001"})
@@ -124,7 +137,8 @@ func TestScanCoversPortsAndPartitions(t *testing.T) {
 func TestSilentTargetsCostOneTimeout(t *testing.T) {
 	for _, method := range []ioc.Method{ioc.MethodMask, ioc.MethodNodes} {
 		synctest.Test(t, func(t *testing.T) {
-			f, start := newFabric(t, 1000, 990), time.Now()
+			f := newFabric(t, 1000, 990)
+			start := time.Now()
 			targets, failures := f.agent(ioc.AgentConfig{Method: method}).Scan(t.Context())
 			check.That(t, len(targets) == 10 && len(failures) == 990, "got %d and %d", len(targets), len(failures))
 			check.ErrorHas(t, failures[0], "scan a: port fe800000000000000000000000000103: no answer from LID 3")
@@ -134,9 +148,12 @@ func TestSilentTargetsCostOneTimeout(t *testing.T) {
 }
 
 func TestOneLostLookupHidesNoOtherButASilentSAEndsTheScan(t *testing.T) {
-	for lost, want := range map[mad.LID]string{3: "scan a: LID 3: ask the subnet manager: no answer", 60: "scan a: the subnet manager has stopped answering"} {
+	for lost, want := range map[mad.LID]string{
+		3: "scan a: LID 3: ask the subnet manager: no answer", 60: "scan a: the subnet manager has stopped answering",
+	} {
 		synctest.Test(t, func(t *testing.T) {
-			f, start := newFabric(t, 58, 0), time.Now()
+			f := newFabric(t, 58, 0)
+			start := time.Now()
 			f.requests(func(m *ib.MAD) bool {
 				var path ib.PathRecord
 				return m.Attribute == ib.AttrPathRecord && path.Parse(m.Data[ib.SAHeaderLen:]) == nil && path.DLID <= lost

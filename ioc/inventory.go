@@ -28,7 +28,8 @@ type Event struct {
 	Err    *ScanError
 }
 
-// targetID leaves out the LID and the profile, which may change while a target stays.
+// targetID identifies a target across scans.
+// It leaves out the LID and the profile, which may change while a target stays.
 type targetID struct {
 	gid     mad.GID
 	pkey    mad.PKey
@@ -89,7 +90,9 @@ func (p *pass) fail(err *ScanError) {
 	if _, known := p.failures[err.Error()]; !known {
 		p.emit(Event{Kind: Failed, Err: err})
 	}
-	p.failures[err.Error()], p.failed[err.Error()], p.unsure = err.Addr, true, append(p.unsure, err.Addr)
+	p.failures[err.Error()] = err.Addr
+	p.failed[err.Error()] = true
+	p.unsure = append(p.unsure, err.Addr)
 }
 
 func everything(mad.Addr) bool { return true }

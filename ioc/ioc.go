@@ -51,7 +51,8 @@ type Service struct {
 	IDExt Extension
 }
 
-// parallelSlots is our choice: it hides the round trip without flooding a small device.
+// parallelSlots is how many controllers are read at once.
+// It is our choice: it hides the round trip without flooding a small device.
 const parallelSlots = 16
 
 // Query returns the controllers of the port at addr, in slot order. A controller that cannot be
@@ -60,7 +61,8 @@ func Query(ctx context.Context, mads *mad.Engine, addr mad.Addr) ([]Controller, 
 	u := unit{mads, addr}
 	var info ib.IOUnitInfo
 	if err := u.get(ctx, ib.AttrIOUnitInfo, 0, info.Parse); err != nil {
-		if s, ok := errors.AsType[*mad.StatusError](err); ok && (s.Status == ib.StatusBadAttribute || s.Status == ib.StatusBadMethod) {
+		s, ok := errors.AsType[*mad.StatusError](err)
+		if ok && (s.Status == ib.StatusBadAttribute || s.Status == ib.StatusBadMethod) {
 			return nil, ErrUnsupported
 		}
 		return nil, err

@@ -21,11 +21,15 @@ func query(t *testing.T, b *testbed.Bed) ([]ioc.Controller, error) {
 
 // replay answers as Linux did, and only the very queries that it was asked.
 func replay(t *testing.T, b *testbed.Bed, edit func(answer *ib.MAD)) {
-	mads, engine := wiretest.MADs(t, wiretest.Management), b.Endpoint(testbed.TargetIP, roce.Config{}).MAD()
+	mads := wiretest.MADs(t, wiretest.Management)
+	engine := b.Endpoint(testbed.TargetIP, roce.Config{}).MAD()
 	engine.Handle(ib.ClassDM, ib.MethodGet, func(from mad.Addr, m mad.Message) {
 		for i := 0; i < len(mads); i += 2 {
 			asked, answer := mads[i], mads[i+1]
-			got := ib.MAD{Class: m.Class, Version: m.Version, Method: m.Method, Status: m.Status, TID: asked.TID, Attribute: m.Attribute, Modifier: m.Modifier, Data: m.Data}
+			got := ib.MAD{
+				Class: m.Class, Version: m.Version, Method: m.Method, Status: m.Status, TID: asked.TID, Attribute: m.Attribute,
+				Modifier: m.Modifier, Data: m.Data,
+			}
 			if string(asked.Append(nil)) == string(got.Append(nil)) {
 				edit(&answer)
 				_ = engine.Send(from, m.Response(answer.Status, answer.Data))
@@ -36,7 +40,9 @@ func replay(t *testing.T, b *testbed.Bed, edit func(answer *ib.MAD)) {
 
 var linux = []ioc.Controller{{
 	Slot: 1, GUID: 0x505400fffe000002, Name: "Linux SRP target", Class: ioc.ClassSRP, MessageSize: 8276, QueueDepth: 128,
-	Services: []ioc.Service{{Name: "SRP.T10:505400fffe000002", ID: 0x505400fffe000002, SRP: true, IDExt: 0x505400fffe000002}},
+	Services: []ioc.Service{
+		{Name: "SRP.T10:505400fffe000002", ID: 0x505400fffe000002, SRP: true, IDExt: 0x505400fffe000002},
+	},
 }}
 
 func TestLinuxTarget(t *testing.T) {
@@ -69,18 +75,25 @@ func TestEverySlotAndEntryOverABadNetwork(t *testing.T) {
 		if entries == 0 && slot != 5 {
 			continue
 		}
-		profile := ib.IOControllerProfile{GUID: ib.GUID(slot), IOClass: ioc.ClassOldSRP, SendQueueDepth: 512, SendSize: 996, IDString: "a\x1b[2J\nb"}
+		profile := ib.IOControllerProfile{
+			GUID: ib.GUID(slot), IOClass: ioc.ClassOldSRP, SendQueueDepth: 512, SendSize: 996, IDString: "a\x1b[2J\nb",
+		}
 		c := target.Controller{Slot: ib.Slot(slot), Profile: profile}
-		w := ioc.Controller{Slot: slot, GUID: profile.GUID, Name: "a\ufffd[2J\ufffdb", Class: ioc.ClassOldSRP, MessageSize: 996, QueueDepth: 512}
+		w := ioc.Controller{
+			Slot: slot, GUID: profile.GUID, Name: "a\ufffd[2J\ufffdb", Class: ioc.ClassOldSRP, MessageSize: 996, QueueDepth: 512,
+		}
 		for i := range entries {
 			s := ioc.Service{ID: ib.ServiceID(slot<<16 | i), Name: "VNIC, and its name fills the whole field.."[:40]}
 			if i != 1 {
-				s.SRP, s.IDExt = true, ioc.Extension(0xabc<<32|slot<<8|i)
+				s.SRP = true
+				s.IDExt = ioc.Extension(0xabc<<32 | slot<<8 | i)
 				s.Name = fmt.Sprintf("SRP.T10:%016X", uint64(s.IDExt))
 			}
-			c.Services, w.Services = append(c.Services, target.Service{ID: s.ID, Name: s.Name}), append(w.Services, s)
+			c.Services = append(c.Services, target.Service{ID: s.ID, Name: s.Name})
+			w.Services = append(w.Services, s)
 		}
-		served, want = append(served, c), append(want, w)
+		served = append(served, c)
+		want = append(want, w)
 	}
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		b.Serve(target.Config{Controllers: served})

@@ -23,8 +23,8 @@ const (
 	parallelLookups = 64
 	// silentSA is how many unanswered lookups in a row end a scan. One must not.
 	silentSA = 8
-	// patience is how long a port's queries count against parallelLookups, which paces the answers.
-	patience = 10 * time.Millisecond
+	// slotTime is how long a port's queries count against parallelLookups, which paces the answers.
+	slotTime = 10 * time.Millisecond
 	// OpenSM answers one query for a path in the time that it adds about ten to a table.
 	pathsPerQuery = 8
 )
@@ -117,7 +117,8 @@ func (s *scanner) candidates(ctx context.Context) (remotes []remote, err error) 
 	seen := make(map[mad.LID]bool)
 	add := func(r remote) {
 		if r.lid != 0 && !seen[r.lid] {
-			seen[r.lid], remotes = true, append(remotes, r)
+			seen[r.lid] = true
+			remotes = append(remotes, r)
 		}
 	}
 	if mask {
@@ -165,8 +166,10 @@ func (s *scanner) visit(ctx context.Context, remotes []remote, found func(findin
 			queries.Go(func() {
 				defer close(answered)
 				f := s.describe(ctx, paths)
-				if f.order = i; err != nil {
-					f.failures = append(f.failures, &ScanError{s.Name, mad.Addr{LID: r.lid, GID: r.gid}, fmt.Errorf("ask the subnet manager: %w", err)})
+				f.order = i
+				if err != nil {
+					cause := fmt.Errorf("ask the subnet manager: %w", err)
+					f.failures = append(f.failures, &ScanError{s.Name, mad.Addr{LID: r.lid, GID: r.gid}, cause})
 				}
 				mu.Lock()
 				defer mu.Unlock()
@@ -174,7 +177,7 @@ func (s *scanner) visit(ctx context.Context, remotes []remote, found func(findin
 			})
 			select {
 			case <-answered:
-			case <-time.After(patience): // a silent port holds up no other
+			case <-time.After(slotTime): // a silent port holds up no other
 			}
 			return nil
 		})
@@ -188,7 +191,8 @@ func (s *scanner) paths(ctx context.Context, r remote) (paths []mad.Addr, err er
 		return r.paths, context.Cause(ctx)
 	}
 	if r.lid != 0 && !r.hasDM {
-		if r.hasDM, err = s.hasDM(ctx, r.lid); !r.hasDM {
+		r.hasDM, err = s.hasDM(ctx, r.lid)
+		if !r.hasDM {
 			return nil, err
 		}
 	}
@@ -230,11 +234,12 @@ func (s *scanner) describe(ctx context.Context, paths []mad.Addr) (f finding) {
 		controllers []Controller
 		err         error
 	}
-	for i, a := range fanout.Map(max(1, len(paths)), paths, func(addr mad.Addr) answer {
+	answers := fanout.Map(max(1, len(paths)), paths, func(addr mad.Addr) answer {
 		s.greetTopspin(ctx, addr)
 		controllers, err := Query(ctx, s.MADs, addr)
 		return answer{controllers, err}
-	}) {
+	})
+	for i, a := range answers {
 		for _, c := range a.controllers {
 			for _, service := range c.Services {
 				if service.SRP {

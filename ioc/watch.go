@@ -20,14 +20,14 @@ import (
 // Our choices.
 const (
 	portPoll = 2 * time.Second
-	// trapDelay gathers a burst of traps. They cause at most maxLookups in each calm; more wait for one full scan.
+	// trapDelay gathers a burst of traps. They cause at most maxLookups in each minScanGap; more wait for one full scan.
 	trapDelay  = 20 * time.Millisecond
 	maxLookups = 32
 	maxNotices = 4096
-	// calm is the least time between full scans that traps or a failure of the SA cause.
-	calm = 5 * time.Second
-	// farewell bounds the unsubscribing.
-	farewell = time.Second
+	// minScanGap is the least time between full scans that traps or a failure of the SA cause.
+	minScanGap = 5 * time.Second
+	// unsubscribeTimeout bounds the unsubscribing.
+	unsubscribeTimeout = time.Second
 )
 
 var traps = []sa.Trap{sa.TrapInService, sa.TrapOutOfService, sa.TrapCapabilities}
@@ -91,7 +91,10 @@ type watcher struct {
 }
 
 func (a *Agent) startWatcher(watch context.Context, p Port, known *inventory) *watcher {
-	w := &watcher{scanner: a.scanner(p), known: known, rescan: cmp.Or(a.cfg.Rescan, defaults.Rescan), notices: make(chan sa.Notice, maxNotices)}
+	w := &watcher{
+		scanner: a.scanner(p), known: known, rescan: cmp.Or(a.cfg.Rescan, defaults.Rescan),
+		notices: make(chan sa.Notice, maxNotices),
+	}
 	ctx, cancel := context.WithCancel(watch)
 	var running sync.WaitGroup
 	w.stop = func() {
@@ -107,8 +110,9 @@ func (a *Agent) startWatcher(watch context.Context, p Port, known *inventory) *w
 	running.Go(func() {
 		sa.HandleReports(w.MADs, w.notice)
 		defer sa.HandleReports(w.MADs, nil)
-		if w.run(ctx); watch.Err() != nil { // otherwise the next watcher takes the subscriptions over
-			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
+		w.run(ctx)
+		if watch.Err() != nil { // otherwise the next watcher takes the subscriptions over
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), unsubscribeTimeout)
 			defer cancel()
 			_ = w.inform(ctx, w.sa.Unsubscribe) // the SA also drops a subscriber that has left the subnet
 		}
@@ -139,25 +143,28 @@ func (w *watcher) run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-time.After(time.Until(due)):
-			if ok = w.scanAll(ctx, &subscribed); ok {
-				due = time.Now().Add(w.rescan - rand.N(w.rescan/8+1)) // nodes that booted together drift apart
+			ok = w.scanAll(ctx, &subscribed)
+			if ok {
+				due = time.Now().Add(w.rescan - rand.N(w.rescan/8+1)) // so that nodes do not all scan at once
 				continue
 			}
 			due = time.Now().Add(w.rescan)
 		case first := <-w.notices:
 			ok = w.follow(ctx, first)
 		}
-		if !ok && time.Until(due) > 2*calm {
-			due = time.Now().Add(calm + rand.N(calm))
+		if !ok && time.Until(due) > 2*minScanGap {
+			due = time.Now().Add(minScanGap + rand.N(minScanGap))
 		}
 	}
 }
 
-// scanAll renews the subscriptions about once a period, because an SM that has restarted knows none.
+// scanAll scans the whole subnet. It renews the subscriptions about once a period,
+// because an SM that has restarted knows none.
 func (w *watcher) scanAll(ctx context.Context, subscribed *time.Time) (ok bool) {
 	var refused error
 	if time.Since(*subscribed) > w.rescan/2 {
-		if refused = w.inform(ctx, w.sa.Subscribe); refused == nil {
+		refused = w.inform(ctx, w.sa.Subscribe)
+		if refused == nil {
 			*subscribed = time.Now()
 		}
 	}
@@ -179,19 +186,23 @@ func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 		return true
 	}
 	named, known := make(map[mad.Addr]bool), w.known.ports()
-	for n, left := first, len(w.notices); ; n, left = <-w.notices, left-1 {
+	note := func(n sa.Notice) {
+		addr := mad.Addr{LID: n.LID, GID: n.GID}
 		// Most traps are about hosts. Only a new port's capabilities have to be asked for.
-		if addr := (mad.Addr{LID: n.LID, GID: n.GID}); addr != (mad.Addr{}) && (n.Trap == sa.TrapInService || n.Capabilities&sa.IsDM != 0 || known[addr]) {
+		if addr != (mad.Addr{}) && (n.Trap == sa.TrapInService || n.Capabilities&sa.IsDM != 0 || known[addr]) {
 			named[addr] = true
 		}
-		if left == 0 {
-			break
-		}
 	}
-	if time.Since(w.window) > calm {
-		w.window, w.lookups = time.Now(), 0
+	note(first)
+	for range len(w.notices) {
+		note(<-w.notices)
 	}
-	if w.lookups += len(named); w.overflow.Swap(false) || w.lookups > maxLookups {
+	if time.Since(w.window) > minScanGap {
+		w.window = time.Now()
+		w.lookups = 0
+	}
+	w.lookups += len(named)
+	if w.overflow.Swap(false) || w.lookups > maxLookups {
 		return false
 	}
 	var remotes []remote
@@ -203,10 +214,12 @@ func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 }
 
 // update runs a scan that covers the addresses in scope.
-func (w *watcher) update(ctx context.Context, scope func(mad.Addr) bool, scan func(found func(finding)) error) (ok bool) {
+func (w *watcher) update(
+	ctx context.Context, scope func(mad.Addr) bool, scan func(found func(finding)) error,
+) (ok bool) {
 	pass := w.known.begin()
 	err := scan(func(f finding) {
-		if ctx.Err() == nil { // later failures are of our own making
+		if ctx.Err() == nil { // later failures come from the cancellation
 			pass.add(f)
 		}
 	})

@@ -31,7 +31,10 @@ func watch(t *testing.T, f *fabric) (expect func(time.Duration, ...string), stop
 			}
 		})
 	})
-	stop = func() { cancel(); running.Wait() }
+	stop = func() {
+		cancel()
+		running.Wait()
+	}
 	t.Cleanup(stop)
 	return func(d time.Duration, want ...string) {
 		t.Helper()
@@ -84,7 +87,8 @@ func TestWatchFollowsTraps(t *testing.T) {
 		expect(7*time.Second, "+ 4")
 		check.Equal(t, asked(ib.MethodGetTable, ib.AttrPortInfoRecord), 2)
 		check.Equal(t, asked(ib.MethodSet, ib.AttrInformInfo), 3)
-		check.That(t, asked(ib.MethodGet, ib.AttrPathRecord)-before <= 2*32, "%d lookups", asked(ib.MethodGet, ib.AttrPathRecord)-before)
+		check.That(t, asked(ib.MethodGet, ib.AttrPathRecord)-before <= 2*32,
+			"%d lookups", asked(ib.MethodGet, ib.AttrPathRecord)-before)
 
 		check.Equal(t, f.sa.Subscriptions(), 3)
 		stop()

@@ -93,7 +93,9 @@ func (id Identity) PortIDs(t Target) (initiator, target PortID, err error) {
 	}
 	class, ext, guid := t.Class, id.Extension(t), id.GUID
 	if vendor := t.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco { // they accept nothing else
-		class, ext, guid = ioc.ClassSRP, 0, cmp.Or(id.NodeGUID, guid)
+		class = ioc.ClassSRP
+		ext = 0
+		guid = cmp.Or(id.NodeGUID, guid)
 	}
 	initiator, _ = srp.NewPortID(class, ext, guid)
 	return initiator, target, nil

@@ -52,7 +52,8 @@ type RejectError struct {
 	Initiator, Target PortID
 }
 
-// Error leads with what Linux's target means by a reason, where that is not what the standard does.
+// Error describes the refusal. It starts with what Linux's target means by a reason,
+// where that is not what the standard does.
 func (e *RejectError) Error() string {
 	refused := fmt.Sprintf("login of initiator %v refused: reason", e.Initiator)
 	switch e.Reason {
@@ -65,7 +66,7 @@ func (e *RejectError) Error() string {
 	}
 }
 
-// immediateOffset is Linux's choice, and so the one that targets are tested with.
+// immediateOffset is where immediate data starts. It is Linux's choice, and so the one that targets are tested with.
 const immediateOffset = 68
 
 // Dial logs in to t once, with smaller messages if the target asks for them.
@@ -76,12 +77,15 @@ func Dial(ctx context.Context, cm *connection.Manager, id Identity, t Target, cf
 		return nil, err
 	}
 	size := cmp.Or(cfg.MessageSize, defaults.MaxIULen)
-	if size = min(size, cmp.Or(t.MessageSize, size)); size < srp.MinIULen {
+	size = min(size, cmp.Or(t.MessageSize, size))
+	if size < srp.MinIULen {
 		return nil, fmt.Errorf("messages are limited to %d bytes, and a command needs %d", size, srp.MinIULen)
 	}
 	req := srp.LoginReq{Formats: srp.FormatsDirect, Multichannel: cfg.Multichannel, Initiator: initiator, Target: target}
 	attempt := func() (*Conn, error) {
-		req.MaxIULen, req.Immediate, req.ImmediateOffset = uint32(size), false, 0
+		req.MaxIULen = uint32(size)
+		req.Immediate = false
+		req.ImmediateOffset = 0
 		if !cfg.NoImmediateData && size > immediateOffset {
 			req.Immediate, req.ImmediateOffset = true, immediateOffset
 		}
@@ -105,7 +109,8 @@ func request(ctx context.Context, cm *connection.Manager, t Target, req *srp.Log
 	conn, reply, err := cm.Dial(ctx, t.Addr, t.Service, private)
 	if err != nil {
 		var refusal srp.LoginRej
-		if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectConsumer && refusal.Parse(rej.Private) == nil {
+		rej, ok := errors.AsType[*connection.RejectError](err)
+		if ok && rej.Reason == ib.RejectConsumer && refusal.Parse(rej.Private) == nil {
 			return nil, &RejectError{refusal.Reason, req.Initiator, req.Target}
 		}
 		return nil, err
@@ -124,7 +129,8 @@ func granted(req *srp.LoginReq, reply []byte) (Limits, error) {
 		return Limits{}, fmt.Errorf("the service is not an SRP target: %w", err)
 	}
 	if rsp.MaxITIULen < srp.MinIULen {
-		return Limits{}, fmt.Errorf("the target grants messages of %d bytes, and a command needs %d", rsp.MaxITIULen, srp.MinIULen)
+		return Limits{}, fmt.Errorf("the target grants messages of %d bytes, and a command needs %d", rsp.MaxITIULen,
+			srp.MinIULen)
 	}
 	limits := Limits{Credits: int(rsp.RequestLimit), MessageSize: int(min(rsp.MaxITIULen, req.MaxIULen))}
 	if rsp.Immediate && req.Immediate {

@@ -35,7 +35,8 @@ func TestPortIDs(t *testing.T) {
 		{0xff00, login.ExtIDExt, 0, 0x0005ad0000aa0007, "0000000000000000" + guid, "0005ad0000aa0007" + idExt},
 	} {
 		entry := testbed.Entry
-		if entry.Class = tc.class; tc.ioc != 0 {
+		entry.Class = tc.class
+		if tc.ioc != 0 {
 			entry.IOCGUID = tc.ioc
 		}
 		initiator, port, err := login.Identity{GUID: testbed.Identity.GUID, ExtSource: tc.source, Ext: tc.ext}.PortIDs(entry)
@@ -56,9 +57,18 @@ func dialer(b *testbed.Bed, cfg login.Config) func(context.Context, login.Target
 
 func TestOneSessionForEachEntry(t *testing.T) {
 	controllers := []target.Controller{
-		{Slot: 1, Profile: ib.IOControllerProfile{GUID: 0x10}, Services: []target.Service{{ID: 0x21, IDExt: 0x31}, {ID: 0x22, IDExt: 0x32}}},
-		{Slot: 2, Profile: ib.IOControllerProfile{GUID: 0x40, IOClass: 0x1234}, Services: []target.Service{{ID: 0x23, IDExt: 0x33}}},
-		{Slot: 4, Profile: ib.IOControllerProfile{GUID: 0x50, IOClass: 0xff00}, Services: []target.Service{{ID: 0x24, IDExt: 0x34}}},
+		{
+			Slot: 1, Profile: ib.IOControllerProfile{GUID: 0x10},
+			Services: []target.Service{{ID: 0x21, IDExt: 0x31}, {ID: 0x22, IDExt: 0x32}},
+		},
+		{
+			Slot: 2, Profile: ib.IOControllerProfile{GUID: 0x40, IOClass: 0x1234},
+			Services: []target.Service{{ID: 0x23, IDExt: 0x33}},
+		},
+		{
+			Slot: 4, Profile: ib.IOControllerProfile{GUID: 0x50, IOClass: 0xff00},
+			Services: []target.Service{{ID: 0x24, IDExt: 0x34}},
+		},
 	}
 	for _, rdmaCM := range []bool{false, true} {
 		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
@@ -73,7 +83,8 @@ func TestOneSessionForEachEntry(t *testing.T) {
 			var entries []login.Target
 			for _, c := range found {
 				for _, s := range c.Services {
-					if entries = append(entries, login.NewTarget(testbed.Entry.Addr, c, s)); rdmaCM {
+					entries = append(entries, login.NewTarget(testbed.Entry.Addr, c, s))
+					if rdmaCM {
 						entries[len(entries)-1].Service = testbed.Entry.Service
 					}
 				}
@@ -85,7 +96,8 @@ func TestOneSessionForEachEntry(t *testing.T) {
 			check.Equal(t, conns[1].Target.String(), "00000000000000500000000000000034")
 			check.ErrorHas(t, err, "id_ext 0000000000000031 of controller 0000000000000010 at 192.0.2.2: "+
 				"the target probably has no ACL for us: login of initiator 00000000000000000102030405060708 refused")
-			check.ErrorHas(t, err, "id_ext 0000000000000033 of controller 0000000000000040 at 192.0.2.2: the controller has io_class 1234")
+			check.ErrorHas(t, err,
+				"id_ext 0000000000000033 of controller 0000000000000040 at 192.0.2.2: the controller has io_class 1234")
 		})
 	}
 }
@@ -105,10 +117,11 @@ func TestOnlyPassingFailuresAreRetried(t *testing.T) {
 	} {
 		testbed.Run(t, func(t *testing.T, _ *testbed.Bed) {
 			attempts := 0
-			conns, err := login.Each(t.Context(), login.Policy{}, []login.Target{{}}, func(context.Context, login.Target) (int, error) {
-				attempts++
-				return 0, failure
-			})
+			conns, err := login.Each(t.Context(), login.Policy{}, []login.Target{{}},
+				func(context.Context, login.Target) (int, error) {
+					attempts++
+					return 0, failure
+				})
 			check.ErrorIs(t, err, failure)
 			check.That(t, len(conns) == 0 && attempts == want, "%v: %d attempts", failure, attempts)
 		})
@@ -120,12 +133,14 @@ func TestBackoffGrowsAndJitters(t *testing.T) {
 	for range 20 {
 		testbed.Run(t, func(t *testing.T, _ *testbed.Bed) {
 			var at []time.Time
-			conns, err := login.Each(t.Context(), login.Policy{Attempts: 9, Backoff: time.Second}, []login.Target{{}}, func(context.Context, login.Target) (int, error) {
-				if at = append(at, time.Now()); len(at) < 4 {
-					return 0, connection.ErrTimeout
-				}
-				return 7, nil
-			})
+			conns, err := login.Each(t.Context(), login.Policy{Attempts: 9, Backoff: time.Second}, []login.Target{{}},
+				func(context.Context, login.Target) (int, error) {
+					at = append(at, time.Now())
+					if len(at) < 4 {
+						return 0, connection.ErrTimeout
+					}
+					return 7, nil
+				})
 			check.NoError(t, err)
 			check.DeepEqual(t, conns, []int{7})
 			for i := range 3 {
@@ -158,17 +173,55 @@ func TestLimits(t *testing.T) {
 		asked          []uint32
 		want           login.Limits
 	}{
-		{"defaults", target.Config{}, 0, 0, login.Config{}, []uint32{8260}, login.Limits{Credits: 128, MessageSize: 8260, ImmediateOffset: 68}},
-		{"profile", target.Config{Credits: 600}, 996, 512, login.Config{}, []uint32{996}, login.Limits{Credits: 600, QueueDepth: 512, MessageSize: 996, ImmediateOffset: 68}},
-		{"no profile", target.Config{MessageSize: 200}, 0, 0, login.Config{}, []uint32{8260, 4164, 996, 260, 64}, login.Limits{Credits: 128, MessageSize: 64}},
-		{"withheld", target.Config{NoImmediateData: true}, 0, 0, login.Config{}, []uint32{8260}, login.Limits{Credits: 128, MessageSize: 8260}},
-		{"unwanted", target.Config{}, 0, 0, login.Config{NoImmediateData: true}, []uint32{8260}, login.Limits{Credits: 128, MessageSize: 8260}},
+		{
+			"defaults",
+			target.Config{},
+			0, 0,
+			login.Config{},
+			[]uint32{8260},
+			login.Limits{Credits: 128, MessageSize: 8260, ImmediateOffset: 68},
+		},
+		{
+			"profile",
+			target.Config{Credits: 600},
+			996, 512,
+			login.Config{},
+			[]uint32{996},
+			login.Limits{Credits: 600, QueueDepth: 512, MessageSize: 996, ImmediateOffset: 68},
+		},
+		{
+			"no profile",
+			target.Config{MessageSize: 200},
+			0, 0,
+			login.Config{},
+			[]uint32{8260, 4164, 996, 260, 64},
+			login.Limits{Credits: 128, MessageSize: 64},
+		},
+		{
+			"withheld",
+			target.Config{NoImmediateData: true},
+			0, 0,
+			login.Config{},
+			[]uint32{8260},
+			login.Limits{Credits: 128, MessageSize: 8260},
+		},
+		{
+			"unwanted",
+			target.Config{},
+			0, 0,
+			login.Config{NoImmediateData: true},
+			[]uint32{8260},
+			login.Limits{Credits: 128, MessageSize: 8260},
+		},
 		{"too small", target.Config{}, 63, 0, login.Config{}, nil, login.Limits{}},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 				var asked []uint32
-				tc.served.Screen = func(req *srp.LoginReq) *connection.RejectError { asked = append(asked, req.MaxIULen); return nil }
+				tc.served.Screen = func(req *srp.LoginReq) *connection.RejectError {
+					asked = append(asked, req.MaxIULen)
+					return nil
+				}
 				b.Serve(tc.served)
 				entry := testbed.Entry
 				entry.MessageSize, entry.QueueDepth = tc.profile, tc.depth

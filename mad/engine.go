@@ -92,7 +92,8 @@ func New(port Port, cfg Config) *Engine {
 	return e
 }
 
-// Close closes the port, fails every transaction and transfer with [net.ErrClosed] and waits for the engine's goroutines.
+// Close closes the port, fails every transaction and transfer with [net.ErrClosed] and waits for the
+// engine's goroutines.
 func (e *Engine) Close() error {
 	defer e.running.Wait()
 	return e.closePort()
@@ -132,7 +133,8 @@ func (e *Engine) send(to Addr, m ib.MAD, wait time.Duration) error {
 	if len(m.Data) > ib.MADDataLen {
 		return fmt.Errorf("%d bytes do not fit a MAD", len(m.Data))
 	}
-	to.QPN, to.PKey = cmp.Or(to.QPN, ib.GSIQPN), cmp.Or(to.PKey, ib.DefaultPKey)
+	to.QPN = cmp.Or(to.QPN, ib.GSIQPN)
+	to.PKey = cmp.Or(to.PKey, ib.DefaultPKey)
 	b := m.Append(nil)
 	e.show(true, to, b) // first, or the answer could be shown before it
 	if err := e.port.Send(to, b, wait); err != nil {

@@ -46,7 +46,8 @@ func (c *call) ask(ctx context.Context, to Addr, request Message) (Message, erro
 	}
 }
 
-// exchange sends every attempt under the same TID, so a slow answer to any of them counts.
+// exchange sends a request until it is answered.
+// Every attempt has the same TID, so a slow answer to any of them counts.
 func (c *call) exchange(ctx context.Context, to Addr, request Message) (Message, error) {
 	x := &exchange{to: to, request: request, outcome: make(chan outcome, 1)}
 	c.register(x)
@@ -98,7 +99,8 @@ func (c *call) awaitResponse(ctx context.Context, x *exchange, prompt ib.MAD) (M
 	case busy:
 		return Message{}, &StatusError{ib.StatusBusy}
 	}
-	if c.timedOut.Add(1); c.lane != nil {
+	c.timedOut.Add(1)
+	if c.lane != nil {
 		return Message{}, fmt.Errorf("%w from %v within %v", ErrTimeout, x.to, c.lane.Timeout)
 	}
 	return Message{}, fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, x.to, n-1, waited)

@@ -25,7 +25,7 @@ type lane struct {
 	pace  atomic.Int64 // the first wait, as a duration
 }
 
-// firstPace is our choice, for a server that has yet to answer.
+// firstPace is the first wait for a server that has yet to answer. It is our choice.
 const firstPace = 500 * time.Millisecond
 
 // Limit applies l to the later transactions of a class. If either field is zero, it removes the limits.
@@ -48,7 +48,9 @@ func (c *call) admit(ctx context.Context, class Class) (release func(), err erro
 	if l == nil {
 		return func() {}, nil
 	}
-	c.lane, c.deadline, release = l, time.Now().Add(l.Timeout), func() { <-l.slots }
+	c.lane = l
+	c.deadline = time.Now().Add(l.Timeout)
+	release = func() { <-l.slots }
 	select {
 	case l.slots <- struct{}{}:
 		return release, nil
@@ -87,14 +89,15 @@ func (c *call) wait(n int) time.Duration {
 		return time.Duration(min(float64(c.cfg.Timeout)*float64(n)*float64(n), float64(c.cfg.MaxTimeout)))
 	}
 	pace := float64(max(c.lane.pace.Load(), int64(c.cfg.Timeout)))
-	wait := time.Duration(min(math.Ldexp(pace, n-1), max(pace, float64(c.lane.Timeout/8))) * (1 + rand.Float64()/4)) // nodes drift apart
+	doubled := min(math.Ldexp(pace, n-1), max(pace, float64(c.lane.Timeout/8)))
+	wait := time.Duration(doubled * (1 + rand.Float64()/4)) // so that nodes do not all retry at once
 	if left := time.Until(c.deadline); left > 0 {
 		return min(wait, left)
 	}
 	return wait
 }
 
-// learn takes the time from a request's first attempt to its answer.
+// learn sets the class's first wait from the time from a request's first attempt to its answer.
 func (c *call) learn(latency time.Duration) {
 	if c.lane != nil {
 		c.lane.pace.Store(int64(min(2*latency, c.lane.Timeout/4)))

@@ -103,7 +103,10 @@ func (m Message) mad() ib.MAD {
 
 // Response returns the GetResp that answers m.
 func (m Message) Response(status Status, data []byte) Message {
-	m.Method, m.Status, m.Data, m.RMPP = ib.MethodGetResp, status, data, false
+	m.Method = ib.MethodGetResp
+	m.Status = status
+	m.Data = data
+	m.RMPP = false
 	return m
 }
 

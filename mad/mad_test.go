@@ -47,7 +47,8 @@ func (p *port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.sent, p.waited = append(p.sent, time.Since(p.start)), p.waited+wait
+	p.sent = append(p.sent, time.Since(p.start))
+	p.waited += wait
 	return p.script(p, to, mad.FromWire(m, false))
 }
 
@@ -170,7 +171,10 @@ func TestRedirect(t *testing.T) {
 
 func TestRedirectsThatCannotBeFollowed(t *testing.T) {
 	for want, r := range map[string]ib.Redirect{"redirected": {LID: 3}, "Q_Key": {LID: 9, QKey: 5}} {
-		script := func(p *port, to mad.Addr, m mad.Message) error { p.inject(to, redirect(m, r)); return nil }
+		script := func(p *port, to mad.Addr, m mad.Message) error {
+			p.inject(to, redirect(m, r))
+			return nil
+		}
 		run(t, script, func(t *testing.T, e *mad.Engine, p *port) {
 			_, err := e.Do(t.Context(), peer, request)
 			check.ErrorHas(t, err, want)
@@ -189,7 +193,8 @@ func TestSendErrorIsReportedAsItself(t *testing.T) {
 	run(t, script, func(t *testing.T, e *mad.Engine, p *port) {
 		result, err := e.Do(t.Context(), peer, request)
 		check.ErrorIs(t, err, syscall.ENETDOWN)
-		check.That(t, !errors.Is(err, mad.ErrTimeout) && result.Retries == 1 && time.Since(p.start) == 500*ms, "got %+v, %v", result, err)
+		check.That(t, !errors.Is(err, mad.ErrTimeout) && result.Retries == 1 && time.Since(p.start) == 500*ms,
+			"got %+v, %v", result, err)
 	})
 }
 
@@ -223,7 +228,10 @@ func TestCloseWakesEveryWaiter(t *testing.T) {
 
 func TestUnsolicited(t *testing.T) {
 	var answers []mad.Status
-	script := func(_ *port, _ mad.Addr, m mad.Message) error { answers = append(answers, m.Status); return nil }
+	script := func(_ *port, _ mad.Addr, m mad.Message) error {
+		answers = append(answers, m.Status)
+		return nil
+	}
 	run(t, script, func(t *testing.T, e *mad.Engine, p *port) {
 		var got []uint32
 		e.Handle(ib.ClassCM, ib.MethodSend, func(_ mad.Addr, m mad.Message) { got = append(got, m.Modifier) })
@@ -261,7 +269,8 @@ func TestManyInFlightOverABadPort(t *testing.T) {
 			wg.Wait()
 			for i, r := range results {
 				answered := errs[i] == nil && int(r.Reply.Modifier) == i
-				check.That(t, answered || errors.Is(errs[i], mad.ErrTimeout) && asked[i] == 7, "seed %d: %d got %+v, %v", seed, i, r, errs[i])
+				check.That(t, answered || errors.Is(errs[i], mad.ErrTimeout) && asked[i] == 7,
+					"seed %d: %d got %+v, %v", seed, i, r, errs[i])
 				check.Equal(t, r.Retries, asked[i]-1)
 			}
 			check.That(t, e.Stats().TimedOut < transactions/100, "seed %d: %+v", seed, e.Stats())

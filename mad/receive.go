@@ -44,7 +44,8 @@ func (t *inboundTable) end(in *inbound) bool {
 	if in.exchange == nil {
 		t.unsolicited--
 	}
-	if in.exchange = nil; in.receiver.Done() {
+	in.exchange = nil
+	if in.receiver.Done() {
 		in.finished = time.Now()
 		t.finished.PushBack(in)
 	} else {
@@ -105,7 +106,8 @@ func (e *Engine) reassemble(from Addr, m ib.MAD) (wanted bool, fault ib.RMPPStat
 	e.inbound.expire()
 	in, first := e.inbound.byID[receivedID(from, m)], false
 	if in == nil {
-		if in, fault = e.acceptLocked(from, m); in == nil {
+		in, fault = e.acceptLocked(from, m)
+		if in == nil {
 			e.mu.Unlock()
 			// A lone Get or Set is refused like any other.
 			return fault == 0 && m.RMPP().First && !m.IsResponse() && e.deliver(from, message(m, true)), fault
@@ -141,7 +143,8 @@ func (e *Engine) acceptLocked(from Addr, m ib.MAD) (*inbound, ib.RMPPStatus) {
 	case !m.RMPP().First:
 		return nil, 0
 	case m.IsResponse():
-		if x = e.findLocked(from, m); x == nil || !x.accepts(m) {
+		x = e.findLocked(from, m)
+		if x == nil || !x.accepts(m) {
 			return nil, 0
 		}
 	case e.handlers[route{m.Class, m.Method}] == nil:
@@ -149,8 +152,12 @@ func (e *Engine) acceptLocked(from Addr, m ib.MAD) (*inbound, ib.RMPPStatus) {
 	case e.inbound.unsolicited == maxUnsolicited:
 		return nil, ib.RMPPNoResources
 	}
-	in := &inbound{id: receivedID(from, m), from: from, ended: make(chan struct{}), receiver: rmpp.NewReceiver(m, e.cfg.MaxMessage), exchange: x}
-	if e.inbound.byID[in.id] = in; x == nil {
+	in := &inbound{
+		id: receivedID(from, m), from: from, ended: make(chan struct{}), receiver: rmpp.NewReceiver(m, e.cfg.MaxMessage),
+		exchange: x,
+	}
+	e.inbound.byID[in.id] = in
+	if x == nil {
 		e.inbound.unsolicited++
 	} else {
 		x.response = in
@@ -164,7 +171,9 @@ func (e *Engine) enforceDeadline(in *inbound) {
 	case <-in.ended:
 	case <-e.done:
 	case <-time.After(e.cfg.TransferTimeout):
-		e.giveUp(in, ib.RMPPTooLong, fmt.Errorf("%w from %v in full within %v: %w", ErrTimeout, in.from, e.cfg.TransferTimeout, &AbortError{ib.RMPPTooLong, false}))
+		abort := &AbortError{ib.RMPPTooLong, false}
+		err := fmt.Errorf("%w from %v in full within %v: %w", ErrTimeout, in.from, e.cfg.TransferTimeout, abort)
+		e.giveUp(in, ib.RMPPTooLong, err)
 	}
 }
 
@@ -177,7 +186,8 @@ func (e *Engine) giveUp(in *inbound, status ib.RMPPStatus, err error) {
 	if !inProgress {
 		return
 	}
-	if e.notify(in.from, abort); status == ib.RMPPTooLong {
+	e.notify(in.from, abort)
+	if status == ib.RMPPTooLong {
 		e.timedOut.Add(1)
 	}
 	if x != nil {

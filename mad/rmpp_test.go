@@ -56,7 +56,8 @@ func runPair(t *testing.T, cfg mad.Config, test func(*testing.T, *pair)) {
 		p.client, p.server = p.Engine(t, 2, cfg), p.Engine(t, 1, cfg)
 		p.drop(func(mad.LID, ib.RMPPHeader) bool { return false })
 		serve := func(from mad.Addr, m mad.Message) {
-			if m.Method |= ib.MethodResponse; !m.RMPP {
+			m.Method |= ib.MethodResponse
+			if !m.RMPP {
 				m.Data = payload(int(m.Modifier))
 			}
 			transfers.Go(func() {
@@ -110,7 +111,8 @@ func (p *pair) table(ctx context.Context, n int) (mad.Result, error) {
 func wantPayload(t *testing.T, r mad.Result, err error, n int) {
 	t.Helper()
 	check.NoError(t, err)
-	check.That(t, r.Reply.RMPP && bytes.Equal(r.Reply.Data[ib.RMPPHeaderLen:], payload(n)[ib.RMPPHeaderLen:]), "got %d wrong bytes for %d", len(r.Reply.Data), n)
+	check.That(t, r.Reply.RMPP && bytes.Equal(r.Reply.Data[ib.RMPPHeaderLen:], payload(n)[ib.RMPPHeaderLen:]),
+		"got %d wrong bytes for %d", len(r.Reply.Data), n)
 }
 
 func TestTransfersUnderLoss(t *testing.T) {
@@ -165,7 +167,8 @@ func TestReceiverHasADeadline(t *testing.T) {
 		start := time.Now()
 		r, err := p.table(t.Context(), 1000)
 		check.ErrorIs(t, err, mad.ErrTimeout)
-		check.That(t, time.Since(start).Round(ms) == 2*time.Second && r.Retries == 0, "got %+v after %v", r, time.Since(start))
+		check.That(t, time.Since(start).Round(ms) == 2*time.Second && r.Retries == 0,
+			"got %+v after %v", r, time.Since(start))
 		check.Equal(t, *check.ErrorAs[*mad.AbortError](t, <-p.served), mad.AbortError{Status: 118, ByPeer: true})
 
 		_, err = p.client.Do(t.Context(), server, long(1000)) // an unsolicited transfer has one, too
@@ -226,7 +229,8 @@ func TestBadHeadersAreAborted(t *testing.T) {
 				return false
 			})
 			_, err := p.table(t.Context(), 1000)
-			check.Equal(t, *check.ErrorAs[*mad.AbortError](t, err), mad.AbortError{Status: tc.want, ByPeer: tc.kind == ib.RMPPAck})
+			check.Equal(t, *check.ErrorAs[*mad.AbortError](t, err),
+				mad.AbortError{Status: tc.want, ByPeer: tc.kind == ib.RMPPAck})
 			check.Equal(t, check.ErrorAs[*mad.AbortError](t, <-p.served).Status, tc.want)
 		})
 	}
@@ -291,7 +295,8 @@ func TestBusyAfterATransferIsAskedAfresh(t *testing.T) {
 		runPair(t, mad.Config{}, func(t *testing.T, p *pair) {
 			var first mad.TID
 			p.SetFilter(func(from, _ mad.LID, m *ib.MAD) bool {
-				if first = cmp.Or(first, m.TID); from == 1 && m.TID == first {
+				first = cmp.Or(first, m.TID)
+				if from == 1 && m.TID == first {
 					m.Status = ib.StatusBusy
 				}
 				return false
@@ -314,7 +319,8 @@ func TestCancelAndCloseInterruptTransfers(t *testing.T) {
 
 		table := getTable
 		table.Modifier = 1000
-		receiving, sending := p.client.Start(t.Context(), server, table), p.client.Start(t.Context(), server, long(1000))
+		receiving := p.client.Start(t.Context(), server, table)
+		sending := p.client.Start(t.Context(), server, long(1000))
 		time.Sleep(ms)
 		start := time.Now()
 		check.NoError(t, errors.Join(p.client.Close(), p.server.Close()))

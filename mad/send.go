@@ -61,7 +61,8 @@ func (e *Engine) Transfer(ctx context.Context, to Addr, m Message) (Result, erro
 
 func (e *Engine) begin(to Addr, m ib.MAD, doubleSided bool) (*outbound, error) {
 	if !m.Class.HasRMPP() || len(m.Data) < ib.ClassHeaderLen(m.Class) {
-		return nil, fmt.Errorf("RMPP needs a class that has it, and that class's header: class 0x%02x has %d bytes", uint8(m.Class), len(m.Data))
+		return nil, fmt.Errorf("RMPP needs a class that has it, and that class's header: class 0x%02x has %d bytes",
+			uint8(m.Class), len(m.Data))
 	}
 	id := sentID(to, m)
 	e.mu.Lock()
@@ -73,7 +74,9 @@ func (e *Engine) begin(to Addr, m ib.MAD, doubleSided bool) (*outbound, error) {
 	if request := e.inbound.byID[id]; request != nil {
 		window = request.replyWindow
 	}
-	out := &outbound{to: to, headers: m, doubleSided: doubleSided, changed: make(chan struct{}, 1), sender: rmpp.NewSender(m, window)}
+	out := &outbound{
+		to: to, headers: m, doubleSided: doubleSided, changed: make(chan struct{}, 1), sender: rmpp.NewSender(m, window),
+	}
 	e.outbound[id] = out
 	return out, nil
 }
@@ -91,7 +94,9 @@ func (c *call) transmit(ctx context.Context, out *outbound) error {
 	var acked uint32
 	for n := 1; ; {
 		c.mu.Lock()
-		ended, err, progress := out.released || out.sender.Done(), out.err, out.sender.Acked() > acked
+		ended := out.released || out.sender.Done()
+		err := out.err
+		progress := out.sender.Acked() > acked
 		segment, allowed := out.sender.Next()
 		acked = out.sender.Acked()
 		c.mu.Unlock()
@@ -113,7 +118,8 @@ func (c *call) transmit(ctx context.Context, out *outbound) error {
 		select {
 		case <-out.changed:
 		case <-timer.C:
-			if n++; !c.mayTry(n) {
+			n++
+			if !c.mayTry(n) {
 				c.timedOut.Add(1)
 				c.notify(out.to, rmpp.End(out.headers, ib.RMPPTooManyRetries))
 				return fmt.Errorf("%w from %v to RMPP segment %d after %d attempts", ErrTimeout, out.to, acked+1, n-1)
@@ -161,7 +167,8 @@ func (e *Engine) acknowledged(from Addr, m ib.MAD) (wanted bool, fault ib.RMPPSt
 	if out != nil {
 		fault = out.sender.Ack(h)
 		out.wake()
-	} else if wanted = request != nil && h.Segment == 0; wanted { // the direction switch, ahead of our response
+	} else if request != nil && h.Segment == 0 { // the direction switch, ahead of our response
+		wanted = true
 		request.replyWindow = h.Length
 	}
 	e.mu.Unlock()

@@ -10,7 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
-// maxRedirects is our choice: one hop is normal, and a loop must end.
+// maxRedirects bounds the redirects of one transaction. It is our choice: one hop is normal, and a loop must end.
 const maxRedirects = 4
 
 // Result is the outcome of a transaction.
@@ -88,7 +88,8 @@ func (e *Engine) Start(ctx context.Context, to Addr, request Message) *Transacti
 		defer close(t.ended)
 		defer t.Cancel()
 		t.result, t.err = t.call.do(ctx, to, request)
-		if timeout, ok := context.Cause(ctx).(timeoutError); ok && t.err != nil { //nolint:errorlint // only SetTimeout's own
+		timeout, ok := context.Cause(ctx).(timeoutError) //nolint:errorlint // only SetTimeout's own
+		if ok && t.err != nil {
 			t.err = timeout.error
 			e.timedOut.Add(1)
 		}

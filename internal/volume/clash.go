@@ -50,12 +50,13 @@ func Clash(d Disk, disks []Disk) error {
 		for _, path := range lun {
 			devices = append(devices, path.Path)
 		}
-		names = append(names, fmt.Sprintf("LUN %d (%s, %s)", lun[0].LUN, bytesize.Format(lun[0].Size), strings.Join(devices, " ")))
+		names = append(names,
+			fmt.Sprintf("LUN %d (%s, %s)", lun[0].LUN, bytesize.Format(lun[0].Size), strings.Join(devices, " ")))
 	}
 	return fmt.Errorf("%w %s: %s", ErrClash, d.WWID, strings.Join(names, " and "))
 }
 
-// alike is what makes paths one disk where their WWID does not.
+// alike reports whether two paths have the same controller, LUN and size. It decides where the WWID cannot.
 func (d Disk) alike(other Disk) bool { return d.sameLUN(other) && !d.differs(other) }
 
 // Vouched reports whether more than their WWID says that paths lead to one disk: they

@@ -12,7 +12,10 @@ func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {
 	tree := fakesys.Tree(t.TempDir())
 	path := func(name, target string, lun uint64, size int64) Disk {
 		d := disk(t, tree, name, "naa.6001")
-		d.Targets, d.Controller, d.LUN, d.Size = []string{target}, target, lun, size
+		d.Targets = []string{target}
+		d.Controller = target
+		d.LUN = lun
+		d.Size = size
 		return d
 	}
 	two := path("sda", "t", 2, 64<<20)
@@ -35,7 +38,8 @@ func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {
 			check.That(t, err == nil && v.Path == tc.want, "got %s, %v", v.Path, err)
 			check.Equal(t, Clash(two, disks) != nil, tc.clash)
 			check.Equal(t, Vouched(disks), tc.vouched)
-			if _, err = Find(config.Source{Kind: "WWID", Value: "naa.6001"}, disks); tc.clash {
+			_, err = Find(config.Source{Kind: "WWID", Value: "naa.6001"}, disks)
+			if tc.clash {
 				check.ErrorIs(t, err, ErrClash)
 				check.ErrorHas(t, err, "LUN 2 (64 MiB, /dev/sda) and LUN 3")
 			}
@@ -45,7 +49,8 @@ func TestOneWWIDDoesNotProveOneDisk(t *testing.T) {
 
 func TestStandbyPathIsNotChosen(t *testing.T) {
 	tree := fakesys.Tree(t.TempDir())
-	standby, active := disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6001")
+	standby := disk(t, tree, "sda", "naa.6001")
+	active := disk(t, tree, "sdb", "naa.6001")
 	standby.Standby = true
 	wantVolume(t, config.Source{Kind: "WWID", Value: "naa.6001"}, []Disk{standby, active}, "/dev/sdb", true)
 }

@@ -69,7 +69,8 @@ func Find(source config.Source, disks []Disk) (Volume, error) {
 	var unread, doubts []string
 	for _, paths := range byDisk(disks) {
 		volumes, err := matches(source, paths)
-		if found = append(found, volumes...); err != nil {
+		found = append(found, volumes...)
+		if err != nil {
 			unread = append(unread, fmt.Sprintf("%s cannot be read: %v", paths[0].Path, err))
 			if !errors.Is(err, errDamaged) && slices.ContainsFunc(paths, func(d Disk) bool { return !d.Lost }) {
 				doubts = append(doubts, unread[len(unread)-1])
@@ -97,12 +98,15 @@ func Find(source config.Source, disks []Disk) (Volume, error) {
 }
 
 // whole returns the device to use for a LUN. A path that is mounted stays the one,
-// because a file system that is mounted through two devices destroys itself.
+// because mounting a file system through two devices corrupts it.
 func whole(paths []Disk, source config.Source) Volume {
 	usable := paths
-	if named := slices.IndexFunc(paths, func(d Disk) bool { return d.namedBy(source) }); named >= 0 && source.Kind != "WWID" {
+	named := slices.IndexFunc(paths, func(d Disk) bool { return d.namedBy(source) })
+	if named >= 0 && source.Kind != "WWID" {
 		// Another LUN or target may have a clone.
-		usable = slices.DeleteFunc(slices.Clone(paths), func(d Disk) bool { return !d.namedBy(source) && !d.sameLUN(paths[named]) })
+		usable = slices.DeleteFunc(slices.Clone(paths), func(d Disk) bool {
+			return !d.namedBy(source) && !d.sameLUN(paths[named])
+		})
 	}
 	chosen := usable[0]
 	for _, better := range []func(Disk) bool{
@@ -124,12 +128,13 @@ func whole(paths []Disk, source config.Source) Volume {
 	return Volume{Device: chosen.Device, Disk: chosen, Paths: paths, Unjoined: len(paths) > 1}
 }
 
-// partitions returns those that the kernel or kpartx has made, by their numbers.
+// partitions returns the partitions that the kernel or kpartx has made, by their numbers.
 func (v Volume) partitions() map[int]Volume {
 	found, dir := make(map[int]Volume), v.Sysfs()
 	for _, name := range dir.List("", filepath.Base(v.Path)+"*") {
 		part := v
-		part.Path, part.Partition = "/dev/"+name, int(dir.Number(name+"/partition"))
+		part.Path = "/dev/" + name
+		part.Partition = int(dir.Number(name + "/partition"))
 		found[part.Partition] = part
 	}
 	for _, d := range v.Mappers("part") {
@@ -144,24 +149,26 @@ func (v Volume) partitions() map[int]Volume {
 func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 	lun := whole(paths, source)
 	candidates := lun.partitions()
+	named := slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) })
 	if source.Kind == "" || source.Kind == "WWID" {
 		candidates[0] = lun
-		if v, ok := candidates[source.Partition]; ok && slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) }) {
+		if v, ok := candidates[source.Partition]; ok && named {
 			found = append(found, v)
 		}
 		return found, nil
 	}
 	if source.Kind == "DEVICE" {
 		candidates[0] = lun
-		return slices.DeleteFunc(slices.Collect(maps.Values(candidates)), func(v Volume) bool { return v.Path != source.Value }), nil
+		all := slices.Collect(maps.Values(candidates))
+		return slices.DeleteFunc(all, func(v Volume) bool { return v.Path != source.Value }), nil
 	}
-	if source.Kind == Sole && !slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) }) {
+	if source.Kind == Sole && !named {
 		return nil, nil
 	}
 	return search(source, lun, candidates)
 }
 
-// search reads the disk.
+// search reads the disk, and returns the candidates whose UUID or label matches source.
 func search(source config.Source, lun Volume, candidates map[int]Volume) (found []Volume, err error) {
 	if lun.Disk.Down {
 		return nil, errors.New("its path is down")
@@ -174,8 +181,10 @@ func search(source config.Source, lun Volume, candidates map[int]Volume) (found 
 	}
 	for _, number := range slices.Sorted(maps.Keys(candidates)) {
 		uuid, label, failure := names(source, lun, candidates[number], number)
-		if err = cmp.Or(err, failure); source.Kind == Sole && len(uuid) == 32 || // not FAT
-			strings.HasSuffix(source.Kind, "UUID") && sameID(source.Value, uuid) || strings.HasSuffix(source.Kind, "LABEL") && source.Value == label {
+		err = cmp.Or(err, failure)
+		if source.Kind == Sole && len(uuid) == 32 || // not FAT
+			strings.HasSuffix(source.Kind, "UUID") && sameID(source.Value, uuid) ||
+			strings.HasSuffix(source.Kind, "LABEL") && source.Value == label {
 			found = append(found, candidates[number])
 		}
 	}
@@ -189,7 +198,7 @@ func (d Disk) namedBy(source config.Source) bool {
 	return d.LUN == source.LUN && slices.Contains(d.Targets, source.Value)
 }
 
-// names reads those of a file system or of a partition, as source asks.
+// names reads the UUID and label of a file system or of a partition, as source asks.
 func names(source config.Source, lun, v Volume, number int) (uuid, label string, err error) {
 	if !strings.HasPrefix(source.Kind, "PART") {
 		fs, err := v.fileSystem()

@@ -18,7 +18,9 @@ func disk(t *testing.T, tree fakesys.Tree, name, wwid string) Disk {
 	copy(image, "XFSB")
 	copy(image[108:], "data")
 	check.NoError(t, tree.Put("dev", name+" "+string(image)))
-	return Disk{Device: blockdev.Device{Root: string(tree), Path: "/dev/" + name}, WWID: wwid, LUN: 1, Targets: []string{name}}
+	return Disk{
+		Device: blockdev.Device{Root: string(tree), Path: "/dev/" + name}, WWID: wwid, LUN: 1, Targets: []string{name},
+	}
 }
 
 func wantVolume(t *testing.T, source config.Source, disks []Disk, path string, unjoined bool) {
@@ -29,8 +31,11 @@ func wantVolume(t *testing.T, source config.Source, disks []Disk, path string, u
 
 func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	tree, label := fakesys.Tree(t.TempDir()), config.Source{Kind: "LABEL", Value: "data"}
-	a, b := disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6001")
-	for _, twins := range [][]Disk{{a, disk(t, tree, "sdc", "naa.6002")}, {disk(t, tree, "sdd", ""), disk(t, tree, "sde", "")}} {
+	a := disk(t, tree, "sda", "naa.6001")
+	b := disk(t, tree, "sdb", "naa.6001")
+	for _, twins := range [][]Disk{
+		{a, disk(t, tree, "sdc", "naa.6002")}, {disk(t, tree, "sdd", ""), disk(t, tree, "sde", "")},
+	} {
 		_, err := Find(label, twins)
 		check.ErrorIs(t, err, ErrAmbiguous)
 	}
@@ -42,7 +47,8 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	a.Mounted = true
 	wantVolume(t, config.Source{Value: "sdb", LUN: 1}, []Disk{a, b}, "/dev/sda", true)
 
-	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x", "dm-2/dm/uuid mpath-36001", "dm-2/size 8", "dm-2/dm/suspended 0"))
+	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-1", "sdb/holders/dm-2", "dm-1/dm/uuid LVM-x",
+		"dm-2/dm/uuid mpath-36001", "dm-2/size 8", "dm-2/dm/suspended 0"))
 	disk(t, tree, "dm-2", "")
 	wantVolume(t, label, []Disk{a, b}, "/dev/dm-2", false)
 	check.NoError(t, tree.Put("sys/class/block", "dm-2/holders/dm-3", "dm-3/dm/uuid part12-mpath-36001"))
@@ -51,7 +57,8 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 
 func TestAnUnreadDiskMayBeATwin(t *testing.T) {
 	tree, label := fakesys.Tree(t.TempDir()), config.Source{Kind: "LABEL", Value: "data"}
-	a, b := disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6002")
+	a := disk(t, tree, "sda", "naa.6001")
+	b := disk(t, tree, "sdb", "naa.6002")
 	down, failing := b, b
 	down.Down, failing.Path = true, "/dev"
 	for _, unread := range []Disk{down, failing} {
@@ -64,7 +71,10 @@ func TestAnUnreadDiskMayBeATwin(t *testing.T) {
 }
 
 func TestWWIDSpellings(t *testing.T) {
-	for written, want := range map[string]bool{"naa.60ab": true, "NAA.60AB": true, "0x60ab": true, "360ab": true, "60:ab": true, "eui.60ab": false, "60a": false, "naa": false, ".": false} {
+	for written, want := range map[string]bool{
+		"naa.60ab": true, "NAA.60AB": true, "0x60ab": true, "360ab": true, "60:ab": true, "eui.60ab": false, "60a": false,
+		"naa": false, ".": false,
+	} {
 		check.That(t, sameWWID(written, "naa.60ab") == want && !sameWWID(written, ""), "%s: want %v", written, want)
 	}
 }
@@ -84,6 +94,7 @@ func FuzzProbe(f *testing.F) {
 	f.Fuzz(func(t *testing.T, image []byte, number int) {
 		fs, err := probe(bytes.NewReader(image))
 		uuid, label, _ := probePartition(bytes.NewReader(image), 512, number)
-		check.That(t, err == nil && len(fs.label) <= 256 && len(uuid) <= 32 && len(label) <= 108, "got %+v, %v, %q, %q", fs, err, uuid, label)
+		check.That(t, err == nil && len(fs.label) <= 256 && len(uuid) <= 32 && len(label) <= 108,
+			"got %+v, %v, %q, %q", fs, err, uuid, label)
 	})
 }

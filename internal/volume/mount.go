@@ -31,20 +31,24 @@ func (v Volume) Mount(ctx context.Context, m config.Mount) error {
 	}
 	if m.Type == "" {
 		fs, err := v.fileSystem()
-		if m.Type = fs.fsType; err != nil {
+		if err != nil {
 			return err
 		}
+		m.Type = fs.fsType
 	}
 	if m.Type == "" {
 		fsType, extra, err := mount.FSFromBlock(filepath.Join(v.Root, v.Path))
-		if m.Type, flags = fsType, flags|extra; err != nil {
+		if err != nil {
 			return fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
 		}
+		m.Type = fsType
+		flags |= extra
 	}
 	if err := Need(ctx, m.Type); err != nil {
 		return err
 	}
-	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, func() error { return os.MkdirAll(m.Path, 0o755) })
+	makeDir := func() error { return os.MkdirAll(m.Path, 0o755) }
+	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, makeDir)
 	if errno, ok := errors.AsType[unix.Errno](err); ok && strings.HasPrefix(err.Error(), "mount ") {
 		return fmt.Errorf("the kernel refuses %s as %s: %w", v.Path, m.Type, errno)
 	}
@@ -77,7 +81,7 @@ func Need(ctx context.Context, fsType string) error {
 	return kmod.Load(ctx, cmp.Or(map[string]string{"ext2": "ext4", "ext3": "ext4"}[fsType], fsType))
 }
 
-// Readable returns those of a disk and its partitions that have a file system, with its module loaded.
+// Readable returns the devices of a disk and its partitions that have a file system. It loads the module of each.
 func Readable(ctx context.Context, disk blockdev.Device) (paths []string) {
 	volumes := Volume{Device: disk}.partitions()
 	if len(volumes) == 0 {
@@ -126,7 +130,8 @@ var flagOptions = []struct {
 
 // mountOnly is the options that mount(8) keeps from the kernel, with the flags that they imply.
 var mountOnly = map[string]uintptr{
-	"": 0, "defaults": 0, "auto": 0, "noauto": 0, "nofail": 0, "_netdev": 0, "comment": 0, "nouser": 0, "nousers": 0, "noowner": 0, "nogroup": 0,
+	"": 0, "defaults": 0, "auto": 0, "noauto": 0, "nofail": 0, "_netdev": 0, "comment": 0,
+	"nouser": 0, "nousers": 0, "noowner": 0, "nogroup": 0,
 	"owner": unix.MS_NOSUID | unix.MS_NODEV, "user": unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC,
 	"group": unix.MS_NOSUID | unix.MS_NODEV, "users": unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC,
 }
@@ -135,7 +140,8 @@ func parseOptions(options string) (flags uintptr, data string) {
 	var rest []string
 	for option := range strings.SplitSeq(options, ",") {
 		implied, known := mountOnly[option]
-		flags, known = flags|implied, known || strings.HasPrefix(option, "comment=") || strings.HasPrefix(strings.ToLower(option), "x-")
+		flags |= implied
+		known = known || strings.HasPrefix(option, "comment=") || strings.HasPrefix(strings.ToLower(option), "x-")
 		for _, o := range flagOptions {
 			switch option {
 			case o.set:

@@ -29,7 +29,7 @@ var superblocks = []superblock{
 
 type fileSystem struct{ fsType, uuid, label string }
 
-// probe returns nothing for what it does not know. u-root's prober reads no labels.
+// probe identifies a file system, and returns zero for one that it does not know. u-root's prober reads no labels.
 func probe(r io.ReaderAt) (fileSystem, error) {
 	b := make([]byte, 0x11000)
 	if _, err := r.ReadAt(b, 0); err != nil && !errors.Is(err, io.EOF) {
@@ -41,7 +41,8 @@ func probe(r io.ReaderAt) (fileSystem, error) {
 		}
 		label, _, _ := strings.Cut(string(b[s.labelAt:][:s.labelLen]), "\x00")
 		if s.fsType == "vfat" {
-			return fileSystem{s.fsType, fmt.Sprintf("%08x", binary.LittleEndian.Uint32(b[s.uuidAt:])), strings.TrimRight(label, " ")}, nil
+			serial := fmt.Sprintf("%08x", binary.LittleEndian.Uint32(b[s.uuidAt:]))
+			return fileSystem{s.fsType, serial, strings.TrimRight(label, " ")}, nil
 		}
 		return fileSystem{s.fsType, fmt.Sprintf("%x", b[s.uuidAt:][:16]), label}, nil
 	}
@@ -64,7 +65,9 @@ func probePartition(disk io.ReaderAt, blockSize, number int) (uuid, label string
 	if !bytes.HasPrefix(header, []byte("EFI PART")) {
 		return "", "", errDamaged
 	}
-	if _, err := disk.ReadAt(entry, int64(le.Uint64(header[72:]))*int64(blockSize)+int64(number-1)*int64(le.Uint32(header[84:]))); err != nil {
+	table := int64(le.Uint64(header[72:])) * int64(blockSize)
+	entrySize := int64(le.Uint32(header[84:]))
+	if _, err := disk.ReadAt(entry, table+int64(number-1)*entrySize); err != nil {
 		return "", "", err
 	}
 	var name []uint16
@@ -72,7 +75,9 @@ func probePartition(disk io.ReaderAt, blockSize, number int) (uuid, label string
 		name = append(name, le.Uint16(unit))
 	}
 	label, _, _ = strings.Cut(string(utf16.Decode(name)), "\x00")
-	return fmt.Sprintf("%08x%04x%04x%x", le.Uint32(entry[16:]), le.Uint16(entry[20:]), le.Uint16(entry[22:]), entry[24:32]), label, nil
+	id := entry[16:32]
+	uuid = fmt.Sprintf("%08x%04x%04x%x", le.Uint32(id), le.Uint16(id[4:]), le.Uint16(id[6:]), id[8:])
+	return uuid, label, nil
 }
 
 // sameID compares UUIDs and WWIDs however they are punctuated.
@@ -88,8 +93,10 @@ func sameID(a, b string) bool {
 	return plain(a) != "" && plain(a) == plain(b)
 }
 
-// sameWWID also takes a bare designator, and multipath's spelling, which has a digit for the type.
+// sameWWID reports whether written names wwid.
+// It also takes a bare designator, and multipath's spelling, which has a digit for the type.
 func sameWWID(written, wwid string) bool {
 	kind, designator, _ := strings.Cut(wwid, ".")
-	return sameID(written, wwid) || sameID(written, designator) || sameID(written, map[string]string{"t10": "1", "eui": "2", "naa": "3"}[kind]+designator)
+	digit := map[string]string{"t10": "1", "eui": "2", "naa": "3"}[kind]
+	return sameID(written, wwid) || sameID(written, designator) || sameID(written, digit+designator)
 }

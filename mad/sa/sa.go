@@ -16,7 +16,7 @@ import (
 // ErrNoRecords says that nothing matches a query for one record.
 var ErrNoRecords = errors.New("the subnet manager has no such record")
 
-// Config keeps many nodes from drowning one subnet manager. A zero field takes its default.
+// Config limits the load that a node puts on the subnet manager. A zero field takes its default.
 type Config struct {
 	// Outstanding is how many requests an engine has at the SA at once (16). The rest queue.
 	Outstanding int
@@ -32,7 +32,9 @@ type Client struct {
 
 // New returns a client of the SA at addr. All clients of an engine share one queue.
 func New(mads *mad.Engine, addr mad.Addr, cfg Config) *Client {
-	mads.Limit(ib.ClassSA, mad.Limits{Outstanding: cmp.Or(cfg.Outstanding, defaults.SAOutstanding), Timeout: cmp.Or(cfg.Timeout, defaults.SATimeout)})
+	mads.Limit(ib.ClassSA, mad.Limits{
+		Outstanding: cmp.Or(cfg.Outstanding, defaults.SAOutstanding), Timeout: cmp.Or(cfg.Timeout, defaults.SATimeout),
+	})
 	return &Client{mads, addr}
 }
 
@@ -61,7 +63,8 @@ func hasStatus(err error, status mad.Status) bool {
 	return ok && s.Status == status
 }
 
-// get ignores the reply's AttributeOffset, which some SAs leave wrong outside a table.
+// get parses the one record that matches q.
+// It ignores the reply's AttributeOffset, which some SAs leave wrong outside a table.
 func (c *Client) get(ctx context.Context, q query, parse func([]byte) error) error {
 	data, err := c.do(ctx, ib.MethodGet, q)
 	if err != nil {
@@ -76,13 +79,22 @@ type parser[Wire any] interface {
 }
 
 // table returns the records that match q, each passed through convert.
-func table[Record, Wire any, P parser[Wire]](ctx context.Context, c *Client, q query, convert func(Wire) Record) (records []Record, err error) {
+func table[Record, Wire any, P parser[Wire]](
+	ctx context.Context, c *Client, q query, convert func(Wire) Record,
+) (records []Record, err error) {
 	data, err := c.do(ctx, ib.MethodGetTable, q)
-	var h ib.SAHeader
 	if errors.Is(err, ErrNoRecords) {
 		return nil, nil
-	} else if err = cmp.Or(err, h.Parse(data)); err != nil || h.Stride == 0 {
+	}
+	if err != nil {
 		return nil, err
+	}
+	var h ib.SAHeader
+	if err := h.Parse(data); err != nil {
+		return nil, err
+	}
+	if h.Stride == 0 {
+		return nil, nil
 	}
 	for b := range slices.Chunk(data[ib.SAHeaderLen:], h.Stride) {
 		if len(b) <= h.Stride-8 { // padding; a last record may lack only its alignment

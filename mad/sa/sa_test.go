@@ -26,7 +26,9 @@ func replay(t *testing.T, test func(*testing.T, *sa.Client), answers ...ib.MAD) 
 		for _, method := range []mad.Method{ib.MethodGet, ib.MethodGetTable} {
 			server.Handle(ib.ClassSA, method, func(from mad.Addr, m mad.Message) {
 				for _, a := range answers {
-					m.Method, m.Status, m.Data = a.Method, a.Status, a.Data
+					m.Method = a.Method
+					m.Status = a.Status
+					m.Data = a.Data
 					check.NoError(t, server.Send(from, m))
 				}
 			})
@@ -55,7 +57,9 @@ func TestOpenSMsTables(t *testing.T) {
 func TestOddTables(t *testing.T) {
 	table := func(status mad.Status, stride, length int) ib.MAD {
 		data := (&ib.SAHeader{Stride: stride}).Append(nil)
-		(&ib.RMPPHeader{Version: 1, Type: ib.RMPPData, Active: true, First: true, Last: true, Segment: 1, Length: uint32(20 + length)}).Append(data[:0])
+		(&ib.RMPPHeader{
+			Version: 1, Type: ib.RMPPData, Active: true, First: true, Last: true, Segment: 1, Length: uint32(20 + length),
+		}).Append(data[:0])
 		return ib.MAD{Method: 0x92, Status: status, Data: data}
 	}
 	for _, tc := range []struct {
@@ -87,10 +91,14 @@ func TestCongestionControl(t *testing.T) {
 		const service, timeout = 60 * time.Millisecond, 200 * time.Millisecond
 		var subnet fakefabric.Subnet
 		var inSA, most atomic.Int64
-		server, client := subnet.Engine(t, 1, mad.Config{}), subnet.Engine(t, 2, mad.Config{})
+		server := subnet.Engine(t, 1, mad.Config{})
+		client := subnet.Engine(t, 2, mad.Config{})
 		server.Handle(ib.ClassSA, ib.MethodGet, func(from mad.Addr, m mad.Message) {
 			most.Store(max(most.Load(), inSA.Add(1)))
-			time.AfterFunc(service, func() { inSA.Add(-1); _ = server.Send(from, m.Response(0, nil)) })
+			time.AfterFunc(service, func() {
+				inSA.Add(-1)
+				_ = server.Send(from, m.Response(0, nil))
+			})
 		})
 		start := time.Now()
 		answered, err := fanout.Collect(100, make([]int, 100), func(int) (sa.ClassPortInfo, error) {
@@ -111,14 +119,17 @@ func TestSlowSAGetsLittleMoreLoad(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const latency, requests = 6 * time.Second, 100
 		var subnet fakefabric.Subnet
-		server, client := subnet.Engine(t, 1, mad.Config{}), subnet.Engine(t, 2, mad.Config{})
+		server := subnet.Engine(t, 1, mad.Config{})
+		client := subnet.Engine(t, 2, mad.Config{})
 		server.Handle(ib.ClassSA, ib.MethodGet, func(from mad.Addr, m mad.Message) {
 			time.AfterFunc(latency, func() { _ = server.Send(from, m.Response(0, nil)) })
 		})
 		c := sa.New(client, sm, sa.Config{Timeout: 10 * time.Minute})
 		_, err := c.ClassPortInfo(t.Context())
 		check.NoError(t, err)
-		_, err = fanout.Collect(requests, make([]int, requests), func(int) (sa.ClassPortInfo, error) { return c.ClassPortInfo(t.Context()) })
+		_, err = fanout.Collect(requests, make([]int, requests), func(int) (sa.ClassPortInfo, error) {
+			return c.ClassPortInfo(t.Context())
+		})
 		check.NoError(t, err)
 		check.Equal(t, client.Stats().Retried, 3) // all before its pace was known
 		time.Sleep(latency)

@@ -35,7 +35,8 @@ func gid(text string) mad.GID { return netip.MustParseAddr(text).As16() }
 func TestPortThatRequiresAGRH(t *testing.T) {
 	p, _ := newPort()
 	v := new(virtualFunction)
-	p.device, p.gid = v, gid("fec0:0:0:7:2:c903:0:11")
+	p.device = v
+	p.gid = gid("fec0:0:0:7:2:c903:0:11")
 	sa := mad.Addr{LID: 1, QPN: 1, PKey: 0xffff}
 	target := mad.Addr{LID: 3, GID: gid("fec0:0:0:7:2:c903:0:33"), QPN: 1, PKey: 0xffff}
 	request := (&ib.MAD{Class: ib.ClassSA, Version: ib.VersionSA, Method: ib.MethodGet, TID: 1}).Append(nil)

@@ -1,4 +1,4 @@
-// Package umad is a [mad.Port] on an InfiniBand or RoCE port that Linux drives, through /dev/infiniband/umad*.
+// Package umad provides a [mad.Port] on an InfiniBand or RoCE port that Linux drives, through /dev/infiniband/umad*.
 package umad
 
 import (
@@ -71,8 +71,11 @@ func read(root, device string, number int) (Info, error) {
 	i := Info{root: root, Device: device, Number: number}
 	d := i.dir()
 	i.NodeGUID = sysfs.Parse(d, "../../node_guid", hexid.Parse[mad.GUID])
-	i.state, i.physical, i.RoCE = d.Number("state"), d.Text("phys_state"), d.Text("link_layer") == "Ethernet"
-	i.LID, i.SM = mad.LID(d.Number("lid")), mad.Addr{LID: mad.LID(d.Number("sm_lid")), SL: uint8(d.Number("sm_sl"))}
+	i.state = d.Number("state")
+	i.physical = d.Text("phys_state")
+	i.RoCE = d.Text("link_layer") == "Ethernet"
+	i.LID = mad.LID(d.Number("lid"))
+	i.SM = mad.Addr{LID: mad.LID(d.Number("sm_lid")), SL: uint8(d.Number("sm_sl"))}
 	if d.Has("gids/0") { // iWARP has none
 		i.GID = sysfs.Parse(d, "gids/0", hexid.GID)
 	}
@@ -101,7 +104,8 @@ func (i Info) Err() error {
 	return nil
 }
 
-// Addresses yields the GIDs that a port can send RoCEv2 from, which are its IP addresses. Each slot of the table is a file to read.
+// Addresses yields the GIDs that a port can send RoCEv2 from, which are its IP addresses.
+// Each slot of the table is a file to read.
 func (i Info) Addresses() iter.Seq[mad.GID] {
 	return func(yield func(mad.GID) bool) {
 		i.addresses(func(_ uint8, gid mad.GID) bool { return yield(gid) })
@@ -111,7 +115,8 @@ func (i Info) Addresses() iter.Seq[mad.GID] {
 // addresses yields as many slots of the GID table as the umad header can name.
 func (i Info) addresses(yield func(slot uint8, gid mad.GID) bool) {
 	for slot := 0; slot <= math.MaxUint8 && i.RoCE; slot++ {
-		d, name := i.dir(), strconv.Itoa(slot)
+		d := i.dir()
+		name := strconv.Itoa(slot)
 		if d.Text("gid_attrs/types/"+name) != "RoCE v2" { // reading a free slot's type fails
 			continue
 		}

@@ -15,7 +15,8 @@ import (
 )
 
 func TestPorts(t *testing.T) {
-	tree, gid := fakesys.Tree(t.TempDir()), fakefabric.Node{GUID: 0x0002c90300000011}.GID()
+	tree := fakesys.Tree(t.TempDir())
+	gid := fakefabric.Node{GUID: 0x0002c90300000011}.GID()
 	ports, err := umad.Ports(string(tree))
 	check.That(t, len(ports) == 0 && err == nil, "got %v, %v", ports, err)
 
@@ -29,14 +30,18 @@ func TestPorts(t *testing.T) {
 		{"state 2: INIT"},
 		{"sm_lid 0x0"},
 		{"lid junk"},
-		{"link_layer Ethernet", "lid 0x0", "sm_lid 0x0", "gid_attrs/types/0 IB/RoCE v1", "gid_attrs/types/3 RoCE v2", "gids/3 ::ffff:192.0.2.3"},
+		{
+			"link_layer Ethernet", "lid 0x0", "sm_lid 0x0", "gid_attrs/types/0 IB/RoCE v1", "gid_attrs/types/3 RoCE v2",
+			"gids/3 ::ffff:192.0.2.3",
+		},
 	} {
 		check.NoError(t, tree.AddPort(ibsrp.Port{Device: "mlx5_0", Number: number + 1}, 0x20, gid, items...))
 	}
 	ports, err = umad.Ports(string(tree))
 	check.ErrorHas(t, err, "ports/5/lid")
 	p := ports[0]
-	check.That(t, p.String() == "mlx5_0:1" && p.LID == 0x20 && p.GID == gid && p.SM == mad.Addr{LID: 0x1f, SL: 2} && p.PKeys[2] == 0x8002 && p.PKeys[11] == 0x800b, "got %#v", p)
+	check.That(t, p.String() == "mlx5_0:1" && p.LID == 0x20 && p.GID == gid && p.SM == mad.Addr{LID: 0x1f, SL: 2} &&
+		p.PKeys[2] == 0x8002 && p.PKeys[11] == 0x800b, "got %#v", p)
 	for i, want := range []error{nil, umad.ErrDown, umad.ErrNoSM, umad.ErrNoSM, nil} {
 		check.ErrorIs(t, ports[i].Err(), want)
 	}
@@ -44,7 +49,8 @@ func TestPorts(t *testing.T) {
 
 	_, err = umad.Open(p, mad.GID{})
 	check.ErrorIs(t, err, umad.ErrNoDevice)
-	check.NoError(t, tree.Put("sys/class/infiniband_mad", "abi_version 4", "umad0/ibdev mlx5_01", "umad0/port 1", "umad1/ibdev mlx5_0", "umad1/port 1"))
+	check.NoError(t, tree.Put("sys/class/infiniband_mad", "abi_version 4", "umad0/ibdev mlx5_01", "umad0/port 1",
+		"umad1/ibdev mlx5_0", "umad1/port 1"))
 	_, err = umad.Open(p, mad.GID{})
 	check.ErrorHas(t, err, "ABI version 4")
 	check.NoError(t, tree.Put("sys/class/infiniband_mad", "abi_version 5"))

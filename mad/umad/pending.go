@@ -13,7 +13,7 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// requestID leaves out the high half of the TID, which the kernel overwrites.
+// requestID identifies a request. It leaves out the high half of the TID, which the kernel overwrites.
 type requestID struct {
 	class mad.Class
 	tid   uint32
@@ -57,11 +57,18 @@ func (t pendingTable) send(device io.Writer, id requestID, r request) error {
 	return nil
 }
 
+// timedOut handles the kernel's timeout of a request, and writes the repeat that was waiting for it.
 func (t pendingTable) timedOut(device io.Writer, id requestID) {
 	r := t[id]
 	r.notices--
 	t[id] = r
-	if r.datagram == nil && r.notices <= 0 || r.datagram != nil && t.send(device, id, r) != nil { // a repeat that fails counts as lost
+	if r.datagram == nil {
+		if r.notices <= 0 {
+			delete(t, id)
+		}
+		return
+	}
+	if err := t.send(device, id, r); err != nil { // a repeat that fails counts as lost
 		delete(t, id)
 	}
 }

@@ -62,7 +62,8 @@ func Open(info Info, source mad.GID) (*Port, error) {
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	p.device, p.register = file, func(c agentClass, methods []mad.Method) (agent uint32, err error) {
+	p.device = file
+	p.register = func(c agentClass, methods []mad.Method) (agent uint32, err error) {
 		closed := raw.Control(func(fd uintptr) { agent, err = register(fd, c, methods) })
 		return agent, cmp.Or(closed, err)
 	}
@@ -102,7 +103,8 @@ func (p *Port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 		return err
 	}
 	if p.marks(m) && !m.IsResponse() && !m.RMPP().Active {
-		b, wait = bytes.Clone(b), 0
+		b = bytes.Clone(b)
+		wait = 0
 		mark.Append(b[:ib.MADHeaderLen])
 	}
 	return p.routeLocked(h, to, m.Class, func(h header) error {
@@ -115,9 +117,12 @@ func (p *Port) Send(to mad.Addr, b []byte, wait time.Duration) error {
 	})
 }
 
-// Over IPv4 the kernel matches no response to its request, and drops it unless it is an RMPP
-// segment. Linux's target copies a request's header, so mark makes its responses look like one.
-var mark = ib.RMPPHeader{Version: ib.RMPPVersion, Type: ib.RMPPData, Active: true, First: true, Last: true, Segment: 1, Length: ib.RMPPPayloadLen}
+// mark is an RMPP header for requests over IPv4. There the kernel matches no response to its request, and drops it
+// unless it is an RMPP segment. Linux's target copies a request's header, so its responses then look like one.
+var mark = ib.RMPPHeader{
+	Version: ib.RMPPVersion, Type: ib.RMPPData, Active: true, First: true, Last: true, Segment: 1,
+	Length: ib.RMPPPayloadLen,
+}
 
 func (p *Port) marks(m ib.MAD) bool {
 	return m.Class == ib.ClassDM && p.ipv4
@@ -126,7 +131,8 @@ func (p *Port) marks(m ib.MAD) bool {
 func (p *Port) addressLocked(to mad.Addr, c agentClass) (h header, err error) {
 	agent, known := p.agents[c]
 	if !known {
-		if agent, err = p.register(c, nil); err != nil {
+		agent, err = p.register(c, nil)
+		if err != nil {
 			return h, fmt.Errorf("register for class 0x%02x: %w", uint8(c.class), err)
 		}
 		p.agents[c] = agent
@@ -142,7 +148,10 @@ func (p *Port) addressLocked(to mad.Addr, c agentClass) (h header, err error) {
 		return h, fmt.Errorf("the port is not in partition %04x", uint16(to.PKey))
 	case p.roce:
 		const hopLimit = 64
-		h.GRH, h.GID, h.GIDIndex, h.HopLimit = 1, to.GID, p.gidSlot, hopLimit
+		h.GRH = 1
+		h.GID = to.GID
+		h.GIDIndex = p.gidSlot
+		h.HopLimit = hopLimit
 	case to.LID == 0:
 		return h, errors.New("an InfiniBand address needs a LID")
 	default:

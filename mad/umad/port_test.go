@@ -28,7 +28,8 @@ func (d *device) Write(b []byte) (int, error) {
 	if d.pending {
 		return 0, unix.EINVAL
 	}
-	d.writes, d.pending = append(d.writes, b), binary.NativeEndian.Uint32(b[8:]) != 0
+	d.writes = append(d.writes, b)
+	d.pending = binary.NativeEndian.Uint32(b[8:]) != 0
 	return len(b), nil
 }
 
@@ -44,7 +45,8 @@ func (d *device) Read(b []byte) (int, error) {
 func newPort() (*Port, *device) {
 	d := new(device)
 	return &Port{
-		device: d, pkeys: []mad.PKey{0x8001, 0, 0x7fff, 0x0001}, agents: make(map[agentClass]uint32), pending: make(pendingTable),
+		device: d, pkeys: []mad.PKey{0x8001, 0, 0x7fff, 0x0001}, agents: make(map[agentClass]uint32),
+		pending:  make(pendingTable),
 		register: func(c agentClass, _ []mad.Method) (uint32, error) { return uint32(c.class), nil },
 	}, d
 }

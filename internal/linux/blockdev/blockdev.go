@@ -41,7 +41,10 @@ func (d Device) Underlies(other Device) bool {
 	if err != nil || !sysfs.At(other.Root).Has(other.Path) {
 		return false
 	}
-	return other == d || d.Sysfs().Has(filepath.Base(path)+"/partition") || slices.ContainsFunc(other.Sysfs().List("slaves", "*"), func(name string) bool {
+	if other == d || d.Sysfs().Has(filepath.Base(path)+"/partition") {
+		return true
+	}
+	return slices.ContainsFunc(other.Sysfs().List("slaves", "*"), func(name string) bool {
 		return d.Underlies(Device{d.Root, "/dev/" + name})
 	})
 }

@@ -1,7 +1,6 @@
 package blockdev
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,16 +24,22 @@ func Flush(ctx context.Context, path string) error {
 		return err
 	}
 	defer read.Close()
-	child := &exec.Cmd{Path: "/proc/self/exe", Args: []string{"srpinit", FlushCommand, path}, Stdout: write, Env: []string{}}
-	if err := cmp.Or(child.Start(), write.Close()); err != nil {
+	child := &exec.Cmd{
+		Path: "/proc/self/exe", Args: []string{"srpinit", FlushCommand, path}, Stdout: write, Env: []string{},
+	}
+	err = child.Start()
+	_ = write.Close() // the child has its own copy
+	if err != nil {
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { _ = read.SetReadDeadline(time.Now()) })()
+	stop := context.AfterFunc(ctx, func() { _ = read.SetReadDeadline(time.Now()) })
+	defer stop()
 	failure, err := io.ReadAll(read)
 	if err != nil {
 		return errors.Join(context.Cause(ctx), child.Process.Release())
 	}
-	if err := child.Wait(); len(failure) == 0 {
+	err = child.Wait()
+	if len(failure) == 0 {
 		return err
 	}
 	if cause, ok := strings.CutPrefix(string(failure), ErrCache.Error()); ok {

@@ -39,10 +39,12 @@ func Open(ctx context.Context, path string, mode Mode) (*os.File, error) {
 		return nil, err
 	}
 	for {
-		if err = unix.Flock(int(f.Fd()), int(mode)|unix.LOCK_NB); err == nil {
+		err = unix.Flock(int(f.Fd()), int(mode)|unix.LOCK_NB)
+		if err == nil {
 			return f, nil
-		} else if !errors.Is(err, unix.EWOULDBLOCK) {
-			return nil, errors.Join(err, f.Close())
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, errors.Join(&os.PathError{Op: "lock", Path: path, Err: err}, f.Close())
 		}
 		select {
 		case <-time.After(10 * time.Millisecond):

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Bell rings a little after the running kernel has announced a device, changed a mount or changed an entry of
-// some directories. With one, a daemon need not wake up to ask a [Watcher].
+// Bell sends on a channel shortly after the running kernel has announced a device, changed a mount or changed an
+// entry of some directories. With one, a daemon need not wake up to ask a [Watcher].
 type Bell struct {
 	// C gets one value for each burst of changes.
 	C <-chan struct{}
@@ -18,14 +18,15 @@ type Bell struct {
 	listener                       sync.WaitGroup
 }
 
-// NewBell rings delay after the first change of a burst.
+// NewBell returns a Bell that sends delay after the first change of a burst.
 func NewBell(delay time.Duration, dirs ...string) (*Bell, error) {
 	const kernelGroup, entryEvents = 1, unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_TO
 	ring := make(chan struct{}, 1)
 	b := &Bell{C: ring}
 	errs := make([]error, 4)
 	b.stop, errs[0] = unix.Eventfd(0, unix.EFD_CLOEXEC)
-	b.uevents, errs[1] = unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_KOBJECT_UEVENT)
+	const socketType = unix.SOCK_DGRAM | unix.SOCK_CLOEXEC | unix.SOCK_NONBLOCK
+	b.uevents, errs[1] = unix.Socket(unix.AF_NETLINK, socketType, unix.NETLINK_KOBJECT_UEVENT)
 	b.entries, errs[2] = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	b.mounts, errs[3] = openMounts()
 	errs = append(errs, unix.Bind(b.uevents, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: kernelGroup}))
@@ -50,14 +51,14 @@ func (b *Bell) listen(delay time.Duration, ring chan<- struct{}) {
 	}
 	buf := make([]byte, 8192)
 	for {
-		// A failure, such as by a signal, only makes it ring once too often.
+		// A failure, such as by a signal, only causes one needless notification.
 		_, _ = unix.Poll(fds, -1)
 		_, _ = unix.Poll(fds[:1], int(delay.Milliseconds()))
 		if fds[0].Revents != 0 {
 			return
 		}
 		for _, fd := range []int{b.uevents, b.entries} {
-			const most = 4096 // our choice: a flood must not keep it from ringing
+			const most = 4096 // our choice: a flood must not hold up the notification
 			for range most {
 				if _, err := unix.Read(fd, buf); errors.Is(err, unix.EAGAIN) {
 					break
@@ -70,7 +71,7 @@ func (b *Bell) listen(delay time.Duration, ring chan<- struct{}) {
 	}
 }
 
-// Close waits for the bell's goroutine.
+// Close stops b, and waits for its goroutine.
 func (b *Bell) Close() {
 	_, _ = unix.Write(b.stop, []byte{1, 1, 1, 1, 1, 1, 1, 1}) // any count but zero
 	b.listener.Wait()

@@ -7,7 +7,7 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
-// Watcher is for one goroutine.
+// Watcher detects changes each time it is asked. Only one goroutine may use it.
 type Watcher struct {
 	root   string
 	events string

@@ -48,7 +48,7 @@ var requested = map[string][]string{
 	"mlx5_core": {"mlx5_ib"},
 }
 
-// probe stands in for the helper, with the options of the kernel command line.
+// probe loads a module without the helper, with the options of the kernel command line.
 func probe(name string) error {
 	var later []string
 	for _, wanted := range requested[name] {
@@ -78,7 +78,8 @@ func options(name string) string {
 
 var loading singleflight.Group // the prober takes a module that is still loading for a loaded one
 
-// probeOne has u-root find the files and their order. Left to load them, it would copy each and give options only to the last.
+// probeOne loads a module and its dependencies. u-root only finds the files and their order:
+// if it loaded them, it would copy each and give options only to the last.
 func probeOne(name string) error {
 	_, err, _ := loading.Do(plain(name), func() (any, error) {
 		var first atomic.Pointer[error]
@@ -115,7 +116,8 @@ var aliases = sync.OnceValue(func() string {
 func resolve(alias string) (modules []string) {
 	for line := range strings.Lines(aliases()) {
 		pattern, module, _ := strings.Cut(strings.TrimPrefix(line, "alias "), " ")
-		if literal := strings.IndexAny(pattern, "*?["); literal < 0 && pattern != alias || !strings.HasPrefix(alias, pattern[:max(literal, 0)]) {
+		literal := strings.IndexAny(pattern, "*?[")
+		if literal < 0 && pattern != alias || !strings.HasPrefix(alias, pattern[:max(literal, 0)]) {
 			continue
 		}
 		if ok, _ := path.Match(pattern, alias); ok && !slices.Contains(modules, strings.TrimSpace(module)) {

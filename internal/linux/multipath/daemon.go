@@ -31,7 +31,8 @@ const (
 	maxAnswer  = 32 << 20
 )
 
-// dial does not have systemd start a multipathd, which it would for any caller of the socket.
+// dial connects to a running multipathd. It looks for the PID file first,
+// because systemd would start a multipathd for any caller of the socket.
 func (d Daemon) dial(ctx context.Context) (net.Conn, error) {
 	if !sysfs.At(d.Root).Has("run/multipathd.pid") {
 		return nil, ErrNotRunning
@@ -47,7 +48,7 @@ func (d Daemon) dial(ctx context.Context) (net.Conn, error) {
 	return conn, err
 }
 
-// Running reports whether there is one.
+// Running reports whether multipathd is running.
 func (d Daemon) Running(ctx context.Context) bool {
 	conn, err := d.dial(ctx)
 	if err == nil {
@@ -65,13 +66,15 @@ func (d Daemon) ask(ctx context.Context, command string) (answer string, err err
 		return "", err
 	}
 	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
+	defer stop()
 	answer, err = exchange(conn, command)
 	switch {
 	case err != nil:
 		return "", fmt.Errorf("multipathd does not answer %q: %w", command, err)
 	case strings.HasPrefix(answer, "fail") || answer == "timeout" || strings.HasPrefix(answer, "permission deny"):
-		return "", fmt.Errorf("multipathd answers %q with %.200s", command, wire.Printable(strings.Join(strings.Fields(answer), " ")))
+		oneLine := strings.Join(strings.Fields(answer), " ")
+		return "", fmt.Errorf("multipathd answers %q with %.200s", command, wire.Printable(oneLine))
 	}
 	return answer, nil
 }

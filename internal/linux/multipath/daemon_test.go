@@ -24,7 +24,10 @@ func serve(t *testing.T, answers map[string]string) Daemon {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", root+"/run/multipathd.socket")
 	check.NoError(t, err)
 	var server sync.WaitGroup
-	t.Cleanup(func() { _ = listener.Close(); server.Wait() })
+	t.Cleanup(func() {
+		_ = listener.Close()
+		server.Wait()
+	})
 	server.Go(func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			var size uint64

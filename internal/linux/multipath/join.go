@@ -60,7 +60,8 @@ func (d Daemon) Seen(ctx context.Context, paths []blockdev.Device) (wwids map[st
 	return wwids, nil
 }
 
-// Join asks for the map of one disk, once multipathd has seen its running paths. all is those and the ones that are down.
+// Join asks for the map of one disk, once multipathd has seen its running paths.
+// all is those and the ones that are down.
 // Under find_multipaths strict, multipathd then adds the disk to its wwids file.
 func (d Daemon) Join(ctx context.Context, running, all []blockdev.Device) error {
 	wwids, err := d.Seen(ctx, running)

@@ -18,7 +18,7 @@ import (
 // Map is a dm-multipath device.
 type Map struct{ blockdev.Device }
 
-// MapOn returns the one that has d as a path, if there is one.
+// MapOn returns the map that has d as a path, if there is one.
 func MapOn(d blockdev.Device) (Map, bool) {
 	if found := d.Mappers("mpath-"); len(found) > 0 {
 		return Map{found[0]}, true
@@ -26,7 +26,7 @@ func MapOn(d blockdev.Device) (Map, bool) {
 	return Map{}, false
 }
 
-// MapUnder returns the one that d is, or is a partition of.
+// MapUnder returns the map that d is, or is a partition of.
 func MapUnder(d blockdev.Device) (Map, bool) {
 	dir := d.Sysfs()
 	uuid := dir.Text("dm/uuid")
@@ -36,7 +36,7 @@ func MapUnder(d blockdev.Device) (Map, bool) {
 	return Map{d}, strings.HasPrefix(uuid, "mpath-")
 }
 
-// Name is that by which multipath knows it.
+// Name returns the name that multipath uses for the map.
 func (m Map) Name() string { return m.Sysfs().Text("dm/name") }
 
 // Paths returns the devices beneath it.
@@ -58,17 +58,19 @@ func (m Map) Within(devices []string) bool {
 	return !slices.ContainsFunc(m.Paths(), func(path string) bool { return !slices.Contains(devices, path) })
 }
 
-// Idle reports whether nothing has it open but its partitions, and nothing those.
+// Idle reports whether only its partitions have the map open, and nothing has the partitions open.
 func (m Map) Idle() bool {
 	parts := m.Mappers("part")
 	isOpen := func(d blockdev.Device, expected int) bool {
 		status, err := mapperCall(d, unix.DM_DEV_STATUS)
 		return err != nil || int(status.Open_count) > expected
 	}
-	return !isOpen(m.Device, len(parts)) && !slices.ContainsFunc(parts, func(d blockdev.Device) bool { return isOpen(d, 0) })
+	return !isOpen(m.Device, len(parts)) &&
+		!slices.ContainsFunc(parts, func(d blockdev.Device) bool { return isOpen(d, 0) })
 }
 
-// Remove does what `multipath -f` does. The kernel refuses to remove a device that is open.
+// Remove removes the map and its partitions, as `multipath -f` does.
+// The kernel refuses to remove a device that is open.
 func (m Map) Remove() error {
 	for _, d := range append(m.Mappers("part"), m.Device) {
 		if _, err := mapperCall(d, unix.DM_DEV_REMOVE); err != nil {
@@ -78,7 +80,8 @@ func (m Map) Remove() error {
 	return nil
 }
 
-// mapperCall names the device by its UUID, which unlike its number never passes to another.
+// mapperCall makes a device-mapper ioctl.
+// It names the device by its UUID, which unlike its number never passes to another.
 func mapperCall(d blockdev.Device, request uintptr) (unix.DmIoctl, error) {
 	call, dir := unix.DmIoctl{Version: [3]uint32{unix.DM_VERSION_MAJOR}, Data_size: unix.SizeofDmIoctl}, d.Sysfs()
 	copy(call.Uuid[:len(call.Uuid)-1], dir.Text("dm/uuid"))
@@ -87,7 +90,8 @@ func mapperCall(d blockdev.Device, request uintptr) (unix.DmIoctl, error) {
 		return call, err
 	}
 	defer control.Close()
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&call))); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&call)))
+	if errno != 0 {
 		return call, cmp.Or[error](dir.Err, errno)
 	}
 	return call, nil

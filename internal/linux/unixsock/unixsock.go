@@ -29,7 +29,8 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 	// The file takes the mode that the socket has when it is bound, so it is never open to others.
 	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
 		var err error
-		return errors.Join(raw.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) }), err)
+		controlErr := raw.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) })
+		return errors.Join(controlErr, err)
 	}}
 	var listener net.Listener
 	err := removeStale(ctx, path)

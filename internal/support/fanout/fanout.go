@@ -9,7 +9,7 @@ import (
 
 // Map returns f's result for each input, in order. At most limit calls run at a time.
 func Map[In, Out any](limit int, inputs []In, f func(In) Out) []Out {
-	if len(inputs) == 1 { // a scan has thousands of these, and a new stack for each shows
+	if len(inputs) == 1 { // a scan has thousands of these, and a goroutine for each is slow
 		return []Out{f(inputs[0])}
 	}
 	outputs := make([]Out, len(inputs))
@@ -33,7 +33,11 @@ func Collect[In, Out any](limit int, inputs []In, f func(In) (Out, error)) ([]Ou
 	}
 	outputs := make([]Out, 0, len(inputs))
 	var errs []error
-	for _, r := range Map(limit, inputs, func(in In) (r result) { r.out, r.err = f(in); return r }) {
+	results := Map(limit, inputs, func(in In) result {
+		out, err := f(in)
+		return result{out, err}
+	})
+	for _, r := range results {
 		if r.err != nil {
 			errs = append(errs, r.err)
 		} else {

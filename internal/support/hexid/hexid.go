@@ -43,7 +43,8 @@ func Digits(s string) string {
 
 // Parse reads an identifier that fits T. Leading zeroes may be left out.
 func Parse[T ~uint16 | ~uint64](s string) (T, error) {
-	digits, limit := Digits(s), 2*binary.Size(T(0))
+	digits := Digits(s)
+	limit := 2 * binary.Size(T(0))
 	if digits == "" || len(digits) > limit {
 		return 0, fmt.Errorf("%.64q is not a hex number of up to %d digits", s, limit)
 	}

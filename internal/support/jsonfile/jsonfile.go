@@ -1,4 +1,4 @@
-// Package jsonfile stores state in /run.
+// Package jsonfile writes JSON state files so that a process that dies leaves no half-written one.
 package jsonfile
 
 import (
@@ -9,7 +9,8 @@ import (
 	"os"
 )
 
-// Write replaces a file in one step, so that a process that dies leaves the old or the new. It has one writer at a time.
+// Write replaces a file in one step, so that a process that dies leaves the old or the new.
+// It has one writer at a time.
 //
 // On a full file system it can still change a file that exists, if all the bytes that differ are in one page.
 // A reader may then see that change in part. After an error the file is as it was.

@@ -35,7 +35,8 @@ func (s *Subnet) Serve(t check.Cleaner, n Node) *mad.Engine {
 		case ib.AttrIOUnitInfo:
 			data = (&ib.IOUnitInfo{Slots: 1, Present: []ib.Slot{1}}).Append(data)
 		case ib.AttrIOControllerProfile:
-			data = (&ib.IOControllerProfile{GUID: n.IOC, IOClass: srp.ClassRev16, ServiceEntries: 1, SendSize: 4148}).Append(data)
+			profile := ib.IOControllerProfile{GUID: n.IOC, IOClass: srp.ClassRev16, ServiceEntries: 1, SendSize: 4148}
+			data = profile.Append(data)
 		case ib.AttrServiceEntries:
 			data = (&ib.ServiceEntry{Name: srp.ServiceName(srp.Extension(n.IOC + 1)), ID: ib.ServiceID(n.IOC + 2)}).Append(data)
 		}

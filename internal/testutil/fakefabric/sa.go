@@ -32,7 +32,10 @@ type subscription struct {
 func (s *Subnet) SA(t check.Cleaner, lid mad.LID, nodes ...Node) *SA {
 	var transfers sync.WaitGroup
 	t.Cleanup(transfers.Wait)
-	sa := &SA{Addr: mad.Addr{LID: lid}, mads: s.Engine(t, lid, mad.Config{}), nodes: nodes, subscribers: make(map[subscription]bool)}
+	sa := &SA{
+		Addr: mad.Addr{LID: lid}, mads: s.Engine(t, lid, mad.Config{}), nodes: nodes,
+		subscribers: make(map[subscription]bool),
+	}
 	for _, method := range []mad.Method{ib.MethodGet, ib.MethodSet} {
 		sa.mads.Handle(ib.ClassSA, method, func(from mad.Addr, m mad.Message) {
 			reply := m.Response(ib.StatusNoRecords, nil)
@@ -80,7 +83,8 @@ func (sa *SA) Report(t testing.TB, n ib.Notice) {
 			continue
 		}
 		result, err := sa.mads.Do(t.Context(), mad.Addr{LID: s.lid}, mad.Message{
-			Class: ib.ClassSA, Version: ib.VersionSA, Method: ib.MethodReport, Attribute: ib.AttrNotice, Data: n.Append(make([]byte, ib.SAHeaderLen)),
+			Class: ib.ClassSA, Version: ib.VersionSA, Method: ib.MethodReport, Attribute: ib.AttrNotice,
+			Data: n.Append(make([]byte, ib.SAHeaderLen)),
 		})
 		check.NoError(t, err)
 		check.Equal(t, result.Reply.Method, 0x86)
@@ -98,7 +102,8 @@ func (sa *SA) answer(from mad.Addr, m mad.Message) (records [][]byte) {
 		return [][]byte{(&ib.ClassPortInfo{Capabilities: ib.SAMatchesCapabilities}).Append(nil)}
 	case ib.AttrInformInfo:
 		var info ib.InformInfo
-		if _ = info.Parse(query); info.Subscribe {
+		_ = info.Parse(query)
+		if info.Subscribe {
 			sa.subscribers[subscription{from.LID, info.Trap}] = true
 		} else {
 			delete(sa.subscribers, subscription{from.LID, info.Trap})

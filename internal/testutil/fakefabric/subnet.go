@@ -77,8 +77,9 @@ func (p *Port) Send(to mad.Addr, b []byte, _ time.Duration) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if peer := s.ports[to.LID]; (s.drop == nil || !s.drop(p.lid, to.LID, &m)) && peer != nil {
+		from := mad.Addr{LID: p.lid, QPN: ib.GSIQPN, PKey: to.PKey}
 		select {
-		case peer.inbox <- datagram{mad.Addr{LID: p.lid, QPN: ib.GSIQPN, PKey: to.PKey}, m.Append(nil), time.Now().Add(Latency)}:
+		case peer.inbox <- datagram{from, m.Append(nil), time.Now().Add(Latency)}:
 		default:
 		}
 	}

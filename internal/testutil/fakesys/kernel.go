@@ -122,7 +122,8 @@ func (k *Kernel) Store(ctx context.Context, path, value string) error {
 		host := strings.TrimSuffix(strings.TrimPrefix(dir, "port-"), ":1")
 		// Renamed, so that no later host gets its inode.
 		gone, err := os.MkdirTemp(string(k.Tree), "gone")
-		return errors.Join(err, os.RemoveAll(filepath.Dir(path)), os.Rename(filepath.Join(string(k.Tree), "sys/class/scsi_host/host"+host), gone+"/host"))
+		return errors.Join(err, os.RemoveAll(filepath.Dir(path)),
+			os.Rename(filepath.Join(string(k.Tree), "sys/class/scsi_host/host"+host), gone+"/host"))
 	}
 	return nil
 }
@@ -133,7 +134,8 @@ func (k *Kernel) DeleteDisk(host string) error {
 }
 
 func (k *Kernel) diskDir(host string) string {
-	return fmt.Sprintf("%s/sys/class/scsi_host/%s/device/target%s:0:0/%[3]s:0:0:1", k.Tree, host, strings.TrimPrefix(host, "host"))
+	return fmt.Sprintf("%s/sys/class/scsi_host/%s/device/target%s:0:0/%[3]s:0:0:1", k.Tree, host,
+		strings.TrimPrefix(host, "host"))
 }
 
 func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
@@ -143,7 +145,9 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.lines, k.log = append(k.lines, dir+" "+line), append(k.log, log...); err != nil {
+	k.lines = append(k.lines, dir+" "+line)
+	k.log = append(k.log, log...)
+	if err != nil {
 		return err
 	}
 	keys := make(map[string]string)
@@ -161,12 +165,14 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	}
 	device, port, _ := strings.Cut(strings.TrimPrefix(dir, "srp-"), "-")
 	items := []string{
-		".unique " + unique, "id_ext 0x" + keys["id_ext"], "ioc_guid 0x" + keys["ioc_guid"], "local_ib_device " + device, "local_ib_port " + port,
+		".unique " + unique, "id_ext 0x" + keys["id_ext"], "ioc_guid 0x" + keys["ioc_guid"],
+		"local_ib_device " + device, "local_ib_port " + port,
 		"sgid " + k.Get(fmt.Sprintf("sys/class/infiniband/%s/ports/%s/gids/0", device, port)), "can_queue 62", "ch_count 1",
 	}
 	if dest, err := netip.ParseAddrPort(keys["dest"]); err == nil {
 		items = append(items, ".dest "+keys["dest"])
-		k.log = append(k.log, fmt.Sprintf("scsi host%d: ib_srp: new target: id_ext %s ioc_guid %s sgid :: dest %v", n, keys["id_ext"], keys["ioc_guid"], dest.Addr()))
+		k.log = append(k.log, fmt.Sprintf("scsi host%d: ib_srp: new target: id_ext %s ioc_guid %s sgid :: dest %v", n,
+			keys["id_ext"], keys["ioc_guid"], dest.Addr()))
 	} else {
 		items = append(items, "orig_dgid "+groups(keys["dgid"]), "pkey 0x"+keys["pkey"], "service_id 0x"+keys["service_id"])
 	}
@@ -177,12 +183,15 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 }
 
 func (k *Kernel) addHost(n int, wwid string, items []string) error {
-	host, disk := fmt.Sprint("sys/class/scsi_host/host", n), fmt.Sprintf("sd%c", 'a'+n)
+	host := fmt.Sprint("sys/class/scsi_host/host", n)
+	disk := fmt.Sprintf("sd%c", 'a'+n)
 	unit := fmt.Sprintf("%s/device/target%d:0:0/%[2]d:0:0:", host, n)
 	return errors.Join(
-		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "failed_reconnects 0", "reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
+		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "failed_reconnects 0",
+			"reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
 		k.Put(unit+"0", "inquiry \x0c", "delete"),
-		k.Put(unit+"1", "inquiry \x00", "delete", "timeout 30", "state running", "wwid eui."+wwid, "vendor evil\x1b[2J", "model disk"),
+		k.Put(unit+"1", "inquiry \x00", "delete", "timeout 30", "state running", "wwid eui."+wwid, "vendor evil\x1b[2J",
+			"model disk"),
 		k.Put(unit+"1/block/"+disk, "size 2048", "ro 0", "queue/logical_block_size 4096"),
 		k.Put("dev", disk),
 		k.Put(host, append(items, "proc_name ib_srp")...),

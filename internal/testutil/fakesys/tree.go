@@ -23,7 +23,10 @@ func (t Tree) Put(dir string, items ...string) error {
 	for _, item := range items {
 		name, value, _ := strings.Cut(item, " ")
 		path := filepath.Join(string(t), dir, name)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(value+"\n"), 0o600)); err != nil {
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			return err
+		}
+		if err := os.WriteFile(path, []byte(value+"\n"), 0o600); err != nil {
 			return err
 		}
 	}
@@ -40,7 +43,8 @@ func (t Tree) AddPort(p ibsrp.Port, lid mad.LID, gid mad.GID, items ...string) e
 	return errors.Join(
 		t.Put(device, "node_guid "+groups((gid.GUID()-mad.GUID(p.Number)).String())),
 		t.Put(fmt.Sprintf("%s/ports/%d", device, p.Number), append([]string{
-			"state 4: ACTIVE", "phys_state 5: LinkUp", "link_layer InfiniBand", fmt.Sprintf("lid 0x%x", lid), "sm_lid 0x1", "sm_sl 0",
+			"state 4: ACTIVE", "phys_state 5: LinkUp", "link_layer InfiniBand",
+			fmt.Sprintf("lid 0x%x", lid), "sm_lid 0x1", "sm_sl 0",
 			"gids/0 " + groups(gid.String()), "pkeys/0 0xffff", "pkeys/1 0x0000",
 		}, items...)...))
 }

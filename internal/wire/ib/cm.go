@@ -96,6 +96,7 @@ func (m *MRA) Parse(b []byte) error {
 	if err := m.CommIDs.Parse(b); err != nil {
 		return err
 	}
-	m.Subject, m.ServiceTimeout = Subject(b[8]>>6), Timeout(b[9]>>3)
+	m.Subject = Subject(b[8] >> 6)
+	m.ServiceTimeout = Timeout(b[9] >> 3)
 	return nil
 }

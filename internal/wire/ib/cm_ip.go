@@ -33,7 +33,8 @@ func (h *IPHeader) Append(b []byte) []byte {
 	}
 	be.PutUint16(p[2:], h.Src.Port())
 	// Unlike in a GID, only zeroes precede an IPv4 address.
-	src, dst := h.Src.Addr().AsSlice(), h.Dst.AsSlice()
+	src := h.Src.Addr().AsSlice()
+	dst := h.Dst.AsSlice()
 	copy(p[20-len(src):], src)
 	copy(p[36-len(dst):], dst)
 	return b
@@ -47,9 +48,11 @@ func (h *IPHeader) Parse(b []byte) error {
 	var src, dst netip.Addr
 	switch major, ip := b[0]>>4, b[1]>>4; {
 	case major == 0 && ip == 4:
-		src, dst = netip.AddrFrom4([4]byte(b[16:])), netip.AddrFrom4([4]byte(b[32:]))
+		src = netip.AddrFrom4([4]byte(b[16:]))
+		dst = netip.AddrFrom4([4]byte(b[32:]))
 	case major == 0 && ip == 6:
-		src, dst = netip.AddrFrom16([16]byte(b[4:])), netip.AddrFrom16([16]byte(b[20:]))
+		src = netip.AddrFrom16([16]byte(b[4:]))
+		dst = netip.AddrFrom16([16]byte(b[20:]))
 	default:
 		return fmt.Errorf("RDMA CM header version %d for IPv%d: %w", major, ip, wire.ErrMalformed)
 	}

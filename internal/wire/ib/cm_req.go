@@ -54,7 +54,9 @@ func (r *REQ) Append(b []byte) []byte {
 	copy(p[56:], r.LocalGID[:])
 	copy(p[72:], r.RemoteGID[:])
 	be.PutUint32(p[88:], r.FlowLabel<<12)
-	p[93], p[94], p[95] = r.HopLimit, r.SL<<4, byte(r.ACKTimeout)<<3
+	p[93] = r.HopLimit
+	p[94] = r.SL << 4
+	p[95] = byte(r.ACKTimeout) << 3
 	copy(p[140:], r.Private)
 	return b
 }

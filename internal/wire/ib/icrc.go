@@ -17,7 +17,8 @@ type ICRC struct {
 	masked [8 + 40 + 8 + vectorStart]byte
 }
 
-// vectorStart is how much of a packet is summed with the masked headers, so that they are long enough for the vector code.
+// vectorStart is how much of a packet is summed with the masked headers,
+// so that they are long enough for the vector code.
 const vectorStart = bthLen + 16
 
 // Seal fills in the last four bytes of an encoded packet.
@@ -69,11 +70,13 @@ func (c *ICRC) begin(f Flow, id uint16, start []byte, n int) uint32 {
 	udpLen := uint16(8 + n)
 	h := be.AppendUint64(c.masked[:0], 1<<64-1)
 	if f.Src.Addr().Is4() {
-		src, dst := f.Src.Addr().As4(), f.Dst.Addr().As4()
+		src := f.Src.Addr().As4()
+		dst := f.Dst.Addr().As4()
 		h = be.AppendUint16(be.AppendUint16(append(h, 0x45, ones), 20+udpLen), id)
 		h = append(append(append(h, 0x40, 0, ones, udp, ones, ones), src[:]...), dst[:]...)
 	} else {
-		src, dst := f.Src.Addr().As16(), f.Dst.Addr().As16()
+		src := f.Src.Addr().As16()
+		dst := f.Dst.Addr().As16()
 		h = be.AppendUint16(append(h, 0x6f, ones, ones, ones), udpLen)
 		h = append(append(append(h, udp, ones), src[:]...), dst[:]...)
 	}

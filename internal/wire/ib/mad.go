@@ -113,7 +113,10 @@ func (m *MAD) IsResponse() bool { return m.Method&MethodResponse != 0 }
 // Append encodes m, padded to MADLen. Data must not exceed MADDataLen.
 func (m *MAD) Append(b []byte) []byte {
 	b, p := wire.Extend(b, MADLen)
-	p[0], p[1], p[2], p[3] = 1, byte(m.Class), m.Version, byte(m.Method)
+	p[0] = 1
+	p[1] = byte(m.Class)
+	p[2] = m.Version
+	p[3] = byte(m.Method)
 	be.PutUint16(p[4:], uint16(m.Status))
 	be.PutUint64(p[8:], uint64(m.TID))
 	be.PutUint16(p[16:], uint16(m.Attribute))

@@ -15,18 +15,24 @@ var client, server = netip.MustParseAddr("192.0.2.3"), netip.MustParseAddr("192.
 func TestMAD(t *testing.T) {
 	b := wiretest.Frames(t, wiretest.Management)[3].Packet.Payload
 	wiretest.Exact(t, b, ib.MADLen, ib.MAD{
-		Class: ib.ClassDM, Version: 1, Method: ib.MethodGetResp, TID: 0x11, Attribute: ib.AttrIOControllerProfile, Modifier: 1, Data: b[24:],
+		Class: ib.ClassDM, Version: 1, Method: ib.MethodGetResp, TID: 0x11, Attribute: ib.AttrIOControllerProfile,
+		Modifier: 1, Data: b[24:],
 	})
 }
 
 func TestHandshake(t *testing.T) {
 	mads := wiretest.MADs(t, wiretest.Session)
-	req, rep, rtu, dreq, drep := mads[0].Data, mads[1].Data, mads[2].Data, mads[3].Data, mads[4].Data
+	req := mads[0].Data
+	rep := mads[1].Data
+	rtu := mads[2].Data
+	dreq := mads[3].Data
+	drep := mads[4].Data
 	wiretest.Exact(t, req, ib.MADDataLen, ib.REQ{
 		CommIDs: ib.CommIDs{Local: 0x979fd4c6}, ServiceID: ib.PortService(5555), CAGUID: 0x505400fffe000003, QPN: 0x11,
 		StartingPSN: 0xed62f0, ResponderResources: 4, FlowControl: true, RemoteCMTimeout: 20, LocalCMTimeout: 20,
 		MaxCMRetries: 15, RetryCount: 7, RNRRetryCount: 7, PKey: 0xffff, MTU: ib.MTU4096, LocalLID: 0xffff, RemoteLID: 0xffff,
-		LocalGID: client.As16(), RemoteGID: server.As16(), FlowLabel: 0x9524b, HopLimit: 64, ACKTimeout: 17, Private: req[140:],
+		LocalGID: client.As16(), RemoteGID: server.As16(), FlowLabel: 0x9524b, HopLimit: 64, ACKTimeout: 17,
+		Private: req[140:],
 	})
 	wiretest.Exact(t, req[140:], ib.IPHeaderLen, ib.IPHeader{Src: netip.AddrPortFrom(client, 0xd068), Dst: server})
 	ours, theirs := ib.CommIDs{Local: 0x979fd4c6, Remote: 0x98fb76c8}, ib.CommIDs{Local: 0x98fb76c8, Remote: 0x979fd4c6}
@@ -39,14 +45,20 @@ func TestHandshake(t *testing.T) {
 	wiretest.Exact(t, drep, ib.MADDataLen, theirs)
 
 	rej := wiretest.MADs(t, wiretest.Rejected)[1].Data
-	wiretest.Exact(t, rej, ib.MADDataLen, ib.REJ{CommIDs: ib.CommIDs{Remote: 0x969fd4c6}, Reason: ib.RejectConsumer, Private: rej[84:]})
+	wiretest.Exact(t, rej, ib.MADDataLen, ib.REJ{
+		CommIDs: ib.CommIDs{Remote: 0x969fd4c6}, Reason: ib.RejectConsumer, Private: rej[84:],
+	})
 }
 
 func TestHandBuiltCM(t *testing.T) {
 	mra := [ib.MADDataLen]byte{3: 1, 7: 2, 8: 0x40, 9: 0xc0}
-	wiretest.Exact(t, mra[:], len(mra), ib.MRA{CommIDs: ib.CommIDs{Local: 1, Remote: 2}, Subject: ib.SubjectREP, ServiceTimeout: 24})
+	wiretest.Exact(t, mra[:], len(mra), ib.MRA{
+		CommIDs: ib.CommIDs{Local: 1, Remote: 2}, Subject: ib.SubjectREP, ServiceTimeout: 24,
+	})
 	info := [72]byte{0: 1, 8: 0xfe, 23: 9, 25: 0x30, 29: 7, 30: 0x80, 31: 1, 35: 5, 36: 0x80, 37: 1}
-	wiretest.Exact(t, info[:], len(info), ib.Redirect{GID: ib.GID{0: 0xfe, 15: 9}, SL: 3, LID: 7, PKey: 0x8001, QPN: 5, QKey: ib.GSIQKey})
+	wiretest.Exact(t, info[:], len(info), ib.Redirect{
+		GID: ib.GID{0: 0xfe, 15: 9}, SL: 3, LID: 7, PKey: 0x8001, QPN: 5, QKey: ib.GSIQKey,
+	})
 }
 
 func TestDeviceManagement(t *testing.T) {
@@ -54,10 +66,14 @@ func TestDeviceManagement(t *testing.T) {
 	attribute := func(i int) []byte { return mads[i].Data[ib.ClassHeaderLen(ib.ClassDM):] }
 	wiretest.Golden(t, attribute(1), 132, ib.IOUnitInfo{ChangeID: 1, Slots: 16, Present: []ib.Slot{1}})
 	wiretest.Golden(t, attribute(3), 128, ib.IOControllerProfile{
-		GUID: 0x505400fffe000002, VendorID: 0xffffff, IOClass: 0x0100, IOSubclass: 0x609e, Protocol: 0x0108, ProtocolVersion: 1,
-		SendQueueDepth: 128, RDMAReadDepth: 4, SendSize: 8276, RDMASize: 65536, Operations: 0x2b, ServiceEntries: 1, IDString: "Linux SRP target",
+		GUID: 0x505400fffe000002, VendorID: 0xffffff, IOClass: 0x0100, IOSubclass: 0x609e, Protocol: 0x0108,
+		ProtocolVersion: 1,
+		SendQueueDepth:  128, RDMAReadDepth: 4, SendSize: 8276, RDMASize: 65536, Operations: 0x2b, ServiceEntries: 1,
+		IDString: "Linux SRP target",
 	})
-	wiretest.Exact(t, attribute(5), ib.ServiceEntryLen, ib.ServiceEntry{Name: "SRP.T10:505400fffe000002", ID: 0x505400fffe000002})
+	wiretest.Exact(t, attribute(5), ib.ServiceEntryLen, ib.ServiceEntry{
+		Name: "SRP.T10:505400fffe000002", ID: 0x505400fffe000002,
+	})
 	check.Equal(t, ib.EntryRange{Slot: 3, First: 4, Last: 7}.Modifier(), 0x030704)
 
 	gaps := [132]byte{2: 255, 4: 0x01, 5: 0xf1, 6: 0x10, 131: 0x11}
@@ -94,7 +110,8 @@ func FuzzMAD(f *testing.F) {
 		check.Equal(t, wire.Printable(node.Description), node.Description)
 		var profile ib.IOControllerProfile
 		var entry ib.ServiceEntry
-		_, _ = profile.Parse(b), entry.Parse(b)
+		_ = profile.Parse(b)
+		_ = entry.Parse(b)
 		check.Equal(t, wire.Printable(profile.IDString+entry.Name), profile.IDString+entry.Name)
 	})
 }

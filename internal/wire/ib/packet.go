@@ -137,7 +137,8 @@ func (p *Packet) pad() int { return -len(p.Payload) & 3 }
 
 func (p *Packet) appendHeader(b []byte) []byte {
 	b, h := wire.Extend(b, p.Opcode.headerLen())
-	h[0], h[1] = byte(p.Opcode), byte(p.pad()<<4)
+	h[0] = byte(p.Opcode)
+	h[1] = byte(p.pad() << 4)
 	be.PutUint16(h[2:], uint16(p.PKey))
 	put24(h[5:], uint32(p.DestQP))
 	h[8] = wire.Bit(p.AckReq, 0x80)

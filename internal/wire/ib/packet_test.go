@@ -14,8 +14,12 @@ import (
 
 func TestPacketFields(t *testing.T) {
 	frames := wiretest.Frames(t, wiretest.Session)
-	wiretest.Golden(t, frames[3].Datagram, 32, ib.Packet{Opcode: ib.WriteOnly, AckReq: true, PKey: 0xffff, DestQP: 0x11, PSN: 15557360})
-	wiretest.Golden(t, frames[4].Datagram, 20, ib.Packet{Opcode: ib.Acknowledge, PKey: 0xffff, DestQP: 0x11, PSN: 15557360, AETH: ib.AETH{Syndrome: ib.ACK, MSN: 1}})
+	wiretest.Golden(t, frames[3].Datagram, 32, ib.Packet{
+		Opcode: ib.WriteOnly, AckReq: true, PKey: 0xffff, DestQP: 0x11, PSN: 15557360,
+	})
+	wiretest.Golden(t, frames[4].Datagram, 20, ib.Packet{
+		Opcode: ib.Acknowledge, PKey: 0xffff, DestQP: 0x11, PSN: 15557360, AETH: ib.AETH{Syndrome: ib.ACK, MSN: 1},
+	})
 	check.Equal(t, frames[7].Packet.RETH, ib.RETH{Addr: 0xff1d94723f931200, Key: 0x30c, Len: 36})
 	check.Equal(t, frames[0].Packet.DETH, ib.DETH{QKey: ib.GSIQKey, SrcQP: 1})
 	check.ErrorIs(t, new(ib.Packet).Parse(frames[7].Datagram[:66]), wire.ErrMalformed)
@@ -53,7 +57,9 @@ func TestICRCAcceptsEveryIPv4ID(t *testing.T) {
 func TestICRCStrength(t *testing.T) {
 	const trials = 1 << 21
 	for name, want := range map[string][2]int{wiretest.Session: {16, 64}, wiretest.IPv6: {0, 0}} {
-		f, random, missed := wiretest.Frames(t, name)[1], rand.New(rand.NewPCG(1, 2)), 0
+		f := wiretest.Frames(t, name)[1]
+		random := rand.New(rand.NewPCG(1, 2))
+		missed := 0
 		var icrc ib.ICRC
 		for range trials {
 			f.Datagram[20+random.IntN(len(f.Datagram)-20)] ^= byte(1 + random.IntN(255))
@@ -86,7 +92,8 @@ func TestUnits(t *testing.T) {
 	check.Equal(t, ib.MTUWithin(1500-ib.LinkOverhead).Bytes(), 1024)
 	check.Equal(t, ib.MTUWithin(9000-ib.LinkOverhead).Bytes(), 4096)
 	check.Equal(t, ib.MTUWithin(255).Valid(), false)
-	check.Equal(t, ib.SamePartition(0xffff, 0x7fff) && !ib.SamePartition(0x7fff, 0x7fff) && !ib.SamePartition(0xffff, 0x8001), true)
+	check.Equal(t, ib.SamePartition(0xffff, 0x7fff) && !ib.SamePartition(0x7fff, 0x7fff) &&
+		!ib.SamePartition(0xffff, 0x8001), true)
 	for code, micros := range map[ib.Syndrome]int64{0: 655360, 1: 10, 2: 20, 3: 30, 5: 60, 14: 1280, 31: 491520} {
 		check.Equal(t, (ib.RNRNAK | code).RNRDelay().Microseconds(), micros)
 	}

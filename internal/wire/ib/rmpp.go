@@ -77,7 +77,9 @@ type RMPPHeader struct {
 func (h *RMPPHeader) Append(b []byte) []byte {
 	const noResponseTime = 0x1f << 3
 	b, p := wire.Extend(b, RMPPHeaderLen)
-	p[0], p[1], p[3] = h.Version, byte(h.Type), byte(h.Status)
+	p[0] = h.Version
+	p[1] = byte(h.Type)
+	p[3] = byte(h.Status)
 	p[2] = noResponseTime | wire.Bit(h.Active, 1) | wire.Bit(h.First, 2) | wire.Bit(h.Last, 4)
 	be.PutUint32(p[4:], h.Segment)
 	be.PutUint32(p[8:], h.Length)

@@ -11,10 +11,13 @@ import (
 func TestOpenSMsRecords(t *testing.T) {
 	mads := wiretest.OpenSM(t)
 	record := func(i int) []byte { return mads[i].Data[ib.SAHeaderLen:] }
-	h2, h3 := ib.GID(netip.MustParseAddr("fe80::10:3").As16()), ib.GID(netip.MustParseAddr("fe80::10:5").As16())
+	h2 := ib.GID(netip.MustParseAddr("fe80::10:3").As16())
+	h3 := ib.GID(netip.MustParseAddr("fe80::10:5").As16())
 
 	wiretest.Exact(t, record(0), 36, ib.InformInfo{Trap: ib.TrapCapabilities, Subscribe: true})
-	wiretest.Golden(t, mads[1].Data, 12, ib.RMPPHeader{Version: 1, Type: ib.RMPPData, Active: true, First: true, Segment: 1, Length: 6*112 + 4*20})
+	wiretest.Golden(t, mads[1].Data, 12, ib.RMPPHeader{
+		Version: 1, Type: ib.RMPPData, Active: true, First: true, Segment: 1, Length: 6*112 + 4*20,
+	})
 	wiretest.Golden(t, mads[1].Data, 32, ib.SAHeader{Stride: 112})
 	wiretest.Golden(t, record(1), 108, ib.NodeRecord{LID: 1, NodeGUID: 0x100000, PortGUID: 0x100001, Description: "h1"})
 	wiretest.Golden(t, record(5), 64, ib.PathRecord{DGID: h3, SGID: h2, DLID: 3, SLID: 2, PKey: 0xffff})

@@ -25,7 +25,8 @@ func (i *InformInfo) Append(b []byte) []byte {
 	const anyLID, anyType, anyProducer, oneSecond = 0xffff, 0xffff, 0xffffff, 18
 	b, p := wire.Extend(b, informInfoLen)
 	be.PutUint16(p[16:], anyLID)
-	p[22], p[23] = 1, wire.Bit(i.Subscribe, 1)
+	p[22] = 1
+	p[23] = wire.Bit(i.Subscribe, 1)
 	be.PutUint16(p[24:], anyType)
 	be.PutUint16(p[26:], uint16(i.Trap))
 	put24(p[28:], uint32(GSIQPN))
@@ -60,7 +61,8 @@ func (n *Notice) Append(b []byte) []byte {
 	b, p := wire.Extend(b, noticeLen)
 	p[0] = noticeGeneric
 	be.PutUint16(p[4:], uint16(n.Trap))
-	if copy(p[16:], n.GID[:]); n.Trap == TrapCapabilities {
+	copy(p[16:], n.GID[:])
+	if n.Trap == TrapCapabilities {
 		be.PutUint16(p[12:], uint16(n.LID))
 		be.PutUint32(p[16:], uint32(n.Capabilities))
 	}
@@ -72,14 +74,17 @@ func (n *Notice) Parse(b []byte) error {
 	if err := wire.Need("Notice", b, noticeLen); err != nil {
 		return err
 	}
-	if *n = (Notice{}); b[0]&noticeGeneric == 0 {
+	*n = Notice{}
+	if b[0]&noticeGeneric == 0 {
 		return nil
 	}
-	switch n.Trap = Trap(be.Uint16(b[4:])); n.Trap {
+	n.Trap = Trap(be.Uint16(b[4:]))
+	switch n.Trap {
 	case TrapInService, TrapOutOfService:
 		n.GID = GID(b[16:])
 	case TrapCapabilities:
-		n.LID, n.Capabilities = LID(be.Uint16(b[12:])), Capabilities(be.Uint32(b[16:]))
+		n.LID = LID(be.Uint16(b[12:]))
+		n.Capabilities = Capabilities(be.Uint32(b[16:]))
 	}
 	return nil
 }

@@ -120,4 +120,8 @@ func MTUWithin(n int) MTU {
 
 func get24(b []byte) uint32 { return uint32(b[0])<<16 | uint32(be.Uint16(b[1:])) }
 
-func put24(b []byte, v uint32) { b[0], b[1], b[2] = byte(v>>16), byte(v>>8), byte(v) }
+func put24(b []byte, v uint32) {
+	b[0] = byte(v >> 16)
+	b[1] = byte(v >> 8)
+	b[2] = byte(v)
+}

@@ -92,8 +92,12 @@ func (c *Cmd) Parse(b []byte) error {
 	if err != nil {
 		return err
 	}
-	out, in := Format(b[5]>>4), Format(b[5]&0xf)
-	*c = Cmd{Tag: tag, LUN: scsi.LUN(b[20:]), CDB: scsi.CDB(b[32:]), Ordered: b[29]&7 == attributeOrdered, Out: out != 0, Format: out | in, Buffers: c.Buffers[:0]}
+	out := Format(b[5] >> 4)
+	in := Format(b[5] & 0xf)
+	*c = Cmd{
+		Tag: tag, LUN: scsi.LUN(b[20:]), CDB: scsi.CDB(b[32:]), Ordered: b[29]&7 == attributeOrdered, Out: out != 0,
+		Format: out | in, Buffers: c.Buffers[:0],
+	}
 	if out != 0 && in != 0 || out > FormatImmediate || in > FormatIndirect {
 		return fmt.Errorf("SRP_CMD with formats 0x%02x: %w", b[5], wire.ErrMalformed)
 	}

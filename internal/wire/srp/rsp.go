@@ -90,13 +90,15 @@ func (r *Rsp) Parse(b []byte) error {
 	// The response data comes first, although its length comes second.
 	if flags&flagResponse != 0 {
 		var data []byte
-		if data, rest, err = take("response data", rest, be.Uint32(b[32:])); err != nil {
+		data, rest, err = take("response data", rest, be.Uint32(b[32:]))
+		if err != nil {
 			return err
 		}
 		if err := wire.Need("response data", data, 4); err != nil {
 			return err
 		}
-		r.HasCode, r.Code = true, ResponseCode(data[3])
+		r.HasCode = true
+		r.Code = ResponseCode(data[3])
 	}
 	if flags&flagSense != 0 {
 		r.Sense, _, err = take("sense data", rest, be.Uint32(b[28:]))

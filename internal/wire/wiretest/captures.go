@@ -1,4 +1,4 @@
-// Package wiretest gives the codecs' tests bytes that they did not produce, and checks common to all.
+// Package wiretest gives the codecs' tests bytes that they did not produce, and the checks that they share.
 //
 // The captures come from the lab. Packets from 192.0.2.1 and 2001:db8::1 are
 // those of a probe that shares no code with srpinit; all others are Linux 6.12's, or OpenSM's.
@@ -57,7 +57,9 @@ func Frames(t testing.TB, name string) (frames []Frame) {
 		src, _ := netip.AddrFromSlice(hosts.Src().Raw())
 		dst, _ := netip.AddrFromSlice(hosts.Dst().Raw())
 		f := Frame{
-			Flow:     ib.Flow{Src: netip.AddrPortFrom(src, uint16(udp.SrcPort)), Dst: netip.AddrPortFrom(dst, uint16(udp.DstPort))},
+			Flow: ib.Flow{
+				Src: netip.AddrPortFrom(src, uint16(udp.SrcPort)), Dst: netip.AddrPortFrom(dst, uint16(udp.DstPort)),
+			},
 			Datagram: udp.Payload,
 		}
 		if ip, ok := p.NetworkLayer().(*layers.IPv4); ok {
@@ -120,7 +122,8 @@ func Exchanges(t testing.TB) (exchanges []Exchange) {
 			message = append(message, p.Payload...)
 			commands[string(message[tagAt:tagEnd])], message = message, nil
 		default:
-			exchanges, data = append(exchanges, Exchange{commands[string(p.Payload[tagAt:tagEnd])], data, p.Payload}), nil
+			exchanges = append(exchanges, Exchange{commands[string(p.Payload[tagAt:tagEnd])], data, p.Payload})
+			data = nil
 		}
 	}
 	return exchanges

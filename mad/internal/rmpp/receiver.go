@@ -66,7 +66,9 @@ func (r *Receiver) advance() bool {
 			return false
 		}
 		delete(r.early, r.have+1)
-		r.m.Data, r.have, r.done = append(r.m.Data, s.data...), r.have+1, s.last
+		r.m.Data = append(r.m.Data, s.data...)
+		r.have++
+		r.done = s.last
 	}
 	return true
 }
@@ -86,6 +88,7 @@ func (r *Receiver) Done() bool { return r.done }
 // Take returns the whole message, once. The receiver keeps only what it needs to repeat its ACK.
 func (r *Receiver) Take() ib.MAD {
 	m := r.m
-	r.m.Data, r.early = bytes.Clone(m.Data[:ib.ClassHeaderLen(m.Class)]), nil
+	r.m.Data = bytes.Clone(m.Data[:ib.ClassHeaderLen(m.Class)])
+	r.early = nil
 	return m
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // Window is how many segments a receiver allows at once. It is our choice: half of
-// Linux's receive queue. Linux's sender repairs one window every 2 s, so small ones crawl under loss.
+// Linux's receive queue. Linux's sender repairs one window every 2 s, so small ones are slow under loss.
 const Window = 256
 
 // Check returns what is wrong with an active header, or zero.

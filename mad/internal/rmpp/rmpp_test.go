@@ -24,7 +24,8 @@ func TestAgreesWithLinux(t *testing.T) {
 		_, fault := r.Add(m)
 		check.Equal(t, cmp.Or(Check(m.RMPP()), fault), 0)
 	}
-	ack, whole := r.Ack(), r.Take()
+	ack := r.Ack()
+	whole := r.Take()
 	check.That(t, r.Done() && len(whole.Data) == ib.SAHeaderLen+1000, "got %d bytes", len(whole.Data))
 	check.That(t, ack.Method == ib.MethodGetTable && ack.RMPP().Segment == 5, "got %+v", ack)
 
@@ -65,7 +66,8 @@ func FuzzReceiver(f *testing.F) {
 	f.Fuzz(func(t *testing.T, headers []byte) {
 		const limit = 700
 		m := ib.MAD{Class: ib.ClassSA, Data: make([]byte, ib.MADDataLen)}
-		r, s := NewReceiver(m, limit), NewSender(m, 1)
+		r := NewReceiver(m, limit)
+		s := NewSender(m, 1)
 		for header := range slices.Chunk(headers, ib.RMPPHeaderLen) {
 			copy(m.Data, header)
 			if h := m.RMPP(); Check(h) != 0 {
