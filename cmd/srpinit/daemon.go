@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/up"
 )
 
@@ -42,7 +43,7 @@ When it stops, the disks and mounts stay, and the I/O of its own sessions waits 
 }
 
 func (a *app) daemon(ctx context.Context, f daemonFlags) error {
-	dir := daemon.DirFor(a.cfg, machine.Root)
+	dir := rundir.For(a.cfg, machine.Root)
 	switch {
 	case a.broken != nil && (f.dry || !dir.HasSessions()): // their I/O must not wait for a file to be mended
 		return badInput(a.broken, "")
@@ -70,7 +71,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		m.Trace, m.Log = a.trace, a.log
 		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot})
 	case f.forRoot:
-		return dir.SuperviseRoot(func() error { return a.supervise(ctx, dir, false) })
+		return daemon.SuperviseRoot(dir, func() error { return a.supervise(ctx, dir, false) })
 	case f.onDemand:
 		return a.supervise(ctx, dir, false)
 	}
@@ -78,9 +79,9 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 }
 
 // supervise runs the service until ctx ends. It reads no file, so that none can keep it from restarting.
-func (a *app) supervise(ctx context.Context, dir daemon.Dir, standBy bool) error {
+func (a *app) supervise(ctx context.Context, dir rundir.Dir, standBy bool) error {
 	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set", "log_level="+a.cfg.LogLevel.String())
-	code, err := dir.Supervise(ctx, args, standBy, a.log)
+	code, err := daemon.Supervise(ctx, dir, args, standBy, a.log)
 	if code != 0 {
 		return reported{childExit(code)}
 	}

@@ -13,7 +13,8 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/metrics"
 	"github.com/srpinit/srpinit/internal/up"
@@ -24,7 +25,7 @@ import (
 // one that is killed while it mounts a disk that it serves could never exit.
 type keeper struct {
 	*app
-	dir                        daemon.Dir
+	dir                        rundir.Dir
 	stopFollowing, stopMetrics func()
 	// reloads has SIGHUP, which an up with a newer file also causes.
 	reloads chan os.Signal
@@ -36,11 +37,11 @@ type keeper struct {
 	configOK bool
 }
 
-func (a *app) keep(ctx context.Context, dir daemon.Dir) error {
+func (a *app) keep(ctx context.Context, dir rundir.Dir) error {
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 	defer signal.Stop(hangups)
-	lock, err := dir.AcquireKeeper()
+	lock, err := dir.LockReconciler()
 	if err != nil {
 		return err
 	}
@@ -64,7 +65,7 @@ func (a *app) keep(ctx context.Context, dir daemon.Dir) error {
 		defer stop()
 		err = a.supervise(serving, dir, k.hasWork())
 	})
-	if (daemon.Client{Dir: dir, Supervised: true}).Await(ctx) == nil {
+	if (client.Client{Dir: dir, Supervised: true}).Await(ctx) == nil {
 		if notify(sd.SdNotifyReady); k.broken == nil {
 			k.follow(ctx)
 		}
@@ -94,7 +95,7 @@ func (k *keeper) hasWork() bool {
 
 // prepare makes cfg the current one, unless it cannot be used.
 func (k *keeper) prepare(ctx context.Context, cfg config.Config) error {
-	if daemon.DirFor(cfg, machine.Root) != k.dir {
+	if rundir.For(cfg, machine.Root) != k.dir {
 		return errors.New("run_dir cannot change while the daemon runs")
 	}
 	m := k.machineFor(cfg, false)

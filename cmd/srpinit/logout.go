@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/up"
 )
@@ -74,7 +74,7 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 // hold keeps a daemon from logging in to sessions again, or lets it.
 func (a *app) hold(sessions []attach.Attachment, held bool) {
 	for _, s := range sessions {
-		if err := up.HoldsIn(string(daemon.DirFor(a.cfg, machine.Root))).Set(s.Key(), held); err != nil {
+		if err := up.HoldsIn(string(rundir.For(a.cfg, machine.Root))).Set(s.Key(), held); err != nil {
 			a.log.Warn().Err(err).Msg("cannot tell the daemon")
 		}
 	}

@@ -16,7 +16,8 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
-	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 )
@@ -111,7 +112,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := machine
 	m.Trace, m.Log = a.trace, a.log
-	m.Resident = daemon.Client{Dir: daemon.DirFor(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
+	m.Resident = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

@@ -13,7 +13,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/up"
@@ -95,13 +96,13 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 // machineFor returns what follows cfg. launch says whether it may start the service.
 func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 	file, _ := a.configPath()
-	dir, ports := daemon.DirFor(cfg, machine.Root), new(localport.Shared)
+	dir, ports := rundir.For(cfg, machine.Root), new(localport.Shared)
 	return &up.Machine{
 		Config: cfg, File: file, Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := machine
 			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
-			m.Resident = daemon.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
+			m.Resident = client.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
 			return attach.NewHost(cfg, m)
 		},
 	}

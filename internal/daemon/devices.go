@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/driver"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
 )
@@ -28,7 +29,7 @@ type devices struct {
 func openNBD(_ context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
 	info := d.lun.Info()
 	cfg := device.Config{
-		Backend: k.record.backend(info), Export: d.export, Pool: k.pool, MaxTransfer: info.MaxTransfer,
+		Backend: driver.Label(&k.record, info.Number), Export: d.export, Pool: k.pool, MaxTransfer: info.MaxTransfer,
 		Patience: k.cfg.Service.Recovery.Limit, Log: k.log,
 	}
 	if takeOver {
@@ -40,7 +41,7 @@ func openNBD(_ context.Context, k *kept, d *disk, takeOver bool) (blockDevice, e
 func openUblk(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
 	info := d.lun.Info()
 	cfg := ublk.Config{
-		Backend: k.record.backend(info), Disk: d.lun, Size: info.Size, BlockSize: info.BlockSize, MaxTransfer: info.MaxTransfer,
+		Backend: driver.Label(&k.record, info.Number), Disk: d.lun, Size: info.Size, BlockSize: info.BlockSize, MaxTransfer: info.MaxTransfer,
 		Depth: k.cfg.Session.QueueDepth, ReadOnly: d.export.ReadOnly, Discard: info.Discard, Pool: k.pool, Log: k.log,
 	}
 	if takeOver {

@@ -2,14 +2,9 @@ package daemon
 
 import (
 	"context"
-	"errors"
-	"fmt"
-
-	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
-	"github.com/srpinit/srpinit/internal/frontend/ublk"
 )
 
 // frontend offers disks to the machine.
@@ -31,29 +26,4 @@ type exposure interface {
 	leave()
 	remove() error
 	wait()
-}
-
-// choose loads the driver that a frontend needs, and returns the frontend that Auto stands for.
-func choose(ctx context.Context, f attach.Frontend, log zerolog.Logger) (attach.Frontend, error) {
-	switch f {
-	case attach.NBD:
-		return f, device.Load(ctx)
-	case attach.Ublk:
-		if err := ublk.Load(ctx); err != nil {
-			return f, attach.Fail(attach.Failed, err, "Use --frontend nbd.")
-		}
-		return f, nil
-	case attach.Auto:
-		unusable := ublk.Load(ctx)
-		if unusable == nil {
-			return attach.Ublk, nil
-		}
-		log.Debug().Err(unusable).Msg("using NBD in place of ublk")
-		if err := device.Load(ctx); err != nil {
-			return f, fmt.Errorf("neither driver for block devices works: %w", errors.Join(unusable, err))
-		}
-		return attach.NBD, nil
-	default:
-		return f, nil
-	}
 }

@@ -2,39 +2,15 @@ package daemon
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
+	"slices"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // drainTime is our choice: how long a service that is told to stop waits for its writes in flight.
 const drainTime = 5 * time.Second
-
-// cleanMark names an empty file, which says that a stopped service has left no write in doubt on a disk.
-// It is no part of the record, because a full directory must not keep a successor from withdrawing it.
-func (d Dir) cleanMark(r *record, lun uint64) string {
-	return filepath.Join(d.sessions(), fmt.Sprintf("%s.%s.%d.clean", r.Path, r.Token, lun))
-}
-
-// takeClean returns the LUNs on which the predecessor has left no write in doubt. It removes
-// their marks, so that if this process is killed, its own successor does not believe them.
-func (d Dir) takeClean(r *record) (luns []uint64, err error) {
-	for _, disk := range r.Disks {
-		err := os.Remove(d.cleanMark(r, disk.Number))
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return nil, err
-		}
-		if err == nil || r.ReadOnly {
-			luns = append(luns, disk.Number)
-		}
-	}
-	return luns, nil
-}
 
 // leave hands sessions on to a successor. The disks stop answering first, so that no I/O sees a session end.
 func leave(sessions []*kept) {
@@ -72,8 +48,8 @@ func (k *kept) handOver() error {
 func (k *kept) markClean(lun uint64) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.saved == nil || !k.saved.has(lun) {
+	if k.saved == nil || !slices.ContainsFunc(k.saved.Disks, func(d api.DiskRecord) bool { return d.Number == lun }) {
 		return nil
 	}
-	return os.WriteFile(k.dir.cleanMark(k.saved, lun), nil, 0o600)
+	return k.dir.MarkClean(k.saved, lun)
 }

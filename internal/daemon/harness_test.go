@@ -18,6 +18,9 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -32,8 +35,8 @@ const waitLimit = time.Minute
 type harness struct {
 	t      *testing.T
 	root   string
-	dir    Dir
-	client Client
+	dir    rundir.Dir
+	client client.Client
 	// socket is where logins put their exports.
 	socket string
 	// stop stops the daemon and waits for it. It may be called twice.
@@ -46,8 +49,8 @@ func newHarness(t *testing.T) *harness {
 	check.NoError(t, err)
 	t.Cleanup(func() { check.NoError(t, os.RemoveAll(root)) })
 
-	h := &harness{t: t, root: root, dir: Dir(filepath.Join(root, "run")), socket: filepath.Join(root, "exports/s")}
-	h.client = Client{Dir: h.dir, Settings: []string{"recovery.packet_lifetime=1ms"}, Log: io.Discard, Supervised: true}
+	h := &harness{t: t, root: root, dir: rundir.Dir(filepath.Join(root, "run")), socket: filepath.Join(root, "exports/s")}
+	h.client = client.Client{Dir: h.dir, Settings: []string{"recovery.packet_lifetime=1ms"}, Log: io.Discard, Supervised: true}
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
 	h.start()
 	return h
@@ -120,7 +123,7 @@ func (h *harness) tryLogin(address string, luns ...uint64) ([]attach.Attachment,
 	parsed, err := config.ParseTarget(address)
 	check.NoError(h.t, err)
 	wish := attach.Wish{Frontend: attach.Socket, Socket: h.socket}
-	return h.client.Attach(h.context(), []config.Target{parsed}, attach.Options{LUNs: luns}, wish)
+	return h.client.Attach(h.context(), []config.Target{parsed}, resolve.Options{LUNs: luns}, wish)
 }
 
 // login is tryLogin for a login that must succeed in full.
@@ -142,7 +145,7 @@ func (h *harness) sessions() []attach.Attachment {
 // record returns the text of a session's record.
 func (h *harness) record(name string) string {
 	h.t.Helper()
-	text, err := os.ReadFile(h.dir.recordFile(name))
+	text, err := os.ReadFile(h.dir.RecordFile(name))
 	check.NoError(h.t, err)
 	return string(text)
 }

@@ -12,6 +12,9 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/session"
@@ -20,17 +23,17 @@ import (
 // kept is a session of the service, and its disks.
 type kept struct {
 	*attach.Session
-	dir      Dir
+	dir      rundir.Dir
 	cfg      config.Config
 	frontend frontend
 	pool     *bufpool.Bounded
 	log      zerolog.Logger
 	work     sync.WaitGroup // flushes and checks, which end with the session
-	record   record         // but for Service and Disks
+	record   api.Record     // but for Service and Disks
 
 	mu    sync.Mutex
 	disks []*disk
-	saved *record // what the record's file holds; nil before the first save
+	saved *api.Record // what the record's file holds; nil before the first save
 	// requested is the paths and LUNs of a login that is adding disks, or nil.
 	requested *attach.Service
 	removed   bool // it has been logged out, and so has no record for good
@@ -79,9 +82,9 @@ func (k *kept) save() error {
 
 func (k *kept) saveLocked(service *attach.Service) error {
 	r := k.record
-	r.Service = service
+	r.Nexus = convert.EncodeNexus(service)
 	for _, d := range k.disks {
-		r.Disks = append(r.Disks, diskRecord(d.lun.Info()))
+		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
 	}
 	return k.writeLocked(&r)
 }
@@ -93,16 +96,16 @@ func (k *kept) saveActive(active int) error {
 	if k.saved == nil {
 		return nil
 	}
-	r, service := *k.saved, *k.saved.Service
-	r.Service, service.Active = &service, active
+	r, nexus := *k.saved, *k.saved.Nexus
+	r.Nexus, nexus.Active = &nexus, active
 	return k.writeLocked(&r)
 }
 
-func (k *kept) writeLocked(r *record) error {
+func (k *kept) writeLocked(r *api.Record) error {
 	if k.removed {
 		return nil
 	}
-	if err := k.dir.save(r); err != nil {
+	if err := k.dir.Save(r); err != nil {
 		return err
 	}
 	k.saved = r
@@ -174,7 +177,7 @@ func (k *kept) forget(d *disk) {
 
 func (k *kept) attachment() attach.Attachment {
 	a := k.Attachment()
-	a.Frontend, a.Socket, a.Path = k.record.Frontend, k.record.Socket, k.record.Path
+	a.Frontend, a.Socket, a.Path = attach.Frontend(k.record.Frontend), k.record.Socket, k.record.Name
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, d := range k.disks {

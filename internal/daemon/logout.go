@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/session"
 )
@@ -22,7 +23,7 @@ func (k *kept) flush(ctx context.Context) error {
 	case err := <-flushed:
 		return cmp.Or(err, context.Cause(ctx), k.idle())
 	case <-ctx.Done():
-		return attach.Fail(attach.TimedOut, fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx)), attach.AfterSlowFlush)
+		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx)), attach.AfterSlowFlush)
 	}
 }
 
@@ -64,6 +65,6 @@ func (k *kept) remove() (err error) {
 	defer k.mu.Unlock()
 	last := cmp.Or(k.saved, &k.record)
 	k.disks, k.saved, k.removed = nil, nil, true
-	err = errors.Join(err, k.dir.remove(last))
+	err = errors.Join(err, k.dir.Remove(last))
 	return err
 }

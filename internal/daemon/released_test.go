@@ -1,43 +1,59 @@
 package daemon
 
 import (
+	"errors"
 	"os"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/pin"
 )
 
-func TestReleasedRequest(t *testing.T) { pin.Format[request](t, "request.json") }
+func TestReleasedRequest(t *testing.T) { pin.Format[api.Request](t, "request.json") }
 
-func TestReleasedResponse(t *testing.T) { pin.Format[response](t, "response.json") }
+func TestReleasedResponse(t *testing.T) { pin.Format[api.Response](t, "response.json") }
 
 // These are the values that the other end of the socket acts on.
 func TestReleasedConstants(t *testing.T) {
-	check.Equal(t, protocolVersion, 1)
+	check.Equal(t, api.ProtocolVersion, 1)
 	check.DeepEqual(t,
-		[]operation{opAttach, opAttached, opDiscover, opPlan, opProbe, opSettle, opLogout, opRescan},
-		[]operation{"attach", "attached", "discover", "plan", "probe", "settle", "logout", "rescan"})
-	check.DeepEqual(t,
-		[]attach.Kind{
-			attach.Held, attach.Denied, attach.Failed, attach.BadInput, attach.NotFound,
-			attach.Refused, attach.TimedOut, attach.InUse, attach.Partial,
+		[]api.Operation{
+			api.OpAttach, api.OpAttached, api.OpDiscover, api.OpPlan, api.OpProbe, api.OpSettle, api.OpLogout, api.OpRescan,
 		},
-		[]attach.Kind{-2, -1, 1, 2, 3, 4, 5, 6, 7})
+		[]api.Operation{"attach", "attached", "discover", "plan", "probe", "settle", "logout", "rescan"})
 	check.DeepEqual(t,
 		[]attach.Frontend{attach.Auto, attach.Kernel, attach.Ublk, attach.NBD, attach.Socket},
 		[]attach.Frontend{"auto", "kernel", "ublk", "nbd", "socket"})
+
+	cause := errors.New("cause")
+	for want, err := range map[int]error{
+		-2: errcode.Skipped(errcode.Suppressed, cause),
+		-1: errcode.Skipped(errcode.Denied, cause),
+		1:  errcode.Wrap(errcode.Failed, cause, ""),
+		2:  errcode.Wrap(errcode.BadInput, cause, ""),
+		3:  errcode.Wrap(errcode.NotFound, cause, ""),
+		4:  errcode.Wrap(errcode.Refused, cause, ""),
+		5:  errcode.Wrap(errcode.TimedOut, cause, ""),
+		6:  errcode.Wrap(errcode.InUse, cause, ""),
+		7:  errcode.Wrap(errcode.Partial, cause, ""),
+	} {
+		check.Equal(t, convert.EncodeFailures(err)[0].Code, want)
+	}
 }
 
 func TestReleasedRecord(t *testing.T) {
-	pin.Format[record](t, "record.json")
+	pin.Format[api.Record](t, "record.json")
 
 	released := pin.Samples(t, "record.json")[0]
-	dir := Dir(t.TempDir())
+	dir := rundir.Dir(t.TempDir())
 	check.NoError(t, os.Mkdir(string(dir)+"/sessions", 0o755))
 	check.NoError(t, os.WriteFile(string(dir)+"/sessions/srp0.json", released, 0o644))
-	records, err := dir.load()
+	records, err := dir.Records()
 	check.NoError(t, err)
 	check.Equal(t, len(records), 1)
 	pin.Value(t, released, records[0])

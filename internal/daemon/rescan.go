@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -72,8 +73,7 @@ func (k *kept) rescan(ctx context.Context, unused []string) (failures []error) {
 		return []error{attach.ErrNoPath}
 	}
 	luns, err := k.Scan(ctx)
-	kind, _ := attach.Diagnose(err)
-	whole := err == nil || kind == attach.NotFound
+	whole := err == nil || errcode.Of(err) == errcode.NotFound
 	if !whole {
 		failures = append(failures, err)
 	}

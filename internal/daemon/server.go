@@ -1,7 +1,13 @@
+// Package daemon is the process that runs srpinit's own sessions and presents their disks.
+//
+// [Run] takes over the sessions that its predecessor has recorded, and then answers requests on a control socket.
+// When it stops or dies, the block devices stay, and their I/O waits for the next daemon. [Supervise] restarts it.
+//
+// Package api defines the requests and the records, package client sends requests,
+// and package rundir holds the files that both ends use.
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,18 +23,23 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
+	"github.com/srpinit/srpinit/internal/localport"
 )
 
 // Config describes a service.
 type Config struct {
-	Dir     Dir
+	Dir     rundir.Dir
 	Machine attach.Machine
 	// Settings is [config.Config.Settings].
 	Settings []string
 	// OnDemand ends the service when it has had no session and no client for a moment.
 	OnDemand bool
-	// ForRoot says that [Dir.SuperviseRoot] has started it.
+	// ForRoot says that [SuperviseRoot] has started it.
 	ForRoot bool
 }
 
@@ -55,7 +66,7 @@ type step struct {
 
 // Run serves until ctx ends. The disks stay, and their I/O waits for a successor.
 func Run(ctx context.Context, cfg Config) error {
-	cfg.Machine.Ports = new(attach.Ports)
+	cfg.Machine.Ports = new(localport.Shared)
 	byID := newLinks(cfg.Machine.Root)
 	s := &server{started: time.Now(), trimmer: newTrimmer(), registry: registry{
 		dir: cfg.Dir, machine: cfg.Machine, settings: cfg.Settings, names: make(map[string]naming), busy: make(map[string]chan struct{}),
@@ -72,20 +83,20 @@ func Run(ctx context.Context, cfg Config) error {
 			defer undo()
 		}
 		if err != nil {
-			return cfg.Dir.explainFull(fmt.Errorf("%s: %w", step.name, err))
+			return cfg.Dir.ExplainFull(fmt.Errorf("%s: %w", step.name, err))
 		}
 	}
-	cfg.Machine.Log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.socket()).Msg("the service is ready")
+	cfg.Machine.Log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.Socket()).Msg("the service is ready")
 	return s.serve(ctx, cfg.OnDemand)
 }
 
 func (s *server) steps(ctx context.Context, forRoot bool) []step {
 	return []step{
 		{"make the service's directory", func() (func(), error) {
-			return nil, cmp.Or(os.MkdirAll(string(s.dir), 0o755), os.MkdirAll(s.dir.sessions(), 0o700))
+			return nil, s.dir.Create()
 		}},
 		{"take the lock", func() (func(), error) {
-			lock, err := s.dir.acquire(forRoot)
+			lock, err := s.dir.LockDaemon(forRoot)
 			if err != nil {
 				return nil, err
 			}
@@ -96,7 +107,7 @@ func (s *server) steps(ctx context.Context, forRoot bool) []step {
 			return func() { leave(s.list()) }, nil
 		}},
 		{"listen", func() (undo func(), err error) {
-			if s.listener, err = unixsock.Listen(ctx, s.dir.socket()); err != nil {
+			if s.listener, err = unixsock.Listen(ctx, s.dir.Socket()); err != nil {
 				return nil, err
 			}
 			return func() { _ = s.listener.Close() }, nil
@@ -168,97 +179,104 @@ func (s *server) answer(ctx context.Context, conn net.Conn) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now().Add(time.Second)) })()
-	var r request
+	var r api.Request
 	_ = conn.SetReadDeadline(time.Now().Add(requestTime))
-	err := json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&r)
+	err := json.NewDecoder(io.LimitReader(conn, api.MaxMessage)).Decode(&r)
 	_ = conn.SetReadDeadline(time.Time{})
 	watcher.Go(func() {
 		_, _ = io.Copy(io.Discard, conn)
 		cancel()
 	})
-	var answer response
+	var answer api.Response
 	switch {
 	case errors.Is(err, io.EOF): // a client that only looks whether we listen
 		return
-	case r.Version != protocolVersion:
-		err = attach.Fail(attach.Failed, fmt.Errorf("the running service speaks version %d of its protocol, and this srpinit version %d", protocolVersion, r.Version),
+	case r.Version != api.ProtocolVersion:
+		err = errcode.Wrap(errcode.Failed, fmt.Errorf("the running service speaks version %d of its protocol, and this srpinit version %d", api.ProtocolVersion, r.Version),
 			fmt.Sprintf("Stop process %d and run `srpinit daemon`. The disks stay.", os.Getpid()))
-	case err == nil && r.Network != network() && r.Operation.usesNetwork():
-		err = attach.Fail(attach.InUse, errors.New("the running service is in another network namespace"), "Start one for this namespace with --set run_dir=DIR.")
+	case err == nil && r.Network != convert.Network() && usesNetwork(r.Operation):
+		err = errcode.Wrap(errcode.InUse, errors.New("the running service is in another network namespace"), "Start one for this namespace with --set run_dir=DIR.")
 	case err == nil:
 		answer = s.execute(ctx, &r)
 		if leavesGarbage(r.Operation, answer) {
 			s.trimmer.request()
 		}
 	}
-	answer.Failures = append(answer.Failures, encodeFailures(err)...)
+	answer.Failures = append(answer.Failures, convert.EncodeFailures(err)...)
 	_ = json.NewEncoder(conn).Encode(answer) // the client may have left
 }
 
-// leavesGarbage reports whether a request may have closed a session or a local port.
-func leavesGarbage(op operation, answer response) bool {
-	if op == opAttach {
-		reused := slices.ContainsFunc(answer.Attachments, func(a attach.Attachment) bool { return a.Reused })
-		return reused || len(answer.Failures) > 0
-	}
-	return op == opLogout || op.usesNetwork()
+// usesNetwork reports whether an operation's addresses mean something only in the client's network namespace.
+func usesNetwork(op api.Operation) bool {
+	return op == api.OpAttach || op == api.OpDiscover || op == api.OpPlan || op == api.OpProbe
 }
 
-func (s *server) execute(ctx context.Context, r *request) (answer response) {
+// leavesGarbage reports whether a request may have closed a session or a local port.
+func leavesGarbage(op api.Operation, answer api.Response) bool {
+	if op == api.OpAttach {
+		reused := slices.ContainsFunc(answer.Attachments, func(a api.Attachment) bool { return a.Reused })
+		return reused || len(answer.Failures) > 0
+	}
+	return op == api.OpLogout || usesNetwork(op)
+}
+
+func (s *server) execute(ctx context.Context, r *api.Request) (answer api.Response) {
 	if r.Timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = attach.WithTimeout(ctx, r.Timeout)
+		ctx, cancel = errcode.WithTimeout(ctx, r.Timeout)
 		defer cancel()
 	}
 	var log transcript
+	var attached []attach.Attachment
 	var failures []error
 	switch r.Operation {
-	case opAttach:
-		answer.Attachments, failures = s.attach(ctx, r, &log)
-	case opAttached:
+	case api.OpAttach:
+		attached, failures = s.attach(ctx, r, &log)
+	case api.OpAttached:
 		for _, k := range s.list() {
-			answer.Attachments = append(answer.Attachments, k.attachment())
+			attached = append(attached, k.attachment())
 		}
-		answer.Attachments = append(answer.Attachments, s.strandedAttachments()...)
+		attached = append(attached, s.strandedAttachments()...)
 		failures = []error{s.takeOverFailure()}
-	case opDiscover, opPlan, opProbe:
+	case api.OpDiscover, api.OpPlan, api.OpProbe:
 		answer, failures = s.look(ctx, r, &log)
-	case opLogout:
-		failures = s.logout(ctx, r.Path, r.Force)
-	case opSettle, opRescan:
-		failures = s.with(ctx, r.Path, func(k *kept) (failures []error) {
-			if r.Operation == opRescan {
+	case api.OpLogout:
+		failures = s.logout(ctx, r.Name, r.Force)
+	case api.OpSettle, api.OpRescan:
+		failures = s.with(ctx, r.Name, func(k *kept) (failures []error) {
+			if r.Operation == api.OpRescan {
 				failures = k.rescan(ctx, r.Unused)
 			} else {
 				k.settle(ctx)
 			}
-			answer.Attachments = []attach.Attachment{k.attachment()}
+			attached = []attach.Attachment{k.attachment()}
 			return failures
 		})
 	default:
 		failures = []error{fmt.Errorf("the running service has no operation %.64q", r.Operation)}
 	}
-	answer.Failures, answer.Log = encodeFailures(failures...), log.take()
+	answer.Attachments = convert.Each(attached, convert.EncodeAttachment)
+	answer.Failures, answer.Log = convert.EncodeFailures(failures...), log.take()
 	return answer
 }
 
 // look lends the service's ports to a client that changes nothing.
-func (s *server) look(ctx context.Context, r *request, log io.Writer) (answer response, _ []error) {
+func (s *server) look(ctx context.Context, r *api.Request, log io.Writer) (answer api.Response, _ []error) {
 	h, _, err := s.host(r.Settings, log)
 	if err != nil {
 		return answer, []error{err}
 	}
 	defer h.Close()
 	switch r.Operation {
-	case opPlan:
-		services, failures := h.Plan(ctx, r.Targets, r.Options)
-		answer.Plan = &plan{services, encodeFailures(failures...)}
-	case opProbe:
-		found := h.Probe(ctx, r.Probed)
-		answer.Probe = &probe{found, encodeFailures(found.Err)}
+	case api.OpPlan:
+		services, failures := h.Plan(ctx, r.Targets, convert.DecodeOptions(r.Options))
+		answer.Plan = &api.Plan{Nexuses: convert.Each(services, convert.EncodeNexus), Failures: convert.EncodeFailures(failures...)}
+	case api.OpProbe:
+		found := h.Probe(ctx, convert.DecodePath(r.Probed))
+		answer.Probe = new(convert.EncodeProbe(found))
 	default:
 		for _, u := range h.Discover(ctx, r.Hosts) {
-			answer.Units = append(answer.Units, unit{u.Controllers, u.Peer, encodeFailures(u.Err)})
+			answer.Units = append(answer.Units, convert.EncodeUnit(u))
 		}
 	}
 	return answer, nil

@@ -12,11 +12,14 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 func TestSystemdHearsOfReadinessAndStrangersAreRefused(t *testing.T) {
-	dir := Dir(t.TempDir())
+	dir := rundir.Dir(t.TempDir())
 	systemd, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: string(dir) + "/notify"})
 	check.NoError(t, err)
 	defer systemd.Close()
@@ -34,24 +37,24 @@ func TestSystemdHearsOfReadinessAndStrangersAreRefused(t *testing.T) {
 		`{"Version":1,"Operation":"dance"}`:  `no operation "dance"`,
 		`{"Version":1,"Operation":7}`:        "cannot unmarshal",
 	} {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", dir.socket())
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", dir.Socket())
 		check.NoError(t, err)
-		var answer response
+		var answer api.Response
 		_, err = io.WriteString(conn, sent)
 		check.NoError(t, errors.Join(err, json.NewDecoder(conn).Decode(&answer), conn.Close()))
-		check.ErrorHas(t, decodeFailures(answer.Failures)[0], want)
+		check.ErrorHas(t, convert.DecodeFailures(answer.Failures)[0], want)
 	}
 	stop()
 	check.NoError(t, service.Wait())
-	check.Equal(t, holder(dir.lock()), "")
+	check.Equal(t, dir.Daemon(), "")
 }
 
 func TestNoRivalStartsWhileTheRootsServiceRestarts(t *testing.T) {
-	dir := Dir(t.TempDir())
+	dir := rundir.Dir(t.TempDir())
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	cfg := Config{Dir: dir, Machine: attach.Machine{Log: zerolog.Nop()}}
-	check.NoError(t, dir.SuperviseRoot(func() error {
+	check.NoError(t, SuperviseRoot(dir, func() error {
 		check.ErrorHas(t, Run(ended, cfg), "supervises the service that carries the root")
 		own := cfg
 		own.ForRoot = true

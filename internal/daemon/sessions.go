@@ -15,14 +15,18 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/driver"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/login"
 )
 
 // registry is the service's sessions.
 type registry struct {
-	dir       Dir
+	dir       rundir.Dir
 	machine   attach.Machine
 	settings  []string // the service's own, which a login's override
 	frontends map[attach.Frontend]frontend
@@ -46,7 +50,7 @@ type naming struct {
 func (r *registry) host(settings []string, log io.Writer) (*attach.Host, config.Config, error) {
 	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings, []string{"rules="})}) // a request has its own
 	if err != nil {
-		return nil, cfg, attach.Fail(attach.BadInput, err, "")
+		return nil, cfg, errcode.Wrap(errcode.BadInput, err, "")
 	}
 	m := r.machine
 	if log != nil {
@@ -91,33 +95,33 @@ func (r *registry) exclude(ctx context.Context, key string) (done func(), err er
 		select {
 		case <-other:
 		case <-ctx.Done():
-			return nil, attach.Fail(attach.TimedOut, fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx)), "`srpinit status` shows whether its path is down.")
+			return nil, errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx)), "`srpinit status` shows whether its path is down.")
 		}
 	}
 }
 
 // prepare reserves a path, the first that is free unless the record has one. A new
 // service gives up the export names that another has, for good, so that none ever changes its disk.
-func (r *registry) prepare(rec record, s *attach.Service, cfg config.Config) *kept {
+func (r *registry) prepare(rec api.Record, s *attach.Service, cfg config.Config) *kept {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, other := range r.names {
-		if rec.Path != "" || rec.Socket == "" || other.socket != rec.Socket {
+		if rec.Name != "" || rec.Socket == "" || other.socket != rec.Socket {
 			continue
 		}
 		if s.First = s.First && !other.first; other.name == s.Name {
 			s.Name = s.Key()
 		}
 	}
-	for n := 0; rec.Path == ""; n++ {
-		if name := fmt.Sprint("srp", n); r.names[name] == (naming{}) && !sysfs.At(r.dir.recordFile(name)).Has("") { // not even that of a record which we cannot read
-			rec.Path = name
+	for n := 0; rec.Name == ""; n++ {
+		if name := fmt.Sprint("srp", n); r.names[name] == (naming{}) && !r.dir.HasRecord(name) { // not even that of a record which we cannot read
+			rec.Name = name
 		}
 	}
-	r.names[rec.Path], rec.Service, rec.Disks = naming{rec.Socket, s.Name, s.First}, nil, nil
+	r.names[rec.Name], rec.Nexus, rec.Disks = naming{rec.Socket, s.Name, s.First}, nil, nil
 	return &kept{
-		dir: r.dir, cfg: cfg, record: rec, frontend: r.frontends[rec.Frontend],
-		pool: bufpool.NewBounded(cfg.Service.Buffers), log: r.machine.Log.With().Str("path", rec.Path).Logger(),
+		dir: r.dir, cfg: cfg, record: rec, frontend: r.frontends[attach.Frontend(rec.Frontend)],
+		pool: bufpool.NewBounded(cfg.Service.Buffers), log: r.machine.Log.With().Str("path", rec.Name).Logger(),
 	}
 }
 
@@ -130,7 +134,7 @@ func (r *registry) admit(k *kept) {
 func (r *registry) drop(k *kept) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.names, k.record.Path)
+	delete(r.names, k.record.Name)
 	r.sessions = slices.DeleteFunc(r.sessions, func(other *kept) bool { return other == k })
 }
 
@@ -140,17 +144,18 @@ type outcome struct {
 	gaps []error
 }
 
-func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (attached []attach.Attachment, failures []error) {
+func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) (attached []attach.Attachment, failures []error) {
 	h, cfg, err := r.host(req.Settings, log)
 	if err != nil {
 		return nil, []error{err}
 	}
 	defer h.Close()
-	if f := req.Wish.Frontend; f != attach.Auto && r.frontends[f] == nil {
-		return nil, []error{fmt.Errorf("the running service has no frontend %q", req.Wish.Frontend)}
+	how := convert.DecodeAttachOptions(req.AttachOptions)
+	if f := how.Frontend; f != attach.Auto && r.frontends[f] == nil {
+		return nil, []error{fmt.Errorf("the running service has no frontend %q", how.Frontend)}
 	}
-	chosen := sync.OnceValues(func() (attach.Frontend, error) { return choose(ctx, req.Wish.Frontend, r.machine.Log) })
-	services, failures := h.Plan(ctx, req.Targets, req.Options)
+	chosen := sync.OnceValues(func() (attach.Frontend, error) { return driver.Load(ctx, how.Frontend, r.machine.Log) })
+	services, failures := h.Plan(ctx, req.Targets, convert.DecodeOptions(req.Options))
 	outcomes, err := login.Each(ctx, cfg.Retry, services, func(ctx context.Context, s *attach.Service) (outcome, error) {
 		done, err := r.exclude(ctx, s.Key())
 		if err != nil {
@@ -161,18 +166,18 @@ func (r *registry) attach(ctx context.Context, req *request, log io.Writer) (att
 			return outcome{}, err
 		}
 		if k := r.find(func(k *kept) bool { return k.Service().Key() == s.Key() }); k != nil {
-			return k.reuse(ctx, s, req.Wish)
+			return k.reuse(ctx, s, how)
 		}
 		frontend, err := chosen()
 		if err != nil {
 			return outcome{}, err
 		}
-		return r.open(ctx, h, s, r.prepare(record{
-			Version: recordVersion, Token: rand.Text()[:10], Frontend: frontend, Socket: req.Wish.Socket,
-			ReadOnly: req.Wish.ReadOnly, Settings: lasting(slices.Concat(r.settings, req.Settings)),
+		return r.open(ctx, h, s, r.prepare(api.Record{
+			Version: api.RecordVersion, Token: rand.Text()[:10], Frontend: string(frontend), Socket: how.Socket,
+			ReadOnly: how.ReadOnly, Settings: lasting(slices.Concat(r.settings, req.Settings)),
 		}, s, cfg))
 	})
-	failures = append(failures, attach.Split(err)...)
+	failures = append(failures, errcode.Split(err)...)
 	for _, o := range outcomes {
 		attached, failures = append(attached, o.Attachment), append(failures, o.gaps...)
 	}
@@ -205,9 +210,9 @@ func (r *registry) open(ctx context.Context, h *attach.Host, s *attach.Service, 
 func (k *kept) reuse(ctx context.Context, s *attach.Service, w attach.Wish) (o outcome, err error) {
 	if w.Exclusive {
 		return o, attach.ErrAttached
-	} else if r := k.record; w.Frontend != attach.Auto && r.Frontend != w.Frontend || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
-		return o, attach.Fail(attach.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Path),
-			"Log "+r.Path+" out first, or log in as another initiator with --initiator-ext HEX.")
+	} else if r := k.record; w.Frontend != attach.Auto && r.Frontend != string(w.Frontend) || r.Socket != w.Socket || w.ReadOnly && !r.ReadOnly {
+		return o, errcode.Wrap(errcode.InUse, fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Name),
+			"Log "+r.Name+" out first, or log in as another initiator with --initiator-ext HEX.")
 	}
 	before, wider := k.Service(), k.Service()
 	wider.Merge(s)
@@ -237,10 +242,10 @@ func (k *kept) disksAt(luns []uint64) []attach.Disk {
 
 // with runs f on one session, while no other operation does.
 func (r *registry) with(ctx context.Context, path string, f func(*kept) []error) []error {
-	if err := r.withStranded(ctx, path, func(rec *record) error { return r.retryTakeOver(ctx, rec.Service.Key()) }); err != nil {
+	if err := r.withStranded(ctx, path, func(rec *api.Record) error { return r.retryTakeOver(ctx, convert.DecodeNexus(rec.Nexus).Key()) }); err != nil {
 		return []error{err}
 	}
-	named := func(k *kept) bool { return k.record.Path == path }
+	named := func(k *kept) bool { return k.record.Name == path }
 	k := r.find(named)
 	if k != nil {
 		done, err := r.exclude(ctx, k.Service().Key())
@@ -250,7 +255,7 @@ func (r *registry) with(ctx context.Context, path string, f func(*kept) []error)
 		defer done()
 	}
 	if k == nil || r.find(named) != k {
-		return []error{attach.Fail(attach.NotFound, fmt.Errorf("%.64s is not attached", path), "`srpinit status` shows what is.")}
+		return []error{errcode.Wrap(errcode.NotFound, fmt.Errorf("%.64s is not attached", path), "`srpinit status` shows what is.")}
 	}
 	return f(k)
 }
@@ -259,7 +264,7 @@ func (r *registry) logout(ctx context.Context, path string, force bool) []error 
 	if force && r.strandedSocket(path) != nil {
 		return []error{r.withStranded(ctx, path, r.giveUp)}
 	}
-	if k := r.find(func(k *kept) bool { return k.record.Path == path }); k != nil && force {
+	if k := r.find(func(k *kept) bool { return k.record.Name == path }); k != nil && force {
 		_ = k.Close() // first, to free an operation that waits for the path; remove reports the result
 	}
 	return r.with(ctx, path, func(k *kept) []error {

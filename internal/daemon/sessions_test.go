@@ -88,7 +88,7 @@ func TestALoginThatSucceedsInPartWantsAllItsLUNs(t *testing.T) {
 	check.DeepEqual(t, lunsOf(attached[0]), []uint64{1})
 	check.ErrorHas(t, failures[0], "no disk at LUN 7")
 
-	records, err := h.dir.load()
+	records, err := h.dir.Records()
 	check.NoError(t, err)
-	check.DeepEqual(t, records[0].Service.LUNs, []uint64{0, 1, 7})
+	check.DeepEqual(t, records[0].Nexus.LUNs, []uint64{0, 1, 7})
 }

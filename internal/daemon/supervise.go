@@ -11,7 +11,8 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 // Our choices. A service that keeps dying is started once a second.
@@ -23,10 +24,10 @@ const (
 // Supervise runs this program with args until that succeeds or ctx ends, and returns its last exit code.
 // It restarts the program whenever it dies, unless it refuses to start the first time or finds another service.
 // With standBy, it waits for that one to leave instead.
-func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zerolog.Logger) (int, error) {
+func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool, log zerolog.Logger) (int, error) {
 	const goPanic = 2
 	for restarts := 0; ; restarts++ {
-		for standBy && d.taken() && ctx.Err() == nil {
+		for standBy && dir.Taken() && ctx.Err() == nil {
 			sleep(ctx, slowRestart)
 		}
 		// That name still leads to the program when its file has been replaced.
@@ -42,10 +43,10 @@ func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zer
 			return max(code, 0), nil
 		case cmd.ProcessState == nil && restarts == 0:
 			return 0, err
-		case standBy && code == int(attach.InUse):
+		case standBy && code == int(errcode.InUse):
 			sleep(ctx, firstRestart)
 			continue
-		case code == 0 || code == int(attach.InUse) || restarts == 0 && code > 0 && code != goPanic:
+		case code == 0 || code == int(errcode.InUse) || restarts == 0 && code > 0 && code != goPanic:
 			return code, nil
 		}
 		log.Error().Err(err).Msg("the service has died; starting it again")
@@ -58,13 +59,13 @@ func (d Dir) Supervise(ctx context.Context, args []string, standBy bool, log zer
 }
 
 // SuperviseRoot keeps every other service out, and repeats supervise for as long as there are sessions.
-func (d Dir) SuperviseRoot(supervise func() error) error {
-	lock, err := acquire(d.rootLock())
+func SuperviseRoot(dir rundir.Dir, supervise func() error) error {
+	lock, err := dir.LockRootSupervisor()
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	for err = supervise(); d.HasSessions(); err = supervise() {
+	for err = supervise(); dir.HasSessions(); err = supervise() {
 		time.Sleep(slowRestart)
 	}
 	return err

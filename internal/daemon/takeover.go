@@ -9,6 +9,10 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -17,18 +21,18 @@ import (
 // With a socket, no I/O waits in the kernel. So a command on such a session tries the takeover again,
 // and a forced logout gives the session up. With block devices, only a restart of the daemon tries again.
 type strandedSession struct {
-	record *record
+	record *api.Record
 	err    error
 }
 
 func (s strandedSession) hasSocket() bool {
-	return s.record != nil && s.record.Frontend == attach.Socket
+	return s.record != nil && attach.Frontend(s.record.Frontend) == attach.Socket
 }
 
 // takeOverAll resumes every recorded session. One that fails does not keep the others' I/O waiting.
 func (r *registry) takeOverAll(ctx context.Context) {
-	var records []*record
-	records, r.unreadable = r.dir.load()
+	var records []*api.Record
+	records, r.unreadable = r.dir.Records()
 	for _, rec := range records {
 		_ = r.takeOverOrStrand(ctx, rec) // takeOverFailure reports it
 	}
@@ -38,23 +42,23 @@ func (r *registry) takeOverAll(ctx context.Context) {
 }
 
 // takeOverOrStrand resumes a session, or else notes it as stranded.
-func (r *registry) takeOverOrStrand(ctx context.Context, rec *record) error {
+func (r *registry) takeOverOrStrand(ctx context.Context, rec *api.Record) error {
 	err := r.takeOver(ctx, rec)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err == nil {
-		delete(r.stranded, rec.Path)
+		delete(r.stranded, rec.Name)
 		return nil
 	}
-	err = fmt.Errorf("%s: %w", r.dir.recordFile(rec.Path), err)
-	r.stranded[rec.Path] = strandedSession{rec, err}
+	err = fmt.Errorf("%s: %w", r.dir.RecordFile(rec.Name), err)
+	r.stranded[rec.Name] = strandedSession{rec, err}
 	return err
 }
 
 // takeOver resumes a predecessor's session. Its target need not be there. After an error, the record stays.
-func (r *registry) takeOver(ctx context.Context, rec *record) error {
-	if r.frontends[rec.Frontend] == nil {
-		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
+func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
+	if r.frontends[attach.Frontend(rec.Frontend)] == nil {
+		return fmt.Errorf("this srpinit has no frontend %q", attach.Frontend(rec.Frontend))
 	}
 	h, cfg, err := r.host(rec.Settings, nil)
 	if err != nil {
@@ -65,13 +69,14 @@ func (r *registry) takeOver(ctx context.Context, rec *record) error {
 	for _, d := range rec.Disks {
 		disks = append(disks, session.Info(d))
 	}
-	clean, err := r.dir.takeClean(rec)
+	clean, err := r.dir.TakeClean(rec)
 	if err != nil {
 		return err
 	}
-	k := r.prepare(*rec, rec.Service, cfg)
+	nexus := convert.DecodeNexus(rec.Nexus)
+	k := r.prepare(*rec, nexus, cfg)
 	k.saved = rec
-	k.change(func() { k.Session = h.Resume(rec.Service, disks, clean, k.keeping()) })
+	k.change(func() { k.Session = h.Resume(nexus, disks, clean, k.keeping()) })
 	for _, err := range k.add(ctx, k.Disks, true) {
 		if !errors.Is(err, errGone) {
 			leave([]*kept{k})
@@ -118,23 +123,21 @@ func explainTakeOver(cause error, onlySockets bool) error {
 	if onlySockets {
 		next = "Fix the cause and run `srpinit rescan`, or give the session up with `srpinit logout --force`."
 	}
-	return attach.Fail(attach.Failed, fmt.Errorf("cannot take over %w", cause), next)
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("cannot take over %w", cause), next)
 }
 
 // strandedAttachments describes the stranded sessions that a command can act on.
 func (r *registry) strandedAttachments() (attachments []attach.Attachment) {
 	for _, s := range r.listStranded() {
 		if s.hasSocket() {
-			a := s.record.attachment()
-			a.Reason = "the daemon could not take it over"
-			attachments = append(attachments, a)
+			attachments = append(attachments, rundir.Describe(s.record, "the daemon could not take it over"))
 		}
 	}
 	return attachments
 }
 
 // strandedSocket returns the record of the session at path if that is stranded and has a socket, or else nil.
-func (r *registry) strandedSocket(path string) *record {
+func (r *registry) strandedSocket(path string) *api.Record {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if s := r.stranded[path]; s.hasSocket() {
@@ -144,12 +147,12 @@ func (r *registry) strandedSocket(path string) *record {
 }
 
 // withStranded runs f, while no other operation does, if the session at path is stranded and has a socket.
-func (r *registry) withStranded(ctx context.Context, path string, f func(*record) error) error {
+func (r *registry) withStranded(ctx context.Context, path string, f func(*api.Record) error) error {
 	rec := r.strandedSocket(path)
 	if rec == nil {
 		return nil
 	}
-	done, err := r.exclude(ctx, rec.Service.Key())
+	done, err := r.exclude(ctx, convert.DecodeNexus(rec.Nexus).Key())
 	if err != nil {
 		return err
 	}
@@ -161,17 +164,16 @@ func (r *registry) withStranded(ctx context.Context, path string, f func(*record
 // The caller must exclude other operations on that key.
 func (r *registry) retryTakeOver(ctx context.Context, key string) error {
 	for _, s := range r.listStranded() {
-		if !s.hasSocket() || s.record.Service.Key() != key {
+		if !s.hasSocket() || convert.DecodeNexus(s.record.Nexus).Key() != key {
 			continue
 		}
 		// The last attempt may have recorded a move to another path.
-		file := r.dir.recordFile(s.record.Path)
-		rec, err := readRecord(file)
+		rec, err := r.dir.Record(s.record.Name)
 		switch {
 		case errors.Is(err, fs.ErrNotExist): // a person has given the session up
 			return r.giveUp(s.record)
 		case err != nil:
-			return explainTakeOver(fmt.Errorf("%s: %w", file, err), true)
+			return explainTakeOver(err, true)
 		}
 		return explainTakeOver(r.takeOverOrStrand(ctx, rec), true)
 	}
@@ -179,16 +181,16 @@ func (r *registry) retryTakeOver(ctx context.Context, key string) error {
 }
 
 // giveUp removes all that is left of a stranded session.
-func (r *registry) giveUp(rec *record) error {
-	if r.strandedSocket(rec.Path) != rec {
-		return fmt.Errorf("another command has just changed %s", rec.Path)
+func (r *registry) giveUp(rec *api.Record) error {
+	if r.strandedSocket(rec.Name) != rec {
+		return fmt.Errorf("another command has just changed %s", rec.Name)
 	}
-	if err := r.dir.remove(rec); err != nil {
+	if err := r.dir.Remove(rec); err != nil {
 		return err
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.stranded, rec.Path)
-	delete(r.names, rec.Path)
+	delete(r.stranded, rec.Name)
+	delete(r.names, rec.Name)
 	return nil
 }

@@ -23,7 +23,7 @@ func TestAFailedTakeoverKeepsTheRecord(t *testing.T) {
 	h := newHarness(t)
 	a := restartWithoutSocket(h)
 	attached, err := h.client.Attached(h.context())
-	check.ErrorHas(t, err, "cannot take over "+h.dir.recordFile(a.Path))
+	check.ErrorHas(t, err, "cannot take over "+h.dir.RecordFile(a.Path))
 	check.ErrorHas(t, err, h.socket)
 	check.Equal(t, len(attached), 1)
 	check.Equal(t, attached[0].State, attach.Stopped)
@@ -56,7 +56,7 @@ func TestOnlyAForcedLogoutGivesUpAFailedTakeover(t *testing.T) {
 
 	check.NoError(t, h.client.Logout(h.context(), a.Path, true))
 	check.Equal(t, len(h.sessions()), 0)
-	left, err := os.ReadDir(h.dir.sessions())
+	left, err := os.ReadDir(h.dir.Sessions())
 	check.NoError(t, err)
 	check.Equal(t, len(left), 0)
 }

@@ -1,14 +1,14 @@
-package daemon
+package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 )
 
@@ -21,8 +21,6 @@ const (
 	// pingPause separates two pings.
 	pingPause = 250 * time.Millisecond
 )
-
-var errNoAnswer = errors.New("the daemon does not answer")
 
 // silent has each Dir whose daemon has missed a ping, and has answered nothing since.
 // It belongs to the process, because one command makes many calls, through several clients.
@@ -55,11 +53,11 @@ func (c Client) watch(ctx, answered context.Context) error {
 			}
 			ended, graceOver = nil, time.After(grace)
 		case <-graceOver:
-			return c.errNoAnswer()
+			return c.explainNoAnswer()
 		case <-nextPing:
 			if !c.ping(answered, limit) {
 				silent.Store(c.Dir, true)
-				return c.errNoAnswer()
+				return c.explainNoAnswer()
 			}
 			limit, nextPing = pingLimit, nil
 			if limited {
@@ -74,23 +72,24 @@ func (c Client) watch(ctx, answered context.Context) error {
 func (c Client) ping(ctx context.Context, limit time.Duration) bool {
 	limited, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	conn, err := new(net.Dialer).DialContext(limited, "unix", c.Dir.socket())
+	conn, err := c.dial(limited)
 	if err != nil {
 		return true // a daemon that is stopping closes its socket first, and still answers what it has begun
 	}
 	defer conn.Close()
 	stop := context.AfterFunc(limited, func() { _ = conn.Close() })
 	defer stop()
-	_, err = exchange(conn, request{Version: protocolVersion, Operation: opAttached})
+	_, err = exchange(conn, api.Request{Version: api.ProtocolVersion, Operation: api.OpAttached})
 	return err == nil || !errors.Is(limited.Err(), context.DeadlineExceeded)
 }
 
-func (c Client) errNoAnswer() error {
-	pid := cmp.Or(holder(c.Dir.lock()), "unknown")
-	err := fmt.Errorf("%w on %s (process %s)", errNoAnswer, c.Dir.socket(), pid)
-	if pid == "unknown" {
+// explainNoAnswer returns errNoAnswer with the daemon's process ID and a next step.
+func (c Client) explainNoAnswer() error {
+	pid := c.Dir.Daemon()
+	if pid == "" || pid == rundir.UnknownOwner {
 		pid = "PID"
 	}
+	err := fmt.Errorf("%w on %s (process %s)", errNoAnswer, c.Dir.Socket(), pid)
 	return errcode.Wrap(errcode.TimedOut, err, fmt.Sprintf("If `ps -o stat %[1]s` shows T, it is suspended: "+
 		"run `kill -CONT %[1]s`. Otherwise see its log. The I/O of its disks may be waiting too.", pid))
 }

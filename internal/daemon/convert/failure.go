@@ -1,4 +1,4 @@
-package daemon
+package convert
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/ioc"
@@ -14,20 +15,6 @@ import (
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
 )
-
-// failure is an error on its way to a client.
-type failure struct {
-	Message string `json:"Text"`
-	Hint    string `json:"Next"`
-	// Code is an [errcode.Code], or the negative of an [errcode.Skip].
-	Code      int  `json:"Kind"`
-	Retryable bool `json:"Passing"`
-
-	// The rest is what [errors.Is] and [errors.As] find in the error. The first release does not send it.
-	Causes      []string                `json:"Causes,omitempty"`
-	LoginReject *login.RejectError      `json:"LoginReject,omitempty"`
-	CMReject    *connection.RejectError `json:"CMReject,omitempty"`
-}
 
 // causes has the sentinel errors that cross the socket, each under a name that never changes.
 // A receiver ignores a name that it does not know.
@@ -53,8 +40,8 @@ var causes = []struct {
 	{"address_in_use", syscall.EADDRINUSE},
 }
 
-// encodeFailures converts errors to failures, and leaves out those that are nil.
-func encodeFailures(errs ...error) (failures []failure) {
+// EncodeFailures converts errors to failures, and leaves out those that are nil.
+func EncodeFailures(errs ...error) (failures []api.Failure) {
 	for _, err := range errs {
 		if err != nil {
 			failures = append(failures, encodeFailure(err))
@@ -63,9 +50,9 @@ func encodeFailures(errs ...error) (failures []failure) {
 	return failures
 }
 
-func encodeFailure(err error) failure {
+func encodeFailure(err error) api.Failure {
 	code, hint := errcode.Classify(err)
-	f := failure{Message: err.Error(), Hint: hint, Code: int(code), Retryable: errcode.Retryable(err)}
+	f := api.Failure{Message: err.Error(), Hint: hint, Code: int(code), Retryable: errcode.Retryable(err)}
 	if skip := errcode.SkipOf(err); skip != errcode.NotSkipped {
 		f.Code = -int(skip)
 	}
@@ -79,15 +66,11 @@ func encodeFailure(err error) failure {
 	return f
 }
 
-// decodeFailures converts failures back to errors.
-func decodeFailures(failures []failure) (errs []error) {
-	for _, f := range failures {
-		errs = append(errs, f.decode())
-	}
-	return errs
-}
+// DecodeFailures is the inverse of [EncodeFailures]. Each error has the message, code, hint and retryability of
+// the original, and wraps those of its causes that can cross the socket.
+func DecodeFailures(failures []api.Failure) []error { return Each(failures, decodeFailure) }
 
-func (f failure) decode() error {
+func decodeFailure(f api.Failure) error {
 	remote := &remoteError{f.Message, []error{errcode.Rebuild(errcode.Failed, f.Retryable, f.Message, "")}}
 	for _, cause := range causes {
 		if slices.Contains(f.Causes, cause.name) {

@@ -1,4 +1,4 @@
-package daemon
+package client
 
 import (
 	"context"
@@ -13,6 +13,10 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -21,20 +25,20 @@ func listenAsDaemon(t *testing.T) (net.Listener, Client) {
 	path, err := os.MkdirTemp("", "client") //nolint:usetesting // a test's name can make a socket's path too long
 	check.NoError(t, err)
 	t.Cleanup(func() { check.NoError(t, os.RemoveAll(path)) })
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", Dir(path).socket())
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", rundir.Dir(path).Socket())
 	check.NoError(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
-	return listener, Client{Dir: Dir(path), Log: io.Discard, Supervised: true}
+	return listener, Client{Dir: rundir.Dir(path), Log: io.Discard, Supervised: true}
 }
 
 // fakeDaemon returns a client of a daemon that sends the text that answer returns, and hangs up.
-func fakeDaemon(t *testing.T, answer func(request) string) Client {
+func fakeDaemon(t *testing.T, answer func(api.Request) string) Client {
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	listener, c := listenAsDaemon(t)
 	serve := func(conn net.Conn) {
 		defer conn.Close()
-		var r request
+		var r api.Request
 		if err := json.NewDecoder(conn).Decode(&r); err == nil {
 			_, _ = io.WriteString(conn, answer(r))
 		}
@@ -54,7 +58,7 @@ func fakeDaemon(t *testing.T, answer func(request) string) Client {
 // calls has each method of a client, reduced to the error that its caller gets to see.
 var calls = map[string]func(context.Context, Client) error{
 	"Attach": func(ctx context.Context, c Client) error {
-		_, failures := c.Attach(ctx, nil, attach.Options{}, attach.Wish{Frontend: attach.Socket})
+		_, failures := c.Attach(ctx, nil, resolve.Options{}, attach.Wish{Frontend: attach.Socket})
 		return errors.Join(failures...)
 	},
 	"Attached": func(ctx context.Context, c Client) error {
@@ -68,7 +72,7 @@ var calls = map[string]func(context.Context, Client) error{
 		return err
 	},
 	"Plan": func(ctx context.Context, c Client) error {
-		_, failures, _ := c.Plan(ctx, nil, attach.Options{})
+		_, failures, _ := c.Plan(ctx, nil, resolve.Options{})
 		return errors.Join(failures...)
 	},
 	"Probe": func(ctx context.Context, c Client) error {
@@ -88,7 +92,7 @@ var calls = map[string]func(context.Context, Client) error{
 
 func TestAnUnreadableAnswerIsAProtocolError(t *testing.T) {
 	for _, answer := range []string{"SSH-2.0\n", `{"Attachments":7}`, `{"Units":[{"Peer":"nowhere"}]}`} {
-		c := fakeDaemon(t, func(request) string { return answer })
+		c := fakeDaemon(t, func(api.Request) string { return answer })
 		for name, call := range calls {
 			t.Run(name, func(t *testing.T) { check.ErrorHas(t, call(t.Context(), c), "cannot read the daemon's answer") })
 		}
@@ -96,14 +100,14 @@ func TestAnUnreadableAnswerIsAProtocolError(t *testing.T) {
 }
 
 func TestAnOversizeAnswerIsAProtocolError(t *testing.T) {
-	c := fakeDaemon(t, func(request) string { return `{"Log":["` + strings.Repeat("x", maxMessage) + `"]}` })
+	c := fakeDaemon(t, func(api.Request) string { return `{"Log":["` + strings.Repeat("x", api.MaxMessage) + `"]}` })
 	_, err := c.Attached(t.Context())
 	check.ErrorHas(t, err, "cannot read the daemon's answer")
 }
 
 func TestADaemonThatDiesWhileItAnswersIsNotRunning(t *testing.T) {
 	for _, answer := range []string{"", `{"Attachments":[`} {
-		_, err := fakeDaemon(t, func(request) string { return answer }).Attached(t.Context())
+		_, err := fakeDaemon(t, func(api.Request) string { return answer }).Attached(t.Context())
 		check.NoError(t, err)
 	}
 }
@@ -116,7 +120,7 @@ func TestEveryCallKeepsItsDeadlineWithAFrozenDaemon(t *testing.T) {
 		_, c := listenAsDaemon(t)
 		callers.Go(func() {
 			t.Run(name, func(t *testing.T) {
-				ctx, cancel := attach.WithTimeout(t.Context(), pingLimit)
+				ctx, cancel := errcode.WithTimeout(t.Context(), pingLimit)
 				defer cancel()
 				began := time.Now()
 				wantNoAnswer(t, call(ctx, c))
@@ -129,20 +133,20 @@ func TestEveryCallKeepsItsDeadlineWithAFrozenDaemon(t *testing.T) {
 func wantNoAnswer(t *testing.T, err error) {
 	t.Helper()
 	check.ErrorHas(t, err, "the daemon does not answer")
-	kind, next := attach.Diagnose(err)
-	check.Equal(t, kind, attach.TimedOut)
-	check.That(t, strings.Contains(next, "kill -CONT"), "got the next step %q", next)
+	code, hint := errcode.Classify(err)
+	check.Equal(t, code, errcode.TimedOut)
+	check.That(t, strings.Contains(hint, "kill -CONT"), "got the next step %q", hint)
 }
 
 // A command makes further calls after its deadline, and they must not add up.
 func TestOnlyTheFirstCallWaitsForAFrozenDaemon(t *testing.T) {
 	_, c := listenAsDaemon(t)
-	ctx, cancel := attach.WithTimeout(t.Context(), time.Millisecond)
+	ctx, cancel := errcode.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	_, err := c.Attached(ctx)
 	wantNoAnswer(t, err)
 
-	ctx, cancel = attach.WithTimeout(t.Context(), waitLimit)
+	ctx, cancel = errcode.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	_, err = c.Attached(ctx)
 	wantNoAnswer(t, err)
@@ -151,11 +155,11 @@ func TestOnlyTheFirstCallWaitsForAFrozenDaemon(t *testing.T) {
 
 // The daemon knows best what it was waiting for, such as a target.
 func TestALiveDaemonMayExplainATimeout(t *testing.T) {
-	ctx, cancel := attach.WithTimeout(t.Context(), time.Millisecond)
+	ctx, cancel := errcode.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	pinged := make(chan struct{}, 64)
-	c := fakeDaemon(t, func(r request) string {
-		if r.Operation == opAttached {
+	c := fakeDaemon(t, func(r api.Request) string {
+		if r.Operation == api.OpAttached {
 			pinged <- struct{}{}
 			return "{}"
 		}

@@ -1,4 +1,4 @@
-package daemon
+package convert
 
 import (
 	"encoding/json"
@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -20,15 +21,15 @@ import (
 )
 
 func decodeOne(t *testing.T, text []byte) error {
-	var received []failure
+	var received []api.Failure
 	check.NoError(t, json.Unmarshal(text, &received))
-	return decodeFailures(received)[0]
+	return DecodeFailures(received)[0]
 }
 
-// acrossTheSocket returns err as a client gets it.
-func acrossTheSocket(t *testing.T, err error) error {
-	text, failure := json.Marshal(encodeFailures(err))
-	check.NoError(t, failure)
+// acrossTheSocket returns an error as a client gets it.
+func acrossTheSocket(t *testing.T, sent error) error {
+	text, err := json.Marshal(EncodeFailures(sent))
+	check.NoError(t, err)
 	return decodeOne(t, text)
 }
 

@@ -1,0 +1,32 @@
+package api
+
+// RecordVersion is the only version of a record. Older releases refuse any other.
+const RecordVersion = 1
+
+// Record is what a daemon needs to take a session over from its predecessor.
+type Record struct {
+	Version int `json:"version"`
+	// Name is the session's, such as srp0.
+	Name string `json:"path"`
+	// Token tells its devices from those of every other session, in any directory and at any time.
+	Token    string       `json:"token"`
+	Frontend string       `json:"frontend"`
+	Socket   string       `json:"socket"`
+	ReadOnly bool         `json:"read_only"`
+	Settings []string     `json:"settings"`
+	Nexus    *Nexus       `json:"service"`
+	Disks    []DiskRecord `json:"disks"`
+}
+
+// DiskRecord is what a record knows of a disk. It converts to and from a session.Info.
+type DiskRecord struct {
+	Number      uint64 `json:"lun"`
+	WWID        string `json:"wwid"`
+	Vendor      string `json:"vendor"`
+	Product     string `json:"product"`
+	Size        int64  `json:"size"`
+	BlockSize   int    `json:"block_size"`
+	MaxTransfer int    `json:"max_transfer"`
+	ReadOnly    bool   `json:"read_only"`
+	Discard     bool   `json:"discard"`
+}

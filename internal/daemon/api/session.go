@@ -1,0 +1,101 @@
+package api
+
+import (
+	"net/netip"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/session"
+)
+
+// Options narrows or overrides what a request's targets say.
+type Options struct {
+	LUNs       []uint64       `json:"LUNs"`
+	IDExt      *ioc.Extension `json:"IDExt"`
+	Class      ioc.Class      `json:"Class"`
+	PKey       mad.PKey       `json:"PKey"`
+	Single     bool           `json:"Single"`
+	RequireAll bool           `json:"RequireAll"`
+	Rules      config.Rules   `json:"Rules,omitempty"`
+	// Suppressed is the directory that lists the sessions that are to stay logged out.
+	Suppressed string     `json:"Holds,omitempty"`
+	Fabric     bool       `json:"Fabric,omitempty"`
+	Except     []mad.GUID `json:"Except,omitempty"`
+}
+
+// AttachOptions says how a login presents its disks.
+type AttachOptions struct {
+	Frontend string `json:"Frontend"`
+	Socket   string `json:"Socket"`
+	ReadOnly bool   `json:"ReadOnly"`
+	// Exclusive refuses a session that is already attached.
+	Exclusive bool `json:"Exclusive"`
+}
+
+// Nexus is the paths between one initiator and one service entry. A session uses one of them at a time.
+type Nexus struct {
+	// Name and First decide the names of its exports.
+	Name  string `json:"name"`
+	First bool   `json:"first"`
+	Paths []Path `json:"paths"`
+	// Active is the index of the path that was last logged in on.
+	Active int `json:"active"`
+	// LUNs is those that are wanted, or all if it is empty.
+	LUNs []uint64 `json:"luns"`
+}
+
+// Path is one way to a service entry, with all that a login needs.
+type Path struct {
+	Address     string               `json:"address"`
+	Local       netip.Addr           `json:"local"`
+	Peer        netip.Addr           `json:"peer"`
+	PKey        mad.PKey             `json:"pkey"`
+	ServiceID   connection.ServiceID `json:"service_id,string"`
+	IOCGUID     mad.GUID             `json:"ioc_guid,string"`
+	IDExt       ioc.Extension        `json:"id_ext,string"`
+	Class       ioc.Class            `json:"io_class"`
+	GUID        mad.GUID             `json:"initiator_guid,string"`
+	Ext         ioc.Extension        `json:"initiator_ext,string"`
+	MessageSize int                  `json:"message_size"`
+	QueueDepth  int                  `json:"queue_depth"`
+	MaxTransfer int                  `json:"max_transfer"`
+	AskedDepth  int                  `json:"asked_depth,omitempty"`
+}
+
+// Attachment is a session and its disks.
+type Attachment struct {
+	Frontend string `json:"Frontend"`
+	Socket   string `json:"Socket"`
+	// Name is the session's, such as srp0.
+	Name       string        `json:"Path"`
+	Port       string        `json:"Port"`
+	Address    string        `json:"Address"`
+	Paths      []Path        `json:"Paths"`
+	IOCGUID    mad.GUID      `json:"IOCGUID"`
+	IDExt      ioc.Extension `json:"IDExt"`
+	Initiator  string        `json:"Initiator"`
+	Target     string        `json:"Target"`
+	State      string        `json:"State"`
+	Reason     string        `json:"Reason"`
+	QueueDepth int           `json:"QueueDepth"`
+	Reconnects uint64        `json:"Reconnects"`
+	Retries    uint64        `json:"Retries"`
+	Counters   *mad.Stats    `json:"Counters"`
+	Disks      []Disk        `json:"Disks"`
+	Ours       bool          `json:"Ours"`
+	Reused     bool          `json:"Reused"`
+	Channels   int           `json:"Channels,omitempty"`
+	Unchecked  string        `json:"Unchecked,omitempty"`
+}
+
+// Disk is a LUN, and the block device or the export that presents it.
+type Disk struct {
+	session.Info
+	Device  string `json:"Device"`
+	Link    string `json:"Link"`
+	Export  string `json:"Export"`
+	Problem string `json:"Problem"`
+	Standby bool   `json:"Standby,omitempty"`
+}

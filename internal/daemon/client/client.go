@@ -1,0 +1,152 @@
+// Package client calls the daemon through its control socket, and starts it when a call needs one.
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
+)
+
+// Client implements [attach.Resident]. It holds no connection, and is safe for concurrent use.
+type Client struct {
+	Dir rundir.Dir
+	// Settings is [config.Config.Settings].
+	Settings []string
+	// Log gets the daemon's events for each call, in zerolog's JSON.
+	Log io.Writer
+	// Supervised makes a call wait for the daemon, where otherwise it starts one.
+	Supervised bool
+	// ForRoot starts an isolated daemon, which outlives the initramfs and every init's shutdown.
+	ForRoot bool
+}
+
+// Attach logs in to the targets, and starts the daemon if need be.
+func (c Client) Attach(
+	ctx context.Context, targets []config.Target, o resolve.Options, how attach.Wish,
+) ([]attach.Attachment, []error) {
+	if how.Frontend != attach.Socket && os.Geteuid() != 0 {
+		err := errors.New("a block device needs root, and no socket is named")
+		return nil, []error{errcode.Wrap(errcode.BadInput, err, "Run it as root, or add --socket PATH.")}
+	}
+	if c.ForRoot || c.Dir.IsIsolated() {
+		resolved, err := prepareIsolated(ctx, targets, how)
+		if err != nil {
+			return nil, []error{err}
+		}
+		targets = resolved
+	}
+	answer, err := c.callOrStart(ctx, api.Request{
+		Operation: api.OpAttach, Targets: targets,
+		Options: convert.EncodeOptions(o), AttachOptions: convert.EncodeAttachOptions(how),
+	})
+	if err != nil {
+		return nil, []error{err}
+	}
+	return convert.Each(answer.Attachments, convert.DecodeAttachment), convert.DecodeFailures(answer.Failures)
+}
+
+// Attached lists the daemon's sessions. Without a daemon, it reads the records that the last one has left.
+func (c Client) Attached(ctx context.Context) ([]attach.Attachment, error) {
+	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached})
+	if errors.Is(err, errNotRunning) {
+		return c.stopped()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return convert.Each(answer.Attachments, convert.DecodeAttachment), joinFailures(answer)
+}
+
+// stopped describes the recorded sessions.
+func (c Client) stopped() ([]attach.Attachment, error) {
+	if c.Dir == "" {
+		return nil, nil
+	}
+	const reason = "the service is not running; `srpinit daemon`, login, rescan or logout starts it"
+	var attachments []attach.Attachment
+	records, err := c.Dir.Records()
+	for _, r := range records {
+		attachments = append(attachments, rundir.Describe(r, reason))
+	}
+	return attachments, err
+}
+
+// Discover asks hosts for their SRP services through the daemon's ports. It returns nil if there is no daemon.
+func (c Client) Discover(ctx context.Context, hosts []string) []resolve.Unit {
+	answer, err := c.call(ctx, api.Request{Operation: api.OpDiscover, Hosts: hosts})
+	if daemonIsBroken(err) {
+		return convert.Each(hosts, func(host string) resolve.Unit {
+			return resolve.Unit{Err: fmt.Errorf("discover %s: %w", host, err)}
+		})
+	}
+	return convert.Each(answer.Units, convert.DecodeUnit)
+}
+
+// Plan has the daemon resolve targets to paths. ok is false if the caller must do that itself.
+func (c Client) Plan(
+	ctx context.Context, targets []config.Target, o resolve.Options,
+) (nexuses []*attach.Service, failures []error, ok bool) {
+	answer, err := c.call(ctx, api.Request{Operation: api.OpPlan, Targets: targets, Options: convert.EncodeOptions(o)})
+	if daemonIsBroken(err) {
+		return nil, []error{err}, true
+	}
+	if answer.Plan == nil {
+		return nil, nil, false
+	}
+	return convert.Each(answer.Plan.Nexuses, convert.DecodeNexus), convert.DecodeFailures(answer.Plan.Failures), true
+}
+
+// Probe has the daemon try a login on p. ok is false if the caller must do that itself.
+func (c Client) Probe(ctx context.Context, p attach.Path) (found attach.Probe, ok bool) {
+	answer, err := c.call(ctx, api.Request{Operation: api.OpProbe, Probed: convert.EncodePath(p)})
+	if daemonIsBroken(err) {
+		return attach.Probe{Failed: attach.StepLogin, Err: err}, true
+	}
+	if answer.Probe == nil {
+		return attach.Probe{}, false
+	}
+	return convert.DecodeProbe(*answer.Probe), true
+}
+
+// Settle waits a little for a session that has no path, and describes it.
+func (c Client) Settle(ctx context.Context, name string) (attach.Attachment, error) {
+	return c.callSession(ctx, api.Request{Operation: api.OpSettle, Name: name})
+}
+
+// Logout ends a session. Unless forced, it flushes first, and refuses if that would lose data.
+func (c Client) Logout(ctx context.Context, name string, force bool) error {
+	_, err := c.callSession(ctx, api.Request{Operation: api.OpLogout, Name: name, Force: force})
+	return err
+}
+
+// Rescan updates a session's disks. It removes a block device only if that is among unused.
+func (c Client) Rescan(ctx context.Context, name string, unused []string) (attach.Attachment, error) {
+	return c.callSession(ctx, api.Request{Operation: api.OpRescan, Name: name, Unused: unused})
+}
+
+// callSession sends a request about one session, and starts the daemon if need be.
+// It may return both the session and an error.
+func (c Client) callSession(ctx context.Context, r api.Request) (attach.Attachment, error) {
+	answer, err := c.callOrStart(ctx, r)
+	if err != nil {
+		return attach.Attachment{}, err
+	}
+	if len(answer.Attachments) == 0 {
+		return attach.Attachment{}, joinFailures(answer)
+	}
+	return convert.DecodeAttachment(answer.Attachments[0]), joinFailures(answer)
+}
+
+func joinFailures(answer api.Response) error {
+	return errors.Join(convert.DecodeFailures(answer.Failures)...)
+}

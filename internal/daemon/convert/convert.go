@@ -1,0 +1,132 @@
+// Package convert translates between the types that srpinit works with and those of package api.
+// Each Encode function gives the api type, and its Decode function is the inverse.
+package convert
+
+import (
+	"errors"
+	"os"
+
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/resolve"
+)
+
+// Each converts every element of a slice. A nil slice stays nil.
+func Each[From, To any](values []From, convert func(From) To) []To {
+	if values == nil {
+		return nil
+	}
+	converted := make([]To, len(values))
+	for i, value := range values {
+		converted[i] = convert(value)
+	}
+	return converted
+}
+
+// Network returns this process's network namespace as [api.Request] names it.
+func Network() string {
+	name, _ := os.Readlink("/proc/self/ns/net") // without /proc, all are alike
+	return name
+}
+
+// EncodeOptions converts a login's options. It leaves out what a watch has found, which only the kernel backend uses.
+func EncodeOptions(o resolve.Options) api.Options {
+	return api.Options{
+		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
+		Rules: o.Rules, Suppressed: string(o.Holds), Fabric: o.Fabric, Except: o.Except,
+	}
+}
+
+// DecodeOptions is the inverse of [EncodeOptions].
+func DecodeOptions(o api.Options) resolve.Options {
+	return resolve.Options{
+		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
+		Rules: o.Rules, Holds: resolve.Suppressed(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
+	}
+}
+
+// EncodeAttachOptions converts the choice of a frontend.
+func EncodeAttachOptions(o attach.Wish) api.AttachOptions {
+	return api.AttachOptions{Frontend: string(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive}
+}
+
+// DecodeAttachOptions is the inverse of [EncodeAttachOptions].
+func DecodeAttachOptions(o api.AttachOptions) attach.Wish {
+	return attach.Wish{
+		Frontend: attach.Frontend(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive,
+	}
+}
+
+// EncodePath converts a path.
+func EncodePath(p attach.Path) api.Path { return api.Path(p) }
+
+// DecodePath is the inverse of [EncodePath].
+func DecodePath(p api.Path) attach.Path { return attach.Path(p) }
+
+// EncodeNexus converts a session's paths and wanted LUNs.
+func EncodeNexus(n *attach.Service) *api.Nexus {
+	if n == nil {
+		return nil
+	}
+	return &api.Nexus{Name: n.Name, First: n.First, Paths: Each(n.Paths, EncodePath), Active: n.Active, LUNs: n.LUNs}
+}
+
+// DecodeNexus is the inverse of [EncodeNexus].
+func DecodeNexus(n *api.Nexus) *attach.Service {
+	if n == nil {
+		return nil
+	}
+	return &attach.Service{Name: n.Name, First: n.First, Paths: Each(n.Paths, DecodePath), Active: n.Active, LUNs: n.LUNs}
+}
+
+// EncodeAttachment converts the description of a session.
+func EncodeAttachment(a attach.Attachment) api.Attachment {
+	return api.Attachment{
+		Frontend: string(a.Frontend), Socket: a.Socket, Name: a.Path, Port: a.Port, Address: a.Address,
+		Paths:   Each(a.Paths, EncodePath),
+		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
+		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
+		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
+		Disks: Each(a.Disks, func(d attach.Disk) api.Disk { return api.Disk(d) }),
+		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
+	}
+}
+
+// DecodeAttachment is the inverse of [EncodeAttachment].
+func DecodeAttachment(a api.Attachment) attach.Attachment {
+	return attach.Attachment{
+		Frontend: attach.Frontend(a.Frontend), Socket: a.Socket, Path: a.Name, Port: a.Port, Address: a.Address,
+		Paths:   Each(a.Paths, DecodePath),
+		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
+		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
+		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
+		Disks: Each(a.Disks, func(d api.Disk) attach.Disk { return attach.Disk(d) }),
+		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
+	}
+}
+
+// EncodeUnit converts what discovery has found at a host, through a port of srpinit's own.
+func EncodeUnit(u resolve.Unit) api.Unit {
+	return api.Unit{Controllers: u.Controllers, Peer: u.Peer, Failures: EncodeFailures(u.Err)}
+}
+
+// DecodeUnit is the inverse of [EncodeUnit].
+func DecodeUnit(u api.Unit) resolve.Unit {
+	return resolve.Unit{Controllers: u.Controllers, Peer: u.Peer, Err: errors.Join(DecodeFailures(u.Failures)...)}
+}
+
+// EncodeProbe converts what a trial login has found.
+func EncodeProbe(p attach.Probe) api.Probe {
+	return api.Probe{
+		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
+		Failed: string(p.Failed), Failures: EncodeFailures(p.Err),
+	}
+}
+
+// DecodeProbe is the inverse of [EncodeProbe].
+func DecodeProbe(p api.Probe) attach.Probe {
+	return attach.Probe{
+		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
+		Failed: attach.StepName(p.Failed), Err: errors.Join(DecodeFailures(p.Failures)...),
+	}
+}
