@@ -31,7 +31,7 @@ func (Linux) PrepareLogins() {
 	_ = helper.start() // the login tries again, and reports it
 }
 
-// start does nothing if there is a helper. The caller holds the lock.
+// start starts the helper, unless there is one. The caller holds the lock.
 func (h *helperProcess) start() error {
 	if h.cmd != nil {
 		return nil
@@ -63,7 +63,8 @@ func (h *helperProcess) send(w AddTarget, lock, reply *os.File) (err error) {
 		if err := h.start(); err != nil {
 			return err
 		}
-		err = unix.Sendmsg(int(h.input.Fd()), message, unix.UnixRights(int(lock.Fd()), int(reply.Fd())), nil, unix.MSG_NOSIGNAL)
+		rights := unix.UnixRights(int(lock.Fd()), int(reply.Fd()))
+		err = unix.Sendmsg(int(h.input.Fd()), message, rights, nil, unix.MSG_NOSIGNAL)
 		if !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) {
 			return err
 		}

@@ -35,7 +35,8 @@ func (d Driver) units(s Session) (numbers []uint64, dirs map[uint64]*sysfs.Dir) 
 	dirs = make(map[uint64]*sysfs.Dir)
 	for _, name := range target.List("", address+":*") {
 		if n, err := strconv.ParseUint(name[len(address)+1:], 10, 64); err == nil {
-			numbers, dirs[n] = append(numbers, n), sysfs.At(target.Path, name)
+			numbers = append(numbers, n)
+			dirs[n] = sysfs.At(target.Path, name)
 		}
 	}
 	return numbers, dirs
@@ -68,8 +69,8 @@ func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
 	block := sysfs.At(unit.Path, "block", names[0])
 	disk := Disk{Device: "/dev/" + names[0], Info: session.Info{
 		Number: number, Size: 512 * int64(block.Number("size")), BlockSize: int(block.Number("queue/logical_block_size")),
-		WWID: wire.Printable(unit.Text("wwid")), Vendor: wire.Printable(unit.Text("vendor")), Product: wire.Printable(unit.Text("model")),
-		ReadOnly: block.Number("ro") != 0,
+		WWID: wire.Printable(unit.Text("wwid")), Vendor: wire.Printable(unit.Text("vendor")),
+		Product: wire.Printable(unit.Text("model")), ReadOnly: block.Number("ro") != 0,
 	}}
 	disk.Offline = unit.Text("state") == "offline"
 	disk.Standby = slices.Contains([]string{"standby", "unavailable", "offline"}, unit.Text("access_state"))
@@ -80,17 +81,18 @@ func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
 func (d Driver) AwaitDisks(ctx context.Context, s Session) (disks []Disk, err error) {
 	err = poll(ctx, "the block devices of "+s.Name, func() (bool, error) {
 		var awaited []uint64
-		if disks, awaited = d.Disks(s); !d.exists(s) {
+		disks, awaited = d.Disks(s)
+		if !d.exists(s) {
 			disks = nil
 			return false, errors.New("the kernel has removed the session")
 		}
 		// The node appears a moment before it opens. Opening one whose path is down could hang.
-		return len(awaited) == 0 && (s.State != Running || !slices.ContainsFunc(disks, d.unborn)), nil
+		return len(awaited) == 0 && (s.State != Running || !slices.ContainsFunc(disks, d.notYetOpenable)), nil
 	})
 	return disks, err
 }
 
-// Protect makes the disks of a read-only session so.
+// Protect makes a session's disks read-only, if its login asked for that.
 func (d Driver) Protect(s Session, disks []Disk) error {
 	for i, disk := range disks {
 		if !s.ReadOnly() || disk.ReadOnly {
@@ -104,7 +106,8 @@ func (d Driver) Protect(s Session, disks []Disk) error {
 	return nil
 }
 
-func (d Driver) unborn(disk Disk) bool {
+// notYetOpenable reports whether the disk has a device node that cannot be opened yet.
+func (d Driver) notYetOpenable(disk Disk) bool {
 	return !disk.Offline && errors.Is(d.Block(disk.Device).Touch(), unix.ENXIO)
 }
 

@@ -15,7 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
-// Kernel is what a tree of files cannot stand in for.
+// Kernel is the operations that tests cannot fake with a tree of files.
 type Kernel interface {
 	// Load loads a module.
 	Load(ctx context.Context, module string) error
@@ -95,8 +95,10 @@ func poll(ctx context.Context, what string, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
+		// A slow check gets a longer pause, which leaves the processor to what is awaited.
+		pause := min(10*time.Millisecond+4*time.Since(began), 200*time.Millisecond)
 		select {
-		case <-time.After(min(10*time.Millisecond+4*time.Since(began), 200*time.Millisecond)): // leaves the processor to what is awaited
+		case <-time.After(pause):
 		case <-ctx.Done():
 			return fmt.Errorf("wait for %s: %w", what, context.Cause(ctx))
 		}

@@ -46,7 +46,8 @@ func (f *Flushes) covers(p diskPath, device blockdev.Device) bool {
 	defer f.mu.Unlock()
 	before, known := f.written[p.Device]
 	now, counted := device.Written()
-	return known && counted && now == before && slices.ContainsFunc(f.done, func(done diskPath) bool { return done.standsInFor(p) })
+	unchanged := known && counted && now == before
+	return unchanged && slices.ContainsFunc(f.done, func(done diskPath) bool { return done.standsInFor(p) })
 }
 
 func (d Driver) flushDevice(ctx context.Context, device string) error {

@@ -28,7 +28,8 @@ type AddTarget struct {
 
 // Path returns the attribute on the machine whose sys is in root.
 func (w AddTarget) Path(root string) string {
-	return filepath.Join(root, "sys/class/infiniband_srp", fmt.Sprintf("srp-%s-%d", w.Port.Device, w.Port.Number), "add_target")
+	port := fmt.Sprintf("srp-%s-%d", w.Port.Device, w.Port.Number)
+	return filepath.Join(root, "sys/class/infiniband_srp", port, "add_target")
 }
 
 // HelperName is the name under which this program must call [Helper].
@@ -50,7 +51,8 @@ type outcome struct {
 // Its input is a socket. Each message is an [AddTarget] in JSON, with two descriptors: the port's lock, and a socket
 // for the outcome. The helper returns when its input and all writes have ended.
 func Helper() {
-	signal.Notify(make(chan os.Signal, 1))                     // catches all of them; to ignore them would disable Store's own
+	// Catch every signal. Ignoring them would disable the one that Store sends.
+	signal.Notify(make(chan os.Signal, 1))
 	_ = sysfs.At("/proc/self").Write("oom_score_adj", "-1000") // a container may forbid it
 	leaveCgroup()
 	var writes sync.WaitGroup
@@ -115,7 +117,7 @@ func (w AddTarget) serve(lock, parent *os.File) {
 	_ = d.Logout(ctx, s, true, new(Flushes)) // nothing has used its disks
 }
 
-// write ends early with ctx only where that does no harm.
+// write writes the line to add_target. It ends early with ctx only where that does no harm.
 func (w AddTarget) write(ctx context.Context) error {
 	if w.RDMACM {
 		return w.writeUntilConnected(ctx)
@@ -140,8 +142,9 @@ func leaveCgroup() {
 	}
 }
 
-// writeUntilConnected frees the port from a silent target, which would keep it for over a minute. RDMA CM cancels
-// its own queries. But ib_srp keeps the channels that it has, so a login that is past its first goes on.
+// writeUntilConnected writes an RDMA-CM line, and interrupts the write if ctx ends before the first channel is up.
+// A silent target would otherwise block the port for over a minute. RDMA CM cancels its own queries.
+// But ib_srp keeps the channels that it has, so a login that is past its first goes on.
 func (w AddTarget) writeUntilConnected(ctx context.Context) error {
 	before := len(connections(w.Port))
 	writing, interrupt := context.WithCancel(context.WithoutCancel(ctx))

@@ -48,24 +48,25 @@ func (Linux) Log(oldest bool) func() []string {
 // ErrRefused is a refusal whose reason is not in the part of the kernel's log that we can read.
 var ErrRefused = errors.New("the target refused the login, and only the kernel's log says why")
 
-// unreachable is a failure that may pass, like a timeout.
+// unreachable is a retryable failure, like a timeout.
 type unreachable string
 
 func (u unreachable) Error() string        { return string(u) }
 func (u unreachable) Is(target error) bool { return target == connection.ErrTimeout }
 
-// ErrNoPath says that the subnet manager gave the kernel no path. It may pass.
+// ErrNoPath says that the subnet manager gave the kernel no path. It is retryable.
 const ErrNoPath = unreachable("the subnet manager gives no path to the target")
 
-// ErrNoSM says that the subnet manager has not answered a query for a path. It may pass.
+// ErrNoSM says that the subnet manager has not answered a query for a path. It is retryable.
 const ErrNoSM = unreachable("the subnet manager does not answer")
 
 var (
 	failedLine   = regexp.MustCompile(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
-	newLine      = regexp.MustCompile(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
 	sourceField  = regexp.MustCompile(`(?:LOGIN from|sgid) ([0-9a-f:]{39})`)
 	loginRejLine = regexp.MustCompile(`REJECTED, reason 0x([0-9a-f]{8})`)
 	cmRejLine    = regexp.MustCompile(`REJ reason 0x([0-9a-f]{1,4})\b`)
+
+	newLine = regexp.MustCompile(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
 )
 
 // cmRejections is the reasons that ib_srp logs by name.
@@ -140,7 +141,8 @@ func failedLogin(r Request, log []string) string {
 			}
 			text = line + "\n" + text
 		}
-		if source := sourceField.FindStringSubmatch(text); source == nil || parseGID(source[1]).GUID() == r.Identity.GUID {
+		source := sourceField.FindStringSubmatch(text)
+		if source == nil || parseGID(source[1]).GUID() == r.Identity.GUID {
 			return text
 		}
 	}
@@ -150,7 +152,8 @@ func failedLogin(r Request, log []string) string {
 // loggedAddress returns the address that the kernel logged for an RDMA-CM session, if the log still has it.
 func loggedAddress(s Session, log []string) netip.Addr {
 	for _, line := range slices.Backward(log) {
-		if m := newLine.FindStringSubmatch(line); m != nil && m[1] == s.Name && m[2] == s.IDExt.String() && m[3] == s.IOCGUID.String() {
+		m := newLine.FindStringSubmatch(line)
+		if m != nil && m[1] == s.Name && m[2] == s.IDExt.String() && m[3] == s.IOCGUID.String() {
 			addr, _ := netip.ParseAddr(m[4])
 			return addr
 		}

@@ -24,7 +24,8 @@ type ConflictError struct{ Session Session }
 
 func (e *ConflictError) Error() string {
 	s := e.Session
-	return fmt.Sprintf("%s on %v already has these initiator and target IDs, but leads to %s", s.Name, s.Port, s.Destination())
+	return fmt.Sprintf("%s on %v already has these initiator and target IDs, but leads to %s", s.Name, s.Port,
+		s.Destination())
 }
 
 // Login makes one attempt, with smaller messages if the target asks for them. If the path is attached, by
@@ -38,7 +39,10 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 		return s, false, err
 	}
 	defer lock.Close()
-	if err := cmp.Or(d.need(ctx, "ib_srp", "sys/class/infiniband_srp"), d.need(ctx, "sd_mod", "sys/class/scsi_disk")); err != nil {
+	if err := d.need(ctx, "ib_srp", "sys/class/infiniband_srp"); err != nil {
+		return s, false, err
+	}
+	if err := d.need(ctx, "sd_mod", "sys/class/scsi_disk"); err != nil {
 		return s, false, err
 	}
 	if _, err := d.FinishLogin(ctx, r.Port); err != nil {
@@ -47,15 +51,16 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 
 	// The kernel leaves initiator_ext out of these vendors' port IDs, so a second session would evict the first.
 	if vendor := r.Target.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco {
-		rivals, err := d.Rivals(r)
-		if i := slices.IndexFunc(rivals, func(s Session) bool { return s.Serves(r) }); i >= 0 {
-			rivals[i].adopt(r)
-			return rivals[i], true, err
+		similar, err := d.Rivals(r)
+		if i := slices.IndexFunc(similar, func(s Session) bool { return s.Serves(r) }); i >= 0 {
+			similar[i].adopt(r)
+			return similar[i], true, err
 		}
 	}
 
 	size := cmp.Or(r.Options[sizeKey], defaults.MaxIULen)
-	if size = min(size, cmp.Or(r.Target.MessageSize, size)); size < defaults.MaxIULen {
+	size = min(size, cmp.Or(r.Target.MessageSize, size))
+	if size < defaults.MaxIULen {
 		r = d.fit(r, size)
 	}
 	s, reused, err = d.add(ctx, r, lock)
@@ -72,7 +77,8 @@ func (d Driver) fit(r Request, size int) Request {
 	const fixed, descriptor, key = 68, 16, "cmd_sg_entries"
 	parameters, options := sysfs.At(d.Root, "sys/module/ib_srp/parameters"), make(map[string]int)
 	maps.Copy(options, r.Options)
-	if options[sizeKey] = size; parameters.Has(key) && !parameters.Has("use_imm_data") {
+	options[sizeKey] = size
+	if parameters.Has(key) && !parameters.Has("use_imm_data") {
 		delete(options, sizeKey) // a module without immediate data has no such key
 	}
 	if most := max((size-fixed)/descriptor, 1); cmp.Or(options[key], int(parameters.Number(key))) > most {
@@ -82,9 +88,10 @@ func (d Driver) fit(r Request, size int) Request {
 	return r
 }
 
-// add holds the port's lock.
+// add creates the session of r, or returns the one that exists. The caller holds the port's lock.
 func (d Driver) add(ctx context.Context, r Request, lock *os.File) (s Session, reused bool, err error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, r.Timeout, fmt.Errorf("%w from %s within %v", connection.ErrTimeout, r.Address(), r.Timeout))
+	timeout := fmt.Errorf("%w from %s within %v", connection.ErrTimeout, r.Address(), r.Timeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, r.Timeout, timeout)
 	defer cancel()
 	// Only the kernel knows the initiator IDs of others' sessions, so its EEXIST is the test for them.
 	err = poll(ctx, "the kernel to remove an old session", func() (bool, error) {
@@ -146,27 +153,28 @@ func (d Driver) Rivals(r Request) ([]Session, error) {
 	return d.sessions(func(s Session) bool { return s.IsRival(r) })
 }
 
-// IsRival reports whether s is one of those.
+// IsRival reports whether s has the local port and the target IDs of r.
 func (s Session) IsRival(r Request) bool {
 	return s.Port == r.Port && s.IOCGUID == r.Target.IOCGUID && s.IDExt == r.Target.IDExt
 }
 
-// existing finds the session behind an EEXIST. If there is none, it is on its way out.
+// existing finds the session behind an EEXIST. If there is none, the kernel is removing it.
 func (d Driver) existing(r Request) (s Session, found bool, err error) {
-	rivals, err := d.Rivals(r)
+	similar, err := d.Rivals(r)
 	ext := r.Identity.Extension(r.Target)
-	rivals = slices.DeleteFunc(rivals, func(s Session) bool { return s.Ours() && s.record.Ext != ext })
-	if i := slices.IndexFunc(rivals, Session.Ours); i >= 0 {
-		rivals = rivals[i : i+1]
+	similar = slices.DeleteFunc(similar, func(s Session) bool { return s.Ours() && s.record.Ext != ext })
+	if i := slices.IndexFunc(similar, Session.Ours); i >= 0 {
+		similar = similar[i : i+1]
 	}
-	if len(rivals) == 0 {
+	if len(similar) == 0 {
 		return s, false, err
 	}
-	i := slices.IndexFunc(rivals, func(s Session) bool { return s.Serves(r) })
+	i := slices.IndexFunc(similar, func(s Session) bool { return s.Serves(r) })
 	if i < 0 {
-		return s, false, &ConflictError{rivals[0]}
+		return s, false, &ConflictError{similar[0]}
 	}
-	if s = rivals[i]; !s.Ours() && len(rivals) == 1 {
+	s = similar[i]
+	if !s.Ours() && len(similar) == 1 {
 		s.adopt(r)
 	}
 	return s, true, err
@@ -183,7 +191,9 @@ func (s Session) Serves(r Request) bool {
 // adopt fills in what sysfs does not show.
 func (s *Session) adopt(r Request) {
 	initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
-	if s.Initiator, s.Target = initiator.String(), target.String(); r.Dest.IsValid() {
+	s.Initiator = initiator.String()
+	s.Target = target.String()
+	if r.Dest.IsValid() {
 		s.dests = append(s.dests[:0:0], r.Dest)
 	}
 }

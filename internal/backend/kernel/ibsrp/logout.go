@@ -51,7 +51,7 @@ func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flus
 	return d.Store(context.WithoutCancel(ctx), filepath.Join(d.remote(s).Path, "delete"), "1")
 }
 
-// forcedFlush is our choice: the most that a forced logout spends on saving what it can.
+// forcedFlush is the longest that a forced logout spends on flushing. It is our choice.
 const forcedFlush = 5 * time.Second
 
 // Quiesce readies block devices of any driver for removal: it claims them until release, and flushes some of
@@ -75,15 +75,19 @@ func (d Driver) quiesce(
 		devices = nil
 	}
 	for _, device := range devices {
-		err = cmp.Or(err, claims.Add(d.Block(device)))
+		err = claims.Add(d.Block(device))
+		if err != nil {
+			break
+		}
 	}
 	if err == nil {
-		err = cmp.Or(fanout.Map(16, flushed, func(device string) error {
+		failures := fanout.Map(16, flushed, func(device string) error {
 			if err := flush(ctx, device); err != nil && !force {
 				return fmt.Errorf("%w %s: %w", blockdev.ErrFlush, device, err)
 			}
 			return nil
-		})...)
+		})
+		err = cmp.Or(failures...)
 	}
 	if err != nil {
 		claims.Release()
@@ -100,7 +104,8 @@ func (d Driver) LockLogouts(ctx context.Context, names []string) (unlock func(),
 			_ = lock.Close() // nothing was written
 		}
 	}
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) { // one order, or two could wait for each other
+	// All processes lock in one order, or two could wait for each other.
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 		lock, err := d.lock(ctx, name)
 		if err != nil {
 			unlock()

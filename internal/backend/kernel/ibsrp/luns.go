@@ -66,10 +66,12 @@ func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
 			_ = unit.Write("state", Running+"\n") // it needs the line end; a failure shows in the disk's Problem
 		}
 		failure := unit.Write("rescan", "1")
-		if now, ok := d.readDisk(disk.Number, unit); failure == nil && ok && now.Size == 0 { // it has no capacity to read
+		now, ok := d.readDisk(disk.Number, unit)
+		if failure == nil && ok && now.Size == 0 { // it has no capacity to read
 			var claims blockdev.Claims
 			failure = claims.Add(d.Block(disk.Device))
-			if claims.Release(); failure == nil {
+			claims.Release()
+			if failure == nil {
 				failure = unit.Write("delete", "1")
 			}
 		}

@@ -55,7 +55,8 @@ func (d Driver) savePending(r Request, before []Session) error {
 	p.record = record{
 		Version: recordVersion, Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target,
 		ReadOnly: r.ReadOnly, LUNs: slices.Compact(slices.Sorted(slices.Values(r.LUNs))), Timers: r.Timers,
-		Source: r.Source, LID: r.Target.Addr.LID, Discovered: r.Discovered, MessageSize: r.Options[sizeKey], Applied: new(d.unstatedTimers()),
+		Source: r.Source, LID: r.Target.Addr.LID, Discovered: r.Discovered, MessageSize: r.Options[sizeKey],
+		Applied: new(d.unstatedTimers()),
 	}
 	if err := jsonfile.Write(d.pendingPath(r.Port), &p); err != nil {
 		return fmt.Errorf("record the session before the login: %w", err)
@@ -66,7 +67,7 @@ func (d Driver) savePending(r Request, before []Session) error {
 // dropPending forgets a login that has made no session.
 func (d Driver) dropPending(p Port) { _ = os.Remove(d.pendingPath(p)) } // there need not be one
 
-// pendingRecord returns nil unless a login of ours has made s, and is not finished.
+// pendingRecord returns the record of the unfinished login of ours that has made s, or nil.
 func (d Driver) pendingRecord(s Session) *record {
 	var p pending
 	b, err := os.ReadFile(d.pendingPath(s.Port))
@@ -76,7 +77,7 @@ func (d Driver) pendingRecord(s Session) *record {
 	return &p.record
 }
 
-// finishTime is our choice: it bounds what follows a write to add_target, whatever the login's deadline.
+// finishTime bounds what follows a write to add_target, whatever the login's deadline. It is our choice.
 const finishTime = 30 * time.Second
 
 // FinishLogin gives the session of a port's last login its LUNs, its protection and its timers, unless that is done.
@@ -109,7 +110,7 @@ func (d Driver) FinishLogin(ctx context.Context, port Port) (Session, error) {
 	return s, errors.Join(err, d.tune(ctx, func(other Session) bool { return other.inode == s.inode }))
 }
 
-// removeOldRecords removes those of earlier hosts with the name of s, which another program has logged out.
+// removeOldRecords removes the records of earlier hosts with the name of s, which another program has logged out.
 func (d Driver) removeOldRecords(s Session) {
 	for _, name := range sysfs.At(d.runDir()).List("", s.Name+".*.json") {
 		_ = os.Remove(filepath.Join(d.runDir(), name)) // left behind, it would match no host
@@ -127,7 +128,7 @@ func (d Driver) AwaitLogins(ctx context.Context) (err error) {
 	return err
 }
 
-// AwaitLogin does the same for one port.
+// AwaitLogin waits for the login that is under way on a port, and finishes it.
 func (d Driver) AwaitLogin(ctx context.Context, port Port) error {
 	lock, err := d.lock(ctx, port.String())
 	if err != nil {

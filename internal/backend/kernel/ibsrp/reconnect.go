@@ -21,7 +21,8 @@ func (d Driver) Hasten(ctx context.Context, s Session) error {
 		return err
 	}
 	defer lock.Close()
-	if s.record, err = d.load(s); s.record == nil {
+	s.record, err = d.load(s)
+	if s.record == nil {
 		return err
 	}
 	if s.record.Hastened == s.Retries { // a second attempt behind a running one would end its connection
@@ -29,7 +30,8 @@ func (d Driver) Hasten(ctx context.Context, s Session) error {
 	}
 	s.record.Hastened = s.Retries
 	t, err := d.Timers(s)
-	if err != nil || t.ReconnectDelay == config.TimerOff || t.FastIOFail == config.TimerOff && t.DevLoss == config.TimerOff {
+	if err != nil || t.ReconnectDelay == config.TimerOff ||
+		t.FastIOFail == config.TimerOff && t.DevLoss == config.TimerOff {
 		return err // the kernel would not take the first step
 	}
 	s.record.adoptChanges(t)

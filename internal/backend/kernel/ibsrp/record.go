@@ -49,7 +49,8 @@ type record struct {
 
 func (d Driver) runDir() string { return filepath.Join(d.Root, "run/srpinit/kernel") }
 
-// recordPath has the inode in it, so that a record never passes to a later host of the same name.
+// recordPath returns the file of a session's record.
+// The name has the inode in it, so that a record never passes to a later host of the same name.
 func (d Driver) recordPath(s Session) string {
 	return filepath.Join(d.runDir(), fmt.Sprintf("%s.%d.json", s.Name, s.inode))
 }
@@ -57,7 +58,7 @@ func (d Driver) recordPath(s Session) string {
 // HasRecords reports whether any session may be ours.
 func (d Driver) HasRecords() bool { return len(sysfs.At(d.runDir()).List("", "host*.json")) > 0 }
 
-// load returns nil if s has no record.
+// load reads the record of s. It returns nil if there is none.
 func (d Driver) load(s Session) (*record, error) {
 	path := d.recordPath(s)
 	b, err := os.ReadFile(path)

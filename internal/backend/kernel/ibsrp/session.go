@@ -109,7 +109,8 @@ func (s Session) Destination() string {
 // MayLeadTo reports whether dest is the session's RDMA-CM destination, or one of those that can be. Port 0 is any.
 func (s Session) MayLeadTo(dest netip.AddrPort) bool {
 	return slices.ContainsFunc(s.dests, func(d netip.AddrPort) bool {
-		return d.Addr().WithZone("") == dest.Addr().WithZone("") && (d.Port() == 0 || dest.Port() == 0 || d.Port() == dest.Port())
+		return d.Addr().WithZone("") == dest.Addr().WithZone("") &&
+			(d.Port() == 0 || dest.Port() == 0 || d.Port() == dest.Port())
 	})
 }
 
@@ -117,14 +118,16 @@ func (s Session) MayLeadTo(dest netip.AddrPort) bool {
 func (d Driver) Sessions() ([]Session, error) { return d.sessions(func(Session) bool { return true }) }
 
 func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err error) {
-	hosts, log := d.class("scsi_host"), sync.OnceValue(func() []string { return d.Log(true)() })
+	hosts := d.class("scsi_host")
+	log := sync.OnceValue(func() []string { return d.Log(true)() })
 	for _, name := range hosts.List("", "host*") {
 		s, ok := d.readSession(name)
 		if !ok || !wanted(s) {
 			continue
 		}
 		pending := d.pendingRecord(s) // first, as it may become the record at any moment
-		if s.record, err = d.load(s); err != nil {
+		s.record, err = d.load(s)
+		if err != nil {
 			return nil, err
 		}
 		if !s.Ours() && pending != nil {
@@ -132,7 +135,8 @@ func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err err
 		}
 		switch {
 		case s.Ours():
-			if s.Initiator, s.Target = s.record.Initiator, s.record.Target; s.record.Dest.IsValid() {
+			s.Initiator, s.Target = s.record.Initiator, s.record.Target
+			if s.record.Dest.IsValid() {
 				s.dests = []netip.AddrPort{s.record.Dest}
 			}
 		case s.DGID == mad.GID{}:
@@ -175,13 +179,14 @@ func narrow(peers []netip.AddrPort, logged netip.Addr) []netip.AddrPort {
 	if !logged.IsValid() {
 		return peers
 	}
-	if peers = slices.DeleteFunc(peers, func(p netip.AddrPort) bool { return p.Addr() != logged }); len(peers) > 0 {
+	peers = slices.DeleteFunc(peers, func(p netip.AddrPort) bool { return p.Addr() != logged })
+	if len(peers) > 0 {
 		return peers
 	}
 	return []netip.AddrPort{netip.AddrPortFrom(logged, 0)}
 }
 
-// readSession fails for the hosts of other drivers, and for one that is being removed.
+// readSession reads a SCSI host. It fails for the hosts of other drivers, and for one that is being removed.
 func (d Driver) readSession(name string) (Session, bool) {
 	host := d.class("scsi_host", name)
 	if host.Text("proc_name") != "ib_srp" {
@@ -189,28 +194,34 @@ func (d Driver) readSession(name string) (Session, bool) {
 	}
 	s := Session{
 		Name: name, Port: Port{host.Text("local_ib_device"), int(host.Number("local_ib_port"))},
-		SGID: sysfs.Parse(host, "sgid", hexid.GID), IOCGUID: mad.GUID(host.Number("ioc_guid")), IDExt: ioc.Extension(host.Number("id_ext")),
+		SGID:    sysfs.Parse(host, "sgid", hexid.GID),
+		IOCGUID: mad.GUID(host.Number("ioc_guid")), IDExt: ioc.Extension(host.Number("id_ext")),
 		QueueDepth: int(host.Number("can_queue")), Channels: int(host.Number("ch_count")),
 	}
-	if ibCM := sysfs.At(host.Path); ibCM.Text("orig_dgid") != "" { // dgid changes on a redirect
-		s.DGID, s.PKey = sysfs.Parse(host, "orig_dgid", hexid.GID), mad.PKey(host.Number("pkey"))
+	// Only IB CM has this attribute, so its error must not reach host.Err. Unlike dgid, it stays on a redirect.
+	if sysfs.At(host.Path).Text("orig_dgid") != "" {
+		s.DGID = sysfs.Parse(host, "orig_dgid", hexid.GID)
+		s.PKey = mad.PKey(host.Number("pkey"))
 		s.ServiceID = connection.ServiceID(host.Number("service_id"))
 	}
 	remotes := d.class("srp_remote_ports").List("", "port-"+strings.TrimPrefix(name, "host")+":*")
 	if len(remotes) == 0 {
 		return Session{}, false
 	}
-	s.remote, s.inode = remotes[0], d.inode(name)
+	s.remote = remotes[0]
+	s.inode = d.inode(name)
 	remote := d.remote(s)
-	s.State, s.Retries = remote.Text("state"), remote.Number("failed_reconnects")
+	s.State = remote.Text("state")
+	s.Retries = remote.Number("failed_reconnects")
 	s.lost = s.State != Running
 	if !s.lost && d.PortIsDown(s.Port) {
-		s.State, s.Reason = Unreachable, fmt.Sprintf("the local port %v is not active", s.Port)
+		s.State = Unreachable
+		s.Reason = fmt.Sprintf("the local port %v is not active", s.Port)
 	}
 	return s, host.Err == nil && remote.Err == nil && s.State != "lost"
 }
 
-// PortIsDown is false if the port's state cannot be read.
+// PortIsDown reports whether a port is not active. It is false if the port's state cannot be read.
 func (d Driver) PortIsDown(p Port) bool {
 	const active = 4
 	dir := d.class("infiniband", p.Device, "ports", strconv.Itoa(p.Number))
@@ -219,7 +230,7 @@ func (d Driver) PortIsDown(p Port) bool {
 
 func (d Driver) remote(s Session) *sysfs.Dir { return d.class("srp_remote_ports", s.remote) }
 
-// inode is zero if there is no such host.
+// inode returns the inode of a host's directory, or zero if there is no such host.
 func (d Driver) inode(name string) uint64 {
 	var stat unix.Stat_t
 	_ = unix.Stat(d.class("scsi_host", name).Path, &stat)

@@ -73,18 +73,25 @@ type Deviation struct{ Key, Asked, Granted string }
 
 // Deviations compares a session with what r and the module's options state. It cannot see target_can_queue.
 func (d Driver) Deviations(s Session, r Request) (found []Deviation) {
-	parameters, host := sysfs.At(d.Root, "sys/module/ib_srp/parameters"), d.class("scsi_host", s.Name)
+	parameters := sysfs.At(d.Root, "sys/module/ib_srp/parameters")
+	host := d.class("scsi_host", s.Name)
 	asked := make(map[string]int)
-	for key, parameter := range map[string]string{"ch_count": "ch_count", "cmd_sg_entries": "cmd_sg_entries", "sg_tablesize": "indirect_sg_entries"} {
+	parameterOf := map[string]string{
+		"ch_count": "ch_count", "cmd_sg_entries": "cmd_sg_entries", "sg_tablesize": "indirect_sg_entries",
+	}
+	for key, parameter := range parameterOf {
 		if n := int(parameters.Number(parameter)); n > 0 && s.Ours() {
 			asked[key] = n
 		}
 	}
 	maps.Copy(asked, r.Options)
 	granted := map[string]string{
-		"queue_size": host.Text("can_queue"), "max_cmd_per_lun": host.Text("cmd_per_lun"), "max_sect": d.maxSectors(s, asked["max_sect"]),
+		"queue_size": host.Text("can_queue"), "max_cmd_per_lun": host.Text("cmd_per_lun"),
+		"max_sect": d.maxSectors(s, asked["max_sect"]),
 	}
-	for _, key := range []string{"allow_ext_sg", "ch_count", "cmd_sg_entries", "comp_vector", "sg_tablesize", "tl_retry_count"} {
+	for _, key := range []string{
+		"allow_ext_sg", "ch_count", "cmd_sg_entries", "comp_vector", "sg_tablesize", "tl_retry_count",
+	} {
 		granted[key] = host.Text(key)
 	}
 	granted["allow_ext_sg"] = map[string]string{"false": "0", "true": "1"}[granted["allow_ext_sg"]]
@@ -99,7 +106,8 @@ func (d Driver) Deviations(s Session, r Request) (found []Deviation) {
 	return append(found, d.timerDeviations(s, r.Timers)...)
 }
 
-// maxSectors returns the lowest limit of a session's disks. Sysfs rounds it down to a KiB, which is not held against asked.
+// maxSectors returns the lowest limit of a session's disks.
+// Sysfs rounds it down to a KiB, which does not count as a deviation from asked.
 func (d Driver) maxSectors(s Session, asked int) string {
 	disks, _ := d.Disks(s)
 	var limits []int

@@ -31,12 +31,13 @@ func (Linux) Store(ctx context.Context, path, value string) error {
 	stop := context.AfterFunc(ctx, func() {
 		defer close(interrupted)
 		if unix.Dup3(unwritable, fd, unix.O_CLOEXEC) == nil {
-			_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG) // the runtime takes a stray one in its stride
+			_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG) // the runtime ignores a stray one
 		}
 	})
 	_, err = unix.Write(fd, []byte(value))
 	if !stop() {
-		if <-interrupted; err != nil {
+		<-interrupted
+		if err != nil {
 			return context.Cause(ctx)
 		}
 	}

@@ -56,7 +56,8 @@ func (d Driver) tune(ctx context.Context, wanted func(Session) bool) error {
 	return err
 }
 
-// routes returns the local port and the destination behind each device. A second session on one cable is no second path.
+// routes returns the local port and the destination behind each device.
+// A second session on one cable is no second path.
 func (d Driver) routes() map[string]string {
 	routes := make(map[string]string)
 	sessions, _ := d.Sessions() // one that cannot be read is not counted on
@@ -90,7 +91,7 @@ func (d Driver) canFailOver(s Session, routes func() map[string]string) (can boo
 	return can && !slices.ContainsFunc(alone, func(disk Disk) bool { return d.Block(disk.Device).Used() })
 }
 
-// tuneSession sets the timers even if the record cannot be changed.
+// tuneSession sets the timers of one session, even if the record cannot be changed.
 func (d Driver) tuneSession(s Session, failOver bool) error {
 	found, err := d.Timers(s)
 	if err != nil {
@@ -118,7 +119,7 @@ func (d Driver) tuneSession(s Session, failOver bool) error {
 	return err
 }
 
-// Timers returns those that a session has now.
+// Timers returns the timers that a session has now.
 func (d Driver) Timers(s Session) (t config.Timers, err error) {
 	remote := d.remote(s)
 	for name, timer := range timersByName(&t) {
