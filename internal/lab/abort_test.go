@@ -25,7 +25,8 @@ func TestTaskManagement(t *testing.T) {
 			}
 			conn, err := redial(t.Context())
 			check.NoError(t, err)
-			s := session.NewRecovering(conn, session.Config{CommandTimeout: 2 * time.Second}, session.Recovery{Redial: redial, LUNReset: true})
+			s := session.NewRecovering(conn, session.Config{CommandTimeout: 2 * time.Second},
+				session.Recovery{Redial: redial, LUNReset: true})
 			defer s.Close()
 			luns, err := s.LUNs(t.Context(), 1)
 			check.NoError(t, err)
@@ -34,13 +35,17 @@ func TestTaskManagement(t *testing.T) {
 			filter(t, opcode+"0x0c drop")
 			data := random(64 << 10)
 			var write errgroup.Group
-			write.Go(func() error { _, err := luns[0].WriteAtFUA(data, 0); return err })
+			write.Go(func() error {
+				_, err := luns[0].WriteAtFUA(data, 0)
+				return err
+			})
 			await(t, "the request", func() bool { return s.Stats().Aborts >= requests })
 			fences := filter(t, orderedCommand+"counter")
 			check.NoError(t, write.Wait())
 			wantStored(t, 1, 0, data)
 			stats := s.Stats()
-			check.That(t, stats.Aborts == requests && stats.Reconnects == 0 && fences()[1] > 0, "got %+v, and %d fences", stats, fences()[1])
+			check.That(t, stats.Aborts == requests && stats.Reconnects == 0 && fences()[1] > 0,
+				"got %+v, and %d fences", stats, fences()[1])
 		})
 	}
 }

@@ -23,7 +23,8 @@ import (
 
 const countedIOs = 8192
 
-// countAllocations serves a ublk device in the client, and prints its allocations for an fio job that follows one like it.
+// countAllocations serves a ublk device in the client, and prints its allocations for an fio job that
+// follows one like it.
 func countAllocations() (err error) {
 	ctx := context.Background()
 	endpoint, err := roce.Open(netip.MustParseAddr("192.0.2.3"), roce.Config{})
@@ -38,7 +39,8 @@ func countAllocations() (err error) {
 	s := session.New(conn, session.Config{})
 	defer s.Close()
 	luns, err := s.LUNs(ctx)
-	if err = errors.Join(err, ublk.Load(ctx)); err != nil {
+	err = errors.Join(err, ublk.Load(ctx))
+	if err != nil {
 		return err
 	}
 	info := luns[0].Info()
@@ -51,7 +53,8 @@ func countAllocations() (err error) {
 	}
 	defer device.Wait()
 	defer func() { err = errors.Join(err, device.Remove()) }()
-	job := fmt.Sprintf("--name=mix --filename=%s --allow_file_create=0 --direct=1 --ioengine=libaio --iodepth=32 --rw=randrw --bssplit=4k/90:32k/10 --number_ios=%d",
+	job := fmt.Sprintf("--name=mix --filename=%s --allow_file_create=0 --direct=1 --ioengine=libaio --iodepth=32 "+
+		"--rw=randrw --bssplit=4k/90:32k/10 --number_ios=%d",
 		device.Path(), countedIOs)
 	var before, after runtime.MemStats
 	for range 2 {
@@ -78,5 +81,6 @@ func TestUblkDoesNotAllocateForEachIO(t *testing.T) {
 }
 
 func BenchmarkPathAllocations(b *testing.B) {
-	table.Note(b, "A process that serves a ublk device allocates %d times for %d reads and writes, with the start of fio.", allocations(b), countedIOs)
+	table.Note(b, "A process that serves a ublk device allocates %d times for %d reads and writes, with the start of fio.",
+		allocations(b), countedIOs)
 }

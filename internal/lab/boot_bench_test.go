@@ -26,15 +26,20 @@ for dir in dev sys proc; do mount -o move /$dir /sysroot/$dir; done
 exec /bin/switch_root /sysroot /sbin/init
 `
 
-// BenchmarkBoot times the way from /init to the real init, by the guest's clock. All three images have the same modules.
+// BenchmarkBoot times the way from /init to the real init, by the guest's clock.
+// All three images have the same modules.
 func BenchmarkBoot(b *testing.B) {
 	storeRoot(b, "dmesg | grep -E 'Run /init|REAL INIT'")
 	writeShared(b, "init", []byte(byHand))
-	run(b, "sh", "-ec", `mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
+	run(b, "sh", "-ec",
+		`mkdir hand; cd hand; cpio --quiet -id 'lib/*' 'dev/*' <"$0"; mkdir -p bin; cp /bin/busybox bin; install ../init init
 		for name in mkdir mount modprobe ip usleep switch_root; do ln -s busybox bin/$name; done
-		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../by-hand`, image(b))
+		cp -L --parents /usr/bin/rdma $(ldd /usr/bin/rdma | grep -o '/[^ ]*') .
+		find . | cpio --quiet -o -H newc >../by-hand`, image(b))
 	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot + " rootfstype=ext4"
-	boots := []contestant{{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours}}
+	boots := []contestant{
+		{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours},
+	}
 	for _, cpus := range []string{"1", "2"} {
 		b.Run("cpus="+cpus, func(b *testing.B) { timeBoots(b, cpus, boots) })
 	}

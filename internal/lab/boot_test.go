@@ -16,8 +16,8 @@ import (
 
 const smallRoot = 48 // MiB
 
-// killService has the root's service die while none of the root is cached, and then needs the root.
-const killService = `old=$(cat /run/srpinit/daemon.lock); sync; echo 3 >/proc/sys/vm/drop_caches; kill -9 $old
+// killDaemon has the root's daemon die while none of the root is cached, and then needs the root.
+const killDaemon = `old=$(cat /run/srpinit/daemon.lock); sync; echo 3 >/proc/sys/vm/drop_caches; kill -9 $old
 	cat /bin/srpinit >/dev/null; test $(cat /run/srpinit/daemon.lock) != $old
 	`
 
@@ -30,7 +30,7 @@ func storeRoot(t testing.TB, job string) (token string) {
 }
 
 func TestSmokeBootOnTheUserspacePath(t *testing.T) {
-	token := storeRoot(t, killService+"/bin/srpinit status --check; ! /bin/srpinit logout --all; hostname")
+	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; ! /bin/srpinit logout --all; hostname")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
 	n.expect("REAL INIT", "is running", lun0WWID+` +/dev/(nbd|ublkb)0`, "is mounted or held", "node")
 	n.wantPowerOff()
@@ -41,15 +41,17 @@ func TestSmokeTheImageNeedsOnlyASmallBinary(t *testing.T) {
 	binary := run(t, "cpio", "--quiet", "-i", "--to-stdout", "-F", image(t), "bin/srpinit")
 	check.That(t, len(binary) > 1e6 && len(binary) < 16e6, "it has %d bytes", len(binary))
 	t.Logf("it has %d bytes", len(binary))
-	others := run(t, "sh", "-c", `cpio --quiet -tvF "$0" | awk '/^-/ {print $NF}' | grep -v '^lib/modules/\|^lib/firmware/\|^etc/'`, image(t))
+	others := run(t, "sh", "-c",
+		`cpio --quiet -tvF "$0" | awk '/^-/ {print $NF}' | grep -v '^lib/modules/\|^lib/firmware/\|^etc/'`, image(t))
 	check.Equal(t, others, "bin/srpinit\n")
 }
 
 func TestBootOnTheKernelPath(t *testing.T) {
 	token := storeRoot(t, "/bin/srpinit status --check; test ! -e /run/srpinit/daemon.lock; cd /sys/module; "+
 		"echo $(cat ib_srp/parameters/cmd_sg_entries scsi_mod/parameters/max_luns) $TERM $1")
-	n := powerOn(t, image(t), nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin srp.target="+openTarget+
-		" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script splash")
+	n := powerOn(t, image(t),
+		nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin srp.target="+openTarget+
+			" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script splash")
 	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33 44 vt220 splash`)
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
@@ -104,7 +106,8 @@ func TestBootLeavesARootAloneWhoseInitDoesNotStart(t *testing.T) {
 // sbft returns a table as iPXE writes it, for LUN 0 of the embedded target at 192.0.2.1.
 func sbft(t *testing.T, initiator string) []byte {
 	const ids, v4 = "00000000000000a100000000000000a2", "00000000000000000000ffffc00002"
-	body, err := hex.DecodeString(fmt.Sprintf("300038005800%028d%032s%s%s04%[4]s01%sffff%012d", 0, initiator, ids, v4, ids[16:], 0))
+	body, err := hex.DecodeString(fmt.Sprintf("300038005800%028d%032s%s%s04%[4]s01%sffff%012d", 0, initiator, ids, v4,
+		ids[16:], 0))
 	check.NoError(t, err)
 	table := append(binary.LittleEndian.AppendUint32([]byte("sBFT"), 136), "\x01\x00FENSYSiPXE\x00\x00\x00\x00"...)
 	table = append(append(table, make([]byte, 12)...), body...)
@@ -135,17 +138,23 @@ func TestBootFromAnSBFT(t *testing.T) {
 
 // serveDHCP runs dnsmasq on the lab's bridge.
 func serveDHCP(t *testing.T, options ...string) {
-	server := command(t, "dnsmasq", append(options, "--no-daemon", "--conf-file=/dev/null", "--port=0", "--interface=lab0", "--bind-interfaces", "--leasefile-ro", "--no-ping",
-		"--dhcp-range=192.0.2.0,static", "--dhcp-host=52:54:00:00:00:04,192.0.2.4,leased", "--dhcp-option=option:mtu,9000")...)
+	server := command(t, "dnsmasq", append(options, "--no-daemon", "--conf-file=/dev/null", "--port=0", "--interface=lab0",
+		"--bind-interfaces", "--leasefile-ro", "--no-ping",
+		"--dhcp-range=192.0.2.0,static", "--dhcp-host=52:54:00:00:00:04,192.0.2.4,leased",
+		"--dhcp-option=option:mtu,9000")...)
 	check.NoError(t, server.Start())
-	t.Cleanup(func() { _ = server.Process.Kill(); _ = server.Wait() })
+	t.Cleanup(func() {
+		_ = server.Process.Kill()
+		_ = server.Wait()
+	})
 }
 
 func TestBootFromADHCPRootPath(t *testing.T) {
 	token := serveRoot(t, "hostname; cat /sys/class/net/eth0/mtu")
 	n := powerOn(t, image(t), "rw")
 	n.expect("waiting: no DHCP server answers on eth0")
-	serveDHCP(t, "--dhcp-option=option:root-path,ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2")
+	serveDHCP(t, "--dhcp-option=option:root-path,"+
+		"ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2")
 	n.expect("REAL INIT", `leased\s+9000`)
 	n.wantPowerOff()
 	wantCleanRoot(t, "root.img", token)
@@ -165,9 +174,11 @@ func TestBootUnderAnotherInitFromAConfigFile(t *testing.T) {
 func TestBootByKexec(t *testing.T) {
 	const target = "srp.initiator_ext=ec srp.target=" + openTarget // an ID that no other guest has left a session of
 	token := busyboxRoot(t, "cat /proc/cmdline")
-	run(t, "sh", "-ec", `mkdir -p root/boot/grub; cp "$0"/vmlinuz root/boot; gzip -1 <"$1" >root/boot/initrd`, cache(t), image(t))
-	writeShared(t, "root/boot/grub/grub.cfg", []byte("menuentry 'On the LUN' {\nlinux /boot/vmlinuz console=ttyS0 quiet cryptomgr.notests second "+
-		nodeIP+target+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
+	run(t, "sh", "-ec", `mkdir -p root/boot/grub; cp "$0"/vmlinuz root/boot; gzip -1 <"$1" >root/boot/initrd`, cache(t),
+		image(t))
+	writeShared(t, "root/boot/grub/grub.cfg",
+		[]byte("menuentry 'On the LUN' {\nlinux /boot/vmlinuz console=ttyS0 quiet cryptomgr.notests second "+
+			nodeIP+target+nodeRoot+"\ninitrd /boot/initrd\n}\n"))
 	makeDisk(t, 2*smallRoot)
 	store(t, 0, "root.img")
 	evictions := watchTarget(t, "Relogin") // as the target calls that of a session that was left open
@@ -185,16 +196,21 @@ func TestBootDebian(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			token, job := fmt.Sprintf("%x", random(8)), "srpinit up --config /dev/null\n"
 			if option == "" {
-				job += killService
+				job += killDaemon
 			}
 			units, _ := filepath.Abs("../../packaging")
-			run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin; cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
+			run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin
+				cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
 				printf '[Match]\nType=ether\n[Network]\nAddress=198.51.100.4/24\n' >root/etc/systemd/network/50-other.network
 				echo 'targets: [{address: "`+openTarget+`", luns: 0}]' >root/etc/srpinit/config.yaml
 				printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
-					[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' >root/etc/systemd/system/job.service
-				systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`, cache(t), units)
-			writeShared(t, "root/job", []byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
+					[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' \
+					>root/etc/systemd/system/job.service
+				systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`,
+				cache(t), units)
+			writeShared(t, "root/job",
+				[]byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; "+
+					"srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
 			makeDisk(t, size)
 			store(t, 0, "root.img")
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")

@@ -14,7 +14,8 @@ import (
 func TestSmokeCopy(t *testing.T) {
 	a := attach(t, openTarget)
 	got := fmt.Sprint(a.Sessions)
-	want := "[{" + hostID + " [{1073741824 512 naa.60014055b1ab00000000000000000000} {268435456 4096 naa.60014055b1ab00100000000000000000}]}]"
+	want := "[{" + hostID +
+		" [{1073741824 512 naa.60014055b1ab00000000000000000000} {268435456 4096 naa.60014055b1ab00100000000000000000}]}]"
 	if got != want {
 		t.Errorf("sessions = %s, want %s", got, want)
 	}
@@ -22,13 +23,15 @@ func TestSmokeCopy(t *testing.T) {
 		t.Errorf("the socket is %v (%v), want mode 0600", info, err)
 	}
 	wantText(t, run(t, "nbdinfo", "--list", "nbd+unix://?socket=disk.sock"),
-		`export="0"`, `export="1"`, "export-size: 1073741824", "export-size: 268435456", "can_flush: true", "can_fua: true", "can_trim: true")
+		`export="0"`, `export="1"`, "export-size: 1073741824", "export-size: 268435456", "can_flush: true", "can_fua: true",
+		"can_trim: true")
 	for lun := range 2 {
 		copyIn(t, lun, 16<<20+1234) // it ends within a block
 		verifyWithFio(t, lun, 8, "--fsync=16")
 	}
 	a.stop(t)
-	wantText(t, on(t, "target", "for i in $(seq 100); do rdma resource show qp | grep -q ' RC ' || { echo gone; break; }; sleep 0.1; done"), "gone")
+	wantText(t, on(t, "target",
+		"for i in $(seq 100); do rdma resource show qp | grep -q ' RC ' || { echo gone; break; }; sleep 0.1; done"), "gone")
 }
 
 func TestSmokeLoss(t *testing.T) {
@@ -58,8 +61,14 @@ func TestPaths(t *testing.T) {
 		{"IPv6 at MTU 1500", openTarget6, "1500", false, nil},
 		{"IPv4 at MTU 1500 with loss", openTarget, "1500", true, nil},
 		{"IPv6 at MTU 9000 with loss", openTarget6, "9000", true, nil},
-		{"no immediate data with loss", openTarget, "9000", true, []string{"--set", "immediate_data=no", "--set", "max_transfer=8k"}},
-		{"add_target line", "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest=192.0.2.12:5555,queue_size=4", "9000", false, nil},
+		{
+			"no immediate data with loss", openTarget, "9000", true,
+			[]string{"--set", "immediate_data=no", "--set", "max_transfer=8k"},
+		},
+		{
+			"add_target line", "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID + ",dest=192.0.2.12:5555,queue_size=4", "9000",
+			false, nil,
+		},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			run(t, "ip", "link", "set", "lab0", "mtu", tc.mtu)
@@ -69,7 +78,8 @@ func TestPaths(t *testing.T) {
 			} else {
 				// The target's Middle packets carry exactly one path MTU, and 24 bytes of UDP, BTH and ICRC.
 				payload := map[string]int{"1500": 1024, "9000": 4096}[tc.mtu]
-				middles := filter(t, fmt.Sprintf("%s 0x07 udp length %d counter", opcode, payload+24), fmt.Sprintf("%s 0x07 udp length != %d counter", opcode, payload+24))
+				middles := filter(t, fmt.Sprintf("%s 0x07 udp length %d counter", opcode, payload+24),
+					fmt.Sprintf("%s 0x07 udp length != %d counter", opcode, payload+24))
 				t.Cleanup(func() {
 					if n := middles(); n[0] == 0 || n[1] != 0 {
 						t.Errorf("%d packets had %d bytes and %d did not", n[0], payload, n[1])
@@ -114,7 +124,8 @@ func TestFUAAndFlushReachTheTarget(t *testing.T) {
 	wantSent(true, true)
 	wantStored(t, 1, 0, []byte(strings.Repeat("a", 4096)+strings.Repeat("b", 4096)))
 	flushes := sent()[3]
-	if a.stop(t); sent()[3] == flushes {
+	a.stop(t)
+	if sent()[3] == flushes {
 		t.Error("the logout did not flush")
 	}
 }
@@ -125,7 +136,8 @@ func TestTrim(t *testing.T) {
 		image := random(4 << 20)
 		writeShared(t, "image", image)
 		run(t, "nbdcopy", "image", uri(lun))
-		run(t, "fio", "--name=trim", "--ioengine=nbd", "--uri="+uri(lun), "--rw=trim", "--bs=256k", "--offset=1m", "--size=1m")
+		run(t, "fio", "--name=trim", "--ioengine=nbd", "--uri="+uri(lun), "--rw=trim", "--bs=256k", "--offset=1m",
+			"--size=1m")
 		clear(image[1<<20 : 2<<20])
 		wantStored(t, lun, 0, image)
 	}

@@ -30,7 +30,8 @@ func (w work) String() string { return fmt.Sprintf("%s-%s-%d", w.pattern, w.bloc
 
 // iops runs each work in turn on a device of the client.
 func iops(b *testing.B, device string, works []work) (rates []float64) {
-	args := fmt.Sprintf("fio --output-format=json --filename=%s --allow_file_create=0 --size=128m --direct=1 --ioengine=libaio --time_based --runtime=%dms --ramp_time=500ms",
+	args := fmt.Sprintf("fio --output-format=json --filename=%s --allow_file_create=0 --size=128m --direct=1 "+
+		"--ioengine=libaio --time_based --runtime=%dms --ramp_time=500ms",
 		device, deviceRuntime.Milliseconds())
 	for _, w := range works {
 		args += fmt.Sprintf(" --name=%v --stonewall --rw=%s --bs=%s --iodepth=%d", w, w.pattern, w.block, w.depth)
@@ -62,8 +63,9 @@ func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
 		defer run(b, "srplab", "rdma", "off")
 	}
 	var result struct{ Sessions []clientSession }
-	check.NoError(b, json.Unmarshal([]byte(on(b, "client", clientProgram+" login --json 2>/dev/null --lun 0 --frontend "+c.frontend+" "+openTarget)), &result))
-	// The service's exit must not fall into the next turn.
+	check.NoError(b, json.Unmarshal([]byte(on(b, "client",
+		clientProgram+" login --json 2>/dev/null --lun 0 --frontend "+c.frontend+" "+openTarget)), &result))
+	// The daemon's exit must not fall into the next turn.
 	defer on(b, "client", clientProgram+" logout --all; while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.2; done")
 	if lossy {
 		defer heal(b)
@@ -89,7 +91,9 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 		}
 	}
 	for _, w := range works {
-		best := slices.MaxFunc(peers, func(p, q contender) int { return cmp.Compare(rates[cell{w, p}].Median(), rates[cell{w, q}].Median()) })
+		best := slices.MaxFunc(peers, func(p, q contender) int {
+			return cmp.Compare(rates[cell{w, p}].Median(), rates[cell{w, q}].Median())
+		})
 		row := table.Row{
 			Work: fmt.Sprintf("ublk: %s %s at depth %d", w.block, w.pattern, w.depth), Peer: "`ib_srp`, " + best.name,
 			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
@@ -101,26 +105,29 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 	}
 }
 
-// BenchmarkPathAgainstKernel compares fio on a ublk device with fio on the kernel's ib_srp, in one guest and on one LUN.
+// BenchmarkPathAgainstKernel compares fio on a ublk device with fio on the kernel's ib_srp,
+// in one guest and on one LUN.
 func BenchmarkPathAgainstKernel(b *testing.B) {
 	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
 	smallWrites := work{"randwrite", "4k", 32}
 	b.Run("clean", func(b *testing.B) {
-		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}, []contender{registered, unkeyed}, false)
+		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}},
+			[]contender{registered, unkeyed}, false)
 	})
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
 		race(b, []work{smallWrites}, []contender{unkeyed}, true)
 	})
 }
 
-// BenchmarkPathIdleDevice reports how much of a core the service takes for two ublk devices that nobody uses.
+// BenchmarkPathIdleDevice reports how much of a core the daemon takes for two ublk devices that nobody uses.
 func BenchmarkPathIdleDevice(b *testing.B) {
 	on(b, "client", clientProgram+" login --frontend ublk "+openTarget)
 	defer on(b, "client", clientProgram+" logout --all")
 	const period = 30 * time.Second
 	var before, after time.Duration
-	_, err := fmt.Sscan(on(b, "client", fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
-		servicePID, period.Seconds())), &before, &after)
+	_, err := fmt.Sscan(on(b, "client",
+		fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
+			daemonPID, period.Seconds())), &before, &after)
 	check.NoError(b, err)
 	table.Idle(b, "In the emulated guest, the service with two idle devices takes", after-before, period)
 }

@@ -16,13 +16,13 @@ import (
 
 const secondPort = "203.0.113.2:5555"
 
-// devices is a session of the resident service in the client.
+// devices is a session of the daemon in the client.
 type devices struct {
 	clientSession
 	t *testing.T
 }
 
-// driver is a frontend of the service that makes block devices.
+// driver is a frontend of the daemon that makes block devices.
 type driver string
 
 var drivers = []driver{"ublk", "nbd"}
@@ -42,7 +42,8 @@ func (f driver) login(t *testing.T, args string) devices {
 
 func (d devices) wantDriver(f driver) {
 	d.t.Helper()
-	check.That(d.t, d.Frontend == string(f) && strings.HasPrefix(d.LUNs[0].Device, "/dev/"+string(f)), "got %+v, want %s", d.clientSession, f)
+	check.That(d.t, d.Frontend == string(f) && strings.HasPrefix(d.LUNs[0].Device, "/dev/"+string(f)),
+		"got %+v, want %s", d.clientSession, f)
 }
 
 func loginDevices(t *testing.T, args string) devices {
@@ -72,8 +73,10 @@ func (d devices) startFio(lun, mebibytes int, extra string) (finish func()) {
 	t.Helper()
 	stat := "/sys/block/" + filepath.Base(d.LUNs[lun].Device) + "/stat"
 	on(t, "client", fmt.Sprintf(`fio=%s; rm -f $fio.*; writes() { awk '{print $5}' %s; }; before=$(writes)
-		(set +e; fio %s %s --filename=%s --direct=1 --ioengine=libaio >$fio.out 2>&1; echo exit $? >$fio.end) >/dev/null 2>&1 &
-		until [ $(writes) -gt $((before + 8)) -o -e $fio.end ]; do sleep 0.05; done`, d.fioFiles(), stat, strings.Join(job, " "), extra, d.LUNs[lun].Device))
+		(set +e; fio %s %s --filename=%s --direct=1 --ioengine=libaio >$fio.out 2>&1
+			echo exit $? >$fio.end) >/dev/null 2>&1 &
+		until [ $(writes) -gt $((before + 8)) -o -e $fio.end ]; do sleep 0.05; done`, d.fioFiles(), stat,
+		strings.Join(job, " "), extra, d.LUNs[lun].Device))
 	return func() {
 		t.Helper()
 		wantText(t, d.awaitFio(), "err= 0", "READ:", "WRITE:", "exit 0")
@@ -98,7 +101,9 @@ func TestSmokeFileSystem(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget)
 		link := "/dev/disk/by-id/srp-" + d.LUNs[1].WWID
-		check.Equal(t, on(t, "client", fmt.Sprintf("realpath %s; cd /sys/block/%s/queue; cat logical_block_size fua write_cache", link, filepath.Base(d.LUNs[1].Device))),
+		check.Equal(t, on(t, "client",
+			fmt.Sprintf("realpath %s; cd /sys/block/%s/queue; cat logical_block_size fua write_cache", link,
+				filepath.Base(d.LUNs[1].Device))),
 			d.LUNs[1].Device+"\n4096\n1\nwrite back\n")
 		data := random(8 << 20)
 		writeShared(t, "image", data)
@@ -108,7 +113,9 @@ func TestSmokeFileSystem(t *testing.T) {
 		inClient(t, 0, "list 192.0.2.2", targetGUID)
 		on(t, "client", "umount /mnt")
 		inClient(t, 0, "logout "+link, "Logged out")
-		check.Equal(t, on(t, "client", "find /dev/disk/by-id /run/srpinit/sessions /sys/block/nbd*/backend /dev/ublk[bc]* ! -type d 2>/dev/null || true"), "")
+		check.Equal(t, on(t, "client",
+			"find /dev/disk/by-id /run/srpinit/sessions /sys/block/nbd*/backend /dev/ublk[bc]* ! -type d 2>/dev/null || true"),
+			"")
 
 		on(t, "target", "head -c 48M /run/guest/lun1.img >"+shared+"/stored")
 		run(t, "e2fsck", "-fn", "stored")
@@ -119,16 +126,21 @@ func TestSmokeFileSystem(t *testing.T) {
 func TestPartitionsAndReadOnly(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget+" --lun 0")
-		on(t, "client", fmt.Sprintf(`printf 'label: gpt\n,16M\n' | sfdisk -q --wipe always %s; mkfs.ext4 -qF %[1]sp1; mount %[1]sp1 /mnt`, d.LUNs[0].Device))
+		on(t, "client", fmt.Sprintf(
+			`printf 'label: gpt\n,16M\n' | sfdisk -q --wipe always %s; mkfs.ext4 -qF %[1]sp1; mount %[1]sp1 /mnt`,
+			d.LUNs[0].Device))
 		inClient(t, 6, "logout "+d.LUNs[0].Device+"p1", "is mounted or held")
 		on(t, "client", "umount /mnt")
 		inClient(t, 0, "logout --all")
 
 		d = driver.login(t, openTarget+" --lun 0 --read-only")
-		on(t, "client", fmt.Sprintf("mount -o ro %sp1 /mnt; umount /mnt; if dd if=/dev/zero of=%[1]s count=1 oflag=direct; then exit 1; fi", d.LUNs[0].Device))
+		on(t, "client", fmt.Sprintf(
+			"mount -o ro %sp1 /mnt; umount /mnt; if dd if=/dev/zero of=%[1]s count=1 oflag=direct; then exit 1; fi",
+			d.LUNs[0].Device))
 		check.Equal(t, len(clientLogin(t, openTarget).LUNs), 2)
 		inClient(t, 0, "logout --all")
-		on(t, "target", "dd if=/dev/zero of=/run/guest/lun0.img bs=1M count=1 conv=notrunc; fallocate -p -o 1023M -l 1M /run/guest/lun0.img")
+		on(t, "target",
+			"dd if=/dev/zero of=/run/guest/lun0.img bs=1M count=1 conv=notrunc; fallocate -p -o 1023M -l 1M /run/guest/lun0.img")
 
 		on(t, "target", `cd `+portGroup+`/acls/192.0.2.12; echo 1 >lun_1/write_protect`)
 		defer on(t, "target", `cd `+portGroup+`/acls/192.0.2.12; echo 0 >lun_1/write_protect`)
@@ -139,7 +151,8 @@ func TestPartitionsAndReadOnly(t *testing.T) {
 
 func TestFlushFUAAndDiscardReachTheTarget(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
-		device, data := driver.login(t, openTarget+" --lun 1").LUNs[0].Device, random(3<<20)
+		device := driver.login(t, openTarget+" --lun 1").LUNs[0].Device
+		data := random(3 << 20)
 		writeShared(t, "image", data)
 		dd := fmt.Sprintf("dd if=%s/image of=%s ", shared, device)
 		for _, step := range []struct {
@@ -165,14 +178,15 @@ func TestAFailedTakeoverKeepsAMountedDisk(t *testing.T) {
 	d := driver("ublk").login(t, openTarget+" --lun 1")
 	device := d.LUNs[0].Device
 	node := strings.Replace(device, "ublkb", "ublkc", 1)
-	on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; sync -f /mnt; mv %s /dev/away; kill -9 %s", device, node, servicePID))
+	on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; sync -f /mnt; mv %s /dev/away; kill -9 %s",
+		device, node, daemonPID))
 	await(t, "the takeover to fail", func() bool {
 		out, _ := try(t, "srplab", "on", "client", clientProgram+" status")
 		return strings.Contains(out, "take "+device+" over") && strings.Contains(out, "is running")
 	})
 	inClient(t, 6, "logout --all", "is mounted or held")
 	inClient(t, 6, "rescan", "is mounted or held")
-	on(t, "client", fmt.Sprintf("mv /dev/away %s; kill -9 %s; echo kept >/mnt/file; umount /mnt", node, servicePID))
+	on(t, "client", fmt.Sprintf("mv /dev/away %s; kill -9 %s; echo kept >/mnt/file; umount /mnt", node, daemonPID))
 	check.Equal(t, on(t, "target", "debugfs -R 'cat file' /run/guest/lun1.img 2>/dev/null"), "kept\n")
 }
 
@@ -197,7 +211,8 @@ func TestAutoPrefersUblk(t *testing.T) {
 	}{
 		"the module is not loaded": {unload, "test -e /dev/ublk-control", "ublk", ""},
 		"there is no module": {
-			unload + fmt.Sprintf("modprobe nbd; cat %s >/tmp/helper; echo /bin/false >%[1]s", helper), "cat /tmp/helper >" + helper + "; modprobe ublk_drv",
+			unload + fmt.Sprintf("modprobe nbd; cat %s >/tmp/helper; echo /bin/false >%[1]s", helper),
+			"cat /tmp/helper >" + helper + "; modprobe ublk_drv",
 			"nbd", "load the module ublk_drv",
 		},
 		"io_uring is disabled": {"echo 2 >" + switchOff, "echo 0 >" + switchOff, "nbd", "ublk needs io_uring"},
@@ -222,7 +237,8 @@ func TestAutoPrefersUblk(t *testing.T) {
 const lunTools = `core=/sys/kernel/config/target/core/fileio_0; cd ` + portGroup + `
 	mk() { mkdir $core/$1; echo fd_dev_name=/run/guest/$1.img,fd_dev_size=$(($2 << 20)),fd_buffered_io=1 >$core/$1/control
 		echo 1 >$core/$1/enable; echo $3-0000-0000-0000-000000000000 >$core/$1/wwn/vpd_unit_serial; }
-	map() { mkdir lun/lun_$1; ln -s $core/$2 lun/lun_$1/disk; for a in acls/*; do mkdir $a/lun_$1; ln -s $PWD/lun/lun_$1 $a/lun_$1/lun; done; }
+	map() { mkdir lun/lun_$1; ln -s $core/$2 lun/lun_$1/disk
+		for a in acls/*; do mkdir $a/lun_$1; ln -s $PWD/lun/lun_$1 $a/lun_$1/lun; done; }
 	unmap() { rm acls/*/lun_$1/lun; rmdir acls/*/lun_$1; rm lun/lun_$1/disk; rmdir lun/lun_$1; }
 	`
 
@@ -274,7 +290,9 @@ func TestAnotherDiskIsRefused(t *testing.T) {
 				on(t, "target", lunTools+"mk other 1024 5b1ab0ff; mk third 1 5b1ab002; "+swap)
 				defer on(t, "target", lunTools+"unmap 0; map 0 disk0; rmdir $core/{other,third}; rm /run/guest/{other,third}.img")
 				// Linux tells another LUN of the change, so that one is read first.
-				on(t, "client", fmt.Sprintf("dd if=%s of=/dev/null bs=4k count=1 iflag=direct; if dd if=/dev/urandom of=%s count=1 oflag=direct; then exit 1; fi",
+				on(t, "client", fmt.Sprintf(
+					"dd if=%s of=/dev/null bs=4k count=1 iflag=direct; if dd if=/dev/urandom of=%s count=1 oflag=direct; "+
+						"then exit 1; fi",
 					d.LUNs[1].Device, d.LUNs[0].Device))
 				check.Equal(t, on(t, "target", "stat -c %b /run/guest/other.img"), "0\n")
 				inClient(t, 1, "status --check", "LUN 0 fails all I/O: the disk behind the LUN has changed")

@@ -61,11 +61,12 @@ func TestIdentityOpensTheACL(t *testing.T) {
 			inClient(t, 4, "login "+guardedTarget+tc.flags, "ACL name for LIO, under a target named by its GID: "+name)
 			run(t, "srplab", "allow", name)
 			check.Equal(t, len(loginDevices(t, guardedTarget+tc.flags).LUNs), 1)
-			check.Equal(t, nameForLIO(t, guardedTarget+tc.flags), name) // now the service has the port
+			check.Equal(t, nameForLIO(t, guardedTarget+tc.flags), name) // now the daemon has the port
 			inClient(t, 0, "logout --all")
 			on(t, "target", "cd /sys/kernel/config/target/srpt/0x*/tpgt_1/acls/"+name+"; rm lun_0/lun; rmdir lun_0 $PWD")
 		}
-		wantText(t, inClient(t, 0, "identity"), map[bool]string{false: "eth0, on the userspace path", true: "rxe0:1, on the kernel path"}[kernel])
+		wantText(t, inClient(t, 0, "identity"),
+			map[bool]string{false: "eth0, on the userspace path", true: "rxe0:1, on the kernel path"}[kernel])
 	})
 }
 
@@ -76,8 +77,10 @@ func TestDoctor(t *testing.T) {
 			wantDiagnosis(t, 0, openTarget, "LUNs skipped", "ib_srp is left for a login to load", "only --login tries it")
 			on(t, "client", "test ! -e /sys/module/ib_srp")
 		}
-		wantDiagnosis(t, 0, openTarget+" --login --set queue_depth=512", "LUNs ok", "has disks at LUN 0 1", "up to 4096 bytes", "queue depth 127 of the 512 asked for")
-		wantDiagnosis(t, 4, guardedTarget+" --login", "login failed", "missing from the target's ACL", "0x0000000000000000505400fffe000003")
+		wantDiagnosis(t, 0, openTarget+" --login --set queue_depth=512", "LUNs ok", "has disks at LUN 0 1",
+			"up to 4096 bytes", "queue depth 127 of the 512 asked for")
+		wantDiagnosis(t, 4, guardedTarget+" --login", "login failed", "missing from the target's ACL",
+			"0x0000000000000000505400fffe000003")
 		wantDiagnosis(t, 4, "192.0.2.2:5556 --login", "login failed", "port is probably wrong")
 		wantDiagnosis(t, 3, openTarget+" --login --lun 7", "LUNs failed", "no disk at LUN 7")
 		wantDiagnosis(t, 5, "192.0.2.99:5555 --set mad.attempts=3", "path failed", "firewall")
@@ -101,7 +104,8 @@ func TestDoctorFindsASmallerMTUAtTheTarget(t *testing.T) {
 		out, code := try(t, "srplab", "on", "client", clientProgram+" doctor --login "+openTarget)
 		t.Log(out)
 		check.That(t, code != 0, "doctor found nothing")
-		if wantText(t, out, "smaller MTU than ours"); kernel {
+		wantText(t, out, "smaller MTU than ours")
+		if kernel {
 			wantHosts(t, 0)
 			return
 		}
@@ -117,16 +121,19 @@ func TestDoctorLeavesALiveSessionAlone(t *testing.T) {
 		d := loginDevices(t, openTarget)
 		before := evictions()
 		finish := d.startFio(1, 16, "--rate=,512k")
-		wantDiagnosis(t, 0, openTarget+" --login", "LUNs ok", "attached as "+d.Path+" and running", "LUN 1 is "+d.LUNs[1].Device)
+		wantDiagnosis(t, 0, openTarget+" --login", "LUNs ok", "attached as "+d.Path+" and running",
+			"LUN 1 is "+d.LUNs[1].Device)
 		wantDiagnosis(t, 0, "--login", "LUNs ok", d.Path+" on ")
 		if kernel {
 			wantDiagnosis(t, 6, "192.0.2.12:5555 --login", "login failed", "already has these initiator and target IDs")
-		} else { // the service holds UDP port 4791
+		} else { // the daemon holds UDP port 4791
 			wantDiagnosis(t, 0, "192.0.2.12:5555", "LUNs ok", "a login at 192.0.2.12:5555 is not tried")
 		}
-		wantDiagnosis(t, 0, openTarget+" --login --initiator-ext 9", "LUNs ok", "admits initiator 0000000000000009505400fffe000003")
+		wantDiagnosis(t, 0, openTarget+" --login --initiator-ext 9", "LUNs ok",
+			"admits initiator 0000000000000009505400fffe000003")
 		// A probe from another machine, with the very IDs of the session.
-		wantExit(t, 0, []string{"doctor", openTarget, "--frontend", "socket", "--initiator-guid", "505400fffe000003"}, "admits initiator 0000000000000000505400fffe000003")
+		wantExit(t, 0, []string{"doctor", openTarget, "--frontend", "socket", "--initiator-guid", "505400fffe000003"},
+			"admits initiator 0000000000000000505400fffe000003")
 		d.wantBusy()
 		finish()
 		var status struct{ Sessions []clientSession }
@@ -140,8 +147,10 @@ func TestDoctorGivesEachAddressTheIDOfTheFirst(t *testing.T) {
 	run(t, "sh", "-ec", `ip link add first address 02:00:00:00:00:77 type veth peer name void
 		ip addr add 198.51.100.1/24 dev first; ip link set first up; ip link set void up`)
 	t.Cleanup(func() { run(t, "ip", "link", "delete", "first") })
-	writeShared(t, "doctor.yaml", []byte("mad: {attempts: 3}\ntargets: [{name: scratch, socket: s, address: [198.51.100.2:5555, "+openTarget+"]}]"))
+	writeShared(t, "doctor.yaml",
+		[]byte("mad: {attempts: 3}\ntargets: [{name: scratch, socket: s, address: [198.51.100.2:5555, "+openTarget+"]}]"))
 	const id = "0000000000000000000000fffe000077"
-	wantExit(t, 5, []string{"doctor", "--config", "doctor.yaml"}, "path     failed   discover 198.51.100.2", "scratch at "+openTarget, "admits initiator "+id)
+	wantExit(t, 5, []string{"doctor", "--config", "doctor.yaml"}, "path     failed   discover 198.51.100.2",
+		"scratch at "+openTarget, "admits initiator "+id)
 	wantExit(t, 0, []string{"identity", "scratch", "--config", "doctor.yaml"}, "0x"+id)
 }

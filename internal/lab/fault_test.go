@@ -35,8 +35,12 @@ func loginBoth(t *testing.T, args string) (both pair) {
 
 // startFio gives each session a LUN of its own.
 func (p pair) startFio(mebibytes int, extra string) (finish func()) {
-	first, second := p[0].startFio(0, mebibytes, extra), p[1].startFio(1, mebibytes, extra)
-	return func() { first(); second() }
+	first := p[0].startFio(0, mebibytes, extra)
+	second := p[1].startFio(1, mebibytes, extra)
+	return func() {
+		first()
+		second()
+	}
 }
 
 func (p pair) wantWaiting(state string) {
@@ -50,7 +54,8 @@ func TestDeviceUnderLoss(t *testing.T) {
 	both := loginBoth(t, openTarget)
 	lost := filter(t, "udp dport 4791 numgen random mod 100 < 5 counter drop")
 	both.startFio(16, "")()
-	t.Logf("dropped %d packets, with %d and %d reconnects", lost()[1], both[0].status().Reconnects, both[1].status().Reconnects)
+	t.Logf("dropped %d packets, with %d and %d reconnects", lost()[1], both[0].status().Reconnects,
+		both[1].status().Reconnects)
 	check.That(t, lost()[1] > 100, "the test met little loss")
 }
 
@@ -106,16 +111,16 @@ func TestForcedLogoutEndsWaitingIO(t *testing.T) {
 	})
 }
 
-const servicePID = "$(cat /run/srpinit/daemon.lock)"
+const daemonPID = "$(cat /run/srpinit/daemon.lock)"
 
 func TestSmokeTakeover(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget)
 		finish := d.startFio(0, 24, "")
-		// The service is stopped first, so that it is sure to die with writes in flight.
+		// The daemon is stopped first, so that it is sure to die with writes in flight.
 		on(t, "client", fmt.Sprintf(`pid=%s; kill -STOP $pid
 		until [ $(awk '{print $2}' /sys/block/%s/inflight) -gt 0 ]; do test ! -e %s.end; sleep 0.05; done; kill -KILL $pid`,
-			servicePID, filepath.Base(d.LUNs[0].Device), d.fioFiles()))
+			daemonPID, filepath.Base(d.LUNs[0].Device), d.fioFiles()))
 		finish()
 		check.DeepEqual(t, d.status().LUNs, d.LUNs)
 	})
@@ -125,7 +130,9 @@ func TestTakeoverWithoutSupervisorOrTarget(t *testing.T) {
 	both := loginBoth(t, openTarget)
 	finish := both.startFio(32, "--rate=4m")
 	filter(t, dropAll)
-	on(t, "client", fmt.Sprintf(`pid=%s; kill -KILL $(awk '/^PPid/ {print $2}' /proc/$pid/status) $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done`, servicePID))
+	on(t, "client", fmt.Sprintf(
+		`pid=%s; kill -KILL $(awk '/^PPid/ {print $2}' /proc/$pid/status) $pid; while [ -e /proc/$pid/fd/0 ]; `+
+			`do sleep 0.1; done`, daemonPID))
 	both.wantWaiting("stopped")
 	inClient(t, 1, "status --check", "is stopped", both[0].LUNs[1].Device, both[1].LUNs[1].Device)
 	inClient(t, 5, "rescan", "its path is down")
@@ -133,17 +140,18 @@ func TestTakeoverWithoutSupervisorOrTarget(t *testing.T) {
 	finish()
 }
 
-// With no tag free, the kernel has no command of the dead service's to cancel, and only a timer tells it.
+// With no tag free, the kernel has no command of the dead daemon's to cancel, and only a timer tells it.
 func TestTakeoverOfAFullUblkQueue(t *testing.T) {
 	d := driver("ublk").login(t, openTarget+" --set queue_depth=2")
 	finish := d.startFio(0, 16, "--rate=4m")
 	filter(t, dropAll)
 	// Under a rate, fio may be waiting for a single request.
 	on(t, "client", fmt.Sprintf(`for _ in 1 2; do dd if=/dev/%s iflag=direct count=1 &>/dev/null & done
-		until [ $(awk '{print $1 + $2}' /sys/block/%[1]s/inflight) = 2 ]; do sleep 0.05; done`, filepath.Base(d.LUNs[0].Device)))
+		until [ $(awk '{print $1 + $2}' /sys/block/%[1]s/inflight) = 2 ]; do sleep 0.05; done`,
+		filepath.Base(d.LUNs[0].Device)))
 	await(t, "the pause", func() bool { return d.status().State == "paused" })
 	d.wantBusy()
-	on(t, "client", "kill -KILL "+servicePID)
+	on(t, "client", "kill -KILL "+daemonPID)
 	heal(t)
 	finish()
 }
@@ -151,7 +159,7 @@ func TestTakeoverOfAFullUblkQueue(t *testing.T) {
 func TestDevicesOutliveAStoppedService(t *testing.T) {
 	both := loginBoth(t, openTarget)
 	finish := both.startFio(32, "--rate=4m")
-	on(t, "client", fmt.Sprintf("pid=%s; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done", servicePID))
+	on(t, "client", fmt.Sprintf("pid=%s; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done", daemonPID))
 	both.wantWaiting("stopped")
 	inClient(t, 0, "rescan")
 	finish()
@@ -169,18 +177,21 @@ func TestUblkLoginGivesUpOnAnUnreadableDisk(t *testing.T) {
 	check.Equal(t, on(t, "client", "find /run/srpinit/sessions /dev/ublk[bc]* ! -type d 2>/dev/null || true"), "")
 }
 
-// The write is held up for longer than any packet lifetime, so only closing its channel through the other port stops it.
+// The write is held up for longer than any packet lifetime, so only closing its channel through the
+// other port stops it.
 func TestFailoverFencesAHeldWrite(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget+" --set recovery.keepalive=1h") // a probe must not go first
 		// Its first channel has immediate data, which lets the held write land without any answer from us.
 		inClient(t, 0, "login "+secondPort, "Already logged in")
-		older, newer := random(4096), random(4096)
+		older := random(4096)
+		newer := random(4096)
 		writeShared(t, "older", older)
 		writeShared(t, "newer", newer)
 
 		release := holdUp(t, "192.0.2.2")
-		on(t, "client", fmt.Sprintf("for f in older newer; do dd if=%s/$f of=%s bs=4k seek=9 oflag=direct,dsync; done", shared, d.LUNs[1].Device))
+		on(t, "client", fmt.Sprintf("for f in older newer; do dd if=%s/$f of=%s bs=4k seek=9 oflag=direct,dsync; done",
+			shared, d.LUNs[1].Device))
 		check.Equal(t, d.status().Address, secondPort)
 		wantStored(t, 1, 9*4096, newer)
 		release(older)
@@ -241,12 +252,14 @@ func keepPackets(t *testing.T, addr string) (take func(write []byte) [][]byte) {
 			}
 			packet := gopacket.NewPacket(b[:n], layers.LayerTypeEthernet, gopacket.Default)
 			udp, ok := packet.TransportLayer().(*layers.UDP)
-			if ok && udp.DstPort == ib.RoCEPort && packet.NetworkLayer().NetworkFlow().Dst().String() == addr && ib.Opcode(udp.Payload[0]).Reliable() {
+			if ok && udp.DstPort == ib.RoCEPort && packet.NetworkLayer().NetworkFlow().Dst().String() == addr &&
+				ib.Opcode(udp.Payload[0]).Reliable() {
 				clear(udp.Contents[6:]) // the guest has left its checksum to the device
 				held = append(held, packet.Data())
 			}
 		}
-		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, write[:64]) }), "the write is not among %d packets", len(held))
+		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, write[:64]) }),
+			"the write is not among %d packets", len(held))
 		return held
 	}
 }

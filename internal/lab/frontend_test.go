@@ -57,20 +57,24 @@ func TestSmokeKernelFrontend(t *testing.T) {
 	startKernelRDMA(t)
 	on(t, "client", "rmmod ib_srp ib_umad")
 	inClient(t, 0, "list 192.0.2.2 2001:db8::2 --trace "+shared+"/umad.pcap",
-		"192.0.2.2    "+targetGUID+"  "+targetGUID+"  0100   128    Linux SRP target", "2001:db8::2  "+targetGUID, "srpinit login 192.0.2.2:PORT\n")
-	wantText(t, run(t, "tshark", "-r", "umad.pcap", "-T", "fields", "-e", "infiniband.grh.sgid", "-e", "infiniband.mad.method", "-e", "infiniband.mad.attributeid"),
+		"192.0.2.2    "+targetGUID+"  "+targetGUID+"  0100   128    Linux SRP target", "2001:db8::2  "+targetGUID,
+		"srpinit login 192.0.2.2:PORT\n")
+	wantText(t, run(t, "tshark", "-r", "umad.pcap", "-T", "fields", "-e", "infiniband.grh.sgid", "-e",
+		"infiniband.mad.method", "-e", "infiniband.mad.attributeid"),
 		"::ffff:192.0.2.3\t0x01\t0x0010", "::ffff:192.0.2.2\t0x81\t0x0012", "2001:db8::2\t0x81\t0x0011")
 
 	s := clientLogin(t, openTarget)
 	check.Equal(t, s.LUNs[1].WWID, "naa.60014055b1ab00100000000000000000")
 	check.Equal(t, s.timers(t), "5 600 off")
 	job := fioJob("16m")
-	wantText(t, on(t, "client", fmt.Sprintf("fio %s --filename=%s --direct=1 --ioengine=libaio", strings.Join(job, " "), s.LUNs[1].Device)), "err= 0", "READ:", "WRITE:")
+	wantText(t, on(t, "client", fmt.Sprintf("fio %s --filename=%s --direct=1 --ioengine=libaio", strings.Join(job, " "),
+		s.LUNs[1].Device)), "err= 0", "READ:", "WRITE:")
 	verifyStored(t, job, 1, 16)
 
 	data := random(1 << 20) // it stays in the page cache, because the device stays open
 	writeShared(t, "image", data)
-	on(t, "client", fmt.Sprintf("exec 3>%s; cat %s/image >&3; %s logout %s 3>&-", s.LUNs[0].Device, shared, clientProgram, openTarget))
+	on(t, "client",
+		fmt.Sprintf("exec 3>%s; cat %s/image >&3; %s logout %s 3>&-", s.LUNs[0].Device, shared, clientProgram, openTarget))
 	wantStored(t, 0, 0, data)
 	wantHosts(t, 0)
 }
@@ -81,7 +85,8 @@ func TestUmadDiscoveryFailures(t *testing.T) {
 	inClient(t, 3, "list", "rxe0:1 is RoCE")
 	// Each repeat meets a request that the kernel still holds.
 	requests := filter(t, opcode+"0x64 counter drop")
-	inClient(t, 5, "list 2001:db8::1 --via rxe0:1 --set mad.timeout=20ms --set mad.attempts=5", "no answer from 2001:db8::1 after 5 attempts")
+	inClient(t, 5, "list 2001:db8::1 --via rxe0:1 --set mad.timeout=20ms --set mad.attempts=5",
+		"no answer from 2001:db8::1 after 5 attempts")
 	check.Equal(t, requests()[0], 5)
 
 	for _, args := range []string{"list 192.0.2.2", "login id_ext=1,ioc_guid=2,dest=" + openTarget} {
@@ -89,7 +94,8 @@ func TestUmadDiscoveryFailures(t *testing.T) {
 		wantText(t, out, "permission denied", "need root")
 		check.Equal(t, code, 1)
 	}
-	on(t, "client", "modprobe dummy numdummies=0; ip link add unplugged type dummy; rdma link add rxe1 type rxe netdev unplugged")
+	on(t, "client",
+		"modprobe dummy numdummies=0; ip link add unplugged type dummy; rdma link add rxe1 type rxe netdev unplugged")
 	t.Cleanup(func() { on(t, "client", "rdma link delete rxe1; ip link delete unplugged") })
 	inClient(t, 1, "list 192.0.2.2 --via rxe1", "rxe1:1: the port is down")
 }
@@ -97,12 +103,14 @@ func TestUmadDiscoveryFailures(t *testing.T) {
 func TestKernelRefusals(t *testing.T) {
 	startKernelRDMA(t)
 	const ids = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID
-	inClient(t, 4, "login "+guardedTarget, "0x00010006", "missing from the target's ACL", "0x0000000000000000505400fffe000003")
+	inClient(t, 4, "login "+guardedTarget, "0x00010006", "missing from the target's ACL",
+		"0x0000000000000000505400fffe000003")
 	inClient(t, 4, "login "+guardedTarget+" --io-class ff00 --initiator-ext cd", "0x505400fffe00000300000000000000cd")
 	inClient(t, 4, "login 192.0.2.2:5556", "reason 8", "port is probably wrong", "tried 3 times")
 	inClient(t, 4, "login 'id_ext=1,ioc_guid=2,dest="+openTarget6+"'", "0x00010003")
 	inClient(t, 5, "login "+ids+",dest=192.0.2.99:1 --set login.attempts=1", "no neighbour")
-	inClient(t, 5, "login "+ids+",dest=192.0.2.1:1 --set kernel.login_timeout=500ms", "no answer from 192.0.2.1:1 within 500ms", "tried 3 times")
+	inClient(t, 5, "login "+ids+",dest=192.0.2.1:1 --set kernel.login_timeout=500ms",
+		"no answer from 192.0.2.1:1 within 500ms", "tried 3 times")
 	inClient(t, 3, "login "+openTarget+" --lun 7", "no disk at LUN 7")
 	inClient(t, 7, "login "+openTarget+" "+ids+",initiator_ext=1,dest="+guardedTarget+" --require-all", "0x00010006")
 	inClient(t, 6, "login "+openTarget+" --socket /tmp/s --foreground", "rdma_rxe")
@@ -110,20 +118,25 @@ func TestKernelRefusals(t *testing.T) {
 
 	// The target admits the ID that was printed.
 	run(t, "srplab", "allow", "0x505400fffe00000300000000000000cd")
-	inClient(t, 0, "login "+ids+",dest="+guardedTarget+",cmd_sg_entries=255,queue_size=512 --io-class ff00 --initiator-ext cd", "asked=512 granted=127")
+	inClient(t, 0, "login "+ids+",dest="+guardedTarget+
+		",cmd_sg_entries=255,queue_size=512 --io-class ff00 --initiator-ext cd", "asked=512 granted=127")
 }
 
 func TestKernelPaths(t *testing.T) {
 	startKernelRDMA(t)
 	const ids = "id_ext=" + targetGUID + ",ioc_guid=" + targetGUID
-	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s; echo '%[1]s,dest=%[4]s,initiator_ext=6' >%[3]s", ids, openTarget, addTarget, openTarget6))
-	theirs, theirs6 := clientLogin(t, openTarget), clientLogin(t, "'"+openTarget6+"' --initiator-ext 6")
-	check.That(t, theirs.Reused && theirs.Path == "host0" && theirs6.Reused && theirs6.Path == "host1", "got %+v and %+v", theirs, theirs6)
+	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s; echo '%[1]s,dest=%[4]s,initiator_ext=6' >%[3]s", ids, openTarget,
+		addTarget, openTarget6))
+	theirs := clientLogin(t, openTarget)
+	theirs6 := clientLogin(t, "'"+openTarget6+"' --initiator-ext 6")
+	check.That(t, theirs.Reused && theirs.Path == "host0" && theirs6.Reused && theirs6.Path == "host1",
+		"got %+v and %+v", theirs, theirs6)
 	inClient(t, 6, "login 192.0.2.12:5555", "--initiator-ext", "leads to "+openTarget)
 	inClient(t, 6, "login 192.0.2.2:5556", "--initiator-ext")
 
 	ours := clientLogin(t, "192.0.2.12:5555 --initiator-ext 1 --via rxe0:1 --set kernel.max_cmd_per_lun=7")
-	check.That(t, !ours.Reused && clientLogin(t, "192.0.2.12:5555 --initiator-ext 1").Reused, "the second login is the reuse")
+	check.That(t, !ours.Reused && clientLogin(t, "192.0.2.12:5555 --initiator-ext 1").Reused,
+		"the second login is the reuse")
 	check.Equal(t, ours.timers(t), "5 600 off") // its paths have no map
 	check.Equal(t, theirs.timers(t), "10 15 600")
 	check.Equal(t, on(t, "client", "cat /sys/class/scsi_host/"+ours.Path+"/cmd_per_lun"), "7\n")
@@ -131,7 +144,12 @@ func TestKernelPaths(t *testing.T) {
 
 	inClient(t, 0, "logout '"+openTarget6+"' "+theirs.LUNs[1].Device, "host0", "host1")
 	check.Equal(t, ours.timers(t), "5 600 off")
-	for _, step := range [][2]string{{"fast_io_fail_tmo=off", "5 off 600"}, {"dev_loss_tmo=1h", "5 600 3600"}, {"reconnect_delay=off", "off 600 3600"}, {"dev_loss_tmo=9", "off off 9"}} {
+	for _, step := range [][2]string{
+		{"fast_io_fail_tmo=off", "5 off 600"},
+		{"dev_loss_tmo=1h", "5 600 3600"},
+		{"reconnect_delay=off", "off 600 3600"},
+		{"dev_loss_tmo=9", "off off 9"},
+	} {
 		check.Equal(t, clientLogin(t, "192.0.2.12:5555 --initiator-ext 1 --set kernel."+step[0]).timers(t), step[1])
 	}
 
@@ -164,7 +182,8 @@ func TestKernelDisksInUse(t *testing.T) {
 // With the kernel's own timers, this write fails after 15 s.
 func TestSinglePathOutlastsAnOutage(t *testing.T) {
 	startKernelRDMA(t)
-	s, data := clientLogin(t, openTarget), random(4096)
+	s := clientLogin(t, openTarget)
+	data := random(4096)
 	writeShared(t, "image", data)
 	t.Cleanup(func() { try(t, "srplab", "on", "target", "echo 1 >"+portGroup+"/enable") })
 	on(t, "target", "echo 0 >"+portGroup+"/enable")
@@ -183,5 +202,7 @@ func TestLogoutFromASilentTarget(t *testing.T) {
 	clientLogin(t, openTarget)
 	filter(t, "udp dport 4791 drop")
 	inClient(t, 5, "logout 192.0.2.2 --timeout 2s", "cannot flush", "--force")
-	on(t, "client", clientProgram+" logout --all --force --timeout 8s || [ $? = 5 ]; while [ -e /sys/class/srp_remote_ports/port-0:1 ]; do sleep 0.1; done")
+	on(t, "client", clientProgram+
+		" logout --all --force --timeout 8s || [ $? = 5 ]; while [ -e /sys/class/srp_remote_ports/port-0:1 ]; "+
+		"do sleep 0.1; done")
 }

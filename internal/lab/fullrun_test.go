@@ -32,7 +32,8 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 	const readResponses = "ip daddr " + second + " " + opcode + "0x0d-0x10 "
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget+" "+secondPort)
-		older, newer := random(4096), random(4096)
+		older := random(4096)
+		newer := random(4096)
 		writeShared(t, "older", older)
 		writeShared(t, "newer", newer)
 		write := func(file string) string {
@@ -51,11 +52,11 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 		dropped := filter(t, readResponses+"counter drop")
 		on(t, "client", "rm -f /tmp/dd; (set +e; "+write("older")+"; echo exit $? >/tmp/dd) >/dev/null 2>&1 &")
 		await(t, "the write's data", func() bool { return dropped()[1] > 0 })
-		on(t, "client", "pid="+servicePID+`; kill -STOP $pid
+		on(t, "client", "pid="+daemonPID+`; kill -STOP $pid
 			while [ -n "$(grep -L '^State:.T' /proc/$pid/task/*/status)" ]; do sleep 0.05; done`)
 		held := take(older)
 		heal(t)
-		on(t, "client", "kill -KILL "+servicePID)
+		on(t, "client", "kill -KILL "+daemonPID)
 		wantText(t, on(t, "client", "until [ -s /tmp/dd ]; do sleep 0.1; done; cat /tmp/dd"), "exit 0")
 		on(t, "client", write("newer"))
 		wantStored(t, 1, 9*4096, newer)
@@ -73,7 +74,7 @@ func TestASessionIsManagedWithAFullRun(t *testing.T) {
 	fillRun(t, fillBlocks)
 	inClient(t, 0, "login --lun 1 "+openTarget+" "+secondPort, "Already logged in")
 	inClient(t, 1, "login --initiator-ext 1 "+openTarget, "no space left on device", "Free some space")
-	on(t, "client", "pid="+servicePID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done")
+	on(t, "client", "pid="+daemonPID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done")
 	on(t, "client", "ls /run/srpinit/sessions/*.clean")
 	inClient(t, 0, "rescan")
 	inClient(t, 0, "status --check", "fails over between")

@@ -118,7 +118,8 @@ func writeShared(t testing.TB, name string, data []byte) {
 func wantStored(t *testing.T, lun int, offset int64, want []byte) {
 	t.Helper()
 	got := on(t, "target", fmt.Sprintf(
-		"dd if=/run/guest/lun%d.img bs=1M iflag=skip_bytes,count_bytes skip=%d count=%d status=none | sha256sum", lun, offset, len(want)))
+		"dd if=/run/guest/lun%d.img bs=1M iflag=skip_bytes,count_bytes skip=%d count=%d status=none | sha256sum", lun, offset,
+		len(want)))
 	if sum := fmt.Sprintf("%x", sha256.Sum256(want)); !strings.HasPrefix(got, sum) {
 		t.Errorf("%d bytes at %d of LUN %d's backing file hash to %s, want %s", len(want), offset, lun, got, sum)
 	}
@@ -145,7 +146,8 @@ func fioJob(size string) []string {
 func verifyWithFio(t *testing.T, lun, mebibytes int, extra ...string) {
 	t.Helper()
 	job := fioJob(fmt.Sprintf("%dm", mebibytes))
-	wantText(t, run(t, "fio", append(append(job, extra...), "--ioengine=nbd", "--uri="+uri(lun))...), "err= 0", "READ:", "WRITE:")
+	wantText(t, run(t, "fio", append(append(job, extra...), "--ioengine=nbd", "--uri="+uri(lun))...), "err= 0", "READ:",
+		"WRITE:")
 	verifyStored(t, job, lun, mebibytes)
 }
 
@@ -167,7 +169,8 @@ const (
 )
 
 // filter applies nft rules, in place of any others, to both directions of this host's traffic. It returns
-// a function that reads the rules' counters in order, inbound before outbound. All that passes between two guests counts as outbound.
+// a function that reads the rules' counters in order, inbound before outbound.
+// All that passes between two guests counts as outbound.
 func filter(t testing.TB, rules ...string) func() []int {
 	t.Helper()
 	script := "table bridge fault; delete table bridge fault; table bridge fault {\n"
@@ -178,7 +181,8 @@ func filter(t testing.TB, rules ...string) func() []int {
 	run(t, "nft", "-f", "fault.nft")
 	t.Cleanup(func() { heal(t) })
 	return func() (counts []int) {
-		for _, m := range regexp.MustCompile(`packets (\d+)`).FindAllStringSubmatch(run(t, "nft", "list", "table", "bridge", "fault"), -1) {
+		rules := run(t, "nft", "list", "table", "bridge", "fault")
+		for _, m := range regexp.MustCompile(`packets (\d+)`).FindAllStringSubmatch(rules, -1) {
 			n, _ := strconv.Atoi(m[1])
 			counts = append(counts, n)
 		}
@@ -188,7 +192,8 @@ func filter(t testing.TB, rules ...string) func() []int {
 
 func heal(t testing.TB) { run(t, "nft", "table bridge fault; delete table bridge fault") }
 
-// startLoss drops 2% of RoCE packets each way. Its result fails the test unless some were from the guest, and some to it.
+// startLoss drops 2% of RoCE packets each way.
+// Its result fails the test unless some were from the guest, and some to it.
 func startLoss(t testing.TB, guest string) (verify func()) {
 	t.Helper()
 	mac := map[string]string{"target": "52:54:00:00:00:02", "client": "52:54:00:00:00:03"}[guest]
@@ -197,7 +202,8 @@ func startLoss(t testing.TB, guest string) (verify func()) {
 	return func() {
 		lost := counters()
 		from, to := lost[0]+lost[2], lost[1]+lost[3]
-		if t.Logf("dropped %d packets from the %s and %d to it", from, guest, to); from == 0 || to == 0 {
+		t.Logf("dropped %d packets from the %s and %d to it", from, guest, to)
+		if from == 0 || to == 0 {
 			t.Error("the test met no loss")
 		}
 	}

@@ -52,7 +52,8 @@ func kernelVerifies(t *testing.T, line, file, wwid string, blockSize int) {
 	run(t, "cmp", "--ignore-initial=16M:0", "--bytes=16M", file, "/dev/zero")
 }
 
-// readScattered reads two pages into one, so that the command has two segments. fio's buffers may happen to be contiguous.
+// readScattered reads two pages into one, so that the command has two segments.
+// fio's buffers may happen to be contiguous.
 func readScattered() error {
 	fd, err := unix.Open("/dev/sda", unix.O_RDONLY|unix.O_DIRECT, 0)
 	if err != nil {
@@ -89,7 +90,10 @@ func TestSmokeKernelInitiatorWithOldClass(t *testing.T) {
 			Slot: 1, Profile: ib.IOControllerProfile{GUID: 0x1111222233334444, IOClass: srp.ClassRev10},
 			Services: []target.Service{{ID: 0x99, IDExt: 0xaaaabbbbccccdddd, Disks: []*target.Disk{disk}}},
 		}},
-		Screen: func(req *srp.LoginReq) *connection.RejectError { requests <- *req; return nil },
+		Screen: func(req *srp.LoginReq) *connection.RejectError {
+			requests <- *req
+			return nil
+		},
 	})
 	defer served.Close()
 	startKernelRDMA(t)
@@ -105,7 +109,9 @@ func TestSmokeKernelInitiatorWithOldClass(t *testing.T) {
 
 	for class, kernel := range map[ib.IOClass]srp.LoginReq{srp.ClassRev16: newOrder, srp.ClassRev10: oldOrder} {
 		ours := login.Identity{GUID: 0x505400fffe000003, Ext: 0x5555666677778888}
-		initiator, port, err := ours.PortIDs(login.Target{IOCGUID: 0x1111222233334444, IDExt: 0xaaaabbbbccccdddd, Class: class})
+		initiator, port, err := ours.PortIDs(login.Target{
+			IOCGUID: 0x1111222233334444, IDExt: 0xaaaabbbbccccdddd, Class: class,
+		})
 		check.NoError(t, err)
 		check.Equal(t, initiator, kernel.Initiator)
 		check.Equal(t, port, kernel.Target)

@@ -84,11 +84,13 @@ func TestMessageSizeFallsBack(t *testing.T) {
 // Linux raises a unit attention when a LUN is added, and none when one is swapped.
 func TestUnitAttention(t *testing.T) {
 	const functions = `cd ` + portGroup + `; core=/sys/kernel/config/target/core/fileio_0
-		map() { mkdir lun/lun_$1; ln -s $core/$2 lun/lun_$1/disk; for a in acls/*; do mkdir $a/lun_$1; ln -s $PWD/lun/lun_$1 $a/lun_$1/lun; done; }
+		map() { mkdir lun/lun_$1; ln -s $core/$2 lun/lun_$1/disk
+			for a in acls/*; do mkdir $a/lun_$1; ln -s $PWD/lun/lun_$1 $a/lun_$1/lun; done; }
 		unmap() { rm acls/*/lun_$1/lun; rmdir acls/*/lun_$1; rm lun/lun_$1/disk; rmdir lun/lun_$1; }
 		`
 	s, luns := disks(t, dial(t, openEndpoint(t, roce.Config{}).CM(), login.Config{}))
-	on(t, "target", functions+`mkdir $core/extra; echo fd_dev_name=/run/guest/extra.img,fd_dev_size=1073741824 >$core/extra/control
+	on(t, "target",
+		functions+`mkdir $core/extra; echo fd_dev_name=/run/guest/extra.img,fd_dev_size=1073741824 >$core/extra/control
 		echo 1 >$core/extra/enable; echo 5b1ab0ff-0000-0000-0000-000000000000 >$core/extra/wwn/vpd_unit_serial; map 2 extra`)
 	data := random(4096)
 	for _, l := range luns {
@@ -108,7 +110,8 @@ func TestUnitAttention(t *testing.T) {
 }
 
 func TestHandshakeSurvivesALossOfEachMessage(t *testing.T) {
-	lost := filter(t, cmMessage+"0x10 numgen inc mod 1000 0 counter drop", cmMessage+"0x13 numgen inc mod 1000 0 counter drop",
+	lost := filter(t, cmMessage+"0x10 numgen inc mod 1000 0 counter drop",
+		cmMessage+"0x13 numgen inc mod 1000 0 counter drop",
 		cmMessage+"0x14 numgen inc mod 1000 0 counter drop", cmMessage+"0x15 numgen inc mod 1000 0 counter drop")
 	s, luns := disks(t, dial(t, openEndpoint(t, roce.Config{}).CM(), login.Config{}))
 	check.Equal(t, len(luns), 2)
@@ -116,7 +119,8 @@ func TestHandshakeSurvivesALossOfEachMessage(t *testing.T) {
 	check.DeepEqual(t, lost(), []int{0, 1, 0, 0, 1, 0, 1, 1}) // REP inbound; REQ, RTU and DREQ outbound
 }
 
-// Linux answers a repeated REQ with an MRA while a listener has not decided. ib_srpt decides at once, so we stop an rping.
+// Linux answers a repeated REQ with an MRA while a listener has not decided.
+// ib_srpt decides at once, so we stop an rping.
 func TestMRAExtendsTheWait(t *testing.T) {
 	pid := on(t, "target", `rping -s -a 192.0.2.2 -p 7174 >/dev/null 2>&1 &
 		until rdma resource show cm_id | grep 7174 | grep -q LISTEN; do kill -0 $!; sleep 0.1; done

@@ -46,13 +46,15 @@ func enterLab() error {
 	if os.Geteuid() != 0 {
 		return fmt.Errorf("the lab needs root, for its network namespace")
 	}
-	if shared = os.Getenv("SRPLAB_DIR"); shared == "" {
+	shared = os.Getenv("SRPLAB_DIR")
+	if shared == "" {
 		flag.Parse()
 		// These need the network that the lab has not. The second takes minutes at first.
 		if out, err := exec.CommandContext(context.Background(), "go", "mod", "download").CombinedOutput(); err != nil {
 			return fmt.Errorf("fetch u-root's builder: %w\n%s", err, out)
 		}
-		if wanted, _ := regexp.MatchString(strings.Split(flag.Lookup("test.run").Value.String(), "/")[0], "TestBootDebian"); wanted {
+		pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
+		if wanted, _ := regexp.MatchString(pattern, "TestBootDebian"); wanted {
 			if out, err := exec.CommandContext(context.Background(), "./srplab", "debian").CombinedOutput(); err != nil {
 				return fmt.Errorf("make a Debian root: %w\n%s", err, out)
 			}
@@ -61,7 +63,8 @@ func enterLab() error {
 	}
 	program = filepath.Join(shared, "srpinit")
 	build := exec.CommandContext(context.Background(), "go", "build", "-o", program, "../../cmd/srpinit")
-	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	build.Stderr = os.Stderr
 	if err := build.Run(); err != nil {
 		return err
 	}

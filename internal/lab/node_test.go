@@ -34,7 +34,8 @@ func image(t testing.TB, options ...string) string {
 		kernel := cache(t) + "/kernel"
 		release := strings.TrimSpace(run(t, "ls", kernel+"/lib/modules"))
 		// A first build compiles u-root, which may outlast patience.
-		build := exec.CommandContext(t.Context(), script, append(options, "-d", kernel, "-k", release, "-n", "-m", "virtio_net", path)...)
+		build := exec.CommandContext(t.Context(), script,
+			append(options, "-d", kernel, "-k", release, "-n", "-m", "virtio_net", path)...)
 		build.Dir = shared
 		out, err := build.CombinedOutput()
 		check.That(t, err == nil, "build an image: %v\n%s", err, out)
@@ -45,15 +46,18 @@ func image(t testing.TB, options ...string) string {
 // makeDisk turns the directory root into the first partition of root.img.
 func makeDisk(t testing.TB, mebibytes int) {
 	t.Helper()
-	run(t, "sh", "-ec", fmt.Sprintf(`rm -f root.img; truncate -s %dM root.img; printf 'label: gpt\nstart=2048,size=%dM,name=root\n' | sfdisk -q root.img
+	run(t, "sh", "-ec", fmt.Sprintf(
+		`rm -f root.img; truncate -s %dM root.img; printf 'label: gpt\nstart=2048,size=%dM,name=root\n' | sfdisk -q root.img
 		mkfs.ext4 -qF -d root -E offset=1048576,lazy_itable_init=0 root.img %[2]dM`, mebibytes+2, mebibytes))
 }
 
-// busyboxRoot fills the directory root. Its init runs job, writes a token to a file, and powers off as busybox's own does.
+// busyboxRoot fills the directory root.
+// Its init runs job, writes a token to a file, and powers off as busybox's own does.
 func busyboxRoot(t testing.TB, job string) (token string) {
 	t.Helper()
 	token = fmt.Sprintf("%x", random(8))
-	run(t, "sh", "-ec", "rm -rf root; mkdir -p root/bin root/sbin root/dev root/proc root/sys root/run; cp /bin/busybox srpinit root/bin; ln -s /bin/script root/sbin/init")
+	run(t, "sh", "-ec", "rm -rf root; mkdir -p root/bin root/sbin root/dev root/proc root/sys root/run; "+
+		"cp /bin/busybox srpinit root/bin; ln -s /bin/script root/sbin/init")
 	writeShared(t, "root/bin/script", fmt.Appendf(nil, `#!/bin/busybox sh
 		echo REAL INIT >/dev/kmsg
 		(set -e; %s
@@ -100,7 +104,8 @@ func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *node {
 	t.Helper()
 	n := &node{t: t, ended: make(chan struct{})}
 	cmd := command(t, "srplab", append([]string{"node", initramfs, cmdline}, qemu...)...)
-	if cmd.Stdout = n; testing.Verbose() {
+	cmd.Stdout = n
+	if testing.Verbose() {
 		cmd.Stdout = io.MultiWriter(n, os.Stdout)
 	}
 	cmd.Stderr = cmd.Stdout
@@ -108,10 +113,14 @@ func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *node {
 	n.keyboard, err = cmd.StdinPipe()
 	check.NoError(t, err)
 	check.NoError(t, cmd.Start())
-	go func() { _ = cmd.Wait(); close(n.ended) }()
+	go func() {
+		_ = cmd.Wait()
+		close(n.ended)
+	}()
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill()
-		if <-n.ended; t.Failed() && !testing.Verbose() {
+		<-n.ended
+		if t.Failed() && !testing.Verbose() {
 			t.Logf("the console:\n%s", n.screen)
 		}
 		dropSessions(t)
@@ -134,7 +143,8 @@ func (n *node) expect(patterns ...string) (match []string) {
 			rest := string(n.screen[n.seen:])
 			n.mu.Unlock()
 			if at := re.FindStringIndex(rest); at != nil {
-				n.seen, match = n.seen+at[1], re.FindStringSubmatch(rest)
+				n.seen += at[1]
+				match = re.FindStringSubmatch(rest)
 				break
 			}
 			check.That(n.t, !ended, "the guest has ended without %q", pattern)
@@ -152,5 +162,6 @@ func (n *node) wantPowerOff() {
 	n.t.Helper()
 	n.expect("JOB DONE", "reboot: Power down")
 	<-n.ended
-	check.That(n.t, !regexp.MustCompile(`I/O error|Kernel panic|EXT4-fs error`).Match(n.screen), "the kernel has reported an error")
+	check.That(n.t, !regexp.MustCompile(`I/O error|Kernel panic|EXT4-fs error`).Match(n.screen),
+		"the kernel has reported an error")
 }

@@ -26,7 +26,8 @@ func BenchmarkRecovery(b *testing.B) {
 	write := func() { run(b, "nbdcopy", "--flush", "image", "nbd+unix:///0?socket=bench.sock") }
 	resident := func(field string) float64 {
 		pid := sysfs.At(shared).Text("run/daemon.lock")
-		kibibytes, err := strconv.Atoi(regexp.MustCompile(field + `:\s+(\d+)`).FindStringSubmatch(sysfs.At("/proc", pid).Text("status"))[1])
+		status := sysfs.At("/proc", pid).Text("status")
+		kibibytes, err := strconv.Atoi(regexp.MustCompile(field + `:\s+(\d+)`).FindStringSubmatch(status)[1])
 		check.NoError(b, err)
 		return float64(kibibytes) / 1024
 	}
@@ -40,11 +41,17 @@ func BenchmarkRecovery(b *testing.B) {
 		{"port-disabled", func() { setPort(b, 0) }, func() { setPort(b, 1) }},
 	} {
 		var worst time.Duration
-		for _, length := range []time.Duration{500 * time.Millisecond, 1600 * time.Millisecond, 3 * time.Second, 20 * time.Second, 65 * time.Second} {
+		for _, length := range []time.Duration{
+			500 * time.Millisecond, 1600 * time.Millisecond, 3 * time.Second, 20 * time.Second, 65 * time.Second,
+		} {
 			fault.begin()
 			var done errgroup.Group
 			var finished time.Time
-			done.Go(func() error { write(); finished = time.Now(); return nil })
+			done.Go(func() error {
+				write()
+				finished = time.Now()
+				return nil
+			})
 			time.Sleep(length)
 			mending := time.Now()
 			fault.mend()
@@ -56,12 +63,14 @@ func BenchmarkRecovery(b *testing.B) {
 
 	for n := range 200 {
 		on(b, "target", fmt.Sprintf("echo 0 >%s/enable; echo 1 >%[1]s/enable", portGroup))
-		if write(); n == 19 {
+		write()
+		if n == 19 {
 			b.ReportMetric(resident("VmRSS"), "MiB-after-20")
 		}
 	}
 	b.ReportMetric(resident("VmRSS"), "MiB-after-200")
-	run(b, "fio", "--name=load", "--rw=randrw", "--bs=1m", "--iodepth=128", "--size=512m", "--ioengine=nbd", "--uri=nbd+unix:///0?socket=bench.sock")
+	run(b, "fio", "--name=load", "--rw=randrw", "--bs=1m", "--iodepth=128", "--size=512m", "--ioengine=nbd",
+		"--uri=nbd+unix:///0?socket=bench.sock")
 	b.ReportMetric(resident("VmHWM"), "MiB-peak")
 	b.ReportMetric(0, "ns/op")
 	b.Log(run(b, program, "status", "--set", dir))

@@ -41,7 +41,8 @@ func TestRefusals(t *testing.T) {
 	ibCM := strings.TrimSpace(run(t, program, "list", "-c", "192.0.2.2"))
 	wantExit(t, 4, loginArgs("192.0.2.2:5556"), "port is probably wrong", "reason 8", "tried 3 times")
 	wantExit(t, 4, loginArgs(ibCM), "reason 8", "not a service ID: name it as 192.0.2.2:PORT")
-	wantExit(t, 4, loginArgs("id_ext=1,ioc_guid="+targetGUID+",dest="+openTarget), "0x00010003", "no port with ID 0000000000000001"+targetGUID)
+	wantExit(t, 4, loginArgs("id_ext=1,ioc_guid="+targetGUID+",dest="+openTarget), "0x00010003",
+		"no port with ID 0000000000000001"+targetGUID)
 	wantExit(t, 4, loginArgs(guardedTarget, "--io-class", "ff00"), "0x505400fffe0000010000000000000000")
 	wantExit(t, 3, loginArgs(openTarget, "--lun", "7"), "no disk at LUN 7")
 	wantExit(t, 5, loginArgs(silent+":5555"), "no answer from "+silent+" after 7 attempts in 5.4s", "firewall")
@@ -96,7 +97,8 @@ func TestSmallerMTUAtTheTarget(t *testing.T) {
 	on(t, "target", "ip link set eth0 mtu 1500")
 	t.Cleanup(func() { on(t, "target", "ip link set eth0 mtu 9000") })
 	out, code := try(t, program, loginArgs(openTarget, "--timeout", "5s")...)
-	if wantText(t, out, "scan for disks", "--set path.mtu=1024"); code == 0 {
+	wantText(t, out, "scan for disks", "--set path.mtu=1024")
+	if code == 0 {
 		t.Error("the login succeeded")
 	}
 	attach(t, openTarget, "--set", "path.mtu=1024")

@@ -29,7 +29,9 @@ var (
 )
 
 // roles is what the test binary does in a guest.
-var roles = map[string]func() error{"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations, "scatter": readScattered}
+var roles = map[string]func() error{
+	"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations, "scatter": readScattered,
+}
 
 func roleCommand(t testing.TB, role string) string {
 	t.Helper()
@@ -44,7 +46,8 @@ func startKernelRMPP(t *testing.T) {
 	pid := on(t, "target", roleCommand(t, "kernel-rmpp")+` >/tmp/rmpp.log 2>&1 &
 		until grep -q ready /tmp/rmpp.log; do kill -0 $!; sleep 0.1; done; echo $!`)
 	t.Cleanup(func() {
-		on(t, "target", fmt.Sprintf("kill %s; while [ -e /proc/%[1]s/fd/0 ]; do sleep 0.1; done; rm /tmp/rmpp.log", strings.TrimSpace(pid)))
+		on(t, "target",
+			fmt.Sprintf("kill %s; while [ -e /proc/%[1]s/fd/0 ]; do sleep 0.1; done; rm /tmp/rmpp.log", strings.TrimSpace(pid)))
 	})
 }
 
@@ -56,16 +59,22 @@ func exerciseRMPP(e *mad.Engine, sizes ...int) (retries int, err error) {
 	e.Handle(ib.ClassSA, echo, func(_ mad.Addr, m mad.Message) { requests <- m })
 	e.Handle(ib.ClassSA, verdict, func(_ mad.Addr, m mad.Message) { verdicts <- m.Modifier })
 	for _, n := range sizes {
-		plain := mad.Message{Class: ib.ClassSA, Version: 2, Method: askForBytes, Modifier: uint32(n), Data: make([]byte, ib.SAHeaderLen)}
+		plain := mad.Message{
+			Class: ib.ClassSA, Version: 2, Method: askForBytes, Modifier: uint32(n), Data: make([]byte, ib.SAHeaderLen),
+		}
 		long := plain
-		long.Method, long.Data, long.RMPP = echo, append(long.Data, pattern(n)...), true
+		long.Method = echo
+		long.Data = append(long.Data, pattern(n)...)
+		long.RMPP = true
 		for _, request := range []mad.Message{plain, long} {
 			r, err := e.Do(ctx, target6, request)
-			if retries += r.Retries; err != nil || !bytes.Equal(r.Reply.Data[ib.SAHeaderLen:], pattern(n)) {
+			retries += r.Retries
+			if err != nil || !bytes.Equal(r.Reply.Data[ib.SAHeaderLen:], pattern(n)) {
 				return 0, errors.Join(err, fmt.Errorf("method 0x%x with %d bytes: got %d", request.Method, n, len(r.Reply.Data)))
 			}
 		}
-		plain.Method, plain.TID = askForRequest, mad.TID(rand.Uint32())
+		plain.Method = askForRequest
+		plain.TID = mad.TID(rand.Uint32())
 		if err := e.Send(target6, plain); err != nil {
 			return 0, err
 		}
@@ -74,7 +83,8 @@ func exerciseRMPP(e *mad.Engine, sizes ...int) (retries int, err error) {
 			case m := <-requests:
 				m.Method |= ib.MethodResponse
 				r, err := e.Transfer(ctx, target6, m)
-				if retries += r.Retries; err != nil {
+				retries += r.Retries
+				if err != nil {
 					return 0, fmt.Errorf("echo %d bytes: %w", n, err)
 				}
 			case size := <-verdicts:

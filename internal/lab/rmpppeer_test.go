@@ -39,7 +39,8 @@ func kernelRMPP() error {
 	request := [40]byte{8: 3, 9: 2, 36: 1} // class, its version, and RMPP's
 	host.PutUint32(request[4:], 1)
 	host.PutUint64(request[16:], 1<<askForRequest|1<<askForBytes|1<<echo)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), registerAgent2, uintptr(unsafe.Pointer(&request))); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), registerAgent2, uintptr(unsafe.Pointer(&request)))
+	if errno != 0 {
 		return errno
 	}
 	fmt.Println("ready")
@@ -51,7 +52,8 @@ func kernelRMPP() error {
 			return err
 		}
 		m := buf[umadLen:n]
-		data, size := bytes.Clone(m[headers:]), int(wire.Uint32(m[20:]))
+		data := bytes.Clone(m[headers:])
+		size := int(wire.Uint32(m[20:]))
 		// The header that came is the address to answer. A repeated request's answer is refused as a duplicate.
 		send := func(method, active byte, timeoutMS uint32, data []byte) {
 			host.PutUint32(buf[8:], timeoutMS)

@@ -29,7 +29,8 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(dir)
-	if out, err := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; "$0" -o "$1"`, buildDeb, dir).CombinedOutput(); err != nil {
+	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; "$0" -o "$1"`, buildDeb, dir)
+	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}
 	for _, arch := range []string{"amd64", "arm64"} {
@@ -92,7 +93,8 @@ func (r root) dpkg(args ...string) []string {
 	r.write("calls", "")
 	// --path-include overrides a container's dpkg.cfg, which drops the manuals.
 	run(r.t, append([]string{
-		"PATH=" + r.path("recorders") + ":/usr/sbin:/usr/bin:/sbin:/bin", "dpkg", "--root", r.dir, "--log", r.path("dpkg.log"),
+		"PATH=" + r.path("recorders") + ":/usr/sbin:/usr/bin:/sbin:/bin", "dpkg", "--root", r.dir, "--log",
+		r.path("dpkg.log"),
 		"--force-script-chrootless", "--force-architecture", "--path-include=*",
 	}, args...)...)
 	calls, err := os.ReadFile(r.path("calls"))

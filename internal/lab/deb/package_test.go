@@ -23,20 +23,28 @@ func TestSmokeInstalledPackagesRunTheDemo(t *testing.T) {
 
 			version := strings.TrimSpace(quiet(t, "dpkg-deb", "--field", packages[arch], "Version"))
 			got := quiet(t, append(program, "version")...)
-			check.That(t, strings.HasPrefix(got, "srpinit "+version+" ") && strings.Contains(got, "linux/"+arch), "package %s has %s", version, got)
+			check.That(t, strings.HasPrefix(got, "srpinit "+version+" ") && strings.Contains(got, "linux/"+arch),
+				"package %s has %s", version, got)
 			check.Equal(t, quiet(t, "dpkg", "--root", r.dir, "--verify", "srpinit"), "")
+
+			copyright, err := os.ReadFile(r.path("usr/share/doc/srpinit/copyright"))
+			check.NoError(t, err)
+			check.That(t, strings.Contains(string(copyright), "The srpinit authors"), "the copyright file is %q", copyright)
 
 			binary, err := elf.Open(r.path("usr/bin/srpinit"))
 			check.NoError(t, err)
 			defer binary.Close()
-			check.That(t, !slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }), "it is not static")
-			check.That(t, !strings.Contains(quiet(t, "go", "version", "-m", r.path("usr/bin/srpinit")), "md2man"), "it holds the generator of the man pages")
+			check.That(t, !slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }),
+				"it is not static")
+			check.That(t, !strings.Contains(quiet(t, "go", "version", "-m", r.path("usr/bin/srpinit")), "md2man"),
+				"it holds the generator of the man pages")
 		})
 	}
 }
 
 func TestSmokeGoInstallFromAClone(t *testing.T) {
-	clone, bin := t.TempDir(), t.TempDir()
+	clone := t.TempDir()
+	bin := t.TempDir()
 	run(t, "git", "clone", "--quiet", repository, clone)
 	run(t, "GOBIN="+bin, "CGO_ENABLED=0", "go", "install", "-C", clone, "./cmd/srpinit")
 	wantDemo(t, filepath.Join(bin, "srpinit"))
@@ -50,7 +58,9 @@ func TestSmokeUpgradeAndRemovalLeaveTheDisks(t *testing.T) {
 	run(t, "systemctl", "--root", r.dir, "enable", "srpinit.service", "srpinit-up.service")
 	r.write("etc/srpinit/config.yaml", "")
 	enabled := etc()
-	check.DeepEqual(t, r.dpkg("--install", packages["amd64"]), []string{"systemctl daemon-reload", "deb-systemd-invoke try-restart srpinit.service"})
+	check.DeepEqual(t, r.dpkg("--install", packages["amd64"]), []string{
+		"systemctl daemon-reload", "deb-systemd-invoke try-restart srpinit.service",
+	})
 	check.DeepEqual(t, r.dpkg("--remove", "srpinit"), []string{"systemctl daemon-reload"})
 	check.Equal(t, etc(), enabled)
 	check.DeepEqual(t, r.dpkg("--purge", "srpinit"), nil)
@@ -60,14 +70,16 @@ func TestSmokeUpgradeAndRemovalLeaveTheDisks(t *testing.T) {
 func TestSmokeEveryCommandHasAManPage(t *testing.T) {
 	r := install(t, "amd64")
 	page := func(section, name string) string {
-		return quiet(t, "LC_ALL=C.UTF-8", "MANWIDTH=200", "man", "--warnings", "--no-hyphenation", "--manpath", r.path("usr/share/man"), section, name)
+		return quiet(t, "LC_ALL=C.UTF-8", "MANWIDTH=200", "man", "--warnings", "--no-hyphenation", "--manpath",
+			r.path("usr/share/man"), section, name)
 	}
 	program := r.path("usr/bin/srpinit")
 	words := func(args ...string) []string {
 		out, _ := run(t, append([]string{program, "__completeNoDesc"}, args...)...)
 		return slices.DeleteFunc(strings.Fields(out), func(word string) bool { return word == "help" || word[0] == ':' })
 	}
-	commands, overview := words(""), page("8", "srpinit")
+	commands := words("")
+	overview := page("8", "srpinit")
 	check.That(t, slices.Contains(commands, "login"), "got %q", commands)
 	for _, command := range commands {
 		check.That(t, strings.Contains(overview, "srpinit-"+command+"(8)"), "srpinit(8) does not name %s", command)
@@ -84,7 +96,9 @@ func TestSmokeEveryCommandHasAManPage(t *testing.T) {
 
 func TestSmokeShellsComplete(t *testing.T) {
 	r := install(t, "amd64")
-	env := []string{"PATH=" + r.path("usr/bin") + ":" + os.Getenv("PATH"), "XDG_DATA_DIRS=" + r.path("usr/share"), "HOME=" + t.TempDir()}
+	env := []string{
+		"PATH=" + r.path("usr/bin") + ":" + os.Getenv("PATH"), "XDG_DATA_DIRS=" + r.path("usr/share"), "HOME=" + t.TempDir(),
+	}
 	for shell, script := range map[string]string{
 		"bash": `. /usr/share/bash-completion/bash_completion; __load_completion srpinit
 			COMP_LINE='srpinit login --frontend k' COMP_WORDS=($COMP_LINE) COMP_CWORD=3 COMP_POINT=${#COMP_LINE}
@@ -113,8 +127,11 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 	files := []string{build(dir)}
 	run(t, "cmp", files[0], build(clone()))
 
-	for _, step := range []string{"tag v1.0.0-rc1", "commit --allow-empty -m next", "commit --allow-empty -m last", "tag v1.0.0"} {
-		run(t, append([]string{"git", "-C", dir, "-c", "user.name=test", "-c", "user.email=test@example.org"}, strings.Fields(step)...)...)
+	for _, step := range []string{
+		"tag v1.0.0-rc1", "commit --allow-empty -m next", "commit --allow-empty -m last", "tag v1.0.0",
+	} {
+		run(t, append([]string{"git", "-C", dir, "-c", "user.name=test", "-c", "user.email=test@example.org"},
+			strings.Fields(step)...)...)
 		files = append(files, build(dir))
 	}
 	version := func(file string) string { return regexp.MustCompile(`srpinit_(.*)_amd64`).FindStringSubmatch(file)[1] }

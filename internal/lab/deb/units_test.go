@@ -30,7 +30,8 @@ func withSystemd(t *testing.T) root {
 
 func TestSmokeUnitsVerify(t *testing.T) {
 	r := withSystemd(t)
-	check.Equal(t, quiet(t, "MANPATH="+r.path("usr/share/man"), "systemd-analyze", "verify", "--recursive-errors=no", "--root", r.dir, service, up, down), "")
+	check.Equal(t, quiet(t, "MANPATH="+r.path("usr/share/man"), "systemd-analyze", "verify", "--recursive-errors=no",
+		"--root", r.dir, service, up, down), "")
 }
 
 // plan is what systemd makes of the units at boot.
@@ -45,7 +46,8 @@ func (r root) boot() plan {
 		check.NoError(r.t, os.Chmod(dir, 0o755))
 	}
 	dump, log := run(r.t, "SYSTEMD_UNIT_PATH="+r.path("etc/systemd/system")+":"+r.path("lib/systemd/system"),
-		"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "/lib/systemd/systemd", "--test", "--system", "--unit=multi-user.target", "--no-pager")
+		"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "/lib/systemd/systemd", "--test", "--system",
+		"--unit=multi-user.target", "--no-pager")
 	check.That(r.t, !strings.Contains(log, "cycle"), "%s", log)
 	units, jobs, _ := strings.Cut(dump, "-> By jobs:")
 	p := plan{units: make(map[string]map[string][]string)}
@@ -65,7 +67,8 @@ func (r root) boot() plan {
 func TestSmokeUnitsAreOrdered(t *testing.T) {
 	r := withSystemd(t)
 	// basic.target waits for /var, so a unit with the default dependencies would make a cycle.
-	r.write("etc/systemd/system/var.mount", "[Mount]\nWhat=/dev/nbd0\nOptions=_netdev\n[Install]\nRequiredBy=remote-fs.target\n")
+	r.write("etc/systemd/system/var.mount",
+		"[Mount]\nWhat=/dev/nbd0\nOptions=_netdev\n[Install]\nRequiredBy=remote-fs.target\n")
 	run(t, "systemctl", "--root", r.dir, "enable", "var.mount")
 	p := r.boot()
 
@@ -73,12 +76,15 @@ func TestSmokeUnitsAreOrdered(t *testing.T) {
 	order := []string{"network-online.target", service, down, up, "remote-fs-pre.target", "var.mount", "remote-fs.target"}
 	for i, unit := range order {
 		check.That(t, slices.Contains(p.jobs, unit), "%s is not started", unit)
-		check.That(t, i == 0 || slices.Contains(p.units[unit]["After"], order[i-1]), "%s is only after %q", unit, p.units[unit]["After"])
+		check.That(t, i == 0 || slices.Contains(p.units[unit]["After"], order[i-1]),
+			"%s is only after %q", unit, p.units[unit]["After"])
 	}
-	check.That(t, slices.Contains(p.units["remote-fs.target"]["After"], up), "remote-fs.target does not wait for the mounts")
+	check.That(t, slices.Contains(p.units["remote-fs.target"]["After"], up),
+		"remote-fs.target does not wait for the mounts")
 	for _, unit := range []string{service, up, down} {
 		u := p.units[unit]
-		check.That(t, slices.Contains(u["Conflicts"], "shutdown.target") && slices.Contains(u["Before"], "shutdown.target"), "shutdown does not wait for %s", unit)
+		check.That(t, slices.Contains(u["Conflicts"], "shutdown.target") && slices.Contains(u["Before"], "shutdown.target"),
+			"shutdown does not wait for %s", unit)
 		check.That(t, slices.Contains(u["After"], "local-fs.target"), "%s may mount below what is not mounted yet", unit)
 		check.DeepEqual(t, slices.Concat(u["PrivateTmp"], u["ProtectSystem"], u["ProtectHome"]), []string{"no", "no", "no"})
 	}

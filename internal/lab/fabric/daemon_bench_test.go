@@ -31,7 +31,8 @@ func BenchmarkIdleDaemon(b *testing.B) {
 	startDaemon(b, configure(b, oneMount))
 	await(b, "the mount", func() bool { return mountedOn(b, "/mnt/a") != "" })
 	for b.Loop() {
-		out := on(b, "client", `busy() { cat /proc/{$(cat /tmp/daemon.pid),$(cat /run/srpinit/daemon.lock)}/task/*/schedstat | awk '{s += $1} END {printf "%.0f", s}'; }
+		out := on(b, "client", `busy() { cat /proc/{$(cat /tmp/daemon.pid),$(cat /run/srpinit/daemon.lock)}/task/*/schedstat |
+				awk '{s += $1} END {printf "%.0f", s}'; }
 			sleep 30; before=$(busy); sleep 120; echo $(($(busy) - before))`)
 		b.ReportMetric(number(b, out)/120e9*100, "%core")
 	}
@@ -51,7 +52,8 @@ func BenchmarkNewTargetPort(b *testing.B) {
 		for name, start := range peers {
 			plug := pull(b, targetHigh)
 			on(b, "client", "{ "+start+"; } >/tmp/log 2>&1\n"+awaitDisks(4)+"sleep 5 # the idle time before the event")
-			out := on(b, "client", `dmesg -C; ibportstate -C softib0 -D 0,1 `+targetHigh+` enable >/dev/null; echo plugged >/dev/kmsg
+			out := on(b, "client",
+				`dmesg -C; ibportstate -C softib0 -D 0,1 `+targetHigh+` enable >/dev/null; echo plugged >/dev/kmsg
 				`+awaitDisks(8)+`until [ $(dmesg | grep -c 'Attached SCSI disk') = 4 ]; do sleep 0.2; done
 				dmesg | tr -d '[]' | awk '/plugged/ {from = $1} /Attached SCSI disk/ {to = $1} END {print to - from}'`)
 			seconds[name] = append(seconds[name], number(b, out))

@@ -77,7 +77,8 @@ func enterLab() error {
 	}
 	built := filepath.Join(labtest.Dir(), "srpinit")
 	build := exec.CommandContext(context.Background(), "go", "build", "-o", built, "../../../cmd/srpinit")
-	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	build.Stderr = os.Stderr
 	if err := build.Run(); err != nil {
 		return err
 	}

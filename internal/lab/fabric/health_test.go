@@ -61,7 +61,8 @@ func TestOfflineDiskShows(t *testing.T) {
 func TestDaemonRestoresADeletedDisk(t *testing.T) {
 	begin(t)
 	format(t, 1, "one")
-	log := startDaemon(t, "--via softib0"+configure(t, "targets: [{name: t, address: '"+lowLine+"'}]\nmounts: [{source: t/1, path: /mnt/a}]"))
+	log := startDaemon(t, "--via softib0"+
+		configure(t, "targets: [{name: t, address: '"+lowLine+"'}]\nmounts: [{source: t/1, path: /mnt/a}]"))
 	await(t, "the mount", func() bool { return mountedOn(t, "/mnt/a") != "" })
 	for lun := range 2 {
 		disk := sessions(t, "status")[0].LUNs[lun].Device

@@ -27,7 +27,8 @@ func TestSilentSM(t *testing.T) {
 	// Without umad srpinit cannot ask first, so the kernel's own query meets the silence.
 	on(t, "client", "mount -t tmpfs hidden /dev/infiniband")
 	t.Cleanup(func() { on(t, "client", "umount /dev/infiniband") })
-	srpinit(t, 5, "login --set login.attempts=1 "+onePath, "the subnet manager does not answer the kernel's query", "sminfo")
+	srpinit(t, 5, "login --set login.attempts=1 "+onePath, "the subnet manager does not answer the kernel's query",
+		"sminfo")
 	srpinit(t, 5, "login --set kernel.login_timeout=700ms --set login.attempts=2 "+onePath, "subnet manager")
 	for _, kill := range []string{"kill -INT -- -$!", "kill -TERM -- -$!", "kill -HUP -- -$!", "kill -KILL -- -$!"} {
 		on(t, "client", fmt.Sprintf("%s; set -m; %s login %s >/dev/null 2>&1 & %s; %s; wait $! || true",
@@ -70,7 +71,8 @@ func TestDownAfterAKilledUp(t *testing.T) {
 	begin(t)
 	for _, file := range []string{"targets: [" + targetGUID + "]", "allow: all"} {
 		config := configure(t, file)
-		on(t, "client", program+" up"+config+" >/dev/null 2>&1 & until [ -e /sys/class/scsi_host/host0 ]; do :; done; kill -KILL $!")
+		on(t, "client",
+			program+" up"+config+" >/dev/null 2>&1 & until [ -e /sys/class/scsi_host/host0 ]; do :; done; kill -KILL $!")
 		srpinit(t, 0, "down"+config, "logged out")
 		wantNothingLeft(t)
 	}
@@ -105,7 +107,8 @@ func TestSmokeFourPaths(t *testing.T) {
 	}
 	check.Equal(t, timers(t), patient) // there is no map
 	again := sessions(t, "login "+targetGUID)
-	check.That(t, len(again) == 4 && !slices.ContainsFunc(again, func(s session) bool { return !s.Reused }), "got %+v", again)
+	check.That(t, len(again) == 4 && !slices.ContainsFunc(again, func(s session) bool { return !s.Reused }),
+		"got %+v", again)
 }
 
 func TestLowestPortArrivesLate(t *testing.T) {
@@ -145,7 +148,10 @@ func TestStatedValues(t *testing.T) {
 	begin(t)
 	load := func(options string) { on(t, "client", "rmmod ib_srp 2>/dev/null || true; modprobe ib_srp "+options) }
 	load("fast_io_fail_tmo=10 dev_loss_tmo=128 ch_count=4")
-	t.Cleanup(func() { srpinit(t, 0, "logout --all"); load("") })
+	t.Cleanup(func() {
+		srpinit(t, 0, "logout --all")
+		load("")
+	})
 	srpinit(t, 0, "login "+onePath, "stated ch_count asked=4 granted=1")
 	check.Equal(t, timers(t), "5 10 128 61")
 
@@ -156,8 +162,9 @@ func TestStatedValues(t *testing.T) {
 	srpinit(t, 0, "logout --all")
 
 	load("")
-	out := srpinit(t, 0, "login "+onePath+",queue_size=512,max_cmd_per_lun=300,max_sect=20000,max_it_iu_size=300,cmd_sg_entries=255"+
-		",sg_tablesize=256,allow_ext_sg=1,tl_retry_count=3,comp_vector=0",
+	out := srpinit(t, 0,
+		"login "+onePath+",queue_size=512,max_cmd_per_lun=300,max_sect=20000,max_it_iu_size=300,cmd_sg_entries=255"+
+			",sg_tablesize=256,allow_ext_sg=1,tl_retry_count=3,comp_vector=0",
 		"stated queue_size asked=512 granted=127", "stated max_cmd_per_lun asked=300 granted=127",
 		"stated max_sect asked=20000", "stated cmd_sg_entries asked=255 granted=14")
 	check.Equal(t, strings.Count(out, "asked="), 4)
@@ -169,7 +176,8 @@ func TestLogoutWithAStandbyPort(t *testing.T) {
 	for _, s := range found { // so that every path has something to flush
 		on(t, "client", "dd if=/dev/urandom of="+s.LUNs[1].Device+" bs=4k count=1 oflag=direct status=none")
 	}
-	const names = "high=/sys/kernel/config/target/srpt/5054:00ff:fe00:0102/tpgt_1; core=/sys/kernel/config/target/core/fileio_0\n"
+	const names = "high=/sys/kernel/config/target/srpt/5054:00ff:fe00:0102/tpgt_1; " +
+		"core=/sys/kernel/config/target/core/fileio_0\n"
 	on(t, "target", names+`for n in 0 1; do
 		group=$core/disk$n/alua/standby; mkdir $group; echo 2 >$group/tg_pt_gp_id; echo 2 >$group/alua_access_state
 		echo standby >$high/lun/lun_$n/alua_tg_pt_gp; done`)

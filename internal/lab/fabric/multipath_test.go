@@ -20,7 +20,8 @@ func wantMap(t *testing.T, dir string, paths int) {
 	t.Helper()
 	device := mountedOn(t, dir)
 	check.That(t, strings.HasPrefix(device, "/dev/dm-"), "%s is on %q", dir, device)
-	check.Equal(t, len(strings.Fields(on(t, "client", "ls /sys/block/"+strings.TrimPrefix(device, "/dev/")+"/slaves"))), paths)
+	check.Equal(t, len(strings.Fields(on(t, "client", "ls /sys/block/"+strings.TrimPrefix(device, "/dev/")+"/slaves"))),
+		paths)
 }
 
 func wantRawPath(t *testing.T, dir string) {
@@ -33,7 +34,8 @@ func wantRawPath(t *testing.T, dir string) {
 func TestWithoutMultipathd(t *testing.T) {
 	begin(t)
 	format(t, 1, "one")
-	srpinit(t, 1, "up"+configure(t, oneMount+"multipath: required"), "multipath is required, but multipathd is not running")
+	srpinit(t, 1, "up"+configure(t, oneMount+"multipath: required"),
+		"multipath is required, but multipathd is not running")
 	check.Equal(t, mountedOn(t, "/mnt/a"), "")
 	srpinit(t, 1, "doctor --config /tmp/config.yaml", "multipath is required")
 
@@ -45,12 +47,14 @@ func TestWithoutMultipathd(t *testing.T) {
 	srpinit(t, 0, "doctor"+config, "multipath  warning", "is used through one")
 
 	// The target closes the connections, so the timers run.
-	low, high := disable(t, "0002"), disable(t, "0102")
+	low := disable(t, "0002")
+	high := disable(t, "0102")
 	on(t, "client", "(set +e; echo kept >/mnt/a/file; sync /mnt/a/file; echo exit $? >/tmp/wrote) >/dev/null 2>&1 &")
 	outage(20 * time.Second)
 	low()
 	high()
-	wantText(t, on(t, "client", "until [ -s /tmp/wrote ]; do sleep 0.1; done; cat /tmp/wrote; rm /tmp/wrote; touch /mnt/a/more"), "exit 0")
+	wantText(t, on(t, "client",
+		"until [ -s /tmp/wrote ]; do sleep 0.1; done; cat /tmp/wrote; rm /tmp/wrote; touch /mnt/a/more"), "exit 0")
 }
 
 func TestUpWaitsForASlowUdev(t *testing.T) {
@@ -71,7 +75,8 @@ func TestUpWaitsForASlowUdev(t *testing.T) {
 	// LUN 0 has no map. Once it is used, its paths must wait again.
 	format(t, 0, "zero")
 	reconfigure(t, "blacklist {\n wwid 3"+lun0WWID[4:]+"\n}")
-	config = configure(t, "targets: [{name: t, address: "+targetGUID+"}]\nmounts: [{source: t/1, path: /mnt/a}, {source: t/0, path: /mnt/b}]")
+	config = configure(t, "targets: [{name: t, address: "+targetGUID+
+		"}]\nmounts: [{source: t/1, path: /mnt/a}, {source: t/0, path: /mnt/b}]")
 	srpinit(t, 1, "up --set multipath=required"+config, "blacklist")
 	srpinit(t, 0, "up"+config, noMap, "blacklist")
 	check.That(t, strings.HasPrefix(mountedOn(t, "/mnt/b"), "/dev/sd"), "the blacklisted disk has a map")
@@ -101,12 +106,14 @@ func TestClashingWWIDs(t *testing.T) {
 	check.Equal(t, label("/mnt/a")+label("/mnt/b"), "three\ntwo\n")
 	check.Equal(t, on(t, "client", "ls /sys/block | grep dm- || true"), "")
 	srpinit(t, 1, "doctor"+config, "different LUNs have the WWID")
-	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: WWID="+wwid+", path: /mnt/c}]"), "different LUNs have the WWID")
+	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: WWID="+wwid+", path: /mnt/c}]"),
+		"different LUNs have the WWID")
 
 	// multipathd makes this map if it sees LUN 2 first.
 	on(t, "client", udevadm+`settle
 		for disk in /sys/class/scsi_device/*:3/device/block/*; do multipathd del path ${disk##*/}; done
 		multipathd add map 3`+wwid[4:])
-	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: t/2, path: /mnt/c}]"), "may join different disks", "multipath -f")
+	srpinit(t, 1, "up"+configure(t, target+"mounts: [{source: t/2, path: /mnt/c}]"), "may join different disks",
+		"multipath -f")
 	check.Equal(t, mountedOn(t, "/mnt/c"), "")
 }

@@ -102,7 +102,8 @@ func timers(t testing.TB) string {
 	t.Helper()
 	return strings.TrimSpace(on(t, "client", `for port in /sys/class/srp_remote_ports/port-*; do
 		host=${port##*-}; host=${host%:*}
-		echo $(cat $port/{reconnect_delay,fast_io_fail_tmo,dev_loss_tmo}) $(sort -u /sys/class/scsi_device/$host:*/device/timeout)
+		echo $(cat $port/{reconnect_delay,fast_io_fail_tmo,dev_loss_tmo}) \
+			$(sort -u /sys/class/scsi_device/$host:*/device/timeout)
 	done | sort -u`))
 }
 

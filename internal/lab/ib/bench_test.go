@@ -21,10 +21,13 @@ func BenchmarkScan(b *testing.B) {
 			var ours, theirs, ratios []float64
 			var resident int64
 			for range w.rounds {
-				got, want := l.list("-c"), l.tool("ibsrpdm", "-c")
+				got := l.list("-c")
+				want := l.tool("ibsrpdm", "-c")
 				check.Equal(b, got.stdout, want.stdout)
-				ours, theirs = append(ours, got.elapsed.Seconds()*1000), append(theirs, want.elapsed.Seconds()*1000)
-				ratios, resident = append(ratios, float64(want.elapsed)/float64(got.elapsed)), max(resident, got.residentKiB)
+				ours = append(ours, got.elapsed.Seconds()*1000)
+				theirs = append(theirs, want.elapsed.Seconds()*1000)
+				ratios = append(ratios, float64(want.elapsed)/float64(got.elapsed))
+				resident = max(resident, got.residentKiB)
 			}
 			for unit, values := range map[string][]float64{"srpinit-ms": ours, "ibsrpdm-ms": theirs, "ratio": ratios} {
 				b.ReportMetric(slices.Sorted(slices.Values(values))[len(values)/2], unit)

@@ -18,7 +18,8 @@ func TestDoctorAsksOpenSM(t *testing.T) {
 		cmd := l.command(append([]string{program}, strings.Fields(args+" --via sim:2")...)...)
 		out, _ := cmd.CombinedOutput()
 		for _, part := range parts {
-			check.That(t, cmd.ProcessState.ExitCode() == code && strings.Contains(string(out), part), "%s: %v, want %d and %q:\n%s", args, cmd.ProcessState, code, part, out)
+			check.That(t, cmd.ProcessState.ExitCode() == code && strings.Contains(string(out), part),
+				"%s: %v, want %d and %q:\n%s", args, cmd.ProcessState, code, part, out)
 		}
 	}
 	want("identity", 0, netip.AddrFrom16(simport.GID(2)).StringExpanded())

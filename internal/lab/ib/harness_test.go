@@ -5,7 +5,6 @@ package ib
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,7 +38,8 @@ func TestMain(m *testing.M) {
 	}
 	defer os.RemoveAll(dir)
 	program = filepath.Join(dir, "srpinit")
-	build := exec.CommandContext(context.Background(), "sh", "-ec", `./iblab setup; CGO_ENABLED=0 go build -o "$0" ../../../cmd/srpinit`, program)
+	build := exec.CommandContext(context.Background(), "sh", "-ec",
+		`./iblab setup; CGO_ENABLED=0 go build -o "$0" ../../../cmd/srpinit`, program)
 	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}
@@ -56,13 +56,16 @@ type lab struct {
 // Only that goroutine's sockets and commands reach the lab.
 func start(t testing.TB, args string, env ...string) *lab {
 	t.Helper()
-	cmd := exec.CommandContext(context.Background(), "./iblab", append(strings.Fields(args), "sh", "-c", "env; echo PID=$$; exec cat")...)
+	cmd := exec.CommandContext(context.Background(), "./iblab",
+		append(strings.Fields(args), "sh", "-c", "env; echo PID=$$; exec cat")...)
 	var stderr bytes.Buffer
-	cmd.Env, cmd.Stderr = append(os.Environ(), env...), &stderr
+	cmd.Env = append(os.Environ(), env...)
+	cmd.Stderr = &stderr
 	stdin, err := cmd.StdinPipe()
 	check.NoError(t, err)
 	stdout, err := cmd.StdoutPipe()
-	check.NoError(t, cmp.Or(err, cmd.Start()))
+	check.NoError(t, err)
+	check.NoError(t, cmd.Start())
 	stop := sync.OnceValue(func() error { return errors.Join(stdin.Close(), cmd.Wait()) })
 	t.Cleanup(func() { check.NoError(t, stop()) })
 
@@ -93,7 +96,8 @@ func (l *lab) command(words ...string) *exec.Cmd {
 	for _, name := range []string{simport.SubnetVariable, "SIM_DIR", "SIM_HOST"} {
 		cmd.Env = append(cmd.Env, name+"="+l.env[name])
 	}
-	cmd.Env, cmd.Dir = append(cmd.Env, words[:n]...), l.env["SIM_DIR"]
+	cmd.Env = append(cmd.Env, words[:n]...)
+	cmd.Dir = l.env["SIM_DIR"]
 	return cmd
 }
 
@@ -106,7 +110,8 @@ type outcome struct {
 func (l *lab) run(words ...string) outcome {
 	l.t.Helper()
 	var stdout, stderr strings.Builder
-	cmd, began := l.command(words...), time.Now()
+	cmd := l.command(words...)
+	began := time.Now()
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	err := cmd.Run()
 	elapsed := time.Since(began)

@@ -3,7 +3,6 @@
 package ib
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
@@ -71,7 +70,9 @@ func TestSmokeVariedTargetsAndTrace(t *testing.T) {
 	wantLines(t, l.list("-c", "--trace", "scan.pcap"), want)
 
 	decoded := l.run("/usr/bin/tshark", "-r", "scan.pcap").stdout
-	for _, part := range []string{"SubnAdmGetResp(ClassPortInfo)", "SubnAdmGetTableResp(PortInfoRecord)", "SubnAdmGet(PathRecord)", "LID: 44 "} {
+	for _, part := range []string{
+		"SubnAdmGetResp(ClassPortInfo)", "SubnAdmGetTableResp(PortInfoRecord)", "SubnAdmGet(PathRecord)", "LID: 44 ",
+	} {
 		check.That(t, strings.Contains(decoded, part), "tshark shows no %s", part)
 	}
 	check.That(t, !strings.Contains(decoded, "Malformed"), "got %s", decoded)
@@ -89,9 +90,11 @@ func TestSilentTargetsAreNamed(t *testing.T) {
 
 func TestSmokeWatch(t *testing.T) {
 	l := start(t, "-n 10 -t 5")
-	cmd := l.command(program, "list", "--watch", "--json", "--via", "sim:2", "--set", "discovery.rescan=24h") // so only traps can tell
+	// With no rescan, only traps can report a change.
+	cmd := l.command(program, "list", "--watch", "--json", "--via", "sim:2", "--set", "discovery.rescan=24h")
 	stdout, err := cmd.StdoutPipe()
-	check.NoError(t, cmp.Or(err, cmd.Start()))
+	check.NoError(t, err)
+	check.NoError(t, cmd.Start())
 	events := json.NewDecoder(stdout)
 	next := func() string {
 		var e struct {
@@ -109,9 +112,14 @@ func TestSmokeWatch(t *testing.T) {
 	l.control(`ReLink "h7"`)
 	check.Equal(t, next(), "added 7")
 
-	late := l.command(filepath.Dir(l.env["SIM_PRELOAD"][:strings.IndexByte(l.env["SIM_PRELOAD"], ':')])+"/targets", "-first", "9") // trap 144
+	// A target that starts late causes trap 144.
+	late := l.command(filepath.Dir(l.env["SIM_PRELOAD"][:strings.IndexByte(l.env["SIM_PRELOAD"], ':')])+"/targets",
+		"-first", "9")
 	check.NoError(t, late.Start())
-	defer func() { _, _ = late.Process.Kill(), late.Wait() }()
+	defer func() {
+		_ = late.Process.Kill()
+		_ = late.Wait()
+	}()
 	check.Equal(t, next(), "added 9")
 
 	check.NoError(t, cmd.Process.Signal(syscall.SIGTERM))

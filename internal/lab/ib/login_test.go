@@ -55,19 +55,22 @@ func TestAddTargetLinesEqualSrpDaemons(t *testing.T) {
 	for line := range strings.FieldsSeq(strings.ToLower(l.tool("srp_daemon", "-o", "-n", "-c").stdout)) {
 		parsed, err := config.ParseTarget(line)
 		check.NoError(t, err)
-		want, targets = append(want, "srp-mlx5_0-1 "+line), append(targets, config.Target{Form: config.FormIOCGUID, IOCGUID: parsed.IOCGUID})
+		want = append(want, "srp-mlx5_0-1 "+line)
+		targets = append(targets, config.Target{Form: config.FormIOCGUID, IOCGUID: parsed.IOCGUID})
 	}
 	h, kernel := l.host(nil, "initiator_ext=target-guid")
 	defer h.Close()
 	attached, failures := h.Attach(t.Context(), targets, resolve.Options{}, attach.Wish{Frontend: attach.Auto})
-	check.That(t, len(want) > 8 && len(attached) == len(want) && len(failures) == 0, "attached %d of %d: %v", len(attached), len(want), failures)
+	check.That(t, len(want) > 8 && len(attached) == len(want) && len(failures) == 0,
+		"attached %d of %d: %v", len(attached), len(want), failures)
 	check.DeepEqual(t, slices.Sorted(slices.Values(kernel.Lines())), slices.Sorted(slices.Values(want)))
 }
 
 func TestPartitions(t *testing.T) {
 	guid := func(lid mad.LID) string { return "0x" + simport.GID(lid).GUID().String() }
 	file := filepath.Join(t.TempDir(), "partitions.conf")
-	check.NoError(t, os.WriteFile(file, fmt.Appendf(nil, "Default=0x7fff: ALL=full;\nours=0x1: %s=full, %s=limited;\nboth_limited=0x2: %[1]s=limited, %[3]s=limited;\n",
+	check.NoError(t, os.WriteFile(file, fmt.Appendf(nil,
+		"Default=0x7fff: ALL=full;\nours=0x1: %s=full, %s=limited;\nboth_limited=0x2: %[1]s=limited, %[3]s=limited;\n",
 		guid(2), guid(4), guid(3)), 0o600))
 	for _, targets := range []int{3, 70} { // so many get their paths from tables
 		t.Run(fmt.Sprint(targets), func(t *testing.T) {

@@ -4,7 +4,6 @@ package ib
 
 import (
 	"bufio"
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -30,32 +29,36 @@ func TestSmokeRulesEqualSrpDaemons(t *testing.T) {
 	gid := simport.GID(5).String()
 	const every, some, none = "every", "some", "none"
 	for name, c := range map[string]struct{ rules, allows string }{
-		"empty file":       {"", every},
-		"comments":         {"# nothing\n\n#d\n", every},
-		"no match":         {"d ioc_guid=1\nd pkey=7fff\nd pkey=0\nd dgid=fe80\n", every},
-		"deny all":         {"d\n", none},
-		"first match":      {"D ioc_guid=0002c90300000005\nA ioc_guid=0002c90301000005,max_sect=8\na queue_size=3\nd\n", some},
+		"empty file": {"", every},
+		"comments":   {"# nothing\n\n#d\n", every},
+		"no match":   {"d ioc_guid=1\nd pkey=7fff\nd pkey=0\nd dgid=fe80\n", every},
+		"deny all":   {"d\n", none},
+		"first match": {
+			"D ioc_guid=0002c90300000005\nA ioc_guid=0002c90301000005,max_sect=8\na queue_size=3\nd\n", some,
+		},
 		"options in order": {"a   queue_size=128,max_cmd_per_lun=32,max_sect=32768\n", every},
 		"separators":       {"a tl_retry_count=2 ch_count=02\tmax_sect=1,  allow_ext_sg=1,\n", every},
 		"other options":    {"a sg_tablesize=2048,comp_vector=0,cmd_sg_entries=255\n", every},
 		"repeated option":  {"a max_sect=1,queue_size=2,max_sect=3\n", every},
 		"unusable options": {"a queue_size=,tl_retry_count=9,max_sect=9999999999999999\n", every},
 		"repeated key":     {"a ioc_guid=1,ioc_guid=2c90300000006\nd\n", some},
-		"anded keys":       {"a ioc_guid=0002c90300000005,id_ext=0102C90300000005\na ioc_guid=0002c90300000006,pkey=1\nd\n", some},
-		"service_id":       {"d service_id=0102c90300000006\n", some},
-		"dgid":             {"a dgid=" + strings.ToUpper(gid) + "\nd\n", some},
-		"short dgid":       {"a dgid=" + gid[:16] + strings.TrimLeft(gid[16:], "0") + "\nd\n", some},
-		"pkey":             {"a pkey=ffff,max_sect=4\nd\n", every},
-		"limited pkey":     {"a pkey=7fff\nd\n", none},
-		"long pkey":        {"d pkey=10000ffff\n", none},
-		"empty values":     {"a id_ext=,dgid= pkey=,ioc_guid=1,ioc_guid=,queue_size=7\nd\n", every},
-		"no blank":         {"apkey=ffff\nd\n", every},
+		"anded keys": {
+			"a ioc_guid=0002c90300000005,id_ext=0102C90300000005\na ioc_guid=0002c90300000006,pkey=1\nd\n", some,
+		},
+		"service_id":   {"d service_id=0102c90300000006\n", some},
+		"dgid":         {"a dgid=" + strings.ToUpper(gid) + "\nd\n", some},
+		"short dgid":   {"a dgid=" + gid[:16] + strings.TrimLeft(gid[16:], "0") + "\nd\n", some},
+		"pkey":         {"a pkey=ffff,max_sect=4\nd\n", every},
+		"limited pkey": {"a pkey=7fff\nd\n", none},
+		"long pkey":    {"d pkey=10000ffff\n", none},
+		"empty values": {"a id_ext=,dgid= pkey=,ioc_guid=1,ioc_guid=,queue_size=7\nd\n", every},
+		"no blank":     {"apkey=ffff\nd\n", every},
 	} {
 		path := rulesFile(t, c.rules)
 		want := l.tool("srp_daemon", "-oacn", "-f", path).stdout
 		allowed := strings.Count(want, "\n")
-		check.That(t, map[string]bool{every: allowed == all, some: allowed > 0 && allowed < all, none: allowed == 0}[c.allows],
-			"%s: srp_daemon allows %d of %d", name, allowed, all)
+		holds := map[string]bool{every: allowed == all, some: allowed > 0 && allowed < all, none: allowed == 0}
+		check.That(t, holds[c.allows], "%s: srp_daemon allows %d of %d", name, allowed, all)
 
 		var stderr strings.Builder
 		cmd := l.command(program, "list", "--via", "sim:2", "-c", "--rules", path, "--initiator-ext", "target-guid")
@@ -88,8 +91,10 @@ func TestSmokeWatchFollowsRules(t *testing.T) {
 	stdout, err := cmd.StdoutPipe()
 	check.NoError(t, err)
 	stderr, err := cmd.StderrPipe()
-	check.NoError(t, cmp.Or(err, cmd.Start()))
-	events, log := bufio.NewScanner(stdout), bufio.NewScanner(stderr)
+	check.NoError(t, err)
+	check.NoError(t, cmd.Start())
+	events := bufio.NewScanner(stdout)
+	log := bufio.NewScanner(stderr)
 	expect := func(lines *bufio.Scanner, part string) {
 		t.Helper()
 		check.That(t, lines.Scan() && strings.Contains(lines.Text()+"\n", part), "got %q, want %q", lines.Text(), part)

@@ -21,7 +21,8 @@ func Command(t testing.TB, name string, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience) // not t's, which ends before clean-ups
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, name, args...)
-	cmd.Dir, cmd.WaitDelay = Dir(), time.Second
+	cmd.Dir = Dir()
+	cmd.WaitDelay = time.Second
 	return cmd
 }
 

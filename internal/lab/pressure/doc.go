@@ -1,2 +1,2 @@
-// Package pressure tests the resident service in a guest that has little memory. It needs root and the build tag lab.
+// Package pressure tests the daemon in a guest that has little memory. It needs root and the build tag lab.
 package pressure

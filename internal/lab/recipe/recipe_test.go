@@ -20,7 +20,8 @@ const reset = `set -e
 cd /sys/kernel/config/target
 echo 0 | tee srpt/*/tpgt_1/enable >/dev/null || true
 rm srpt/*/tpgt_1/acls/*/lun_*/lun srpt/*/tpgt_1/lun/lun_*/disk
-rmdir srpt/*/tpgt_1/acls/*/lun_* srpt/*/tpgt_1/acls/* srpt/*/tpgt_1/lun/lun_* srpt/*/tpgt_1 srpt/*[0-9] srpt core/fileio_0/disk* core/fileio_0
+rmdir srpt/*/tpgt_1/acls/*/lun_* srpt/*/tpgt_1/acls/* srpt/*/tpgt_1/lun/lun_* srpt/*/tpgt_1 \
+	srpt/*[0-9] srpt core/fileio_0/disk* core/fileio_0
 cd /
 rdma link delete rxe0
 rdma link delete rxe1
@@ -52,6 +53,7 @@ func TestRoCERecipe(t *testing.T) {
 	out, err := exec.CommandContext(ctx, "go", "build", "-o", program, "../../../cmd/srpinit").CombinedOutput()
 	check.That(t, err == nil, "%v\n%s", err, out)
 	out, err = exec.CommandContext(ctx, "../srplab", "run", "bash", "-c", session, program, script).CombinedOutput()
-	check.That(t, err == nil && strings.Contains(string(out), "the file is written") && strings.Contains(string(out), "a stranger gets exit 4"), "%v\n%s", err, out)
+	check.That(t, err == nil && strings.Contains(string(out), "the file is written") &&
+		strings.Contains(string(out), "a stranger gets exit 4"), "%v\n%s", err, out)
 	t.Logf("%s", out)
 }

@@ -55,7 +55,9 @@ func join(lid int) (*net.UnixConn, error) {
 	copy(trap, []byte{1, 1, 1, 5})
 	trap[17] = 2
 	notice := trap[64:]
-	notice[0], notice[3], notice[5] = 0x84, 1, 144
+	notice[0] = 0x84
+	notice[3] = 1
+	notice[5] = 144
 	be.PutUint16(notice[6:], uint16(lid))
 	be.PutUint16(notice[12:], uint16(lid))
 	be.PutUint32(notice[16:], hcaCapabilities|isDM)
@@ -84,12 +86,16 @@ func answer(m []byte, lid int) {
 	clear(d)
 	slots, class, services := byte(0x10), uint16(0x0100), 1
 	if *varied {
-		slots, class, services = []byte{0x10, 0x01, 0x11}[lid%3], []uint16{0x0100, 0xff00}[lid%2], 1+lid%7
+		slots = []byte{0x10, 0x01, 0x11}[lid%3]
+		class = []uint16{0x0100, 0xff00}[lid%2]
+		services = 1 + lid%7
 	}
 	guid := func(slot uint32) uint64 { return 0x0002c90300000000 + uint64(slot-1)<<24 + uint64(lid) }
 	switch be.Uint16(m[16:]) {
 	case 0x10: // IOUnitInfo
-		d[1], d[2], d[4] = 1, 2, slots
+		d[1] = 1
+		d[2] = 2
+		d[4] = slots
 	case 0x11: // IOControllerProfile
 		be.PutUint64(d, guid(modifier))
 		be.PutUint16(d[28:], class)

@@ -98,7 +98,8 @@ func (s *fabricSwitch) hello(info []byte, from netip.Addr) byte {
 	n := portOf(from)
 	p := &s.ports[n]
 	was := p.peerInfo
-	p.peer, p.heard = from, time.Now()
+	p.peer = from
+	p.heard = time.Now()
 	copy(p.peerInfo[:], info)
 	if p.peerInfo.state() == down && p.info.state() > initializing { // it has been reset
 		s.setLink(n, false)
@@ -148,7 +149,8 @@ func (s *fabricSwitch) receive(packet []byte, in int) {
 	if len(packet) < 12+trailerLen || s.ports[in].info.state() == down {
 		return
 	}
-	dlid, slid := be.Uint16(packet[len(packet)-trailerLen:]), s.ports[in].peerInfo.lid()
+	dlid := be.Uint16(packet[len(packet)-trailerLen:])
+	slid := s.ports[in].peerInfo.lid()
 	isSMP := packet[0] == udSend && be.Uint32(packet[4:])&0xffffff == 0 && len(packet) == headers+madLen+trailerLen
 	switch out := s.route(dlid); {
 	case isSMP && packet[headers+1] == directedClass:
