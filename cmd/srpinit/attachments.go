@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -22,25 +23,25 @@ type sessionsResult struct {
 }
 
 type sessionJSON struct {
-	Address     string          `json:"address"`
-	IOCGUID     string          `json:"ioc_guid"`
-	IDExt       string          `json:"id_ext"`
-	InitiatorID string          `json:"initiator_id"`
-	TargetID    string          `json:"target_id"`
-	QueueDepth  int             `json:"queue_depth"`
-	Channels    int             `json:"channels,omitempty"`
-	Frontend    attach.Frontend `json:"frontend"`
-	Path        string          `json:"path,omitempty"`
-	Port        string          `json:"port,omitempty"`
-	State       string          `json:"state"`
-	Reason      string          `json:"reason,omitempty"`
-	Addresses   []string        `json:"addresses,omitempty"`
-	Reconnects  uint64          `json:"reconnects"`
-	Retries     uint64          `json:"retries"`
-	MAD         *countersJSON   `json:"mad,omitempty"`
-	Ours        bool            `json:"ours"`
-	Reused      bool            `json:"reused,omitempty"`
-	LUNs        []diskJSON      `json:"luns"`
+	Address     string           `json:"address"`
+	IOCGUID     string           `json:"ioc_guid"`
+	IDExt       string           `json:"id_ext"`
+	InitiatorID string           `json:"initiator_id"`
+	TargetID    string           `json:"target_id"`
+	QueueDepth  int              `json:"queue_depth"`
+	Channels    int              `json:"channels,omitempty"`
+	Frontend    backend.Frontend `json:"frontend"`
+	Path        string           `json:"path,omitempty"`
+	Port        string           `json:"port,omitempty"`
+	State       string           `json:"state"`
+	Reason      string           `json:"reason,omitempty"`
+	Addresses   []string         `json:"addresses,omitempty"`
+	Reconnects  uint64           `json:"reconnects"`
+	Retries     uint64           `json:"retries"`
+	MAD         *countersJSON    `json:"mad,omitempty"`
+	Ours        bool             `json:"ours"`
+	Reused      bool             `json:"reused,omitempty"`
+	LUNs        []diskJSON       `json:"luns"`
 }
 
 type countersJSON struct {
@@ -66,7 +67,7 @@ type diskJSON struct {
 	URI       string `json:"uri,omitempty"`
 }
 
-func describeSessions(attachments []attach.Attachment, failures []error) sessionsResult {
+func describeSessions(attachments []backend.Attachment, failures []error) sessionsResult {
 	r := sessionsResult{Sessions: []sessionJSON{}, Failures: describeFailures(failures)}
 	for _, a := range attachments {
 		s := sessionJSON{
@@ -110,7 +111,7 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 		return
 	}
 	last := "DEVICE"
-	if s.Frontend == attach.Socket {
+	if s.Frontend == backend.Socket {
 		last = "URI"
 	}
 	fmt.Fprintln(w, "LUN\tSIZE\tBLOCK\tMODE\tWWID\t"+last)
@@ -122,7 +123,7 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), cmp.Or(d.Device, d.URI, "-"))
 	}
 	for _, d := range s.LUNs {
-		if (attach.Disk{Problem: d.Problem}).Unfenced() {
+		if (backend.Disk{Problem: d.Problem}).Unfenced() {
 			fmt.Fprintf(w, "LUN %d fails writes: %s.\n", d.LUN, wire.Printable(d.Problem))
 		} else if d.Problem != "" {
 			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Line(d.Problem))
@@ -131,20 +132,20 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 }
 
 // choose returns the sessions that args name, or all if there are none. Bad usage is err, before anything is changed.
-func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o resolve.Options) (chosen []attach.Attachment, failures []error, err error) {
+func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o resolve.Options) (chosen []backend.Attachment, failures []error, err error) {
 	all, err := host.Attached(ctx)
 	if err != nil {
 		failures = append(failures, err)
 	}
 	unanswered := errcode.Of(err) == errcode.TimedOut // then a session that is not listed may be attached all the same
-	if all = slices.DeleteFunc(all, func(s attach.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt }); len(args) == 0 {
+	if all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt }); len(args) == 0 {
 		return all, failures, nil
 	}
 	for _, what := range args {
-		var found []attach.Attachment
+		var found []backend.Attachment
 		if e, named := a.cfg.Entry(what); named {
 			found, err = host.FindEntry(ctx, all, e)
-			if slices.ContainsFunc(all, func(s attach.Attachment) bool { return s.Path == what }) && (len(found) != 1 || found[0].Path != what) {
+			if slices.ContainsFunc(all, func(s backend.Attachment) bool { return s.Path == what }) && (len(found) != 1 || found[0].Path != what) {
 				err = badInput(fmt.Errorf("%s names both a target of the config file and another path", what), "Name an address or a device.")
 			}
 		} else {
@@ -156,7 +157,7 @@ func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o re
 			failures = append(failures, err)
 		}
 		for _, s := range found {
-			if !slices.ContainsFunc(chosen, func(c attach.Attachment) bool { return c.Path == s.Path }) {
+			if !slices.ContainsFunc(chosen, func(c backend.Attachment) bool { return c.Path == s.Path }) {
 				chosen = append(chosen, s)
 			}
 		}

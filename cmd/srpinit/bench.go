@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/bench"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
@@ -91,7 +91,7 @@ func (a *app) bench(ctx context.Context, args []string, options resolve.Options,
 	case len(options.LUNs) > 1:
 		return badInput(errors.New("bench measures one LUN"), "")
 	}
-	return a.withSessions(ctx, targets, options, attach.Keeping{}, func(sessions []*attach.Session, failures []error) error {
+	return a.withSessions(ctx, targets, options, user.RecoveryOptions{}, func(sessions []*user.Session, failures []error) error {
 		if len(failures) > 0 { // the first LUN may be among them, and --write must not fall on the next
 			return reported{failures[0]}
 		}
@@ -99,7 +99,7 @@ func (a *app) bench(ctx context.Context, args []string, options resolve.Options,
 	})
 }
 
-func (a *app) measure(ctx context.Context, s *attach.Session, work bench.Work) error {
+func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) error {
 	disk := s.Disks[0]
 	info := disk.Info()
 	if work.Size = info.Size; work.BlockSize%info.BlockSize != 0 || int64(work.BlockSize) > info.Size {

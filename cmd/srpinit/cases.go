@@ -10,20 +10,21 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // caseFlags describes the login that identity and doctor look at.
 type caseFlags struct {
 	resolve.Options
-	frontend attach.Frontend
+	frontend backend.Frontend
 }
 
 func (a *app) addCaseFlags(flags *pflag.FlagSet, f *caseFlags) {
 	a.addLoginFlags(flags, &f.Options)
-	parsedFlag(flags, &f.frontend, func(s string) (attach.Frontend, error) {
-		kind := attach.Frontend(strings.ToLower(strings.TrimSpace(s)))
-		if !slices.Contains(attach.Frontends, kind) {
+	parsedFlag(flags, &f.frontend, func(s string) (backend.Frontend, error) {
+		kind := backend.Frontend(strings.ToLower(strings.TrimSpace(s)))
+		if !slices.Contains(backend.Frontends, kind) {
 			return "", errors.New("not auto, kernel, ublk, nbd or socket")
 		}
 		return kind, nil
@@ -53,5 +54,5 @@ func (f *caseFlags) entryCase(e config.Entry) attach.Case {
 		o.LUNs = e.LUNs
 	}
 	o.IDExt, o.PKey, o.Class = cmp.Or(o.IDExt, e.IDExt), cmp.Or(o.PKey, e.PKey), cmp.Or(o.Class, e.Class)
-	return attach.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, attach.Frontend(e.Frontend))}
+	return attach.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, backend.Frontend(e.Frontend))}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
@@ -72,7 +73,7 @@ func flagCompletion(name string) cobra.CompletionFunc {
 		words, directive := flagWords[name], cobra.ShellCompDirectiveNoFileComp
 		switch name {
 		case "frontend":
-			for _, kind := range attach.Frontends {
+			for _, kind := range backend.Frontends {
 				words = append(words, string(kind))
 			}
 		case "via":
@@ -105,9 +106,9 @@ func rdmaPorts() (ports []string) {
 func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
 	defer cancel()
-	found := make(chan []attach.Attachment, 1)
+	found := make(chan []backend.Attachment, 1)
 	go func() { // a service that hangs is waited for past any deadline
-		var attached []attach.Attachment
+		var attached []backend.Attachment
 		if a.tracePath = ""; a.configure(cmd, nil) == nil {
 			_ = a.withHost(ctx, func(ctx context.Context, host *attach.Host) (err error) {
 				attached, err = host.Attached(ctx)
@@ -124,7 +125,7 @@ func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) 
 	}
 }
 
-func sessionWords(attached []attach.Attachment, named []string) (words []string) {
+func sessionWords(attached []backend.Attachment, named []string) (words []string) {
 	targets := make(map[string]string)
 	for _, s := range attached {
 		target := strings.TrimSpace(s.IOCGUID.String() + " " + s.Address)

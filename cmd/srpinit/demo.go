@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/target"
@@ -80,7 +80,7 @@ func (a *app) demo(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return a.withSessions(ctx, targets, resolve.Options{}, attach.Keeping{}, func(sessions []*attach.Session, failures []error) error {
+		return a.withSessions(ctx, targets, resolve.Options{}, user.RecoveryOptions{}, func(sessions []*user.Session, failures []error) error {
 			if len(failures) > 0 {
 				return reported{failures[0]}
 			}

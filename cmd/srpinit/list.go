@@ -49,7 +49,7 @@ func describeService(host *attach.Host, t ioc.Target, options []string) serviceJ
 	return serviceJSON{
 		Port: t.Port, LID: t.Addr.LID, DGID: t.Addr.GID.String(), PKey: fmt.Sprintf("%04x", uint16(t.Addr.PKey)),
 		Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(), ServiceID: s.ID.String(),
-		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.AddTargetLine(t, options...),
+		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.Kernel.AddTargetLine(t, options...),
 	}
 }
 
@@ -145,7 +145,7 @@ With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of sr
 
 func (a *app) list(ctx context.Context, host *attach.Host, args []string, r listResult) (err error) {
 	var failures []error
-	names, err := fabricNames(args, host.HasFabric())
+	names, err := fabricNames(args, host.Ports.HasFabric())
 	if err != nil {
 		return err
 	}

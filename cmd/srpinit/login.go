@@ -14,7 +14,10 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/frontend/socket"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -70,19 +73,19 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 	return cmd
 }
 
-func (f *loginFlags) wish() (w attach.Wish, err error) {
-	w = attach.Wish{Frontend: attach.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
+func (f *loginFlags) wish() (w backend.AttachOptions, err error) {
+	w = backend.AttachOptions{Frontend: backend.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
 	switch kind := w.Frontend; {
-	case !slices.Contains(attach.Frontends, kind):
+	case !slices.Contains(backend.Frontends, kind):
 		return w, badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), "")
-	case kind == attach.Socket && f.socket == "":
+	case kind == backend.Socket && f.socket == "":
 		return w, badInput(errors.New("--socket is missing"), "Add --socket PATH.")
 	case f.socket == "":
 		return w, nil
-	case kind != attach.Auto && kind != attach.Socket:
+	case kind != backend.Auto && kind != backend.Socket:
 		return w, badInput(fmt.Errorf("the %s frontend makes block devices, not a socket", kind), "Leave --socket out.")
 	}
-	w.Frontend = attach.Socket
+	w.Frontend = backend.Socket
 	w.Socket, err = filepath.Abs(f.socket)
 	return w, err
 }
@@ -99,7 +102,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	switch err = cmp.Or(err, flagErr); {
 	case err != nil:
 		return err
-	case wish.Frontend == attach.Socket && f.foreground:
+	case wish.Frontend == backend.Socket && f.foreground:
 		return a.serveSocket(ctx, targets, f)
 	}
 	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
@@ -112,33 +115,33 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			refusal = errPartial
 		}
 		if refusal != nil {
-			a.report(host.Undo(ctx, attached, true)...)
+			a.report(host.Rollback(ctx, attached, true)...)
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
 		}
 		a.hold(attached, false)
-		host.AwaitMaps(limited, attached)
+		host.Kernel.AwaitMaps(limited, attached)
 		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
 			return err
 		}
 		a.log.Info().Msg("attached until interrupted")
 		<-ctx.Done()
-		return errors.Join(host.Undo(ctx, attached, false)...)
+		return errors.Join(host.Rollback(ctx, attached, false)...)
 	})
 }
 
 func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *loginFlags) error {
 	// The socket comes first: a login may evict another session, so it must not be in vain.
-	listener, err := attach.Listen(ctx, f.socket)
+	listener, err := socket.Listen(ctx, f.socket)
 	if err != nil {
 		return err
 	}
 	defer listener.Close()
 
-	return a.withSessions(ctx, targets, f.Options, attach.Keeping{Recover: true}, func(sessions []*attach.Session, failures []error) error {
+	return a.withSessions(ctx, targets, f.Options, user.RecoveryOptions{Recover: true}, func(sessions []*user.Session, failures []error) error {
 		if f.RequireAll && len(sessions) > 0 && len(failures) > 0 {
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), errPartial)
 		}
-		exports := attach.NewExports(sessions, f.socket, f.readOnly)
+		exports := socket.NewExports(sessions, f.socket, f.readOnly)
 		if err := a.conclude(loginResult{describeSessions(exports.Attachments(), failures)}, len(sessions) > 0, failures); err != nil {
 			return err
 		}

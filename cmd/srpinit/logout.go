@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/up"
@@ -55,16 +56,16 @@ file, a device, or a path from status. It refuses while a disk is mounted or hel
 }
 
 func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f logoutFlags) error {
-	host.AwaitLogins(ctx)
+	host.Kernel.AwaitLogins(ctx)
 	chosen, failures, err := a.choose(ctx, host, args, f.Options)
 	if err != nil {
 		return err
 	}
-	chosen = slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return f.all && !a.Ours })
+	chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return f.all && !a.Ours })
 	a.hold(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
-	a.hold(slices.DeleteFunc(chosen, func(s attach.Attachment) bool {
-		return slices.ContainsFunc(removed, func(gone attach.Attachment) bool { return gone.Path == s.Path })
+	a.hold(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {
+		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return gone.Path == s.Path })
 	}), false)
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
 	a.report(failures...)
@@ -72,7 +73,7 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 }
 
 // hold keeps a daemon from logging in to sessions again, or lets it.
-func (a *app) hold(sessions []attach.Attachment, held bool) {
+func (a *app) hold(sessions []backend.Attachment, held bool) {
 	for _, s := range sessions {
 		if err := up.HoldsIn(string(rundir.For(a.cfg, machine.Root))).Set(s.Key(), held); err != nil {
 			a.log.Warn().Err(err).Msg("cannot tell the daemon")

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -23,7 +24,7 @@ A disk whose LUN has gone stays for as long as it is mounted or held.`,
 				if err != nil {
 					return err
 				}
-				rescanned, failures := host.Rescan(ctx, slices.DeleteFunc(chosen, func(a attach.Attachment) bool { return len(args) == 0 && !a.Ours }))
+				rescanned, failures := host.Rescan(ctx, slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return len(args) == 0 && !a.Ours }))
 				failures = append(failures, missing...)
 				a.report(failures...)
 				return a.conclude(statusResult{describeSessions(rescanned, failures)}, len(failures) == 0, failures)

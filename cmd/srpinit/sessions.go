@@ -5,6 +5,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -20,18 +22,18 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 }
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
-func (a *app) withSessions(ctx context.Context, targets []config.Target, o resolve.Options, k attach.Keeping, use func([]*attach.Session, []error) error) error {
+func (a *app) withSessions(ctx context.Context, targets []config.Target, o resolve.Options, k user.RecoveryOptions, use func([]*user.Session, []error) error) error {
 	if k.Log = a.log; k.Recover {
-		a.cfg = attach.Recovering(a.cfg)
+		a.cfg = user.Recovering(a.cfg)
 		a.cfg.Service.Recovery.Limit = a.cfg.Service.ForegroundLimit
 	}
 	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
-		sessions, failures := host.Login(ctx, targets, o, k)
+		sessions, failures := host.User.Login(ctx, targets, o, k)
 		a.report(failures...)
 		defer func() {
 			for _, s := range sessions {
 				was := s.Attachment()
-				if err := s.Close(); err != nil && was.State == attach.Running {
+				if err := s.Close(); err != nil && was.State == backend.Running {
 					a.log.Warn().Err(err).Str("address", was.Address).Msg("the target did not confirm the logout")
 				}
 			}

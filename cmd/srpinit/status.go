@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -56,13 +57,13 @@ func (a *app) statusCommand() *cobra.Command {
 
 func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
 	attached, failures, _ := a.choose(ctx, host, nil, resolve.Options{}) // nothing is named
-	attached = host.CheckPaths(ctx, attached)
+	attached = host.Kernel.CheckPaths(ctx, attached)
 	for _, s := range attached {
 		if check && s.Unchecked != "" {
 			a.log.Warn().Str("path", s.Path).Msg(wire.Line("not checked beyond the local port: " + s.Unchecked))
 		}
-		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d attach.Disk) bool { return d.Problem != "" }))
-		if check && (s.State != attach.Running || working < max(len(s.Disks), 1)) {
+		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d backend.Disk) bool { return d.Problem != "" }))
+		if check && (s.State != backend.Running || working < max(len(s.Disks), 1)) {
 			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working, len(s.Disks)))
 		}
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
@@ -150,7 +151,7 @@ func (a *app) runMachine(ctx context.Context, m *up.Machine, dry bool, do func(c
 // printSteps also reports their failures.
 func (a *app) printSteps(steps []up.Step, dry bool) error {
 	r := stepsResult{DryRun: dry, Steps: []stepJSON{}}
-	var sessions []attach.Attachment
+	var sessions []backend.Attachment
 	var failures []error
 	for _, s := range steps {
 		step := stepJSON{Kind: "target", Name: s.Name, Action: s.Action, Source: s.Source, Devices: append([]string{}, s.Devices...), Optional: s.Optional}

@@ -4,9 +4,14 @@ import (
 	"context"
 	"time"
 
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/frontend/socket"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/session"
 )
 
 // This file serves the callers that do not use package errcode yet.
@@ -72,3 +77,53 @@ type (
 	// Unit is [resolve.Unit].
 	Unit = resolve.Unit
 )
+
+// These have moved to packages backend and user.
+type (
+	Attachment = backend.Attachment
+	Disk       = backend.Disk
+	Frontend   = backend.Frontend
+	Path       = backend.Path
+	Service    = backend.Nexus
+	Wish       = backend.AttachOptions
+	Keeping    = user.RecoveryOptions
+	Session    = user.Session
+)
+
+// These have moved to package backend.
+const (
+	Auto           = backend.Auto
+	Kernel         = backend.Kernel
+	Ublk           = backend.Ublk
+	NBD            = backend.NBD
+	Socket         = backend.Socket
+	Running        = backend.Running
+	Stopped        = backend.Stopped
+	AfterSlowFlush = backend.AfterSlowFlush
+)
+
+// These have moved to packages backend, user and socket.
+var (
+	ErrAttached     = backend.ErrAttached
+	ErrNoPath       = backend.ErrNoPath
+	WWIDClash       = backend.WWIDClash
+	UnfencedProblem = backend.UnfencedProblem
+	CheckLUNs       = backend.CheckLUNs[Disk]
+	Recovering      = user.Recovering
+	Listen          = socket.Listen
+)
+
+// Plan is [user.Backend.Plan].
+func (h *Host) Plan(ctx context.Context, targets []config.Target, o Options) ([]*Service, []error) {
+	return h.User.Plan(ctx, targets, o)
+}
+
+// Open is [user.Backend.Open].
+func (h *Host) Open(ctx context.Context, s *Service, k Keeping) (*Session, error) {
+	return h.User.Open(ctx, s, k)
+}
+
+// Resume is [user.Backend.Resume].
+func (h *Host) Resume(s *Service, disks []session.Info, clean []uint64, k Keeping) *Session {
+	return h.User.Resume(s, disks, clean, k)
+}

@@ -9,6 +9,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -58,8 +59,8 @@ func (a *array) host(t *testing.T, set ...string) *attach.Host {
 }
 
 // open logs in with a session of srpinit's own.
-func (a *array) open(t *testing.T, set ...string) (*attach.Session, error) {
-	sessions, failures := a.host(t, append(set, "login.backoff=1ms")...).Login(t.Context(), parse(t, a.address), resolve.Options{}, attach.Keeping{})
+func (a *array) open(t *testing.T, set ...string) (*user.Session, error) {
+	sessions, failures := a.host(t, append(set, "login.backoff=1ms")...).User.Login(t.Context(), parse(t, a.address), resolve.Options{}, user.RecoveryOptions{})
 	if len(sessions) == 0 {
 		return nil, failures[0]
 	}

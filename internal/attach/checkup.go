@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 )
@@ -121,8 +122,8 @@ func (c *Checkup) walk(steps ...func()) {
 }
 
 // inspect judges a session by what its holder knows, and sends nothing.
-func (c *Checkup) inspect(a Attachment, wanted []uint64) {
-	if a.State != Running {
+func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
+	if a.State != backend.Running {
 		c.fail(StepLogin, errNotRunning(a))
 		return
 	}
@@ -133,7 +134,7 @@ func (c *Checkup) inspect(a Attachment, wanted []uint64) {
 	c.judgeDisks(a, wanted)
 }
 
-func errNotRunning(a Attachment) error {
+func errNotRunning(a backend.Attachment) error {
 	text, next := fmt.Sprintf("attached as %s, but %s", a.Path, a.State), "It reconnects by itself once the target accepts it."
 	switch {
 	case a.State == Stopped:
@@ -141,7 +142,7 @@ func errNotRunning(a Attachment) error {
 	case a.State == ibsrp.Unreachable:
 		text += ": " + a.Reason
 		next = "Check the cables and the switch ports at both ends. The session goes on once the path is back."
-	case a.Frontend == Kernel:
+	case a.Frontend == backend.Kernel:
 		next += " dmesg says why it cannot yet."
 	case a.Reason != "":
 		text += ": " + a.Reason
@@ -149,8 +150,8 @@ func errNotRunning(a Attachment) error {
 	return errcode.Wrap(errcode.Failed, errors.New(text), next+" `srpinit logout --force "+a.Path+"` gives it up.")
 }
 
-func (c *Checkup) judgeDisks(a Attachment, wanted []uint64) {
-	if err := CheckLUNs(wanted, a.Disks, func(d Disk) uint64 { return d.Number }, cmp.Or(a.Initiator, "ID of "+a.Path)); err != nil {
+func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
+	if err := backend.CheckLUNs(wanted, a.Disks, func(d backend.Disk) uint64 { return d.Number }, cmp.Or(a.Initiator, "ID of "+a.Path)); err != nil {
 		kind, next := errcode.Classify(err)
 		c.fail(StepLUNs, errcode.Wrap(kind, err, next+" `srpinit rescan` picks up new ones."))
 	}

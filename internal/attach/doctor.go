@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -24,7 +25,7 @@ type Case struct {
 	Addresses []string
 	Paths     []config.Target
 	Options   resolve.Options
-	Frontend  Frontend
+	Frontend  backend.Frontend
 }
 
 // Exam says what [Host.Doctor] examines.
@@ -41,7 +42,7 @@ type doctor struct {
 	*Host
 	login bool
 	// attached is the sessions as they were at the start, and unseen says why there may be more.
-	attached []Attachment
+	attached []backend.Attachment
 	unseen   error
 	// scan runs once.
 	scan func() ([]ioc.Target, []error)
@@ -53,7 +54,7 @@ type doctor struct {
 func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
 	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })}
 	d.attached, d.unseen = h.Attached(ctx)
-	d.attached = h.CheckPaths(ctx, d.attached)
+	d.attached = h.Kernel.CheckPaths(ctx, d.attached)
 	var jobs []func() []Checkup
 	if e.Machine {
 		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })
@@ -73,13 +74,13 @@ func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
 // pinGUID gives each path of srpinit's own the GUID that it has when all are named together.
 func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
 	paths := slices.Clone(c.Paths)
-	if len(paths) == 1 || d.cfg.Identity.GUID != 0 {
+	if len(paths) == 1 || d.Config.Identity.GUID != 0 {
 		return paths
 	}
 	var links []localport.Link
 	var ours []*config.Target
 	for i, t := range paths {
-		if !d.byKernel(ctx, t, c.Frontend) {
+		if !d.UsesKernel(ctx, t, c.Frontend) {
 			l, _ := d.linkTo(ctx, t) // its checkup reports that
 			links = append(links, l)
 			if !l.Peer.IsLoopback() && t.InitiatorGUID == 0 {
@@ -87,7 +88,7 @@ func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
 			}
 		}
 	}
-	guid := d.firstGUID(links)
+	guid := d.User.FirstGUID(links)
 	for _, t := range ours {
 		t.InitiatorGUID = guid
 	}
@@ -101,14 +102,14 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 		examine(&c)
 		checkups = append(checkups, c)
 	}
-	fabric := d.ports.Fabric(ctx)
+	fabric := d.Ports.Fabric(ctx)
 	if len(fabric) > 0 {
 		add("InfiniBand", func(c *Checkup) { d.infiniBand(ctx, c, fabric) })
 	}
-	if ports := slices.DeleteFunc(slices.Clone(d.ports.Adapters()), func(a localport.Adapter) bool { return !a.RoCE || !d.ports.Allows(a.ID()) }); len(ports) > 0 {
+	if ports := slices.DeleteFunc(slices.Clone(d.Ports.Adapters()), func(a localport.Adapter) bool { return !a.RoCE || !d.Ports.Allows(a.ID()) }); len(ports) > 0 {
 		add("the kernel's RoCE", func(c *Checkup) { d.kernelRoCE(ctx, c, ports) })
 	}
-	if own := d.ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
+	if own := d.Ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
 		needed := len(checkups) == 0
 		add("Ethernet", func(c *Checkup) { d.ethernet(c, own, needed) })
 	}
@@ -147,13 +148,13 @@ func (d *doctor) infiniBand(ctx context.Context, c *Checkup, ports []ioc.Port) {
 // unnamed says what the rules make of the fabric's services.
 func (d *doctor) unnamed(c *Checkup) {
 	targets, _ := d.scan()
-	if len(d.cfg.Rules) == 0 {
+	if len(d.Config.Rules) == 0 {
 		c.skip(StepRules, "there are none, so only named targets are attached")
 		return
 	}
 	allowed := 0
 	for _, t := range targets {
-		if (resolve.Options{Rules: d.cfg.Rules, Fabric: true}).Admits(t) == nil {
+		if (resolve.Options{Rules: d.Config.Rules, Fabric: true}).Admits(t) == nil {
 			allowed++
 		}
 	}
@@ -179,7 +180,7 @@ func (d *doctor) ethernet(c *Checkup, own []localport.Interface, needed bool) {
 	}
 	switch {
 	case len(own) == 0:
-		c.fail(StepLink, d.ports.NoPortError())
+		c.fail(StepLink, d.Ports.NoPortError())
 	case needed && !slices.ContainsFunc(own, func(i localport.Interface) bool { return i.Up }):
 		c.fail(StepLink, errLinkDown(own[0]))
 	}

@@ -3,25 +3,29 @@ package attach
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/acl"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
-func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
+func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 	wanted := v.Options.WantedLUNs(v.target)
-	initiator, target, err := p.identity().PortIDs(p.entry())
+	initiator, target, err := p.PortIDs()
 	if err != nil {
 		v.fail(StepLogin, fmt.Errorf("id_ext %v: %w", p.IDExt, err))
 		return
 	}
-	if i := slices.IndexFunc(v.attached, func(a Attachment) bool { return a.Initiator == initiator.String() && a.Target == target.String() }); i >= 0 {
+	if i := slices.IndexFunc(v.attached, func(a backend.Attachment) bool {
+		return a.Initiator == initiator.String() && a.Target == target.String()
+	}); i >= 0 {
 		a := v.attached[i]
 		v.inspected = append(v.inspected, a)
 		if v.inspect(a, wanted); a.Address != p.Address {
@@ -36,8 +40,8 @@ func (v *visit) checkOwnLogin(ctx context.Context, p Path) {
 	if found.Err != nil {
 		v.fail(found.Failed, fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
 	}
-	missing := CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String())
-	v.fail(StepLUNs, withMappedNames(missing, initiator, p.origin()))
+	missing := backend.CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String())
+	v.fail(StepLUNs, acl.ExplainNoDisk(missing, initiator, user.Origin(p)))
 	if v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks)); len(found.Others) > 0 {
 		v.skip(StepLUNs, "id_ext %v has other devices at LUN %s", p.IDExt, list(found.Others))
 	}
@@ -51,12 +55,12 @@ func describeDepth(asked, granted int) string {
 }
 
 // checkKernelLogin never logs in beside a session that may have the same IDs, as the kernel's login would evict it.
-func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
+func (v *visit) checkKernelLogin(ctx context.Context, p *kernel.Path) {
 	v.kernel.Lock()
 	defer v.kernel.Unlock()
-	r := p.requests[0]
+	r := p.Requests[0]
 	initiator, _, err := r.Identity.PortIDs(r.Target)
-	sessions, unread := v.driver.Sessions()
+	sessions, unread := v.Driver.Sessions()
 	if v.fail(StepLogin, cmp.Or(err, errcode.NeedsRoot(unread))); v.Err() != nil {
 		return
 	}
@@ -65,7 +69,7 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
 	case i >= 0:
 		a := v.asChecked(rivals[i])
 		v.inspected = append(v.inspected, a)
-		v.inspect(a, p.luns)
+		v.inspect(a, p.LUNs)
 	case len(rivals) > 0 && rivals[0].Ours() && rivals[0].Port == r.Port:
 		v.fail(StepLogin, &ibsrp.ConflictError{Session: rivals[0]})
 	case len(rivals) > 0:
@@ -80,14 +84,13 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernelPath) {
 }
 
 // asChecked returns s as it was found at the start, unless it has come since.
-func (d *doctor) asChecked(s ibsrp.Session) Attachment {
+func (d *doctor) asChecked(s ibsrp.Session) backend.Attachment {
 	for _, a := range d.attached {
-		if a.Frontend == Kernel && a.Path == s.Name {
+		if a.Frontend == backend.Kernel && a.Path == s.Name {
 			return a
 		}
 	}
-	disks, _ := d.driver.Disks(s)
-	return kernelAttachment(s, disks)
+	return d.Kernel.Describe(s)
 }
 
 // mayShareIDs goes by the GUID where sysfs hides the extension.
@@ -105,28 +108,20 @@ func mayShareIDs(s ibsrp.Session, r ibsrp.Request) bool {
 }
 
 // serves reports whether s is the path p. With one stated ID for a controller, any of its ports will do.
-func (v *visit) serves(s ibsrp.Session, p *kernelPath) bool {
-	return slices.ContainsFunc(p.requests, func(r ibsrp.Request) bool {
-		return s.Port == r.Port && (v.target.Form == config.FormIOCGUID && !p.choosesExt || s.Serves(r))
+func (v *visit) serves(s ibsrp.Session, p *kernel.Path) bool {
+	return slices.ContainsFunc(p.Requests, func(r ibsrp.Request) bool {
+		return s.Port == r.Port && (v.target.Form == config.FormIOCGUID && !p.ChoosesExt || s.Serves(r))
 	})
 }
 
 // tryKernelLogin leaves the timers of other sessions alone, unlike a login that stays.
-func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
-	trial := &kernelPath{requests: slices.Clone(p.requests), luns: p.luns} // with the predicted IDs
-	for i := range trial.requests {
-		trial.requests[i].Trial = true
-	}
-	a, err := v.attachPath(ctx, trial, Wish{Exclusive: true})
+func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
+	a, err := v.Kernel.TryLogin(ctx, p)
 	if a.Path == "" || a.Reused {
-		unfinished := v.driver.AwaitLogin(ctx, p.requests[0].Port)
-		if unfinished != nil && ctx.Err() != nil {
-			err = fmt.Errorf("%w; the kernel is still trying, and any session that it makes will be logged out", err)
-		}
 		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
 		return
 	}
-	v.pass(StepLogin, "id_ext %v admits initiator %s with %s", a.IDExt, a.Initiator, describeDepth(p.requests[0].Options["queue_size"], a.QueueDepth))
+	v.pass(StepLogin, "id_ext %v admits initiator %s with %s", a.IDExt, a.Initiator, describeDepth(p.Requests[0].Options["queue_size"], a.QueueDepth))
 	var numbers []uint64
 	for _, d := range a.Disks {
 		numbers = append(numbers, d.Number)
@@ -135,17 +130,12 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernelPath) {
 		return
 	}
 	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", a.IDExt, list(numbers))
-	for _, disk := range v.Volumes(a) {
-		if err := volume.Clash(disk, v.Volumes(a)); err != nil {
-			v.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, AfterClash))
+	for _, disk := range backend.Volumes(v.Driver.Root, a) {
+		if err := volume.Clash(disk, backend.Volumes(v.Driver.Root, a)); err != nil {
+			v.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, backend.AfterClash))
 		}
 	}
-	ctx, cancel := tidying(ctx)
-	defer cancel()
-	if err = v.driver.Logout(ctx, a.kernel, false, &v.flushes); err != nil && !errors.Is(err, blockdev.ErrHeld) {
-		err = v.driver.Logout(ctx, a.kernel, true, &v.flushes)
-	}
-	if err != nil {
+	if err := v.Kernel.EndTrial(ctx, a); err != nil {
 		v.fail(StepLogin, fmt.Errorf("the login worked, but %s stays: %w", a.Path, err))
 	}
 }

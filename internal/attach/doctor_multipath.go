@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
@@ -13,11 +15,11 @@ import (
 )
 
 // checkDisks looks at the disks of some sessions over all their paths.
-func (d *doctor) checkDisks(ctx context.Context, c *Checkup, sessions []Attachment) {
-	all, disks := d.volumesOf(d.attached), d.volumesOf(sessions)
+func (d *doctor) checkDisks(ctx context.Context, c *Checkup, sessions []backend.Attachment) {
+	all, disks := backend.Volumes(d.Driver.Root, d.attached...), backend.Volumes(d.Driver.Root, sessions...)
 	for _, disk := range disks {
 		if err := volume.Clash(disk, all); err != nil {
-			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, AfterClash))
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, err, backend.AfterClash))
 		}
 	}
 	seen := make(map[string]bool)
@@ -28,7 +30,7 @@ func (d *doctor) checkDisks(ctx context.Context, c *Checkup, sessions []Attachme
 		}
 	}
 	for _, a := range sessions {
-		if a.Frontend == Kernel {
+		if a.Frontend == backend.Kernel {
 			d.checkTimers(c, a)
 		}
 	}
@@ -39,12 +41,12 @@ func (d *doctor) checkMultipath(ctx context.Context, c *Checkup, paths []volume.
 	for _, path := range paths {
 		if m, mapped := multipath.MapOn(path.Device); mapped {
 			c.pass(StepMultipath, "%s is %s, with %d of its %d paths", name, m.Path, len(m.Paths()), len(paths))
-			c.warn(StepMultipath, d.CheckMap(ctx, m))
+			c.warn(StepMultipath, d.Kernel.CheckMap(ctx, m))
 			return
 		}
 	}
 	used := slices.ContainsFunc(paths, volume.Disk.Claimed)
-	switch mode := d.cfg.Multipath; {
+	switch mode := d.Config.Multipath; {
 	case mode == config.MultipathRequired && used:
 		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%s is in use without a map, although multipath is required", name),
 			"Release it, and run `srpinit up`."))
@@ -62,11 +64,11 @@ func (d *doctor) checkMultipath(ctx context.Context, c *Checkup, paths []volume.
 
 // checkMultipathd reports whether it runs.
 func (d *doctor) checkMultipathd(ctx context.Context, c *Checkup) bool {
-	if d.Multipathd().Running(ctx) {
+	if d.Kernel.Multipathd().Running(ctx) {
 		return true
 	}
 	const next = "Install multipath-tools, and start multipathd."
-	if d.cfg.Multipath == config.MultipathRequired {
+	if d.Config.Multipath == config.MultipathRequired {
 		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
 	} else {
 		c.warn(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
@@ -75,9 +77,9 @@ func (d *doctor) checkMultipathd(ctx context.Context, c *Checkup) bool {
 }
 
 // checkTimers warns of a session that would hold a map's I/O back, or fail that of a disk without one.
-func (d *doctor) checkTimers(c *Checkup, a Attachment) {
+func (d *doctor) checkTimers(c *Checkup, a backend.Attachment) {
 	const shortWait = 60 // our choice: the seconds that tell the two kinds of timers apart
-	timers, err := d.driver.Timers(a.kernel)
+	timers, err := d.Driver.Timers(kernel.SessionOf(a))
 	if err != nil {
 		return
 	}
@@ -86,9 +88,9 @@ func (d *doctor) checkTimers(c *Checkup, a Attachment) {
 		next = "Another program has made it, so srpinit leaves its timers alone."
 	}
 	var mapped, bare bool
-	for _, disk := range d.Volumes(a) {
+	for _, disk := range backend.Volumes(d.Driver.Root, a) {
 		_, hasMap := multipath.MapOn(disk.Device)
-		mapped = mapped || hasMap && len(volume.WithWWID(disk, d.volumesOf(d.attached))) > 1
+		mapped = mapped || hasMap && len(volume.WithWWID(disk, backend.Volumes(d.Driver.Root, d.attached...))) > 1
 		bare = bare || !hasMap && disk.Used()
 	}
 	switch wait := ibsrp.Wait(timers); {
@@ -111,9 +113,9 @@ func (v *visit) checkMultipath(ctx context.Context) {
 	case len(v.inspected) > 0:
 		v.checkDisks(ctx, &v.Checkup, v.inspected)
 	case !v.inKernel:
-	case v.cfg.Multipath == config.MultipathOff:
+	case v.Config.Multipath == config.MultipathOff:
 		v.skip(StepMultipath, "it is off")
-	case len(v.requests)+len(v.Paths) <= 2 && v.cfg.Multipath == config.MultipathAuto:
+	case len(v.requests)+len(v.Paths) <= 2 && v.Config.Multipath == config.MultipathAuto:
 		v.skip(StepMultipath, "there is one path")
 	case v.checkMultipathd(ctx, &v.Checkup):
 		v.pass(StepMultipath, "multipathd runs")

@@ -19,13 +19,13 @@ import (
 )
 
 func (d *doctor) kernelModules(ctx context.Context, c *Checkup) {
-	if d.ports.Via().Sim != 0 {
+	if d.Ports.Via().Sim != 0 {
 		c.skip(StepModules, "the simulated subnet needs none")
 		return
 	}
 	for _, m := range []struct{ name, provides string }{{"ib_srp", "sys/class/infiniband_srp"}, {"sd_mod", "sys/class/scsi_disk"}} {
-		if d.login && !sysfs.At(d.driver.Root).Has(m.provides) {
-			if err := d.driver.Load(ctx, m.name); err != nil {
+		if d.login && !sysfs.At(d.Driver.Root).Has(m.provides) {
+			if err := d.Driver.Load(ctx, m.name); err != nil {
 				c.fail(StepModules, errcode.Wrap(errcode.Failed, err, "Run it as root, with the modules of the running kernel installed."))
 			}
 		}
@@ -35,7 +35,7 @@ func (d *doctor) kernelModules(ctx context.Context, c *Checkup) {
 
 // module loads nothing. A module that is not loaded fails only if the kernel's index of modules is there, and lacks it.
 func (d *doctor) module(c *Checkup, name, provides, otherwise string) {
-	root := sysfs.At(d.driver.Root)
+	root := sysfs.At(d.Driver.Root)
 	if root.Has(provides) {
 		c.pass(StepModules, "%s is loaded", name)
 		return
@@ -69,8 +69,8 @@ func (d *doctor) managed(ctx context.Context, c *Checkup, ports []ioc.Port, all 
 	for _, p := range ports {
 		err := p.Err
 		if err == nil {
-			if _, err = sa.New(p.MADs, p.SM, d.cfg.Discovery.SA).ClassPortInfo(ctx); err != nil {
-				err = onInfiniBand(fmt.Errorf("ask the subnet manager: %w", err), errcode.CheckSM)
+			if _, err = sa.New(p.MADs, p.SM, d.Config.Discovery.SA).ClassPortInfo(ctx); err != nil {
+				err = errcode.OnTimeout(fmt.Errorf("ask the subnet manager: %w", err), errcode.CheckSM)
 			}
 		}
 		if err != nil {
@@ -117,12 +117,16 @@ func (c *Checkup) members(ports []ioc.Port, key mad.PKey) (in []ioc.Port) {
 func (d *doctor) reachable(ctx context.Context, c *Checkup, ports []ioc.Port, to mad.Addr) (connected []ioc.Port) {
 	var first error
 	for _, p := range ports {
-		path, err := sa.New(p.MADs, p.SM, d.cfg.Discovery.SA).Path(ctx, sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
+		path, err := sa.New(p.MADs, p.SM, d.Config.Discovery.SA).Path(ctx, sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
 		if errors.Is(err, sa.ErrNoRecords) {
 			err = fmt.Errorf("%w in partition %04x", ibsrp.ErrNoPath, uint16(to.PKey))
 		}
 		if err != nil {
-			first = cmp.Or(first, onInfiniBand(fmt.Errorf("%s: %w", p.Name, err), errcode.CheckSM))
+			failure := fmt.Errorf("%s: %w", p.Name, err)
+			if !errors.Is(err, ibsrp.ErrNoPath) {
+				failure = errcode.OnTimeout(failure, errcode.CheckSM)
+			}
+			first = cmp.Or(first, failure)
 			c.skip(StepPath, "%s: %v", p.Name, err)
 		} else {
 			c.pass(StepPath, "%s reaches LID %d", p.Name, path.DLID)

@@ -7,6 +7,8 @@ import (
 	"fmt"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -28,17 +30,17 @@ type visit struct {
 	link  localport.Link // zero if the TARGET has no IP address
 	ports []ioc.Port     // on InfiniBand, those that have passed so far
 	// The plan is requests for the kernel, or paths of our own. gap says what is missing from it.
-	requests []*kernelPath
-	paths    []Path
+	requests []*kernel.Path
+	paths    []backend.Path
 	entries  []login.Target
 	gap      error
 	denied   []error
 	// inspected is the attached sessions that it has found.
-	inspected []Attachment
+	inspected []backend.Attachment
 }
 
 func (v *visit) run(ctx context.Context) Checkup {
-	v.inKernel = v.byKernel(ctx, v.target, v.Frontend)
+	v.inKernel = v.UsesKernel(ctx, v.target, v.Frontend)
 	for _, step := range []func(context.Context){
 		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
 		v.checkMultipath,
@@ -58,13 +60,13 @@ func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 func (v *visit) checkModules(ctx context.Context) {
 	const ublkControl = "sys/class/misc/ublk-control"
 	switch {
-	case v.inKernel && len(v.Host.ports.Adapters()) == 0 && v.Host.ports.Via().Sim == 0:
+	case v.inKernel && len(v.Ports.Adapters()) == 0 && v.Ports.Via().Sim == 0:
 		v.fail(StepModules, errcode.Wrap(errcode.NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
 	case v.inKernel:
 		v.kernelModules(ctx, &v.Checkup)
-	case v.Frontend == Socket:
+	case v.Frontend == backend.Socket:
 		v.skip(StepModules, "srpinit's own sessions and sockets need none")
-	case v.Frontend == Ublk || v.Frontend != NBD && sysfs.At(v.driver.Root).Has(ublkControl):
+	case v.Frontend == backend.Ublk || v.Frontend != backend.NBD && sysfs.At(v.Driver.Root).Has(ublkControl):
 		v.module(&v.Checkup, "ublk_drv", ublkControl, " Or use --frontend nbd.")
 	default:
 		v.module(&v.Checkup, "nbd", "sys/module/nbd", " --frontend socket needs none.")
@@ -73,8 +75,8 @@ func (v *visit) checkModules(ctx context.Context) {
 
 func (v *visit) checkLink(ctx context.Context) {
 	if v.target.Form == config.FormIOCGUID || v.inKernel && v.target.Port == 0 {
-		if v.ports = v.Host.ports.Fabric(ctx); len(v.ports) == 0 {
-			v.fail(StepLink, v.Host.ports.NoFabricError())
+		if v.ports = v.Ports.Fabric(ctx); len(v.ports) == 0 {
+			v.fail(StepLink, v.Ports.NoFabricError())
 			return
 		}
 		v.ports = v.cabled(v.ports)
@@ -87,7 +89,7 @@ func (v *visit) checkLink(ctx context.Context) {
 		v.fail(StepLink, err)
 	case v.link.Adapter != nil:
 		if v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local); !v.link.Adapter.RoCE {
-			v.ports = []ioc.Port{v.Host.ports.Open(ctx, v.link.Adapter)}
+			v.ports = []ioc.Port{v.Ports.Open(ctx, v.link.Adapter)}
 		}
 	case !found:
 		v.fail(StepLink, localport.NotOursError(v.link.Local))
@@ -125,7 +127,7 @@ func (v *visit) checkPath(ctx context.Context) {
 			return
 		}
 	}
-	if v.plan(ctx, v.cfg.Rules); len(v.denied) > 0 && v.Name == "" {
+	if v.plan(ctx, v.Config.Rules); len(v.denied) > 0 && v.Name == "" {
 		v.plan(ctx, nil)
 	}
 	switch kind := errcode.Of(v.gap); {
@@ -136,7 +138,7 @@ func (v *visit) checkPath(ctx context.Context) {
 			v.skip(StepPath, "no port of the controller is known and allowed")
 		}
 		for _, p := range v.requests {
-			v.pass(StepPath, "%v reaches %v", p.requests[0].Port, p.requests[0].Target.Addr)
+			v.pass(StepPath, "%v reaches %v", p.Requests[0].Port, p.Requests[0].Target.Addr)
 		}
 	case len(v.entries)+len(v.denied) == 0 && (v.stated() || kind != errcode.NotFound || v.inKernel && v.link.Adapter == nil):
 		v.fail(StepPath, v.gap)
@@ -152,21 +154,20 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 	var failures []error
 	targets, o := []config.Target{v.target}, v.Options
 	if o.Rules, v.paths, v.entries = rules, nil, nil; v.inKernel {
-		var rounds [][]*kernelPath
-		rounds, failures = v.planKernel(ctx, targets, o)
-		v.predictExts(rounds)
+		var rounds [][]*kernel.Path
+		rounds, failures = v.Kernel.Predict(ctx, targets, o)
 		v.requests = nil
 		for n, paths := range rounds { // with stated IDs, the kernel takes the later ones for the first
-			v.requests = append(v.requests, filter(paths, func(p *kernelPath) bool { return n == 0 || p.choosesExt })...)
+			v.requests = append(v.requests, filter(paths, func(p *kernel.Path) bool { return n == 0 || p.ChoosesExt })...)
 		}
 		for _, p := range v.requests {
-			v.entries = append(v.entries, p.requests[0].Target)
+			v.entries = append(v.entries, p.Requests[0].Target)
 		}
 	} else {
-		var services []*Service
-		services, failures = v.planOwn(ctx, targets, o)
+		var services []*backend.Nexus
+		services, failures = v.PlanUser(ctx, targets, o)
 		for _, s := range services {
-			v.paths, v.entries = append(v.paths, s.Paths[0]), append(v.entries, s.Paths[0].entry())
+			v.paths, v.entries = append(v.paths, s.Paths[0]), append(v.entries, s.Paths[0].Entry())
 		}
 	}
 	for _, err := range failures {
@@ -187,7 +188,7 @@ func (v *visit) checkMTU(context.Context) {
 	i, _ := localport.InterfaceOf(v.link.Local)
 	room := i.MTU - ib.LinkOverhead
 	if !v.inKernel {
-		room = min(room, cmp.Or(v.cfg.MTU, room))
+		room = min(room, cmp.Or(v.Config.MTU, room))
 	}
 	if mtu := ib.MTUWithin(room); mtu.Valid() {
 		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.Name, i.MTU, mtu.Bytes())
@@ -211,7 +212,7 @@ func (v *visit) checkDM(context.Context) {
 
 // checkRules goes by the plan that up would make. A TARGET from the command line goes on, as login ignores the rules.
 func (v *visit) checkRules(context.Context) {
-	if len(v.cfg.Rules) == 0 {
+	if len(v.Config.Rules) == 0 {
 		v.skip(StepRules, "there are none")
 	} else if len(v.denied) == 0 {
 		v.pass(StepRules, "none denies it")
@@ -234,7 +235,7 @@ func (v *visit) checkLogins(ctx context.Context) {
 		v.walk(func() { v.checkKernelLogin(ctx, p) })
 	}
 	for _, a := range v.attached { // discovery does not find a path that is down
-		if a.Frontend == Kernel && a.State != Running && v.leadsTo(a, v.target, v.link.Peer) {
+		if a.Frontend == backend.Kernel && a.State != backend.Running && v.LeadsTo(a, v.target, v.link.Peer) {
 			v.inspect(a, nil)
 		}
 	}
@@ -242,6 +243,6 @@ func (v *visit) checkLogins(ctx context.Context) {
 
 // linkTo finds the way to a TARGET that has an IP address. It opens nothing.
 func (h *Host) linkTo(ctx context.Context, t config.Target) (localport.Link, error) {
-	local, host := h.ports.Ends(t)
-	return h.ports.Route(ctx, local, host)
+	local, host := h.Ports.Ends(t)
+	return h.Ports.Route(ctx, local, host)
 }

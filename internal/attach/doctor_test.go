@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
@@ -184,7 +185,7 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 
 		topspin := parse(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7")
 		m.setPort(t, 2)
-		ids, _ = m.host(t).IdentitiesFor(t.Context(), topspin, resolve.Options{}, attach.Auto)
+		ids, _ = m.host(t).IdentitiesFor(t.Context(), topspin, resolve.Options{}, backend.Auto)
 		check.Equal(t, ids[0].Initiator.String(), "00000000000000000000000000000010")
 	})
 }

@@ -23,6 +23,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
@@ -65,7 +66,7 @@ func (m *machine) wantLog(t *testing.T, part string) {
 func TestFieldACLLacksTheExtension(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		const id = "0x00000000000000330000000000000011"
-		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, attach.Auto)
+		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, backend.Auto)
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
 		m.wantLines(t)
 
@@ -78,7 +79,7 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 
 	sent := make(chan srp.PortID, 1)
 	a := serve(t, target.Config{Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) }})
-	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), resolve.Options{}, attach.Auto)
+	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), resolve.Options{}, backend.Auto)
 	check.Equal(t, len(sent), 0)
 	_, err := a.open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.address, ":5555")
@@ -214,7 +215,7 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 		_, failures = h.Logout(t.Context(), attached, true)
 		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)
 		attached, _ = m.login(t, stated, resolve.Options{}, onePort)
-		check.That(t, !attached[0].Reused && attached[0].State == attach.Running, "got %v", attached)
+		check.That(t, !attached[0].Reused && attached[0].State == backend.Running, "got %v", attached)
 	}, left)
 }
 

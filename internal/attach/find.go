@@ -10,11 +10,11 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/hexid"
-	"github.com/srpinit/srpinit/mad"
 )
 
 var (
@@ -24,15 +24,15 @@ var (
 )
 
 // matcher reports whether a name fits a session, and whether the session shows enough to be sure.
-type matcher func(Attachment) (ok, certain bool)
+type matcher func(backend.Attachment) (ok, certain bool)
 
 // Find returns those of all that what names: a path, a device, a WWID or a TARGET. It fails if there is none.
-func (h *Host) Find(ctx context.Context, all []Attachment, what string) ([]Attachment, error) {
+func (h *Host) Find(ctx context.Context, all []backend.Attachment, what string) ([]backend.Attachment, error) {
 	what = strings.TrimSpace(what)
 	if matches := h.localMatcher(what); matches != nil {
 		return matches.apply(all, what)
 	}
-	byDisk := filter(all, func(a Attachment) bool { return a.hasDisk(what) })
+	byDisk := filter(all, func(a backend.Attachment) bool { return hasDisk(a, what) })
 	byTarget, err := h.findTarget(ctx, all, what)
 	switch {
 	case len(byDisk) == 0 && len(byTarget) == 0 && wwidName.MatchString(what):
@@ -47,16 +47,16 @@ func (h *Host) Find(ctx context.Context, all []Attachment, what string) ([]Attac
 
 const namePath = "Name a path or a device from `srpinit status`."
 
-func samePath(a, b Attachment) bool { return a.Path == b.Path }
+func samePath(a, b backend.Attachment) bool { return a.Path == b.Path }
 
 func errNotAttached(what string) error {
 	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
 }
 
 // hasDisk takes a WWID as status, a mount's source or multipath spells it.
-func (a Attachment) hasDisk(wwid string) bool {
+func hasDisk(a backend.Attachment, wwid string) bool {
 	wwid = strings.TrimPrefix(strings.ToLower(wwid), "wwid=")
-	return slices.ContainsFunc(a.Disks, func(d Disk) bool {
+	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
 		own := strings.ToLower(d.WWID)
 		kind, designator, _ := strings.Cut(own, ".")
 		return designator != "" && slices.Contains([]string{own, designator, multipathTypes[kind] + designator}, wwid)
@@ -66,8 +66,8 @@ func (a Attachment) hasDisk(wwid string) bool {
 // multipathTypes has the digit that multipath puts in place of a WWID's type.
 var multipathTypes = map[string]string{"t10": "1", "eui": "2", "naa": "3"}
 
-func (matches matcher) apply(all []Attachment, what string) ([]Attachment, error) {
-	var found []Attachment
+func (matches matcher) apply(all []backend.Attachment, what string) ([]backend.Attachment, error) {
+	var found []backend.Attachment
 	for _, a := range all {
 		switch ok, certain := matches(a); {
 		case ok && !certain:
@@ -86,7 +86,7 @@ func (matches matcher) apply(all []Attachment, what string) ([]Attachment, error
 // localMatcher returns nil unless what is a path, a device or a socket.
 func (h *Host) localMatcher(what string) matcher {
 	if pathName.MatchString(what) {
-		return func(a Attachment) (bool, bool) { return a.Path == what, true }
+		return func(a backend.Attachment) (bool, bool) { return a.Path == what, true }
 	}
 	if deviceName.MatchString(what) {
 		what = "/dev/" + what
@@ -94,15 +94,15 @@ func (h *Host) localMatcher(what string) matcher {
 	if !strings.HasPrefix(what, "/") {
 		return nil
 	}
-	return func(a Attachment) (bool, bool) {
-		return a.Socket == filepath.Clean(what) || slices.ContainsFunc(a.Disks, func(d Disk) bool {
-			return d.Device != "" && h.driver.Block(d.Device).Underlies(h.driver.Block(what))
+	return func(a backend.Attachment) (bool, bool) {
+		return a.Socket == filepath.Clean(what) || slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
+			return d.Device != "" && h.Driver.Block(d.Device).Underlies(h.Driver.Block(what))
 		}), true
 	}
 }
 
 // findTarget takes a TARGET, or an IP address for any RDMA-CM port.
-func (h *Host) findTarget(ctx context.Context, all []Attachment, what string) ([]Attachment, error) {
+func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what string) ([]backend.Attachment, error) {
 	t, err := config.ParseTarget(what)
 	if t.Form == config.FormIOCGUID {
 		named, err := resolve.SelectNamed(all, namesOfAttachment, t)
@@ -120,13 +120,13 @@ func (h *Host) findTarget(ctx context.Context, all []Attachment, what string) ([
 	case t.Form == config.FormIOCGUID:
 		return nil, errNotAttached(what)
 	case t.Port != 0:
-		addr, err = h.ports.LookUp(ctx, t.Host)
+		addr, err = h.Ports.LookUp(ctx, t.Host)
 		if err != nil {
 			return nil, err
 		}
 	}
-	return matcher(func(a Attachment) (bool, bool) {
-		return h.leadsTo(a, t, addr), t.Host == "" || a.Address != ""
+	return matcher(func(a backend.Attachment) (bool, bool) {
+		return h.LeadsTo(a, t, addr), t.Host == "" || a.Address != ""
 	}).apply(all, what)
 }
 
@@ -143,42 +143,21 @@ func bareAddress(what string) (netip.Addr, bool) {
 	return addr, err == nil && port == 0
 }
 
-// leadsTo reports whether a is a path to t, in all that t states.
-func (h *Host) leadsTo(a Attachment, t config.Target, peer netip.Addr) bool {
+// LeadsTo reports whether a is a path to t, in all that t states.
+func (h *Host) LeadsTo(a backend.Attachment, t config.Target, peer netip.Addr) bool {
 	if t.Form != config.FormHost && (a.IOCGUID != t.IOCGUID || a.IDExt != t.IDExt) {
 		return false
 	}
-	return h.holder(a).leadsTo(a, t, netip.AddrPortFrom(peer, t.Port))
-}
-
-func (residentHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort) bool {
-	return slices.ContainsFunc(a.Paths, func(p Path) bool {
-		return (p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
-			(t.InitiatorExt == nil || *t.InitiatorExt == p.Ext) && (!t.Source.IsValid() || t.Source == p.Local)
-	})
-}
-
-func (h kernelHolder) leadsTo(a Attachment, t config.Target, dest netip.AddrPort) bool {
-	s := a.kernel
-	switch {
-	case t.InitiatorExt != nil && !s.HasExt(*t.InitiatorExt):
-		return false
-	case t.Host == "":
-		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) && (t.SGID == mad.GID{} || t.SGID == s.SGID)
-	}
-	if owner := h.ports.Owner(t.Source); t.Source.IsValid() && (owner == nil || owner.ID() != localport.ID(s.Port)) {
-		return false
-	}
-	return s.MayLeadTo(dest)
+	return h.backendOf(a).LeadsTo(a, t, netip.AddrPortFrom(peer, t.Port))
 }
 
 // FindEntry returns those of all that a config file's target leads to. It fails if there is none.
-func (h *Host) FindEntry(ctx context.Context, all []Attachment, e config.Entry) (found []Attachment, err error) {
-	all = slices.DeleteFunc(slices.Clone(all), func(a Attachment) bool { return e.IDExt != nil && *e.IDExt != a.IDExt })
+func (h *Host) FindEntry(ctx context.Context, all []backend.Attachment, e config.Entry) (found []backend.Attachment, err error) {
+	all = slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool { return e.IDExt != nil && *e.IDExt != a.IDExt })
 	for _, address := range e.Addresses {
 		more, _ := h.findTarget(ctx, all, strings.TrimSpace(address))
 		for _, a := range more {
-			if !slices.ContainsFunc(found, func(b Attachment) bool { return a.Path == b.Path }) {
+			if !slices.ContainsFunc(found, func(b backend.Attachment) bool { return a.Path == b.Path }) {
 				found = append(found, a)
 			}
 		}
@@ -193,6 +172,6 @@ func filter[T any](all []T, keep func(T) bool) []T {
 	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return !keep(item) })
 }
 
-func namesOfAttachment(a Attachment) resolve.Names {
-	return resolve.Names{Controller: a.IOCGUID, IDExt: a.IDExt, Port: a.kernel.DGID}
+func namesOfAttachment(a backend.Attachment) resolve.Names {
+	return resolve.Names{Controller: a.IOCGUID, IDExt: a.IDExt, Port: kernel.SessionOf(a).DGID}
 }

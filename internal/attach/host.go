@@ -1,13 +1,15 @@
-// Package attach composes the layers: it takes targets as users name them to open sessions and their disks.
+// Package attach chooses the backend for each target and each session, so that commands never have to.
+//
+// A [Host] sends a target to the kernel or to the daemon, and lists, finds, rescans and logs out the sessions of both.
 package attach
 
 import (
-	"sync"
-
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -28,19 +30,19 @@ type Machine struct {
 	Resident Resident
 }
 
-// Host is this machine as an initiator.
+// Host is this machine as an initiator: its local ports, and the backends on them.
 type Host struct {
-	Resolver *resolve.Resolver
+	Config config.Config
+	Driver ibsrp.Driver
 
-	cfg      config.Config
-	log      zerolog.Logger
-	driver   ibsrp.Driver
-	ports    *localport.Ports
+	Ports    *localport.Ports
+	Resolver *resolve.Resolver
+	Kernel   *kernel.Backend
+	// User opens sessions that end with this process.
+	User *user.Backend
+
 	resident Resident
-	// flushes is what the logouts have flushed.
-	flushes ibsrp.Flushes
-	// maxImmediateData is read when first needed.
-	maxImmediateData func() int
+	log      zerolog.Logger
 }
 
 // NewHost checks what cfg says about the local port.
@@ -53,24 +55,15 @@ func NewHost(cfg config.Config, m Machine) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Host{
+	h := &Host{
+		Config: cfg, Driver: m.Driver, Ports: ports, resident: m.Resident, log: m.Log,
 		Resolver: resolve.New(cfg, ports, m.Log),
-		cfg:      cfg, log: m.Log, driver: m.Driver, ports: ports, resident: m.Resident,
-		maxImmediateData: sync.OnceValue(m.MaxImmediateData),
-	}, nil
+		Kernel:   kernel.New(cfg, m.Driver, ports, m.Log),
+		User:     user.New(cfg, ports, m.Log),
+	}
+	h.User.CheckIDs = h.Kernel.CheckIDs
+	return h, nil
 }
-
-// HasFabric is [localport.Ports.HasFabric].
-func (h *Host) HasFabric() bool { return h.ports.HasFabric() }
-
-// PrepareLogins starts what a later login through the kernel needs, so that it is quick.
-func (h *Host) PrepareLogins() { h.driver.PrepareLogins() }
 
 // Close releases the local ports that no session uses.
-func (h *Host) Close() error { return h.ports.Close() }
-
-// Recovering returns cfg for sessions that recover, which give a silent channel up much sooner.
-func Recovering(cfg config.Config) config.Config {
-	cfg.PathTimeout = cfg.Service.Silence
-	return cfg
-}
+func (h *Host) Close() error { return h.Ports.Close() }

@@ -8,6 +8,10 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/acl"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/simport"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -29,72 +33,65 @@ type Identity struct {
 	// Varies says that there is such an ID. Without a target, Other is zero.
 	Other  login.PortID
 	Varies bool
-	Names  []ACLName
+	Names  []acl.Name
 }
 
 // Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
 func (h *Host) Identities(o resolve.Options) (ids []Identity, failures []error) {
 	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
-	add := func(port string, kernel bool, id login.Identity, from origin) {
-		found := Identity{Port: port, Kernel: kernel}
+	add := func(port string, byKernel bool, id login.Identity, from acl.Origin) {
+		found := Identity{Port: port, Kernel: byKernel}
 		if id.ExtSource == login.ExtFixed {
 			found.Initiator, _, _ = id.PortIDs(anyone) // the flag takes no other classes
 		}
-		found.Names = aclNames(found.Initiator, from)
+		found.Names = acl.Names(found.Initiator, from)
 		ids = append(ids, found)
 	}
-	if id, gid := h.cfg.Identity, simport.GID(h.ports.Via().Sim); h.ports.Via().Sim != 0 {
+	if id, gid := h.Config.Identity, simport.GID(h.Ports.Via().Sim); h.Ports.Via().Sim != 0 {
 		id.GUID = gid.GUID()
-		add(h.cfg.Via, true, id, origin{gid: gid, infiniBand: true})
+		add(h.Config.Via, true, id, acl.Origin{GID: gid, InfiniBand: true})
 	}
-	for _, a := range h.ports.Adapters() {
-		if !h.ports.Allows(a.ID()) {
+	for _, a := range h.Ports.Adapters() {
+		if !h.Ports.Allows(a.ID()) {
 			continue
 		}
-		r, err := h.request(resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.cfg.Identity})
+		r, err := h.Kernel.Request(resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.Config.Identity})
 		if err != nil {
 			failures = append(failures, err)
 		} else {
-			add(a.String(), true, r.Identity, h.origin(r))
+			add(a.String(), true, r.Identity, h.Kernel.Origin(r))
 			ids[len(ids)-1].Varies = !a.RoCE && h.Resolver.ChoosesExt(config.Target{})
 		}
 	}
-	for _, i := range h.ports.Interfaces() {
-		id := h.cfg.Identity
+	for _, i := range h.Ports.Interfaces() {
+		id := h.Config.Identity
 		guid, err := roce.PortGUID(i.Addr)
 		if id.GUID = cmp.Or(id.GUID, guid); id.GUID != 0 {
-			add(i.Name, false, id, origin{})
-		} else if err != nil || h.ports.Via().Addr.IsValid() { // a tunnel is no failure until it is asked for
-			failures = append(failures, fmt.Errorf("%s: %w", i.Name, cmp.Or(err, errNoGUID)))
+			add(i.Name, false, id, acl.Origin{})
+		} else if err != nil || h.Ports.Via().Addr.IsValid() { // a tunnel is no failure until it is asked for
+			failures = append(failures, fmt.Errorf("%s: %w", i.Name, cmp.Or(err, user.ErrNoGUID)))
 		}
 	}
 	if len(ids) == 0 && len(failures) == 0 {
-		failures = append(failures, h.ports.NoPortError())
+		failures = append(failures, h.Ports.NoPortError())
 	}
 	return ids, failures
 }
 
 // IdentitiesFor returns the identity that a login would use on each path to the targets. It discovers them, and does not log in.
-func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o resolve.Options, f Frontend) (ids []Identity, failures []error) {
-	var kernels, ours []config.Target
-	for _, t := range targets {
-		if h.byKernel(ctx, t, f) {
-			kernels = append(kernels, t)
-		} else {
-			ours = append(ours, t)
-		}
-	}
-	add := func(found Identity, id login.Identity, entry login.Target, from origin) {
+func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o resolve.Options, f backend.Frontend) (ids []Identity, failures []error) {
+	kernels, ours := h.Divide(ctx, targets, f)
+	add := func(found Identity, id login.Identity, entry login.Target, from acl.Origin) {
 		var err error
 		if found.Initiator, _, err = id.PortIDs(entry); id.GUID == 0 {
-			err = errNoGUID
+			err = user.ErrNoGUID
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("%s (id_ext %v): %w", found.Address, entry.IDExt, err))
 			return
 		}
-		found.IDExt, found.Names = entry.IDExt, aclNames(found.Initiator, from)
-		for _, name := range aclNames(found.Other, from) {
+		found.IDExt, found.Names = entry.IDExt, acl.Names(found.Initiator, from)
+		for _, name := range acl.Names(found.Other, from) {
 			if found.Varies && !slices.Contains(found.Names, name) {
 				name.Form = "other " + name.Form
 				found.Names = append(found.Names, name)
@@ -103,40 +100,25 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o res
 		ids = append(ids, found)
 	}
 	if len(kernels) > 0 {
-		var rounds [][]*kernelPath
-		rounds, failures = h.planKernel(ctx, kernels, o)
-		h.predictExts(rounds)
+		var rounds [][]*kernel.Path
+		rounds, failures = h.Kernel.Predict(ctx, kernels, o)
 		for _, p := range slices.Concat(rounds...) {
-			r := p.requests[0] // the partition is no part of the ID
+			r := p.Requests[0] // the partition is no part of the ID
 			found := Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}
-			if p.choosesExt {
-				found.Other, found.Varies = otherID(r)
+			if p.ChoosesExt {
+				found.Other, found.Varies = kernel.OtherID(r)
 			}
-			add(found, r.Identity, r.Target, h.origin(r))
+			add(found, r.Identity, r.Target, h.Kernel.Origin(r))
 		}
 	}
 	if len(ours) > 0 {
-		services, errs := h.planOwn(ctx, ours, o)
+		services, errs := h.PlanUser(ctx, ours, o)
 		failures = append(failures, errs...)
 		for _, s := range services {
 			for _, p := range s.Paths {
-				add(Identity{Port: p.Local.String(), Address: p.Address}, p.identity(), p.entry(), p.origin())
+				add(Identity{Port: p.Local.String(), Address: p.Address}, p.Identity(), p.Entry(), user.Origin(p))
 			}
 		}
 	}
 	return ids, failures
-}
-
-func (h *Host) byKernel(ctx context.Context, t config.Target, f Frontend) bool {
-	return f == Kernel || cmp.Or(f, Auto) == Auto && h.Resolver.NeedsAdapter(ctx, t)
-}
-
-// planOwn asks the resident service if that runs: it may hold the port, and its own tunables would shape a login.
-func (h *Host) planOwn(ctx context.Context, targets []config.Target, o resolve.Options) ([]*Service, []error) {
-	if h.resident != nil {
-		if services, failures, ok := h.resident.Plan(ctx, targets, o); ok {
-			return services, failures
-		}
-	}
-	return h.Plan(ctx, targets, o)
 }

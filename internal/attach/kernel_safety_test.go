@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -24,12 +24,12 @@ import (
 const unwritten = "stat 9 0 72 1 0 0 0 0 0 1 1 0 0 0 0 0 0"
 
 // join puts the first disks of some sessions into one map, and fits the timers.
-func (m *machine) join(t *testing.T, sessions ...attach.Attachment) {
+func (m *machine) join(t *testing.T, sessions ...backend.Attachment) {
 	for _, a := range sessions {
 		name := filepath.Base(a.Disks[0].Device)
 		check.NoError(t, m.Put("sys/class/block", name+"/holders/dm-0", "dm-0/slaves/"+name, "dm-0/dm/uuid mpath-a"))
 	}
-	m.host(t).Tune(t.Context())
+	m.host(t).Kernel.Tune(t.Context())
 }
 
 func unitDir(host string, lun int) string {
@@ -49,11 +49,11 @@ func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 		// A second disk has no map, like an array's management LUN.
 		check.NoError(t, m.Put(unitDir(host, 2), "inquiry \x00", "timeout 30", "block/sdz/size 8", "block/sdz/ro 0", "block/sdz/queue/logical_block_size 512"))
 		check.NoError(t, errors.Join(m.Put("dev", "sdz"), m.Put("sys/class/block/sdz", unwritten, "queue/iostats 1")))
-		m.host(t).Tune(t.Context())
+		m.host(t).Kernel.Tune(t.Context())
 		check.Equal(t, state(), "5 5 off 30")
 		for _, use := range []string{"sdz1/holders/dm-7", "stat 9 0 72 1 1 0 8 0 0 1 1 0 0 0 0 0 0"} {
 			check.NoError(t, m.Put("sys/class/block/sdz", use))
-			m.host(t).Tune(t.Context())
+			m.host(t).Kernel.Tune(t.Context())
 			check.Equal(t, state(), "5 600 off 660")
 			check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block/sdz/sdz1"))
 		}
@@ -78,7 +78,7 @@ func TestTimersStatedToTheKernelStay(t *testing.T) {
 }
 
 func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
-	ids := func(attached []attach.Attachment) (text string) {
+	ids := func(attached []backend.Attachment) (text string) {
 		for _, a := range attached {
 			text += fmt.Sprintf("%s:%s ", a.Address[30:], a.Initiator[14:16])
 		}
@@ -94,7 +94,7 @@ func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
 			}
 			m.login(t, controller, resolve.Options{})
 			m.Refuse = nil
-			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, attach.Auto)
+			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, backend.Auto)
 			for range 2 {
 				attached, failures := m.login(t, controller, resolve.Options{})
 				check.That(t, len(failures) == 0 && ids(attached) == want, "got %s and %v, want %s", ids(attached), failures, want)
@@ -128,7 +128,7 @@ func TestSessionIsRecordedBeforeItIsMade(t *testing.T) {
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", line)) // the kernel goes on
 		all, err := m.host(t).Attached(t.Context())
 		check.That(t, err == nil && all[0].Ours, "got %+v, %v", all, err)
-		m.host(t).AwaitLogins(t.Context())
+		m.host(t).Kernel.AwaitLogins(t.Context())
 		check.Equal(t, m.timers("host0"), "5 600 off")
 	}, left)
 }
@@ -178,11 +178,11 @@ func TestIdleSessionShowsItsLostPath(t *testing.T) {
 			t.Helper()
 			h := m.host(t)
 			all, _ := h.Attached(t.Context())
-			a := h.CheckPaths(t.Context(), all)[0]
+			a := h.Kernel.CheckPaths(t.Context(), all)[0]
 			check.That(t, a.State == state && strings.Contains(a.Reason, reason) && a.Unchecked == "", "got %+v", a)
 			check.NoError(t, h.Close())
 		}
-		want(attach.Running, "")
+		want(backend.Running, "")
 		sm.SetNodes()
 		want(ibsrp.Unreachable, "has no path")
 		moved := left
@@ -190,7 +190,7 @@ func TestIdleSessionShowsItsLostPath(t *testing.T) {
 		sm.SetNodes(moved)
 		want(ibsrp.Unreachable, "the target's port does not answer")
 		m.setPort(t, 1, "sm_lid 0x9")
-		want(attach.Running, "")
+		want(backend.Running, "")
 		m.setPort(t, 1, "state 1: DOWN")
 		want(ibsrp.Unreachable, "the local port")
 	}, left)
@@ -204,7 +204,7 @@ func TestTendKeepsReconnectsFrequent(t *testing.T) {
 		h := m.host(t)
 		ctx, cancel := context.WithCancel(t.Context())
 		var tending sync.WaitGroup
-		tending.Go(func() { h.Tend(ctx) })
+		tending.Go(func() { h.Kernel.Tend(ctx) })
 		defer tending.Wait()
 		defer cancel()
 		for _, retries := range []int{3, 12, 13} {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -74,10 +75,10 @@ func (m *machine) host(t *testing.T, set ...string) *attach.Host {
 	return h
 }
 
-func (m *machine) login(t *testing.T, target string, o resolve.Options, set ...string) ([]attach.Attachment, []error) {
+func (m *machine) login(t *testing.T, target string, o resolve.Options, set ...string) ([]backend.Attachment, []error) {
 	parsed, err := config.ParseTarget(target)
 	check.NoError(t, err)
-	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, attach.Wish{Frontend: attach.Auto})
+	return m.host(t, set...).Attach(t.Context(), []config.Target{parsed}, o, backend.AttachOptions{Frontend: backend.Auto})
 }
 
 func (m *machine) wantLines(t *testing.T, want ...string) {
@@ -278,9 +279,9 @@ func TestLinesFollowTheLoadedModule(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		targets, _ := m.host(t).Resolver.Scan(t.Context())
 		const want = "id_ext=0000000000000A01,ioc_guid=0000000000000a00,dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000a02"
-		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want)
+		check.Equal(t, m.host(t).Kernel.AddTargetLine(targets[0]), want)
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "use_imm_data Y", "max_imm_data 8192"))
-		check.Equal(t, m.host(t).AddTargetLine(targets[0]), want+",max_it_iu_size=4148")
+		check.Equal(t, m.host(t).Kernel.AddTargetLine(targets[0]), want+",max_it_iu_size=4148")
 	}, left)
 }
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -17,7 +17,7 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-func addresses(attached []attach.Attachment) (gids []string) {
+func addresses(attached []backend.Attachment) (gids []string) {
 	for _, a := range attached {
 		gids = append(gids, a.Address)
 	}
@@ -107,9 +107,9 @@ func TestViaTakesAPortsGUIDOrGID(t *testing.T) {
 
 func TestFindTakesAWWID(t *testing.T) {
 	const digits = "60014055b1ab00100000000000000000"
-	all := []attach.Attachment{{Path: "host1", IOCGUID: 7}, {Path: "host2"}}
+	all := []backend.Attachment{{Path: "host1", IOCGUID: 7}, {Path: "host2"}}
 	for i, wwid := range []string{"naa." + digits, "eui.0000000000000007"} {
-		all[i].Disks = make([]attach.Disk, 1)
+		all[i].Disks = make([]backend.Disk, 1)
 		all[i].Disks[0].WWID = wwid
 	}
 	run(t, func(t *testing.T, m *machine) {

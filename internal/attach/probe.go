@@ -7,10 +7,9 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/ib"
-	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/session"
 )
 
 // Probe is what a login that only looks has found.
@@ -29,14 +28,11 @@ const probePatience = 5 * time.Second
 
 // Probe logs in on p once, lists the LUNs and logs out. It asks the target to keep other
 // channels with the same port IDs, and takes no claim, so it neither evicts a session nor holds a login up.
-func (h *Host) Probe(ctx context.Context, p Path) Probe {
-	conn, err := h.dialBeside(ctx, p)
+func (h *Host) Probe(ctx context.Context, p backend.Path) Probe {
+	s, err := h.User.OpenBeside(ctx, p, probePatience)
 	if err != nil {
 		return Probe{Failed: StepLogin, Err: err}
 	}
-	cfg := h.sessionConfig(p)
-	cfg.CommandTimeout = min(cfg.CommandTimeout, probePatience)
-	s := session.New(conn, cfg)
 	defer s.Close()
 	found := Probe{QueueDepth: s.Depth(), Failed: StepLUNs}
 	if found.Disks, found.Others, err = s.Survey(ctx, ib.MTU256.Bytes()); err != nil {
@@ -53,22 +49,8 @@ func (h *Host) Probe(ctx context.Context, p Path) Probe {
 	return found
 }
 
-func (h *Host) dialBeside(ctx context.Context, p Path) (*login.Conn, error) {
-	if p.GUID == 0 {
-		return nil, errNoGUID
-	}
-	endpoint, err := h.ports.Endpoint(p.Local)
-	if err != nil {
-		return nil, err
-	}
-	cfg := h.cfg.Login
-	cfg.MessageSize, cfg.Multichannel = p.MessageSize, true
-	conn, err := login.Dial(ctx, endpoint.CM(), p.identity(), p.entry(), cfg)
-	return conn, p.explain(err)
-}
-
 // probeOwn leaves the port to the resident service if that runs.
-func (h *Host) probeOwn(ctx context.Context, p Path) Probe {
+func (h *Host) probeOwn(ctx context.Context, p backend.Path) Probe {
 	if h.resident != nil {
 		if found, ok := h.resident.Probe(ctx, p); ok {
 			return found

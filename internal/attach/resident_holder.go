@@ -5,21 +5,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
-	"github.com/srpinit/srpinit/session"
 )
 
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
 type residentHolder struct{ *Host }
 
-func (r residentHolder) attach(ctx context.Context, targets []config.Target, o resolve.Options, w Wish) ([]Attachment, []error) {
+func (r residentHolder) Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment, []error) {
 	attached, failures := r.resident.Attach(ctx, targets, o, w)
 	for _, a := range attached {
 		small, err := r.awaitDevices(ctx, a)
@@ -29,7 +30,7 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o r
 		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
 		}
-		if a.State != Running {
+		if a.State != backend.Running {
 			r.log.Warn().Str("path", a.Path).Str("state", a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
 		}
 		for _, d := range a.Disks {
@@ -42,16 +43,11 @@ func (r residentHolder) attach(ctx context.Context, targets []config.Target, o r
 	return attached, failures
 }
 
-// WWIDClash reports whether two disks have one WWID, and yet may be different disks, as a clone and its origin are.
-func WWIDClash(a, b session.Info) bool {
-	return a.WWID != "" && a.WWID == b.WWID && (a.Number != b.Number || a.Size != b.Size || a.BlockSize != b.BlockSize)
-}
-
-func (r residentHolder) explainNoLink(a Attachment, d Disk) {
+func (r residentHolder) explainNoLink(a backend.Attachment, d backend.Disk) {
 	if d.Device == "" || d.Link != "" || d.WWID == "" {
 		return
 	}
-	clash := slices.IndexFunc(a.Disks, func(other Disk) bool { return WWIDClash(d.Info, other.Info) })
+	clash := slices.IndexFunc(a.Disks, func(other backend.Disk) bool { return WWIDClash(d.Info, other.Info) })
 	switch {
 	case clash >= 0:
 		r.log.Warn().Str("device", d.Device).Uint64("lun", d.Number).Uint64("other_lun", a.Disks[clash].Number).
@@ -63,12 +59,12 @@ func (r residentHolder) explainNoLink(a Attachment, d Disk) {
 }
 
 // awaitDevices gives the devices their sizes and partitions. small is about those that work, but cannot grow with their disks.
-func (r residentHolder) awaitDevices(ctx context.Context, a Attachment) (small, err error) {
+func (r residentHolder) awaitDevices(ctx context.Context, a backend.Attachment) (small, err error) {
 	for _, d := range a.Disks {
-		if d.Device == "" || d.Problem != "" || a.State != Running {
+		if d.Device == "" || d.Problem != "" || a.State != backend.Running {
 			continue
 		}
-		if a.Frontend == Ublk {
+		if a.Frontend == backend.Ublk {
 			err = ublk.Adjust(ctx, d.Device, d.Size)
 		} else {
 			err = device.Resize(d.Device, d.Size)
@@ -78,30 +74,30 @@ func (r residentHolder) awaitDevices(ctx context.Context, a Attachment) (small, 
 		} else if err != nil {
 			return small, fmt.Errorf("resize %s: %w", d.Device, err)
 		}
-		if err := cmp.Or(context.Cause(ctx), r.driver.Block(d.Device).Touch()); err != nil {
+		if err := cmp.Or(context.Cause(ctx), r.Driver.Block(d.Device).Touch()); err != nil {
 			return small, err
 		}
 	}
 	return small, nil
 }
 
-func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (err error) {
+func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force bool) (err error) {
 	if !force {
 		if a, err = r.resident.Settle(ctx, a.Path); err != nil {
 			return err
-		} else if a.State != Running {
+		} else if a.State != backend.Running {
 			return blockdev.ErrBlocked
 		}
 	}
 	var devices, flushed []string
 	for _, d := range a.Disks {
 		if d.Device != "" {
-			if devices = append(devices, d.Device); a.State == Running && d.Problem == "" {
+			if devices = append(devices, d.Device); a.State == backend.Running && d.Problem == "" {
 				flushed = append(flushed, d.Device)
 			}
 		}
 	}
-	release, err := r.driver.Quiesce(ctx, devices, flushed, force)
+	release, err := r.Driver.Quiesce(ctx, devices, flushed, force)
 	if err != nil {
 		return err
 	}
@@ -109,8 +105,8 @@ func (r residentHolder) logout(ctx context.Context, a Attachment, force bool) (e
 	return r.resident.Logout(ctx, a.Path, force)
 }
 
-func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment, err error) {
-	if a, err = r.resident.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != Running {
+func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ backend.Attachment, err error) {
+	if a, err = r.resident.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != backend.Running {
 		return a, err
 	}
 	var claims blockdev.Claims
@@ -127,7 +123,7 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 		}
 		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the service would have removed it
 		if d.Device != "" {
-			failure = claims.Add(r.driver.Block(d.Device))
+			failure = claims.Add(r.Driver.Block(d.Device))
 		}
 		if failure == nil {
 			unused = append(unused, d.Device)
@@ -144,4 +140,34 @@ func (r residentHolder) rescan(ctx context.Context, a Attachment) (_ Attachment,
 		small = errcode.Wrap(errcode.Failed, small, "Log out and in again. With --frontend nbd, a device grows while it is in use.")
 	}
 	return a, errors.Join(err, held, failure, small)
+}
+
+// Resident is the service that keeps srpinit's own sessions. All but Attached, Discover, Plan and Probe start it if need be.
+type Resident interface {
+	Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment, []error)
+	Attached(ctx context.Context) ([]backend.Attachment, error)
+	// Discover returns nil if the service is not running.
+	Discover(ctx context.Context, hosts []string) []resolve.Unit
+	// Plan and Probe are those of [Host]. ok is false if the service is not running, or cannot stand in.
+	Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*backend.Nexus, failures []error, ok bool)
+	Probe(ctx context.Context, p backend.Path) (found Probe, ok bool)
+	// Settle waits a little for a session that has no path, as it has none just after a takeover.
+	Settle(ctx context.Context, path string) (backend.Attachment, error)
+	Logout(ctx context.Context, path string, force bool) error
+	// Rescan removes a disk that has a Problem only if its device is among unused.
+	Rescan(ctx context.Context, path string, unused []string) (backend.Attachment, error)
+}
+
+func (residentHolder) LeadsTo(a backend.Attachment, t config.Target, dest netip.AddrPort) bool {
+	return slices.ContainsFunc(a.Paths, func(p backend.Path) bool {
+		return (p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
+			(t.InitiatorExt == nil || *t.InitiatorExt == p.Ext) && (!t.Source.IsValid() || t.Source == p.Local)
+	})
+}
+
+func (r residentHolder) List(ctx context.Context) ([]backend.Attachment, error) {
+	if r.resident == nil {
+		return nil, nil
+	}
+	return r.resident.Attached(ctx)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/socket"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/session"
 )
@@ -140,7 +141,7 @@ func (k *kept) list() (disks []*disk) {
 func (k *kept) add(ctx context.Context, luns []*session.LUN, takeOver bool) (failures []error) {
 	var added []*disk
 	for _, l := range luns {
-		added = append(added, &disk{lun: l, export: k.NewExport(l, k.record.ReadOnly)})
+		added = append(added, &disk{lun: l, export: socket.NewExport(k.Session, l, k.record.ReadOnly)})
 	}
 	k.change(func() {
 		k.disks = append(k.disks, added...)

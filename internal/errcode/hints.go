@@ -2,10 +2,12 @@ package errcode
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
 // Hints that several packages give after a timeout.
@@ -58,4 +60,16 @@ func NeedsRoot(err error) error {
 		return Wrap(Failed, err, "The kernel's RDMA ports and sessions need root.")
 	}
 	return err
+}
+
+// WithChannels adds the number of channels that a login asks for to the hint, if the target is out of connections.
+func WithChannels(err error, channels int) error {
+	rej, ok := errors.AsType[*connection.RejectError](err)
+	switch {
+	case !ok || rej.Reason != ib.RejectNoResources && rej.Reason != ib.RejectNoQP:
+		return err
+	case channels == 1:
+		return Wrap(Refused, err, Hint(rej)+" This login asks for only 1 channel.")
+	}
+	return Wrap(Refused, err, fmt.Sprintf("%s This login asks for up to %d channels: try --set kernel.ch_count=%d.", Hint(rej), channels, channels/2))
 }

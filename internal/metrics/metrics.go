@@ -15,7 +15,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -65,15 +65,15 @@ func gather(state State) map[string]*dto.MetricFamily {
 	flag("sessions_readable", "Whether all sessions could be read.", state.Readable, nil)
 	running, ports := make(map[string]bool), make(map[string]bool)
 	for _, a := range state.Sessions {
-		running[a.Key()] = a.State == attach.Running
+		running[a.Key()] = a.State == backend.Running
 		session := labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(), "id_ext": a.IDExt.String()}
-		flag("session_up", "Whether the session carries I/O.", a.State == attach.Running, session)
+		flag("session_up", "Whether the session carries I/O.", a.State == backend.Running, session)
 		emit(gauge, "session_queue_depth", "The granted depth.", float64(a.QueueDepth), session)
 		emit(counter, "session_reconnects_total", "Logins after a lost path.", float64(a.Reconnects), session)
 		emit(gauge, "session_retries", "Retries, as status counts them.", float64(a.Retries), session)
 		for _, d := range a.Disks {
 			disk := labels{"path": a.Path, "lun": fmt.Sprint(d.Number), "wwid": d.WWID, "device": d.Device}
-			flag("disk_up", "Whether the disk can do I/O.", a.State == attach.Running && d.Problem == "", disk)
+			flag("disk_up", "Whether the disk can do I/O.", a.State == backend.Running && d.Problem == "", disk)
 			emit(gauge, "disk_size_bytes", "The size of the disk.", float64(d.Size), disk)
 		}
 		if c := a.Counters; c != nil && !ports[a.Port] {

@@ -2,13 +2,13 @@
 package metrics
 
 import (
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/up"
 )
 
 // State is what one scrape reports.
 type State struct {
-	Sessions []attach.Attachment
+	Sessions []backend.Attachment
 	// Readable says that Sessions is whole, and ConfigOK that the last attempt to read the file worked.
 	Readable, ConfigOK bool
 	Steps              []up.Step

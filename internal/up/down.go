@@ -10,6 +10,8 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -32,7 +34,7 @@ func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err 
 	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil { // an up that has given way may have released it
 		return nil, err
 	}
-	if err := m.withHost(func(h *attach.Host) error { h.AwaitLogins(ctx); return nil }); err != nil {
+	if err := m.withHost(func(h *attach.Host) error { h.Kernel.AwaitLogins(ctx); return nil }); err != nil {
 		return nil, err
 	}
 	err = m.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
@@ -40,7 +42,7 @@ func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err 
 }
 
 func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
-	s.host.CountReconnects(s.sessions)
+	s.host.Kernel.CountReconnects(s.sessions)
 	s.adoptInterrupted()
 	named := s.named(ctx)
 	for _, m := range s.mounts() { // such as one that was mounted by hand
@@ -68,15 +70,15 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 // adoptInterrupted records the sessions that the rules have led to, if an up was killed before it could.
 func (s *survey) adoptInterrupted() {
 	for _, a := range s.sessions {
-		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && a.AllowedBy(s.Config.Rules) {
+		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && kernel.AllowedBy(a, s.Config.Rules) {
 			s.record.Sessions[a.Key()] = sessionRecord{}
 		}
 	}
 	s.record.Scanning = false
 }
 
-func (s *survey) named(ctx context.Context) map[string][]attach.Attachment {
-	named := make(map[string][]attach.Attachment)
+func (s *survey) named(ctx context.Context) map[string][]backend.Attachment {
+	named := make(map[string][]backend.Attachment)
 	for _, e := range s.Config.Targets {
 		named[e.Name] = s.sessionsOf(ctx, e)
 	}
@@ -84,9 +86,9 @@ func (s *survey) named(ctx context.Context) map[string][]attach.Attachment {
 }
 
 // recorded returns the sessions that the file has brought up, and forgets those that have gone.
-func (s *survey) recorded() []attach.Attachment {
+func (s *survey) recorded() []backend.Attachment {
 	maps.DeleteFunc(s.record.Sessions, func(key string, _ sessionRecord) bool { return s.partial == nil && s.Config.Via == "" && !s.has(key) })
-	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		_, known := s.record.Sessions[a.Key()]
 		return !known || !a.Ours
 	})
@@ -107,10 +109,10 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 			paths = append(paths, m.Path)
 		}
 	}
-	sessions := slices.DeleteFunc(s.recorded(), func(a attach.Attachment) bool { return a.AllowedBy(s.Config.Rules) || s.byOtherRules(a) })
+	sessions := slices.DeleteFunc(s.recorded(), func(a backend.Attachment) bool { return kernel.AllowedBy(a, s.Config.Rules) || s.byOtherRules(a) })
 	if len(sessions) > 0 {
 		for _, wanted := range s.named(ctx) {
-			sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return hasPath(wanted, a.Path) })
+			sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return hasPath(wanted, a.Path) })
 		}
 	}
 	if c := s.Config; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
@@ -121,13 +123,13 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 }
 
 // byOtherRules reports whether a scan has attached a under rules that this run does not have.
-func (s *survey) byOtherRules(a attach.Attachment) bool {
+func (s *survey) byOtherRules(a backend.Attachment) bool {
 	made := s.record.Sessions[a.Key()]
 	return made.Rules != s.foreignRules() && (made.Rules != "" || len(made.Addresses) == 0)
 }
 
 // spare leaves to other files what they have brought up too, and returns the rest.
-func (s *survey) spare(paths []string, sessions []attach.Attachment) (_ []string, _ []attach.Attachment, steps []Step) {
+func (s *survey) spare(paths []string, sessions []backend.Attachment) (_ []string, _ []backend.Attachment, steps []Step) {
 	if len(paths)+len(sessions) == 0 {
 		return nil, nil, nil
 	}
@@ -142,7 +144,7 @@ func (s *survey) spare(paths []string, sessions []attach.Attachment) (_ []string
 			}
 			return shared
 		})
-		sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool {
+		sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool {
 			_, shared := other.Sessions[a.Key()]
 			if shared {
 				delete(s.record.Sessions, a.Key())
@@ -154,26 +156,26 @@ func (s *survey) spare(paths []string, sessions []attach.Attachment) (_ []string
 	return paths, sessions, steps
 }
 
-func hasPath(sessions []attach.Attachment, path string) bool {
-	return slices.ContainsFunc(sessions, func(a attach.Attachment) bool { return a.Path == path })
+func hasPath(sessions []backend.Attachment, path string) bool {
+	return slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return a.Path == path })
 }
 
-func isRunning(a attach.Attachment) bool { return a.State == attach.Running }
+func isRunning(a backend.Attachment) bool { return a.State == backend.Running }
 
 // takeDown unmounts children before parents, and then logs out.
-func (s *survey) takeDown(ctx context.Context, paths []string, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
+func (s *survey) takeDown(ctx context.Context, paths []string, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool) (steps []Step) {
 	paths, sessions, steps = s.spare(paths, sessions)
 	slices.SortFunc(paths, childrenFirst)
 	var early []Step
 	for _, a := range s.beneath(s.table["/"]) {
 		if hasPath(sessions, a.Path) {
-			sessions = slices.DeleteFunc(sessions, func(b attach.Attachment) bool { return b.Path == a.Path })
+			sessions = slices.DeleteFunc(sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
 			steps = append(steps, Step{Name: a.Path, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")}})
 		}
 	}
 	if force { // or an unmount would wait for the path
 		early = s.logOut(ctx, slices.DeleteFunc(slices.Clone(sessions), isRunning), named, true)
-		sessions = slices.DeleteFunc(sessions, func(a attach.Attachment) bool { return !isRunning(a) })
+		sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return !isRunning(a) })
 	}
 	for _, path := range paths {
 		made := s.record.Mounts[path]
@@ -197,7 +199,7 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	if s.dry {
 		return nil
 	}
-	if beneath := s.beneath(device); !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, func(a attach.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }) {
+	if beneath := s.beneath(device); !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, func(a backend.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }) {
 		return errcode.Wrap(errcode.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
 	}
 	err := volume.Unmount(path, force)
@@ -207,14 +209,14 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	return err
 }
 
-func (s *survey) logOut(ctx context.Context, sessions []attach.Attachment, named map[string][]attach.Attachment, force bool) (steps []Step) {
+func (s *survey) logOut(ctx context.Context, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool) (steps []Step) {
 	removed, failures := sessions, []error(nil)
 	if !s.dry && len(sessions) > 0 {
 		s.removeMaps(ctx, sessions, force)
 		removed, failures = s.host.Logout(ctx, sessions, force)
 	}
 	for _, a := range sessions {
-		step := Step{Name: a.Path, Action: LogOut, Source: a.Address, Sessions: []attach.Attachment{a}}
+		step := Step{Name: a.Path, Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}}
 		for _, e := range s.Config.Targets {
 			if hasPath(named[e.Name], a.Path) {
 				step.Name = e.Name
@@ -222,7 +224,7 @@ func (s *survey) logOut(ctx context.Context, sessions []attach.Attachment, named
 		}
 		if step.Devices = devicesOf(step.Sessions); hasPath(removed, a.Path) {
 			delete(s.record.Sessions, a.Key())
-			s.sessions = slices.DeleteFunc(s.sessions, func(b attach.Attachment) bool { return b.Path == a.Path })
+			s.sessions = slices.DeleteFunc(s.sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
 		} else { // the failures are in the sessions' order
 			step.Action, step.Errs, step.Sessions, failures = Fail, []error{s.explainMaps(a, failures[0])}, nil, failures[1:]
 		}

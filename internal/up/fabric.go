@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -25,8 +26,8 @@ type fabricView struct {
 func (m *Machine) watch(ctx context.Context, view *fabricView) {
 	for ctx.Err() == nil {
 		_ = m.withHost(func(h *attach.Host) error { // the logins report the same failures
-			if h.HasFabric() {
-				h.PrepareLogins()
+			if h.Ports.HasFabric() {
+				h.Kernel.PrepareLogins()
 			}
 			return h.Resolver.Watch(ctx, view.note, func(error) {})
 		})
@@ -137,14 +138,14 @@ func (r *run) makeDue(known, fresh []ioc.Target) {
 }
 
 func (t *target) hasPath(found ioc.Target) bool {
-	return slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return isOf(a, found) && a.Address == found.Addr.GID.String() })
+	return slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return isOf(a, found) && a.Address == found.Addr.GID.String() })
 }
 
-func isOf(a attach.Attachment, found ioc.Target) bool {
+func isOf(a backend.Attachment, found ioc.Target) bool {
 	return a.Port == found.Port && a.IOCGUID == found.Controller.GUID && a.IDExt == found.Service.IDExt
 }
 
 // hasService reports whether t has a session to a service from the same local port.
 func (t *target) hasService(found ioc.Target) bool {
-	return slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return isOf(a, found) })
+	return slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return isOf(a, found) })
 }

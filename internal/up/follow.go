@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
@@ -105,7 +106,7 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 
 // Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
 func (m *Machine) Tend(ctx context.Context) {
-	if err := m.withHost(func(h *attach.Host) error { h.Tend(ctx); return nil }); err != nil {
+	if err := m.withHost(func(h *attach.Host) error { h.Kernel.Tend(ctx); return nil }); err != nil {
 		m.log().Error().Err(err).Msg("cannot look after the kernel's sessions")
 	}
 }
@@ -120,13 +121,13 @@ func (r *run) replaced() bool {
 func (r *run) notice(s *survey) {
 	holds := HoldsIn(r.RunDir)
 	for _, t := range r.targets {
-		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a attach.Attachment) bool { return !s.has(a.Key()) })
+		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return !s.has(a.Key()) })
 		released := len(t.skipped) > 0 && slices.ContainsFunc(t.holds, func(key string) bool { return !holds.Has(key) })
 		if t.busy {
 			continue
 		}
 		if r.noticeDisks(s, t) || lost || released {
-			t.Sessions = slices.DeleteFunc(slices.Clone(t.Sessions), func(a attach.Attachment) bool { return !s.has(a.Key()) })
+			t.Sessions = slices.DeleteFunc(slices.Clone(t.Sessions), func(a backend.Attachment) bool { return !s.has(a.Key()) })
 			t.due, t.known = time.Now(), nil
 			t.log.reset()
 		}
@@ -137,18 +138,18 @@ func (r *run) notice(s *survey) {
 func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
 	t.Sessions = slices.Clone(t.Sessions) // the metrics may be reading them
 	for i, before := range t.Sessions {
-		n := slices.IndexFunc(s.sessions, func(a attach.Attachment) bool { return a.Path == before.Path && a.Key() == before.Key() })
-		if n < 0 || s.sessions[n].Frontend != attach.Kernel || s.sessions[n].State != attach.Running { // a scan needs the path
+		n := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool { return a.Path == before.Path && a.Key() == before.Key() })
+		if n < 0 || s.sessions[n].Frontend != backend.Kernel || s.sessions[n].State != backend.Running { // a scan needs the path
 			continue
 		}
 		now := s.sessions[n]
 		for _, d := range before.Disks {
-			if !slices.ContainsFunc(now.Disks, func(kept attach.Disk) bool { return kept.Number == d.Number }) {
+			if !slices.ContainsFunc(now.Disks, func(kept backend.Disk) bool { return kept.Number == d.Number }) {
 				r.log().Warn().Str("target", t.Name).Str("path", now.Path).Uint64("lun", d.Number).Str("device", d.Device).Msg("a disk has gone")
 				lost = lost || now.Ours
 			}
 		}
-		t.Sessions[i].Disks = slices.DeleteFunc(slices.Clone(now.Disks), func(d attach.Disk) bool {
+		t.Sessions[i].Disks = slices.DeleteFunc(slices.Clone(now.Disks), func(d backend.Disk) bool {
 			return len(t.entry.LUNs) > 0 && !slices.Contains(t.entry.LUNs, d.Number)
 		})
 	}
@@ -171,6 +172,6 @@ func (r *run) leftAlone(s *survey, m *mount) bool {
 	return m.failed() && time.Now().Before(m.retry)
 }
 
-func (r mountRecord) isOn(a attach.Attachment) bool {
-	return slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.WWID == r.WWID })
+func (r mountRecord) isOn(a backend.Attachment) bool {
+	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.WWID == r.WWID })
 }

@@ -5,7 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 )
 
@@ -16,22 +17,22 @@ func (m *Machine) identity() string {
 }
 
 // misnamed returns the sessions that the file has brought up as another initiator.
-func (s *survey) misnamed() []attach.Attachment {
+func (s *survey) misnamed() []backend.Attachment {
 	identity := s.identity()
-	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		made := s.record.Sessions[a.Key()].Identity
 		return made == "" || made == identity
 	})
 }
 
 // checkIdentity fails if t has one of those. A login would then attach its disks twice.
-func (s *survey) checkIdentity(ctx context.Context, t *target, old []attach.Attachment) error {
-	var own []attach.Attachment
+func (s *survey) checkIdentity(ctx context.Context, t *target, old []backend.Attachment) error {
+	var own []backend.Attachment
 	if len(old) > 0 && t.Name != fabricName {
 		own = s.sessionsOf(ctx, t.entry)
 	}
 	for _, a := range old {
-		if hasPath(own, a.Path) || t.Name == fabricName && a.AllowedBy(s.Config.Rules) {
+		if hasPath(own, a.Path) || t.Name == fabricName && kernel.AllowedBy(a, s.Config.Rules) {
 			return errcode.Wrap(errcode.InUse, fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path, a.Initiator),
 				"Run `srpinit down` first.")
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -49,7 +50,7 @@ type Step struct {
 	Source  string
 	Devices []string
 	// Sessions is those of a target.
-	Sessions []attach.Attachment
+	Sessions []backend.Attachment
 	// Errs says why it has failed or was skipped, or else what is missing from it.
 	Errs []error
 }

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -117,7 +117,7 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 		m.keep(present)
 		s.remember(m, v)
 	case errors.Is(err, volume.ErrClash):
-		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean as TARGET/LUN. "+attach.AfterClash))
+		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean as TARGET/LUN. "+backend.AfterClash))
 	case errors.Is(err, volume.ErrAmbiguous):
 		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean by its WWID."))
 	case errors.Is(err, volume.ErrUnread):
@@ -182,7 +182,7 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 	defer claims.Release()
 	if err := v.ClaimOtherPaths(s.disks(s.all, nil), &claims); errors.Is(err, blockdev.ErrHeld) {
 		if clash := volume.Clash(v.Disk, s.disks(s.all, nil)); clash != nil {
-			return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), attach.AfterClash)
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), backend.AfterClash)
 		}
 		return errcode.Wrap(errcode.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
 	} else if err != nil {
@@ -193,7 +193,7 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 	}
 	s.table[volume.Canonical(m.Name)] = v.Path
 	if v.Disk.Kernel {
-		s.host.Tune(ctx)
+		s.host.Kernel.Tune(ctx)
 	}
 	return nil
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
@@ -15,7 +15,7 @@ import (
 // udevTime is our choice: how long udev may keep a device open to probe it.
 const udevTime = time.Second
 
-func (s *survey) mapsOn(sessions ...attach.Attachment) (maps []multipath.Map) {
+func (s *survey) mapsOn(sessions ...backend.Attachment) (maps []multipath.Map) {
 	for _, device := range devicesOf(sessions) {
 		if m, ok := multipath.MapOn(s.block(device)); ok && !slices.Contains(maps, m) {
 			maps = append(maps, m)
@@ -26,7 +26,7 @@ func (s *survey) mapsOn(sessions ...attach.Attachment) (maps []multipath.Map) {
 
 // removeMaps removes the idle dm-multipath devices that would lose all their paths with the sessions, and hold them until then.
 // Unless forced, a session that has to stay keeps all its devices.
-func (s *survey) removeMaps(ctx context.Context, sessions []attach.Attachment, force bool) {
+func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, force bool) {
 	maps := s.mapsOn(sessions...)
 	if len(maps) == 0 {
 		return
@@ -35,7 +35,7 @@ func (s *survey) removeMaps(ctx context.Context, sessions []attach.Attachment, f
 		time.Sleep(udevTime / 20)
 	}
 	all := devicesOf(sessions)
-	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a attach.Attachment) bool { return !force && !s.canLeave(a, all) }))
+	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool { return !force && !s.canLeave(a, all) }))
 	for _, m := range maps {
 		if m.Within(leaving) && m.Idle() {
 			if err := m.Remove(); err != nil {
@@ -46,10 +46,10 @@ func (s *survey) removeMaps(ctx context.Context, sessions []attach.Attachment, f
 }
 
 // canLeave reports whether only idle dm-multipath devices, on no paths but those, keep a from a logout.
-func (s *survey) canLeave(a attach.Attachment, paths []string) bool {
+func (s *survey) canLeave(a backend.Attachment, paths []string) bool {
 	var claims blockdev.Claims
 	defer claims.Release()
-	return isRunning(a) && !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool {
+	return isRunning(a) && !slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
 		if m, ok := multipath.MapOn(s.block(d.Device)); ok {
 			return !m.Within(paths) || !m.Idle()
 		}
@@ -58,7 +58,7 @@ func (s *survey) canLeave(a attach.Attachment, paths []string) bool {
 }
 
 // explainMaps gives the next step for a logout that a dm-multipath device has kept from happening.
-func (s *survey) explainMaps(a attach.Attachment, err error) error {
+func (s *survey) explainMaps(a backend.Attachment, err error) error {
 	maps := s.mapsOn(a)
 	if len(maps) == 0 || !errors.Is(err, blockdev.ErrHeld) {
 		return err

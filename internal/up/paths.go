@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
@@ -65,7 +66,7 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	case required:
 		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle))}
 	case clash != nil:
-		return pathVerdict{warning: errcode.Wrap(errcode.Failed, fmt.Errorf("only the named path is used, as %w", clash), attach.AfterClash)}
+		return pathVerdict{warning: errcode.Wrap(errcode.Failed, fmt.Errorf("only the named path is used, as %w", clash), backend.AfterClash)}
 	case len(paths) == 1:
 		return pathVerdict{}
 	}
@@ -78,7 +79,7 @@ func (s *survey) judgeMap(ctx context.Context, v volume.Volume, paths []volume.D
 	switch {
 	case clash != nil:
 		err := fmt.Errorf("the map %s may join different disks, as %w", v.Map.Path, clash)
-		next := "Remove it with `multipath -f " + v.Map.Name() + "`. " + attach.AfterClash
+		next := "Remove it with `multipath -f " + v.Map.Name() + "`. " + backend.AfterClash
 		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, err, next)}
 	case !v.Map.Ready():
 		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, errJoining, "")}
@@ -107,7 +108,7 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 		names := strings.Join(slices.Sorted(maps.Keys(sources)), " and ")
 		err := fmt.Errorf("the map %s joins %s, which both have the WWID %s", v.Map.Path, names, v.Disk.WWID)
 		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, err,
-			"If they are one disk, list their addresses under one target. Otherwise: "+attach.AfterClash)}
+			"If they are one disk, list their addresses under one target. Otherwise: "+backend.AfterClash)}
 	}
 	err := fmt.Errorf("the map joins several targets, and %w", errUnvouched)
 	return pathVerdict{warning: errcode.Wrap(errcode.Failed, err, "If they do, list their addresses under one target.")}
@@ -133,7 +134,7 @@ func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.
 			running = append(running, d.Device)
 		}
 	}
-	daemon := s.host.Multipathd()
+	daemon := s.host.Kernel.Multipathd()
 	switch {
 	case slices.ContainsFunc(paths, func(d volume.Disk) bool { return !d.Kernel }):
 		return errNotSCSI
@@ -170,7 +171,7 @@ func afterNoMap(obstacle error) string {
 	case errors.Is(obstacle, multipath.ErrBlacklisted):
 		return "Change the blacklist in /etc/multipath.conf, or set multipath to off."
 	case errors.Is(obstacle, volume.ErrClash):
-		return attach.AfterClash
+		return backend.AfterClash
 	case errors.Is(obstacle, errUnvouched), errors.Is(obstacle, multipath.ErrStranger):
 		return "If they do, list their addresses under one target, or make the map with `multipath`."
 	case errors.Is(obstacle, errNotSCSI):
@@ -186,7 +187,7 @@ func (s *survey) reviewMap(ctx context.Context, m *mount, device string) {
 	}
 	m.reviewed = true
 	if under, mapped := multipath.MapUnder(s.block(device)); mapped {
-		s.warn(m, device, s.host.CheckMap(ctx, under))
+		s.warn(m, device, s.host.Kernel.CheckMap(ctx, under))
 	}
 }
 
@@ -200,12 +201,12 @@ func (s *survey) warn(m *mount, device string, err error) {
 
 // awaitMaps fits the timers of the new paths to the maps that multipathd puts them in.
 func (r *run) awaitMaps(ctx context.Context) error {
-	var sessions []attach.Attachment
+	var sessions []backend.Attachment
 	for _, t := range r.targets {
 		for _, a := range t.Sessions {
 			a.Reused = t.Action != LogIn // a second attempt reuses the paths of the first
 			sessions = append(sessions, a)
 		}
 	}
-	return r.withHost(func(h *attach.Host) error { h.AwaitMaps(ctx, sessions); return nil })
+	return r.withHost(func(h *attach.Host) error { h.Kernel.AwaitMaps(ctx, sessions); return nil })
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -18,10 +18,10 @@ func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 			return err
 		}
 		s.dry = true
-		s.host.CountReconnects(s.sessions)
+		s.host.Kernel.CountReconnects(s.sessions)
 		steps = s.prune(ctx, true)
 		named, old := s.named(ctx), s.misnamed()
-		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, m.targets(s.host.HasFabric()), func(t *target) []Step {
+		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, m.targets(s.host.Ports.HasFabric()), func(t *target) []Step {
 			if err := s.checkIdentity(ctx, t, old); err != nil {
 				t.Action, t.Errs = Fail, []error{err}
 			} else if t.Name == fabricName {
@@ -57,7 +57,7 @@ func (s *survey) denials(ctx context.Context, e config.Entry) []error {
 	if !slices.ContainsFunc(s.Config.Rules, func(r config.Rule) bool { return !r.Allow }) {
 		return nil
 	}
-	allowed, failures := s.host.IdentitiesFor(ctx, e.Paths, s.options(e, ""), attach.Frontend(e.Frontend))
+	allowed, failures := s.host.IdentitiesFor(ctx, e.Paths, s.options(e, ""), backend.Frontend(e.Frontend))
 	if len(allowed) > 0 || slices.ContainsFunc(failures, notDenied) {
 		return nil
 	}
@@ -71,8 +71,8 @@ func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) 
 		if slices.Contains(o.Except, t.Controller.GUID) {
 			continue
 		}
-		step := Step{Name: fabricName, Action: LogIn, Source: s.host.AddTargetLine(t) + " from " + t.Port}
-		step.Sessions = slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+		step := Step{Name: fabricName, Action: LogIn, Source: s.host.Kernel.AddTargetLine(t) + " from " + t.Port}
+		step.Sessions = slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 			return a.Port != t.Port || a.IOCGUID != t.Controller.GUID || a.IDExt != t.Service.IDExt || a.Address != t.Addr.GID.String()
 		})
 		if err := o.Admits(t); err != nil {

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -51,7 +53,7 @@ func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
 	if deadline, ok := ctx.Deadline(); ok {
 		r.patience = min(r.patience, time.Until(deadline)/answerShare)
 	}
-	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.HasFabric()); return nil })
+	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.Ports.HasFabric()); return nil })
 	for _, t := range r.targets {
 		t.followed = follow
 	}
@@ -142,7 +144,7 @@ func (r *run) adopt(s *survey) {
 			if a.Ours && s.has(key) {
 				made := s.record.Sessions[key]
 				made.Addresses, made.Identity = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Addresses, t.entry.Addresses)))), identity
-				if t.Name == fabricName && !a.AllowedBy(r.Config.Rules[:len(r.Config.Rules)-len(r.Config.FileRules)]) {
+				if t.Name == fabricName && !kernel.AllowedBy(a, r.Config.Rules[:len(r.Config.Rules)-len(r.Config.FileRules)]) {
 					made.Rules = r.foreignRules()
 				}
 				s.record.Sessions[key] = made
@@ -167,7 +169,7 @@ func (r *run) pass(ctx context.Context) error {
 			r.pruned = time.Now()
 		}
 		s.record.Scanning = slices.ContainsFunc(r.targets, func(t *target) bool { return t.Name == fabricName })
-		r.resident = s.partial != nil || slices.ContainsFunc(s.sessions, func(a attach.Attachment) bool { return a.Frontend != attach.Kernel })
+		r.resident = s.partial != nil || slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Frontend != backend.Kernel })
 		old := s.misnamed()
 		for _, t := range r.targets {
 			t.barred = s.checkIdentity(ctx, t, old)
@@ -196,7 +198,7 @@ func (r *run) takeCharge(s *survey) error {
 }
 
 func (r *run) mountAll(ctx context.Context, s *survey) {
-	named := make(map[string][]attach.Attachment)
+	named := make(map[string][]backend.Attachment)
 	for _, t := range r.targets {
 		if t.Name != fabricName { // which stands for unrelated targets
 			named[t.Name] = t.Sessions
@@ -224,7 +226,7 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 // untried returns a target that may have another disk or path for m, so that the order of their answers decides nothing.
 func (r *run) untried(m *mount) *target {
 	for _, t := range r.targets {
-		if !t.tried && t.entry.Frontend != string(attach.Socket) && (m.entry.Source.Kind != "" || m.entry.Source.Value == t.Name) {
+		if !t.tried && t.entry.Frontend != string(backend.Socket) && (m.entry.Source.Kind != "" || m.entry.Source.Value == t.Name) {
 			return t
 		}
 	}
@@ -238,9 +240,9 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 	}
 	ctx, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 	defer cancel()
-	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		_, ours := s.record.Sessions[a.Key()]
-		return !ours || a.State != attach.Running || a.Frontend == attach.Socket || slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.Problem != "" })
+		return !ours || a.State != backend.Running || a.Frontend == backend.Socket || slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Problem != "" })
 	}))
 	if len(failures) > 0 {
 		r.log().Debug().Err(errors.Join(failures...)).Msg("a rescan has failed")

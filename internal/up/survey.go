@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -17,7 +18,7 @@ type survey struct {
 	*Machine
 	host *attach.Host
 	// sessions is those that --via allows, and all has the others too.
-	sessions, all []attach.Attachment
+	sessions, all []backend.Attachment
 	// partial says why some sessions may be missing.
 	partial error
 	table   volume.Table
@@ -58,25 +59,25 @@ func (s *survey) unanswered() error {
 }
 
 func (s *survey) has(key string) bool {
-	return slices.ContainsFunc(s.sessions, func(a attach.Attachment) bool { return a.Key() == key })
+	return slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Key() == key })
 }
 
 // sessionsOf returns those that e's addresses lead to, or did when they were attached.
-func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []attach.Attachment {
+func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []backend.Attachment {
 	found, _ := s.host.FindEntry(ctx, s.sessions, e)
-	return slices.DeleteFunc(slices.Clone(s.sessions), func(a attach.Attachment) bool {
+	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		return !hasPath(found, a.Path) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
 			!slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool { return slices.Contains(e.Addresses, address) }))
 	})
 }
 
 // find looks among the disks that --via allows. named has the sessions of each target.
-func (s *survey) find(m *mount, named map[string][]attach.Attachment) (volume.Volume, error) {
+func (s *survey) find(m *mount, named map[string][]backend.Attachment) (volume.Volume, error) {
 	return volume.Find(m.entry.Source, s.disks(s.sessions, named))
 }
 
 // disks returns all that have devices.
-func (s *survey) disks(of []attach.Attachment, named map[string][]attach.Attachment) (disks []volume.Disk) {
+func (s *survey) disks(of []backend.Attachment, named map[string][]backend.Attachment) (disks []volume.Disk) {
 	targets := make(map[string][]string)
 	for name, sessions := range named {
 		for _, a := range sessions {
@@ -84,7 +85,7 @@ func (s *survey) disks(of []attach.Attachment, named map[string][]attach.Attachm
 		}
 	}
 	for _, a := range of {
-		for _, d := range s.host.Volumes(a) {
+		for _, d := range backend.Volumes(s.host.Driver.Root, a) {
 			d.Targets = targets[a.Path+a.Key()]
 			disks = append(disks, d)
 		}
@@ -102,13 +103,13 @@ func (s *survey) block(device string) blockdev.Device {
 }
 
 // beneath returns the sessions that a mounted device rests on.
-func (s *survey) beneath(device string) []attach.Attachment {
-	return slices.DeleteFunc(slices.Clone(s.all), func(a attach.Attachment) bool {
-		return !slices.ContainsFunc(a.Disks, func(d attach.Disk) bool { return d.Device != "" && s.block(d.Device).Underlies(s.block(device)) })
+func (s *survey) beneath(device string) []backend.Attachment {
+	return slices.DeleteFunc(slices.Clone(s.all), func(a backend.Attachment) bool {
+		return !slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Device != "" && s.block(d.Device).Underlies(s.block(device)) })
 	})
 }
 
-func devicesOf(sessions []attach.Attachment) (devices []string) {
+func devicesOf(sessions []backend.Attachment) (devices []string) {
 	for _, a := range sessions {
 		if a.Socket != "" {
 			devices = append(devices, a.Socket)

@@ -12,7 +12,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/ioc"
@@ -50,7 +50,7 @@ func (m *Machine) targets(hasFabric bool) (targets []*target) {
 	entries := m.Config.Targets
 	if slices.ContainsFunc(m.Config.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
 		entries = append(slices.Clip(entries), config.Entry{
-			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(attach.Kernel), Optional: len(entries) > 0,
+			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(backend.Kernel), Optional: len(entries) > 0,
 		})
 	}
 	for _, e := range entries {
@@ -97,7 +97,7 @@ func Optional(cfg config.Config, e config.Entry) bool {
 // attempt is the outcome of one login to all of a target's paths.
 type attempt struct {
 	*target
-	attached []attach.Attachment
+	attached []backend.Attachment
 	failures []error
 	cutShort bool
 }
@@ -117,14 +117,14 @@ func (m *Machine) options(e config.Entry, holds resolve.Suppressed) resolve.Opti
 	return o
 }
 
-func (m *Machine) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]attach.Attachment, []error) {
+func (m *Machine) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]backend.Attachment, []error) {
 	host, err := m.NewHost(log)
 	if err != nil {
 		return nil, []error{err}
 	}
 	defer host.Close()
-	w := attach.Wish{Frontend: attach.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
-	if w.Frontend == attach.Socket && w.Socket == "" {
+	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
+	if w.Frontend == backend.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(m.RunDir, e.Name+".sock")
 	}
 	return host.Attach(ctx, e.Paths, o, w)
@@ -164,7 +164,7 @@ func (t *target) note(a attempt) {
 	t.skipped = slices.DeleteFunc(slices.Clone(a.failures), func(err error) bool { return !isSkip(err) })
 	t.Errs = slices.DeleteFunc(a.failures, isSkip)
 	switch {
-	case slices.ContainsFunc(a.attached, func(a attach.Attachment) bool { return !a.Reused }):
+	case slices.ContainsFunc(a.attached, func(a backend.Attachment) bool { return !a.Reused }):
 		t.Action = LogIn
 		t.log.reset()
 	case len(a.attached) > 0 && t.Action != LogIn:

@@ -14,6 +14,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/simport"
@@ -60,7 +61,7 @@ func TestAddTargetLinesEqualSrpDaemons(t *testing.T) {
 	}
 	h, kernel := l.host(nil, "initiator_ext=target-guid")
 	defer h.Close()
-	attached, failures := h.Attach(t.Context(), targets, resolve.Options{}, attach.Wish{Frontend: attach.Auto})
+	attached, failures := h.Attach(t.Context(), targets, resolve.Options{}, backend.AttachOptions{Frontend: backend.Auto})
 	check.That(t, len(want) > 8 && len(attached) == len(want) && len(failures) == 0,
 		"attached %d of %d: %v", len(attached), len(want), failures)
 	check.DeepEqual(t, slices.Sorted(slices.Values(kernel.Lines())), slices.Sorted(slices.Values(want)))

@@ -1,4 +1,4 @@
-package attach
+package kernel
 
 import (
 	"errors"
@@ -46,20 +46,20 @@ func takenByAnotherPort(r ibsrp.Request, err error) bool {
 }
 
 // predictExts gives each path the extension that a login would, if every target port accepts it.
-func (h *Host) predictExts(rounds [][]*kernelPath) {
-	zeroTaken := make(map[kernelSlot]bool)
+func (b *Backend) predictExts(rounds [][]*Path) {
+	zeroTaken := make(map[slot]bool)
 	for _, p := range slices.Concat(rounds...) {
-		if !p.choosesExt {
+		if !p.ChoosesExt {
 			continue
 		}
-		first := p.requests[0]
-		rivals, _ := h.driver.Rivals(first) // without them, it is as for a first login
+		first := p.Requests[0]
+		rivals, _ := b.driver.Rivals(first) // without them, it is as for a first login
 		if !zeroTaken[slotOf(first)] && !needsOwnExt(first, rivals) || hasZero(first, rivals) {
 			zeroTaken[slotOf(first)] = true
 			continue
 		}
-		for i, r := range p.requests {
-			p.requests[i] = asFurther(r)
+		for i, r := range p.Requests {
+			p.Requests[i] = asFurther(r)
 		}
 	}
 }
@@ -68,8 +68,8 @@ func hasZero(r ibsrp.Request, rivals []ibsrp.Session) bool {
 	return slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Ext() == 0 && s.Serves(r) })
 }
 
-// otherID returns whichever of a path's two possible port IDs r does not have. Topspin and Cisco take only one.
-func otherID(r ibsrp.Request) (id login.PortID, differs bool) {
+// OtherID returns whichever of a path's two possible port IDs r does not have. Topspin and Cisco take only one.
+func OtherID(r ibsrp.Request) (id login.PortID, differs bool) {
 	other := asFurther(r)
 	if r.Identity.ExtSource == login.ExtTargetGUID {
 		other.Identity.ExtSource = login.ExtFixed

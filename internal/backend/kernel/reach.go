@@ -1,4 +1,4 @@
-package attach
+package kernel
 
 import (
 	"context"
@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -26,16 +27,16 @@ const (
 
 // CheckPaths marks the kernel's sessions whose targets cannot be reached. ib_srp has no keepalive, so an idle session
 // stays running without a cable. Only management datagrams are sent: a command that times out can take a disk offline.
-func (h *Host) CheckPaths(ctx context.Context, attachments []Attachment) []Attachment {
-	return fanout.Map(resolve.ParallelHosts, attachments, func(a Attachment) Attachment {
-		if a.Frontend != Kernel || a.State != Running {
+func (b *Backend) CheckPaths(ctx context.Context, attachments []backend.Attachment) []backend.Attachment {
+	return fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) backend.Attachment {
+		if a.Frontend != backend.Kernel || a.State != backend.Running {
 			return a
 		}
-		check := h.checkRoCEPath
-		if a.kernel.DGID != (mad.GID{}) {
-			check = h.checkIBPath
+		check := b.checkRoCEPath
+		if SessionOf(a).DGID != (mad.GID{}) {
+			check = b.checkIBPath
 		}
-		broken, err := check(ctx, a.kernel)
+		broken, err := check(ctx, SessionOf(a))
 		if err != nil {
 			a.Unchecked = err.Error()
 		} else if broken != "" {
@@ -46,8 +47,8 @@ func (h *Host) CheckPaths(ctx context.Context, attachments []Attachment) []Attac
 }
 
 // checkIBPath says what is broken, if anything is. An error means that it cannot tell.
-func (h *Host) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
-	port := h.openFabricPort(ctx, s.Port)
+func (b *Backend) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
+	port := b.openFabricPort(ctx, s.Port)
 	if port.Err != nil {
 		return "", port.Err
 	}
@@ -55,7 +56,7 @@ func (h *Host) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string,
 	target := mad.Addr{LID: lid, GID: s.DGID, PKey: s.PKey}
 	limited, cancel := context.WithTimeout(ctx, pathQueryTime)
 	defer cancel()
-	path, err := h.Resolver.PathRecord(limited, port, target)
+	path, err := b.resolver.PathRecord(limited, port, target)
 	switch {
 	case errors.Is(err, sa.ErrNoRecords):
 		return "the subnet manager has no path to the target's port", nil
@@ -84,13 +85,13 @@ func (h *Host) checkIBPath(ctx context.Context, s ibsrp.Session) (broken string,
 }
 
 // checkRoCEPath is checkIBPath for RDMA CM, where only a target that was discovered is known to answer.
-func (h *Host) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
+func (b *Backend) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
 	dest, err := netip.ParseAddrPort(s.Address())
 	if _, discovered := s.AtLogin(); err != nil || !discovered {
 		return "", nil
 	}
 	host := dest.Addr().String()
-	l, err := h.ports.Route(ctx, s.Source(), host)
+	l, err := b.ports.Route(ctx, s.Source(), host)
 	if err != nil {
 		return "", err
 	}
@@ -99,7 +100,7 @@ func (h *Host) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken strin
 	}
 	limited, cancel := context.WithTimeout(ctx, pingTime)
 	defer cancel()
-	err = h.Resolver.DiscoverOn(limited, l).Err
+	err = b.resolver.DiscoverOn(limited, l).Err
 	if kind := errcode.Of(err); silent(err) || kind == errcode.TimedOut {
 		return "the target does not answer", context.Cause(ctx)
 	}
@@ -110,22 +111,22 @@ func silent(err error) bool {
 	return errors.Is(err, mad.ErrTimeout) || errors.Is(err, context.DeadlineExceeded)
 }
 
-func (h *Host) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
-	a := h.ports.Adapter(localport.ID(p))
+func (b *Backend) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
+	a := b.ports.Adapter(localport.ID(p))
 	if a == nil {
 		return ioc.Port{Name: p.String(), Err: fmt.Errorf("the port %v cannot be read", p)}
 	}
-	return h.ports.Open(ctx, a)
+	return b.ports.Open(ctx, a)
 }
 
 // askSM fails if the subnet manager is silent, so that the kernel is not left to wait for it. It notes the target's LID.
 // Any other trouble is left for the kernel's own query to report.
-func (h *Host) askSM(ctx context.Context, r *ibsrp.Request) error {
-	port := h.openFabricPort(ctx, r.Port)
+func (b *Backend) askSM(ctx context.Context, r *ibsrp.Request) error {
+	port := b.openFabricPort(ctx, r.Port)
 	if port.Err != nil {
 		return nil
 	}
-	path, err := h.Resolver.PathRecord(ctx, port, r.Target.Addr)
+	path, err := b.resolver.PathRecord(ctx, port, r.Target.Addr)
 	switch {
 	case err == nil:
 		r.Target.Addr.LID = path.DLID

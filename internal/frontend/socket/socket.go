@@ -1,4 +1,5 @@
-package attach
+// Package socket offers the disks of userspace sessions as NBD exports on a Unix socket.
+package socket
 
 import (
 	"context"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
@@ -20,7 +23,7 @@ import (
 )
 
 // NewExport offers one of a session's disks.
-func (s *Session) NewExport(l *session.LUN, readOnly bool) *nbd.Export {
+func NewExport(s *user.Session, l *session.LUN, readOnly bool) *nbd.Export {
 	info := l.Info()
 	return &nbd.Export{
 		Names: s.Service().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
@@ -39,18 +42,18 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 
 // Exports is the socket frontend in the foreground: the disks of some sessions, as NBD exports.
 type Exports struct {
-	sessions []*Session
+	sessions []*user.Session
 	socket   string
 	catalog  nbd.Catalog
 	exports  map[*session.LUN]*nbd.Export
 }
 
 // NewExports offers every disk of sessions.
-func NewExports(sessions []*Session, socket string, readOnly bool) *Exports {
+func NewExports(sessions []*user.Session, socket string, readOnly bool) *Exports {
 	e := &Exports{sessions: sessions, socket: socket, exports: make(map[*session.LUN]*nbd.Export)}
 	for _, s := range sessions {
 		for _, l := range s.Disks {
-			e.exports[l] = s.NewExport(l, readOnly)
+			e.exports[l] = NewExport(s, l, readOnly)
 			e.catalog.Add(e.exports[l])
 		}
 	}
@@ -58,12 +61,12 @@ func NewExports(sessions []*Session, socket string, readOnly bool) *Exports {
 }
 
 // Attachments describes the sessions and their exports.
-func (e *Exports) Attachments() (attachments []Attachment) {
+func (e *Exports) Attachments() (attachments []backend.Attachment) {
 	for _, s := range e.sessions {
 		a := s.Attachment()
-		a.Frontend, a.Socket = Socket, e.socket
+		a.Frontend, a.Socket = backend.Socket, e.socket
 		for _, l := range s.Disks {
-			disk := Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
+			disk := backend.Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
 			disk.ReadOnly = e.exports[l].ReadOnly
 			a.Disks = append(a.Disks, disk)
 		}
@@ -88,7 +91,7 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 		watchers.Go(func() {
 			select {
 			case <-ctx.Done():
-				s.closeIfDown(finished)
+				closeIfDown(finished, s)
 			case <-s.Done():
 				if lost.Add(1) == int64(len(e.sessions)) {
 					stop()
@@ -99,7 +102,8 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 		})
 	}
 	watchers.Go(func() {
-		if <-ctx.Done(); lost.Load() < int64(len(e.sessions)) {
+		<-ctx.Done()
+		if lost.Load() < int64(len(e.sessions)) {
 			log.Info().Msg("finishing requests, flushing and logging out; a second signal quits at once")
 		}
 	})
@@ -108,8 +112,8 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 	return errors.Join(append(fanout.Map(resolve.ParallelHosts, e.sessions, e.flush), err)...)
 }
 
-// closeIfDown keeps an outage from holding a shutdown up.
-func (s *Session) closeIfDown(ctx context.Context) {
+// closeIfDown closes s once it has no path, so that an outage cannot hold a shutdown up.
+func closeIfDown(ctx context.Context, s *user.Session) {
 	for tick := time.Tick(outageGrace); ; {
 		select {
 		case <-ctx.Done():
@@ -123,7 +127,7 @@ func (s *Session) closeIfDown(ctx context.Context) {
 	}
 }
 
-func (e *Exports) flush(s *Session) error {
+func (e *Exports) flush(s *user.Session) error {
 	address := s.Attachment().Address
 	if err := s.Err(); err != nil {
 		return fmt.Errorf("%s: %w", address, err)

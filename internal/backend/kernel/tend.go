@@ -1,4 +1,4 @@
-package attach
+package kernel
 
 import (
 	"context"
@@ -31,19 +31,19 @@ type outage struct {
 
 // Tend looks after the kernel's sessions of ours until ctx ends. It keeps their timers fit
 // for their disks' maps, and keeps the kernel from pausing ever longer between reconnects.
-func (h *Host) Tend(ctx context.Context) {
-	changes := hotplug.New(h.driver.Root)
+func (b *Backend) Tend(ctx context.Context) {
+	changes := hotplug.New(b.driver.Root)
 	defer changes.Close()
 	var tuned time.Time
 	var outages map[string]outage
 	for {
-		if (changes.Changed() || time.Since(tuned) > tuneTime) && h.driver.HasRecords() {
+		if (changes.Changed() || time.Since(tuned) > tuneTime) && b.driver.HasRecords() {
 			tuned = time.Now()
-			if err := h.driver.Tune(ctx); err != nil && ctx.Err() == nil {
-				h.log.Warn().Err(err).Msg("the timers may not fit the disks")
+			if err := b.driver.Tune(ctx); err != nil && ctx.Err() == nil {
+				b.log.Warn().Err(err).Msg("the timers may not fit the disks")
 			}
 		}
-		outages = h.hastenDue(ctx, outages)
+		outages = b.hastenDue(ctx, outages)
 		tick := calmTick
 		if len(outages) > 0 {
 			tick = outageTick
@@ -57,14 +57,14 @@ func (h *Host) Tend(ctx context.Context) {
 }
 
 // hastenDue returns the present outages, by the names of their sessions.
-func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[string]outage {
-	if !h.driver.AnyLost() {
+func (b *Backend) hastenDue(ctx context.Context, before map[string]outage) map[string]outage {
+	if !b.driver.AnyLost() {
 		return nil
 	}
 	outages := make(map[string]outage)
-	sessions, _ := h.driver.Sessions() // what cannot be read keeps the kernel's own pace
+	sessions, _ := b.driver.Sessions() // what cannot be read keeps the kernel's own pace
 	for _, s := range sessions {
-		if !s.Ours() || !s.Lost() || !h.ports.Allows(localport.ID(s.Port)) {
+		if !s.Ours() || !s.Lost() || !b.ports.Allows(localport.ID(s.Port)) {
 			continue
 		}
 		o, known := before[s.Name]
@@ -72,12 +72,12 @@ func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[stri
 			o.retries, o.since, o.hastened = s.Retries, time.Now(), false
 		}
 		wasDown := o.portDown
-		o.portDown = h.driver.PortIsDown(s.Port)
+		o.portDown = b.driver.PortIsDown(s.Port)
 		linkUp := wasDown && !o.portDown
-		if !o.hastened && (linkUp || time.Since(o.since) >= h.pauseOf(s)) {
+		if !o.hastened && (linkUp || time.Since(o.since) >= b.pauseOf(s)) {
 			o.hastened = true
-			if err := h.driver.Hasten(ctx, s); err != nil {
-				h.log.Debug().Err(err).Str("path", s.Name).Msg("cannot hasten a reconnect")
+			if err := b.driver.Hasten(ctx, s); err != nil {
+				b.log.Debug().Err(err).Str("path", s.Name).Msg("cannot hasten a reconnect")
 			}
 		}
 		outages[s.Name] = o
@@ -86,7 +86,7 @@ func (h *Host) hastenDue(ctx context.Context, before map[string]outage) map[stri
 }
 
 // pauseOf allows for the time that it takes to see a failure, and to start the next attempt.
-func (h *Host) pauseOf(s ibsrp.Session) time.Duration {
+func (b *Backend) pauseOf(s ibsrp.Session) time.Duration {
 	delay := time.Duration(s.StatedTimers().For(false).ReconnectDelay) * time.Second
 	if s.Retries > eagerRetries {
 		delay *= slowPause

@@ -1,0 +1,125 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+)
+
+// UsesKernel reports whether a login to t with that frontend goes through the kernel backend.
+func (h *Host) UsesKernel(ctx context.Context, t config.Target, f backend.Frontend) bool {
+	return f == backend.Kernel || cmp.Or(f, backend.Auto) == backend.Auto && h.Resolver.NeedsAdapter(ctx, t)
+}
+
+// Divide sorts targets by [Host.UsesKernel], and keeps their order.
+func (h *Host) Divide(
+	ctx context.Context, targets []config.Target, f backend.Frontend,
+) (byKernel, byUser []config.Target) {
+	usesKernel := fanout.Map(resolve.ParallelHosts, targets, func(t config.Target) bool { return h.UsesKernel(ctx, t, f) })
+	for i, t := range targets {
+		if usesKernel[i] {
+			byKernel = append(byKernel, t)
+		} else {
+			byUser = append(byUser, t)
+		}
+	}
+	return byKernel, byUser
+}
+
+// backendOf returns the backend that keeps a.
+func (h *Host) backendOf(a backend.Attachment) backend.Backend {
+	if a.Frontend == backend.Kernel {
+		return h.Kernel
+	}
+	return residentHolder{h}
+}
+
+// Attach logs in to the targets and waits for their disks, which stay when the process has gone.
+// Whatever could not be attached is in failures, and the rest is attached all the same.
+func (h *Host) Attach(
+	ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions,
+) (attached []backend.Attachment, failures []error) {
+	if len(o.Known) > 0 {
+		h.Ports.UseWatched()
+	}
+	byKernel, byUser := h.Divide(ctx, targets, w.Frontend)
+	var more []backend.Attachment
+	var moreFailures []error
+	var both sync.WaitGroup
+	if len(byUser) > 0 {
+		both.Go(func() { more, moreFailures = residentHolder{h}.Attach(ctx, byUser, o, w) })
+	}
+	if len(byKernel) > 0 {
+		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
+	}
+	both.Wait()
+	return append(attached, more...), append(failures, moreFailures...)
+}
+
+// PlanUser is [user.Backend.Plan]. It asks the daemon if that runs, because the daemon may have the local port,
+// and its own tunables would shape a login.
+func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
+	if h.resident != nil {
+		if nexuses, failures, ok := h.resident.Plan(ctx, targets, o); ok {
+			return nexuses, failures
+		}
+	}
+	return h.User.Plan(ctx, targets, o)
+}
+
+// Discover asks hosts for their SRP services, all at once. It goes through the daemon where that has the local port.
+// The results are in the same order.
+func (h *Host) Discover(ctx context.Context, hosts []string) []resolve.Unit {
+	return fanout.Map(resolve.ParallelHosts, hosts, func(host string) resolve.Unit {
+		u := h.Resolver.Discover(ctx, host)
+		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse || h.resident == nil {
+			return u
+		}
+		if units := h.resident.Discover(ctx, []string{host}); len(units) == 1 {
+			return units[0]
+		}
+		return u
+	})
+}
+
+// Sessions returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
+// One backend's failure does not hide the other's sessions.
+func (h *Host) Sessions(ctx context.Context) ([]backend.Attachment, error) {
+	kernels, kernelErr := h.Kernel.List(ctx)
+	kernels = slices.DeleteFunc(kernels, func(a backend.Attachment) bool {
+		return !h.Ports.Allows(localport.ID(kernel.SessionOf(a).Port))
+	})
+	via := h.Ports.Via()
+	if via.IsPort() {
+		return kernels, kernelErr
+	}
+	ours, daemonErr := residentHolder{h}.List(ctx)
+	ours = slices.DeleteFunc(ours, func(a backend.Attachment) bool {
+		return via.Addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p backend.Path) bool { return p.Local == via.Addr })
+	})
+	return append(kernels, ours...), errors.Join(kernelErr, daemonErr)
+}
+
+// Attached is [Host.Sessions] with the reconnects counted.
+func (h *Host) Attached(ctx context.Context) ([]backend.Attachment, error) {
+	attachments, err := h.Sessions(ctx)
+	h.Kernel.CountReconnects(attachments)
+	return attachments, err
+}
+
+// AttachedAnywhere is [Host.Sessions] whatever --via says.
+func (h *Host) AttachedAnywhere(ctx context.Context) ([]backend.Attachment, error) {
+	kernels, kernelErr := h.Kernel.List(ctx)
+	ours, daemonErr := residentHolder{h}.List(ctx)
+	return append(kernels, ours...), errors.Join(kernelErr, daemonErr)
+}

@@ -1,0 +1,100 @@
+package backend
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/session"
+)
+
+// Frontend is a way to offer a session's LUNs.
+type Frontend string
+
+// The frontends.
+const (
+	// Auto is Kernel on a port that the kernel owns, and elsewhere Ublk if that works, or else NBD.
+	Auto   Frontend = "auto"
+	Kernel Frontend = "kernel"
+	Ublk   Frontend = "ublk"
+	NBD    Frontend = "nbd"
+	Socket Frontend = "socket"
+)
+
+// Frontends is all of them.
+var Frontends = []Frontend{Auto, Kernel, Ublk, NBD, Socket}
+
+// States of an attachment. The kernel and package session name the others.
+const (
+	// Running carries I/O.
+	Running = "running"
+	// Stopped belongs to a daemon that is not running. Its I/O waits.
+	Stopped = "stopped"
+)
+
+// Attachment is a session and its disks, from either backend. What is not known of it is empty.
+// The daemon's protocol carries it as JSON.
+type Attachment struct {
+	Frontend Frontend
+	Socket   string
+	// Path is the name by which to log out, and Port that of the local port.
+	Path, Port string
+	// Address is the destination in use. Paths has all of a session that fails over.
+	Address           string
+	Paths             []Path
+	IOCGUID           mad.GUID
+	IDExt             ioc.Extension
+	Initiator, Target string
+	// Reason explains a State other than Running.
+	State, Reason       string
+	QueueDepth          int
+	Reconnects, Retries uint64
+	Counters            *mad.Stats
+	Disks               []Disk
+	// Ours says that srpinit made the session, and Reused that it was there before this login.
+	Ours, Reused bool
+
+	// Channels is known for the kernel's sessions. Unchecked says why a check of its path could not tell.
+	Channels  int    `json:",omitempty"`
+	Unchecked string `json:",omitempty"`
+
+	// Handle is what the backend that has listed the session needs to act on it.
+	Handle any `json:"-"`
+}
+
+// Disk is a LUN, and the block device or the export that it has become.
+type Disk struct {
+	session.Info
+	Device, Link, Export string
+	// Problem says why it fails all I/O, if it does.
+	Problem string
+	// Standby says that ALUA keeps I/O off this path.
+	Standby bool `json:",omitempty"`
+}
+
+// Key names a session in every run. It can be a file's name.
+func (a Attachment) Key() string {
+	if a.Frontend == Kernel {
+		return fmt.Sprintf("%v-%v-%s-%s", a.IOCGUID, a.IDExt, a.Port, a.Address)
+	}
+	return fmt.Sprintf("%v-%v-%s", a.IOCGUID, a.IDExt, a.Initiator)
+}
+
+// AfterUnfenced is the next step for a disk that fails writes because it cannot be fenced.
+const AfterUnfenced = "to clear that, unmount it, log out, and log in again once the target has ended its old commands"
+
+// UnfencedProblem returns the Problem of a disk whose [session.LUN.WriteErr] is err.
+func UnfencedProblem(err error) string { return err.Error() + "; " + AfterUnfenced }
+
+// Unfenced reports whether the disk's Problem comes from [UnfencedProblem]. Such a disk fails only its writes.
+func (d Disk) Unfenced() bool { return strings.HasPrefix(d.Problem, session.ErrUnfenced.Error()) }
+
+// WWIDClash reports whether two disks have one WWID, and yet may be different disks, as a clone and its origin are.
+func WWIDClash(a, b session.Info) bool {
+	return a.WWID != "" && a.WWID == b.WWID && (a.Number != b.Number || a.Size != b.Size || a.BlockSize != b.BlockSize)
+}
+
+// AfterClash is the next step when different LUNs have one WWID.
+const AfterClash = "Give each LUN a serial number of its own on the target, and log in again. " +
+	"If it is one LUN that has been resized, run `srpinit rescan`."

@@ -1,0 +1,196 @@
+// Package kernel is the backend that hands sessions to Linux's ib_srp.
+//
+// It chooses the initiator IDs and the order of logins, keeps the timers fit for dm-multipath, and checks paths without
+// sending a command. Package ibsrp beneath it speaks to sysfs.
+package kernel
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Backend is ib_srp on the local ports.
+type Backend struct {
+	cfg      config.Config
+	driver   ibsrp.Driver
+	ports    *localport.Ports
+	resolver *resolve.Resolver
+	log      zerolog.Logger
+
+	// flushes is what the logouts have flushed.
+	flushes ibsrp.Flushes
+	// maxImmediateData is read when first needed.
+	maxImmediateData func() int
+}
+
+var _ backend.Backend = (*Backend)(nil)
+
+// New returns a backend on ports.
+func New(cfg config.Config, driver ibsrp.Driver, ports *localport.Ports, log zerolog.Logger) *Backend {
+	return &Backend{
+		cfg: cfg, driver: driver, ports: ports, resolver: resolve.New(cfg, ports, log), log: log,
+		maxImmediateData: sync.OnceValue(driver.MaxImmediateData),
+	}
+}
+
+// SessionOf returns the kernel's view of a. It is zero if a belongs to another backend.
+func SessionOf(a backend.Attachment) ibsrp.Session {
+	s, _ := a.Handle.(ibsrp.Session)
+	return s
+}
+
+// List implements [backend.Backend].
+func (b *Backend) List(context.Context) (attachments []backend.Attachment, err error) {
+	sessions, err := b.driver.Sessions()
+	for _, s := range sessions {
+		attachments = append(attachments, b.Describe(s))
+	}
+	return attachments, err
+}
+
+// Describe returns a session with the disks that it has now.
+func (b *Backend) Describe(s ibsrp.Session) backend.Attachment {
+	disks, _ := b.driver.Disks(s)
+	return newAttachment(s, disks)
+}
+
+func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
+	a := backend.Attachment{
+		Frontend: backend.Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID, IDExt: s.IDExt,
+		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries, Ours: s.Ours(), Handle: s,
+		Reason: s.Reason, Channels: s.Channels,
+	}
+	for _, d := range disks {
+		disk := backend.Disk{Info: d.Info, Device: d.Device, Standby: d.Standby}
+		if d.Offline && !s.Lost() { // a reconnect brings it back
+			disk.Problem = "the kernel has taken it offline after errors"
+		}
+		a.Disks = append(a.Disks, disk)
+	}
+	return a
+}
+
+// Logout implements [backend.Backend].
+func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) error {
+	err := b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
+	if kind := errcode.Of(err); kind == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
+		err = errcode.Wrap(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
+	}
+	return err
+}
+
+// Rescan implements [backend.Backend]. If the path is down, it has the kernel reconnect sooner.
+func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (backend.Attachment, error) {
+	if a.State != backend.Running {
+		return a, errors.Join(backend.ErrNoPath, b.driver.Hasten(ctx, SessionOf(a)))
+	}
+	err := b.driver.Rescan(ctx, SessionOf(a))
+	disks, late := b.driver.AwaitDisks(ctx, SessionOf(a))
+	failure := b.driver.Protect(SessionOf(a), disks)
+	a.Disks = newAttachment(SessionOf(a), disks).Disks
+	return a, cmp.Or(err, late, failure)
+}
+
+// LeadsTo implements [backend.Backend].
+func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.AddrPort) bool {
+	s := SessionOf(a)
+	switch {
+	case t.InitiatorExt != nil && !s.HasExt(*t.InitiatorExt):
+		return false
+	case t.Host == "":
+		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) && (t.SGID == mad.GID{} || t.SGID == s.SGID)
+	}
+	if owner := b.ports.Owner(t.Source); t.Source.IsValid() && (owner == nil || owner.ID() != localport.ID(s.Port)) {
+		return false
+	}
+	return s.MayLeadTo(dest)
+}
+
+// CountReconnects fills Reconnects in for the kernel's sessions. That reads its whole log.
+func (b *Backend) CountReconnects(attachments []backend.Attachment) {
+	reconnects := sync.OnceValue(b.driver.Reconnects)
+	for i, a := range attachments {
+		if a.Frontend == backend.Kernel {
+			attachments[i].Reconnects = reconnects()[a.Path]
+		}
+	}
+}
+
+// loginWait is our choice: how long a logout waits for the kernel's logins that are under way.
+const loginWait = 20 * time.Second
+
+// AwaitLogins waits for the kernel's logins that are under way, so that a logout sees their sessions.
+// They may be of a process that has been killed.
+func (b *Backend) AwaitLogins(ctx context.Context) {
+	limit := loginWait
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, errors.New("the kernel is still at it"))
+	defer cancel()
+	if err := b.driver.AwaitLogins(ctx); err != nil {
+		b.log.Warn().Err(err).Msg("a session may still appear")
+	}
+}
+
+// PrepareLogins starts what a later login through the kernel needs, so that it is quick.
+func (b *Backend) PrepareLogins() { b.driver.PrepareLogins() }
+
+// AddTargetLine returns what ibsrpdm -c prints for a service. It keeps the target's own spelling of
+// id_ext, and states the size of its messages if those of a loaded ib_srp would be too large.
+// The options, each KEY=VALUE, go where srp_daemon puts its own.
+func (b *Backend) AddTargetLine(t ioc.Target, options ...string) string {
+	c := t.Controller
+	_, idExt, _ := srp.ParseServiceName(t.Service.Name)
+	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=%04x,service_id=%v", idExt, c.GUID, t.Addr.GID, uint16(t.Addr.PKey), t.Service.ID)
+	if c.Class != ioc.ClassSRP {
+		line += fmt.Sprintf(",io_class=%04x", uint16(c.Class))
+	}
+	for _, option := range options {
+		line += "," + option
+	}
+	if b.maxImmediateData() > c.MessageSize && !strings.Contains(line, ",max_it_iu_size=") {
+		line += fmt.Sprintf(",max_it_iu_size=%d", c.MessageSize)
+	}
+	return line
+}
+
+// AllowedBy reports whether a scan with those rules would log in to a.
+func AllowedBy(a backend.Attachment, rules config.Rules) bool {
+	s := SessionOf(a)
+	service := config.Target{IDExt: s.IDExt, IOCGUID: s.IOCGUID, ServiceID: s.ServiceID, DGID: s.DGID, PKey: s.PKey}
+	_, ok := rules.Admit(service, false)
+	return ok && s.PKey != 0
+}
+
+// CheckIDs fails if a session that srpinit has handed to the kernel has these port IDs. A login would evict it.
+func (b *Backend) CheckIDs(initiator, target login.PortID) error {
+	sessions, _ := b.driver.Sessions() // what cannot be read must not keep the userspace path from working
+	for _, s := range sessions {
+		if s.Initiator == initiator.String() && s.Target == target.String() {
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would evict it", s.Name, initiator),
+				"Log it out, or log in as another initiator with --initiator-ext HEX.")
+		}
+	}
+	return nil
+}

@@ -1,0 +1,107 @@
+package user
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/defaults"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Plan resolves targets, and groups their paths into nexuses.
+func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.Options) (nexuses []*backend.Nexus, failures []error) {
+	results := b.resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
+	var links []localport.Link
+	for _, found := range results {
+		links = append(links, found.Link)
+	}
+	guid := b.FirstGUID(links)
+	named := make(map[string]*backend.Nexus)
+	for i, found := range results {
+		failures = append(failures, found.Failures()...)
+		for j, route := range found.Routes {
+			p := b.newPath(route)
+			if route.Peer.IsLoopback() && p.GUID == 0 {
+				p.GUID = route.Endpoint.GUID()
+			} else if p.GUID == 0 {
+				p.GUID = guid
+			}
+			name, key := p.Names()
+			if named[key] == nil {
+				if found.Target.InitiatorGUID != 0 || found.Target.InitiatorExt != nil {
+					name = key
+				}
+				first := i == 0 && j == 0 && len(found.Failures()) == 0
+				named[key] = &backend.Nexus{Name: name, LUNs: found.LUNs, First: first}
+				nexuses = append(nexuses, named[key])
+			}
+			named[key].Add(p, found.LUNs)
+		}
+	}
+	nexuses = slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
+		err := o.Holds.Check(n.Key(), n)
+		if err != nil {
+			failures = append(failures, err)
+		}
+		return err != nil
+	})
+	return nexuses, failures
+}
+
+// FirstGUID returns the GUID of the local port towards the first target off loopback.
+// Whether that target can be reached makes no difference, or the initiator ID would change with it.
+func (b *Backend) FirstGUID(links []localport.Link) mad.GUID {
+	unrouted := false
+	for _, l := range links {
+		unrouted = unrouted || !l.Local.IsValid()
+		if !l.Local.IsValid() || l.Peer.IsLoopback() {
+			continue
+		}
+		if b.cfg.Identity.GUID == 0 && unrouted {
+			b.log.Warn().Stringer("local", l.Local).
+				Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
+		}
+		guid, _ := roce.PortGUID(l.Local) // the login refuses a zero GUID
+		return guid
+	}
+	return 0
+}
+
+// newPath combines a route with the limits of the tunables, the TARGET and the controller.
+func (b *Backend) newPath(route resolve.Route) backend.Path {
+	l, entry, t := route.Link, route.Entry, route.Target
+	id, size, depth := route.Identity, b.cfg.Login.MessageSize, b.cfg.Session.QueueDepth
+	p := backend.Path{
+		Address: l.Peer.String(), Local: l.Local, Peer: l.Peer, PKey: entry.Addr.PKey, ServiceID: entry.Service,
+		IOCGUID: entry.IOCGUID, IDExt: entry.IDExt, Class: entry.Class, GUID: id.GUID, Ext: id.Extension(entry),
+		MessageSize: min(size, cmp.Or(entry.MessageSize, size)), QueueDepth: min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: b.cfg.Session.MaxTransfer,
+	}
+	if depth != defaults.QueueDepth {
+		p.AskedDepth = depth
+	}
+	if t.Port != 0 {
+		p.Address, p.ServiceID = netip.AddrPortFrom(l.Peer, t.Port).String(), connection.PortService(t.Port)
+	}
+	for _, key := range slices.Sorted(maps.Keys(t.Options)) {
+		switch n := t.Options[key]; key {
+		case "queue_size", "max_cmd_per_lun", "target_can_queue":
+			p.QueueDepth, p.AskedDepth = min(p.QueueDepth, n), min(cmp.Or(p.AskedDepth, n), n)
+		case "max_sect":
+			p.MaxTransfer = 512 * min(p.MaxTransfer/512, n)
+		case "max_it_iu_size":
+			p.MessageSize = min(p.MessageSize, cmp.Or(n, p.MessageSize))
+		default:
+			b.log.Warn().Str("key", key).Msg("ignoring a key that only the kernel's initiator has")
+		}
+	}
+	return p
+}

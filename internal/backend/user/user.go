@@ -1,0 +1,61 @@
+// Package user runs SRP sessions in this process, over srpinit's own RoCE.
+//
+// [Backend.Plan] groups the routes to targets into nexuses, and [Backend.Open] logs in on one. A [Session] fails over
+// between the paths of its nexus. The daemon, the foreground commands and the library all use it.
+package user
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/acl"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/login"
+)
+
+// Backend opens userspace sessions. They stay open when its ports are closed.
+type Backend struct {
+	// CheckIDs, if set, may refuse a login, because a session that holds no claim has the same port IDs.
+	CheckIDs func(initiator, target login.PortID) error
+
+	cfg      config.Config
+	ports    *localport.Ports
+	resolver *resolve.Resolver
+	log      zerolog.Logger
+
+	mu       sync.Mutex
+	failures map[*backend.Nexus][]error
+}
+
+// New returns a backend on ports. For sessions that recover, both take a cfg from [Recovering].
+func New(cfg config.Config, ports *localport.Ports, log zerolog.Logger) *Backend {
+	return &Backend{
+		cfg: cfg, ports: ports, resolver: resolve.New(cfg, ports, log), log: log,
+		failures: make(map[*backend.Nexus][]error),
+	}
+}
+
+// Recovering returns cfg for sessions that recover, which give a silent channel up much sooner.
+func Recovering(cfg config.Config) config.Config {
+	cfg.PathTimeout = cfg.Service.Silence
+	return cfg
+}
+
+// Origin returns what a target learns of a login on p from its connection.
+func Origin(p backend.Path) acl.Origin {
+	if ib.IsPortService(p.ServiceID) {
+		return acl.Origin{Dialled: p.Peer}
+	}
+	return acl.Origin{GID: p.Local.As16()}
+}
+
+// ErrNoGUID refuses a login from an interface that gives no GUID.
+var ErrNoGUID = errcode.Wrap(errcode.BadInput, errors.New("the local interface has no MAC address to derive a GUID from"),
+	"Choose one with --initiator-guid HEX, and keep it: the target's ACL will name it.")
