@@ -164,6 +164,6 @@ func (u unit) resetOnce(ctx context.Context) error {
 	if o.err != nil {
 		return o.err
 	}
-	s.takeBackAborted(c.conn, func(hit *command) bool { return hit.LUN == u.addr })
+	s.failAborted(c.conn, func(hit *command) bool { return hit.LUN == u.addr })
 	return nil
 }

@@ -20,7 +20,7 @@ func (l *LUN) confirm() error {
 	l.checking.Lock()
 	defer l.checking.Unlock()
 	var start time.Time
-	var last troubles
+	var last recoveryProgress
 	for l.Err() == nil && !l.confirmed() {
 		// Each of many LUNs may have an attention to report, so there may be many rounds.
 		if !start.IsZero() && time.Since(start) >= l.s.cfg.CommandTimeout {
@@ -29,7 +29,7 @@ func (l *LUN) confirm() error {
 		if err := l.check(); err != nil {
 			return err
 		}
-		now := l.troubles()
+		now := l.recoveryProgress()
 		if start.IsZero() || now != last { // neither an outage nor a barrier counts
 			start, last = time.Now(), now
 		}
@@ -37,16 +37,16 @@ func (l *LUN) confirm() error {
 	return l.Err()
 }
 
-// troubles changes with each new channel, and with each fence that becomes due or completes.
-type troubles struct {
-	reconnects uint64
-	doubts     doubts
+// recoveryProgress changes with each new channel, and with each fence that becomes due or completes.
+type recoveryProgress struct {
+	reconnects    uint64
+	inDoubtWrites inDoubtWrites
 }
 
-func (l *LUN) troubles() troubles {
+func (l *LUN) recoveryProgress() recoveryProgress {
 	l.s.mu.Lock()
 	defer l.s.mu.Unlock()
-	return troubles{l.s.reconnects.Load(), l.doubts}
+	return recoveryProgress{l.s.reconnects.Load(), l.inDoubtWrites}
 }
 
 // check is one round. A doubt is counted before its attention and read after it, so none is missed.

@@ -85,6 +85,6 @@ func (s *Session) manage(conn *login.Conn, request srp.TskMgmt, hit func(*comman
 	case <-conn.Done():
 		return false
 	}
-	s.takeBackAborted(conn, hit)
+	s.failAborted(conn, hit)
 	return true
 }

@@ -20,8 +20,8 @@ type FenceEvent struct {
 	Err error
 }
 
-// doubts is what a unit's fence has yet to cover. The session's lock guards it.
-type doubts struct {
+// inDoubtWrites is what a unit's fence has yet to cover. The session's lock guards it.
+type inDoubtWrites struct {
 	// events counts the reasons to fence, and fenced those that a fence has dealt with.
 	events, fenced uint64
 	// writes counts the events that are writes which may still land, and ended those that no longer can.
@@ -31,15 +31,15 @@ type doubts struct {
 	warned bool
 }
 
-func (d *doubts) addPrecaution() { d.events++ }
+func (d *inDoubtWrites) addPrecaution() { d.events++ }
 
-func (d *doubts) addWrites(n int) {
+func (d *inDoubtWrites) addWrites(n int) {
 	d.events++
 	d.writes += uint64(n)
 }
 
 // open returns how many writes may still land.
-func (d *doubts) open() int { return int(d.writes - d.ended) }
+func (d *inDoubtWrites) open() int { return int(d.writes - d.ended) }
 
 // WriteErr wraps [ErrUnfenced] for as long as the disk's writes fail for that reason, and is nil otherwise.
 func (l *LUN) WriteErr() error {
@@ -58,7 +58,7 @@ func (l *LUN) fence(ctx context.Context, vendor string) error {
 	}
 	defer l.fencing.Unlock()
 	l.s.mu.Lock()
-	seen := l.doubts
+	seen := l.inDoubtWrites
 	l.s.mu.Unlock()
 	if seen.events == seen.fenced {
 		return nil
@@ -115,9 +115,9 @@ func (l *LUN) resetIfSame(ctx context.Context) error {
 	return l.reset(ctx)
 }
 
-func (l *LUN) allowWrites(seen doubts) {
+func (l *LUN) allowWrites(seen inDoubtWrites) {
 	l.s.mu.Lock()
-	l.doubts.fenced, l.doubts.ended = seen.events, seen.writes
+	l.inDoubtWrites.fenced, l.inDoubtWrites.ended = seen.events, seen.writes
 	l.s.mu.Unlock()
 	l.postponed.Store(nil)
 	refused := l.unfenced.Swap(nil)
@@ -136,8 +136,8 @@ func (l *LUN) refuseWrites(lack error) {
 
 func (l *LUN) warnOnce(lack error) {
 	l.s.mu.Lock()
-	warned := l.doubts.warned
-	l.doubts.warned = true
+	warned := l.inDoubtWrites.warned
+	l.inDoubtWrites.warned = true
 	l.s.mu.Unlock()
 	if !warned {
 		l.reportFence(lack)

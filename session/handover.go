@@ -27,7 +27,7 @@ func (s *Session) HandOver(ctx context.Context) (clean []uint64) {
 	defer s.mu.Unlock()
 	s.failLocked(net.ErrClosed)
 	for addr, unit := range s.units {
-		if unit.doubts.open() == 0 {
+		if unit.inDoubtWrites.open() == 0 {
 			clean = append(clean, addr.Number())
 		}
 	}
@@ -54,7 +54,7 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 		l.cache.written.Add(1)
 		l.attentions.Add(1)
 		if !slices.Contains(r.Clean, info.Number) {
-			l.doubts.addWrites(s.cfg.QueueDepth)
+			l.inDoubtWrites.addWrites(s.cfg.QueueDepth)
 			s.inDoubt = true
 		}
 		luns = append(luns, l)

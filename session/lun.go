@@ -82,8 +82,8 @@ func (l *LUN) Discard(offset, length int64) error {
 	if !d.info.Discard {
 		return l.wrap(fmt.Errorf("discard: %w", errors.ErrUnsupported))
 	}
-	l.patching.RLock()
-	defer l.patching.RUnlock()
+	l.rmwLock.RLock()
+	defer l.rmwLock.RUnlock()
 	size := int64(d.info.BlockSize)
 	for lba, end := (offset+size-1)/size, (offset+length)/size; lba < end; {
 		n := min(end-lba, int64(d.maxUnmap))

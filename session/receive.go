@@ -128,7 +128,7 @@ func (s *Session) completeLocked(conn *login.Conn, rsp *srp.Rsp) (succeeded *com
 	if o.status == scsi.CheckCondition {
 		s.noteSenseLocked(c.LUN, o.sense)
 	}
-	if c.started.flawless(&o) {
+	if c.started.succeeded(&o) {
 		return c, nil
 	}
 	c.finish(o)

@@ -223,7 +223,7 @@ func (s *Session) failLocked(cause error) {
 		s.conn.Abort(cause)
 	}
 	s.end()
-	s.takeBackAllLocked(s.err)
+	s.failOutstandingLocked(s.err)
 }
 
 // errLost says that a command was taken back without a response, and can be issued again.
@@ -244,7 +244,7 @@ func (s *Session) loseLocked(conn *login.Conn, cause error) {
 	default:
 		s.setStateLocked(Paused, cause)
 		conn.Abort(cause)
-		s.inDoubt = s.takeBackAllLocked(errLost)
+		s.inDoubt = s.failOutstandingLocked(errLost)
 		for _, unit := range s.units {
 			unit.attentions.Add(1)
 		}
@@ -253,26 +253,26 @@ func (s *Session) loseLocked(conn *login.Conn, cause error) {
 
 func (s *Session) runsOnLocked(conn *login.Conn) bool { return s.state == Running && s.conn == conn }
 
-// takeBackAllLocked ends the outstanding commands with err. It reports
+// failOutstandingLocked ends the outstanding commands with err. It reports
 // whether any was a write, which is then in doubt until its unit is fenced.
-func (s *Session) takeBackAllLocked(err error) (writes bool) {
+func (s *Session) failOutstandingLocked(err error) (writes bool) {
 	for slot, c := range s.slots {
 		if c == nil {
 			continue
 		}
 		if unit := s.units[c.LUN]; c.Out && unit != nil {
 			writes = true
-			unit.doubts.addWrites(1)
+			unit.inDoubtWrites.addWrites(1)
 			unit.attentions.Add(1)
 		}
-		s.takeBackLocked(slot, err)
+		s.failCommandLocked(slot, err)
 	}
 	return writes
 }
 
-// takeBackAborted ends the commands that task management on conn has hit, as they get no response.
+// failAborted ends the commands that task management on conn has hit, as they get no response.
 // The target has promised that they have ended, so fencing a write among them is only a precaution.
-func (s *Session) takeBackAborted(conn *login.Conn, hit func(*command) bool) {
+func (s *Session) failAborted(conn *login.Conn, hit func(*command) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for slot, c := range s.slots {
@@ -280,14 +280,14 @@ func (s *Session) takeBackAborted(conn *login.Conn, hit func(*command) bool) {
 			continue
 		}
 		if unit := s.units[c.LUN]; c.Out && unit != nil {
-			unit.doubts.addPrecaution()
+			unit.inDoubtWrites.addPrecaution()
 			unit.attentions.Add(1)
 		}
-		s.takeBackLocked(slot, errLost)
+		s.failCommandLocked(slot, errLost)
 	}
 }
 
-func (s *Session) takeBackLocked(slot int, err error) {
+func (s *Session) failCommandLocked(slot int, err error) {
 	c := s.slots[slot]
 	_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked
 	c.finish(outcome{err: err})

@@ -5,7 +5,7 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// started is a request that no goroutine waits for. A write holds its unit's patching lock for reading.
+// started is a request that no goroutine waits for. A write holds its unit's rmwLock for reading.
 type started struct {
 	request
 	caller *aio.Request
@@ -15,7 +15,7 @@ type started struct {
 // Anything but a flawless success goes on as a blocking call does, so there is one set of rules for trouble.
 func (l *LUN) Start(caller *aio.Request) bool {
 	d, ok := l.oneCommand(caller)
-	if !ok || l.Err() != nil || caller.Write && !l.patching.TryRLock() {
+	if !ok || l.Err() != nil || caller.Write && !l.rmwLock.TryRLock() {
 		return false
 	}
 	r := started{l.request(d, caller.Data, caller.Offset), caller}
@@ -67,12 +67,12 @@ func (s *Session) start(r *started) bool {
 
 func (r *started) unlock() {
 	if r.out {
-		r.disk.patching.RUnlock()
+		r.disk.rmwLock.RUnlock()
 	}
 }
 
-// flawless reports whether a blocking call would return at once with success.
-func (r *started) flawless(o *outcome) bool {
+// succeeded reports whether a blocking call would return at once with success.
+func (r *started) succeeded(o *outcome) bool {
 	return r.caller != nil && o.err == nil && o.status == scsi.Good && !o.overrun && o.moved == len(r.data) && r.disk.confirmed()
 }
 

@@ -105,8 +105,8 @@ func (l *LUN) partialBlock(d direction, p []byte, blockOffset int64, within int)
 	block := bufpool.Get(l.known.Load().info.BlockSize)
 	defer block.Put()
 	if d != read {
-		l.patching.Lock()
-		defer l.patching.Unlock()
+		l.rmwLock.Lock()
+		defer l.rmwLock.Unlock()
 	}
 	if err := l.command(read, block.B, blockOffset); err != nil {
 		return err
@@ -121,8 +121,8 @@ func (l *LUN) partialBlock(d direction, p []byte, blockOffset int64, within int)
 
 func (l *LUN) wholeBlocks(d direction, p []byte, offset int64) error {
 	if d != read {
-		l.patching.RLock()
-		defer l.patching.RUnlock()
+		l.rmwLock.RLock()
+		defer l.rmwLock.RUnlock()
 	}
 	limit := l.known.Load().info.MaxTransfer
 	if len(p) <= limit {

@@ -29,12 +29,12 @@ type unit struct {
 
 // unitState is what all LUN values of one unit share.
 type unitState struct {
-	// patching is held exclusively while a block is read, changed in part and written back.
-	patching rwLock
+	// rmwLock is held exclusively while a block is read, changed in part and written back.
+	rmwLock rwLock
 	// attentions counts the events after which the unit may be another disk:
 	// unit attentions, asynchronous events, being reported missing, and lost commands or channels.
-	attentions atomic.Uint64
-	doubts     doubts
+	attentions    atomic.Uint64
+	inDoubtWrites inDoubtWrites
 	// fencing is held during a fence. unfenced is set, before the disk counts as confirmed, if that found no barrier.
 	fencing  rwLock
 	unfenced atomic.Pointer[error]
@@ -50,9 +50,9 @@ func (u unit) state() *unitState {
 	u.s.mu.Lock()
 	defer u.s.mu.Unlock()
 	if u.s.units[u.addr] == nil {
-		u.s.units[u.addr] = &unitState{patching: newRWLock(), fencing: newRWLock(), caches: make(map[string]*cacheState)}
+		u.s.units[u.addr] = &unitState{rmwLock: newRWLock(), fencing: newRWLock(), caches: make(map[string]*cacheState)}
 		if u.s.recovery != nil { // an earlier session may have been cut off
-			u.s.units[u.addr].doubts.addPrecaution()
+			u.s.units[u.addr].inDoubtWrites.addPrecaution()
 		}
 	}
 	return u.s.units[u.addr]
