@@ -24,10 +24,10 @@ const (
 // embeddedVendor is srpinit's own target. Its first release has no control page, and no write outlives a channel there.
 const embeddedVendor = "srpinit"
 
-// barrier waits until the target has ended all that it took earlier for the unit, on any channel, and aborts nothing.
-// writes is how many may be among that. If the target has no such barrier, the error is a [noBarrierError].
+// barrier waits until the target has ended the unit's earlier commands, from any channel. It aborts nothing.
+// writes is how many writes may be among them. If the target has no such barrier, the error is a [noBarrierError].
 func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
-	// This goes to every target. It finds a port on standby, and may help where it proves nothing.
+	// Every target gets the ORDERED command. Even where it is no barrier, it detects a port on standby.
 	ordered := request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true, noWait: u.noWait}
 	_, err := u.s.execute(ctx, &ordered)
 	if err != nil {
@@ -62,7 +62,7 @@ func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 	return nil
 }
 
-// controlPage returns nil if the unit has no such page.
+// controlPage reads the control mode page. It returns nil if the unit has none.
 func (u unit) controlPage(ctx context.Context) (*scsi.Control, error) {
 	var data []byte
 	err := u.report(ctx, scsi.ModeSenseControl(192), func(b []byte) error {
@@ -75,7 +75,8 @@ func (u unit) controlPage(ctx context.Context) (*scsi.Control, error) {
 		return nil, err
 	}
 	control := new(scsi.Control)
-	if control.Parse(data) != nil {
+	err = control.Parse(data)
+	if err != nil {
 		control = nil
 	}
 	return control, nil
@@ -100,8 +101,8 @@ func (u unit) isSCST(ctx context.Context, vendor string, control *scsi.Control) 
 
 var errNotSCST = errors.New("the target only has SCST's name")
 
-// drainSCST uses LOG SELECT, which SCST holds until nothing else runs on the device, in any session.
-// Only then does its disk handler refuse the command with INVALID FIELD IN CDB, so that answer is the proof.
+// drainSCST waits for an SCST disk's running commands. It sends LOG SELECT, which SCST holds until nothing else
+// runs on the device, in any session. Only then does SCST answer INVALID FIELD IN CDB, so that answer is the proof.
 //
 // It does not wait for a write that is still queued for one of SCST's threads, which stays alive if its channel
 // could not be closed. Such writes start when a LOG SELECT has ended, so one round for each write covers them all.
@@ -114,7 +115,7 @@ func (u unit) drainSCST(ctx context.Context, writes int) error {
 			return errNotSCST
 		case !refused:
 			return err
-		case scsi.Status(refusal.Status) == scsi.ReservationConflict:
+		case reserved(err):
 			return noBarrierError("SCST's barrier meets a reservation: " + refusal.Error())
 		case refusal.key() != scsi.IllegalRequest || refusal.code() == scsi.LUNNotSupported:
 			return err
@@ -133,13 +134,15 @@ func (u unit) reset(ctx context.Context) error {
 		if !errors.Is(err, errLost) {
 			return err
 		}
-		if u.s.lostTooLong(&firstLost) {
+		if firstLost.IsZero() {
+			firstLost = time.Now()
+		} else if u.s.pastLimit(firstLost) {
 			return u.s.errAlwaysLost(srp.LUNReset)
 		}
 	}
 }
 
-// resetOnce is timed as a command is, because it waits for writes that may be slow.
+// resetOnce sends one LUN RESET. It has a command's timeout, because it waits for writes that may be slow.
 func (u unit) resetOnce(ctx context.Context) error {
 	s := u.s
 	r := &request{lun: u.addr}
@@ -147,7 +150,8 @@ func (u unit) resetOnce(ctx context.Context) error {
 	if err := s.admit(ctx, c, r); err != nil {
 		return err
 	}
-	defer s.holdIO()() // a reset may or may not hit a command that is sent meanwhile
+	release := s.holdIO() // a reset may or may not abort a command that is sent meanwhile
+	defer release()
 	s.aborts.Add(1)
 	reset := srp.TskMgmt{Tag: c.Tag, LUN: u.addr, Function: srp.LUNReset}
 	s.send(c.conn, reset.Append(nil), nil)
@@ -164,6 +168,6 @@ func (u unit) resetOnce(ctx context.Context) error {
 	if o.err != nil {
 		return o.err
 	}
-	s.failAborted(c.conn, func(hit *command) bool { return hit.LUN == u.addr })
+	s.failAborted(c.conn, func(other *command) bool { return other.LUN == u.addr })
 	return nil
 }

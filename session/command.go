@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -65,20 +66,20 @@ type outcome struct {
 	conn    *login.Conn
 }
 
-// command is a request on its way. The session's lock guards it while it has a slot.
+// command is one issue of a request. The session's lock guards it while it has a slot.
 type command struct {
 	srp.Cmd
 	conn   *login.Conn
 	length int
-	done   chan outcome // capacity 1; filled by whoever takes its slot away
-	// started, if it has a caller, is told instead.
+	done   chan outcome // capacity 1; filled by whoever frees its slot
+	// started is the request of [LUN.Start]. If it has a caller, that gets the outcome instead of done.
 	started started
 
 	buffer [1]ib.RETH
 	iu     []byte
 }
 
-// number counts the session's commands up to and including c.
+// number returns c's place among all commands that the session has issued, from 1.
 func (c *command) number() uint64 { return uint64(c.Tag >> slotBits) }
 
 func (c *command) finish(o outcome) {
@@ -94,13 +95,15 @@ func (s *Session) newCommand(r *request) *command {
 	if !ok {
 		c = &command{done: make(chan outcome, 1)}
 	}
-	c.Cmd, c.length = srp.Cmd{LUN: r.lun, CDB: r.cdb, Ordered: r.ordered, Out: r.out}, len(r.data)
+	c.Cmd = srp.Cmd{LUN: r.lun, CDB: r.cdb, Ordered: r.ordered, Out: r.out}
+	c.length = len(r.data)
 	return c
 }
 
 // encode appends the IU of an admitted command to b, and returns the part of data that must follow it.
 func (c *command) encode(b, data []byte) (iu, immediate []byte) {
-	if iu = c.Append(b); c.Format != srp.FormatImmediate {
+	iu = c.Append(b)
+	if c.Format != srp.FormatImmediate {
 		return iu, nil
 	}
 	return append(iu, make([]byte, c.conn.Limits.ImmediateOffset-len(iu))...), data
@@ -123,7 +126,8 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 	s.send(c.conn, c.iu, immediate)
 	select {
 	case o := <-c.done:
-		o.conn, c.conn = c.conn, nil
+		o.conn = c.conn
+		c.conn = nil
 		s.spare.Put(c)
 		return o
 	case <-ctx.Done():
@@ -134,7 +138,8 @@ func (s *Session) issue(ctx context.Context, r *request) outcome {
 // admit waits for a credit and a slot, and gives c its tag and its buffer's descriptor.
 func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	if ctx.Done() != nil {
-		defer context.AfterFunc(ctx, s.wakeAll)()
+		stop := context.AfterFunc(ctx, s.wakeAll)
+		defer stop()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -156,15 +161,16 @@ func (s *Session) admit(ctx context.Context, c *command, r *request) error {
 	if err := r.refusal(); err != nil {
 		return err
 	}
-	if err := s.describe(c, r.data); err != nil {
-		return s.explainLocked(err)
+	if err := s.attachData(c, r.data); err != nil {
+		return s.channelErrorLocked(err)
 	}
 	s.occupyLocked(c)
 	return nil
 }
 
-// explainLocked returns what a command makes of an error of the channel.
-func (s *Session) explainLocked(err error) error {
+// channelErrorLocked returns the error for a command that its channel has failed with err.
+// If the channel has ended and the session recovers, it leaves the channel and returns errLost.
+func (s *Session) channelErrorLocked(err error) error {
 	if ended := s.conn.Err(); ended != nil && s.recovery != nil {
 		s.loseLocked(s.conn, ended)
 		return errLost
@@ -172,21 +178,25 @@ func (s *Session) explainLocked(err error) error {
 	return err
 }
 
+// occupyLocked gives c a slot, a credit and a tag.
 func (s *Session) occupyLocked(c *command) {
 	last := len(s.free) - 1
 	slot := s.free[last]
-	s.free, s.slots[slot] = s.free[:last], c
+	s.free = s.free[:last]
+	s.slots[slot] = c
 	s.credits--
 	s.issued++
-	c.conn, c.Tag = s.conn, srp.Tag(s.issued<<slotBits|uint64(slot))
+	c.conn = s.conn
+	c.Tag = srp.Tag(s.issued<<slotBits | uint64(slot))
 }
 
-// describe puts a small write into the command, and gives any other buffer a key of its own.
-func (s *Session) describe(c *command, data []byte) error {
+// attachData puts a small write into the command, and gives any other buffer a key of its own.
+func (s *Session) attachData(c *command, data []byte) error {
 	limits := &s.conn.Limits
+	hasImmediate := limits.ImmediateOffset >= srp.MinImmediateOffset
 	switch {
 	case len(data) == 0:
-	case c.Out && limits.ImmediateOffset >= srp.MinImmediateOffset && limits.ImmediateOffset+len(data) <= limits.MessageSize:
+	case c.Out && hasImmediate && limits.ImmediateOffset+len(data) <= limits.MessageSize:
 		c.Format, c.ImmediateLen = srp.FormatImmediate, uint32(len(data))
 	default:
 		access := connection.RemoteWrite
@@ -195,7 +205,7 @@ func (s *Session) describe(c *command, data []byte) error {
 		}
 		region, err := s.conn.Register(data, access)
 		if err != nil {
-			return err
+			return fmt.Errorf("register a buffer: %w", err)
 		}
 		c.buffer[0] = ib.RETH(region)
 		c.Format, c.Buffers = srp.FormatDirect, c.buffer[:]
@@ -206,7 +216,8 @@ func (s *Session) describe(c *command, data []byte) error {
 // releaseLocked frees a slot and revokes its command's key. It returns the bytes really moved.
 func (s *Session) releaseLocked(slot int) (moved int, err error) {
 	c := s.slots[slot]
-	s.slots[slot], s.free = nil, append(s.free, slot)
+	s.slots[slot] = nil
+	s.free = append(s.free, slot)
 	if c.Format != srp.FormatDirect {
 		return c.length, nil
 	}
@@ -215,7 +226,8 @@ func (s *Session) releaseLocked(slot int) (moved int, err error) {
 
 func (s *Session) outstandingLocked() int { return len(s.slots) - len(s.free) }
 
-// hasRoomLocked holds the last credit back for task management, unless there is no task to manage.
+// hasRoomLocked reports whether a command may be sent now.
+// It keeps the last credit for task management, unless there is no task to manage.
 func (s *Session) hasRoomLocked() bool {
 	return s.state == Running && s.holds == 0 && s.outstandingLocked() < s.depth &&
 		(s.credits > 1 || s.credits == 1 && s.outstandingLocked() == 0)

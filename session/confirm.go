@@ -1,18 +1,19 @@
 package session
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
 )
 
+// confirmed reports whether the disk has proved to be the same since the last event that could have changed it.
 func (l *LUN) confirmed() bool { return l.checked.Load() == l.attentions.Load() && l.Err() == nil }
 
 // Confirm makes now the checks that the disk's next I/O would wait for, if there are any.
 func (l *LUN) Confirm() error { return l.wrap(l.confirm()) }
 
-// confirm fences the unit if need be, and compares the disk behind it with the one that was opened, until no attention is newer.
+// confirm fences the unit if need be, and compares the disk behind it with the one that was opened.
+// It repeats that until no attention is newer than the comparison.
 func (l *LUN) confirm() error {
 	if l.confirmed() {
 		return nil
@@ -37,7 +38,7 @@ func (l *LUN) confirm() error {
 	return l.Err()
 }
 
-// recoveryProgress changes with each new channel, and with each fence that becomes due or completes.
+// recoveryProgress is a value that changes with each new channel, and with each fence that becomes due or completes.
 type recoveryProgress struct {
 	reconnects    uint64
 	inDoubtWrites inDoubtWrites
@@ -49,7 +50,8 @@ func (l *LUN) recoveryProgress() recoveryProgress {
 	return recoveryProgress{l.s.reconnects.Load(), l.inDoubtWrites}
 }
 
-// check is one round. A doubt is counted before its attention and read after it, so none is missed.
+// check runs one round of confirm. A write in doubt is counted before
+// its attention is raised, and check reads them in the other order, so it misses none.
 func (l *LUN) check() error {
 	attentions := l.attentions.Load()
 	if err := l.fence(context.Background(), l.Info().Vendor); err != nil {
@@ -59,19 +61,23 @@ func (l *LUN) check() error {
 		return l.reread(context.Background(), false)
 	}
 	now, err := l.identify(context.Background())
-	if err == nil && l.matches(now) {
+	if err != nil {
+		return err
+	}
+	l.compare(now)
+	if l.Err() == nil {
 		l.checked.Store(attentions)
 	}
-	return err
+	return nil
 }
 
-// matches reports whether now is the same disk, which may have grown. If not, the LUN is finished.
-func (l *LUN) matches(now identity) bool {
+// compare sets [LUN.Err] for good unless now is the same disk, which may have grown.
+func (l *LUN) compare(now identity) {
 	was := l.known.Load().id
-	if now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || now.capacity.LastLBA < was.capacity.LastLBA {
+	shrunk := now.capacity.LastLBA < was.capacity.LastLBA
+	if now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || shrunk {
 		l.changed.Store(new(fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)))
 	}
-	return l.Err() == nil
 }
 
 // Refresh reads the disk's description again, so that one that has grown can be used to its new end.
@@ -81,17 +87,28 @@ func (l *LUN) Refresh(ctx context.Context) error {
 		return l.wrap(err)
 	}
 	defer l.checking.Unlock()
-	err := cmp.Or(l.reread(ctx, true), l.Err())
-	if err == nil && l.WriteErr() != nil {
-		err = l.fence(ctx, l.Info().Vendor)
+	if err := l.reread(ctx, true); err != nil {
+		return l.wrap(err)
 	}
-	return l.wrap(err)
+	if err := l.Err(); err != nil {
+		return l.wrap(err)
+	}
+	if l.WriteErr() == nil {
+		return nil
+	}
+	return l.wrap(l.fence(ctx, l.Info().Vendor))
 }
 
+// reread replaces the disk's description. Unless grow is set, the size stays.
+// If it finds another disk, it sets [LUN.Err] and returns nil.
 func (l *LUN) reread(ctx context.Context, grow bool) error {
 	d, err := l.describe(ctx)
-	if err != nil || !l.matches(d.id) {
+	if err != nil {
 		return err
+	}
+	l.compare(d.id)
+	if l.Err() != nil {
+		return nil
 	}
 	was := l.known.Load()
 	if !grow {

@@ -8,8 +8,9 @@ import (
 	"github.com/srpinit/srpinit/login"
 )
 
-// control gives c a slot and a credit of those that I/O leaves, and never waits. It reports whether there were any.
-func (s *Session) control(conn *login.Conn, c *command) bool {
+// admitControl gives c one of the slots and credits that I/O leaves free.
+// It never waits, and returns false if there are none.
+func (s *Session) admitControl(conn *login.Conn, c *command) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.runsOnLocked(conn) || s.credits < 1 || len(s.free) == 0 {
@@ -26,31 +27,48 @@ func (s *Session) send(conn *login.Conn, iu, data []byte) {
 	}
 }
 
-// probe gives the transport something to retransmit, so that it notices a dead peer. Any response will do.
+// probe sends TEST UNIT READY, so that the transport has something to retransmit and can notice a dead peer.
+// Any response will do. It returns nil if there was no room for the command.
 func (s *Session) probe(conn *login.Conn) *command {
-	c := &command{Cmd: srp.Cmd{CDB: scsi.CDB{byte(scsi.OpTestUnitReady)}}}
-	s.mu.Lock()
-	for c.LUN = range s.units { // Linux logs each command to a LUN that it lacks
-		if !s.units[c.LUN].missing.Load() {
-			break
-		}
-		c.LUN = scsi.LUN{}
-	}
-	s.mu.Unlock()
-	if !s.control(conn, c) {
+	c := &command{Cmd: srp.Cmd{LUN: s.probeLUN(), CDB: scsi.CDB{byte(scsi.OpTestUnitReady)}}}
+	admitted := s.admitControl(conn, c)
+	if !admitted {
 		return nil
 	}
 	s.send(conn, c.Append(nil), nil)
 	return c
 }
 
-// abort reports whether task management has rid the channel of the command that w waits for.
+// probeLUN returns a unit that exists, or else LUN 0. Linux's target logs each command to a LUN that it lacks.
+func (s *Session) probeLUN() scsi.LUN {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for addr, unit := range s.units {
+		if !unit.missing.Load() {
+			return addr
+		}
+	}
+	return scsi.LUN{}
+}
+
+// abort ends the command that w waits for, with ABORT TASK and then, if that is allowed, LUN RESET.
+// It reports whether the command has ended.
 func (s *Session) abort(conn *login.Conn, w wait) bool {
-	defer s.holdIO()() // a reset may or may not hit a command that is sent meanwhile
-	stuck := func(c *command) bool { return c.Tag == w.tag }
-	return s.manage(conn, srp.TskMgmt{LUN: w.lun, Function: srp.AbortTask, Task: w.tag}, stuck) ||
-		s.longestWait().issue != w.issue || // it has ended by itself, which fails the abort
-		s.recovery.LUNReset && s.manage(conn, srp.TskMgmt{LUN: w.lun, Function: srp.LUNReset}, func(c *command) bool { return c.LUN == w.lun })
+	release := s.holdIO() // a reset may or may not abort a command that is sent meanwhile
+	defer release()
+	abortTask := srp.TskMgmt{LUN: w.lun, Function: srp.AbortTask, Task: w.tag}
+	aborted := s.manage(conn, abortTask, func(c *command) bool { return c.Tag == w.tag })
+	if aborted {
+		return true
+	}
+	if s.longestWait().issue != w.issue { // it has ended by itself, which fails the abort
+		return true
+	}
+	if !s.recovery.LUNReset {
+		return false
+	}
+	reset := srp.TskMgmt{LUN: w.lun, Function: srp.LUNReset}
+	return s.manage(conn, reset, func(c *command) bool { return c.LUN == w.lun })
 }
 
 // holdIO keeps further commands back until release is called.
@@ -66,10 +84,12 @@ func (s *Session) holdIO() (release func()) {
 	}
 }
 
-// manage runs one request. If that succeeds, the commands that it has hit get no response, and are taken back.
-func (s *Session) manage(conn *login.Conn, request srp.TskMgmt, hit func(*command) bool) bool {
+// manage runs one task management request, and reports whether it succeeded.
+// If so, it fails the commands that aborted selects, as those get no response.
+func (s *Session) manage(conn *login.Conn, request srp.TskMgmt, aborted func(*command) bool) bool {
 	c := new(command)
-	if !s.control(conn, c) {
+	admitted := s.admitControl(conn, c)
+	if !admitted {
 		return false
 	}
 	s.aborts.Add(1)
@@ -85,6 +105,6 @@ func (s *Session) manage(conn *login.Conn, request srp.TskMgmt, hit func(*comman
 	case <-conn.Done():
 		return false
 	}
-	s.failAborted(conn, hit)
+	s.failAborted(conn, aborted)
 	return true
 }

@@ -20,7 +20,7 @@ type FenceEvent struct {
 	Err error
 }
 
-// inDoubtWrites is what a unit's fence has yet to cover. The session's lock guards it.
+// inDoubtWrites counts what a unit's fence has yet to cover. The session's lock guards it.
 type inDoubtWrites struct {
 	// events counts the reasons to fence, and fenced those that a fence has dealt with.
 	events, fenced uint64
@@ -38,10 +38,10 @@ func (d *inDoubtWrites) addWrites(n int) {
 	d.writes += uint64(n)
 }
 
-// open returns how many writes may still land.
-func (d *inDoubtWrites) open() int { return int(d.writes - d.ended) }
+// count returns how many writes may still land.
+func (d *inDoubtWrites) count() int { return int(d.writes - d.ended) }
 
-// WriteErr wraps [ErrUnfenced] for as long as the disk's writes fail for that reason, and is nil otherwise.
+// WriteErr returns an error that wraps [ErrUnfenced] while the disk's writes fail for that reason, and otherwise nil.
 func (l *LUN) WriteErr() error {
 	if err := l.unfenced.Load(); err != nil {
 		return *err
@@ -49,9 +49,8 @@ func (l *LUN) WriteErr() error {
 	return nil
 }
 
-// fence returns nil when no write that is in doubt can still land, or else the unit's writes are refused:
-// for lack of a barrier, or until a reservation lets one through.
-// vendor is that of the unit's INQUIRY data.
+// fence waits until no write that is in doubt can still land. If the target has no barrier, or a reservation
+// refuses it, fence makes the unit refuse writes instead, and also returns nil. vendor is that of the INQUIRY data.
 func (l *LUN) fence(ctx context.Context, vendor string) error {
 	if err := l.fencing.LockWithin(ctx); err != nil {
 		return err
@@ -63,9 +62,9 @@ func (l *LUN) fence(ctx context.Context, vendor string) error {
 	if seen.events == seen.fenced {
 		return nil
 	}
-	err := l.barrier(ctx, vendor, seen.open())
+	err := l.barrier(ctx, vendor, seen.count())
 	lack, lacking := errors.AsType[noBarrierError](err)
-	if lacking && seen.open() > 0 && l.s.recovery.LUNReset {
+	if lacking && seen.count() > 0 && l.s.recovery.LUNReset {
 		err = l.resetIfSame(ctx)
 		lack, lacking = errors.AsType[noBarrierError](err)
 	}
@@ -76,7 +75,7 @@ func (l *LUN) fence(ctx context.Context, vendor string) error {
 		l.postponed.Store(new(fenceError(err)))
 	case !lacking:
 		return fenceError(err)
-	case seen.open() > 0:
+	case seen.count() > 0:
 		l.refuseWrites(lack)
 	default:
 		l.allowWrites(seen)
@@ -101,20 +100,22 @@ func (l *LUN) retryFence() error {
 	return nil
 }
 
-// resetIfSame spares the users of another disk that has appeared behind the LUN.
+// resetIfSame sends LUN RESET, unless another disk has appeared behind the LUN: its users must not be disturbed.
 func (l *LUN) resetIfSame(ctx context.Context) error {
 	if l.known.Load() != nil {
 		now, err := l.identify(ctx)
 		if err != nil {
 			return err
 		}
-		if !l.matches(now) {
-			return l.Err()
+		l.compare(now)
+		if err := l.Err(); err != nil {
+			return err
 		}
 	}
 	return l.reset(ctx)
 }
 
+// allowWrites records that a fence has covered all that it had seen.
 func (l *LUN) allowWrites(seen inDoubtWrites) {
 	l.s.mu.Lock()
 	l.inDoubtWrites.fenced, l.inDoubtWrites.ended = seen.events, seen.writes
@@ -126,6 +127,7 @@ func (l *LUN) allowWrites(seen inDoubtWrites) {
 	}
 }
 
+// refuseWrites makes the unit's writes fail with [ErrUnfenced].
 func (l *LUN) refuseWrites(lack error) {
 	err := fmt.Errorf("%w: %w", ErrUnfenced, lack)
 	refused := l.unfenced.Swap(&err)

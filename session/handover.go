@@ -17,17 +17,16 @@ const drainPoll = 2 * time.Millisecond
 // HandOver ends the session for a successor. It sends no further I/O, and waits for the writes in flight until ctx ends
 // or the channel does. It returns the LUNs that have no write in doubt, for [Recovery.Clean]. Close must still follow.
 func (s *Session) HandOver(ctx context.Context) (clean []uint64) {
-	defer s.holdIO()()
-	for s.writing() {
-		if !sleep(ctx, drainPoll) {
-			break
-		}
+	release := s.holdIO()
+	defer release()
+	for s.writing() && ctx.Err() == nil {
+		sleep(ctx, drainPoll)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.failLocked(net.ErrClosed)
 	for addr, unit := range s.units {
-		if unit.inDoubtWrites.open() == 0 {
+		if unit.inDoubtWrites.count() == 0 {
 			clean = append(clean, addr.Number())
 		}
 	}

@@ -44,7 +44,7 @@ type LUN struct {
 // Info returns the disk's description, as of its opening or the last [LUN.Refresh].
 func (l *LUN) Info() Info { return l.known.Load().info }
 
-// Err wraps [ErrChanged] once another disk has been found behind the LUN, and is nil until then.
+// Err returns an error that wraps [ErrChanged] once another disk has been found behind the LUN, and nil until then.
 func (l *LUN) Err() error {
 	if err := l.changed.Load(); err != nil {
 		return *err
@@ -52,8 +52,8 @@ func (l *LUN) Err() error {
 	return nil
 }
 
-// Sync makes every write that has already returned durable. Once the target has reported the
-// loss of such a write, or a power-on while it held some, Sync fails for the rest of the session.
+// Sync makes every write that has already returned durable. Once the target has reported the loss
+// of such a write, or a power-on while it held some, Sync fails on this disk for the rest of the session.
 func (l *LUN) Sync() error {
 	written := l.cache.written.Load()
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
@@ -64,7 +64,7 @@ func (l *LUN) Sync() error {
 		return nil
 	}
 	if err == nil {
-		l.cache.synced.Store(written) // an overtaken Sync may lower it, which errs on the safe side
+		l.cache.synced.Store(written) // a slower Sync may lower it again, which is safe
 	}
 	return l.wrap(err)
 }
@@ -75,7 +75,7 @@ func (l *LUN) Discard(offset, length int64) error {
 	if err := l.checkWrite(offset, length); err != nil {
 		return l.wrap(err)
 	}
-	if err := l.confirm(); err != nil { // a resumed disk learns its limits there
+	if err := l.confirm(); err != nil { // this also reads the limits of a resumed disk
 		return l.wrap(err)
 	}
 	d := l.known.Load()
@@ -117,7 +117,8 @@ func (l *LUN) wrap(err error) error {
 // run executes r on this disk. If the target raised an attention in the
 // meantime, success counts only once the disk proves to be the same.
 func (l *LUN) run(r *request) (outcome, error) {
-	r.lun, r.disk = l.addr, l
+	r.lun = l.addr
+	r.disk = l
 	o, err := l.s.execute(context.Background(), r)
 	if err != nil {
 		return o, err

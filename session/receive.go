@@ -55,9 +55,10 @@ func (s *Session) dispatch(conn *login.Conn, iu []byte) error {
 	}
 }
 
+// noteEvent records an asynchronous event. One without usable sense data counts as a unit attention.
 func (s *Session) noteEvent(req *srp.AERReq) {
 	var sense scsi.Sense
-	if sense.Parse(req.Sense) != nil {
+	if err := sense.Parse(req.Sense); err != nil {
 		sense = scsi.Sense{Key: scsi.UnitAttention}
 	}
 	s.mu.Lock()
@@ -98,10 +99,10 @@ func (s *Session) acknowledge(conn *login.Conn, answer srp.Type, tag srp.Tag, cr
 
 func (s *Session) complete(conn *login.Conn, rsp *srp.Rsp) error {
 	s.mu.Lock()
-	succeeded, err := s.completeLocked(conn, rsp)
+	c, err := s.completeLocked(conn, rsp)
 	s.mu.Unlock()
-	if succeeded != nil {
-		succeeded.succeed()
+	if c != nil {
+		c.reportSuccess()
 	}
 	return err
 }
@@ -121,10 +122,10 @@ func (s *Session) completeLocked(conn *login.Conn, rsp *srp.Rsp) (succeeded *com
 	c := s.slots[slot]
 	moved, err := s.releaseLocked(slot)
 	if err != nil {
-		c.finish(outcome{err: s.explainLocked(err)})
+		c.finish(outcome{err: s.channelErrorLocked(err)})
 		return nil, err
 	}
-	o := judge(c, rsp, moved)
+	o := newOutcome(c, rsp, moved)
 	if o.status == scsi.CheckCondition {
 		s.noteSenseLocked(c.LUN, o.sense)
 	}
@@ -142,7 +143,8 @@ func (e responseError) Error() string {
 	return fmt.Sprintf("the target could not process the request (response code %d)", uint8(e))
 }
 
-func judge(c *command, rsp *srp.Rsp, moved int) outcome {
+// newOutcome reads the response to c, of whose buffer the transport has moved that many bytes.
+func newOutcome(c *command, rsp *srp.Rsp, moved int) outcome {
 	if rsp.HasCode && rsp.Code != srp.ResponseOK {
 		return outcome{err: responseError(rsp.Code)}
 	}
@@ -151,8 +153,16 @@ func judge(c *command, rsp *srp.Rsp, moved int) outcome {
 		residual = rsp.Out
 	}
 	claimed := int64(c.length) - int64(residual)
-	o := outcome{status: rsp.Status, moved: int(min(int64(moved), max(claimed, 0))), overrun: residual < 0, coded: rsp.HasCode}
-	if rsp.Status == scsi.CheckCondition && o.sense.Parse(rsp.Sense) != nil {
+	o := outcome{
+		status:  rsp.Status,
+		moved:   int(min(int64(moved), max(claimed, 0))),
+		overrun: residual < 0,
+		coded:   rsp.HasCode,
+	}
+	if rsp.Status != scsi.CheckCondition {
+		return o
+	}
+	if err := o.sense.Parse(rsp.Sense); err != nil {
 		o.sense = scsi.Sense{} // still an error, though an unexplained one
 	}
 	return o

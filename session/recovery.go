@@ -28,7 +28,8 @@ type Recovery struct {
 	Persist bool
 	// PacketLifetime is the longest that the network may hold a packet back (2 s).
 	PacketLifetime time.Duration
-	// Keepalive is the longest that the target may send nothing before a probe (1 s). The transport's timeout does the rest.
+	// Keepalive is the longest that the target may send nothing before a probe (1 s).
+	// The transport's timeout then detects a dead peer.
 	Keepalive time.Duration
 	// AbortTimeout is the wait for each task management request (5 s).
 	AbortTimeout time.Duration
@@ -47,7 +48,7 @@ type Recovery struct {
 const (
 	// drainTime lets a target run the commands that it had received, but not read, when their channel closed.
 	drainTime = 100 * time.Millisecond
-	// redialPause keeps two hosts that evict each other, or a Redial that fails at once, from spinning.
+	// redialPause limits the rate of logins when two hosts evict each other, or when Redial fails at once.
 	redialPause = 250 * time.Millisecond
 )
 
@@ -81,25 +82,32 @@ func (s *Session) reconnect(notBefore time.Time) {
 	waiting, stop := context.WithCancel(s.open)
 	if r.Limit > 0 {
 		limit.Go(func() {
-			if sleep(waiting, r.Limit) {
+			sleep(waiting, r.Limit)
+			if waiting.Err() == nil {
 				s.giveUp(fmt.Errorf("no path for %v, after: %w", r.Limit, cause))
 			}
 		})
 	}
 	var conn *login.Conn
-	for conn == nil && sleep(s.open, time.Until(notBefore)) {
-		conn, _ = r.Redial(s.open) // which knows best how to report its failures
+	for conn == nil {
+		sleep(s.open, time.Until(notBefore))
+		if s.open.Err() != nil {
+			break
+		}
+		conn, _ = r.Redial(s.open) // Redial reports its own failures
 		notBefore = time.Now().Add(redialPause)
 	}
 	if conn != nil && inDoubt {
-		sleep(s.open, s.quietTime(old, conn, lost))
+		quiet := s.retire(old, conn, lost)
+		sleep(s.open, quiet)
 	}
 	stop()
 	limit.Wait()
 	if conn == nil {
 		return
 	}
-	if !s.install(conn) {
+	installed := s.install(conn)
+	if !installed {
 		_ = conn.Close() // nothing was sent on it
 		return
 	}
@@ -107,18 +115,23 @@ func (s *Session) reconnect(notBefore time.Time) {
 	r.Notify(Running, nil)
 }
 
-// quietTime closes the old channel if it can, and returns how long its writes may still take to reach the target's queue.
-func (s *Session) quietTime(old, conn *login.Conn, lost time.Time) time.Duration {
-	// A login closes the old channel only on the same target port. Otherwise a DREP must say that it is closed.
-	if old != nil && (old.Peer() == conn.Peer() || old.Close() == nil) {
-		return drainTime
-	}
+// retire closes the old channel if it can. It returns how long
+// that channel's writes may still take to reach the target's queue.
+func (s *Session) retire(old, conn *login.Conn, lost time.Time) time.Duration {
 	if old != nil {
-		_ = old.CloseVia(conn.Conn) // this stops even packets that outlive their time, but proves nothing
+		// A login closes the old channel only on the same target port. Otherwise a DREP must say that it is closed.
+		if old.Peer() == conn.Peer() {
+			return drainTime
+		}
+		if err := old.Close(); err == nil {
+			return drainTime
+		}
+		_ = old.CloseVia(conn.Conn) // this stops even packets that exceed their lifetime, but proves nothing
 	}
 	return max(0, time.Until(lost.Add(s.recovery.PacketLifetime))) + drainTime
 }
 
+// giveUp makes I/O fail: until the next login if the session persists, and otherwise for good.
 func (s *Session) giveUp(why error) {
 	s.mu.Lock()
 	failing := s.recovery.Persist && s.state == Paused
@@ -133,11 +146,10 @@ func (s *Session) giveUp(why error) {
 	}
 }
 
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
+// sleep waits until d has passed or ctx has ended.
+func sleep(ctx context.Context, d time.Duration) {
 	select {
 	case <-time.After(d):
 	case <-ctx.Done():
 	}
-	return ctx.Err() == nil
 }

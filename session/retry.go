@@ -21,7 +21,10 @@ type CommandError struct {
 }
 
 func newCommandError(op scsi.Opcode, o *outcome) *CommandError {
-	return &CommandError{uint8(op), uint8(o.status), uint8(o.sense.Key), uint8(o.sense.Code >> 8), uint8(o.sense.Code)}
+	return &CommandError{
+		Opcode: uint8(op), Status: uint8(o.status),
+		SenseKey: uint8(o.sense.Key), ASC: uint8(o.sense.Code >> 8), ASCQ: uint8(o.sense.Code),
+	}
 }
 
 func (e *CommandError) key() scsi.SenseKey { return scsi.SenseKey(e.SenseKey) }
@@ -36,7 +39,7 @@ func (e *CommandError) Error() string {
 	return fmt.Sprintf("%v failed: %v, %v", scsi.Opcode(e.Opcode), e.key(), e.code())
 }
 
-// Is serves [errors.Is].
+// Is reports whether e matches one of the errors that [CommandError] lists.
 func (e *CommandError) Is(target error) bool {
 	if target == ErrStandby {
 		return onStandby(e.key(), e.code())
@@ -67,58 +70,69 @@ const (
 
 // execute issues r until it has run or cannot.
 func (s *Session) execute(ctx context.Context, r *request) (outcome, error) {
-	var paused time.Duration
-	var firstLost time.Time
-	for reissues, pause := 0, firstPause; ; s.retried.Add(1) {
+	tries := retries{pause: firstPause}
+	for {
 		o := s.issue(ctx, r)
 		if r.noWait && o.notReady() {
 			return outcome{}, newCommandError(r.cdb.Opcode(), &o)
 		}
 		s.leaveIfStandby(r, &o)
-		switch key := o.sense.Key; {
-		case errors.Is(o.err, errLost):
-			if s.lostTooLong(&firstLost) {
-				return outcome{}, s.errAlwaysLost(r.cdb.Opcode())
-			}
-			continue
-		case errors.Is(o.err, errUnconfirmed):
-			if err := r.disk.confirm(); err != nil {
-				return outcome{}, err
-			}
-			continue
-		case errors.Is(o.err, errFencePostponed):
-			if err := r.disk.retryFence(); err != nil {
-				return outcome{}, err
-			}
-			continue
-		case o.err != nil:
-			return outcome{}, o.err
-		case o.status == scsi.Good || key == scsi.RecoveredError && !o.sense.Deferred:
+		if o.ran() {
 			return o, nil
-		case o.sense.Deferred: // an earlier write was lost, which a retry would hide
-		case (key == scsi.UnitAttention || key == scsi.AbortedCommand) && reissues < maxReissues:
-			reissues++
-			continue
-		case o.busy() && paused < s.cfg.CommandTimeout:
-			select {
-			case <-time.After(pause):
-			case <-s.Done():
-			case <-ctx.Done():
-			}
-			paused, pause = paused+pause, min(2*pause, maxPause)
-			continue
 		}
-		return outcome{}, newCommandError(r.cdb.Opcode(), &o)
+		if err := s.prepareRetry(ctx, r, &o, &tries); err != nil {
+			return outcome{}, err
+		}
+		s.retried.Add(1)
 	}
 }
 
-// lostTooLong applies the limit to a command that is lost on every channel, however well the logins go.
-func (s *Session) lostTooLong(firstLost *time.Time) bool {
-	if firstLost.IsZero() {
-		*firstLost = time.Now()
-		return false
+// retries is what a request has used of each of its limits.
+type retries struct {
+	firstLost time.Time
+	reissues  int
+	// paused is the sum of the waits for a busy unit, and pause is the next one.
+	paused, pause time.Duration
+}
+
+// prepareRetry does what must precede another issue of r. It returns r's error if there is to be none.
+func (s *Session) prepareRetry(ctx context.Context, r *request, o *outcome, tries *retries) error {
+	key := o.sense.Key
+	switch {
+	case errors.Is(o.err, errLost):
+		if tries.firstLost.IsZero() {
+			tries.firstLost = time.Now()
+		} else if s.pastLimit(tries.firstLost) {
+			return s.errAlwaysLost(r.cdb.Opcode())
+		}
+		return nil
+	case errors.Is(o.err, errUnconfirmed):
+		return r.disk.confirm()
+	case errors.Is(o.err, errFencePostponed):
+		return r.disk.retryFence()
+	case o.err != nil:
+		return o.err
+	case o.sense.Deferred: // an earlier write was lost, which a retry would hide
+	case (key == scsi.UnitAttention || key == scsi.AbortedCommand) && tries.reissues < maxReissues:
+		tries.reissues++
+		return nil
+	case o.busy() && tries.paused < s.cfg.CommandTimeout:
+		select {
+		case <-time.After(tries.pause):
+		case <-s.Done():
+		case <-ctx.Done():
+		}
+		tries.paused += tries.pause
+		tries.pause = min(2*tries.pause, maxPause)
+		return nil
 	}
-	return s.recovery.Limit > 0 && time.Since(*firstLost) >= s.recovery.Limit
+	return newCommandError(r.cdb.Opcode(), o)
+}
+
+// pastLimit reports whether [Recovery.Limit] has passed since a command was first lost.
+// That ends a command which is lost on every channel, however well the logins go.
+func (s *Session) pastLimit(firstLost time.Time) bool {
+	return s.recovery.Limit > 0 && time.Since(firstLost) >= s.recovery.Limit
 }
 
 func (s *Session) errAlwaysLost(request fmt.Stringer) error {
@@ -166,6 +180,11 @@ func onStandby(key scsi.SenseKey, code scsi.SenseCode) bool {
 // becomingReady reports whether sense data says to wait for the unit.
 func becomingReady(key scsi.SenseKey, code scsi.SenseCode) bool {
 	return key == scsi.NotReady && (code == scsi.BecomingReady || code == scsi.ALUATransition)
+}
+
+// ran reports whether the command has succeeded.
+func (o *outcome) ran() bool {
+	return o.err == nil && (o.status == scsi.Good || o.sense.Key == scsi.RecoveredError && !o.sense.Deferred)
 }
 
 // notReady reports whether the unit is on standby or becoming ready.

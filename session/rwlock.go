@@ -15,7 +15,7 @@ const exclusive = math.MaxInt32
 
 func newRWLock() rwLock { return rwLock{semaphore.NewWeighted(exclusive)} }
 
-// Acquire fails only when its context ends.
+// Lock and RLock ignore the error of Acquire, which fails only when its context ends.
 func (l rwLock) Lock()    { _ = l.weights.Acquire(context.Background(), exclusive) }
 func (l rwLock) RLock()   { _ = l.weights.Acquire(context.Background(), 1) }
 func (l rwLock) Unlock()  { l.weights.Release(exclusive) }
@@ -23,8 +23,9 @@ func (l rwLock) RUnlock() { l.weights.Release(1) }
 
 func (l rwLock) TryRLock() bool { return l.weights.TryAcquire(1) }
 
+// LockWithin is like Lock, but gives up when ctx ends.
 func (l rwLock) LockWithin(ctx context.Context) error {
-	if l.weights.Acquire(ctx, exclusive) != nil {
+	if err := l.weights.Acquire(ctx, exclusive); err != nil {
 		return context.Cause(ctx)
 	}
 	return nil

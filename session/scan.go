@@ -115,9 +115,7 @@ func (s *Session) scan(ctx context.Context, units []*scannedUnit) {
 		if !slices.ContainsFunc(pending, (*scannedUnit).becomingReady) {
 			s.leaveStandbyPort(s.lastConn(), pending[0].err)
 		}
-		if !sleep(ctx, min(pause, left)) {
-			return
-		}
+		sleep(ctx, min(pause, left))
 	}
 }
 
@@ -132,6 +130,7 @@ func (s *Session) openEach(ctx context.Context, units []*scannedUnit) {
 	})
 }
 
+// reportLUNs returns the units in order of number. Its first command has room for that many.
 func (s *Session) reportLUNs(ctx context.Context, room int) ([]scsi.LUN, error) {
 	var list scsi.LUNList
 	for ; ; room = maxLUNs {

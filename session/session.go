@@ -34,7 +34,7 @@ type Config struct {
 // ErrTimeout says that the target left a command unanswered.
 var ErrTimeout = errors.New("the target did not respond")
 
-// Stats counts a session's troubles.
+// Stats counts a session's retries and faults.
 type Stats struct {
 	// Retried counts commands tried again after a busy status, a unit attention, an abort or a reconnect.
 	Retried uint64
@@ -86,11 +86,11 @@ type Session struct {
 	recovery *Recovery       // nil if the session ends with its channel
 	open     context.Context //nolint:containedctx // ends with the session
 	end      context.CancelFunc
-	done     chan struct{} // closed when watch has gone
+	done     chan struct{} // closed when watch has returned
 	spare    sync.Pool     // of *command
 
 	retried, dropped, reconnects, aborts atomic.Uint64
-	heard                                atomic.Bool // an IU has come since watch last looked
+	heard                                atomic.Bool // an IU has arrived since the last check in watchChannel
 	hasDisk                              atomic.Bool // a LUN has been opened or resumed
 
 	mu          sync.Mutex
@@ -105,7 +105,7 @@ type Session struct {
 	credits     int64
 	waiting     int  // on room
 	holds       int  // I/O waits for task management, or for a handover
-	inDoubt     bool // the last channel took writes with it
+	inDoubt     bool // writes were in flight when the last channel was lost
 	leftStandby time.Time
 	units       map[scsi.LUN]*unitState
 }
@@ -138,14 +138,16 @@ func newSession(cfg Config, recovery *Recovery) *Session {
 	return s
 }
 
-// install lets I/O run on conn, unless the session has ended.
+// install makes conn the channel and lets I/O run. It returns false if the session has ended.
 func (s *Session) install(conn *login.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state == Ended {
 		return false
 	}
-	s.conn, s.credits, s.inDoubt = conn, int64(conn.Limits.Credits), false
+	s.conn = conn
+	s.credits = int64(conn.Limits.Credits)
+	s.inDoubt = false
 	s.depth = min(s.cfg.QueueDepth, cmp.Or(conn.Limits.QueueDepth, s.cfg.QueueDepth))
 	conn.Receive(func(iu []byte) { s.receive(conn, iu) })
 	s.setStateLocked(Running, nil)
@@ -161,7 +163,8 @@ func (s *Session) setStateLocked(state State, why error) {
 // It returns an error if the target did not confirm the logout.
 func (s *Session) Close() error {
 	s.fail(net.ErrClosed)
-	if <-s.done; s.conn == nil {
+	<-s.done
+	if s.conn == nil {
 		return nil
 	}
 	return s.conn.Close()
@@ -204,7 +207,9 @@ func (s *Session) Depth() int {
 
 // Stats returns the counters.
 func (s *Session) Stats() Stats {
-	return Stats{s.retried.Load(), s.dropped.Load(), s.reconnects.Load(), s.aborts.Load()}
+	return Stats{
+		Retried: s.retried.Load(), Dropped: s.dropped.Load(), Reconnects: s.reconnects.Load(), Aborts: s.aborts.Load(),
+	}
 }
 
 // fail ends the session unless it has ended.
@@ -226,10 +231,11 @@ func (s *Session) failLocked(cause error) {
 	s.failOutstandingLocked(s.err)
 }
 
-// errLost says that a command was taken back without a response, and can be issued again.
+// errLost says that a command has ended without a response, and can be issued again.
 var errLost = errors.New("the command was lost")
 
-// lose gives conn up, unless that has been done. No buffer goes back to its owner with a live key.
+// lose aborts conn, unless the session has already left it, and fails its commands.
+// Each command's key is revoked before its buffer goes back to the caller.
 func (s *Session) lose(conn *login.Conn, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -270,13 +276,13 @@ func (s *Session) failOutstandingLocked(err error) (writes bool) {
 	return writes
 }
 
-// failAborted ends the commands that task management on conn has hit, as they get no response.
+// failAborted ends the commands that task management on conn has aborted, as they get no response.
 // The target has promised that they have ended, so fencing a write among them is only a precaution.
-func (s *Session) failAborted(conn *login.Conn, hit func(*command) bool) {
+func (s *Session) failAborted(conn *login.Conn, aborted func(*command) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for slot, c := range s.slots {
-		if c == nil || c.conn != conn || !hit(c) {
+		if c == nil || c.conn != conn || !aborted(c) {
 			continue
 		}
 		if unit := s.units[c.LUN]; c.Out && unit != nil {
@@ -287,6 +293,7 @@ func (s *Session) failAborted(conn *login.Conn, hit func(*command) bool) {
 	}
 }
 
+// failCommandLocked revokes the key of the command in a slot, and ends that command with err.
 func (s *Session) failCommandLocked(slot int, err error) {
 	c := s.slots[slot]
 	_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked

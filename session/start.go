@@ -11,19 +11,25 @@ type started struct {
 	caller *aio.Request
 }
 
-// Start serves srpinit's own frontends, and is not part of the library. It sends one READ or WRITE, if that takes no wait.
-// Anything but a flawless success goes on as a blocking call does, so there is one set of rules for trouble.
+// Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
+// continues in the code of the blocking calls. It is for srpinit's own frontends, and is not part of the library.
 func (l *LUN) Start(caller *aio.Request) bool {
 	d, ok := l.oneCommand(caller)
-	if !ok || l.Err() != nil || caller.Write && !l.rmwLock.TryRLock() {
+	if !ok || l.Err() != nil {
 		return false
 	}
-	r := started{l.request(d, caller.Data, caller.Offset), caller}
-	if l.s.start(&r) {
-		return true
+	if caller.Write {
+		locked := l.rmwLock.TryRLock()
+		if !locked {
+			return false
+		}
 	}
-	r.unlock()
-	return false
+	r := started{l.request(d, caller.Data, caller.Offset), caller}
+	sent := l.s.start(&r)
+	if !sent {
+		r.unlock()
+	}
+	return sent
 }
 
 // oneCommand reports whether a single command does what ReadAt or WriteAt would.
@@ -42,13 +48,17 @@ func (l *LUN) oneCommand(r *aio.Request) (direction, bool) {
 	return write, fits && !info.ReadOnly
 }
 
-// start never overtakes a caller that waits for room. It sends under the lock, because after that the command may end at any time.
+// start sends r and returns true, unless r would have to wait or another caller is waiting for room.
+// It sends under the lock, because the command may end at any time once the lock is released.
 func (s *Session) start(r *started) bool {
 	c := s.newCommand(&r.request)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.waiting > 0 || !s.hasRoomLocked() || !r.disk.confirmed() || r.refusal() != nil ||
-		s.describe(c, r.data) != nil {
+	if s.waiting > 0 || !s.hasRoomLocked() || !r.disk.confirmed() || r.refusal() != nil {
+		s.spare.Put(c)
+		return false
+	}
+	if err := s.attachData(c, r.data); err != nil {
 		s.spare.Put(c)
 		return false
 	}
@@ -73,19 +83,22 @@ func (r *started) unlock() {
 
 // succeeded reports whether a blocking call would return at once with success.
 func (r *started) succeeded(o *outcome) bool {
-	return r.caller != nil && o.err == nil && o.status == scsi.Good && !o.overrun && o.moved == len(r.data) && r.disk.confirmed()
+	return r.caller != nil && o.err == nil && o.status == scsi.Good &&
+		!o.overrun && o.moved == len(r.data) && r.disk.confirmed()
 }
 
 // detach recycles a started command that has ended.
 func (c *command) detach() started {
 	r := c.started
-	c.started, c.conn = started{}, nil
+	c.started = started{}
+	c.conn = nil
 	r.disk.s.spare.Put(c)
 	return r
 }
 
-// succeed must be called without the session's lock, as the caller may start its next request.
-func (c *command) succeed() {
+// reportSuccess tells the caller that its request has succeeded.
+// The session's lock must not be held, as the caller may start its next request.
+func (c *command) reportSuccess() {
 	r := c.detach()
 	if r.cached {
 		r.disk.cache.written.Add(1)
@@ -94,7 +107,7 @@ func (c *command) succeed() {
 	r.caller.Done(nil)
 }
 
-// handBack leaves the rest of a started request to a goroutine of its caller's.
+// handBack gives the caller a function that finishes the request, to run on a goroutine of its own.
 func (c *command) handBack(o outcome) {
 	o.conn = c.conn
 	r := c.detach()

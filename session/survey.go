@@ -9,7 +9,7 @@ import (
 )
 
 // Survey returns the numbers of the disks, and of the other logical units. Unlike [Session.LUNs] it sends
-// only REPORT LUNS and INQUIRY, which take no unit attention from another channel, but that of a changed list.
+// only REPORT LUNS and INQUIRY. Those clear no unit attention, except the one that reports a changed list of LUNs.
 // The first REPORT LUNS offers a buffer of size bytes, all of which Linux's target fills.
 func (s *Session) Survey(ctx context.Context, size int) (disks, others []uint64, err error) {
 	addrs, err := s.reportLUNs(ctx, min(max(size/8-1, 1), maxLUNs))

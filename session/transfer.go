@@ -57,21 +57,20 @@ func (l *LUN) WriteAtFUA(p []byte, offset int64) (int, error) {
 		return l.write(writeFUA, p, offset)
 	}
 	n, err := l.write(write, p, offset)
-	if err == nil {
-		err = l.Sync()
-	}
 	if err != nil {
+		return 0, err
+	}
+	if err := l.Sync(); err != nil {
 		return 0, err
 	}
 	return n, nil
 }
 
 func (l *LUN) write(d direction, p []byte, offset int64) (int, error) {
-	err := l.checkWrite(offset, int64(len(p)))
-	if err == nil {
-		err = l.transfer(d, p, offset)
+	if err := l.checkWrite(offset, int64(len(p))); err != nil {
+		return 0, l.wrap(err)
 	}
-	if err != nil {
+	if err := l.transfer(d, p, offset); err != nil {
 		return 0, l.wrap(err)
 	}
 	return len(p), nil
@@ -86,7 +85,8 @@ func (l *LUN) transfer(d direction, p []byte, offset int64) error {
 	for len(p) > 0 {
 		var n int
 		var err error
-		if within := int(offset % int64(size)); within != 0 || len(p) < size {
+		within := int(offset % int64(size))
+		if within != 0 || len(p) < size {
 			n = min(len(p), size-within)
 			err = l.partialBlock(d, p[:n], offset-int64(within), within)
 		} else {
@@ -101,6 +101,7 @@ func (l *LUN) transfer(d direction, p []byte, offset int64) error {
 	return nil
 }
 
+// partialBlock reads a block, and then copies part of it to p, or writes it back with p in it.
 func (l *LUN) partialBlock(d direction, p []byte, blockOffset int64, within int) error {
 	block := bufpool.Get(l.known.Load().info.BlockSize)
 	defer block.Put()
@@ -119,6 +120,7 @@ func (l *LUN) partialBlock(d direction, p []byte, blockOffset int64, within int)
 	return l.command(d, block.B, blockOffset)
 }
 
+// wholeBlocks moves p in as many commands as the transfer limit requires.
 func (l *LUN) wholeBlocks(d direction, p []byte, offset int64) error {
 	if d != read {
 		l.rmwLock.RLock()
@@ -163,7 +165,7 @@ func (l *LUN) request(d direction, p []byte, offset int64) request {
 	return r
 }
 
-// move runs r. GOOD is not enough: every byte must have moved.
+// move runs a READ or WRITE. Even with status GOOD, it fails unless every byte has moved.
 func (l *LUN) move(r *request) error {
 	o, err := l.run(r)
 	short := io.ErrUnexpectedEOF
@@ -174,9 +176,11 @@ func (l *LUN) move(r *request) error {
 	case err != nil:
 		return err
 	case o.overrun:
-		return fmt.Errorf("%v at block %d needed more than its %d bytes: %w", r.cdb.Opcode(), r.cdb.Extent().LBA, len(r.data), short)
+		return fmt.Errorf("%v at block %d needed more than its %d bytes: %w",
+			r.cdb.Opcode(), r.cdb.Extent().LBA, len(r.data), short)
 	case o.moved != len(r.data):
-		return fmt.Errorf("%v at block %d moved %d of %d bytes: %w", r.cdb.Opcode(), r.cdb.Extent().LBA, o.moved, len(r.data), short)
+		return fmt.Errorf("%v at block %d moved %d of %d bytes: %w",
+			r.cdb.Opcode(), r.cdb.Extent().LBA, o.moved, len(r.data), short)
 	}
 	return nil
 }

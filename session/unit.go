@@ -1,7 +1,6 @@
 package session
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,16 +45,19 @@ type unitState struct {
 	missing atomic.Bool
 }
 
+// state returns the unit's shared state, and creates it on first use.
 func (u unit) state() *unitState {
 	u.s.mu.Lock()
 	defer u.s.mu.Unlock()
-	if u.s.units[u.addr] == nil {
-		u.s.units[u.addr] = &unitState{rmwLock: newRWLock(), fencing: newRWLock(), caches: make(map[string]*cacheState)}
-		if u.s.recovery != nil { // an earlier session may have been cut off
-			u.s.units[u.addr].inDoubtWrites.addPrecaution()
-		}
+	if state := u.s.units[u.addr]; state != nil {
+		return state
 	}
-	return u.s.units[u.addr]
+	state := &unitState{rmwLock: newRWLock(), fencing: newRWLock(), caches: make(map[string]*cacheState)}
+	if u.s.recovery != nil { // an earlier session may have left writes in flight
+		state.inDoubtWrites.addPrecaution()
+	}
+	u.s.units[u.addr] = state
+	return state
 }
 
 var errNotADisk = errors.New("not a disk")
@@ -70,22 +72,29 @@ func (u unit) report(ctx context.Context, cdb scsi.CDB, parse func([]byte) error
 	return parse(r.data[:o.moved])
 }
 
-// vpd returns the body of a page, asking at first for no more than old disks can be asked.
+// vpd returns the body of a page. It asks for 255 bytes first, which is the most that old disks accept.
 func (u unit) vpd(ctx context.Context, page scsi.Page) ([]byte, error) {
 	var data []byte
-	keep := func(b []byte) error { data = b; return nil }
-	err := u.report(ctx, scsi.InquiryVPD(page, math.MaxUint8), keep)
-	if n := scsi.VPDLen(data); err == nil && n > len(data) {
-		err = u.report(ctx, scsi.InquiryVPD(page, uint16(min(n, math.MaxUint16))), keep)
+	keep := func(b []byte) error {
+		data = b
+		return nil
+	}
+	if err := u.report(ctx, scsi.InquiryVPD(page, math.MaxUint8), keep); err != nil {
+		return nil, err
+	}
+	if n := scsi.VPDLen(data); n > len(data) {
+		if err := u.report(ctx, scsi.InquiryVPD(page, uint16(min(n, math.MaxUint16))), keep); err != nil {
+			return nil, err
+		}
 	}
 	var v scsi.VPD
-	if err == nil {
-		err = v.Parse(data)
+	if err := v.Parse(data); err != nil {
+		return nil, err
 	}
-	if err == nil && v.Page != page {
-		err = fmt.Errorf("asked for VPD page 0x%02x and got 0x%02x", uint8(page), uint8(v.Page))
+	if v.Page != page {
+		return nil, fmt.Errorf("asked for VPD page 0x%02x and got 0x%02x", uint8(page), uint8(v.Page))
 	}
-	return v.Body, err
+	return v.Body, nil
 }
 
 // identity is what must stay the same for a LUN to be the same disk.
@@ -94,29 +103,54 @@ type identity struct {
 	capacity scsi.Capacity
 }
 
-func (u unit) identify(ctx context.Context) (id identity, err error) {
+// identify reads the unit's WWID and capacity, and fails if srpinit cannot use a disk of that shape.
+func (u unit) identify(ctx context.Context) (identity, error) {
+	wwid, err := u.wwid(ctx)
+	if err != nil {
+		return identity{}, err
+	}
+	capacity, err := u.capacity(ctx)
+	if err != nil {
+		return identity{}, err
+	}
+	size := capacity.BlockSize
+	if !supportedBlockSize(int64(size)) {
+		return identity{}, fmt.Errorf("blocks of %d bytes are not supported, only powers of two from 512 to %d",
+			size, maxBlockSize)
+	}
+	if capacity.LastLBA >= math.MaxInt64/scsi.LBA(size) {
+		return identity{}, fmt.Errorf("the last block, %d, is beyond 8 EiB", capacity.LastLBA)
+	}
+	return identity{wwid, capacity}, nil
+}
+
+// wwid returns the unit's name, or "" if it has none.
+func (u unit) wwid(ctx context.Context) (string, error) {
 	page, err := u.vpd(ctx, scsi.PageIdentification)
-	if err == nil {
-		id.wwid, err = scsi.ParseWWID(page)
-	}
-	if err != nil && !unsupported(err) {
-		return id, err
-	}
-	c := &id.capacity
-	err = u.report(ctx, scsi.ReadCapacity16(), c.Parse)
 	if unsupported(err) {
-		if err = u.report(ctx, scsi.ReadCapacity10(), (*scsi.Capacity10)(c).Parse); c.LastLBA == math.MaxUint32 {
-			err = errors.New("the disk is too large for the only READ CAPACITY that it knows")
-		}
+		return "", nil
 	}
-	switch size := c.BlockSize; {
-	case err != nil:
-	case !supportedBlockSize(int64(size)):
-		err = fmt.Errorf("blocks of %d bytes are not supported, only powers of two from 512 to %d", size, maxBlockSize)
-	case c.LastLBA >= math.MaxInt64/scsi.LBA(size):
-		err = fmt.Errorf("the last block, %d, is beyond 8 EiB", c.LastLBA)
+	if err != nil {
+		return "", err
 	}
-	return id, err
+	return scsi.ParseWWID(page)
+}
+
+// capacity sends the long READ CAPACITY or, to a unit that does not know it, the short one.
+func (u unit) capacity(ctx context.Context) (scsi.Capacity, error) {
+	var long scsi.Capacity
+	err := u.report(ctx, scsi.ReadCapacity16(), long.Parse)
+	if !unsupported(err) {
+		return long, err
+	}
+	var short scsi.Capacity10
+	if err := u.report(ctx, scsi.ReadCapacity10(), short.Parse); err != nil {
+		return scsi.Capacity{}, err
+	}
+	if short.LastLBA == math.MaxUint32 {
+		return scsi.Capacity{}, errors.New("the disk is too large for the only READ CAPACITY that it knows")
+	}
+	return scsi.Capacity(short), nil
 }
 
 // description is all that is known of a disk. It is replaced, never changed.
@@ -133,14 +167,15 @@ type description struct {
 
 func (u unit) newLUN() *LUN { return &LUN{unit: u, unitState: u.state(), checking: newRWLock()} }
 
+// open describes and fences the unit, and returns it as a disk.
 func (u unit) open(ctx context.Context) (*LUN, error) {
 	l := u.newLUN()
 	l.checked.Store(l.attentions.Load())
 	d, err := u.describe(ctx)
-	if err == nil {
-		err = l.fence(ctx, d.info.Vendor)
-	}
 	if err != nil {
+		return nil, err
+	}
+	if err := l.fence(ctx, d.info.Vendor); err != nil {
 		return nil, err
 	}
 	if l.postponed.Load() != nil {
@@ -153,6 +188,7 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 	return l, nil
 }
 
+// describe reads all that a session needs to know about a disk. For any other unit it returns errNotADisk.
 func (u unit) describe(ctx context.Context) (*description, error) {
 	var inquiry scsi.InquiryData
 	err := u.report(ctx, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse)
@@ -164,7 +200,8 @@ func (u unit) describe(ctx context.Context) (*description, error) {
 	}
 	u.state().missing.Store(false)
 	d := new(description)
-	if d.id, err = u.identify(ctx); err != nil {
+	d.id, err = u.identify(ctx)
+	if err != nil {
 		return nil, err
 	}
 	// Without mode data we assume the safe case: a write cache, and no FUA.
@@ -179,35 +216,48 @@ func (u unit) describe(ctx context.Context) (*description, error) {
 	}
 	blockSize := int(d.id.capacity.BlockSize)
 	blocks := max(u.s.cfg.MaxTransfer/blockSize, 1)
+	if limits.MaxTransfer != 0 {
+		blocks = int(min(int64(blocks), int64(limits.MaxTransfer)))
+	}
 	d.maxUnmap = limits.MaxUnmap
 	d.info = Info{
 		Number: u.addr.Number(), WWID: d.id.wwid, Vendor: inquiry.Vendor, Product: inquiry.Product,
 		Size: int64(d.id.capacity.LastLBA+1) * int64(blockSize), BlockSize: blockSize,
-		MaxTransfer: int(min(int64(blocks), int64(cmp.Or(limits.MaxTransfer, math.MaxUint32)))) * blockSize,
+		MaxTransfer: blocks * blockSize,
 		ReadOnly:    d.mode.WriteProtected, Discard: d.maxUnmap > 0,
 	}
 	return d, nil
 }
 
 // limits returns the block limits, with MaxUnmap zero unless UNMAP works.
-func (u unit) limits(ctx context.Context, thin bool) (limits scsi.BlockLimits, err error) {
+func (u unit) limits(ctx context.Context, thin bool) (scsi.BlockLimits, error) {
+	var limits scsi.BlockLimits
 	pages, err := u.vpd(ctx, scsi.PageSupported)
 	if unsupported(err) {
 		return limits, nil
 	}
-	read := func(page scsi.Page, parse func([]byte) error) {
-		if err == nil && slices.Contains(pages, byte(page)) {
-			var body []byte
-			if body, err = u.vpd(ctx, page); err == nil {
-				err = parse(body)
-			}
+	if err != nil {
+		return limits, err
+	}
+	readIfListed := func(page scsi.Page, parse func([]byte) error) error {
+		if !slices.Contains(pages, byte(page)) {
+			return nil
 		}
+		body, err := u.vpd(ctx, page)
+		if err != nil {
+			return err
+		}
+		return parse(body)
+	}
+	if err := readIfListed(scsi.PageBlockLimits, limits.Parse); err != nil {
+		return limits, err
 	}
 	provisioning := scsi.Provisioning{Unmap: thin} // the page is newer than UNMAP
-	read(scsi.PageBlockLimits, limits.Parse)
-	read(scsi.PageProvisioning, provisioning.Parse)
+	if err := readIfListed(scsi.PageProvisioning, provisioning.Parse); err != nil {
+		return limits, err
+	}
 	if !thin || !provisioning.Unmap || limits.MaxUnmapExtents == 0 {
 		limits.MaxUnmap = 0
 	}
-	return limits, err
+	return limits, nil
 }

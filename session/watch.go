@@ -19,7 +19,7 @@ type wait struct {
 	credit bool
 }
 
-// watch owns the session's channels, one after another, until it ends.
+// watch supervises the current channel and replaces a lost one, until the session ends.
 func (s *Session) watch() {
 	defer close(s.done)
 	for notBefore := time.Now(); s.open.Err() == nil; {
@@ -36,41 +36,58 @@ func (s *Session) watch() {
 	}
 }
 
-// watchChannel returns when conn is lost. A command's time runs only once it
-// is the oldest, so that a long queue on a slow path is not taken for silence.
+// watchChannel sends probes and times commands out until conn is lost. A command's time runs
+// only once it is the oldest, so that a long queue on a slow path is not taken for silence.
 func (s *Session) watchChannel(conn *login.Conn) {
-	limit := s.cfg.CommandTimeout
-	tick := time.NewTimer(s.nextLook(time.Now()))
+	now := time.Now()
+	since, heard, checked := now, now, now // of longest; of the last IU, at the earliest; of the last round
+	tick := time.NewTimer(s.nextCheck(heard))
 	defer tick.Stop()
 	var longest wait
 	var probe *command
-	for since, heard, looked := time.Now(), time.Now(), time.Now(); ; looked = time.Now() {
+	for {
 		select {
 		case <-conn.Done():
 			s.lose(conn, conn.Err())
 			return
 		case <-tick.C:
 		}
-		if s.heard.Swap(false) {
-			heard = looked
-		} else if s.recovery != nil && time.Since(heard) >= s.recovery.Keepalive && (probe == nil || len(probe.done) > 0) {
+		received := s.heard.Swap(false)
+		probing := probe != nil && len(probe.done) == 0
+		if received {
+			heard = checked
+		} else if s.recovery != nil && time.Since(heard) >= s.recovery.Keepalive && !probing {
 			probe = s.probe(conn)
 		}
-		tick.Reset(s.nextLook(heard))
-		switch w := s.longestWait(); {
-		case w != longest || w == wait{}:
+		tick.Reset(s.nextCheck(heard))
+		w := s.longestWait()
+		if w != longest || w == (wait{}) {
 			longest, since = w, time.Now()
-		case time.Since(since) < limit:
-		case w.credit:
-			s.lose(conn, fmt.Errorf("%w with a credit within %v", ErrTimeout, limit))
-		case s.recovery == nil || !s.abort(conn, w):
-			s.lose(conn, fmt.Errorf("%w to %v within %v", ErrTimeout, w.op, limit))
+		} else if time.Since(since) >= s.cfg.CommandTimeout {
+			s.timeOut(conn, w)
 		}
+		checked = time.Now()
 	}
 }
 
-// nextLook returns how long watchChannel may sleep. Each waking counts, as it is all that an idle session does.
-func (s *Session) nextLook(heard time.Time) time.Duration {
+// timeOut ends a wait that has lasted too long: by task management if it can, and otherwise by leaving conn.
+func (s *Session) timeOut(conn *login.Conn, w wait) {
+	limit := s.cfg.CommandTimeout
+	if w.credit {
+		s.lose(conn, fmt.Errorf("%w with a credit within %v", ErrTimeout, limit))
+		return
+	}
+	if s.recovery != nil {
+		ended := s.abort(conn, w)
+		if ended {
+			return
+		}
+	}
+	s.lose(conn, fmt.Errorf("%w to %v within %v", ErrTimeout, w.op, limit))
+}
+
+// nextCheck returns how long watchChannel may sleep. These wake-ups are an idle session's whole cost.
+func (s *Session) nextCheck(heard time.Time) time.Duration {
 	pause := s.cfg.CommandTimeout / 32
 	if r := s.recovery; r != nil {
 		pause = min(pause, max(r.Keepalive-time.Since(heard), r.Keepalive/4))
@@ -78,6 +95,7 @@ func (s *Session) nextLook(heard time.Time) time.Duration {
 	return max(pause, time.Millisecond)
 }
 
+// longestWait returns the oldest outstanding command or, if there is none, any wait for a credit.
 func (s *Session) longestWait() (w wait) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -16,16 +16,17 @@ const (
 	taskAbortedByOther
 )
 
-// manageTasks answers a task management request once the tasks that it hits have ended. One
+// manageTasks answers a task management request once the tasks that it aborts have ended. One
 // that is already executing ends as usual. To abort a task that does not exist is a success.
 func (ch *Channel) manageTasks(tag srp.Tag, iu []byte) {
 	answer := func(code srp.ResponseCode) {
-		rsp := srp.Rsp{Tag: tag, Credits: 1 + ch.owed.Swap(0), HasCode: true, Code: code}
+		owed := ch.owed.Swap(0)
+		rsp := srp.Rsp{Tag: tag, Credits: 1 + owed, HasCode: true, Code: code}
 		ch.send(rsp.Append(nil))
 	}
 	succeed := func() { answer(srp.ResponseOK) }
 	var request srp.TskMgmt
-	if request.Parse(iu) != nil {
+	if err := request.Parse(iu); err != nil {
 		answer(srp.ResponseInvalidFields)
 		return
 	}
@@ -51,7 +52,8 @@ func (ch *Channel) abortTask(disk *Disk, tag srp.Tag, then func()) {
 	}, then)
 }
 
-// resetDisk waits for another channel's task only if that is writing: its initiator may be gone.
+// resetDisk aborts the disk's tasks on all channels, and calls then when they have ended.
+// It waits for another channel's task only if that is writing, since its initiator may be gone.
 func (ch *Channel) resetDisk(disk *Disk, then func()) {
 	channels := disk.users.list()
 	for _, user := range channels {

@@ -1,6 +1,9 @@
 package target
 
-import "sync"
+import (
+	"slices"
+	"sync"
+)
 
 // Our choices.
 const (
@@ -25,8 +28,10 @@ func (a *admission) enter(t *task) bool {
 		a.mu.Unlock()
 		return false
 	}
-	t.index, a.tasks = len(a.tasks), append(a.tasks, t)
-	t.admitted, a.waiting = true, append(a.waiting, t)
+	t.index = len(a.tasks)
+	t.admitted = true
+	a.tasks = append(a.tasks, t)
+	a.waiting = append(a.waiting, t)
 	a.startAndUnlock()
 	return true
 }
@@ -35,7 +40,8 @@ func (a *admission) enter(t *task) bool {
 func (a *admission) leave(t *task) {
 	a.mu.Lock()
 	last := a.tasks[len(a.tasks)-1]
-	a.tasks[t.index], last.index = last, t.index
+	a.tasks[t.index] = last
+	last.index = t.index
 	a.tasks = a.tasks[:len(a.tasks)-1]
 	a.held -= t.cmd.DataLen()
 	watchers := t.watchers
@@ -58,11 +64,12 @@ func (a *admission) watch(choose func(*task) bool, c *countdown) {
 	}
 }
 
+// startAndUnlock runs the waiting tasks that fit the budget, and releases the lock.
 func (a *admission) startAndUnlock() {
 	defer a.mu.Unlock()
 	for len(a.waiting) > 0 && a.held < dataBudget {
 		t := a.waiting[0]
-		a.waiting = a.waiting[:copy(a.waiting, a.waiting[1:])]
+		a.waiting = slices.Delete(a.waiting, 0, 1)
 		a.held += t.cmd.DataLen()
 		a.mu.Unlock()
 		t.run()

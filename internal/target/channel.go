@@ -8,7 +8,7 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
-// Channel is one initiator's session.
+// Channel is one connection of an initiator that has logged in.
 type Channel struct {
 	*connection.Conn
 	// Login is the request as it was granted.
@@ -22,7 +22,7 @@ type Channel struct {
 	admission  admission
 }
 
-// disk returns nil if the LUN has none.
+// disk returns the disk behind a LUN, or nil.
 func (ch *Channel) disk(lun scsi.LUN) *Disk {
 	if n := lun.Number(); n < uint64(len(ch.disks)) {
 		return ch.disks[n]
@@ -54,9 +54,13 @@ func (ch *Channel) useDisks() (leave func()) {
 }
 
 func (ch *Channel) receive(iu []byte) {
-	if intercept := ch.t.cfg.Intercept; intercept == nil || !intercept(ch, iu) {
-		ch.Execute(iu)
+	if intercept := ch.t.cfg.Intercept; intercept != nil {
+		taken := intercept(ch, iu)
+		if taken {
+			return
+		}
 	}
+	ch.Execute(iu)
 }
 
 // Execute acts on an IU, and does not keep it.

@@ -23,7 +23,8 @@ var (
 
 // execute runs the SCSI command. Any data from the initiator is in buf.
 func (t *task) execute() {
-	if !t.state.CompareAndSwap(taskQueued, taskExecuting) {
+	begun := t.state.CompareAndSwap(taskQueued, taskExecuting)
+	if !begun {
 		t.endAborted()
 		return
 	}
@@ -96,7 +97,7 @@ func (t *task) executeOn(d *Disk) {
 	}
 }
 
-// modeData returns nil for a page that we do not have.
+// modeData returns the answer to MODE SENSE, or nil for a page that we do not have.
 func (t *task) modeData(d *Disk) []byte {
 	caching := (&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil)
 	control := t.ch.t.cfg.controlPage().Append(nil)[scsi.ModeHeaderLen:]
@@ -115,7 +116,7 @@ func (t *task) modeData(d *Disk) []byte {
 	return data
 }
 
-// report returns data, cut to the allocation length. nil means a page that we do not have.
+// report sends data, cut to the allocation length. With nil, it fails the command: we do not have that page.
 func (t *task) report(data []byte) {
 	if data == nil {
 		t.finish(invalidField)
@@ -165,7 +166,9 @@ func (t *task) inquire(d *Disk) []byte {
 		}
 	case scsi.PageBlockLimits:
 		const extents = 64
-		limits := scsi.BlockLimits{MaxTransfer: uint32(maxTransfer / d.BlockSize), MaxUnmap: math.MaxUint32, MaxUnmapExtents: extents}
+		limits := scsi.BlockLimits{
+			MaxTransfer: uint32(maxTransfer / d.BlockSize), MaxUnmap: math.MaxUint32, MaxUnmapExtents: extents,
+		}
 		body = limits.Append(nil)
 	case scsi.PageProvisioning:
 		body = (&scsi.Provisioning{Unmap: true}).Append(nil)
@@ -235,17 +238,20 @@ func (t *task) write(d *Disk) {
 
 func (t *task) sync(d *Disk, moved int) {
 	t.ch.t.slow.Go(func() {
-		t.respond(moved, d.sync())
+		sense := d.sync()
+		t.respond(moved, sense)
 		t.release()
 	})
 }
 
 func (t *task) unmap(d *Disk) {
 	var list scsi.UnmapList
-	if !t.cmd.Out || list.Parse(t.buf.B) != nil {
+	err := list.Parse(t.buf.B)
+	if err != nil || !t.cmd.Out {
 		t.finish(invalidParameter)
 		return
 	}
-	t.respond(len(t.buf.B), d.unmap(list.Extents))
+	sense := d.unmap(list.Extents)
+	t.respond(len(t.buf.B), sense)
 	t.release()
 }

@@ -50,22 +50,31 @@ func OpenDisk(path string, options DiskOptions) (*Disk, error) {
 		mode = os.O_RDONLY
 	}
 	d := &Disk{DiskOptions: options}
-	if d.file, err = os.OpenFile(path, mode, 0); err != nil {
+	d.file, err = os.OpenFile(path, mode, 0)
+	if err != nil {
 		return nil, err
 	}
 	if err := d.describe(); err != nil {
-		return nil, errors.Join(err, d.Close())
+		closeErr := d.Close()
+		return nil, errors.Join(err, closeErr)
 	}
 	d.mapped = mapFile(d.file, d.Size())
 	return d, nil
 }
 
+// describe sets the disk's size and WWID.
 func (d *Disk) describe() error {
-	size, sizeErr := d.file.Seek(0, io.SeekEnd)
-	host, hostErr := os.Hostname()
-	path, pathErr := filepath.Abs(d.file.Name())
-	if err := errors.Join(sizeErr, hostErr, pathErr); err != nil {
-		return err
+	size, err := d.file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return fmt.Errorf("find the disk's size: %w", err)
+	}
+	host, err := os.Hostname()
+	if err != nil {
+		return fmt.Errorf("read the host name for the disk's WWID: %w", err)
+	}
+	path, err := filepath.Abs(d.file.Name())
+	if err != nil {
+		return fmt.Errorf("find the absolute path of %q: %w", d.file.Name(), err)
 	}
 	if size == 0 || size%int64(d.BlockSize) != 0 {
 		return fmt.Errorf("%q has %d bytes, and a disk needs a whole number of %d-byte blocks: resize it with truncate -s",
@@ -73,13 +82,18 @@ func (d *Disk) describe() error {
 	}
 	const locallyAssigned = 3 << 4
 	sum := sha256.Sum256([]byte(host + ":" + path))
-	d.blocks, d.naa = scsi.LBA(size/int64(d.BlockSize)), [8]byte(sum[:])
+	d.blocks = scsi.LBA(size / int64(d.BlockSize))
+	d.naa = [8]byte(sum[:])
 	d.naa[0] = locallyAssigned | d.naa[0]&0xf
 	return nil
 }
 
 // Close closes the file. No target may be serving it.
-func (d *Disk) Close() error { return errors.Join(d.closeMapping(), d.file.Close()) }
+func (d *Disk) Close() error {
+	unmapErr := d.closeMapping()
+	closeErr := d.file.Close()
+	return errors.Join(unmapErr, closeErr)
+}
 
 // Size returns the disk's size in bytes.
 func (d *Disk) Size() int64 { return int64(d.blocks) * int64(d.BlockSize) }

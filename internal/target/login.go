@@ -14,11 +14,12 @@ func Refusal(req *srp.LoginReq, reason srp.RejectReason) *connection.RejectError
 	return &connection.RejectError{Reason: ib.RejectConsumer, Private: rej.Append(nil)}
 }
 
-// login judges a request, and stays for as long as its channel lives. id is nil over RDMA CM.
+// login accepts or refuses a request, and returns when its channel has ended. id is nil over RDMA CM.
 func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID) {
 	log := t.cfg.Log.With().Stringer("initiator", req.Initiator).Stringer("from", o.Peer).Logger()
 	service := t.service(req.Target, id)
-	if rej := t.judge(req, service); rej != nil {
+	rej := t.checkLogin(req, service)
+	if rej != nil {
 		log.Warn().Stringer("target", req.Target).Msg("login refused")
 		o.Reject(rej)
 		return
@@ -29,14 +30,16 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 		Tag: req.Tag, RequestLimit: t.cfg.Credits, MaxITIULen: req.MaxIULen, MaxTIIULen: req.MaxIULen,
 		Formats: formats, Immediate: ch.Login.Immediate,
 	}
-	var err error
-	if ch.Conn, err = o.Accept(rsp.Append(nil)); err != nil {
+	conn, err := o.Accept(rsp.Append(nil))
+	if err != nil {
 		log.Warn().Err(err).Msg("login not completed")
 		return
 	}
+	ch.Conn = conn
 	leaveDisks := ch.useDisks()
 	defer leaveDisks()
-	for _, old := range t.join(ch) {
+	evicted := t.join(ch)
+	for _, old := range evicted {
 		old.logout(srp.LogoutMultichannel)
 	}
 	log.Info().Msg("logged in")
@@ -51,7 +54,8 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 func (t *Target) service(port srp.PortID, id *ib.ServiceID) *Service {
 	for _, c := range t.cfg.Controllers {
 		for i, s := range c.Services {
-			if own, ok := srp.NewPortID(c.class(), s.IDExt, c.Profile.GUID); ok && own == port && (id == nil || *id == s.ID) {
+			own, ok := srp.NewPortID(c.class(), s.IDExt, c.Profile.GUID)
+			if ok && own == port && (id == nil || *id == s.ID) {
 				return &c.Services[i]
 			}
 		}
@@ -59,9 +63,11 @@ func (t *Target) service(port srp.PortID, id *ib.ServiceID) *Service {
 	return nil
 }
 
-func (t *Target) judge(req *srp.LoginReq, service *Service) *connection.RejectError {
+// checkLogin returns why a login is refused, or nil.
+func (t *Target) checkLogin(req *srp.LoginReq, service *Service) *connection.RejectError {
 	if t.cfg.Screen != nil {
-		if rej := t.cfg.Screen(req); rej != nil {
+		rej := t.cfg.Screen(req)
+		if rej != nil {
 			return rej
 		}
 	}

@@ -26,7 +26,8 @@ func (t *Target) attribute(b []byte, m mad.Message) ([]byte, ib.Status) {
 	case ib.AttrIOUnitInfo:
 		info := ib.IOUnitInfo{ChangeID: 1}
 		for _, c := range t.cfg.Controllers {
-			info.Slots, info.Present = max(info.Slots, uint8(c.Slot)), append(info.Present, c.Slot)
+			info.Slots = max(info.Slots, uint8(c.Slot))
+			info.Present = append(info.Present, c.Slot)
 		}
 		return info.Append(b), 0
 	case ib.AttrIOControllerProfile:

@@ -36,7 +36,7 @@ func (u *users) list() []*Channel {
 	return slices.Collect(maps.Keys(u.channels))
 }
 
-// countdown counts tasks that have yet to end, and the code that chooses them. The last of those runs then.
+// countdown calls then when a set of tasks has ended. It starts at 1, so that it cannot end while tasks are added.
 type countdown struct {
 	left atomic.Int32
 	then func()
@@ -54,7 +54,8 @@ func afterTasks(channels []*Channel, choose func(*task) bool, then func()) {
 }
 
 func (c *countdown) done() {
-	if c.left.Add(-1) == 0 {
+	left := c.left.Add(-1)
+	if left == 0 {
 		c.then()
 	}
 }

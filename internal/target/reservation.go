@@ -26,7 +26,7 @@ type nexus struct {
 
 func (ch *Channel) nexus() nexus { return nexus{ch.Login.Initiator, ch.Login.Target, ch.portGroup} }
 
-// reservations is a disk's persistent reservation and its registrations, as in SPC-4. It lasts until the disk is closed.
+// reservations is a disk's persistent reservation and registrations, as in SPC-4. It lasts until the disk is closed.
 type reservations struct {
 	// reserved says that kind is not 0, so that commands on an unreserved disk need no lock.
 	reserved atomic.Bool
@@ -226,7 +226,8 @@ func (t *task) reserveOut(d *Disk) {
 		t.finish(invalidField)
 		return
 	}
-	if !t.cmd.Out || c.Parse(t.buf.B) != nil || c.Flags != 0 {
+	err := c.Parse(t.buf.B)
+	if err != nil || !t.cmd.Out || c.Flags != 0 {
 		t.finish(invalidParameter)
 		return
 	}

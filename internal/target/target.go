@@ -68,7 +68,7 @@ type Service struct {
 type Target struct {
 	cfg      Config
 	endpoint *roce.Endpoint
-	slow     sync.WaitGroup // flushes and delayed writes, which must not hold the transport up
+	slow     sync.WaitGroup // flushes and delayed writes, which must not block the transport
 
 	mu       sync.Mutex
 	channels map[*Channel]struct{}
@@ -85,7 +85,7 @@ func Serve(endpoint *roce.Endpoint, cfg Config) *Target {
 	endpoint.MAD().Handle(ib.ClassDM, ib.MethodGet, t.manage)
 	endpoint.CM().Listen(connection.PortService(cfg.Port), func(o *connection.Offer) {
 		var req srp.LoginReqRDMA
-		if req.Parse(o.Private) == nil {
+		if err := req.Parse(o.Private); err == nil {
 			t.login(o, (*srp.LoginReq)(&req), nil)
 		}
 	})
@@ -94,7 +94,7 @@ func Serve(endpoint *roce.Endpoint, cfg Config) *Target {
 			s.joinPortGroup()
 			endpoint.CM().Listen(s.ID, func(o *connection.Offer) {
 				var req srp.LoginReq
-				if req.Parse(o.Private) == nil {
+				if err := req.Parse(o.Private); err == nil {
 					t.login(o, &req, &s.ID)
 				}
 			})
@@ -109,7 +109,7 @@ func (t *Target) Close() error {
 	return t.endpoint.Close()
 }
 
-// Channels returns how many sessions are open.
+// Channels returns how many channels are open.
 func (t *Target) Channels() int {
 	t.mu.Lock()
 	defer t.mu.Unlock()

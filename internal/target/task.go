@@ -27,7 +27,7 @@ type task struct {
 	index    int
 	watchers []*countdown
 
-	// pending counts the RDMA operations in flight, and the code that posts them. The last runs then.
+	// pending counts the RDMA operations in flight, plus one while they are being posted. At 0, then is called.
 	pending atomic.Int32
 	failed  atomic.Bool
 	then    func(*task)
@@ -74,7 +74,8 @@ func (t *task) start(tag srp.Tag, iu []byte) {
 		copy(t.buf.B, immediate)
 	}
 	t.disk = t.ch.disk(t.cmd.LUN)
-	if !t.ch.admission.enter(t) {
+	admitted := t.ch.admission.enter(t)
+	if !admitted {
 		t.rsp.Status = scsi.TaskSetFull
 		t.finish(nil)
 	}
@@ -102,7 +103,7 @@ func (t *task) run() {
 }
 
 func (t *task) parse(iu []byte) (immediate []byte, ok bool) {
-	if t.cmd.Parse(iu) != nil {
+	if err := t.cmd.Parse(iu); err != nil {
 		return nil, false
 	}
 	if t.cmd.Format != srp.FormatImmediate {
@@ -121,7 +122,8 @@ func (t *task) move(data []byte, then func(*task)) {
 	t.pending.Store(1)
 	for _, d := range t.cmd.Buffers {
 		part := data[:min(len(data), int(d.Len))]
-		if data = data[len(part):]; len(part) == 0 {
+		data = data[len(part):]
+		if len(part) == 0 {
 			continue
 		}
 		t.pending.Add(1)
@@ -138,12 +140,14 @@ func (t *task) move(data []byte, then func(*task)) {
 	}
 }
 
+// settle counts one RDMA operation as ended. After the last, the task goes on or, if one has failed, is released.
 func (t *task) settle(err error) {
 	if err != nil {
 		t.failed.Store(true)
 	}
+	pending := t.pending.Add(-1)
 	switch {
-	case t.pending.Add(-1) > 0:
+	case pending > 0:
 	case t.failed.Load():
 		t.release()
 	default:

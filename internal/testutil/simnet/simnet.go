@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -16,10 +17,10 @@ import (
 // Latency is the delay of an undisturbed datagram.
 const Latency = 50 * time.Microsecond
 
-// Fault decides a datagram's fate: one copy arrives after each delay. Calls are serialised.
+// Fault decides what happens to a datagram: one copy arrives after each delay. Calls are serialised.
 type Fault func(from, to netip.Addr, datagram []byte) (delays []time.Duration)
 
-// Pass is the fate of an undisturbed datagram.
+// Pass is what a Fault returns for an undisturbed datagram.
 var Pass = []time.Duration{Latency}
 
 // Chaos loses, repeats and delays datagrams, each with the given probability.
@@ -27,7 +28,8 @@ func Chaos(seed uint64, probability float64) Fault {
 	random := rand.New(rand.NewPCG(seed, 0))
 	late := func() time.Duration { return Latency + time.Duration(random.Int64N(int64(20*time.Millisecond))) }
 	return func(_, _ netip.Addr, _ []byte) []time.Duration {
-		switch roll := random.Float64() / probability; {
+		roll := random.Float64() / probability
+		switch {
 		case roll < 1:
 			return nil
 		case roll < 2:
@@ -46,7 +48,7 @@ type Network struct {
 	fault Fault
 }
 
-// SetFault replaces the fault; nil heals the network.
+// SetFault replaces the fault; nil removes it.
 func (n *Network) SetFault(f Fault) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -120,9 +122,10 @@ func (c *conn) WriteTo(b []byte, addr net.Addr) (int, error) {
 
 func (c *conn) enqueueLocked(d datagram) {
 	i := len(c.queue)
-	for c.queue = append(c.queue, d); i > 0 && c.queue[i-1].due.After(d.due); i-- {
-		c.queue[i-1], c.queue[i] = d, c.queue[i-1]
+	for i > 0 && c.queue[i-1].due.After(d.due) {
+		i--
 	}
+	c.queue = slices.Insert(c.queue, i, d)
 	select {
 	case c.wake <- struct{}{}:
 	default:

@@ -42,7 +42,8 @@ type Capacity10 Capacity
 
 // Append encodes c.
 func (c *Capacity10) Append(b []byte) []byte {
-	return be.AppendUint32(be.AppendUint32(b, uint32(min(c.LastLBA, math.MaxUint32))), c.BlockSize)
+	b = be.AppendUint32(b, uint32(min(c.LastLBA, math.MaxUint32)))
+	return be.AppendUint32(b, c.BlockSize)
 }
 
 // Parse decodes the short answer.

@@ -88,7 +88,7 @@ func Write(e Extent, fua bool) CDB {
 	return c
 }
 
-// transfer prefers the 10-byte form, which is all that old disks know.
+// transfer returns a READ or WRITE. It prefers the 10-byte form, which is all that old disks know.
 func transfer(short, long Opcode, e Extent) (c CDB) {
 	if e.LBA+LBA(e.Blocks) <= 1<<32 && e.Blocks < 1<<16 {
 		c[0] = byte(short)

@@ -10,9 +10,13 @@ type UnmapList struct {
 // Append encodes l.
 func (l *UnmapList) Append(b []byte) []byte {
 	n := uint16(16 * len(l.Extents))
-	b = append(be.AppendUint16(be.AppendUint16(b, n+6), n), 0, 0, 0, 0)
+	b = be.AppendUint16(b, n+6)
+	b = be.AppendUint16(b, n)
+	b = append(b, 0, 0, 0, 0)
 	for _, e := range l.Extents {
-		b = append(be.AppendUint32(be.AppendUint64(b, uint64(e.LBA)), e.Blocks), 0, 0, 0, 0)
+		b = be.AppendUint64(b, uint64(e.LBA))
+		b = be.AppendUint32(b, e.Blocks)
+		b = append(b, 0, 0, 0, 0)
 	}
 	return b
 }

@@ -30,7 +30,9 @@ const VPDHeaderLen = 4
 
 // Append encodes v as from a disk.
 func (v *VPD) Append(b []byte) []byte {
-	return append(be.AppendUint16(append(b, byte(PeripheralDisk), byte(v.Page)), uint16(len(v.Body))), v.Body...)
+	b = append(b, byte(PeripheralDisk), byte(v.Page))
+	b = be.AppendUint16(b, uint16(len(v.Body)))
+	return append(b, v.Body...)
 }
 
 // VPDLen returns the size of the whole page that starts in b, or 0 without a header.
