@@ -20,9 +20,6 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// loopbackAddr returns a random loopback address, so that tests which run together do not share a UDP port.
-func loopbackAddr() netip.Addr { return must(roce.Source(netip.MustParseAddr("127.0.0.1"))) }
-
 // lossySocket drops all that it is given to send, once muted is set.
 type lossySocket struct {
 	net.PacketConn
