@@ -59,7 +59,10 @@ func newArray(t *testing.T, b *testbed.Bed) *array { return serveArray(t, b, tar
 // newEmulatedArray leaves slow writes, ordering and task management to the embedded target.
 func newEmulatedArray(t *testing.T, b *testbed.Bed, cfg target.Config) (a *array) {
 	cfg.Delay = func(*srp.Cmd) (d time.Duration) {
-		a.change(func() { d, a.slow = a.slow, 0 })
+		a.change(func() {
+			d = a.slow
+			a.slow = 0
+		})
 		return d
 	}
 	a = serveArray(t, b, cfg)
@@ -88,7 +91,12 @@ func (a *array) change(f func()) {
 	f()
 }
 
-func (a *array) after(d time.Duration, f func()) { a.tasks.Go(func() { time.Sleep(d); f() }) }
+func (a *array) after(d time.Duration, f func()) {
+	a.tasks.Go(func() {
+		time.Sleep(d)
+		f()
+	})
+}
 
 func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 	a.mu.Lock()
@@ -97,23 +105,20 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 		a.channels = append(a.channels, ch)
 	}
 	c := &command{ch: ch, iu: bytes.Clone(iu)}
-	if request := new(srp.TskMgmt); request.Parse(iu) == nil {
-		a.functions, c.Tag = append(a.functions, request.Function), request.Tag
-		if a.emulated {
-			return a.unmanaged && c.respond(srp.Rsp{HasCode: true, Code: srp.ResponseUnsupported})
-		}
-		if a.swallowed[request.Task] || request.Function == srp.LUNReset {
-			return a.deaf || c.respond(srp.Rsp{HasCode: true})
-		}
-		return a.deaf || c.respond(srp.Rsp{HasCode: true, Code: srp.ResponseFailed})
+	var request srp.TskMgmt
+	if err := request.Parse(iu); err == nil {
+		c.Tag = request.Tag
+		return a.manage(c, &request)
+	}
+	if err := c.Parse(iu); err != nil {
+		return false
 	}
 	switch {
-	case c.Parse(iu) != nil:
-		return false
 	case a.reportPowerOn(c):
 	case a.fault != nil && a.fault(c):
 	case a.swallow:
-		a.swallow, a.swallowed[c.Tag] = false, true
+		a.swallow = false
+		a.swallowed[c.Tag] = true
 	case a.emulated:
 		return false
 	case c.Ordered && !a.unordered && time.Until(a.lastWrite) >= 0:
@@ -132,6 +137,23 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 		return false
 	}
 	return true
+}
+
+// manage deals with a task management request, and reports whether it has. The array's lock must be held.
+func (a *array) manage(c *command, request *srp.TskMgmt) bool {
+	a.functions = append(a.functions, request.Function)
+	code := srp.ResponseFailed
+	switch {
+	case a.emulated && !a.unmanaged:
+		return false
+	case a.emulated:
+		code = srp.ResponseUnsupported
+	case a.deaf:
+		return true
+	case a.swallowed[request.Task] || request.Function == srp.LUNReset:
+		code = srp.ResponseOK
+	}
+	return c.respond(srp.Rsp{HasCode: true, Code: code})
 }
 
 // reset ends every channel from the target's side.
@@ -219,7 +241,7 @@ func (a *array) resume(r session.Recovery, disks ...session.Info) (*session.Sess
 	return s, luns
 }
 
-// cut drops all that goes to or comes from some addresses.
+// cut drops every datagram to or from some addresses.
 func cut(addrs ...netip.Addr) simnet.Fault {
 	return func(from, to netip.Addr, _ []byte) []time.Duration {
 		if slices.Contains(addrs, from) || slices.Contains(addrs, to) {

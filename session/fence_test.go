@@ -102,7 +102,8 @@ func (r *fenceRig) loseWrite(lun *session.LUN) error {
 func (r *fenceRig) wantNewerToStay(lun *session.LUN) {
 	r.t.Helper()
 	_, err := lun.WriteAt(newer, 0)
-	check.NoError(r.t, errors.Join(err, lun.Sync()))
+	check.NoError(r.t, err)
+	check.NoError(r.t, lun.Sync())
 	time.Sleep(2 * heldFor)
 	check.That(r.t, bytes.HasPrefix(r.disk.contents(), newer), "a flushed write was lost")
 }
@@ -166,8 +167,14 @@ func TestSCSTsQueuedWritesAreFencedToo(t *testing.T) {
 				r.disk.store(block, 0)
 			}
 		}
-		queue := first(writes, func(*command) bool { queued++; return true })
-		drain := onLogSelect(func(*command) bool { land(); return false })
+		queue := first(writes, func(*command) bool {
+			queued++
+			return true
+		})
+		drain := onLogSelect(func(*command) bool {
+			land()
+			return false
+		})
 		r.change(func() { r.fault = func(c *command) bool { return queue(c) || drain(c) } })
 		var done []<-chan error
 		for range writes {
@@ -219,8 +226,10 @@ func TestWithoutABarrierOnlyALostWriteFailsWrites(t *testing.T) {
 				_, err = transfer(lun, aio.Request{Data: newer, Write: true}, true)
 				check.ErrorIs(t, err, session.ErrUnfenced)
 				check.ErrorIs(t, lun.Discard(0, 512), session.ErrUnfenced)
-				_, err = lun.ReadAt(make([]byte, 512), 0)
-				check.NoError(t, errors.Join(err, lun.Sync(), lun.Refresh(t.Context()), lun.Err()))
+				check.NoError(t, readBlock(lun))
+				check.NoError(t, lun.Sync())
+				check.NoError(t, lun.Refresh(t.Context()))
+				check.NoError(t, lun.Err())
 				rescanned, err := s.LUNs(t.Context())
 				check.NoError(t, err)
 				check.ErrorIs(t, <-startWrite(rescanned[0]), session.ErrUnfenced)
@@ -239,14 +248,15 @@ func TestWithoutABarrierOnlyALostWriteFailsWrites(t *testing.T) {
 
 func TestRefreshTriesTheFenceAgain(t *testing.T) {
 	reserved := true
-	conflict := onLogSelect(func(c *command) bool {
+	refusing := onLogSelect(func(c *command) bool {
 		return reserved && c.respond(srp.Rsp{Status: scsi.ReservationConflict})
 	})
-	runFence(t, scst, conflict, func(t *testing.T, r *fenceRig) {
+	runFence(t, scst, refusing, func(t *testing.T, r *fenceRig) {
 		_, lun := r.open(session.Config{}, r.recovery(false))
 		check.ErrorIs(t, r.loseWrite(lun), session.ErrUnfenced)
 		r.change(func() { reserved = false })
-		check.NoError(t, errors.Join(lun.Refresh(t.Context()), lun.WriteErr()))
+		check.NoError(t, lun.Refresh(t.Context()))
+		check.NoError(t, lun.WriteErr())
 		r.wantNewerToStay(lun)
 		check.DeepEqual(t, r.told(), []string{"warning", "failing", "cleared"})
 	})

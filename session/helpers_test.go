@@ -73,7 +73,8 @@ func (r *rig) intercept(ch *target.Channel, iu []byte) bool {
 	c := &command{ch: ch, iu: bytes.Clone(iu)}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.channel = ch; c.Parse(iu) != nil {
+	r.channel = ch
+	if err := c.Parse(iu); err != nil {
 		r.others = append(r.others, c.iu)
 		return false
 	}
@@ -147,7 +148,8 @@ func run(t *testing.T, s setup, test func(*testing.T, *rig)) {
 		r := open(t, b, s, disk)
 		luns, err := r.LUNs(t.Context())
 		check.NoError(t, err)
-		r.lun, r.stored = luns[0], stored
+		r.lun = luns[0]
+		r.stored = stored
 		r.received()
 		test(t, r)
 	})

@@ -45,7 +45,8 @@ func TestConcurrentIOMatchesAModel(t *testing.T) {
 						_, writeErr := r.lun.WriteAt(model[offset:offset+n], int64(offset))
 						got := make([]byte, n)
 						_, readErr := r.lun.ReadAt(got, int64(offset))
-						if err := errors.Join(writeErr, readErr); err != nil || !bytes.Equal(got, model[offset:offset+n]) {
+						err := errors.Join(writeErr, readErr)
+						if err != nil || !bytes.Equal(got, model[offset:offset+n]) {
 							t.Errorf("seed %d: %d bytes at %d differ (%v)", seed, n, offset, err)
 							return
 						}
@@ -65,7 +66,8 @@ func TestEdgesOfTheDisk(t *testing.T) {
 		check.NoError(t, iotest.TestReader(io.NewSectionReader(r.lun, diskSize-tail, tail), r.stored()[diskSize-tail:]))
 		for offset, want := range map[int64]int{diskSize - 3: 3, diskSize: 0, 1 << 62: 0} {
 			n, err := r.lun.ReadAt(make([]byte, 8), offset)
-			check.That(t, n == want && err == io.EOF, "at %d: got %d, %v", offset, n, err) //nolint:errorlint // callers compare it
+			plainEOF := err == io.EOF //nolint:errorlint // callers compare it
+			check.That(t, n == want && plainEOF, "at %d: got %d, %v", offset, n, err)
 		}
 		r.received()
 		_, err := r.lun.ReadAt(make([]byte, 8), -1)
@@ -75,7 +77,8 @@ func TestEdgesOfTheDisk(t *testing.T) {
 			check.ErrorIs(t, err, fs.ErrInvalid)
 			check.ErrorIs(t, r.lun.Discard(offset, 8), fs.ErrInvalid)
 		}
-		check.NoError(t, errors.Join(r.read(0), r.write(0)))
+		check.NoError(t, r.read(0))
+		check.NoError(t, r.write(0))
 		check.Equal(t, len(r.received()), 0)
 	})
 }
@@ -147,13 +150,17 @@ func TestGoodIsNotEnough(t *testing.T) {
 			"missing head": moveAndRespond(1, size-1, srp.Rsp{}),
 		} {
 			r.setFault(f)
-			readErr, writeErr := r.read(size), r.write(size)
-			check.That(t, errors.Is(readErr, io.ErrUnexpectedEOF) && errors.Is(writeErr, io.ErrShortWrite), "%s: got %v and %v", name, readErr, writeErr)
+			readErr := r.read(size)
+			writeErr := r.write(size)
+			check.That(t, errors.Is(readErr, io.ErrUnexpectedEOF) && errors.Is(writeErr, io.ErrShortWrite),
+				"%s: got %v and %v", name, readErr, writeErr)
 		}
 		r.setFault(moveAndRespond(0, size, srp.Rsp{HasCode: true, Code: srp.ResponseInvalidFields}))
 		check.ErrorHas(t, r.read(size), "response code 2")
-		r.setFault(moveAndRespond(0, size, srp.Rsp{Status: scsi.CheckCondition, Sense: []byte{0x72, byte(scsi.RecoveredError), 0, 0}}))
-		check.NoError(t, errors.Join(r.read(size), r.write(size)))
+		recovered := []byte{0x72, byte(scsi.RecoveredError), 0, 0}
+		r.setFault(moveAndRespond(0, size, srp.Rsp{Status: scsi.CheckCondition, Sense: recovered}))
+		check.NoError(t, r.read(size))
+		check.NoError(t, r.write(size))
 	})
 }
 
@@ -191,7 +198,8 @@ func TestWhichFailuresAreRetried(t *testing.T) {
 				start := time.Now()
 				err := r.write(512)
 				check.ErrorHas(t, check.ErrorAs[*session.CommandError](t, err), want)
-				check.That(t, time.Since(start) < 61*time.Second && r.Err() == nil, "gave up after %v with %v", time.Since(start), r.Err())
+				check.That(t, time.Since(start) < 61*time.Second && r.Err() == nil,
+					"gave up after %v with %v", time.Since(start), r.Err())
 				for _, kind := range []error{fs.ErrPermission, syscall.ENOSPC} {
 					check.Equal(t, errors.Is(err, kind), errors.Is(tc.is, kind))
 				}
@@ -226,7 +234,10 @@ func TestAnotherDiskAfterAnAttentionIsRefused(t *testing.T) {
 
 func TestNoWriteFollowsASignOfASwap(t *testing.T) {
 	swapped := answer(scsi.ReadCapacity16(), 2, (&scsi.Capacity{LastLBA: 9, BlockSize: 512}).Append(nil))
-	for _, sign := range []scsi.Sense{{Key: scsi.UnitAttention, Code: scsi.LUNsChanged}, {Key: scsi.IllegalRequest, Code: scsi.LUNNotSupported}} {
+	for _, sign := range []scsi.Sense{
+		{Key: scsi.UnitAttention, Code: scsi.LUNsChanged},
+		{Key: scsi.IllegalRequest, Code: scsi.LUNNotSupported},
+	} {
 		run(t, setup{session: session.Config{QueueDepth: 1}}, func(t *testing.T, r *rig) {
 			before, errs := r.stored(), make(chan error)
 			r.setFault(anyOf(first(1, hold), swapped))
@@ -250,7 +261,8 @@ func TestSyncRemembersALostWrite(t *testing.T) {
 			if async {
 				r.send(t, (&srp.AERReq{Sense: deferred}).Append(nil))
 			} else {
-				r.setFault(first(1, func(c *command) bool { return c.respond(srp.Rsp{Status: scsi.CheckCondition, Sense: deferred}) }))
+				rsp := srp.Rsp{Status: scsi.CheckCondition, Sense: deferred}
+				r.setFault(first(1, func(c *command) bool { return c.respond(rsp) }))
 				check.ErrorHas(t, r.read(512), "MEDIUM ERROR")
 			}
 			for range 2 {
@@ -278,8 +290,7 @@ func TestTwoScansShareOneBlockSafely(t *testing.T) {
 
 // otherWWID gives the disk another name.
 func otherWWID() fault {
-	page := scsi.VPD{Page: scsi.PageIdentification, Body: scsi.AppendNAA(nil, []byte("another!"))}
-	return answer(scsi.InquiryVPD(scsi.PageIdentification, 0), 3, page.Append(nil))
+	return answerVPD(scsi.PageIdentification, scsi.AppendNAA(nil, []byte("another!")))
 }
 
 // scanOne returns the only disk.

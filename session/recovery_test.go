@@ -3,7 +3,6 @@ package session_test
 import (
 	"bytes"
 	"cmp"
-	"errors"
 	"net"
 	"testing"
 	"time"
@@ -25,14 +24,18 @@ func runArray(t *testing.T, test func(*testing.T, *array)) {
 
 func startWrite(lun *session.LUN) <-chan error {
 	done := make(chan error, 1)
-	go func() { _, err := lun.WriteAt(block, 0); done <- err }()
+	go func() {
+		_, err := lun.WriteAt(block, 0)
+		done <- err
+	}()
 	return done
 }
 
 func wantState(t *testing.T, s *session.Session, want session.State) {
 	t.Helper()
 	got, why := s.State()
-	check.That(t, got == want && (why == nil) == (want == session.Running), "the session is %v (%v), want %v", got, why, want)
+	explained := (why == nil) == (want == session.Running)
+	check.That(t, got == want && explained, "the session is %v (%v), want %v", got, why, want)
 }
 
 func TestIOResumesSoonAfterAnyOutage(t *testing.T) {
@@ -86,6 +89,7 @@ func TestLimit(t *testing.T) {
 }
 
 func TestTimeoutEscalates(t *testing.T) {
+	abort, both := []srp.Function{srp.AbortTask}, []srp.Function{srp.AbortTask, srp.LUNReset}
 	for _, tc := range []struct {
 		name       string
 		prepare    func(*array)
@@ -93,10 +97,10 @@ func TestTimeoutEscalates(t *testing.T) {
 		functions  []srp.Function
 		reconnects uint64
 	}{
-		{"the abort works", func(a *array) { a.swallow = true }, true, []srp.Function{srp.AbortTask}, 0},
-		{"it fails", func(a *array) { a.fault = first(1, hold) }, false, []srp.Function{srp.AbortTask}, 1},
-		{"a reset is allowed", func(a *array) { a.fault = first(1, hold) }, true, []srp.Function{srp.AbortTask, srp.LUNReset}, 0},
-		{"neither is answered", func(a *array) { a.swallow, a.deaf = true, true }, true, []srp.Function{srp.AbortTask, srp.LUNReset}, 1},
+		{"the abort works", func(a *array) { a.swallow = true }, true, abort, 0},
+		{"it fails", func(a *array) { a.fault = first(1, hold) }, false, abort, 1},
+		{"a reset is allowed", func(a *array) { a.fault = first(1, hold) }, true, both, 0},
+		{"neither is answered", func(a *array) { a.swallow, a.deaf = true, true }, true, both, 1},
 	} {
 		runArray(t, func(t *testing.T, a *array) {
 			s, lun := a.open(session.Config{}, session.Recovery{LUNReset: tc.reset})
@@ -114,7 +118,8 @@ func TestTimeoutEscalates(t *testing.T) {
 			check.NoError(t, <-startWrite(lun))
 			a.change(func() {
 				check.DeepEqual(t, a.functions, tc.functions)
-				check.That(t, s.Stats().Reconnects == tc.reconnects && ordered == 1, "%s: %+v, and %d fences", tc.name, s.Stats(), ordered)
+				check.That(t, s.Stats().Reconnects == tc.reconnects && ordered == 1,
+					"%s: %+v, and %d fences", tc.name, s.Stats(), ordered)
 			})
 		})
 	}
@@ -185,7 +190,8 @@ func TestResumeFencesAndChecks(t *testing.T) {
 		s, luns := a.resume(session.Recovery{}, lun.Info(), wrong)
 		wantState(t, s, session.Paused)
 		_, err := luns[0].WriteAtFUA(make([]byte, 512), 0)
-		check.NoError(t, errors.Join(err, luns[0].Discard(512, 512)))
+		check.NoError(t, err)
+		check.NoError(t, luns[0].Discard(512, 512))
 		check.ErrorIs(t, <-startWrite(luns[1]), session.ErrChanged)
 		time.Sleep(time.Minute)
 		check.That(t, !bytes.Contains(a.disk.contents(), block[:1]), "the old write has won")
@@ -195,7 +201,8 @@ func TestResumeFencesAndChecks(t *testing.T) {
 func TestStandbyPortIsLeft(t *testing.T) {
 	runArray(t, func(t *testing.T, a *array) {
 		var why error
-		s, lun := a.open(session.Config{}, session.Recovery{Notify: func(_ session.State, err error) { a.change(func() { why = cmp.Or(why, err) }) }})
+		keepFirst := func(_ session.State, err error) { a.change(func() { why = cmp.Or(why, err) }) }
+		s, lun := a.open(session.Config{}, session.Recovery{Notify: keepFirst})
 		a.change(func() { a.fault = first(1, func(c *command) bool { return c.fail(scsi.NotReady, scsi.ALUAStandby) }) })
 		check.NoError(t, <-startWrite(lun))
 		a.change(func() { check.ErrorIs(t, why, session.ErrStandby) })
@@ -233,12 +240,16 @@ func TestPowerOnFailsTheFlushOfWhatWasCached(t *testing.T) {
 	for _, tc := range []struct{ synced, writeThrough, lost bool }{{lost: true}, {synced: true}, {writeThrough: true}} {
 		runArray(t, func(t *testing.T, a *array) {
 			_, lun := a.open(session.Config{WriteThrough: tc.writeThrough}, session.Recovery{})
-			if check.NoError(t, <-startWrite(lun)); tc.synced {
+			check.NoError(t, <-startWrite(lun))
+			if tc.synced {
 				check.NoError(t, lun.Sync())
 			}
 			a.reset()
 			a.change(func() {
-				a.fault = func(c *command) bool { a.fault = nil; return c.fail(scsi.UnitAttention, scsi.PowerOn) }
+				a.fault = func(c *command) bool {
+					a.fault = nil
+					return c.fail(scsi.UnitAttention, scsi.PowerOn)
+				}
 			})
 			check.Equal(t, lun.Sync() != nil, tc.lost)
 		})

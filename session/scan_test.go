@@ -26,9 +26,17 @@ func answer(cdb scsi.CDB, n int, data []byte) fault {
 			return false
 		}
 		buf := bytes.Repeat([]byte{0xee}, int(c.DataLen()))
-		residual := srp.Residual(len(buf) - copy(buf, data))
-		return c.ch.Write(connection.Region(c.Buffers[0]), buf, func(error) {}) == nil && c.respond(srp.Rsp{In: residual})
+		n := copy(buf, data)
+		if err := c.ch.Write(connection.Region(c.Buffers[0]), buf, func(error) {}); err != nil {
+			return false
+		}
+		return c.respond(srp.Rsp{In: srp.Residual(len(buf) - n)})
 	}
+}
+
+// answerVPD gives a page that body.
+func answerVPD(page scsi.Page, body []byte) fault {
+	return answer(scsi.InquiryVPD(page, 0), 3, (&scsi.VPD{Page: page, Body: body}).Append(nil))
 }
 
 func anyOf(faults ...fault) fault {
@@ -58,7 +66,8 @@ func TestInfo(t *testing.T) {
 		luns, err := open(t, b, setup{}, nil, disk).LUNs(t.Context())
 		check.NoError(t, err)
 		check.Equal(t, luns[0].Info(), session.Info{
-			Number: 1, WWID: disk.WWID(), Vendor: "srpinit", Product: "file", Size: diskSize, BlockSize: 4096, MaxTransfer: 1 << 20, Discard: true,
+			Number: 1, WWID: disk.WWID(), Vendor: "srpinit", Product: "file",
+			Size: diskSize, BlockSize: 4096, MaxTransfer: 1 << 20, Discard: true,
 		})
 	})
 }
@@ -72,7 +81,8 @@ func TestManyLUNsOfWhichSomeAreNoUse(t *testing.T) {
 			onLUN(2, answer(scsi.ReadCapacity16(), 2, (&scsi.Capacity{LastLBA: 1<<64 - 1, BlockSize: 512}).Append(nil))),
 		)}, slices.Repeat([]*target.Disk{disk}, 300)...)
 		luns, err := r.LUNs(t.Context())
-		check.That(t, len(luns) == 297 && slices.IsSorted(numbers(luns)) && luns[296].Info().Number == 299, "got %v", numbers(luns))
+		check.That(t, len(luns) == 297 && slices.IsSorted(numbers(luns)) && luns[296].Info().Number == 299,
+			"got %v", numbers(luns))
 		check.Equal(t, err.Error(), "LUN 1: blocks of 520 bytes are not supported, only powers of two from 512 to 65536\n"+
 			"LUN 2: the last block, 18446744073709551615, is beyond 8 EiB")
 
@@ -84,29 +94,35 @@ func TestManyLUNsOfWhichSomeAreNoUse(t *testing.T) {
 
 func TestAbsurdLUNListIsRefused(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
-		_, err := open(t, b, setup{fault: answer(scsi.ReportLUNs(0), 1, []byte{0xff, 0xff, 0xff, 0xf8, 7: 0})}).LUNs(t.Context())
+		absurd := answer(scsi.ReportLUNs(0), 1, []byte{0xff, 0xff, 0xff, 0xf8, 7: 0})
+		_, err := open(t, b, setup{fault: absurd}).LUNs(t.Context())
 		check.ErrorHas(t, err, "the limit is 16384")
 	})
 }
 
 func TestOldDisk(t *testing.T) {
 	noVPD := func(c *command) bool { return c.CDB[1] == 1 && refuse(scsi.OpInquiry)(c) }
-	run(t, setup{fault: anyOf(noVPD, refuse(scsi.OpServiceActionIn, scsi.OpModeSense6, scsi.OpSyncCache10))}, func(t *testing.T, r *rig) {
-		check.Equal(t, r.lun.Info(), session.Info{Vendor: "srpinit", Product: "file", Size: diskSize, BlockSize: 512, MaxTransfer: 1 << 20})
+	old := anyOf(noVPD, refuse(scsi.OpServiceActionIn, scsi.OpModeSense6, scsi.OpSyncCache10))
+	run(t, setup{fault: old}, func(t *testing.T, r *rig) {
+		check.Equal(t, r.lun.Info(), session.Info{
+			Vendor: "srpinit", Product: "file", Size: diskSize, BlockSize: 512, MaxTransfer: 1 << 20,
+		})
 		check.ErrorIs(t, r.lun.Discard(0, 512), errors.ErrUnsupported)
 		_, err := r.lun.WriteAtFUA(make([]byte, 512), 0)
 		check.ErrorHas(t, err, "SYNCHRONIZE CACHE failed") // it may have a cache, so we cannot promise anything
 	})
 	writeThrough := answer(scsi.ModeSenseCaching(0), 1, (&scsi.Mode{WriteThrough: true}).Append(nil))
-	run(t, setup{fault: anyOf(writeThrough, refuse(scsi.OpSyncCache10))}, func(t *testing.T, r *rig) { check.NoError(t, r.lun.Sync()) })
+	run(t, setup{fault: anyOf(writeThrough, refuse(scsi.OpSyncCache10))}, func(t *testing.T, r *rig) {
+		check.NoError(t, r.lun.Sync())
+	})
 }
 
 func TestTheDisksOwnLimitsApply(t *testing.T) {
 	limits := (&scsi.BlockLimits{MaxTransfer: 8, MaxUnmap: 16, MaxUnmapExtents: 1}).Append(nil)
 	long := scsi.AppendNAA(append([]byte{1, 0x13, 0, 255}, make([]byte, 255)...), []byte{0x60, 1})
 	run(t, setup{fault: anyOf(
-		answer(scsi.InquiryVPD(scsi.PageBlockLimits, 0), 3, (&scsi.VPD{Page: scsi.PageBlockLimits, Body: limits}).Append(nil)),
-		answer(scsi.InquiryVPD(scsi.PageIdentification, 0), 3, (&scsi.VPD{Page: scsi.PageIdentification, Body: long}).Append(nil)),
+		answerVPD(scsi.PageBlockLimits, limits),
+		answerVPD(scsi.PageIdentification, long),
 	)}, func(t *testing.T, r *rig) {
 		check.Equal(t, r.lun.Info().WWID, "naa.6001")
 		check.NoError(t, r.read(33*512))

@@ -32,7 +32,8 @@ func TestDepthIsTheLeastOfCreditsProfileAndConfig(t *testing.T) {
 			errs := r.startReads(500)
 			time.Sleep(time.Second)
 			held := r.received()
-			check.That(t, len(held) == want && r.Depth() == want, "%d commands arrived at depth %d, want %d", len(held), r.Depth(), want)
+			check.That(t, len(held) == want && r.Depth() == want,
+				"%d commands arrived at depth %d, want %d", len(held), r.Depth(), want)
 			r.setFault(nil)
 			for i := range held { // responses may come in any order
 				held[len(held)-1-i].execute()
@@ -83,13 +84,14 @@ func TestTargetThatKeepsItsCreditsTimesOut(t *testing.T) {
 }
 
 func TestEndFailsAllIO(t *testing.T) {
+	logout := (&srp.TLogout{Reason: 4}).Append(nil)
 	for name, tc := range map[string]struct {
 		end  func(*testing.T, *rig)
 		want error
 	}{
 		"Close":    {func(t *testing.T, r *rig) { check.NoError(t, r.Close()) }, net.ErrClosed},
 		"DREQ":     {func(t *testing.T, r *rig) { check.NoError(t, r.channel.Close()) }, connection.ErrDisconnected},
-		"T_LOGOUT": {func(t *testing.T, r *rig) { r.send(t, (&srp.TLogout{Reason: 4}).Append(nil)) }, connection.ErrDisconnected},
+		"T_LOGOUT": {func(t *testing.T, r *rig) { r.send(t, logout) }, connection.ErrDisconnected},
 		"bad IU":   {func(t *testing.T, r *rig) { r.send(t, srp.AppendBare(nil, srp.TypeRsp, 0)) }, wire.ErrTruncated},
 		"timeout":  {func(*testing.T, *rig) { time.Sleep(8 * time.Second) }, session.ErrTimeout},
 	} {
@@ -111,7 +113,7 @@ func TestEndFailsAllIO(t *testing.T) {
 	}
 }
 
-func TestKeyDiesWithItsResponse(t *testing.T) {
+func TestKeyIsRevokedWithItsResponse(t *testing.T) {
 	run(t, setup{}, func(t *testing.T, r *rig) {
 		r.setFault(func(c *command) bool {
 			c.execute()
@@ -166,7 +168,8 @@ func FuzzResponse(f *testing.F) {
 	f.Fuzz(func(t *testing.T, iu []byte) {
 		run(t, setup{}, func(t *testing.T, r *rig) {
 			r.setFault(first(1, func(c *command) bool {
-				if iu = bytes.Clone(iu); len(iu) >= 16 {
+				iu = bytes.Clone(iu)
+				if len(iu) >= 16 {
 					copy(iu[8:], c.iu[8:16])
 				}
 				return c.ch.Send(iu, nil) == nil
@@ -196,8 +199,13 @@ func TestOneStuckCommandTimesOutAmidTraffic(t *testing.T) {
 	run(t, setup{}, func(t *testing.T, r *rig) {
 		r.setFault(first(1, hold))
 		errs, start := r.startReads(1), time.Now()
-		for r.received(); r.read(512) == nil; time.Sleep(time.Second) {
-			check.That(t, time.Since(start) < 65*time.Second, "the session lives on")
+		r.received()
+		for {
+			if err := r.read(512); err != nil {
+				break
+			}
+			check.That(t, time.Since(start) < 65*time.Second, "the session has not ended")
+			time.Sleep(time.Second)
 		}
 		check.ErrorHas(t, <-errs, "did not respond to READ within 1m0s")
 	})

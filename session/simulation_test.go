@@ -35,7 +35,7 @@ type scenario struct {
 	emulate *target.Config
 	// lunReset is [session.Recovery.LUNReset].
 	lunReset bool
-	// defect, if set, makes the target break a promise.
+	// defect, if set, makes the target misbehave.
 	defect fault
 }
 
@@ -166,16 +166,18 @@ func TestSimulation(t *testing.T) {
 			for seed := *firstSeed; seed < *firstSeed+n; seed++ {
 				stats, verdict := simulate(t, seed, tc.scenario)
 				if tc.refuses && errors.Is(verdict, session.ErrUnfenced) {
-					refusals, verdict = refusals+1, nil
+					refusals++
+					verdict = nil
 				}
 				const again = "go test ./session -run 'Simulation$/%s' -seed %d -schedules 1 -count 20"
 				check.That(t, verdict == nil, "%v; again with: "+again, verdict, name, seed)
-				reconnects, aborts = reconnects+stats.Reconnects, aborts+stats.Aborts
+				reconnects += stats.Reconnects
+				aborts += stats.Aborts
 			}
 			t.Logf("%d schedules had %d reconnects and %d aborts; %d ended with writes failing",
 				n, reconnects, aborts, refusals)
-			bit := reconnects > n/2 && aborts > n/10 && (!tc.refuses || refusals > n/10)
-			check.That(t, n < 100 || bit, "the faults did not bite")
+			effective := reconnects > n/2 && aborts > n/10 && (!tc.refuses || refusals > n/10)
+			check.That(t, n < 100 || effective, "the faults had too little effect")
 		})
 	}
 }
@@ -216,7 +218,7 @@ func rewrite(op scsi.Opcode, change func(*scsi.CDB)) fault {
 	}
 }
 
-func TestSimulationFailsOnABrokenPromise(t *testing.T) {
+func TestSimulationFailsOnADefectiveTarget(t *testing.T) {
 	skipFlush := func(c *command) bool { return c.CDB.Opcode() == scsi.OpSyncCache10 && c.respond(srp.Rsp{}) }
 	dropFUA := func(cdb *scsi.CDB) { *cdb = scsi.Write(cdb.Extent(), false) }
 	flipBlock := func(cdb *scsi.CDB) { cdb[5] ^= 1 }

@@ -27,15 +27,19 @@ const (
 func transfer(lun *session.LUN, r aio.Request, start bool) (w way, err error) {
 	ended := make(chan func() error, 1)
 	r.Done = func(rest func() error) { ended <- rest }
-	switch {
-	case start && lun.Start(&r):
-		if rest := <-ended; rest != nil {
-			return handedBack, rest()
+	if start {
+		started := lun.Start(&r)
+		if started {
+			rest := <-ended
+			if rest != nil {
+				return handedBack, rest()
+			}
+			return direct, nil
 		}
-		return direct, nil
-	case r.Write:
+	}
+	if r.Write {
 		_, err = lun.WriteAt(r.Data, r.Offset)
-	default:
+	} else {
 		_, err = lun.ReadAt(r.Data, r.Offset)
 	}
 	return refused, err
@@ -47,8 +51,10 @@ func TestStartEndsAsABlockingCallDoes(t *testing.T) {
 		return func(c *command) bool { return c.fail(key, code) }
 	}
 	answering := func(rsp srp.Rsp) fault { return func(c *command) bool { return c.respond(rsp) } }
-	deferred := (&scsi.Sense{Key: scsi.MediumError, Deferred: true}).Append(nil)
+	sense := scsi.Sense{Key: scsi.MediumError, Deferred: true}
+	deferred := answering(srp.Rsp{Status: scsi.CheckCondition, Sense: sense.Append(nil)})
 	through := session.Config{WriteThrough: true}
+	withoutFUA := setup{session: through, disk: target.DiskOptions{NoFUA: true}}
 	for name, tc := range map[string]struct {
 		setup        setup
 		fault        fault
@@ -62,18 +68,18 @@ func TestStartEndsAsABlockingCallDoes(t *testing.T) {
 		"past the end":  {offset: diskSize - 512, size: 1024, read: refused, write: refused},
 		"read-only":     {setup: setup{disk: target.DiskOptions{ReadOnly: true}}, size: 512, read: direct, write: refused},
 		"write-through": {setup: setup{session: through}, size: 512, read: direct, write: direct},
-		"without FUA":   {setup: setup{session: through, disk: target.DiskOptions{NoFUA: true}}, size: 512, read: direct, write: refused},
+		"without FUA":   {setup: withoutFUA, size: 512, read: direct, write: refused},
 		"medium error":  {fault: failing(scsi.MediumError, scsi.ReadError), size: 512, read: handedBack, write: handedBack},
 		"attention":     {fault: failing(scsi.UnitAttention, scsi.PowerOn), size: 512, read: handedBack, write: handedBack},
 		"busy":          {fault: answering(srp.Rsp{Status: scsi.Busy}), size: 512, read: handedBack, write: handedBack},
-		"deferred":      {fault: answering(srp.Rsp{Status: scsi.CheckCondition, Sense: deferred}), size: 512, read: handedBack, write: handedBack},
+		"deferred":      {fault: deferred, size: 512, read: handedBack, write: handedBack},
 		"nothing moved": {fault: answering(srp.Rsp{}), size: 64 << 10, read: handedBack, write: handedBack},
 		"overrun":       {fault: answering(srp.Rsp{In: -1, Out: -1}), size: 512, read: handedBack, write: handedBack},
 		"silence":       {fault: hold, size: 512, read: handedBack, write: handedBack},
 	} {
 		for write, want := range map[bool]way{false: tc.read, true: tc.write} {
 			t.Run(fmt.Sprint(name, ", write ", write), func(t *testing.T) {
-				var stories [2]string
+				var results [2]string
 				for i, start := range []bool{false, true} {
 					run(t, tc.setup, func(t *testing.T, r *rig) {
 						if tc.fault != nil {
@@ -85,10 +91,14 @@ func TestStartEndsAsABlockingCallDoes(t *testing.T) {
 						check.That(t, err != nil || bytes.HasPrefix(r.stored()[tc.offset:], data), "the data differs")
 						sent := opcodes(r.received())
 						r.setFault(first(1, failing(scsi.UnitAttention, scsi.PowerOn)))
-						stories[i] = fmt.Sprintf("%v; %v; %v; %v; %v; %v", err, sent, r.Stats(), r.read(512), r.lun.Sync(), r.write(1))
+						stats := r.Stats()
+						readErr := r.read(512)
+						syncErr := r.lun.Sync()
+						writeErr := r.write(1)
+						results[i] = fmt.Sprintf("%v; %v; %v; %v; %v; %v", err, sent, stats, readErr, syncErr, writeErr)
 					})
 				}
-				check.Equal(t, stories[1], stories[0])
+				check.Equal(t, results[1], results[0])
 			})
 		}
 	}

@@ -49,11 +49,7 @@ func (ch channel) startWrite(t *testing.T, tag srp.Tag, lba scsi.LBA, ordered bo
 // attention returns the sense code that TEST UNIT READY meets, or 0.
 func (ch channel) attention(t *testing.T) scsi.SenseCode {
 	t.Helper()
-	var sense scsi.Sense
-	if rsp := ch.run(t, 0, scsi.CDB{}, false); rsp.Status != scsi.Good {
-		check.NoError(t, sense.Parse(rsp.Sense))
-	}
-	return sense.Code
+	return senseOf(t, ch.run(t, 0, testUnitReady, false)).Code
 }
 
 func TestWhatWaitsForTheWriteOfAClosedChannel(t *testing.T) {
@@ -96,7 +92,8 @@ func TestTaskManagementAbortsWhatHasNotBegun(t *testing.T) {
 	for _, function := range []srp.Function{srp.AbortTask, srp.LUNReset} {
 		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 			stored := serveSlowly(t, b, target.Native)
-			ch, want := dial(t, b), stored()
+			ch := dial(t, b)
+			want := stored()
 			copy(want, ch.startWrite(t, heldTag, 0, false))
 			ch.startWrite(t, waitingTag, 1, true)
 			request := srp.TskMgmt{Tag: requestTag, Function: function, Task: waitingTag}
@@ -113,7 +110,8 @@ func TestTaskManagementAbortsWhatHasNotBegun(t *testing.T) {
 func TestAResetTellsOtherInitiators(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		stored := serveSlowly(t, b, target.SeparateTaskSets)
-		other, want := dial(t, b), stored()
+		other := dial(t, b)
+		want := stored()
 		copy(want, other.startWrite(t, heldTag, 0, false))
 		other.startWrite(t, 1, 1, true)
 		stranger := testbed.Identity

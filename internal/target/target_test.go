@@ -41,8 +41,9 @@ func dialEntry(t *testing.T, b *testbed.Bed, id login.Identity, entry login.Targ
 	check.NoError(t, err)
 	ch := channel{conn, make(chan srp.Rsp, 256)}
 	conn.Receive(func(iu []byte) {
-		if rsp := new(srp.Rsp); rsp.Parse(bytes.Clone(iu)) == nil {
-			ch.responses <- *rsp
+		var rsp srp.Rsp
+		if err := rsp.Parse(bytes.Clone(iu)); err == nil {
+			ch.responses <- rsp
 		}
 	})
 	return ch
@@ -69,7 +70,8 @@ func TestBadCommandsGetSenseAndChangeNothing(t *testing.T) {
 		disk, stored := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
 		readOnly, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512, ReadOnly: true})
 		b.Serve(target.Config{}, disk, readOnly)
-		ch, before := dial(t, b), stored()
+		ch := dial(t, b)
+		before := stored()
 		write := func(lba scsi.LBA, blocks uint32) scsi.CDB {
 			return scsi.Write(scsi.Extent{LBA: lba, Blocks: blocks}, false)
 		}
@@ -103,7 +105,9 @@ func TestScatterGatherAndResidual(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		disk, stored := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
 		b.Serve(target.Config{}, disk)
-		ch, want, got, all := dial(t, b), testbed.Random(diskSize), make([]byte, diskSize+100), scsi.Extent{Blocks: diskSize / 512}
+		ch := dial(t, b)
+		want, got := testbed.Random(diskSize), make([]byte, diskSize+100)
+		all := scsi.Extent{Blocks: diskSize / 512}
 		check.Equal(t, ch.run(t, 0, scsi.Write(all, true), true, want[:7], want[7:5000], want[5000:]).Status, scsi.Good)
 		check.Equal(t, ch.run(t, 0, scsi.Read(all), false, got[:4097], got[4097:]).In, 100)
 		check.That(t, bytes.Equal(stored(), want) && bytes.Equal(got[:diskSize], want), "the data differs")
@@ -123,7 +127,8 @@ func TestAChannelHoldsOnlySoMuch(t *testing.T) {
 				}
 			},
 			Intercept: func(ch *target.Channel, iu []byte) bool { // all at once, before any data is acknowledged
-				if waiting = append(waiting, bytes.Clone(iu)); len(waiting) == commands {
+				waiting = append(waiting, bytes.Clone(iu))
+				if len(waiting) == commands {
 					for _, iu := range waiting {
 						ch.Execute(iu)
 					}
@@ -158,7 +163,7 @@ func FuzzIU(f *testing.F) {
 		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 			disk, stored := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
 			b.Serve(target.Config{}, disk)
-			if dial(t, b).Send(iu, nil) != nil {
+			if err := dial(t, b).Send(iu, nil); err != nil {
 				t.Skip("too long for a message")
 			}
 			time.Sleep(time.Second)

@@ -37,7 +37,9 @@ func TestLinuxAnswers(t *testing.T) {
 	wiretest.Golden(t, answer(t, 0xa0), 8, scsi.LUNList{LUNs: []scsi.LUN{{0, 1}, {}}, Total: 2}) // in no order
 	wiretest.Golden(t, answer(t, 0x9e, 0x10), 16, scsi.Capacity{LastLBA: 1<<21 - 1, BlockSize: 512, Thin: true})
 	wiretest.Golden(t, answer(t, 0x1a, 0, 8), 4, scsi.Mode{FUA: true})
-	wiretest.Golden(t, page(t, scsi.PageBlockLimits), 8, scsi.BlockLimits{MaxTransfer: 16384, MaxUnmap: 8192, MaxUnmapExtents: 1})
+	wiretest.Golden(t, page(t, scsi.PageBlockLimits), 8, scsi.BlockLimits{
+		MaxTransfer: 16384, MaxUnmap: 8192, MaxUnmapExtents: 1,
+	})
 	wiretest.Golden(t, page(t, scsi.PageProvisioning), 4, scsi.Provisioning{Unmap: true})
 	wwid, err := scsi.ParseWWID(page(t, scsi.PageIdentification))
 	check.NoError(t, err)
@@ -54,12 +56,15 @@ func TestCDBs(t *testing.T) {
 	} {
 		check.Equal(t, got, want)
 	}
-	wiretest.Exact(t, []byte{0, 22, 0, 16, 15: 7, 19: 9, 23: 0}, 24, scsi.UnmapList{Extents: []scsi.Extent{{LBA: 7, Blocks: 9}}})
+	list := scsi.UnmapList{Extents: []scsi.Extent{{LBA: 7, Blocks: 9}}}
+	wiretest.Exact(t, []byte{0, 22, 0, 16, 15: 7, 19: 9, 23: 0}, 24, list)
 	wiretest.Exact(t, []byte{0, 0, 0, 7, 0, 0, 16, 0}, 8, scsi.Capacity10{LastLBA: 7, BlockSize: 4096})
 }
 
 func TestLUNNumbers(t *testing.T) {
-	for number, addr := range map[uint64]scsi.LUN{1: {0, 1}, 256: {1, 0}, 0x4100: {0x41, 0}, 0x0708050603040102: {1, 2, 3, 4, 5, 6, 7, 8}} {
+	for number, addr := range map[uint64]scsi.LUN{
+		1: {0, 1}, 256: {1, 0}, 0x4100: {0x41, 0}, 0x0708050603040102: {1, 2, 3, 4, 5, 6, 7, 8},
+	} {
 		check.Equal(t, addr.Number(), number)
 		check.Equal(t, scsi.NewLUN(number), addr)
 	}
@@ -67,7 +72,8 @@ func TestLUNNumbers(t *testing.T) {
 
 func TestSense(t *testing.T) {
 	wiretest.Golden(t, []byte{0xf0, 0, 0x26, 7: 10, 12: 0x29, 0x01}, 4, scsi.Sense{Key: scsi.UnitAttention, Code: 0x2901})
-	wiretest.Golden(t, []byte{0x73, 3, 0x0c, 0}, 4, scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError, Deferred: true})
+	deferred := scsi.Sense{Key: scsi.MediumError, Code: scsi.WriteError, Deferred: true}
+	wiretest.Golden(t, []byte{0x73, 3, 0x0c, 0}, 4, deferred)
 	check.ErrorIs(t, new(scsi.Sense).Parse(make([]byte, 18)), wire.ErrMalformed)
 }
 
@@ -88,7 +94,9 @@ func TestLinuxsVersionDescriptors(t *testing.T) {
 
 func TestWWIDNamesTheUnitNotThePort(t *testing.T) {
 	port, t10, eui := []byte{1, 0x13, 0, 1, 0x55}, []byte{2, 1, 0, 3, 'a', 0x1b, ' '}, []byte{1, 2, 0, 1, 0xee}
-	for want, designators := range map[string][][]byte{"": {port}, "t10.a\ufffd": {port, t10}, "eui.ee": {t10, eui, port}} {
+	for want, designators := range map[string][][]byte{
+		"": {port}, "t10.a\ufffd": {port, t10}, "eui.ee": {t10, eui, port},
+	} {
 		got, err := scsi.ParseWWID(bytes.Join(designators, nil))
 		check.NoError(t, err)
 		check.Equal(t, got, want)
