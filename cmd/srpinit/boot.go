@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/boot"
+	"github.com/srpinit/srpinit/internal/doctor"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/up"
@@ -149,11 +149,11 @@ func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
 	defer host.Close()
 	ctx, cancel := errcode.WithTimeout(ctx, doctorTime)
 	defer cancel()
-	exam := attach.Exam{Machine: len(m.Config.Targets) == 0}
+	exam := doctor.Exam{Machine: len(m.Config.Targets) == 0}
 	for _, e := range m.Config.Targets {
 		exam.Cases = append(exam.Cases, new(caseFlags).entryCase(e))
 	}
-	r, _ := describeCheckups(host.Doctor(ctx, exam))
+	r, _ := describeCheckups(doctor.Run(ctx, host, exam))
 	fmt.Fprintln(a.stderr, "\nThe boot has failed. This is the verdict of srpinit doctor:")
 	r.writeText(a.stderr)
 }

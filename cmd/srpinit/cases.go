@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/doctor"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -32,7 +32,7 @@ func (a *app) addCaseFlags(flags *pflag.FlagSet, f *caseFlags) {
 }
 
 // namedCases reads each argument as a name from the config file, or else as a TARGET.
-func (a *app) namedCases(args []string, f *caseFlags) (cases []attach.Case, err error) {
+func (a *app) namedCases(args []string, f *caseFlags) (cases []doctor.Case, err error) {
 	for _, arg := range args {
 		if e, ok := a.cfg.Entry(arg); ok {
 			cases = append(cases, f.entryCase(e))
@@ -42,17 +42,17 @@ func (a *app) namedCases(args []string, f *caseFlags) (cases []attach.Case, err 
 		if err != nil {
 			return nil, err
 		}
-		cases = append(cases, attach.Case{Addresses: []string{strings.TrimSpace(arg)}, Paths: paths, Options: f.Options, Frontend: f.frontend})
+		cases = append(cases, doctor.Case{Addresses: []string{strings.TrimSpace(arg)}, Paths: paths, Options: f.Options, Frontend: f.frontend})
 	}
 	return cases, nil
 }
 
 // entryCase lets the flags win over the file.
-func (f *caseFlags) entryCase(e config.Entry) attach.Case {
+func (f *caseFlags) entryCase(e config.Entry) doctor.Case {
 	o := f.Options
 	if len(o.LUNs) == 0 {
 		o.LUNs = e.LUNs
 	}
 	o.IDExt, o.PKey, o.Class = cmp.Or(o.IDExt, e.IDExt), cmp.Or(o.PKey, e.PKey), cmp.Or(o.Class, e.Class)
-	return attach.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, backend.Frontend(e.Frontend))}
+	return doctor.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, backend.Frontend(e.Frontend))}
 }

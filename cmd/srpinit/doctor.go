@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/doctor"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -25,13 +26,13 @@ type checkupJSON struct {
 }
 
 type findingJSON struct {
-	Step    attach.StepName `json:"step"`
-	Verdict attach.Verdict  `json:"verdict"`
+	Step    doctor.StepName `json:"step"`
+	Verdict doctor.Verdict  `json:"verdict"`
 	Detail  string          `json:"detail"`
 	Next    string          `json:"next,omitempty"`
 }
 
-func describeCheckups(checkups []attach.Checkup) (r doctorResult, failures []error) {
+func describeCheckups(checkups []doctor.Checkup) (r doctorResult, failures []error) {
 	for _, c := range checkups {
 		described := checkupJSON{Subject: wire.Printable(c.Subject)}
 		for _, s := range c.Steps {
@@ -52,7 +53,7 @@ func (r doctorResult) writeText(w io.Writer) {
 			fmt.Fprintln(w)
 		}
 		fmt.Fprintf(w, "%s:\n", c.Subject)
-		width := len(attach.StepModules)
+		width := len(doctor.StepModules)
 		for _, s := range c.Steps {
 			width = max(width, len(s.Step))
 		}
@@ -69,7 +70,7 @@ func (r doctorResult) writeText(w io.Writer) {
 
 func (a *app) doctorCommand() *cobra.Command {
 	var f caseFlags
-	var exam attach.Exam
+	var exam doctor.Exam
 	cmd := &cobra.Command{
 		Use:   "doctor [TARGET]",
 		Short: "Find out why a disk is missing",
@@ -96,8 +97,8 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
 				}
 			}
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
-				checkups := host.Doctor(ctx, exam)
-				var required []attach.Checkup
+				checkups := doctor.Run(ctx, host, exam)
+				var required []doctor.Checkup
 				for i := range checkups {
 					if n := i - (len(checkups) - len(optional)); n >= 0 && optional[n] {
 						checkups[i].Subject += " (optional)"

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/doctor/identity"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/login"
 )
@@ -38,7 +39,7 @@ type aclJSON struct {
 	Where    string `json:"where"`
 }
 
-func describeIdentities(ids []attach.Identity, failures []error) identityResult {
+func describeIdentities(ids []identity.Identity, failures []error) identityResult {
 	r := identityResult{[]identityJSON{}, describeFailures(failures)}
 	for _, id := range ids {
 		described := identityJSON{Port: id.Port, Kernel: id.Kernel, Address: id.Address, ACL: []aclJSON{}}
@@ -112,12 +113,12 @@ func (a *app) identity(ctx context.Context, args []string, f *caseFlags) error {
 		return err
 	}
 	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
-		var ids []attach.Identity
+		var ids []identity.Identity
 		var failures []error
 		if len(cases) == 0 {
-			ids, failures = host.Identities(f.Options)
+			ids, failures = identity.Local(host, f.Options)
 		} else {
-			ids, failures = host.IdentitiesFor(ctx, cases[0].Paths, cases[0].Options, cases[0].Frontend)
+			ids, failures = identity.For(ctx, host, cases[0].Paths, cases[0].Options, cases[0].Frontend)
 		}
 		a.report(failures...)
 		return a.conclude(describeIdentities(ids, failures), len(ids) > 0, failures)

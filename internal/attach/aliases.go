@@ -7,6 +7,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/socket"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -127,3 +128,6 @@ func (h *Host) Open(ctx context.Context, s *Service, k Keeping) (*Session, error
 func (h *Host) Resume(s *Service, disks []session.Info, clean []uint64, k Keeping) *Session {
 	return h.User.Resume(s, disks, clean, k)
 }
+
+// Probe is [probe.Run].
+func (h *Host) Probe(ctx context.Context, p Path) probe.Result { return probe.Run(ctx, h.User, p) }

@@ -69,8 +69,8 @@ func (h *Host) Attach(
 // PlanUser is [user.Backend.Plan]. It asks the daemon if that runs, because the daemon may have the local port,
 // and its own tunables would shape a login.
 func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
-	if h.resident != nil {
-		if nexuses, failures, ok := h.resident.Plan(ctx, targets, o); ok {
+	if h.Daemon != nil {
+		if nexuses, failures, ok := h.Daemon.Plan(ctx, targets, o); ok {
 			return nexuses, failures
 		}
 	}
@@ -82,10 +82,10 @@ func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.
 func (h *Host) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 	return fanout.Map(resolve.ParallelHosts, hosts, func(host string) resolve.Unit {
 		u := h.Resolver.Discover(ctx, host)
-		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse || h.resident == nil {
+		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse || h.Daemon == nil {
 			return u
 		}
-		if units := h.resident.Discover(ctx, []string{host}); len(units) == 1 {
+		if units := h.Daemon.Discover(ctx, []string{host}); len(units) == 1 {
 			return units[0]
 		}
 		return u

@@ -12,6 +12,8 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/doctor"
+	"github.com/srpinit/srpinit/internal/doctor/identity"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
@@ -22,23 +24,23 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-func caseOf(t *testing.T, name, text string) attach.Case {
-	return attach.Case{Name: name, Addresses: []string{text}, Paths: parse(t, text)}
+func caseOf(t *testing.T, name, text string) doctor.Case {
+	return doctor.Case{Name: name, Addresses: []string{text}, Paths: parse(t, text)}
 }
 
-func examine(t *testing.T, h *attach.Host, text string, login bool) attach.Checkup {
-	return h.Doctor(t.Context(), attach.Exam{Cases: []attach.Case{caseOf(t, "", text)}, Login: login})[0]
+func examine(t *testing.T, h *attach.Host, text string, login bool) doctor.Checkup {
+	return doctor.Run(t.Context(), h, doctor.Exam{Cases: []doctor.Case{caseOf(t, "", text)}, Login: login})[0]
 }
 
-func wantLast(t *testing.T, c attach.Checkup, name attach.StepName, kind errcode.Code, parts ...string) {
+func wantLast(t *testing.T, c doctor.Checkup, name doctor.StepName, kind errcode.Code, parts ...string) {
 	t.Helper()
 	last := c.Steps[len(c.Steps)-1]
-	check.That(t, last.Name == name && last.Verdict == attach.Broken, "got %+v, want it to fail at %s", c, name)
+	check.That(t, last.Name == name && last.Verdict == doctor.Broken, "got %+v, want it to fail at %s", c, name)
 	wantFailure(t, c.Err(), kind, parts...)
 }
 
 // wantSteps checks that a checkup has no failure, and that its lines have parts.
-func wantSteps(t *testing.T, c attach.Checkup, parts ...string) {
+func wantSteps(t *testing.T, c doctor.Checkup, parts ...string) {
 	t.Helper()
 	check.NoError(t, c.Err())
 	var text string
@@ -55,7 +57,7 @@ func TestDoctorLogsInThroughTheKernelOnlyIfAsked(t *testing.T) {
 		run(t, func(t *testing.T, m *machine) {
 			m.setPort(t, 2, "state 1: DOWN")
 			c := examine(t, m.host(t), text, false)
-			var names []attach.StepName
+			var names []doctor.StepName
 			for _, s := range c.Steps {
 				names = append(names, s.Name)
 			}
@@ -87,20 +89,20 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 	for _, tc := range []struct {
 		fault func(*testing.T, *machine)
 		text  string
-		step  attach.StepName
+		step  doctor.StepName
 		kind  errcode.Code
 		want  string
 	}{
 		{func(t *testing.T, m *machine) {
 			check.NoError(t, m.Put("", "proc/sys/kernel/osrelease 6.1", "lib/modules/6.1/modules.dep kernel/ib_srpt.ko.xz:"))
-		}, stated, attach.StepModules, errcode.Failed, "6.1 has no module ib_srp"},
-		{port("state 1: DOWN"), stated, attach.StepLink, errcode.Failed, "cable"},
-		{port("state 2: INIT"), stated, attach.StepSM, errcode.Failed, "Start a subnet manager"},
-		{silence(1), controller, attach.StepSM, errcode.TimedOut, "sminfo"},
-		{port(), stated + ",pkey=8005", attach.StepPKey, errcode.NotFound, "partition 8005: mlx5_0:1 has ffff"},
-		{port("pkeys/1 0x8005"), stated + ",pkey=8005", attach.StepPath, errcode.TimedOut, "no path to the target in partition 8005"},
-		{silence(left.LID), controller, attach.StepDM, errcode.TimedOut, "check the software behind it"},
-		{port(), "0000000000000b00", attach.StepDM, errcode.NotFound, "no controller"},
+		}, stated, doctor.StepModules, errcode.Failed, "6.1 has no module ib_srp"},
+		{port("state 1: DOWN"), stated, doctor.StepLink, errcode.Failed, "cable"},
+		{port("state 2: INIT"), stated, doctor.StepSM, errcode.Failed, "Start a subnet manager"},
+		{silence(1), controller, doctor.StepSM, errcode.TimedOut, "sminfo"},
+		{port(), stated + ",pkey=8005", doctor.StepPKey, errcode.NotFound, "partition 8005: mlx5_0:1 has ffff"},
+		{port("pkeys/1 0x8005"), stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut, "no path to the target in partition 8005"},
+		{silence(left.LID), controller, doctor.StepDM, errcode.TimedOut, "check the software behind it"},
+		{port(), "0000000000000b00", doctor.StepDM, errcode.NotFound, "no controller"},
 	} {
 		run(t, func(t *testing.T, m *machine) {
 			tc.fault(t, m)
@@ -123,11 +125,11 @@ func TestDoctorAndTheRules(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		rules := filepath.Join(t.TempDir(), "rules")
 		check.NoError(t, os.WriteFile(rules, []byte("d ioc_guid=a00\na id_ext=b01,queue_size=7\n"), 0o600))
-		checkups := m.host(t, onePort, "rules="+rules).Doctor(t.Context(), attach.Exam{Machine: true, Login: true, Cases: []attach.Case{
+		checkups := doctor.Run(t.Context(), m.host(t, onePort, "rules="+rules), doctor.Exam{Machine: true, Login: true, Cases: []doctor.Case{
 			caseOf(t, "scratch", controller), caseOf(t, "home", "0000000000000b00"),
 		}})
 		wantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "they allow 1 of the 2")
-		wantLast(t, checkups[1], attach.StepRules, errcode.NotFound, rules+":1 denies it")
+		wantLast(t, checkups[1], doctor.StepRules, errcode.NotFound, rules+":1 denies it")
 		wantSteps(t, checkups[2], "rules ok", "login ok")
 		check.That(t, len(m.Lines()) == 1 && strings.Contains(m.Lines()[0], ",queue_size=7"), "got %v", m.Lines())
 		wantSteps(t, examine(t, m.host(t, onePort, "rules="+rules), controller, true), "but login does not", "login ok")
@@ -156,7 +158,7 @@ func TestProbeOnlyLooks(t *testing.T) {
 }
 
 func TestProbeConvictsTheMTUOnlyIfSmallRepliesArrive(t *testing.T) {
-	for limit, step := range map[int64]attach.StepName{1024: attach.StepMTU, 0: attach.StepLUNs} {
+	for limit, step := range map[int64]doctor.StepName{1024: doctor.StepMTU, 0: doctor.StepLUNs} {
 		a := serve(t, target.Config{Intercept: func(ch *target.Channel, iu []byte) bool {
 			var cmd srp.Cmd
 			if cmd.Parse(iu) != nil || cmd.DataLen() <= limit {
@@ -173,19 +175,19 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		m.setPort(t, 1, "link_layer Ethernet")
 		m.setPort(t, 2, "state 1: DOWN")
-		ids, _ := m.host(t, "via=mlx5_0", "initiator_ext=7").Identities(resolve.Options{})
+		ids, _ := identity.Local(m.host(t, "via=mlx5_0", "initiator_ext=7"), resolve.Options{})
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0x00000000000000070000000000000011"})
 		check.Equal(t, len(ids[1].Names), 4)
 
-		ids, _ = m.host(t, "via=mlx5_0:2", "initiator_ext=target-guid").Identities(resolve.Options{})
+		ids, _ = identity.Local(m.host(t, "via=mlx5_0:2", "initiator_ext=target-guid"), resolve.Options{})
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
 
-		_, failures := m.host(t, onePort, "initiator_guid=99").Identities(resolve.Options{})
+		_, failures := identity.Local(m.host(t, onePort, "initiator_guid=99"), resolve.Options{})
 		wantFailure(t, failures[0], errcode.BadInput, "cannot log in with the GUID")
 
 		topspin := parse(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7")
 		m.setPort(t, 2)
-		ids, _ = m.host(t).IdentitiesFor(t.Context(), topspin, resolve.Options{}, backend.Auto)
+		ids, _ = identity.For(t.Context(), m.host(t), topspin, resolve.Options{}, backend.Auto)
 		check.Equal(t, ids[0].Initiator.String(), "00000000000000000000000000000010")
 	})
 }

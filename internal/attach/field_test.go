@@ -22,8 +22,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/doctor"
+	"github.com/srpinit/srpinit/internal/doctor/identity"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
@@ -51,7 +52,7 @@ func refuseAll(req *srp.LoginReq) *connection.RejectError {
 	return target.Refusal(req, srp.RejectChannelLimit)
 }
 
-func spellings(id attach.Identity) (names []string) {
+func spellings(id identity.Identity) (names []string) {
 	for _, n := range id.Names {
 		names = append(names, n.Software+" "+n.Name)
 	}
@@ -66,7 +67,7 @@ func (m *machine) wantLog(t *testing.T, part string) {
 func TestFieldACLLacksTheExtension(t *testing.T) {
 	run(t, func(t *testing.T, m *machine) {
 		const id = "0x00000000000000330000000000000011"
-		ids, _ := m.host(t, onePort, "initiator_ext=target-guid").IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, backend.Auto)
+		ids, _ := identity.For(t.Context(), m.host(t, onePort, "initiator_ext=target-guid"), parse(t, controller), resolve.Options{}, backend.Auto)
 		check.DeepEqual(t, spellings(ids[0]), []string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
 		m.wantLines(t)
 
@@ -79,7 +80,7 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 
 	sent := make(chan srp.PortID, 1)
 	a := serve(t, target.Config{Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) }})
-	ids, _ := a.host(t, "initiator_ext=reversed").IdentitiesFor(t.Context(), parse(t, a.address), resolve.Options{}, backend.Auto)
+	ids, _ := identity.For(t.Context(), a.host(t, "initiator_ext=reversed"), parse(t, a.address), resolve.Options{}, backend.Auto)
 	check.Equal(t, len(sent), 0)
 	_, err := a.open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.address, ":5555")
@@ -171,7 +172,7 @@ func TestFieldSessionHasNoDisks(t *testing.T) {
 	a := serve(t, target.Config{})
 	_, err := a.open(t)
 	wantFailure(t, err, errcode.NotFound, text)
-	wantLast(t, examine(t, a.host(t), a.address, false), attach.StepLUNs, errcode.NotFound, text)
+	wantLast(t, examine(t, a.host(t), a.address, false), doctor.StepLUNs, errcode.NotFound, text)
 }
 
 func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
@@ -205,12 +206,12 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 		attached, _ := m.login(t, stated, resolve.Options{}, onePort)
 		h := m.host(t, onePort)
 		check.NoError(t, m.DeleteDisk("host0"))
-		wantLast(t, examine(t, h, stated, false), attach.StepLUNs, errcode.NotFound, "srpinit rescan")
+		wantLast(t, examine(t, h, stated, false), doctor.StepLUNs, errcode.NotFound, "srpinit rescan")
 		attached, failures := h.Rescan(t.Context(), attached)
 		check.That(t, len(failures) == 0 && len(attached[0].Disks) == 1, "got %v, %v", attached, failures)
 
 		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "state fail-fast"))
-		wantLast(t, examine(t, h, stated, false), attach.StepLogin, errcode.Failed, "attached as host0, but fail-fast", "logout --force host0")
+		wantLast(t, examine(t, h, stated, false), doctor.StepLogin, errcode.Failed, "attached as host0, but fail-fast", "logout --force host0")
 		attached, _ = h.Attached(t.Context())
 		_, failures = h.Logout(t.Context(), attached, true)
 		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)

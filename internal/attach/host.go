@@ -41,8 +41,8 @@ type Host struct {
 	// User opens sessions that end with this process.
 	User *user.Backend
 
-	resident Resident
-	log      zerolog.Logger
+	Daemon Resident
+	log    zerolog.Logger
 }
 
 // NewHost checks what cfg says about the local port.
@@ -56,7 +56,7 @@ func NewHost(cfg config.Config, m Machine) (*Host, error) {
 		return nil, err
 	}
 	h := &Host{
-		Config: cfg, Driver: m.Driver, Ports: ports, resident: m.Resident, log: m.Log,
+		Config: cfg, Driver: m.Driver, Ports: ports, Daemon: m.Resident, log: m.Log,
 		Resolver: resolve.New(cfg, ports, m.Log),
 		Kernel:   kernel.New(cfg, m.Driver, ports, m.Log),
 		User:     user.New(cfg, ports, m.Log),

@@ -15,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/doctor/identity"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -94,7 +95,7 @@ func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
 			}
 			m.login(t, controller, resolve.Options{})
 			m.Refuse = nil
-			predicted, _ := m.host(t).IdentitiesFor(t.Context(), parse(t, controller), resolve.Options{}, backend.Auto)
+			predicted, _ := identity.For(t.Context(), m.host(t), parse(t, controller), resolve.Options{}, backend.Auto)
 			for range 2 {
 				attached, failures := m.login(t, controller, resolve.Options{})
 				check.That(t, len(failures) == 0 && ids(attached) == want, "got %s and %v, want %s", ids(attached), failures, want)

@@ -51,7 +51,7 @@ func (h *Host) gone(ctx context.Context, a backend.Attachment, failure error) bo
 	if kind := errcode.Of(failure); a.Frontend == backend.Kernel || kind != errcode.NotFound {
 		return false
 	}
-	left, err := h.resident.Attached(ctx)
+	left, err := h.Daemon.Attached(ctx)
 	return err == nil && !slices.ContainsFunc(left, func(b backend.Attachment) bool { return b.Path == a.Path })
 }
 
@@ -66,7 +66,7 @@ func (h *Host) Rollback(ctx context.Context, attachments []backend.Attachment, f
 // Settle returns a as it is after a moment's wait for its path. It starts the resident service if need be.
 func (h *Host) Settle(ctx context.Context, a backend.Attachment) backend.Attachment {
 	if a.State != backend.Running && a.Frontend != backend.Kernel {
-		if settled, err := h.resident.Settle(ctx, a.Path); err == nil {
+		if settled, err := h.Daemon.Settle(ctx, a.Path); err == nil {
 			return settled
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
@@ -21,7 +22,7 @@ import (
 type residentHolder struct{ *Host }
 
 func (r residentHolder) Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment, []error) {
-	attached, failures := r.resident.Attach(ctx, targets, o, w)
+	attached, failures := r.Daemon.Attach(ctx, targets, o, w)
 	for _, a := range attached {
 		small, err := r.awaitDevices(ctx, a)
 		if small != nil {
@@ -83,7 +84,7 @@ func (r residentHolder) awaitDevices(ctx context.Context, a backend.Attachment) 
 
 func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force bool) (err error) {
 	if !force {
-		if a, err = r.resident.Settle(ctx, a.Path); err != nil {
+		if a, err = r.Daemon.Settle(ctx, a.Path); err != nil {
 			return err
 		} else if a.State != backend.Running {
 			return blockdev.ErrBlocked
@@ -102,11 +103,11 @@ func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force 
 		return err
 	}
 	defer release()
-	return r.resident.Logout(ctx, a.Path, force)
+	return r.Daemon.Logout(ctx, a.Path, force)
 }
 
 func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ backend.Attachment, err error) {
-	if a, err = r.resident.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != backend.Running {
+	if a, err = r.Daemon.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != backend.Running {
 		return a, err
 	}
 	var claims blockdev.Claims
@@ -132,7 +133,7 @@ func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ bac
 		}
 	}
 	if len(unused) > 0 {
-		a, err = r.resident.Rescan(ctx, a.Path, unused)
+		a, err = r.Daemon.Rescan(ctx, a.Path, unused)
 	}
 	claims.Release()
 	small, failure := r.awaitDevices(ctx, a)
@@ -150,7 +151,7 @@ type Resident interface {
 	Discover(ctx context.Context, hosts []string) []resolve.Unit
 	// Plan and Probe are those of [Host]. ok is false if the service is not running, or cannot stand in.
 	Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*backend.Nexus, failures []error, ok bool)
-	Probe(ctx context.Context, p backend.Path) (found Probe, ok bool)
+	Probe(ctx context.Context, p backend.Path) (found probe.Result, ok bool)
 	// Settle waits a little for a session that has no path, as it has none just after a takeover.
 	Settle(ctx context.Context, path string) (backend.Attachment, error)
 	Logout(ctx context.Context, path string, force bool) error
@@ -166,8 +167,8 @@ func (residentHolder) LeadsTo(a backend.Attachment, t config.Target, dest netip.
 }
 
 func (r residentHolder) List(ctx context.Context) ([]backend.Attachment, error) {
-	if r.resident == nil {
+	if r.Daemon == nil {
 		return nil, nil
 	}
-	return r.resident.Attached(ctx)
+	return r.Daemon.Attached(ctx)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/doctor/identity"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -57,7 +58,7 @@ func (s *survey) denials(ctx context.Context, e config.Entry) []error {
 	if !slices.ContainsFunc(s.Config.Rules, func(r config.Rule) bool { return !r.Allow }) {
 		return nil
 	}
-	allowed, failures := s.host.IdentitiesFor(ctx, e.Paths, s.options(e, ""), backend.Frontend(e.Frontend))
+	allowed, failures := identity.For(ctx, s.host, e.Paths, s.options(e, ""), backend.Frontend(e.Frontend))
 	if len(allowed) > 0 || slices.ContainsFunc(failures, notDenied) {
 		return nil
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
@@ -107,13 +108,13 @@ func (c Client) Plan(
 }
 
 // Probe has the daemon try a login on p. ok is false if the caller must do that itself.
-func (c Client) Probe(ctx context.Context, p attach.Path) (found attach.Probe, ok bool) {
+func (c Client) Probe(ctx context.Context, p attach.Path) (found probe.Result, ok bool) {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpProbe, Probed: convert.EncodePath(p)})
 	if daemonIsBroken(err) {
-		return attach.Probe{Failed: attach.StepLogin, Err: err}, true
+		return probe.Result{Failed: probe.StepLogin, Err: err}, true
 	}
 	if answer.Probe == nil {
-		return attach.Probe{}, false
+		return probe.Result{}, false
 	}
 	return convert.DecodeProbe(*answer.Probe), true
 }

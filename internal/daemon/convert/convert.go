@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -116,17 +117,17 @@ func DecodeUnit(u api.Unit) resolve.Unit {
 }
 
 // EncodeProbe converts what a trial login has found.
-func EncodeProbe(p attach.Probe) api.Probe {
+func EncodeProbe(p probe.Result) api.Probe {
 	return api.Probe{
 		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
-		Failed: string(p.Failed), Failures: EncodeFailures(p.Err),
+		Failed: p.Failed, Failures: EncodeFailures(p.Err),
 	}
 }
 
 // DecodeProbe is the inverse of [EncodeProbe].
-func DecodeProbe(p api.Probe) attach.Probe {
-	return attach.Probe{
+func DecodeProbe(p api.Probe) probe.Result {
+	return probe.Result{
 		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
-		Failed: attach.StepName(p.Failed), Err: errors.Join(DecodeFailures(p.Failures)...),
+		Failed: p.Failed, Err: errors.Join(DecodeFailures(p.Failures)...),
 	}
 }

@@ -1,4 +1,4 @@
-package attach
+package doctor
 
 import (
 	"cmp"
@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
 )
 
@@ -22,11 +23,11 @@ const (
 	StepSM      StepName = "SM"
 	StepPKey    StepName = "P_Key"
 	StepPath    StepName = "path"
-	StepMTU     StepName = "MTU"
+	StepMTU     StepName = probe.StepMTU
 	StepDM      StepName = "DM"
 	StepRules   StepName = "rules"
-	StepLogin   StepName = "login"
-	StepLUNs    StepName = "LUNs"
+	StepLogin   StepName = probe.StepLogin
+	StepLUNs    StepName = probe.StepLUNs
 	// StepMultipath is only for the kernel's disks.
 	StepMultipath StepName = "multipath"
 )
@@ -49,7 +50,7 @@ type Step struct {
 	Name    StepName
 	Verdict Verdict
 	Detail  string
-	// Err is set if the step is Broken or Doubtful. [Diagnose] gives the next step.
+	// Err is set if the step is Broken or Doubtful. [errcode.Hint] gives the next step.
 	Err error
 }
 
@@ -137,7 +138,7 @@ func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
 func errNotRunning(a backend.Attachment) error {
 	text, next := fmt.Sprintf("attached as %s, but %s", a.Path, a.State), "It reconnects by itself once the target accepts it."
 	switch {
-	case a.State == Stopped:
+	case a.State == backend.Stopped:
 		next = "The service is not running, and I/O waits. Start it with `srpinit daemon`."
 	case a.State == ibsrp.Unreachable:
 		text += ": " + a.Reason

@@ -1,4 +1,4 @@
-package attach
+package doctor
 
 import (
 	"context"

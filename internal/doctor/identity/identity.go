@@ -1,4 +1,5 @@
-package attach
+// Package identity predicts the names by which targets know this machine, without logging in.
+package identity
 
 import (
 	"cmp"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
@@ -36,39 +38,41 @@ type Identity struct {
 	Names  []acl.Name
 }
 
-// Identities returns the identity of each local port that --via allows. There is at least one, or one failure.
-func (h *Host) Identities(o resolve.Options) (ids []Identity, failures []error) {
+// Local returns the identity of each local port that --via allows. There is at least one, or one failure.
+func Local(h *attach.Host, o resolve.Options) (ids []Identity, failures []error) {
 	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
-	add := func(port string, byKernel bool, id login.Identity, from acl.Origin) {
+	describe := func(port string, byKernel bool, id login.Identity, from acl.Origin) Identity {
 		found := Identity{Port: port, Kernel: byKernel}
 		if id.ExtSource == login.ExtFixed {
 			found.Initiator, _, _ = id.PortIDs(anyone) // the flag takes no other classes
 		}
 		found.Names = acl.Names(found.Initiator, from)
-		ids = append(ids, found)
+		return found
 	}
-	if id, gid := h.Config.Identity, simport.GID(h.Ports.Via().Sim); h.Ports.Via().Sim != 0 {
+	via := h.Ports.Via()
+	if via.Sim != 0 {
+		id, gid := h.Config.Identity, simport.GID(via.Sim)
 		id.GUID = gid.GUID()
-		add(h.Config.Via, true, id, acl.Origin{GID: gid, InfiniBand: true})
+		ids = append(ids, describe(h.Config.Via, true, id, acl.Origin{GID: gid, InfiniBand: true}))
 	}
-	for _, a := range h.Ports.Adapters() {
-		if !h.Ports.Allows(a.ID()) {
-			continue
-		}
-		r, err := h.Kernel.Request(resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.Config.Identity})
+	for _, a := range h.Ports.Allowed() {
+		route := resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.Config.Identity}
+		r, err := h.Kernel.Request(route)
 		if err != nil {
 			failures = append(failures, err)
-		} else {
-			add(a.String(), true, r.Identity, h.Kernel.Origin(r))
-			ids[len(ids)-1].Varies = !a.RoCE && h.Resolver.ChoosesExt(config.Target{})
+			continue
 		}
+		found := describe(a.String(), true, r.Identity, h.Kernel.Origin(r))
+		found.Varies = !a.RoCE && h.Resolver.ChoosesExt(config.Target{})
+		ids = append(ids, found)
 	}
 	for _, i := range h.Ports.Interfaces() {
 		id := h.Config.Identity
 		guid, err := roce.PortGUID(i.Addr)
-		if id.GUID = cmp.Or(id.GUID, guid); id.GUID != 0 {
-			add(i.Name, false, id, acl.Origin{})
-		} else if err != nil || h.Ports.Via().Addr.IsValid() { // a tunnel is no failure until it is asked for
+		id.GUID = cmp.Or(id.GUID, guid)
+		if id.GUID != 0 {
+			ids = append(ids, describe(i.Name, false, id, acl.Origin{}))
+		} else if err != nil || via.Addr.IsValid() { // a tunnel is no failure until it is asked for
 			failures = append(failures, fmt.Errorf("%s: %w", i.Name, cmp.Or(err, user.ErrNoGUID)))
 		}
 	}
@@ -78,30 +82,21 @@ func (h *Host) Identities(o resolve.Options) (ids []Identity, failures []error) 
 	return ids, failures
 }
 
-// IdentitiesFor returns the identity that a login would use on each path to the targets. It discovers them, and does not log in.
-func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o resolve.Options, f backend.Frontend) (ids []Identity, failures []error) {
-	kernels, ours := h.Divide(ctx, targets, f)
+// For returns the identity that a login would use on each path to the targets. It discovers them first.
+func For(
+	ctx context.Context, h *attach.Host, targets []config.Target, o resolve.Options, f backend.Frontend,
+) (ids []Identity, failures []error) {
 	add := func(found Identity, id login.Identity, entry login.Target, from acl.Origin) {
-		var err error
-		if found.Initiator, _, err = id.PortIDs(entry); id.GUID == 0 {
-			err = user.ErrNoGUID
-		}
-		if err != nil {
+		if err := found.complete(id, entry, from); err != nil {
 			failures = append(failures, fmt.Errorf("%s (id_ext %v): %w", found.Address, entry.IDExt, err))
 			return
 		}
-		found.IDExt, found.Names = entry.IDExt, acl.Names(found.Initiator, from)
-		for _, name := range acl.Names(found.Other, from) {
-			if found.Varies && !slices.Contains(found.Names, name) {
-				name.Form = "other " + name.Form
-				found.Names = append(found.Names, name)
-			}
-		}
 		ids = append(ids, found)
 	}
-	if len(kernels) > 0 {
-		var rounds [][]*kernel.Path
-		rounds, failures = h.Kernel.Predict(ctx, kernels, o)
+	byKernel, byUser := h.Divide(ctx, targets, f)
+	if len(byKernel) > 0 {
+		rounds, errs := h.Kernel.Predict(ctx, byKernel, o)
+		failures = append(failures, errs...)
 		for _, p := range slices.Concat(rounds...) {
 			r := p.Requests[0] // the partition is no part of the ID
 			found := Identity{Port: r.Port.String(), Kernel: true, Address: r.Address()}
@@ -111,14 +106,33 @@ func (h *Host) IdentitiesFor(ctx context.Context, targets []config.Target, o res
 			add(found, r.Identity, r.Target, h.Kernel.Origin(r))
 		}
 	}
-	if len(ours) > 0 {
-		services, errs := h.PlanUser(ctx, ours, o)
+	if len(byUser) > 0 {
+		nexuses, errs := h.PlanUser(ctx, byUser, o)
 		failures = append(failures, errs...)
-		for _, s := range services {
-			for _, p := range s.Paths {
+		for _, n := range nexuses {
+			for _, p := range n.Paths {
 				add(Identity{Port: p.Local.String(), Address: p.Address}, p.Identity(), p.Entry(), user.Origin(p))
 			}
 		}
 	}
 	return ids, failures
+}
+
+// complete fills in the port ID and the ACL names of a login to entry.
+func (i *Identity) complete(id login.Identity, entry login.Target, from acl.Origin) error {
+	if id.GUID == 0 {
+		return user.ErrNoGUID
+	}
+	initiator, _, err := id.PortIDs(entry)
+	if err != nil {
+		return err
+	}
+	i.Initiator, i.IDExt, i.Names = initiator, entry.IDExt, acl.Names(initiator, from)
+	for _, name := range acl.Names(i.Other, from) {
+		if i.Varies && !slices.Contains(i.Names, name) {
+			name.Form = "other " + name.Form
+			i.Names = append(i.Names, name)
+		}
+	}
+	return nil
 }

@@ -1,4 +1,4 @@
-package attach
+package doctor
 
 import (
 	"cmp"
@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -33,12 +34,12 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 		}
 		return
 	}
-	found := v.probeOwn(ctx, p)
+	found := v.probe(ctx, p)
 	if found.QueueDepth > 0 {
 		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator, describeDepth(p.AskedDepth, found.QueueDepth))
 	}
 	if found.Err != nil {
-		v.fail(found.Failed, fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
+		v.fail(StepName(found.Failed), fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
 	}
 	missing := backend.CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String())
 	v.fail(StepLUNs, acl.ExplainNoDisk(missing, initiator, user.Origin(p)))
@@ -146,4 +147,14 @@ func (v *visit) blameMTU(err error) error {
 		return errcode.Wrap(kind, err, "The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, or see the target's log.")
 	}
 	return err
+}
+
+// probe tries a login on p. It leaves that to the daemon if one runs, because that may have the local port.
+func (d *doctor) probe(ctx context.Context, p backend.Path) probe.Result {
+	if d.Daemon != nil {
+		if found, ok := d.Daemon.Probe(ctx, p); ok {
+			return found
+		}
+	}
+	return probe.Run(ctx, d.User, p)
 }

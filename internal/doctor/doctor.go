@@ -1,4 +1,7 @@
-package attach
+// Package doctor checks each step between this machine and a target's disks, and says which one fails.
+//
+// It disturbs no session. Package identity beneath it predicts the initiator's names, and package probe tries a login.
+package doctor
 
 import (
 	"cmp"
@@ -9,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -28,7 +32,7 @@ type Case struct {
 	Frontend  backend.Frontend
 }
 
-// Exam says what [Host.Doctor] examines.
+// Exam says what [Run] examines.
 type Exam struct {
 	Cases []Case
 	// Machine adds the local ports, the fabric and the attached sessions.
@@ -39,7 +43,7 @@ type Exam struct {
 
 // doctor is what the checkups of one exam share.
 type doctor struct {
-	*Host
+	*attach.Host
 	login bool
 	// attached is the sessions as they were at the start, and unseen says why there may be more.
 	attached []backend.Attachment
@@ -50,8 +54,8 @@ type doctor struct {
 	kernel sync.Mutex
 }
 
-// Doctor returns a checkup for each path of each case, after those of the machine. It disturbs no session.
-func (h *Host) Doctor(ctx context.Context, e Exam) []Checkup {
+// Run returns a checkup for each path of each case, after those of the machine. It disturbs no session.
+func Run(ctx context.Context, h *attach.Host, e Exam) []Checkup {
 	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })}
 	d.attached, d.unseen = h.Attached(ctx)
 	d.attached = h.Kernel.CheckPaths(ctx, d.attached)

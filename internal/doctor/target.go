@@ -1,4 +1,4 @@
-package attach
+package doctor
 
 import (
 	"cmp"
@@ -158,7 +158,11 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 		rounds, failures = v.Kernel.Predict(ctx, targets, o)
 		v.requests = nil
 		for n, paths := range rounds { // with stated IDs, the kernel takes the later ones for the first
-			v.requests = append(v.requests, filter(paths, func(p *kernel.Path) bool { return n == 0 || p.ChoosesExt })...)
+			for _, p := range paths {
+				if n == 0 || p.ChoosesExt {
+					v.requests = append(v.requests, p)
+				}
+			}
 		}
 		for _, p := range v.requests {
 			v.entries = append(v.entries, p.Requests[0].Target)
@@ -242,7 +246,7 @@ func (v *visit) checkLogins(ctx context.Context) {
 }
 
 // linkTo finds the way to a TARGET that has an IP address. It opens nothing.
-func (h *Host) linkTo(ctx context.Context, t config.Target) (localport.Link, error) {
-	local, host := h.Ports.Ends(t)
-	return h.Ports.Route(ctx, local, host)
+func (d *doctor) linkTo(ctx context.Context, t config.Target) (localport.Link, error) {
+	local, host := d.Ports.Ends(t)
+	return d.Ports.Route(ctx, local, host)
 }
