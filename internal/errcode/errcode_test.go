@@ -1,16 +1,21 @@
 package errcode_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )
 
@@ -80,4 +85,16 @@ func TestRetryableIfAnyPathMayRecover(t *testing.T) {
 			t.Errorf("%s: got %t, want %t", tc.name, got, tc.want)
 		}
 	}
+}
+
+func TestDeadlineNamesNoFabric(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := errcode.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		<-ctx.Done()
+		for _, err := range []error{context.Cause(ctx), mad.ErrTimeout, connection.ErrTimeout} {
+			kind, next := errcode.Classify(err)
+			check.That(t, kind == errcode.TimedOut && !strings.Contains(next, "RoCE"), "got %d, %q", kind, next)
+		}
+	})
 }

@@ -1,4 +1,4 @@
-package attach_test
+package kernel_test
 
 import (
 	"fmt"
@@ -8,19 +8,20 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakehost"
 )
 
 func TestAnotherPathsFlushCoversOnlyEarlierWrites(t *testing.T) {
 	for _, lateWrite := range []bool{false, true} {
-		run(t, func(t *testing.T, m *machine) {
-			attached, _ := m.login(t, controller, resolve.Options{})
+		fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
+			attached, _ := m.Login(t, fakehost.Controller, resolve.Options{})
 			standby := filepath.Base(attached[1].Disks[0].Device)
 			written := func(sectors int) {
 				check.NoError(t, m.Put("sys/class/block/"+standby, "queue/iostats 1", fmt.Sprintf("stat 0 0 0 0 1 0 %d 0 0 0 0 0 0 0 0", sectors)))
 			}
 			written(8)
 			m.FlushErrors = map[string]error{standby: blockdev.ErrCache}
-			h := m.host(t)
+			h := m.Host(t)
 			_, failures := h.Logout(t.Context(), attached[:1], false)
 			check.Equal(t, len(failures), 0)
 			if lateWrite {
@@ -28,6 +29,6 @@ func TestAnotherPathsFlushCoversOnlyEarlierWrites(t *testing.T) {
 			}
 			_, failures = h.Logout(t.Context(), attached[1:], false)
 			check.That(t, len(failures) > 0 == lateWrite, "got %v", failures)
-		}, left)
+		}, fakehost.Left)
 	}
 }
