@@ -100,9 +100,9 @@ func (b *Backend) openActive(ctx context.Context, n *backend.Nexus, ro RecoveryO
 				logFence(&b.log, s.dialer.address(), e)
 			}
 		}
-		s.Session = session.NewRecovering(conn, b.sessionConfig(p), recovery)
+		s.Session = session.NewRecovering(conn, b.sessionConfig(p, n.Paths), recovery)
 	} else {
-		s.Session = session.New(conn, b.sessionConfig(p))
+		s.Session = session.New(conn, b.sessionConfig(p, n.Paths))
 	}
 	s.Disks, err = s.Scan(ctx)
 	if err != nil && len(s.Disks) == 0 {
@@ -148,7 +148,7 @@ func (b *Backend) OpenBeside(ctx context.Context, p backend.Path, patience time.
 	if err != nil {
 		return nil, explainLogin(p, err)
 	}
-	cfg := b.sessionConfig(p)
+	cfg := b.sessionConfig(p, nil)
 	cfg.CommandTimeout = min(cfg.CommandTimeout, patience)
 	return session.New(conn, cfg), nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/rs/zerolog"
@@ -37,19 +38,27 @@ type Session struct {
 
 	dialer *dialer
 	close  func() error
+	log    zerolog.Logger
+	// maxTransfer is fixed when the session is made.
+	maxTransfer int
 }
 
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
 	d := &dialer{lease: b.ports.NewLease(ro.Log), login: b.cfg.Login, nexus: *n}
 	d.redial = redial.New(redial.Config{Paths: len(n.Paths), Active: n.Active, Dial: d.dial, Moved: ro.Moved})
-	opened := &Session{dialer: d}
+	opened := &Session{dialer: d, log: ro.Log, maxTransfer: b.sessionConfig(n.Paths[n.Active], n.Paths).MaxTransfer}
 	opened.close = sync.OnceValue(func() error { return errors.Join(opened.Session.Close(), opened.dialer.Close()) })
 	return opened
 }
 
-func (b *Backend) sessionConfig(p backend.Path) session.Config {
+// sessionConfig returns the limits of a session that starts on p. Its transfers fit all paths,
+// because a command may be repeated on any of them.
+func (b *Backend) sessionConfig(p backend.Path, all []backend.Path) session.Config {
 	cfg := b.cfg.Session
 	cfg.QueueDepth, cfg.MaxTransfer = p.QueueDepth, p.MaxTransfer
+	for _, other := range all {
+		cfg.MaxTransfer = min(cfg.MaxTransfer, other.MaxTransfer)
+	}
 	return cfg
 }
 
@@ -85,7 +94,12 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 	opened := b.newSession(n, ro)
 	recovery := b.recovery(opened.dialer, ro, nil)
 	recovery.Clean = clean
-	opened.Session, opened.Disks = session.Resume(disks, b.sessionConfig(n.Paths[n.Active]), recovery)
+	cfg := b.sessionConfig(n.Paths[n.Active], n.Paths)
+	disks = slices.Clone(disks)
+	for i := range disks { // a path may have been added since they were opened
+		disks[i].MaxTransfer = min(disks[i].MaxTransfer, cfg.MaxTransfer)
+	}
+	opened.Session, opened.Disks = session.Resume(disks, cfg, recovery)
 	return opened
 }
 
@@ -100,6 +114,12 @@ func (s *Session) Widen(other *backend.Nexus) {
 	s.dialer.mu.Lock()
 	defer s.dialer.mu.Unlock()
 	s.dialer.nexus.Merge(other)
+	for _, p := range other.Paths {
+		if p.MaxTransfer < s.maxTransfer {
+			s.log.Warn().Str("address", p.Address).Int("asked", p.MaxTransfer).Int("using", s.maxTransfer).
+				Msg("the session keeps its larger transfers; log out and in again to apply the limit of this path")
+		}
+	}
 	s.dialer.redial.Grow(len(s.dialer.nexus.Paths))
 }
 
