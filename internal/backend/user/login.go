@@ -104,13 +104,14 @@ func (b *Backend) openActive(ctx context.Context, n *backend.Nexus, ro RecoveryO
 	} else {
 		s.Session = session.New(conn, b.sessionConfig(p, n.Paths))
 	}
-	s.Disks, err = s.Scan(ctx)
-	if err != nil && len(s.Disks) == 0 {
+	disks, failures := s.scan(ctx)
+	if len(disks) == 0 {
 		_ = s.Close() // the scan's failure is the one to report
-		return nil, err
+		return nil, failures[0]
 	}
-	if err != nil {
-		s.Missing = []error{fmt.Errorf("%s: %w", p.Address, err)}
+	s.Disks = disks
+	for _, err := range failures {
+		s.Missing = append(s.Missing, fmt.Errorf("%s: %w", p.Address, err))
 	}
 	if granted := s.Depth(); p.AskedDepth > granted {
 		b.log.Warn().Str("address", p.Address).Int("asked", p.AskedDepth).Int("granted", granted).
