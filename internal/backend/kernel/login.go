@@ -57,9 +57,13 @@ func (b *Backend) Attach(ctx context.Context, targets []config.Target, o resolve
 		}
 	}
 	for _, p := range slices.Concat(rounds...) {
-		if r, ok := results[p]; ok {
-			attached = append(attached, r.Attachment)
-			failures = append(failures, errcode.Split(r.gap)...)
+		r, ok := results[p]
+		if !ok {
+			continue
+		}
+		attached = append(attached, r.Attachment)
+		if r.gap != nil {
+			failures = append(failures, r.gap)
 		}
 	}
 	failures = append(failures, b.TuneAfter(ctx, attached)...)

@@ -254,3 +254,12 @@ func TestMessagesAreFittedToTheModule(t *testing.T) {
 		})
 	}
 }
+
+func TestLoginNamesAMissingLUN(t *testing.T) {
+	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
+		attached, failures := m.Login(t, fakehost.Stated, resolve.Options{LUNs: []uint64{1, 7}}, fakehost.OnePort)
+		check.That(t, len(attached) == 1 && len(attached[0].Disks) == 1, "got %v", attached)
+		check.That(t, len(failures) == 1, "got the failures %v", failures)
+		fakehost.WantFailure(t, failures[0], errcode.NotFound, "no disk at LUN 7")
+	}, fakehost.Left)
+}
