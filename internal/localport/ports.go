@@ -12,7 +12,6 @@ import (
 	"sync/atomic"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/localport/trace"
@@ -47,7 +46,7 @@ type Shared struct {
 	mu        sync.Mutex
 	endpoints map[netip.Addr]*sharedEndpoint
 
-	scans singleflight.Group
+	scans sync.Map
 	// watched is the adapters' ports as a running [Watcher] has read them, or nil.
 	watched atomic.Pointer[[]umad.Info]
 }
@@ -101,5 +100,5 @@ func (p *Ports) Close() error {
 	return errors.Join(errs...)
 }
 
-// Scans returns the group in which the process runs its scans of InfiniBand, so that callers can share one.
-func (p *Ports) Scans() *singleflight.Group { return &p.env.Shared.scans }
+// Scans returns the table in which the process keeps its running scans of InfiniBand, so that callers can share one.
+func (p *Ports) Scans() *sync.Map { return &p.env.Shared.scans }

@@ -68,20 +68,6 @@ func explainScanError(err *ioc.ScanError) error {
 	return errcode.OnTimeout(err, "The subnet manager lists that port as a target, so check the software behind it.")
 }
 
-// SharedScan joins a scan that is under way, so that a file's many targets cost the subnet manager one.
-func (r *Resolver) SharedScan(ctx context.Context) ([]ioc.Target, []error) {
-	type found struct {
-		targets  []ioc.Target
-		failures []error
-	}
-	result, _, _ := r.ports.Scans().Do(r.cfg.Via, func() (any, error) {
-		targets, failures := r.Scan(ctx)
-		return found{targets, failures}, nil
-	})
-	f, _ := result.(found)
-	return f.targets, f.failures
-}
-
 // PathRecord asks the subnet manager for the path from a local port to an address.
 func (r *Resolver) PathRecord(ctx context.Context, from ioc.Port, to mad.Addr) (sa.PathRecord, error) {
 	return sa.New(from.MADs, from.SM, r.cfg.Discovery.SA).Path(ctx,
