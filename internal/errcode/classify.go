@@ -3,10 +3,10 @@ package errcode
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
@@ -51,11 +51,7 @@ func Classify(err error) (code Code, hint string) {
 
 // classifyKernel covers the kernel's ports and sessions.
 func classifyKernel(err error) (code Code, hint string) {
-	if conflict, ok := errors.AsType[*ibsrp.ConflictError](err); ok {
-		return InUse, "The kernel tells the paths of one local port apart only by their initiator IDs. " +
-			"Name this path alone with --initiator-ext HEX, or on InfiniBand log " + conflict.Session.Name +
-			" out and log in again with --initiator-ext target-guid. The target's ACL must admit the new ID."
-	}
+	own := findClassifier(err)
 	switch {
 	case errors.Is(err, umad.ErrDown):
 		return Failed, "Check the cable and the switch port; `rdma link` shows the state."
@@ -63,10 +59,8 @@ func classifyKernel(err error) (code Code, hint string) {
 		return Failed, "Start a subnet manager on this fabric, such as opensm, or wait for it."
 	case errors.Is(err, umad.ErrNoDevice):
 		return Failed, "As root, run: modprobe ib_umad"
-	case errors.Is(err, ibsrp.ErrRefused):
-		return Refused, "See dmesg."
-	case errors.Is(err, ibsrp.ErrNoPath):
-		return TimedOut, "Check dgid and pkey against `srpinit list -c`, and that the target's port is active."
+	case own != nil:
+		return own.Code(), own.Hint()
 	case errors.Is(err, blockdev.ErrHeld):
 		return InUse, "Unmount or release it first. --force logs out anyway, and loses what is not yet written."
 	case errors.Is(err, blockdev.ErrBlocked):
@@ -108,4 +102,29 @@ func afterCMReject(reason connection.RejectReason) string {
 	default:
 		return "The target's log may say why."
 	}
+}
+
+// Classifier is an error that knows its own code and hint. Any [Wrap], and any rejection by a target, wins over it.
+type Classifier interface {
+	error
+	Code() Code
+	Hint() string
+}
+
+// findClassifier returns the Classifier in err's tree that says most, or nil.
+// A conflict says more than a refusal, and that more than a timeout.
+func findClassifier(err error) (best Classifier) {
+	rank := func(c Classifier) int { return slices.Index([]Code{TimedOut, Refused, InUse}, c.Code()) }
+	best, _ = err.(Classifier) //nolint:errorlint // the loop below walks the tree
+	causes := Split(err)
+	if cause := errors.Unwrap(err); cause != nil {
+		causes = []error{cause}
+	}
+	for _, cause := range causes {
+		c := findClassifier(cause)
+		if c != nil && (best == nil || rank(c) > rank(best)) {
+			best = c
+		}
+	}
+	return best
 }

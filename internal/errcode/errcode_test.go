@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/srp"
@@ -97,4 +98,10 @@ func TestDeadlineNamesNoFabric(t *testing.T) {
 			check.That(t, kind == errcode.TimedOut && !strings.Contains(next, "RoCE"), "got %d, %q", kind, next)
 		}
 	})
+}
+
+func TestARefusalSaysMoreThanAMissingPath(t *testing.T) {
+	err := fmt.Errorf("log in: %w", errors.Join(fmt.Errorf("%w in partition 8001", ibsrp.ErrNoPath), ibsrp.ErrRefused))
+	check.Equal(t, errcode.Of(err), errcode.Refused)
+	check.Equal(t, errcode.Hint(err), "See dmesg.")
 }

@@ -46,7 +46,7 @@ func (Linux) Log(oldest bool) func() []string {
 }
 
 // ErrRefused is a refusal whose reason is not in the part of the kernel's log that we can read.
-var ErrRefused = errors.New("the target refused the login, and only the kernel's log says why")
+const ErrRefused = refusal("the target refused the login, and only the kernel's log says why")
 
 // unreachable is a retryable failure, like a timeout.
 type unreachable string
@@ -55,7 +55,7 @@ func (u unreachable) Error() string        { return string(u) }
 func (u unreachable) Is(target error) bool { return target == connection.ErrTimeout }
 
 // ErrNoPath says that the subnet manager gave the kernel no path. It is retryable.
-const ErrNoPath = unreachable("the subnet manager gives no path to the target")
+const ErrNoPath = noPath("the subnet manager gives no path to the target")
 
 // ErrNoSM says that the subnet manager has not answered a query for a path. It is retryable.
 const ErrNoSM = unreachable("the subnet manager does not answer")
