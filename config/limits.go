@@ -142,17 +142,27 @@ func tomlStringLen(text string) int {
 	return len(text)
 }
 
-var (
-	// yamlIndent matches a line's indentation and the indicators that open further blocks, up to its content.
-	yamlIndent = regexp.MustCompile(`(?:^|[\r\n\x{85}\x{2028}\x{2029}])\x{feff}?( *(?:[-?:][ \t]+)*)[^\s#]`)
-	yamlTag    = regexp.MustCompile(`%TAG[ \t]+!\S*[ \t]+\S+`)
-)
+// yamlIndent returns the width of a line's indentation, including the indicators that open further blocks.
+func yamlIndent(line string) int {
+	line, _, _ = strings.Cut(line, "#")
+	line = strings.TrimRight(line, " \t")
+	return len(line) - len(strings.TrimLeft(line, "\ufeff \t-?:"))
+}
+
+// isYAMLBreak reports whether r ends a line in YAML.
+func isYAMLBreak(r rune) bool { return strings.ContainsRune("\n\r\u0085\u2028\u2029", r) }
+
+var yamlTag = regexp.MustCompile(`%TAG[ \t]+!\S*[ \t]+\S+`)
 
 // checkYAMLLimits refuses text that would be costly to parse. The parser itself limits nested brackets.
 func checkYAMLLimits(text string) error {
-	for _, match := range yamlIndent.FindAllStringSubmatchIndex(text, -1) {
-		if from, to := match[2], match[3]; to-from > maxYAMLIndent {
-			return fmt.Errorf("line %d: the indentation exceeds the limit of %d columns", lineAt(text, from), maxYAMLIndent)
+	number := 0
+	for line := range strings.Lines(text) {
+		number++
+		for part := range strings.FieldsFuncSeq(line, isYAMLBreak) {
+			if yamlIndent(part) > maxYAMLIndent {
+				return fmt.Errorf("line %d: the indentation exceeds the limit of %d columns", number, maxYAMLIndent)
+			}
 		}
 	}
 	total := 0
