@@ -56,7 +56,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		signal.Ignore(syscall.SIGINT, syscall.SIGTERM)
 		ctx = context.WithoutCancel(ctx)
 	}
-	if err := errors.Join(daemon.BecomeFlusher(), daemon.StayResident()); err != nil && os.Geteuid() == 0 {
+	if err := errors.Join(daemon.BecomeFlusher(), daemon.PinMemory()); err != nil && os.Geteuid() == 0 {
 		a.log.Warn().Err(err).Msg("the service may stall when memory is short")
 	}
 	out := a.stderr

@@ -20,17 +20,21 @@ type blockDevice interface {
 	Wait()
 }
 
-// devices is a frontend that makes block devices.
-type devices struct {
+// deviceFrontend presents disks as block devices, each with a link in /dev/disk/by-id.
+type deviceFrontend struct {
 	links *links
-	open  func(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error)
+	open  func(ctx context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error)
 }
 
-func openNBD(_ context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
+func openNBD(_ context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error) {
 	info := d.lun.Info()
 	cfg := device.Config{
-		Backend: driver.Label(&k.record, info.Number), Export: d.export, Pool: k.pool, MaxTransfer: info.MaxTransfer,
-		Patience: k.cfg.Service.Recovery.Limit, Log: k.log,
+		Backend:     driver.Label(&m.record, info.Number),
+		Export:      d.nbdExport,
+		Pool:        m.pool,
+		MaxTransfer: info.MaxTransfer,
+		Patience:    m.cfg.Service.Recovery.Limit,
+		Log:         m.log,
 	}
 	if takeOver {
 		return device.TakeOver(cfg)
@@ -38,62 +42,77 @@ func openNBD(_ context.Context, k *kept, d *disk, takeOver bool) (blockDevice, e
 	return device.Create(cfg)
 }
 
-func openUblk(ctx context.Context, k *kept, d *disk, takeOver bool) (blockDevice, error) {
+func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error) {
 	info := d.lun.Info()
 	cfg := ublk.Config{
-		Backend: driver.Label(&k.record, info.Number), Disk: d.lun, Size: info.Size, BlockSize: info.BlockSize, MaxTransfer: info.MaxTransfer,
-		Depth: k.cfg.Session.QueueDepth, ReadOnly: d.export.ReadOnly, Discard: info.Discard, Pool: k.pool, Log: k.log,
+		Backend:     driver.Label(&m.record, info.Number),
+		Disk:        d.lun,
+		Size:        info.Size,
+		BlockSize:   info.BlockSize,
+		MaxTransfer: info.MaxTransfer,
+		Depth:       m.cfg.Session.QueueDepth,
+		ReadOnly:    d.nbdExport.ReadOnly,
+		Discard:     info.Discard,
+		Pool:        m.pool,
+		Log:         m.log,
 	}
 	if takeOver {
 		taken, err := ublk.TakeOver(cfg)
 		if errors.Is(err, ublk.ErrGone) {
-			err = errGone
+			return nil, errGone
 		}
 		return taken, err
 	}
 	made, err := ublk.Create(ctx, cfg)
-	if err != nil && made != nil {
-		k.work.Go(made.Wait)
+	if err != nil && made != nil { // it is being removed, and may have I/O that ends only with the session
+		m.work.Go(made.Wait)
 	}
 	return made, err
 }
 
-type exposedDevice struct {
+func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, takeOver bool) (export, error) {
+	opened, err := f.open(ctx, m, d, takeOver)
+	info := d.lun.Info()
+	if errors.Is(err, errGone) {
+		f.links.dropOrphan(info.WWID)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := f.links.add(info, opened.Path(), takeOver); err != nil {
+		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
+	}
+	return deviceExport{blockDevice: opened, links: f.links, wwid: info.WWID}, nil
+}
+
+// deviceExport is a block device and its link.
+type deviceExport struct {
 	blockDevice
 	links *links
 	wwid  string
 }
 
-func (f devices) expose(ctx context.Context, k *kept, d *disk, takeOver bool) (_ exposure, err error) {
-	e := exposedDevice{links: f.links, wwid: d.lun.Info().WWID}
-	if e.blockDevice, err = f.open(ctx, k, d, takeOver); err != nil {
-		if errors.Is(err, errGone) {
-			f.links.dropOrphan(d.lun.Info().WWID)
-		}
-		return nil, err
-	}
-	if err = f.links.add(d.lun.Info(), e.Path(), takeOver); err != nil {
-		k.log.Warn().Err(err).Str("device", e.Path()).Msg("the disk has no link")
-	}
-	return e, nil
-}
-
-func (e exposedDevice) describe(d *attach.Disk) {
+func (e deviceExport) describe(d *attach.Disk) {
 	if err := e.Err(); err != nil {
 		d.Problem = err.Error()
-		// Its name may be another's by now. If not, logout and rescan must see whether it is in use.
-		if left, ok := e.blockDevice.(*ublk.Device); !ok || !left.Stays() {
+		// The name of a device that is no longer served may be another's by now.
+		// If a ublk device still has it, logout and rescan must see whether that is in use.
+		u, isUblk := e.blockDevice.(*ublk.Device)
+		if !isUblk || !u.Stays() {
 			return
 		}
 	}
-	d.Device, d.Link = e.Path(), e.links.of(e.wwid, e.Path())
+	d.Device = e.Path()
+	d.Link = e.links.of(e.wwid, e.Path())
 }
 
-func (e exposedDevice) inUse() bool { return false }
-func (e exposedDevice) leave()      { e.Leave() }
-func (e exposedDevice) wait()       { e.Wait() }
+func (e deviceExport) inUse() bool { return false }
+func (e deviceExport) handOff()    { e.Leave() }
+func (e deviceExport) wait()       { e.Wait() }
 
 // remove takes the link away first, as the device's name may be reused at once.
-func (e exposedDevice) remove() error {
-	return errors.Join(e.links.remove(e.wwid, e.Path()), e.Remove())
+func (e deviceExport) remove() error {
+	linkErr := e.links.remove(e.wwid, e.Path())
+	deviceErr := e.Remove()
+	return errors.Join(linkErr, deviceErr)
 }

@@ -7,23 +7,26 @@ import (
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 )
 
-// frontend offers disks to the machine.
+// frontend presents disks to the machine.
 type frontend interface {
-	// expose makes a new offer, or with takeOver renews a predecessor's. If that is gone, the error is errGone.
-	expose(ctx context.Context, k *kept, d *disk, takeOver bool) (exposure, error)
+	// export makes a new export, or with takeOver serves the one that a predecessor has left.
+	// If that was a device and has been removed, the error is errGone.
+	export(ctx context.Context, m *managedSession, d *disk, takeOver bool) (export, error)
 }
 
 var errGone = device.ErrGone
 
-// exposure is one disk's offer.
-type exposure interface {
+// export is one disk as its frontend presents it: a block device, or a name on an NBD socket.
+type export interface {
 	// describe fills in how to reach it.
 	describe(*attach.Disk)
-	// inUse reports whether it has users that only the service can see.
+	// inUse reports whether it has users that only the daemon can see.
 	inUse() bool
-	// leave stops answering, and leaves the rest for a successor. remove ends the offer.
-	// Neither waits for I/O in flight, which the session may be holding back. wait does.
-	leave()
+	// handOff stops answering requests, without failing any, and leaves a device for a successor.
+	// It does not wait for I/O in flight, which the session may be holding back.
+	handOff()
+	// remove ends the export for good. It does not wait for I/O in flight either.
 	remove() error
+	// wait returns after handOff or remove, when the export's goroutines have ended.
 	wait()
 }

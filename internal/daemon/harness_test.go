@@ -50,7 +50,8 @@ func newHarness(t *testing.T) *harness {
 	t.Cleanup(func() { check.NoError(t, os.RemoveAll(root)) })
 
 	h := &harness{t: t, root: root, dir: rundir.Dir(filepath.Join(root, "run")), socket: filepath.Join(root, "exports/s")}
-	h.client = client.Client{Dir: h.dir, Settings: []string{"recovery.packet_lifetime=1ms"}, Log: io.Discard, Supervised: true}
+	settings := []string{"recovery.packet_lifetime=1ms"}
+	h.client = client.Client{Dir: h.dir, Settings: settings, Log: io.Discard, Supervised: true}
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
 	h.start()
 	return h

@@ -15,7 +15,7 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// links is the names in /dev/disk/by-id that the service has made, for devices of any driver.
+// links is the names in /dev/disk/by-id that the daemon has made, for devices of any driver.
 type links struct {
 	root string
 
@@ -27,8 +27,8 @@ type links struct {
 type linkClaim struct {
 	node string
 	disk session.Info
-	// holds says that the link leads to it.
-	holds bool
+	// linked says that the link leads to it.
+	linked bool
 }
 
 func newLinks(root string) *links { return &links{root: root, claims: make(map[string][]*linkClaim)} }
@@ -37,14 +37,17 @@ var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
 
 const linkDir = "/dev/disk/by-id/"
 
+// linkOf returns the link that a disk with a WWID may have.
 func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.ReplaceAllString(wwid, "_") }
 
+// nodeOf returns a device as its link spells it.
 func nodeOf(device string) string { return "../../" + filepath.Base(device) }
 
-// add gives a device its link, or says why not. Of two devices for one disk, the first has it, and keeps it in
-// a takeover. Of two disks that share a WWID, neither has: it would lead to one that nobody has chosen.
+// add gives a device its link, or says why not. Of two devices for one disk, the first has the link, and keeps it in
+// a takeover. Of two different disks that share a WWID, neither has it, since nobody has chosen between them.
 func (l *links) add(disk session.Info, device string, takeOver bool) error {
-	link, claim := linkOf(disk.WWID), &linkClaim{node: nodeOf(device), disk: disk}
+	link := linkOf(disk.WWID)
+	claim := &linkClaim{node: nodeOf(device), disk: disk}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.dropOthersTo(claim.node, link)
@@ -56,25 +59,25 @@ func (l *links) add(disk session.Info, device string, takeOver bool) error {
 	clash := slices.IndexFunc(others, func(c *linkClaim) bool { return attach.WWIDClash(c.disk, disk) })
 	if clash >= 0 {
 		for _, c := range others {
-			c.holds = false
+			c.linked = false
 		}
 		other := filepath.Base(others[clash].node)
 		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", other, link)
 		return errors.Join(err, l.unlink(link))
 	}
-	if slices.ContainsFunc(others, (*linkClaim).isHolder) || takeOver && l.leadsElsewhere(link, claim.node) {
+	if slices.ContainsFunc(others, (*linkClaim).isLinked) || takeOver && l.leadsElsewhere(link, claim.node) {
 		return fmt.Errorf("another session's device has %s", link)
 	}
 	if err := l.symlink(link, claim.node); err != nil {
 		return err
 	}
-	claim.holds = true
+	claim.linked = true
 	return nil
 }
 
-func (c *linkClaim) isHolder() bool { return c.holds }
+func (c *linkClaim) isLinked() bool { return c.linked }
 
-// dropOthersTo removes a node's links but one: another program may have removed a device that had its name.
+// dropOthersTo removes all links to a node but one. They are left over if another program has removed a device.
 func (l *links) dropOthersTo(node, keep string) {
 	dir := sysfs.At(l.root, linkDir)
 	for _, name := range dir.List("", "srp-*") {
@@ -93,10 +96,11 @@ func (l *links) leadsElsewhere(link, node string) bool {
 	return err == nil && to != node
 }
 
+// symlink makes or replaces a link in one step.
 func (l *links) symlink(link, node string) error {
 	file := filepath.Join(l.root, link)
 	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
-		return err
+		return fmt.Errorf("create the directory of links: %w", err)
 	}
 	_ = os.Remove(file + ".new") // a predecessor may have left one
 	if err := os.Symlink(node, file+".new"); err != nil {
@@ -122,7 +126,7 @@ func (l *links) of(wwid, device string) string {
 
 func (l *links) ofLocked(wwid, device string) string {
 	for _, c := range l.claims[linkOf(wwid)] {
-		if c.holds && c.node == nodeOf(device) {
+		if c.linked && c.node == nodeOf(device) {
 			return linkOf(wwid)
 		}
 	}
@@ -133,12 +137,13 @@ func (l *links) ofLocked(wwid, device string) string {
 func (l *links) remove(wwid, device string) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	link, held := linkOf(wwid), l.ofLocked(wwid, device) != ""
+	link := linkOf(wwid)
+	linked := l.ofLocked(wwid, device) != ""
 	l.claims[link] = slices.DeleteFunc(l.claims[link], func(c *linkClaim) bool { return c.node == nodeOf(device) })
 	if len(l.claims[link]) == 0 {
 		delete(l.claims, link)
 	}
-	if !held {
+	if !linked {
 		return nil
 	}
 	return l.unlink(link)
@@ -149,7 +154,7 @@ func (l *links) dropOrphan(wwid string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	link := linkOf(wwid)
-	if !slices.ContainsFunc(l.claims[link], (*linkClaim).isHolder) {
+	if !slices.ContainsFunc(l.claims[link], (*linkClaim).isLinked) {
 		_ = l.unlink(link) // there need not be one
 	}
 }

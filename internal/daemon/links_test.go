@@ -12,7 +12,10 @@ import (
 
 func TestNoLinkOutlivesItsDevice(t *testing.T) {
 	root := t.TempDir()
-	want := func(names ...string) { t.Helper(); check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), names) }
+	want := func(names ...string) {
+		t.Helper()
+		check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), names)
+	}
 	add := func(l *links, wwid, device string) {
 		check.NoError(t, l.add(session.Info{WWID: wwid}, device, false))
 	}

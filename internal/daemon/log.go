@@ -11,12 +11,20 @@ import (
 	"github.com/rs/zerolog/diode"
 )
 
-// maxLog is our choice: the log of a service that login has started is in memory.
-const maxLog = 1 << 20
+// Our choices.
+const (
+	// maxLog is the size of the log of a daemon that a client has started. That file is in memory.
+	maxLog = 1 << 20
+	// maxBacklog is how many messages may wait for a slow log.
+	maxBacklog = 1024
+	// maxEvents is how many messages of one request reach its client.
+	maxEvents = 1000
+)
 
-// Unblocked returns a writer that drops messages rather than wait for w, which may be on a disk that we serve.
+// Unblocked returns a writer that drops messages rather than wait for w,
+// which may be on a disk that the daemon serves.
 func Unblocked(w io.Writer) io.WriteCloser {
-	return diode.NewWriter(struct{ io.Writer }{w}, 1024, 0, nil)
+	return diode.NewWriter(struct{ io.Writer }{w}, maxBacklog, 0, nil)
 }
 
 // Capped returns a writer that empties a log file, which must be open for appending, when that is full.
@@ -25,8 +33,9 @@ func Capped(f *os.File) io.Writer { return capped{f} }
 type capped struct{ *os.File }
 
 func (c capped) Write(b []byte) (int, error) {
-	if info, err := c.Stat(); err == nil && info.Size() > maxLog {
-		_ = c.Truncate(0) // it fails for what is no file, and needs no cap
+	info, err := c.Stat()
+	if err == nil && info.Size() > maxLog {
+		_ = c.Truncate(0) // this fails for a pipe or a terminal, which needs no cap
 	}
 	return c.File.Write(b)
 }
@@ -40,7 +49,7 @@ type transcript struct {
 func (t *transcript) Write(b []byte) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if len(t.events) < 1000 {
+	if len(t.events) < maxEvents {
 		t.events = append(t.events, bytes.Clone(b))
 	}
 	return len(b), nil

@@ -12,37 +12,74 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// flush fails unless a logout would lose nothing. The client's claims on the devices last only as long as ctx.
-func (k *kept) flush(ctx context.Context) error {
-	if err := k.idle(); err != nil {
+// logout ends a session. Unless forced, it flushes first, and refuses if that would lose data.
+func (r *registry) logout(ctx context.Context, name string, force bool) error {
+	if force {
+		if rec := r.strandedSocket(name); rec != nil {
+			return r.giveUp(ctx, rec)
+		}
+		if m := r.byName(name); m != nil {
+			// This frees a request that has the session's lock and waits for a path. remove reports the result.
+			_ = m.Close()
+		}
+	}
+	m, unlock, err := r.lockSession(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if !force {
+		if err := m.flush(ctx); err != nil {
+			return err
+		}
+	}
+	defer r.drop(m)
+	m.log.Info().Bool("forced", force).Msg("logging out")
+	return m.remove()
+}
+
+// flush flushes the disks, and fails unless a logout would then lose nothing.
+func (m *managedSession) flush(ctx context.Context) error {
+	if err := m.checkIdle(); err != nil {
 		return err
 	}
 	flushed := make(chan error, 1)
-	k.work.Go(func() { flushed <- k.sync() })
+	m.work.Go(func() { flushed <- m.syncDisks() })
 	select {
 	case err := <-flushed:
-		return cmp.Or(err, context.Cause(ctx), k.idle())
+		if err != nil {
+			return err
+		}
 	case <-ctx.Done():
-		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx)), attach.AfterSlowFlush)
+		err := fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx))
+		return errcode.Wrap(errcode.TimedOut, err, attach.AfterSlowFlush)
 	}
+	// The client keeps other programs off the block devices only for as long as ctx lasts.
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return m.checkIdle()
 }
 
-func (k *kept) idle() error {
-	if state, _ := k.State(); state != session.Running {
+// checkIdle fails if the session has no path, or if a socket client has one of its exports open.
+func (m *managedSession) checkIdle() error {
+	if m.state() != session.Running {
 		return blockdev.ErrBlocked
 	}
-	for _, d := range k.list() {
-		if d.exposure.inUse() {
-			return fmt.Errorf("export %s %w by a client", d.export.Names[0], blockdev.ErrHeld)
+	for _, d := range m.listDisks() {
+		if d.export.inUse() {
+			return fmt.Errorf("export %s %w by a client", d.nbdExport.Names[0], blockdev.ErrHeld)
 		}
 	}
 	return nil
 }
 
-func (k *kept) sync() error {
-	for _, d := range k.list() {
-		var skip bool
-		if k.change(func() { skip = d.unlisted || d.export.ReadOnly }); skip {
+// syncDisks flushes the cache of each disk that is writable and still there.
+func (m *managedSession) syncDisks() error {
+	for _, d := range m.listDisks() {
+		var unlisted bool
+		m.withLock(func() { unlisted = d.unlisted })
+		if unlisted || d.nbdExport.ReadOnly {
 			continue
 		}
 		if err := d.lun.Sync(); err != nil && !errors.Is(err, session.ErrChanged) {
@@ -52,19 +89,24 @@ func (k *kept) sync() error {
 	return nil
 }
 
-// remove logs out, and ends all that is left of the session.
-func (k *kept) remove() (err error) {
-	if failure := k.close(); failure != nil {
-		k.log.Warn().Err(failure).Msg("the target did not confirm the logout")
+// remove logs out, and removes the session's exports and its record. It goes on after a failure.
+func (m *managedSession) remove() error {
+	if err := m.close(); err != nil {
+		m.log.Warn().Err(err).Msg("the target did not confirm the logout")
 	}
-	for _, d := range k.list() {
-		err = errors.Join(err, d.exposure.remove())
-		d.exposure.wait()
+	var errs []error
+	for _, e := range m.exports() {
+		errs = append(errs, e.remove())
+		e.wait()
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	last := cmp.Or(k.saved, &k.record)
-	k.disks, k.saved, k.removed = nil, nil, true
-	err = errors.Join(err, k.dir.Remove(last))
-	return err
+	errs = append(errs, m.removeRecord())
+	return errors.Join(errs...)
+}
+
+func (m *managedSession) removeRecord() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	last := cmp.Or(m.saved, &m.record)
+	m.disks, m.saved, m.removed = nil, nil, true
+	return m.dir.Remove(last)
 }

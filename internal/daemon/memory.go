@@ -17,39 +17,63 @@ import (
 )
 
 // BecomeFlusher keeps the process's own allocations from waiting for writes to the disks that it serves.
-// The mark is a thread's, and the runtime already has several, so it marks one and executes the program
-// again from there. It returns if the process has the mark, or cannot get it.
+// Linux sets that mark on one thread, and the runtime already has several. So BecomeFlusher marks its thread and
+// executes the program again from there. It returns if the process has the mark, or cannot get it.
 func BecomeFlusher() error {
-	if marked, err := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0); err != nil || marked == 1 {
-		return err
+	marked, err := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0)
+	if err != nil {
+		return fmt.Errorf("become an I/O flusher: %w", err)
+	}
+	if marked == 1 {
+		return nil
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err := unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0); err != nil {
-		return err
+		return fmt.Errorf("become an I/O flusher: %w", err)
 	}
 	program, err := os.Executable()
 	if err != nil || !sysfs.At(program).Has("") {
 		program = "/proc/self/exe"
 	}
-	return unix.Exec(program, os.Args, os.Environ())
+	err = unix.Exec(program, os.Args, os.Environ())
+	return fmt.Errorf("execute %s again: %w", program, err)
 }
 
-// StayResident keeps the process from being killed or paged out when memory is short.
-func StayResident() error {
+// PinMemory keeps the process from being killed or paged out when memory is short. It also sets the process's name.
+// It goes on after a failure.
+func PinMemory() error {
 	self := sysfs.At("/proc/self")
-	comm := strings.TrimPrefix(filepath.Base(os.Args[0]), "@") // started as /proc/self/exe, it would go by "exe"
+	// Started as /proc/self/exe, the process would go by "exe".
+	nameErr := self.Write("comm", strings.TrimPrefix(filepath.Base(os.Args[0]), "@"))
+	oomErr := self.Write("oom_score_adj", "-1000")
 	// Without ONFAULT this would fill the runtime's large, empty tables.
-	err := errors.Join(self.Write("comm", comm), self.Write("oom_score_adj", "-1000"), unix.Mlockall(unix.MCL_CURRENT|unix.MCL_FUTURE|unix.MCL_ONFAULT))
-	for line := range strings.Lines(self.Text("maps")) { // code that has yet to run must not need a disk either
+	lockErr := os.NewSyscallError("mlockall", unix.Mlockall(unix.MCL_CURRENT|unix.MCL_FUTURE|unix.MCL_ONFAULT))
+	if err := errors.Join(nameErr, oomErr, lockErr); err != nil {
+		return err
+	}
+	mappings := self.Text("maps")
+	if self.Err != nil {
+		return self.Err
+	}
+	return lockMappedFiles(mappings)
+}
+
+// lockMappedFiles reads in and locks each readable file in the text of /proc/self/maps,
+// so that code that has yet to run needs no disk.
+func lockMappedFiles(mappings string) error {
+	for line := range strings.Lines(mappings) {
 		var from, to uintptr
-		if _, scanErr := fmt.Sscanf(line, "%x-%x r", &from, &to); scanErr == nil && err == nil && strings.Contains(line, " /") {
-			if _, _, errno := unix.Syscall(unix.SYS_MLOCK, from, to-from, 0); errno != 0 {
-				err = errno
-			}
+		_, err := fmt.Sscanf(line, "%x-%x r", &from, &to)
+		if err != nil || !strings.Contains(line, " /") {
+			continue
+		}
+		_, _, errno := unix.Syscall(unix.SYS_MLOCK, from, to-from, 0)
+		if errno != 0 {
+			return os.NewSyscallError("mlock", errno)
 		}
 	}
-	return errors.Join(err, self.Err)
+	return nil
 }
 
 // trimPause is our choice: it keeps a burst of requests from spending much of its time on collections.

@@ -3,13 +3,14 @@ package daemon
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"io"
 	"net"
+	"os"
+	"path/filepath"
+	"strconv"
 	"testing"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -18,38 +19,47 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
-func TestSystemdHearsOfReadinessAndStrangersAreRefused(t *testing.T) {
-	dir := rundir.Dir(t.TempDir())
-	systemd, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: string(dir) + "/notify"})
+func TestSystemdHearsOfReadiness(t *testing.T) {
+	socket := filepath.Join(t.TempDir(), "notify")
+	systemd, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: socket})
 	check.NoError(t, err)
 	defer systemd.Close()
-	t.Setenv("NOTIFY_SOCKET", string(dir)+"/notify")
-	ctx, stop := context.WithCancel(t.Context())
-	var service errgroup.Group
-	service.Go(func() error { return Run(ctx, Config{Dir: dir, Machine: attach.Machine{Log: zerolog.Nop()}}) })
+	t.Setenv("NOTIFY_SOCKET", socket)
+
+	newHarness(t)
 	b := make([]byte, 64)
 	n, err := systemd.Read(b)
-	check.That(t, err == nil && string(b[:n]) == "READY=1", "got %q, %v", b[:n], err)
+	check.NoError(t, err)
+	check.Equal(t, string(b[:n]), "READY=1")
+}
 
+func TestAStoppedDaemonReleasesItsLock(t *testing.T) {
+	h := newHarness(t)
+	check.Equal(t, h.dir.Daemon(), strconv.Itoa(os.Getpid()))
+	h.stop()
+	check.Equal(t, h.dir.Daemon(), "")
+}
+
+func TestBadRequestsAreRefused(t *testing.T) {
+	h := newHarness(t)
 	for sent, want := range map[string]string{
 		`{"Version":2,"Operation":{}}`:       "speaks version 1 of its protocol, and this srpinit version 2",
 		`{"Version":1,"Operation":"attach"}`: "another network namespace",
 		`{"Version":1,"Operation":"dance"}`:  `no operation "dance"`,
 		`{"Version":1,"Operation":7}`:        "cannot unmarshal",
 	} {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", dir.Socket())
+		conn, err := new(net.Dialer).DialContext(h.context(), "unix", h.dir.Socket())
+		check.NoError(t, err)
+		_, err = io.WriteString(conn, sent)
 		check.NoError(t, err)
 		var answer api.Response
-		_, err = io.WriteString(conn, sent)
-		check.NoError(t, errors.Join(err, json.NewDecoder(conn).Decode(&answer), conn.Close()))
+		check.NoError(t, json.NewDecoder(conn).Decode(&answer))
+		check.NoError(t, conn.Close())
 		check.ErrorHas(t, convert.DecodeFailures(answer.Failures)[0], want)
 	}
-	stop()
-	check.NoError(t, service.Wait())
-	check.Equal(t, dir.Daemon(), "")
 }
 
-func TestNoRivalStartsWhileTheRootsServiceRestarts(t *testing.T) {
+func TestNoOtherDaemonStartsWhileThatOfTheRootRestarts(t *testing.T) {
 	dir := rundir.Dir(t.TempDir())
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()

@@ -11,71 +11,89 @@ import (
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 )
 
-// sockets is the socket frontend. Sessions that name one path share its server.
-type sockets struct {
+// socketFrontend presents disks as NBD exports on unix sockets. Sessions that name one socket share its server.
+type socketFrontend struct {
 	log zerolog.Logger
 
 	mu      sync.Mutex
-	servers map[string]*socketServer
+	servers map[string]*socketServer // by the socket's path
 }
 
+func newSocketFrontend(log zerolog.Logger) *socketFrontend {
+	return &socketFrontend{log: log, servers: make(map[string]*socketServer)}
+}
+
+// socketServer serves one socket, for as long as that has exports.
 type socketServer struct {
+	path    string
 	catalog nbd.Catalog
 	stop    context.CancelFunc
 	running sync.WaitGroup
 }
 
-type exposedExport struct {
-	owner  *sockets
-	path   string
-	server *socketServer
-	export *nbd.Export
-	last   atomic.Bool // it has stopped its server
-}
-
-func (f *sockets) expose(ctx context.Context, k *kept, d *disk, _ bool) (exposure, error) {
+func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ bool) (export, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	path := k.record.Socket
-	s := f.servers[path]
-	if s == nil {
-		listener, err := attach.Listen(ctx, path)
-		if err != nil {
-			return nil, err
-		}
-		s = new(socketServer)
-		ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
-		s.running.Go(func() {
-			if err := nbd.Serve(ctx, listener, &s.catalog, f.log); err != nil {
-				f.log.Error().Err(err).Str("socket", path).Msg("the socket takes no more clients")
-			}
-		})
-		f.servers[path] = s
+	server, err := f.serverLocked(ctx, m.record.Socket)
+	if err != nil {
+		return nil, err
 	}
-	s.catalog.Add(d.export)
-	return &exposedExport{owner: f, path: path, server: s, export: d.export}, nil
+	server.catalog.Add(d.nbdExport)
+	return &socketExport{frontend: f, server: server, nbdExport: d.nbdExport}, nil
 }
 
-func (e *exposedExport) describe(d *attach.Disk) { d.Export = e.export.Names[0] }
-func (e *exposedExport) inUse() bool             { return e.export.InUse() }
+// serverLocked returns the server of a socket, and starts it if need be. The server outlives ctx.
+func (f *socketFrontend) serverLocked(ctx context.Context, path string) (*socketServer, error) {
+	if s := f.servers[path]; s != nil {
+		return s, nil
+	}
+	listener, err := attach.Listen(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
+	s := &socketServer{path: path, stop: stop}
+	s.running.Go(func() {
+		if err := nbd.Serve(serving, listener, &s.catalog, f.log); err != nil {
+			f.log.Error().Err(err).Str("socket", path).Msg("the socket takes no more clients")
+		}
+	})
+	f.servers[path] = s
+	return s, nil
+}
 
-func (e *exposedExport) remove() error {
-	e.leave()
+// socketExport is one export of a socket.
+type socketExport struct {
+	frontend  *socketFrontend
+	server    *socketServer
+	nbdExport *nbd.Export
+	wasLast   atomic.Bool // it has stopped its server
+}
+
+func (e *socketExport) describe(d *attach.Disk) { d.Export = e.nbdExport.Names[0] }
+func (e *socketExport) inUse() bool             { return e.nbdExport.InUse() }
+
+// handOff disconnects the export's clients, and stops the server if no export is left.
+func (e *socketExport) handOff() {
+	f := e.frontend
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	left := e.server.catalog.Remove(e.nbdExport)
+	if left == 0 && f.servers[e.server.path] == e.server {
+		e.wasLast.Store(true)
+		e.server.stop()
+		delete(f.servers, e.server.path)
+	}
+}
+
+// remove is the same as handOff, since nothing of a socket's export outlives the process.
+func (e *socketExport) remove() error {
+	e.handOff()
 	return nil
 }
 
-func (e *exposedExport) leave() {
-	e.owner.mu.Lock()
-	defer e.owner.mu.Unlock()
-	if e.server.catalog.Remove(e.export) == 0 && e.owner.servers[e.path] == e.server {
-		e.last.Store(true)
-		e.server.stop()
-		delete(e.owner.servers, e.path)
-	}
-}
-
-func (e *exposedExport) wait() {
-	if e.last.Load() {
+func (e *socketExport) wait() {
+	if e.wasLast.Load() {
 		e.server.running.Wait()
 	}
 }

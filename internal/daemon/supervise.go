@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/exec"
 	"slices"
@@ -15,38 +16,40 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 )
 
-// Our choices. A service that keeps dying is started once a second.
+// Our choices. A daemon that keeps dying is started once a second.
 const (
 	firstRestart = 50 * time.Millisecond
 	slowRestart  = time.Second
 )
 
+// Exit codes of a daemon.
+const (
+	exitPanic = 2
+	exitInUse = int(errcode.InUse) // it has found another daemon
+)
+
 // Supervise runs this program with args until that succeeds or ctx ends, and returns its last exit code.
-// It restarts the program whenever it dies, unless it refuses to start the first time or finds another service.
-// With standBy, it waits for that one to leave instead.
+// It restarts the program whenever it dies, unless it refuses to start the first time or finds another daemon.
+// With standBy, it waits for that other daemon to exit instead.
 func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool, log zerolog.Logger) (int, error) {
-	const goPanic = 2
 	for restarts := 0; ; restarts++ {
 		for standBy && dir.Taken() && ctx.Err() == nil {
 			sleep(ctx, slowRestart)
 		}
-		// That name still leads to the program when its file has been replaced.
-		cmd := exec.CommandContext(ctx, "/proc/self/exe")
-		cmd.Args, cmd.Stderr = args, os.Stderr
-		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NOTIFY_SOCKET=") })
-		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+		cmd := selfCommand(ctx, args)
 		began := time.Now()
 		err := cmd.Run()
 		code := cmd.ProcessState.ExitCode()
+		refused := restarts == 0 && code > 0 && code != exitPanic
 		switch {
 		case ctx.Err() != nil:
 			return max(code, 0), nil
 		case cmd.ProcessState == nil && restarts == 0:
-			return 0, err
-		case standBy && code == int(errcode.InUse):
+			return 0, fmt.Errorf("start the daemon: %w", err)
+		case standBy && code == exitInUse:
 			sleep(ctx, firstRestart)
 			continue
-		case code == 0 || code == int(errcode.InUse) || restarts == 0 && code > 0 && code != goPanic:
+		case code == 0 || code == exitInUse || refused:
 			return code, nil
 		}
 		log.Error().Err(err).Msg("the service has died; starting it again")
@@ -58,19 +61,34 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 	}
 }
 
-// SuperviseRoot keeps every other service out, and repeats supervise for as long as there are sessions.
+// selfCommand returns a command that runs this program, and that gets SIGTERM when ctx ends.
+func selfCommand(ctx context.Context, args []string) *exec.Cmd {
+	// That name still leads to the program when its file has been replaced.
+	cmd := exec.CommandContext(ctx, "/proc/self/exe")
+	cmd.Args = args
+	cmd.Stderr = os.Stderr
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NOTIFY_SOCKET=") })
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	return cmd
+}
+
+// SuperviseRoot repeats supervise for as long as there are sessions, and keeps every other daemon out meanwhile.
 func SuperviseRoot(dir rundir.Dir, supervise func() error) error {
 	lock, err := dir.LockRootSupervisor()
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	for err = supervise(); dir.HasSessions(); err = supervise() {
+	for {
+		err := supervise()
+		if !dir.HasSessions() {
+			return err
+		}
 		time.Sleep(slowRestart)
 	}
-	return err
 }
 
+// sleep returns after pause, or when ctx ends.
 func sleep(ctx context.Context, pause time.Duration) {
 	select {
 	case <-time.After(pause):

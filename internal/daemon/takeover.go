@@ -29,15 +29,17 @@ func (s strandedSession) hasSocket() bool {
 	return s.record != nil && attach.Frontend(s.record.Frontend) == attach.Socket
 }
 
+func keyOf(rec *api.Record) string { return convert.DecodeNexus(rec.Nexus).Key() }
+
 // takeOverAll resumes every recorded session. One that fails does not keep the others' I/O waiting.
 func (r *registry) takeOverAll(ctx context.Context) {
-	var records []*api.Record
-	records, r.unreadable = r.dir.Records()
+	records, err := r.dir.Records()
+	r.unreadable = err
 	for _, rec := range records {
 		_ = r.takeOverOrStrand(ctx, rec) // takeOverFailure reports it
 	}
 	if err := r.takeOverFailure(); err != nil {
-		r.machine.Log.Error().Err(err).Msg("a session is not served")
+		r.log.Error().Err(err).Msg("a session is not served")
 	}
 }
 
@@ -58,46 +60,61 @@ func (r *registry) takeOverOrStrand(ctx context.Context, rec *api.Record) error 
 // takeOver resumes a predecessor's session. Its target need not be there. After an error, the record stays.
 func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	if r.frontends[attach.Frontend(rec.Frontend)] == nil {
-		return fmt.Errorf("this srpinit has no frontend %q", attach.Frontend(rec.Frontend))
+		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
 	}
-	h, cfg, err := r.host(rec.Settings, nil)
+	host, cfg, err := r.newHost(rec.Settings, nil)
 	if err != nil {
 		return err
 	}
-	defer h.Close()
-	var disks []session.Info
-	for _, d := range rec.Disks {
-		disks = append(disks, session.Info(d))
-	}
+	defer host.Close()
 	clean, err := r.dir.TakeClean(rec)
 	if err != nil {
+		return fmt.Errorf("remove the marks of its clean disks: %w", err)
+	}
+	disks := convert.Each(rec.Disks, func(d api.DiskRecord) session.Info { return session.Info(d) })
+	nexus := convert.DecodeNexus(rec.Nexus)
+
+	m := r.reserve(*rec, nexus, cfg)
+	m.saved = rec
+	// The session reconnects at once. The lock keeps its callbacks waiting until m has it.
+	m.withLock(func() { m.Session = host.Resume(nexus, disks, clean, m.recoveryOptions()) })
+	if err := m.takeOverDisks(ctx); err != nil {
+		handOff([]*managedSession{m})
 		return err
 	}
-	nexus := convert.DecodeNexus(rec.Nexus)
-	k := r.prepare(*rec, nexus, cfg)
-	k.saved = rec
-	k.change(func() { k.Session = h.Resume(nexus, disks, clean, k.keeping()) })
-	for _, err := range k.add(ctx, k.Disks, true) {
-		if !errors.Is(err, errGone) {
-			leave([]*kept{k})
-			return err
-		}
-		k.log.Warn().Err(err).Msg("dropping a disk")
+	if len(m.listDisks()) == 0 {
+		defer r.drop(m)
+		return m.remove()
 	}
-	if len(k.list()) > 0 {
-		r.admit(k)
-		return nil
-	}
-	defer r.drop(k)
-	return k.remove()
+	r.add(m)
+	return nil
 }
 
-// listStranded returns the stranded sessions in the order of their paths.
+// takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.
+// It returns the first other failure. Such a disk stays in the record, as its device may still be there.
+func (m *managedSession) takeOverDisks(ctx context.Context) (first error) {
+	for _, d := range m.insertDisks(m.Disks) {
+		err := m.present(ctx, d, true)
+		if err == nil {
+			continue
+		}
+		err = fmt.Errorf("LUN %d: %w", d.number(), err)
+		if errors.Is(err, errGone) {
+			m.log.Warn().Err(err).Msg("dropping a disk")
+			m.dropDisk(d)
+		} else if first == nil {
+			first = err
+		}
+	}
+	return first
+}
+
+// listStranded returns the stranded sessions in the order of their names.
 func (r *registry) listStranded() (stranded []strandedSession) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, path := range slices.Sorted(maps.Keys(r.stranded)) {
-		stranded = append(stranded, r.stranded[path])
+	for _, name := range slices.Sorted(maps.Keys(r.stranded)) {
+		stranded = append(stranded, r.stranded[name])
 	}
 	return stranded
 }
@@ -118,12 +135,12 @@ func explainTakeOver(cause error, onlySockets bool) error {
 	if cause == nil {
 		return nil
 	}
-	next := "Mend the cause, or remove that file to give the session up, and restart the service. " +
+	hint := "Mend the cause, or remove that file to give the session up, and restart the service. " +
 		"Without the file, a ublk device's I/O waits until a reboot."
 	if onlySockets {
-		next = "Fix the cause and run `srpinit rescan`, or give the session up with `srpinit logout --force`."
+		hint = "Fix the cause and run `srpinit rescan`, or give the session up with `srpinit logout --force`."
 	}
-	return errcode.Wrap(errcode.Failed, fmt.Errorf("cannot take over %w", cause), next)
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("cannot take over %w", cause), hint)
 }
 
 // strandedAttachments describes the stranded sessions that a command can act on.
@@ -136,55 +153,63 @@ func (r *registry) strandedAttachments() (attachments []attach.Attachment) {
 	return attachments
 }
 
-// strandedSocket returns the record of the session at path if that is stranded and has a socket, or else nil.
-func (r *registry) strandedSocket(path string) *api.Record {
+// strandedSocket returns the record of a session if that is stranded and has a socket, or else nil.
+func (r *registry) strandedSocket(name string) *api.Record {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s := r.stranded[path]; s.hasSocket() {
+	if s := r.stranded[name]; s.hasSocket() {
 		return s.record
 	}
 	return nil
 }
 
-// withStranded runs f, while no other operation does, if the session at path is stranded and has a socket.
-func (r *registry) withStranded(ctx context.Context, path string, f func(*api.Record) error) error {
-	rec := r.strandedSocket(path)
+// retryTakeOverOf resumes the session that has a name, if it is stranded and has a socket.
+func (r *registry) retryTakeOverOf(ctx context.Context, name string) error {
+	rec := r.strandedSocket(name)
 	if rec == nil {
 		return nil
 	}
-	done, err := r.exclude(ctx, convert.DecodeNexus(rec.Nexus).Key())
+	unlock, err := r.lockKey(ctx, keyOf(rec))
 	if err != nil {
 		return err
 	}
-	defer done()
-	return f(rec)
+	defer unlock()
+	return r.retryTakeOver(ctx, keyOf(rec))
 }
 
-// retryTakeOver resumes the stranded socket session that has a key, if there is one.
-// The caller must exclude other operations on that key.
+// retryTakeOver resumes the stranded socket session that has a key, if there is one. The caller has locked the key.
 func (r *registry) retryTakeOver(ctx context.Context, key string) error {
 	for _, s := range r.listStranded() {
-		if !s.hasSocket() || convert.DecodeNexus(s.record.Nexus).Key() != key {
+		if !s.hasSocket() || keyOf(s.record) != key {
 			continue
 		}
 		// The last attempt may have recorded a move to another path.
 		rec, err := r.dir.Record(s.record.Name)
-		switch {
-		case errors.Is(err, fs.ErrNotExist): // a person has given the session up
-			return r.giveUp(s.record)
-		case err != nil:
-			return explainTakeOver(err, true)
+		if errors.Is(err, fs.ErrNotExist) { // a person has given the session up
+			return r.removeStranded(s.record)
 		}
-		return explainTakeOver(r.takeOverOrStrand(ctx, rec), true)
+		if err == nil {
+			err = r.takeOverOrStrand(ctx, rec)
+		}
+		return explainTakeOver(err, true)
 	}
 	return nil
 }
 
-// giveUp removes all that is left of a stranded session.
-func (r *registry) giveUp(rec *api.Record) error {
+// giveUp logs a stranded session out, by removing its record.
+func (r *registry) giveUp(ctx context.Context, rec *api.Record) error {
+	unlock, err := r.lockKey(ctx, keyOf(rec))
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	if r.strandedSocket(rec.Name) != rec {
 		return fmt.Errorf("another command has just changed %s", rec.Name)
 	}
+	return r.removeStranded(rec)
+}
+
+func (r *registry) removeStranded(rec *api.Record) error {
 	if err := r.dir.Remove(rec); err != nil {
 		return err
 	}

@@ -55,7 +55,8 @@ func (c Client) watch(ctx, answered context.Context) error {
 		case <-graceOver:
 			return c.explainNoAnswer()
 		case <-nextPing:
-			if !c.ping(answered, limit) {
+			alive := c.ping(answered, limit)
+			if !alive {
 				silent.Store(c.Dir, true)
 				return c.explainNoAnswer()
 			}

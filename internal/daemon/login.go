@@ -1,0 +1,215 @@
+package daemon
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/driver"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/session"
+)
+
+// loginRequest is what the logins of one request share.
+type loginRequest struct {
+	*registry
+	host *attach.Host
+	cfg  config.Config
+	how  attach.Wish
+	// recordedSettings is the tunables that a new session keeps.
+	recordedSettings []string
+	// loadFrontend loads the driver once, and returns the frontend for new sessions.
+	loadFrontend func() (attach.Frontend, error)
+}
+
+// loginResult is a session that a login has made or reused.
+type loginResult struct {
+	attachment attach.Attachment
+	// missing says why some disks are not attached. Its errors may be nil.
+	missing []error
+}
+
+// attach logs in to every service entry that a request's targets lead to. One that fails holds up no other.
+func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) ([]attach.Attachment, []error) {
+	host, cfg, err := r.newHost(req.Settings, log)
+	if err != nil {
+		return nil, []error{err}
+	}
+	defer host.Close()
+	how := convert.DecodeAttachOptions(req.AttachOptions)
+	if how.Frontend != attach.Auto && r.frontends[how.Frontend] == nil {
+		return nil, []error{fmt.Errorf("the running service has no frontend %q", how.Frontend)}
+	}
+	l := &loginRequest{
+		registry: r, host: host, cfg: cfg, how: how,
+		recordedSettings: withoutVia(slices.Concat(r.settings, req.Settings)),
+		loadFrontend:     sync.OnceValues(func() (attach.Frontend, error) { return driver.Load(ctx, how.Frontend, r.log) }),
+	}
+
+	nexuses, failures := host.Plan(ctx, req.Targets, convert.DecodeOptions(req.Options))
+	results, err := login.Each(ctx, cfg.Retry, nexuses, l.attempt)
+	failures = append(failures, errcode.Split(err)...)
+	var attached []attach.Attachment
+	for _, result := range results {
+		attached = append(attached, result.attachment)
+		failures = append(failures, result.missing...)
+	}
+	return attached, failures
+}
+
+// withoutVia removes the choice of a local port. The recorded paths have that, and a takeover must not depend on it.
+func withoutVia(settings []string) []string {
+	return slices.DeleteFunc(settings, func(s string) bool { return strings.HasPrefix(s, "via=") })
+}
+
+// attempt logs in to a nexus once, or reuses the session that it has.
+func (l *loginRequest) attempt(ctx context.Context, nexus *attach.Service) (loginResult, error) {
+	unlock, err := l.lockKey(ctx, nexus.Key())
+	if err != nil {
+		return loginResult{}, err
+	}
+	defer unlock()
+	if err := l.retryTakeOver(ctx, nexus.Key()); err != nil {
+		return loginResult{}, err
+	}
+	if m := l.byKey(nexus.Key()); m != nil {
+		return m.reuse(ctx, nexus, l.how)
+	}
+	return l.open(ctx, nexus)
+}
+
+// open makes a new session. If that gets no disk, it leaves nothing behind.
+func (l *loginRequest) open(ctx context.Context, nexus *attach.Service) (loginResult, error) {
+	frontend, err := l.loadFrontend()
+	if err != nil {
+		return loginResult{}, err
+	}
+	const tokenLen = 10
+	rec := api.Record{
+		Version: api.RecordVersion, Token: rand.Text()[:tokenLen], Settings: l.recordedSettings,
+		Frontend: string(frontend), Socket: l.how.Socket, ReadOnly: l.how.ReadOnly,
+	}
+	m := l.reserve(rec, nexus, l.cfg)
+	opened, err := l.host.Open(ctx, nexus, m.recoveryOptions())
+	if err != nil {
+		l.drop(m)
+		return loginResult{}, err
+	}
+	m.withLock(func() { m.Session = opened })
+
+	failures := m.addDisks(ctx, opened.Disks)
+	if len(m.listDisks()) == 0 {
+		removeErr := m.remove()
+		l.drop(m)
+		return loginResult{}, errors.Join(failures[0], removeErr)
+	}
+	l.add(m)
+	m.log.Info().Stringer("service", nexus).Msg("logged in")
+	return loginResult{m.attachment(), append(failures, opened.Missing...)}, nil
+}
+
+// reuse serves a login to what is already attached. The login may name further addresses and LUNs,
+// which the session keeps only if the login gets a disk.
+func (m *managedSession) reuse(ctx context.Context, asked *attach.Service, how attach.Wish) (loginResult, error) {
+	if err := m.checkReuse(how); err != nil {
+		return loginResult{}, err
+	}
+	var failures []error
+	if m.lacksLUNsOf(asked) {
+		failures = m.extend(ctx, asked)
+	}
+	a := m.attachment()
+	disks := slices.DeleteFunc(a.Disks, func(d attach.Disk) bool {
+		return len(asked.LUNs) > 0 && !slices.Contains(asked.LUNs, d.Number)
+	})
+	absent := attach.CheckLUNs(asked.LUNs, disks, func(d attach.Disk) uint64 { return d.Number }, a.Initiator)
+	if len(disks) == 0 {
+		if err := errors.Join(failures...); err != nil {
+			return loginResult{}, err
+		}
+		return loginResult{}, absent
+	}
+
+	if err := m.merge(asked); err != nil {
+		return loginResult{}, err
+	}
+	a = m.attachment()
+	a.Disks, a.Reused = disks, true
+	return loginResult{a, append(failures, absent)}, nil
+}
+
+// checkReuse fails unless the session presents its disks as a login asks.
+func (m *managedSession) checkReuse(how attach.Wish) error {
+	if how.Exclusive {
+		return attach.ErrAttached
+	}
+	r := &m.record
+	otherFrontend := how.Frontend != attach.Auto && string(how.Frontend) != r.Frontend
+	if otherFrontend || how.Socket != r.Socket || how.ReadOnly && !r.ReadOnly {
+		err := fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Name)
+		hint := "Log " + r.Name + " out first, or log in as another initiator with --initiator-ext HEX."
+		return errcode.Wrap(errcode.InUse, err, hint)
+	}
+	return nil
+}
+
+// lacksLUNsOf reports whether a login asks for LUNs that the session does not want yet.
+func (m *managedSession) lacksLUNsOf(asked *attach.Service) bool {
+	merged := m.Service()
+	wanted := merged.LUNs
+	merged.Merge(asked)
+	return len(wanted) > 0 && !slices.Equal(wanted, merged.LUNs)
+}
+
+// extend adds those LUNs of a login that have no disk yet, and touches no other.
+// It does not make the session want them: the caller does that with merge, if the login succeeds.
+func (m *managedSession) extend(ctx context.Context, asked *attach.Service) []error {
+	if m.state() != session.Running {
+		// A new address may be the only way to the target, so the session needs it before the scan.
+		onlyPaths := m.Service()
+		onlyPaths.Paths = asked.Paths
+		if err := m.merge(onlyPaths); err != nil {
+			return []error{err}
+		}
+	}
+	m.settle(ctx)
+	if m.state() != session.Running {
+		return []error{attach.ErrNoPath}
+	}
+	luns, err := m.LUNs(ctx, asked.LUNs...)
+	if err != nil {
+		err = fmt.Errorf("scan for disks: %w", err)
+	}
+	for _, d := range m.listDisks() {
+		luns = slices.DeleteFunc(luns, d.sameLUN)
+	}
+	if len(luns) == 0 {
+		return []error{err}
+	}
+	return append(m.addRequested(ctx, luns, asked), err)
+}
+
+// addRequested is addDisks for LUNs that the session does not want yet. The record includes asked while they are
+// added, so that it never has a disk that it does not want. If none can be added, the record is as before.
+func (m *managedSession) addRequested(ctx context.Context, luns []*session.LUN, asked *attach.Service) []error {
+	m.withLock(func() { m.requested = asked })
+	failures := m.addDisks(ctx, luns)
+	m.withLock(func() { m.requested = nil })
+	if len(failures) < len(luns) {
+		return failures
+	}
+	if err := m.save(); err != nil {
+		m.log.Warn().Err(err).Msg("cannot record that a login has failed")
+	}
+	return failures
+}

@@ -1,0 +1,231 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+)
+
+// registry is the daemon's sessions.
+type registry struct {
+	dir       rundir.Dir
+	machine   attach.Machine
+	log       zerolog.Logger
+	settings  []string // the daemon's own tunables
+	frontends map[attach.Frontend]frontend
+	// unreadable says why some records could not be read at the start.
+	unreadable error
+
+	mu       sync.Mutex
+	sessions []*managedSession
+	stranded map[string]strandedSession // by name
+	names    map[string]exportNames     // by name, for all sessions and for logins in progress
+	locks    map[string]chan struct{}   // by a nexus's key; each is closed when it is unlocked
+}
+
+// exportNames decides the names that a session's exports have on its socket.
+type exportNames struct {
+	socket, prefix string
+	// bare says that the exports also go by their LUN numbers alone.
+	bare bool
+}
+
+func newRegistry(cfg Config) *registry {
+	cfg.Machine.Ports = new(localport.Shared)
+	byID := newLinks(cfg.Machine.Root)
+	return &registry{
+		dir:      cfg.Dir,
+		machine:  cfg.Machine,
+		log:      cfg.Machine.Log,
+		settings: cfg.Settings,
+		frontends: map[attach.Frontend]frontend{
+			attach.Ublk:   deviceFrontend{byID, openUblk},
+			attach.NBD:    deviceFrontend{byID, openNBD},
+			attach.Socket: newSocketFrontend(cfg.Machine.Log),
+		},
+		stranded: make(map[string]strandedSession),
+		names:    make(map[string]exportNames),
+		locks:    make(map[string]chan struct{}),
+	}
+}
+
+// newHost returns this machine with a client's tunables. It logs to log, or to the daemon's log if that is nil.
+func (r *registry) newHost(settings []string, log io.Writer) (*attach.Host, config.Config, error) {
+	const noRules = "rules=" // a request carries its own
+	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings, []string{noRules})})
+	if err != nil {
+		return nil, cfg, errcode.Wrap(errcode.BadInput, err, "")
+	}
+	machine := r.machine
+	if log != nil {
+		machine.Log = zerolog.New(log).Level(cfg.LogLevel).With().Timestamp().Logger()
+	}
+	host, err := attach.NewHost(attach.Recovering(cfg), machine)
+	return host, cfg, err
+}
+
+func (r *registry) list() []*managedSession {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.sessions)
+}
+
+// attachments describes the sessions.
+func (r *registry) attachments() (attachments []attach.Attachment) {
+	for _, m := range r.list() {
+		attachments = append(attachments, m.attachment())
+	}
+	return append(attachments, r.strandedAttachments()...)
+}
+
+// byName returns the session that has a name, such as srp0, or nil.
+func (r *registry) byName(name string) *managedSession {
+	for _, m := range r.list() {
+		if m.record.Name == name {
+			return m
+		}
+	}
+	return nil
+}
+
+// byKey returns the session that a login with a nexus's key would evict, or nil.
+func (r *registry) byKey(key string) *managedSession {
+	for _, m := range r.list() {
+		if m.Service().Key() == key {
+			return m
+		}
+	}
+	return nil
+}
+
+// lockKey waits until no other request works on the nexus that has a key, and keeps others out until unlock.
+func (r *registry) lockKey(ctx context.Context, key string) (unlock func(), err error) {
+	for {
+		unlocked, ok := r.tryLockKey(key)
+		if ok {
+			return func() { r.unlockKey(key) }, nil
+		}
+		select {
+		case <-unlocked:
+		case <-ctx.Done():
+			err := fmt.Errorf("wait for another command on this session: %w", context.Cause(ctx))
+			return nil, errcode.Wrap(errcode.TimedOut, err, "`srpinit status` shows whether its path is down.")
+		}
+	}
+}
+
+// tryLockKey locks a key, or else returns a channel that is closed when its owner unlocks it.
+func (r *registry) tryLockKey(key string) (unlocked <-chan struct{}, ok bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if other := r.locks[key]; other != nil {
+		return other, false
+	}
+	r.locks[key] = make(chan struct{})
+	return nil, true
+}
+
+func (r *registry) unlockKey(key string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	close(r.locks[key])
+	delete(r.locks, key)
+}
+
+// lockSession returns the session that has a name, and keeps other requests from it until unlock.
+func (r *registry) lockSession(ctx context.Context, name string) (m *managedSession, unlock func(), err error) {
+	if err := r.retryTakeOverOf(ctx, name); err != nil {
+		return nil, nil, err
+	}
+	m = r.byName(name)
+	if m == nil {
+		return nil, nil, errNotAttached(name)
+	}
+	unlock, err = r.lockKey(ctx, m.Service().Key())
+	if err != nil {
+		return nil, nil, err
+	}
+	if r.byName(name) != m { // the request before this one has logged it out
+		unlock()
+		return nil, nil, errNotAttached(name)
+	}
+	return m, unlock, nil
+}
+
+func errNotAttached(name string) error {
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.64s is not attached", name), "`srpinit status` shows what is.")
+}
+
+// reserve returns a session that is yet to log in, and reserves its names until drop.
+// A record without a name is that of a new session, which gets the first free one.
+func (r *registry) reserve(rec api.Record, nexus *attach.Service, cfg config.Config) *managedSession {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if rec.Name == "" {
+		rec.Name = r.freeNameLocked()
+		r.avoidExportNamesLocked(rec.Socket, nexus)
+	}
+	r.names[rec.Name] = exportNames{socket: rec.Socket, prefix: nexus.Name, bare: nexus.First}
+	rec.Nexus, rec.Disks = nil, nil
+	return &managedSession{
+		dir:      r.dir,
+		cfg:      cfg,
+		record:   rec,
+		frontend: r.frontends[attach.Frontend(rec.Frontend)],
+		pool:     bufpool.NewBounded(cfg.Service.Buffers),
+		log:      r.log.With().Str("path", rec.Name).Logger(),
+	}
+}
+
+func (r *registry) freeNameLocked() string {
+	for n := 0; ; n++ {
+		name := fmt.Sprint("srp", n)
+		_, reserved := r.names[name]
+		if !reserved && !r.dir.HasRecord(name) {
+			return name
+		}
+	}
+}
+
+// avoidExportNamesLocked takes from a new nexus the export names that another session has on the same socket.
+// The nexus never gets them back, so that no name ever leads to another disk.
+func (r *registry) avoidExportNamesLocked(socket string, nexus *attach.Service) {
+	for _, other := range r.names {
+		if socket == "" || other.socket != socket {
+			continue
+		}
+		if other.bare {
+			nexus.First = false
+		}
+		if other.prefix == nexus.Name {
+			nexus.Name = nexus.Key()
+		}
+	}
+}
+
+// add makes a reserved session visible to requests.
+func (r *registry) add(m *managedSession) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sessions = append(r.sessions, m)
+}
+
+// drop forgets a session, and frees its names.
+func (r *registry) drop(m *managedSession) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.names, m.record.Name)
+	r.sessions = slices.DeleteFunc(r.sessions, func(other *managedSession) bool { return other == m })
+}

@@ -1,0 +1,245 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/socket"
+	"github.com/srpinit/srpinit/internal/support/bufpool"
+	"github.com/srpinit/srpinit/session"
+)
+
+// managedSession is a session that the daemon runs, with its disks and its record.
+type managedSession struct {
+	*attach.Session
+	dir      rundir.Dir
+	cfg      config.Config
+	frontend frontend
+	pool     *bufpool.Bounded // shared by its block devices
+	log      zerolog.Logger
+	work     sync.WaitGroup // flushes and checks, which end with the session
+	record   api.Record     // the part that never changes, so without Nexus and Disks
+
+	mu        sync.Mutex
+	disks     []*disk         // in the order of their LUNs
+	saved     *api.Record     // what the record's file holds; nil before the first save
+	requested *attach.Service // the paths and LUNs of a login that is adding disks, or nil
+	removed   bool            // it has been logged out, and must never write its record again
+}
+
+// disk is one LUN of a session.
+type disk struct {
+	lun *session.LUN
+	// nbdExport is the LUN as an NBD server takes it. Every frontend reads its mode from there.
+	nbdExport *nbd.Export
+
+	// The session's lock guards these.
+	export   export // nil until the frontend presents the disk
+	unlisted bool   // the target did not list it at the last rescan
+}
+
+func (d *disk) number() uint64 { return d.lun.Info().Number }
+
+func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.number() }
+
+// recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
+func (m *managedSession) recoveryOptions() attach.Keeping {
+	return attach.Keeping{
+		Recover: true, Persist: true, Log: m.log, OwnLog: true,
+		Moved:   m.saveActive,
+		Resumed: func() { m.work.Go(m.confirmDisks) },
+	}
+}
+
+// confirmDisks checks each LUN after a reconnect, so that status shows a changed or unfenced disk before any I/O does.
+func (m *managedSession) confirmDisks() {
+	for _, d := range m.listDisks() {
+		if err := d.lun.Confirm(); errors.Is(err, session.ErrChanged) {
+			m.log.Error().Err(err).Msg("the disk fails all I/O")
+		}
+	}
+}
+
+func (m *managedSession) state() session.State {
+	state, _ := m.State()
+	return state
+}
+
+// close logs out without flushing, and waits for the session's background work.
+func (m *managedSession) close() error {
+	defer m.work.Wait()
+	return m.Close()
+}
+
+func (m *managedSession) withLock(f func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f()
+}
+
+func (m *managedSession) listDisks() []*disk {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Clone(m.disks)
+}
+
+// save writes the record, unless the session has been logged out.
+func (m *managedSession) save() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	nexus := m.Service()
+	if m.requested != nil {
+		nexus.Merge(m.requested)
+	}
+	return m.saveLocked(nexus)
+}
+
+func (m *managedSession) saveLocked(nexus *attach.Service) error {
+	r := m.record
+	r.Nexus = convert.EncodeNexus(nexus)
+	for _, d := range m.disks {
+		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
+	}
+	return m.writeLocked(&r)
+}
+
+// saveActive records a move to another path, and nothing else. So small a change fits in a full directory.
+func (m *managedSession) saveActive(active int) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.saved == nil {
+		return nil
+	}
+	nexus := *m.saved.Nexus
+	nexus.Active = active
+	r := *m.saved
+	r.Nexus = &nexus
+	return m.writeLocked(&r)
+}
+
+func (m *managedSession) writeLocked(r *api.Record) error {
+	if m.removed {
+		return nil
+	}
+	if err := m.dir.Save(r); err != nil {
+		return err
+	}
+	m.saved = r
+	return nil
+}
+
+// merge adds another login's paths and LUNs. It records them first, so that I/O never moves to an unrecorded path.
+func (m *managedSession) merge(other *attach.Service) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	merged := m.Service()
+	merged.Merge(other)
+	if err := m.saveLocked(merged); err != nil {
+		return err
+	}
+	m.Widen(other)
+	return nil
+}
+
+// insertDisks adds a disk for each LUN, in memory only, and returns those.
+func (m *managedSession) insertDisks(luns []*session.LUN) (added []*disk) {
+	for _, l := range luns {
+		added = append(added, &disk{lun: l, nbdExport: socket.NewExport(m.Session, l, m.record.ReadOnly)})
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.disks = append(m.disks, added...)
+	slices.SortFunc(m.disks, func(a, b *disk) int { return cmp.Compare(a.number(), b.number()) })
+	return added
+}
+
+// addDisks records new disks, and only then presents them. It returns an error for each that fails, and drops that.
+func (m *managedSession) addDisks(ctx context.Context, luns []*session.LUN) (failures []error) {
+	added := m.insertDisks(luns)
+	saveErr := m.save()
+	if saveErr != nil && len(added) == 0 {
+		return []error{saveErr}
+	}
+	for _, d := range added {
+		err := saveErr
+		if err == nil {
+			err = m.present(ctx, d, false)
+		}
+		if err != nil {
+			failures = append(failures, fmt.Errorf("LUN %d: %w", d.number(), err))
+			m.dropDisk(d)
+		}
+	}
+	return failures
+}
+
+// present gives a disk a new export, or with takeOver the one that a predecessor has left.
+func (m *managedSession) present(ctx context.Context, d *disk, takeOver bool) error {
+	e, err := m.frontend.export(ctx, m, d, takeOver)
+	if err != nil {
+		return err
+	}
+	m.withLock(func() { d.export = e })
+	return nil
+}
+
+// dropDisk removes a disk that has no export from the session and its record.
+func (m *managedSession) dropDisk(d *disk) {
+	m.withLock(func() { m.disks = slices.DeleteFunc(m.disks, func(other *disk) bool { return other == d }) })
+	if err := m.save(); err != nil {
+		m.log.Warn().Err(err).Msg("cannot record that a disk has gone")
+	}
+}
+
+// exports returns those of the disks that have one.
+func (m *managedSession) exports() (exports []export) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, d := range m.disks {
+		if d.export != nil {
+			exports = append(exports, d.export)
+		}
+	}
+	return exports
+}
+
+// attachment describes the session and its disks.
+func (m *managedSession) attachment() attach.Attachment {
+	a := m.Attachment()
+	a.Frontend, a.Socket, a.Path = attach.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, d := range m.disks {
+		if d.export != nil {
+			a.Disks = append(a.Disks, d.describeLocked())
+		}
+	}
+	return a
+}
+
+func (d *disk) describeLocked() attach.Disk {
+	described := attach.Disk{Info: d.lun.Info()}
+	described.ReadOnly = d.nbdExport.ReadOnly
+	if d.unlisted {
+		described.Problem = "the target no longer has it"
+	} else if err := d.lun.Err(); err != nil {
+		described.Problem = err.Error()
+	}
+	d.export.describe(&described)
+	if err := d.lun.WriteErr(); err != nil && described.Problem == "" {
+		described.Problem = attach.UnfencedProblem(err)
+	}
+	return described
+}
