@@ -30,9 +30,11 @@ func storeRoot(t testing.TB, job string) (token string) {
 }
 
 func TestSmokeBootOnTheUserspacePath(t *testing.T) {
-	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; ! /bin/srpinit logout --all; hostname")
+	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; "+
+		"/bin/srpinit logout --all || echo logout exits with $?; hostname")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
-	n.expect("REAL INIT", "is running", lun0WWID+` +/dev/(nbd|ublkb)0`, "is mounted or held", "node")
+	n.expect("REAL INIT", "is running", lun0WWID+` +/dev/(nbd|ublkb)0`, "is mounted or held",
+		"logout exits with 6", "node")
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }

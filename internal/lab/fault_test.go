@@ -179,7 +179,7 @@ func TestUblkLoginGivesUpOnAnUnreadableDisk(t *testing.T) {
 
 // The write is held up for longer than any packet lifetime, so only closing its channel through the
 // other port stops it.
-func TestFailoverFencesAHeldWrite(t *testing.T) {
+func TestSmokeFailoverFencesAHeldWrite(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		d := driver.login(t, openTarget+" --set recovery.keepalive=1h") // a probe must not go first
 		// Its first channel has immediate data, which lets the held write land without any answer from us.
