@@ -98,7 +98,7 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 		err = boot.MountSystem()
 	}
 	b := &boot.Boot{Plan: p, Machine: a.machineFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}
-	b.Machine.File = "(boot)"
+	b.Machine.Desired.Name = "(boot)"
 	for err == nil {
 		failure := a.bootOnce(ctx, b)
 		// Under another init, returning is what offers its shell.
@@ -149,8 +149,8 @@ func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
 	defer host.Close()
 	ctx, cancel := errcode.WithTimeout(ctx, doctorTime)
 	defer cancel()
-	exam := doctor.Exam{Machine: len(m.Config.Targets) == 0}
-	for _, e := range m.Config.Targets {
+	exam := doctor.Exam{Machine: len(m.Desired.Targets) == 0}
+	for _, e := range m.Desired.Targets {
 		exam.Cases = append(exam.Cases, new(caseFlags).entryCase(e))
 	}
 	r, _ := describeCheckups(doctor.Run(ctx, host, exam))

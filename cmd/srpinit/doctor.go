@@ -93,7 +93,7 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
 			if exam.Machine = len(args) == 0; exam.Machine {
 				for _, e := range a.cfg.Targets {
 					exam.Cases = append(exam.Cases, f.entryCase(e))
-					optional = append(optional, slices.Repeat([]bool{up.Optional(a.cfg, e)}, len(e.Paths))...)
+					optional = append(optional, slices.Repeat([]bool{up.DesiredBy(a.cfg, "").Optional(e)}, len(e.Paths))...)
 				}
 			}
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {

@@ -154,7 +154,7 @@ func (k *keeper) follow(ctx context.Context) {
 	var following sync.WaitGroup
 	m := k.current
 	following.Go(func() { m.Tend(ctx) })
-	if k.hasConfig() || len(m.Config.Rules) > 0 {
+	if k.hasConfig() || len(m.Desired.Rules) > 0 {
 		following.Go(func() { m.Follow(ctx, k.seen) })
 	}
 	k.stopFollowing = func() { cancel(); following.Wait() }

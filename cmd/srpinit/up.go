@@ -99,7 +99,7 @@ func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 	file, _ := a.configPath()
 	dir, ports := rundir.For(cfg, machine.Root), new(localport.Shared)
 	return &up.Machine{
-		Config: cfg, File: file, Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
+		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := machine
 			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
@@ -116,7 +116,7 @@ func (a *app) checkFile(m *up.Machine) error {
 	if a.broken != nil {
 		return badInput(a.broken, "")
 	} else if !a.hasConfig() && len(a.cfg.Rules) == 0 {
-		return badInput(fmt.Errorf("%s: %w", m.File, fs.ErrNotExist), "Write it, or name another with --config.")
+		return badInput(fmt.Errorf("%s: %w", m.Desired.Name, fs.ErrNotExist), "Write it, or name another with --config.")
 	}
 	return nil
 }

@@ -47,7 +47,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 			b.Log.Warn().Err(err).Msg("an adapter has no driver")
 		}
 	}
-	b.Machine.Config.Targets = b.Entries() // for doctor
+	b.Machine.Desired.Targets = b.Entries() // for doctor
 	stop, err := b.network(ctx)
 	defer stop()
 	if err != nil {
@@ -59,7 +59,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		}
 	}
 	b.mu.Lock()
-	b.Machine.Config.Targets, b.Machine.Config.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
+	b.Machine.Desired.Targets, b.Machine.Desired.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
 	b.mu.Unlock()
 	drivers.Wait() // a login would take one that is half loaded for ready
 	steps, err := b.Machine.Up(ctx)

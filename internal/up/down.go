@@ -52,7 +52,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 			}
 		}
 	}
-	for _, e := range s.Config.Targets {
+	for _, e := range s.Desired.Targets {
 		for _, a := range named[e.Name] {
 			if _, known := s.record.Sessions[a.Key()]; a.Ours && !known {
 				s.record.Sessions[a.Key()] = sessionRecord{Addresses: e.Addresses}
@@ -70,7 +70,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 // adoptInterrupted records the sessions that the rules have led to, if an up was killed before it could.
 func (s *survey) adoptInterrupted() {
 	for _, a := range s.sessions {
-		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && kernel.AllowedBy(a, s.Config.Rules) {
+		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && kernel.AllowedBy(a, s.Desired.Rules) {
 			s.record.Sessions[a.Key()] = sessionRecord{}
 		}
 	}
@@ -79,7 +79,7 @@ func (s *survey) adoptInterrupted() {
 
 func (s *survey) named(ctx context.Context) map[string][]backend.Attachment {
 	named := make(map[string][]backend.Attachment)
-	for _, e := range s.Config.Targets {
+	for _, e := range s.Desired.Targets {
 		named[e.Name] = s.sessionsOf(ctx, e)
 	}
 	return named
@@ -99,24 +99,24 @@ func (s *survey) recorded() []backend.Attachment {
 func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 	var paths []string
 	for path, made := range s.record.Mounts {
-		if !slices.ContainsFunc(s.Config.Mounts, func(m config.Mount) bool { return m.Path == path && made.isOf(m) }) {
+		if !slices.ContainsFunc(s.Desired.Mounts, func(m config.Mount) bool { return m.Path == path && made.isOf(m) }) {
 			paths = append(paths, path)
 		}
 	}
-	for _, m := range s.Config.Mounts { // those in one that goes are mounted again later
+	for _, m := range s.Desired.Mounts { // those in one that goes are mounted again later
 		if _, ours := s.record.Mounts[m.Path]; thorough && ours && !slices.Contains(paths, m.Path) &&
 			slices.ContainsFunc(paths, func(dir string) bool { return volume.Below(volume.Canonical(m.Path), volume.Canonical(dir)) }) {
 			paths = append(paths, m.Path)
 		}
 	}
-	sessions := slices.DeleteFunc(s.recorded(), func(a backend.Attachment) bool { return kernel.AllowedBy(a, s.Config.Rules) || s.byOtherRules(a) })
+	sessions := slices.DeleteFunc(s.recorded(), func(a backend.Attachment) bool { return kernel.AllowedBy(a, s.Desired.Rules) || s.byOtherRules(a) })
 	if len(sessions) > 0 {
 		for _, wanted := range s.named(ctx) {
 			sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return hasPath(wanted, a.Path) })
 		}
 	}
-	if c := s.Config; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
-		return []Step{{Name: "(all)", Action: Fail, Errs: []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.File),
+	if c := s.Desired; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
+		return []Step{{Name: "(all)", Action: Fail, Errs: []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.Desired.Name),
 			"To take them all down, run `srpinit down`, or write targets: [] in it.")}}}
 	}
 	return s.takeDown(ctx, paths, sessions, nil, false)
@@ -125,7 +125,7 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 // byOtherRules reports whether a scan has attached a under rules that this run does not have.
 func (s *survey) byOtherRules(a backend.Attachment) bool {
 	made := s.record.Sessions[a.Key()]
-	return made.Rules != s.foreignRules() && (made.Rules != "" || len(made.Addresses) == 0)
+	return made.Rules != s.Desired.ForeignRules && (made.Rules != "" || len(made.Addresses) == 0)
 }
 
 // spare leaves to other files what they have brought up too, and returns the rest.
@@ -217,7 +217,7 @@ func (s *survey) logOut(ctx context.Context, sessions []backend.Attachment, name
 	}
 	for _, a := range sessions {
 		step := Step{Name: a.Path, Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}}
-		for _, e := range s.Config.Targets {
+		for _, e := range s.Desired.Targets {
 			if hasPath(named[e.Name], a.Path) {
 				step.Name = e.Name
 			}

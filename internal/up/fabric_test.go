@@ -82,7 +82,7 @@ func (n *node) machineOf(name, text string, set ...string) *Machine {
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
 	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
-	return &Machine{Config: cfg, File: file, Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
+	return &Machine{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
 		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 			n.mu.Lock()
 			defer n.mu.Unlock()

@@ -1,4 +1,5 @@
-// Package up makes a machine match a config file: once, for as long as it runs, or in reverse.
+// Package up makes a machine match a desired state, which is usually a config file.
+// It does so once, for as long as it runs, or in reverse.
 package up
 
 import (
@@ -19,11 +20,11 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
-// Machine is a config file, and what it takes to follow it.
+// Machine makes the machine match a desired state.
 type Machine struct {
+	Desired Desired
+	// Config has the tunables. Its targets, mounts and rules are not used.
 	Config config.Config
-	// File is the absolute path under which what has been brought up is remembered.
-	File string
 	// Root has sys and dev, and RunDir is the service's directory.
 	Root, RunDir string
 	// NewHost returns the local ports as they are now. Its events go to log, in zerolog's JSON.
@@ -83,7 +84,7 @@ func HoldsIn(runDir string) resolve.Suppressed {
 }
 
 // id names the file among those that are up. As a hold, it says that the whole file is down.
-func (m *Machine) id() string { return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(m.File))) }
+func (m *Machine) id() string { return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(m.Desired.Name))) }
 
 func (m *Machine) log() *zerolog.Logger {
 	return new(zerolog.New(m.Console).Level(m.Config.LogLevel).With().Timestamp().Logger())
@@ -113,14 +114,6 @@ func (m *Machine) downWaits() bool {
 		unlock()
 	}
 	return errors.Is(err, context.Canceled)
-}
-
-// foreignRules returns the rules file, if a flag or a variable names it.
-func (m *Machine) foreignRules() string {
-	if m.Config.RulesOverridden {
-		return m.Config.RulesFile
-	}
-	return ""
 }
 
 func (m *Machine) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {

@@ -31,7 +31,7 @@ type mount struct {
 
 // mounts returns the file's, parents first.
 func (m *Machine) mounts() (mounts []*mount) {
-	for _, e := range m.Config.Mounts {
+	for _, e := range m.Desired.Mounts {
 		if e.Path == "/" { // only a boot has a use for it
 			continue
 		}
@@ -43,7 +43,7 @@ func (m *Machine) mounts() (mounts []*mount) {
 
 // rootSteps says why the file's mount on / is left out, if it has one.
 func (m *Machine) rootSteps() (steps []Step) {
-	for _, e := range m.Config.Mounts {
+	for _, e := range m.Desired.Mounts {
 		if e.Path == "/" {
 			steps = append(steps, Step{IsMount: true, Name: e.Path, Action: Skip, Source: e.Source.String(), Errs: []error{errors.New("only `srpinit boot` mounts the root")}})
 		}

@@ -97,7 +97,7 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 		return pathVerdict{}
 	}
 	sources := make(map[string]bool)
-	for _, e := range s.Config.Mounts {
+	for _, e := range s.Desired.Mounts {
 		if e.Source.Kind == "" && slices.ContainsFunc(paths, func(d volume.Disk) bool {
 			return d.LUN == e.Source.LUN && slices.Contains(d.Targets, e.Source.Value)
 		}) {

@@ -55,7 +55,7 @@ const parallelPlans = 64
 
 // denials returns the rules' refusals, if they leave nothing of e.
 func (s *survey) denials(ctx context.Context, e config.Entry) []error {
-	if !slices.ContainsFunc(s.Config.Rules, func(r config.Rule) bool { return !r.Allow }) {
+	if !slices.ContainsFunc(s.Desired.Rules, func(r config.Rule) bool { return !r.Allow }) {
 		return nil
 	}
 	allowed, failures := identity.For(ctx, s.host, e.Paths, s.options(e, ""), backend.Frontend(e.Frontend))

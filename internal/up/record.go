@@ -59,7 +59,7 @@ func (m *Machine) HasRecord() bool { return m.RunDir != "" && sysfs.At(m.recordF
 
 // digest covers all that decides what is brought up.
 func (m *Machine) digest() string {
-	parts := []any{m.Config.Targets, m.Config.Mounts, m.Config.Rules, m.identity()}
+	parts := []any{m.Desired.Targets, m.Desired.Mounts, m.Desired.Rules, m.identity()}
 	if mode := m.Config.Multipath; mode != "" && mode != config.MultipathAuto { // so that a released file keeps its digest
 		parts = append(parts, mode)
 	}
@@ -71,14 +71,14 @@ func (m *Machine) digest() string {
 func (m *Machine) otherRecords() (others []*record) {
 	dir := filepath.Dir(m.recordFile())
 	for _, name := range sysfs.At(dir).List("", "file-*.json") {
-		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != m.File && filepath.IsAbs(r.File) {
+		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != m.Desired.Name && filepath.IsAbs(r.File) {
 			others = append(others, r)
 		}
 	}
 	return others
 }
 
-func (m *Machine) readRecord() (*record, error) { return loadRecord(m.recordFile(), m.File) }
+func (m *Machine) readRecord() (*record, error) { return loadRecord(m.recordFile(), m.Desired.Name) }
 
 func loadRecord(path, file string) (*record, error) {
 	r := &record{Version: recordVersion, File: file}

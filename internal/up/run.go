@@ -144,8 +144,8 @@ func (r *run) adopt(s *survey) {
 			if a.Ours && s.has(key) {
 				made := s.record.Sessions[key]
 				made.Addresses, made.Identity = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Addresses, t.entry.Addresses)))), identity
-				if t.Name == fabricName && !kernel.AllowedBy(a, r.Config.Rules[:len(r.Config.Rules)-len(r.Config.FileRules)]) {
-					made.Rules = r.foreignRules()
+				if t.Name == fabricName && !kernel.AllowedBy(a, r.Desired.Rules[:len(r.Desired.Rules)-len(r.Desired.FileRules)]) {
+					made.Rules = r.Desired.ForeignRules
 				}
 				s.record.Sessions[key] = made
 			}

@@ -47,15 +47,15 @@ type target struct {
 }
 
 func (m *Machine) targets(hasFabric bool) (targets []*target) {
-	entries := m.Config.Targets
-	if slices.ContainsFunc(m.Config.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
+	entries := m.Desired.Targets
+	if slices.ContainsFunc(m.Desired.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
 		entries = append(slices.Clip(entries), config.Entry{
 			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(backend.Kernel), Optional: len(entries) > 0,
 		})
 	}
 	for _, e := range entries {
 		targets = append(targets, &target{
-			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: Optional(m.Config, e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.Desired.Optional(e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
 			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2},
 		})
 	}
@@ -83,17 +83,6 @@ func (t *target) longestPause() time.Duration {
 // lastingPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
 const lastingPause = 15 * time.Second
 
-// Optional reports whether the machine is up without e: it says so, or all the mounts that name it do.
-func Optional(cfg config.Config, e config.Entry) bool {
-	var named, needed bool
-	for _, mount := range cfg.Mounts {
-		if mount.Source.Kind == "" && mount.Source.Value == e.Name {
-			named, needed = true, needed || !mount.Optional
-		}
-	}
-	return e.Optional || named && !needed
-}
-
 // attempt is the outcome of one login to all of a target's paths.
 type attempt struct {
 	*target
@@ -105,9 +94,9 @@ type attempt struct {
 func (m *Machine) options(e config.Entry, holds resolve.Suppressed) resolve.Options {
 	o := resolve.Options{
 		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: m.RequireAll,
-		Rules: m.Config.Rules, Holds: holds, Fabric: e.Name == fabricName,
+		Rules: m.Desired.Rules, Holds: holds, Fabric: e.Name == fabricName,
 	}
-	for _, named := range m.Config.Targets { // a scan must not overrule what their entries say
+	for _, named := range m.Desired.Targets { // a scan must not overrule what their entries say
 		for _, p := range named.Paths {
 			if o.Fabric {
 				o.Except = append(o.Except, resolve.NamedGUIDs(p)...)

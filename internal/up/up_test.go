@@ -7,9 +7,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/volume"
+	"github.com/srpinit/srpinit/mad"
 )
 
 // mountOf names a controller's disk. That is blank, so a mount that gets as far as it fails with ErrNoFileSystem.
@@ -76,4 +78,19 @@ func TestARepeatedPruneLeavesTheChildrenAlone(t *testing.T) {
 			}))
 		}
 	})
+}
+
+func TestOneEntryCanBeAppliedByItself(t *testing.T) {
+	onFabric(t, func(t *testing.T, n *node) {
+		m := n.machine("targets: [{name: a, address: 0000000000000a00}, {name: b, address: 0000000000000b00}]")
+		for i, e := range m.Config.Targets {
+			m.Desired = Desired{Name: e.Name, Targets: []config.Entry{e}}
+			_, err := n.try(m)
+			check.NoError(t, err)
+			n.wantSessions([]mad.GUID{first.IOC, second.IOC}[:i+1]...)
+		}
+		_, err := m.Down(t.Context(), false, false)
+		check.NoError(t, err)
+		n.wantSessions(first.IOC)
+	}, first, second)
 }
