@@ -41,10 +41,10 @@ With --kexec it finds a boot configuration on the disks, loads its kernel, logs 
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if !cmd.Flags().Changed("cmdline") {
-				f.cmdline = sysfs.At(machine.Root, "proc").Text("cmdline")
+				f.cmdline = sysfs.At(env.Root, "proc").Text("cmdline")
 			}
 			if !cmd.Flags().Changed("sbft") {
-				f.tables = boot.Tables(machine.Root)
+				f.tables = boot.Tables(env.Root)
 			}
 			return a.boot(cmd.Context(), f)
 		},
@@ -97,8 +97,8 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 	if a.forRoot = p.Switch; boot.InInitramfs() {
 		err = boot.MountSystem()
 	}
-	b := &boot.Boot{Plan: p, Machine: a.machineFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}
-	b.Machine.Desired.Name = "(boot)"
+	b := &boot.Boot{Plan: p, Reconciler: a.reconcilerFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}
+	b.Reconciler.Desired.Name = "(boot)"
 	for err == nil {
 		failure := a.bootOnce(ctx, b)
 		// Under another init, returning is what offers its shell.
@@ -128,7 +128,7 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	}
 	switch {
 	case err != nil:
-		a.printVerdict(ctx, b.Machine)
+		a.printVerdict(ctx, b.Reconciler)
 		return reported{err}
 	case b.Kexec:
 		err = b.Execute(limited, steps)
@@ -141,7 +141,7 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	return reported{err}
 }
 
-func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
+func (a *app) printVerdict(ctx context.Context, m *up.Reconciler) {
 	host, err := m.NewHost(m.Console)
 	if err != nil {
 		return // as the steps have said
@@ -149,7 +149,7 @@ func (a *app) printVerdict(ctx context.Context, m *up.Machine) {
 	defer host.Close()
 	ctx, cancel := errcode.WithTimeout(ctx, doctorTime)
 	defer cancel()
-	exam := doctor.Exam{Machine: len(m.Desired.Targets) == 0}
+	exam := doctor.Exam{Local: len(m.Desired.Targets) == 0}
 	for _, e := range m.Desired.Targets {
 		exam.Cases = append(exam.Cases, new(caseFlags).entryCase(e))
 	}

@@ -93,7 +93,7 @@ func beginningWith(typed string, words []string) []string {
 }
 
 func rdmaPorts() (ports []string) {
-	devices := sysfs.At(machine.Root, "sys/class/infiniband")
+	devices := sysfs.At(env.Root, "sys/class/infiniband")
 	for _, device := range devices.List("", "*") {
 		for _, number := range devices.List(device+"/ports", "*") {
 			ports = append(ports, device+":"+number)

@@ -26,7 +26,7 @@ var (
 // configPath returns the file that is named, or else the default, which need not exist.
 func (a *app) configPath() (path string, named bool) {
 	path = cmp.Or(a.sources.File, os.Getenv(config.FileVariable))
-	absolute, _ := filepath.Abs(cmp.Or(path, filepath.Join(machine.Root, defaultConfig))) // reading it fails too
+	absolute, _ := filepath.Abs(cmp.Or(path, filepath.Join(env.Root, defaultConfig))) // reading it fails too
 	return absolute, path != ""
 }
 

@@ -43,12 +43,12 @@ When it stops, the disks and mounts stay, and the I/O of its own sessions waits 
 }
 
 func (a *app) daemon(ctx context.Context, f daemonFlags) error {
-	dir := rundir.For(a.cfg, machine.Root)
+	dir := rundir.For(a.cfg, env.Root)
 	switch {
 	case a.broken != nil && (f.dry || !dir.HasSessions()): // their I/O must not wait for a file to be mended
 		return badInput(a.broken, "")
 	case f.dry:
-		return a.withMachine(ctx, true, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Plan(ctx) })
+		return a.withReconciler(ctx, true, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) { return m.Plan(ctx) })
 	case dir == "":
 		return errNoRunDir
 	}
@@ -67,7 +67,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	defer log.Close()
 	switch a.log = newLog(log, a.cfg.LogLevel); {
 	case f.unsupervised:
-		m := machine
+		m := env
 		m.Trace, m.Log = a.trace, a.log
 		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot})
 	case f.forRoot:
@@ -75,7 +75,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	case f.onDemand:
 		return a.supervise(ctx, dir, false)
 	}
-	return a.keep(ctx, dir)
+	return a.runReconciler(ctx, dir)
 }
 
 // supervise runs the service until ctx ends. It reads no file, so that none can keep it from restarting.

@@ -90,7 +90,7 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
 				return err
 			}
 			var optional []bool // of each of the file's paths, whose checkups come last
-			if exam.Machine = len(args) == 0; exam.Machine {
+			if exam.Local = len(args) == 0; exam.Local {
 				for _, e := range a.cfg.Targets {
 					exam.Cases = append(exam.Cases, f.entryCase(e))
 					optional = append(optional, slices.Repeat([]bool{up.DesiredBy(a.cfg, "").Optional(e)}, len(e.Paths))...)

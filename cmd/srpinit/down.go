@@ -19,13 +19,13 @@ If the file is broken or gone, it takes down what that has brought up.
 A daemon that follows the file leaves it down until the next up.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			m := a.machineFor(a.cfg, true)
+			m := a.reconcilerFor(a.cfg, true)
 			if err := a.checkFile(m); err != nil && !m.HasRecord() {
 				return err
 			} else if err != nil { // a shutdown must not depend on the file
 				a.log.Warn().Msg(wire.Line("taking down what the file has brought up, without reading it: " + err.Error()))
 			}
-			return a.runMachine(cmd.Context(), m, dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) { return m.Down(ctx, force, dry) })
+			return a.runSteps(cmd.Context(), m, dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) { return m.Down(ctx, force, dry) })
 		},
 	}
 	flags := cmd.Flags()

@@ -73,7 +73,7 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 	return cmd
 }
 
-func (f *loginFlags) wish() (w backend.AttachOptions, err error) {
+func (f *loginFlags) attachOptions() (w backend.AttachOptions, err error) {
 	w = backend.AttachOptions{Frontend: backend.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
 	switch kind := w.Frontend; {
 	case !slices.Contains(backend.Frontends, kind):
@@ -98,15 +98,15 @@ func inUse(err error) bool {
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	targets, err := parseTargets(args)
-	wish, flagErr := f.wish()
+	how, flagErr := f.attachOptions()
 	switch err = cmp.Or(err, flagErr); {
 	case err != nil:
 		return err
-	case wish.Frontend == backend.Socket && f.foreground:
+	case how.Frontend == backend.Socket && f.foreground:
 		return a.serveSocket(ctx, targets, f)
 	}
 	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
-		attached, failures := host.Attach(limited, targets, f.Options, wish)
+		attached, failures := host.Attach(limited, targets, f.Options, how)
 		a.report(failures...)
 		var refusal error
 		if i := slices.IndexFunc(failures, inUse); f.foreground && i >= 0 {
@@ -118,7 +118,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			a.report(host.Rollback(ctx, attached, true)...)
 			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
 		}
-		a.hold(attached, false)
+		a.suppress(attached, false)
 		host.Kernel.AwaitMaps(limited, attached)
 		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
 			return err

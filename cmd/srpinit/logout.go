@@ -62,9 +62,9 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 		return err
 	}
 	chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return f.all && !a.Ours })
-	a.hold(chosen, true) // first, or a daemon might be quicker
+	a.suppress(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
-	a.hold(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {
+	a.suppress(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {
 		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return gone.Path == s.Path })
 	}), false)
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
@@ -72,10 +72,10 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 	return a.conclude(logoutResult{describeSessions(removed, failures)}, len(failures) == 0, failures)
 }
 
-// hold keeps a daemon from logging in to sessions again, or lets it.
-func (a *app) hold(sessions []backend.Attachment, held bool) {
+// suppress keeps a daemon from logging in to sessions again, or lets it.
+func (a *app) suppress(sessions []backend.Attachment, suppressed bool) {
 	for _, s := range sessions {
-		if err := up.HoldsIn(string(rundir.For(a.cfg, machine.Root))).Set(s.Key(), held); err != nil {
+		if err := up.SuppressedIn(string(rundir.For(a.cfg, env.Root))).Set(s.Key(), suppressed); err != nil {
 			a.log.Warn().Err(err).Msg("cannot tell the daemon")
 		}
 	}

@@ -39,8 +39,8 @@ func main() {
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 
-// machine is the running kernel. Tests replace it, so that they never reach a real fabric.
-var machine = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}}
+// env is the running kernel. Tests replace it, so that they never reach a real fabric.
+var env = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}}
 
 // app is what the commands share.
 type app struct {
@@ -110,7 +110,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 
 // withHost runs use on this machine's ports, with the deadline of --timeout in limited.
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
-	m := machine
+	m := env
 	m.Trace, m.Log = a.trace, a.log
 	m.Resident = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)

@@ -34,7 +34,7 @@ import (
 // A script's machine is the tree in its directory.
 func TestMain(m *testing.M) {
 	kernel := &fakesys.Kernel{Tree: fakesys.Tree(cmp.Or(os.Getenv("WORK"), "/nonexistent"))}
-	machine.Driver = kernel.Driver()
+	env.Driver = kernel.Driver()
 	testscript.Main(m, map[string]func(){"srpinit": main})
 }
 

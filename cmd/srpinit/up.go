@@ -77,7 +77,7 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 		Example: "  srpinit up --dry-run\n  srpinit up --config scratch.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withMachine(cmd.Context(), dry, func(ctx context.Context, m *up.Machine) ([]up.Step, error) {
+			return a.withReconciler(cmd.Context(), dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
 				if m.RequireAll = requireAll; dry {
 					return m.Plan(ctx)
 				}
@@ -94,14 +94,14 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 	return cmd
 }
 
-// machineFor returns what follows cfg. launch says whether it may start the service.
-func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
+// reconcilerFor returns what follows cfg. launch says whether it may start the service.
+func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 	file, _ := a.configPath()
-	dir, ports := rundir.For(cfg, machine.Root), new(localport.Shared)
-	return &up.Machine{
-		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: machine.Root, RunDir: string(dir), Console: console(a.stderr),
+	dir, ports := rundir.For(cfg, env.Root), new(localport.Shared)
+	return &up.Reconciler{
+		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
-			m := machine
+			m := env
 			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
 			m.Resident = client.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
 			return attach.NewHost(cfg, m)
@@ -112,7 +112,7 @@ func (a *app) machineFor(cfg config.Config, launch bool) *up.Machine {
 var errNoRunDir = badInput(errors.New("XDG_RUNTIME_DIR is not set"), "Run it as root, or choose a directory with --set run_dir=DIR.")
 
 // checkFile fails if there is nothing for m to follow.
-func (a *app) checkFile(m *up.Machine) error {
+func (a *app) checkFile(m *up.Reconciler) error {
 	if a.broken != nil {
 		return badInput(a.broken, "")
 	} else if !a.hasConfig() && len(a.cfg.Rules) == 0 {
@@ -121,16 +121,16 @@ func (a *app) checkFile(m *up.Machine) error {
 	return nil
 }
 
-func (a *app) withMachine(ctx context.Context, dry bool, do func(context.Context, *up.Machine) ([]up.Step, error)) error {
-	m := a.machineFor(a.cfg, true)
+func (a *app) withReconciler(ctx context.Context, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error)) error {
+	m := a.reconcilerFor(a.cfg, true)
 	if err := a.checkFile(m); err != nil {
 		return err
 	}
-	return a.runMachine(ctx, m, dry, do)
+	return a.runSteps(ctx, m, dry, do)
 }
 
-// runMachine runs up or down under the deadline, and prints its steps.
-func (a *app) runMachine(ctx context.Context, m *up.Machine, dry bool, do func(context.Context, *up.Machine) ([]up.Step, error)) error {
+// runSteps runs up or down under the deadline, and prints its steps.
+func (a *app) runSteps(ctx context.Context, m *up.Reconciler, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error)) error {
 	if m.RunDir == "" && !dry {
 		return errNoRunDir
 	}

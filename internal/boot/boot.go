@@ -20,9 +20,9 @@ import (
 // Boot carries a plan out. Each of its steps may be repeated.
 type Boot struct {
 	*Plan
-	// Machine gets the plan's targets and mounts.
-	Machine *up.Machine
-	Log     zerolog.Logger
+	// Reconciler gets the plan's targets and mounts.
+	Reconciler *up.Reconciler
+	Log        zerolog.Logger
 	// Coldplug says that nothing else loads the adapters' modules.
 	Coldplug bool
 
@@ -47,7 +47,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 			b.Log.Warn().Err(err).Msg("an adapter has no driver")
 		}
 	}
-	b.Machine.Desired.Targets = b.Entries() // for doctor
+	b.Reconciler.Desired.Targets = b.Entries() // for doctor
 	stop, err := b.network(ctx)
 	defer stop()
 	if err != nil {
@@ -59,12 +59,12 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		}
 	}
 	b.mu.Lock()
-	b.Machine.Desired.Targets, b.Machine.Desired.Mounts, b.Machine.Patient = b.Entries(), b.Mounts(), true
+	b.Reconciler.Desired.Targets, b.Reconciler.Desired.Mounts, b.Reconciler.Patient = b.Entries(), b.Mounts(), true
 	b.mu.Unlock()
 	drivers.Wait() // a login would take one that is half loaded for ready
-	steps, err := b.Machine.Up(ctx)
+	steps, err := b.Reconciler.Up(ctx)
 	if err == nil {
-		err = b.Machine.Verdict(steps)
+		err = b.Reconciler.Verdict(steps)
 	}
 	return steps, err
 }

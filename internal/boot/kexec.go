@@ -29,8 +29,8 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 	ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), b.Config.Timeout)
 	defer cancel()
 	awaitUnmounts(ctx, steps)
-	steps, err := b.Machine.Down(ctx, true, false) // nothing was written
-	if err = cmp.Or(err, b.Machine.Verdict(steps)); err != nil {
+	steps, err := b.Reconciler.Down(ctx, true, false) // nothing was written
+	if err = cmp.Or(err, b.Reconciler.Verdict(steps)); err != nil {
 		b.Log.Warn().Err(err).Msg("a target may not know that we have left")
 	}
 	b.Log.Info().Msg("starting the kernel")

@@ -35,8 +35,8 @@ type Case struct {
 // Exam says what [Run] examines.
 type Exam struct {
 	Cases []Case
-	// Machine adds the local ports, the fabric and the attached sessions.
-	Machine bool
+	// Local adds the local ports, the fabric and the attached sessions.
+	Local bool
 	// Login lets it load modules, log in through the kernel where no session has the same IDs, and log out again.
 	Login bool
 }
@@ -60,7 +60,7 @@ func Run(ctx context.Context, h *attach.Host, e Exam) []Checkup {
 	d.attached, d.unseen = h.Attached(ctx)
 	d.attached = h.Kernel.CheckPaths(ctx, d.attached)
 	var jobs []func() []Checkup
-	if e.Machine {
+	if e.Local {
 		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })
 	}
 	for _, c := range e.Cases {

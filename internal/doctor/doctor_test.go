@@ -97,7 +97,7 @@ func TestDoctorAndTheRules(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		rules := filepath.Join(t.TempDir(), "rules")
 		check.NoError(t, os.WriteFile(rules, []byte("d ioc_guid=a00\na id_ext=b01,queue_size=7\n"), 0o600))
-		checkups := doctor.Run(t.Context(), m.Host(t, fakehost.OnePort, "rules="+rules), doctor.Exam{Machine: true, Login: true, Cases: []doctor.Case{
+		checkups := doctor.Run(t.Context(), m.Host(t, fakehost.OnePort, "rules="+rules), doctor.Exam{Local: true, Login: true, Cases: []doctor.Case{
 			fakehost.CaseOf(t, "scratch", fakehost.Controller), fakehost.CaseOf(t, "home", "0000000000000b00"),
 		}})
 		fakehost.WantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "they allow 1 of the 2")

@@ -18,26 +18,26 @@ import (
 
 // Down unmounts and logs out of all that the file names or has brought up, but for other programs' sessions.
 // A daemon leaves the file down until the next Up.
-func (m *Machine) Down(ctx context.Context, force, dry bool) (steps []Step, err error) {
+func (rc *Reconciler) Down(ctx context.Context, force, dry bool) (steps []Step, err error) {
 	if dry {
-		err = m.look(ctx, func(s *survey) error { s.dry = true; steps = s.down(ctx, force); return nil })
+		err = rc.look(ctx, func(s *survey) error { s.dry = true; steps = s.down(ctx, force); return nil })
 		return steps, err
 	}
-	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil {
+	if err := SuppressedIn(rc.RunDir).Set(rc.id(), true); err != nil {
 		return nil, err
 	}
-	leave, err := m.enterAlone(ctx)
+	leave, err := rc.lockStateForDown(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	if err := HoldsIn(m.RunDir).Set(m.id(), true); err != nil { // an up that has given way may have released it
+	if err := SuppressedIn(rc.RunDir).Set(rc.id(), true); err != nil { // an up that has given way may have released it
 		return nil, err
 	}
-	if err := m.withHost(func(h *attach.Host) error { h.Kernel.AwaitLogins(ctx); return nil }); err != nil {
+	if err := rc.withHost(func(h *attach.Host) error { h.Kernel.AwaitLogins(ctx); return nil }); err != nil {
 		return nil, err
 	}
-	err = m.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
+	err = rc.change(ctx, func(s *survey) { steps = s.down(ctx, force) })
 	return steps, err
 }
 

@@ -23,16 +23,16 @@ type fabricView struct {
 }
 
 // watch fills the view until ctx ends. It waits for an adapter if there is none.
-func (m *Machine) watch(ctx context.Context, view *fabricView) {
+func (rc *Reconciler) watch(ctx context.Context, view *fabricView) {
 	for ctx.Err() == nil {
-		_ = m.withHost(func(h *attach.Host) error { // the logins report the same failures
+		_ = rc.withHost(func(h *attach.Host) error { // the logins report the same failures
 			if h.Ports.HasFabric() {
 				h.Kernel.PrepareLogins()
 			}
 			return h.Resolver.Watch(ctx, view.note, func(error) {})
 		})
 		select {
-		case <-time.After(lastingPause):
+		case <-time.After(permanentPause):
 		case <-ctx.Done():
 		}
 	}
@@ -105,7 +105,7 @@ func (r *run) logInEarly(ctx context.Context, fresh []ioc.Target, ended func()) 
 			if stated || t.barred != nil || !t.hasService(found) || t.hasPath(found) {
 				continue
 			}
-			o := r.options(t.entry, HoldsIn(r.RunDir))
+			o := r.options(t.entry, SuppressedIn(r.RunDir))
 			o.Known, o.KnownAt = []ioc.Target{found}, time.Now()
 			started++
 			r.logins.Go(func() {

@@ -72,17 +72,17 @@ func (n *node) setPort(items ...string) {
 	check.NoError(n.t, n.AddPort(ibsrp.Port{Device: "mlx5_0", Number: 1}, 11, fakefabric.Node{GUID: 0x11}.GID(), items...))
 }
 
-func (n *node) machine(text string, set ...string) *Machine {
+func (n *node) machine(text string, set ...string) *Reconciler {
 	return n.machineOf("config.yaml", text, set...)
 }
 
-func (n *node) machineOf(name, text string, set ...string) *Machine {
+func (n *node) machineOf(name, text string, set ...string) *Reconciler {
 	root, ports := string(n.Tree), new(localport.Shared)
 	file := filepath.Join(root, name)
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
 	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
-	return &Machine{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
+	return &Reconciler{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
 		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 			n.mu.Lock()
 			defer n.mu.Unlock()
@@ -99,7 +99,7 @@ func (n *node) up(text string, set ...string) {
 }
 
 // try returns the steps of an up, and its verdict.
-func (n *node) try(m *Machine) ([]Step, error) {
+func (n *node) try(m *Reconciler) ([]Step, error) {
 	n.t.Helper()
 	ctx, cancel := errcode.WithTimeout(n.t.Context(), m.Config.Timeout)
 	defer cancel()
@@ -109,10 +109,10 @@ func (n *node) try(m *Machine) ([]Step, error) {
 }
 
 // follow runs a daemon until the result is called.
-func (n *node) follow(m *Machine) (stop func()) {
+func (n *node) follow(m *Reconciler) (stop func()) {
 	ctx, cancel := context.WithCancel(n.t.Context())
 	var following sync.WaitGroup
-	following.Go(func() { m.Follow(ctx, func([]Step) {}) })
+	following.Go(func() { m.Reconcile(ctx, func([]Step) {}) })
 	return func() { cancel(); following.Wait() }
 }
 
@@ -194,7 +194,7 @@ func TestFollowAttachesWhatAppearsAndRespectsAHold(t *testing.T) {
 		logOut := func(held bool) {
 			check.NoError(t, m.withHost(func(h *attach.Host) error {
 				all, err := h.Attached(ctx)
-				check.NoError(t, HoldsIn(m.RunDir).Set(all[0].Key(), held))
+				check.NoError(t, SuppressedIn(m.RunDir).Set(all[0].Key(), held))
 				h.Logout(ctx, all, true)
 				return err
 			}))

@@ -11,13 +11,13 @@ import (
 )
 
 // identity spells what the tunables say of the initiator ID.
-func (m *Machine) identity() string {
-	id := m.Config.Identity
-	return fmt.Sprintf("%v/%t/%d/%v", id.GUID, m.Config.UseNodeGUID, id.ExtSource, id.Ext)
+func (rc *Reconciler) identity() string {
+	id := rc.Config.Identity
+	return fmt.Sprintf("%v/%t/%d/%v", id.GUID, rc.Config.UseNodeGUID, id.ExtSource, id.Ext)
 }
 
-// misnamed returns the sessions that the file has brought up as another initiator.
-func (s *survey) misnamed() []backend.Attachment {
+// withOldIdentity returns the sessions that the file has brought up as another initiator.
+func (s *survey) withOldIdentity() []backend.Attachment {
 	identity := s.identity()
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		made := s.record.Sessions[a.Key()].Identity

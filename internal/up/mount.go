@@ -30,8 +30,8 @@ type mount struct {
 }
 
 // mounts returns the file's, parents first.
-func (m *Machine) mounts() (mounts []*mount) {
-	for _, e := range m.Desired.Mounts {
+func (rc *Reconciler) mounts() (mounts []*mount) {
+	for _, e := range rc.Desired.Mounts {
 		if e.Path == "/" { // only a boot has a use for it
 			continue
 		}
@@ -42,8 +42,8 @@ func (m *Machine) mounts() (mounts []*mount) {
 }
 
 // rootSteps says why the file's mount on / is left out, if it has one.
-func (m *Machine) rootSteps() (steps []Step) {
-	for _, e := range m.Desired.Mounts {
+func (rc *Reconciler) rootSteps() (steps []Step) {
+	for _, e := range rc.Desired.Mounts {
 		if e.Path == "/" {
 			steps = append(steps, Step{IsMount: true, Name: e.Path, Action: Skip, Source: e.Source.String(), Errs: []error{errors.New("only `srpinit boot` mounts the root")}})
 		}
@@ -80,8 +80,8 @@ func parentOf(m *mount, mounts []*mount) *mount {
 
 var errPathDown = errcode.Wrap(errcode.TimedOut, errors.New("the path to its disk is down"), "`srpinit status` says why.")
 
-// bring mounts m if it can. find is asked only if that takes a look at the disks.
-func (s *survey) bring(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
+// mountIfPossible mounts m if it can. find is asked only if that takes a look at the disks.
+func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
 	present, made := s.table.At(m.Name), s.record.Mounts[m.Name]
 	switch state := s.health(m.Name); {
 	case state == absent:

@@ -61,12 +61,12 @@ func (r *run) say(noun string, s Step, said *string) {
 		text = "waiting: " + cmp.Or(r.causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
 	case s.failed():
 		level, text = zerolog.WarnLevel, "waiting: "+r.causes(s.Errs)
-		if !r.follow && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient) { // its result says so
+		if !r.continuous && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient) { // its result says so
 			return
 		}
-	case len(s.Errs) > 0 && (r.follow || r.RequireAll):
+	case len(s.Errs) > 0 && (r.continuous || r.RequireAll):
 		level, text = zerolog.WarnLevel, "up in part, and waiting: "+r.causes(s.Errs)
-	case r.follow || *said != "":
+	case r.continuous || *said != "":
 		text = "up: " + strings.Join(s.Devices, " ")
 	}
 	if text != *said && text != "" {
@@ -109,7 +109,7 @@ func (r *run) noteDropped(steps []Step) {
 	}
 	for _, s := range steps {
 		switch {
-		case !r.follow || known[r.causes(s.Errs)]:
+		case !r.continuous || known[r.causes(s.Errs)]:
 		case s.failed():
 			r.log().Warn().Msg(wire.Line("the file no longer has this, but it stays: " + r.causes(s.Errs)))
 		default:

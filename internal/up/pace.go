@@ -13,8 +13,8 @@ import (
 const (
 	// calmTime holds while everything is up on the kernel's sessions, whose changes all have a sign.
 	calmTime = 5 * time.Minute
-	// waryTime holds while something is missing, or the service has sessions. Their states change without a sign.
-	waryTime = 5 * time.Second
+	// watchfulTime holds while something is missing, or the daemon has sessions. Their states change without a sign.
+	watchfulTime = 5 * time.Second
 	// bellTime is the longest sleep between looks for a sign, in case the bell misses one.
 	bellTime = 30 * time.Second
 )
@@ -33,10 +33,10 @@ type pacer struct {
 	changed, passed time.Time
 }
 
-func newPacer(m *Machine) *pacer {
-	p := &pacer{devices: hotplug.New(m.Root), dirs: []string{string(HoldsIn(m.RunDir)), filepath.Dir(m.recordFile())}}
+func newPacer(m *Reconciler) *pacer {
+	p := &pacer{devices: hotplug.New(m.Root), dirs: []string{string(SuppressedIn(m.RunDir)), filepath.Dir(m.recordFile())}}
 	if m.Root == "/" {
-		p.bell, _ = hotplug.NewBell(followTime, p.dirs...) // without one, the daemon wakes more often
+		p.bell, _ = hotplug.NewBell(reactionTime, p.dirs...) // without one, the daemon wakes more often
 	}
 	return p
 }
@@ -65,8 +65,8 @@ func (p *pacer) due(r *run) bool {
 // next returns when a pass is due without a further sign.
 func (p *pacer) next(r *run) time.Time {
 	limit := calmTime
-	if r.resident || slices.ContainsFunc(r.steps(), awaited) {
-		limit = waryTime
+	if r.daemonSessions || slices.ContainsFunc(r.steps(), awaited) {
+		limit = watchfulTime
 	}
 	return p.passed.Add(min(limit, 2*p.passed.Sub(p.changed)))
 }
@@ -74,9 +74,9 @@ func (p *pacer) next(r *run) time.Time {
 // sleep returns how long the daemon may sleep before it calls due, and what may wake it sooner.
 func (p *pacer) sleep(r *run) (time.Duration, <-chan struct{}) {
 	if p.bell == nil {
-		return followTime, nil
+		return reactionTime, nil
 	}
-	return min(max(time.Until(p.next(r)), followTime), bellTime), p.bell.C
+	return min(max(time.Until(p.next(r)), reactionTime), bellTime), p.bell.C
 }
 
 // awaited reports whether a later pass may still do what s stands for.

@@ -13,16 +13,16 @@ import (
 )
 
 // Plan returns what Up would do, and changes nothing. It sends only the queries of discovery, and those only for rules.
-func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
-	err = m.look(ctx, func(s *survey) error {
+func (rc *Reconciler) Plan(ctx context.Context) (steps []Step, err error) {
+	err = rc.look(ctx, func(s *survey) error {
 		if err := s.unanswered(); err != nil {
 			return err
 		}
 		s.dry = true
 		s.host.Kernel.CountReconnects(s.sessions)
 		steps = s.prune(ctx, true)
-		named, old := s.named(ctx), s.misnamed()
-		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, m.targets(s.host.Ports.HasFabric()), func(t *target) []Step {
+		named, old := s.named(ctx), s.withOldIdentity()
+		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, rc.targets(s.host.Ports.HasFabric()), func(t *target) []Step {
 			if err := s.checkIdentity(ctx, t, old); err != nil {
 				t.Action, t.Errs = Fail, []error{err}
 			} else if t.Name == fabricName {
@@ -34,9 +34,9 @@ func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 			}
 			return []Step{t.step()}
 		})...)...)
-		mounts := m.mounts()
+		mounts := rc.mounts()
 		for _, m := range mounts {
-			s.bring(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
+			s.mountIfPossible(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
 			if m.Action == "" && s.obstacle(m) != nil {
 				m.set(Fail, s.obstacle(m))
 			} else if m.Action == "" { // its disk may come with a login
@@ -44,7 +44,7 @@ func (m *Machine) Plan(ctx context.Context) (steps []Step, err error) {
 			}
 			steps = append(steps, m.Step)
 		}
-		steps = append(steps, m.rootSteps()...)
+		steps = append(steps, rc.rootSteps()...)
 		return nil
 	})
 	return steps, err

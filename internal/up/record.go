@@ -52,15 +52,15 @@ func (r mountRecord) isOf(m config.Mount) bool {
 	return r.Source == m.Source.String() && r.Type == m.Type && r.Options == m.Options
 }
 
-func (m *Machine) recordFile() string { return filepath.Join(m.RunDir, "up", m.id()+".json") }
+func (rc *Reconciler) recordFile() string { return filepath.Join(rc.RunDir, "up", rc.id()+".json") }
 
 // HasRecord reports whether the file has been brought up since the machine started.
-func (m *Machine) HasRecord() bool { return m.RunDir != "" && sysfs.At(m.recordFile()).Has("") }
+func (rc *Reconciler) HasRecord() bool { return rc.RunDir != "" && sysfs.At(rc.recordFile()).Has("") }
 
 // digest covers all that decides what is brought up.
-func (m *Machine) digest() string {
-	parts := []any{m.Desired.Targets, m.Desired.Mounts, m.Desired.Rules, m.identity()}
-	if mode := m.Config.Multipath; mode != "" && mode != config.MultipathAuto { // so that a released file keeps its digest
+func (rc *Reconciler) digest() string {
+	parts := []any{rc.Desired.Targets, rc.Desired.Mounts, rc.Desired.Rules, rc.identity()}
+	if mode := rc.Config.Multipath; mode != "" && mode != config.MultipathAuto { // so that a released file keeps its digest
 		parts = append(parts, mode)
 	}
 	b, _ := json.Marshal(parts) // they are plain values
@@ -68,17 +68,19 @@ func (m *Machine) digest() string {
 }
 
 // otherRecords returns those of the other config files. That of a boot is left out, as no down ever follows it.
-func (m *Machine) otherRecords() (others []*record) {
-	dir := filepath.Dir(m.recordFile())
+func (rc *Reconciler) otherRecords() (others []*record) {
+	dir := filepath.Dir(rc.recordFile())
 	for _, name := range sysfs.At(dir).List("", "file-*.json") {
-		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != m.Desired.Name && filepath.IsAbs(r.File) {
+		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != rc.Desired.Name && filepath.IsAbs(r.File) {
 			others = append(others, r)
 		}
 	}
 	return others
 }
 
-func (m *Machine) readRecord() (*record, error) { return loadRecord(m.recordFile(), m.Desired.Name) }
+func (rc *Reconciler) readRecord() (*record, error) {
+	return loadRecord(rc.recordFile(), rc.Desired.Name)
+}
 
 func loadRecord(path, file string) (*record, error) {
 	r := &record{Version: recordVersion, File: file}
@@ -104,18 +106,18 @@ func loadRecord(path, file string) (*record, error) {
 }
 
 // change runs f on a fresh survey, while no other process mounts or unmounts for any file, and stores its record.
-func (m *Machine) change(ctx context.Context, f func(*survey)) error {
-	unlock, err := m.lock(ctx, "mounts", flock.Exclusive)
+func (rc *Reconciler) change(ctx context.Context, f func(*survey)) error {
+	unlock, err := rc.lock(ctx, "mounts", flock.Exclusive)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	return m.look(ctx, func(s *survey) error {
+	return rc.look(ctx, func(s *survey) error {
 		before, _ := json.Marshal(s.record) // it has only strings
 		f(s)
 		if after, _ := json.Marshal(s.record); bytes.Equal(before, after) {
 			return nil
 		}
-		return jsonfile.Write(m.recordFile(), s.record)
+		return jsonfile.Write(rc.recordFile(), s.record)
 	})
 }

@@ -15,7 +15,7 @@ func TestReleasedRecord(t *testing.T) {
 	pin.Format[record](t, "record.json")
 
 	released := pin.Samples(t, "record.json")[0]
-	m := Machine{Desired: Desired{Name: "/etc/srpinit/config.yaml"}, RunDir: t.TempDir()}
+	m := Reconciler{Desired: Desired{Name: "/etc/srpinit/config.yaml"}, RunDir: t.TempDir()}
 	check.NoError(t, os.Mkdir(m.RunDir+"/up", 0o755))
 	check.NoError(t, os.WriteFile(m.RunDir+"/up/file-38c001f1c7f45732.json", released, 0o644))
 	loaded, err := m.readRecord()
@@ -34,7 +34,7 @@ func TestReleasedDigest(t *testing.T) {
 		for i, rule := range cfg.Rules {
 			cfg.Rules[i].Origin = strings.ReplaceAll(rule.Origin, dir, "/etc/srpinit")
 		}
-		m := Machine{Config: cfg, Desired: DesiredBy(cfg, name)}
+		m := Reconciler{Config: cfg, Desired: DesiredBy(cfg, name)}
 		check.That(t, m.digest() == want, "%s has the digest %s, and had %s", name, m.digest(), want)
 	}
 }

@@ -19,11 +19,11 @@ import (
 
 // run brings a file up. One goroutine owns it, and starts another for each login.
 type run struct {
-	*Machine
-	// follow never gives up, and respects what an operator has taken away.
-	follow bool
-	digest string
-	began  time.Time
+	*Reconciler
+	// continuous never gives up, and respects what an operator has taken away.
+	continuous bool
+	digest     string
+	began      time.Time
 	// patience is how long after that a mount waits for the targets' first answers.
 	patience time.Duration
 
@@ -34,9 +34,9 @@ type run struct {
 	// pruned and rescanned are when those were last done.
 	pruned, rescanned time.Time
 
-	// attempts counts the logins that have ended, and resident says that the service had sessions at the last pass.
-	attempts int
-	resident bool
+	// attempts counts the logins that have ended, and resident says that the daemon had sessions at the last pass.
+	attempts       int
+	daemonSessions bool
 
 	// unanswered is set if the last pass has timed out on the list of sessions.
 	unanswered error
@@ -48,14 +48,14 @@ type run struct {
 // answerShare is our choice: a silent target holds the mounts up for a third of the time at most, and leaves them the rest.
 const answerShare = 3
 
-func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
-	r = &run{Machine: m, follow: follow, digest: m.digest(), began: time.Now(), patience: m.Config.Timeout / answerShare, mounts: m.mounts()}
+func (rc *Reconciler) newRun(ctx context.Context, continuous bool) (r *run, err error) {
+	r = &run{Reconciler: rc, continuous: continuous, digest: rc.digest(), began: time.Now(), patience: rc.Config.Timeout / answerShare, mounts: rc.mounts()}
 	if deadline, ok := ctx.Deadline(); ok {
 		r.patience = min(r.patience, time.Until(deadline)/answerShare)
 	}
-	err = m.withHost(func(h *attach.Host) error { r.targets = m.targets(h.Ports.HasFabric()); return nil })
+	err = rc.withHost(func(h *attach.Host) error { r.targets = rc.targets(h.Ports.HasFabric()); return nil })
 	for _, t := range r.targets {
-		t.followed = follow
+		t.continuous = continuous
 	}
 	r.results = make(chan attempt, len(r.targets))
 	return r, err
@@ -63,20 +63,20 @@ func (m *Machine) newRun(ctx context.Context, follow bool) (r *run, err error) {
 
 // start logs in to the targets that are due.
 func (r *run) start(ctx context.Context) {
-	var holds resolve.Suppressed
-	if r.follow {
-		holds = HoldsIn(r.RunDir)
+	var suppressed resolve.Suppressed
+	if r.continuous {
+		suppressed = SuppressedIn(r.RunDir)
 	}
 	for _, t := range r.targets {
 		if t.busy || t.due.IsZero() || time.Now().Before(t.due) {
 			continue
 		}
-		t.busy, t.due, t.holds = true, time.Time{}, holds.Keys()
+		t.busy, t.due, t.suppressed = true, time.Time{}, suppressed.Keys()
 		if t.barred != nil {
 			r.results <- attempt{target: t, failures: []error{t.barred}}
 			continue
 		}
-		o := r.options(t.entry, holds)
+		o := r.options(t.entry, suppressed)
 		o.Known, t.known = t.known, nil
 		r.logins.Go(func() {
 			limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
@@ -149,8 +149,8 @@ func (r *run) adopt(s *survey) {
 				}
 				s.record.Sessions[key] = made
 			}
-			if !r.follow {
-				_ = HoldsIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
+			if !r.continuous {
+				_ = SuppressedIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
 			}
 		}
 	}
@@ -161,20 +161,20 @@ func (r *run) pass(ctx context.Context) error {
 	var failure error
 	err := r.change(ctx, func(s *survey) {
 		r.unanswered = s.unanswered()
-		if failure = r.takeCharge(s); failure != nil {
+		if failure = r.checkDigest(s); failure != nil {
 			return
 		}
-		if r.adopt(s); r.pruned.IsZero() || r.follow && time.Since(r.pruned) > lastingPause && slices.ContainsFunc(r.dropped, Step.failed) {
+		if r.adopt(s); r.pruned.IsZero() || r.continuous && time.Since(r.pruned) > permanentPause && slices.ContainsFunc(r.dropped, Step.failed) {
 			r.noteDropped(s.prune(ctx, r.pruned.IsZero()))
 			r.pruned = time.Now()
 		}
 		s.record.Scanning = slices.ContainsFunc(r.targets, func(t *target) bool { return t.Name == fabricName })
-		r.resident = s.partial != nil || slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Frontend != backend.Kernel })
-		old := s.misnamed()
+		r.daemonSessions = s.partial != nil || slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Frontend != backend.Kernel })
+		old := s.withOldIdentity()
 		for _, t := range r.targets {
 			t.barred = s.checkIdentity(ctx, t, old)
 		}
-		if r.follow {
+		if r.continuous {
 			r.notice(s)
 		}
 		if r.mountAll(ctx, s); r.rescan(ctx, s) {
@@ -184,15 +184,15 @@ func (r *run) pass(ctx context.Context) error {
 	return cmp.Or(err, failure)
 }
 
-// takeCharge keeps a daemon from undoing an up with an older copy of the file.
+// checkDigest keeps a daemon from undoing an up with an older copy of the file.
 // Up ends a down only here, so that the daemon sees the digest before it resumes.
-func (r *run) takeCharge(s *survey) error {
+func (r *run) checkDigest(s *survey) error {
 	switch {
-	case r.follow && s.record.Digest != "" && s.record.Digest != r.digest:
+	case r.continuous && s.record.Digest != "" && s.record.Digest != r.digest:
 		return outdatedError(s.record.Digest)
-	case !r.follow && r.pruned.IsZero():
+	case !r.continuous && r.pruned.IsZero():
 		s.record.Digest = r.digest
-		return HoldsIn(r.RunDir).Set(r.id(), false)
+		return SuppressedIn(r.RunDir).Set(r.id(), false)
 	}
 	return nil
 }
@@ -205,10 +205,10 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 		}
 	}
 	for _, m := range r.mounts {
-		if ctx.Err() != nil || !r.follow && m.Action != "" || r.follow && r.leftAlone(s, m) {
+		if ctx.Err() != nil || !r.continuous && m.Action != "" || r.continuous && r.leftAlone(s, m) {
 			continue
 		}
-		s.bring(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
+		s.mountIfPossible(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
 			t := r.untried(m)
 			if t == nil || time.Since(r.began) >= r.patience {
 				if v, err := s.find(m, named); t == nil || !errors.Is(err, volume.ErrMissing) {
@@ -218,7 +218,7 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
 		})
 		if m.failed() {
-			m.retry = time.Now().Add(lastingPause)
+			m.retry = time.Now().Add(permanentPause)
 		}
 	}
 }
@@ -255,7 +255,7 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 
 // rescanFabric looks for a service that was not there at the last scan, if a required disk is missing. A daemon watches for those.
 func (r *run) rescanFabric() {
-	if r.follow || !slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.missing() && m.entry.Source.Kind != "" && r.needs(m) }) {
+	if r.continuous || !slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.missing() && m.entry.Source.Kind != "" && r.needs(m) }) {
 		return
 	}
 	for _, t := range r.targets {

@@ -24,7 +24,7 @@ func wantKind(t *testing.T, err error, want errcode.Code, text string) {
 }
 
 // wantFailure has both the plan and an up fail.
-func (n *node) wantFailure(m *Machine, kind errcode.Code, text string) {
+func (n *node) wantFailure(m *Reconciler, kind errcode.Code, text string) {
 	n.t.Helper()
 	steps, err := m.Plan(n.t.Context())
 	check.NoError(n.t, err)
@@ -33,7 +33,7 @@ func (n *node) wantFailure(m *Machine, kind errcode.Code, text string) {
 	wantKind(n.t, err, kind, text)
 }
 
-func (n *node) down(m *Machine) {
+func (n *node) down(m *Reconciler) {
 	n.t.Helper()
 	steps, err := m.Down(n.t.Context(), false, false)
 	check.NoError(n.t, err)

@@ -15,7 +15,7 @@ import (
 
 // survey is the machine at one moment.
 type survey struct {
-	*Machine
+	*Reconciler
 	host *attach.Host
 	// sessions is those that --via allows, and all has the others too.
 	sessions, all []backend.Attachment
@@ -27,14 +27,14 @@ type survey struct {
 	dry bool
 }
 
-func (m *Machine) look(ctx context.Context, use func(*survey) error) error {
-	return m.withHost(func(host *attach.Host) (err error) {
-		s := &survey{Machine: m, host: host}
+func (rc *Reconciler) look(ctx context.Context, use func(*survey) error) error {
+	return rc.withHost(func(host *attach.Host) (err error) {
+		s := &survey{Reconciler: rc, host: host}
 		s.readSessions(ctx)
 		if s.table, err = volume.ReadTable(); err != nil {
 			return err
 		}
-		if s.record, err = m.readRecord(); err != nil {
+		if s.record, err = rc.readRecord(); err != nil {
 			return err
 		}
 		return use(s)

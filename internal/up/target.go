@@ -35,28 +35,28 @@ type target struct {
 	due   time.Time
 	pause backoff.ExponentialBackOff
 	// skipped is the services that rules and holds keep it from, and holds those that there were then.
-	skipped []error
-	holds   []string
+	skipped    []error
+	suppressed []string
 	// known, if set, stands in for the next attempt's scan of the fabric.
 	known []ioc.Target
-	// followed says that a daemon has it.
-	followed bool
+	// continuous says that a daemon has it.
+	continuous bool
 	// barred says why it must not be logged in to now.
 	barred error
 	said   string
 }
 
-func (m *Machine) targets(hasFabric bool) (targets []*target) {
-	entries := m.Desired.Targets
-	if slices.ContainsFunc(m.Desired.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
+func (rc *Reconciler) targets(hasFabric bool) (targets []*target) {
+	entries := rc.Desired.Targets
+	if slices.ContainsFunc(rc.Desired.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
 		entries = append(slices.Clip(entries), config.Entry{
 			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(backend.Kernel), Optional: len(entries) > 0,
 		})
 	}
 	for _, e := range entries {
 		targets = append(targets, &target{
-			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: m.Desired.Optional(e)}, entry: e, log: &changes{out: m.Console}, denials: &changes{out: m.Console}, due: time.Now(),
-			pause: backoff.ExponentialBackOff{InitialInterval: m.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2},
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: rc.Desired.Optional(e)}, entry: e, log: &changes{out: rc.Console}, denials: &changes{out: rc.Console}, due: time.Now(),
+			pause: backoff.ExponentialBackOff{InitialInterval: rc.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2},
 		})
 	}
 	return targets
@@ -74,14 +74,14 @@ func (t *target) longestPause() time.Duration {
 	refused := slices.ContainsFunc(t.Errs, func(err error) bool {
 		return errcode.Of(err) == errcode.Refused
 	})
-	if t.followed && (refused || t.onFabric()) {
+	if t.continuous && (refused || t.onFabric()) {
 		return longPause
 	}
 	return shortPause
 }
 
-// lastingPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
-const lastingPause = 15 * time.Second
+// permanentPause is our choice, for a refusal that a person must mend. Each one is a line in the target's log.
+const permanentPause = 15 * time.Second
 
 // attempt is the outcome of one login to all of a target's paths.
 type attempt struct {
@@ -91,12 +91,12 @@ type attempt struct {
 	cutShort bool
 }
 
-func (m *Machine) options(e config.Entry, holds resolve.Suppressed) resolve.Options {
+func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) resolve.Options {
 	o := resolve.Options{
-		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: m.RequireAll,
-		Rules: m.Desired.Rules, Holds: holds, Fabric: e.Name == fabricName,
+		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: rc.RequireAll,
+		Rules: rc.Desired.Rules, Holds: suppressed, Fabric: e.Name == fabricName,
 	}
-	for _, named := range m.Desired.Targets { // a scan must not overrule what their entries say
+	for _, named := range rc.Desired.Targets { // a scan must not overrule what their entries say
 		for _, p := range named.Paths {
 			if o.Fabric {
 				o.Except = append(o.Except, resolve.NamedGUIDs(p)...)
@@ -106,15 +106,15 @@ func (m *Machine) options(e config.Entry, holds resolve.Suppressed) resolve.Opti
 	return o
 }
 
-func (m *Machine) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]backend.Attachment, []error) {
-	host, err := m.NewHost(log)
+func (rc *Reconciler) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]backend.Attachment, []error) {
+	host, err := rc.NewHost(log)
 	if err != nil {
 		return nil, []error{err}
 	}
 	defer host.Close()
 	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
 	if w.Frontend == backend.Socket && w.Socket == "" {
-		w.Socket = filepath.Join(m.RunDir, e.Name+".sock")
+		w.Socket = filepath.Join(rc.RunDir, e.Name+".sock")
 	}
 	return host.Attach(ctx, e.Paths, o, w)
 }
@@ -167,16 +167,16 @@ func (t *target) note(a attempt) {
 	switch {
 	case len(t.Errs) == 0:
 		t.pause.Reset()
-	case t.hopeless():
-		t.due = time.Now().Add(lastingPause)
+	case t.permanent():
+		t.due = time.Now().Add(permanentPause)
 	default:
 		t.pause.MaxInterval = max(t.pause.InitialInterval, t.longestPause())
 		t.due = time.Now().Add(t.pause.NextBackOff())
 	}
 }
 
-// hopeless reports whether all that is wrong needs a person.
-func (t *target) hopeless() bool {
+// permanent reports whether all that is wrong needs a person.
+func (t *target) permanent() bool {
 	return len(t.Errs) > 0 && !slices.ContainsFunc(t.Errs, errcode.Retryable)
 }
 

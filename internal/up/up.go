@@ -17,13 +17,13 @@ const pollTime = 250 * time.Millisecond
 
 // Up attaches and mounts what the file names, and takes down what it no longer does.
 // It waits for what is required until ctx ends. Each step says how it went.
-func (m *Machine) Up(ctx context.Context) ([]Step, error) {
-	leave, err := m.enter(ctx, flock.Shared)
+func (rc *Reconciler) Up(ctx context.Context) ([]Step, error) {
+	leave, err := rc.lockState(ctx, flock.Shared)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	r, err := m.newRun(ctx, false)
+	r, err := rc.newRun(ctx, false)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +38,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 		}
 		r.start(logins)
 		r.narrate()
-		if r.await(ctx, pollTime, nil, nil); m.downWaits() {
+		if r.await(ctx, pollTime, nil, nil); rc.downWaits() {
 			err = errInterrupted
 			break
 		}
@@ -49,7 +49,7 @@ func (m *Machine) Up(ctx context.Context) ([]Step, error) {
 	err = cmp.Or(err, r.finish(ctx))
 	r.narrateSkips()
 	err = cmp.Or(err, r.awaitMaps(ctx))
-	return append(r.conclude(cmp.Or(r.unanswered, context.Cause(ctx), err, context.Canceled)), m.rootSteps()...), err
+	return append(r.conclude(cmp.Or(r.unanswered, context.Cause(ctx), err, context.Canceled)), rc.rootSteps()...), err
 }
 
 // mayMount reports whether a look at the machine could decide m.
@@ -69,7 +69,7 @@ func (r *run) settled() bool {
 		case t.denied():
 			doomed = true
 		case t.Optional || len(t.Errs) == 0 || !t.failed() && !r.RequireAll:
-		case t.hopeless() && !r.Patient:
+		case t.permanent() && !r.Patient:
 			doomed = true
 		default:
 			return false
@@ -84,7 +84,7 @@ func (r *run) awaitsMount(doomed bool) bool {
 			return false
 		}
 		own := slices.IndexFunc(r.targets, func(t *target) bool { return m.entry.Source.Kind == "" && t.Name == m.entry.Source.Value })
-		hopeless := doomed || own >= 0 && (r.targets[own].Action == Skip || r.targets[own].failed() && r.targets[own].hopeless() && !r.Patient)
+		hopeless := doomed || own >= 0 && (r.targets[own].Action == Skip || r.targets[own].failed() && r.targets[own].permanent() && !r.Patient)
 		return !m.found.IsZero() || r.needs(m) && !hopeless
 	})
 }
@@ -116,14 +116,14 @@ func (r *run) conclude(cause error) []Step {
 }
 
 // Verdict returns the failure that decides the exit code, or nil.
-func (m *Machine) Verdict(steps []Step) error {
+func (rc *Reconciler) Verdict(steps []Step) error {
 	for _, s := range steps {
 		if s.failed() && !s.Optional {
 			return s.Errs[0]
 		}
 	}
 	for _, s := range steps {
-		if m.RequireAll && !s.Optional && s.Action != Skip && len(s.Errs) > 0 {
+		if rc.RequireAll && !s.Optional && s.Action != Skip && len(s.Errs) > 0 {
 			return errcode.Wrap(errcode.Partial, s.Errs[0], "")
 		}
 	}

@@ -20,12 +20,12 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
-// Machine makes the machine match a desired state.
-type Machine struct {
+// Reconciler makes the machine match a desired state.
+type Reconciler struct {
 	Desired Desired
 	// Config has the tunables. Its targets, mounts and rules are not used.
 	Config config.Config
-	// Root has sys and dev, and RunDir is the service's directory.
+	// Root has sys and dev, and RunDir is the daemon's directory.
 	Root, RunDir string
 	// NewHost returns the local ports as they are now. Its events go to log, in zerolog's JSON.
 	NewHost func(log io.Writer) (*attach.Host, error)
@@ -36,7 +36,7 @@ type Machine struct {
 	RequireAll bool
 	// Patient waits even after a refusal that a person must mend.
 	Patient bool
-	// Outdated, if set, is called by Follow when an up has begun with another configuration. It must not block.
+	// Outdated, if set, is called by Reconcile when an up has begun with another configuration. It must not block.
 	Outdated func()
 }
 
@@ -75,8 +75,8 @@ const (
 	Fail    Action = "fail"
 )
 
-// HoldsIn returns what operators have logged out beneath a daemon.
-func HoldsIn(runDir string) resolve.Suppressed {
+// SuppressedIn returns what operators have logged out beneath a daemon.
+func SuppressedIn(runDir string) resolve.Suppressed {
 	if runDir == "" {
 		return ""
 	}
@@ -84,47 +84,49 @@ func HoldsIn(runDir string) resolve.Suppressed {
 }
 
 // id names the file among those that are up. As a hold, it says that the whole file is down.
-func (m *Machine) id() string { return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(m.Desired.Name))) }
-
-func (m *Machine) log() *zerolog.Logger {
-	return new(zerolog.New(m.Console).Level(m.Config.LogLevel).With().Timestamp().Logger())
+func (rc *Reconciler) id() string {
+	return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(rc.Desired.Name)))
 }
 
-// enter is shared by all who bring the file up, so that down can wait for them.
-func (m *Machine) enter(ctx context.Context, mode flock.Mode) (leave func(), err error) {
-	return m.lock(ctx, m.id(), mode)
+func (rc *Reconciler) log() *zerolog.Logger {
+	return new(zerolog.New(rc.Console).Level(rc.Config.LogLevel).With().Timestamp().Logger())
 }
 
-// enterAlone also has those who are bringing the file up give way.
-func (m *Machine) enterAlone(ctx context.Context) (leave func(), err error) {
-	stopAsking, err := m.lock(ctx, m.id()+".down", flock.Exclusive)
+// lockState is shared by all who bring the file up, so that down can wait for them.
+func (rc *Reconciler) lockState(ctx context.Context, mode flock.Mode) (leave func(), err error) {
+	return rc.lock(ctx, rc.id(), mode)
+}
+
+// lockStateForDown also has those who are bringing the file up give way.
+func (rc *Reconciler) lockStateForDown(ctx context.Context) (leave func(), err error) {
+	stopAsking, err := rc.lock(ctx, rc.id()+".down", flock.Exclusive)
 	if err != nil {
 		return nil, err
 	}
 	defer stopAsking()
-	return m.enter(ctx, flock.Exclusive)
+	return rc.lockState(ctx, flock.Exclusive)
 }
 
-// downWaits reports whether a process is in enterAlone.
-func (m *Machine) downWaits() bool {
+// downWaits reports whether a process is in lockStateForDown.
+func (rc *Reconciler) downWaits() bool {
 	once, cancel := context.WithCancel(context.Background())
 	cancel()
-	unlock, err := m.lock(once, m.id()+".down", flock.Shared)
+	unlock, err := rc.lock(once, rc.id()+".down", flock.Shared)
 	if err == nil {
 		unlock()
 	}
 	return errors.Is(err, context.Canceled)
 }
 
-func (m *Machine) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {
-	if unlock, err = flock.Lock(ctx, filepath.Join(m.RunDir, "up", name+".lock"), mode); err != nil && ctx.Err() != nil {
+func (rc *Reconciler) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {
+	if unlock, err = flock.Lock(ctx, filepath.Join(rc.RunDir, "up", name+".lock"), mode); err != nil && ctx.Err() != nil {
 		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err), "It may be stuck on a disk whose path is down; see `srpinit status`.")
 	}
 	return unlock, err
 }
 
-func (m *Machine) withHost(use func(*attach.Host) error) error {
-	host, err := m.NewHost(m.Console)
+func (rc *Reconciler) withHost(use func(*attach.Host) error) error {
+	host, err := rc.NewHost(rc.Console)
 	if err != nil {
 		return err
 	}

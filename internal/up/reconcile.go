@@ -13,39 +13,39 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
-// followTime is our choice: how soon a daemon acts on a sign of a change.
-const followTime = time.Second
+// reactionTime is our choice: how soon a daemon acts on a sign of a change.
+const reactionTime = time.Second
 
-// Follow keeps the machine matching the file until ctx ends, and then leaves it as it is.
+// Reconcile keeps the machine matching the file until ctx ends, and then leaves it as it is.
 // It calls seen with the state of everything each time that it has looked.
 // After an up with another configuration, it changes nothing until one with its own.
-func (m *Machine) Follow(ctx context.Context, seen func([]Step)) {
-	holds, log := HoldsIn(m.RunDir), m.log().Output(&changes{out: m.Console})
+func (rc *Reconciler) Reconcile(ctx context.Context, seen func([]Step)) {
+	suppressed, log := SuppressedIn(rc.RunDir), rc.log().Output(&changes{out: rc.Console})
 	var inCharge, wasDown bool
 	for reported := outdatedError(""); ctx.Err() == nil; {
 		var err error
 		if !inCharge {
-			err = m.change(ctx, func(s *survey) { s.record.Digest = m.digest() })
+			err = rc.change(ctx, func(s *survey) { s.record.Digest = rc.digest() })
 			inCharge = err == nil
 		}
-		isDown := holds.Has(m.id())
+		isDown := suppressed.Has(rc.id())
 		if isDown && !wasDown {
-			m.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
-			seen(m.idle())
+			rc.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
+			seen(rc.idle())
 		} else if !isDown && err == nil {
-			err = m.follow(ctx, seen)
+			err = rc.reconcileUntilDown(ctx, seen)
 		}
 		newer, outdated := errors.AsType[outdatedError](err)
 		if outdated && newer != reported {
-			if m.log().Info().Msg(newer.Error()); m.Outdated != nil {
-				m.Outdated()
+			if rc.log().Info().Msg(newer.Error()); rc.Outdated != nil {
+				rc.Outdated()
 			}
 		} else if !outdated && err != nil && ctx.Err() == nil {
 			log.Error().Err(err).Msg("cannot follow the file; trying again")
 		}
 		reported, wasDown = newer, isDown
 		select {
-		case <-time.After(followTime):
+		case <-time.After(reactionTime):
 		case <-ctx.Done():
 		}
 	}
@@ -58,17 +58,19 @@ func (outdatedError) Error() string {
 	return "`srpinit up` has used another configuration, so this one is no longer followed"
 }
 
-func (m *Machine) idle() []Step { return (&run{targets: m.targets(false), mounts: m.mounts()}).steps() }
+func (rc *Reconciler) idle() []Step {
+	return (&run{targets: rc.targets(false), mounts: rc.mounts()}).steps()
+}
 
-// follow returns when the file is taken down.
-func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
-	leave, err := m.enter(ctx, flock.Shared)
+// reconcileUntilDown returns when the file is taken down.
+func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step)) (err error) {
+	leave, err := rc.lockState(ctx, flock.Shared)
 	if err != nil {
 		return err
 	}
 	defer leave()
-	r, err := m.newRun(ctx, true)
-	if err = errors.Join(err, os.MkdirAll(string(HoldsIn(m.RunDir)), 0o755)); err != nil {
+	r, err := rc.newRun(ctx, true)
+	if err = errors.Join(err, os.MkdirAll(string(SuppressedIn(rc.RunDir)), 0o755)); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -80,11 +82,11 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 	}()
 	view := &fabricView{appeared: make(chan struct{}, 1)}
 	if slices.ContainsFunc(r.targets, (*target).onFabric) {
-		watcher.Go(func() { m.watch(ctx, view) })
+		watcher.Go(func() { rc.watch(ctx, view) })
 	}
-	pace := newPacer(m)
+	pace := newPacer(rc)
 	defer pace.close()
-	for ctx.Err() == nil && !HoldsIn(m.RunDir).Has(m.id()) {
+	for ctx.Err() == nil && !SuppressedIn(rc.RunDir).Has(rc.id()) {
 		due := pace.due(r)
 		if due && (r.pruned.IsZero() || len(r.steps()) > 0 || r.replaced()) {
 			if err := r.pass(ctx); err != nil {
@@ -105,9 +107,9 @@ func (m *Machine) follow(ctx context.Context, seen func([]Step)) (err error) {
 }
 
 // Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
-func (m *Machine) Tend(ctx context.Context) {
-	if err := m.withHost(func(h *attach.Host) error { h.Kernel.Tend(ctx); return nil }); err != nil {
-		m.log().Error().Err(err).Msg("cannot look after the kernel's sessions")
+func (rc *Reconciler) Tend(ctx context.Context) {
+	if err := rc.withHost(func(h *attach.Host) error { h.Kernel.Tend(ctx); return nil }); err != nil {
+		rc.log().Error().Err(err).Msg("cannot look after the kernel's sessions")
 	}
 }
 
@@ -119,10 +121,10 @@ func (r *run) replaced() bool {
 
 // notice makes the targets due whose sessions or disks have gone, or are no longer held.
 func (r *run) notice(s *survey) {
-	holds := HoldsIn(r.RunDir)
+	suppressed := SuppressedIn(r.RunDir)
 	for _, t := range r.targets {
 		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return !s.has(a.Key()) })
-		released := len(t.skipped) > 0 && slices.ContainsFunc(t.holds, func(key string) bool { return !holds.Has(key) })
+		released := len(t.skipped) > 0 && slices.ContainsFunc(t.suppressed, func(key string) bool { return !suppressed.Has(key) })
 		if t.busy {
 			continue
 		}

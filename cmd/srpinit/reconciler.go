@@ -21,9 +21,9 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
-// keeper follows the config file beside the service. It is a process of its own, because
+// reconciler follows the config file beside the service. It is a process of its own, because
 // one that is killed while it mounts a disk that it serves could never exit.
-type keeper struct {
+type reconciler struct {
 	*app
 	dir                        rundir.Dir
 	stopFollowing, stopMetrics func()
@@ -31,13 +31,13 @@ type keeper struct {
 	reloads chan os.Signal
 
 	mu       sync.Mutex
-	current  *up.Machine
+	current  *up.Reconciler
 	steps    []up.Step
 	summary  string
 	configOK bool
 }
 
-func (a *app) keep(ctx context.Context, dir rundir.Dir) error {
+func (a *app) runReconciler(ctx context.Context, dir rundir.Dir) error {
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 	defer signal.Stop(hangups)
@@ -46,15 +46,15 @@ func (a *app) keep(ctx context.Context, dir rundir.Dir) error {
 		return err
 	}
 	defer lock.Close()
-	k := &keeper{app: a, dir: dir, reloads: hangups, stopFollowing: func() {}, stopMetrics: func() {}, current: a.machineFor(config.Config{Service: a.cfg.Service}, false)}
-	defer func() { k.stopMetrics() }()
-	if err := k.prepare(ctx, a.cfg); err != nil && !dir.HasSessions() {
+	r := &reconciler{app: a, dir: dir, reloads: hangups, stopFollowing: func() {}, stopMetrics: func() {}, current: a.reconcilerFor(config.Config{Service: a.cfg.Service}, false)}
+	defer func() { r.stopMetrics() }()
+	if err := r.prepare(ctx, a.cfg); err != nil && !dir.HasSessions() {
 		return err
-	} else if k.broken = errors.Join(k.broken, err); k.broken != nil {
-		a.log.Error().Msg(wire.Line("following no file until SIGHUP: " + k.broken.Error()))
+	} else if r.broken = errors.Join(r.broken, err); r.broken != nil {
+		a.log.Error().Msg(wire.Line("following no file until SIGHUP: " + r.broken.Error()))
 	}
-	if k.configOK, k.sources.Previous = k.broken == nil, new(config.Config); k.configOK {
-		k.sources.Previous = &a.cfg
+	if r.configOK, r.sources.Previous = r.broken == nil, new(config.Config); r.configOK {
+		r.sources.Previous = &a.cfg
 	}
 
 	// The service outlives the following, which may be in the middle of a mount.
@@ -63,24 +63,24 @@ func (a *app) keep(ctx context.Context, dir rundir.Dir) error {
 	var service sync.WaitGroup
 	service.Go(func() {
 		defer stop()
-		err = a.supervise(serving, dir, k.hasWork())
+		err = a.supervise(serving, dir, r.hasWork())
 	})
 	if (client.Client{Dir: dir, Supervised: true}).Await(ctx) == nil {
-		if notify(sd.SdNotifyReady); k.broken == nil {
-			k.follow(ctx)
+		if notify(sd.SdNotifyReady); r.broken == nil {
+			r.follow(ctx)
 		}
 	}
 	for ctx.Err() == nil {
 		select {
 		case <-hangups:
 			notify(sd.SdNotifyReloading + "\n" + sd.SdNotifyMonotonicUsec())
-			k.reload(ctx)
+			r.reload(ctx)
 			notify(sd.SdNotifyReady)
 		case <-ctx.Done():
 		}
 	}
 	notify(sd.SdNotifyStopping)
-	k.stopFollowing()
+	r.stopFollowing()
 	stopService()
 	service.Wait()
 	return err
@@ -89,19 +89,19 @@ func (a *app) keep(ctx context.Context, dir rundir.Dir) error {
 func notify(state string) { _, _ = sd.SdNotify(false, state) } // systemd acts on its absence
 
 // hasWork reports whether there is more to do than a service that login has started does.
-func (k *keeper) hasWork() bool {
-	return k.hasConfig() || len(k.cfg.Rules) > 0 || k.cfg.Metrics != "" || os.Getenv("NOTIFY_SOCKET") != ""
+func (r *reconciler) hasWork() bool {
+	return r.hasConfig() || len(r.cfg.Rules) > 0 || r.cfg.Metrics != "" || os.Getenv("NOTIFY_SOCKET") != ""
 }
 
 // prepare makes cfg the current one, unless it cannot be used.
-func (k *keeper) prepare(ctx context.Context, cfg config.Config) error {
-	if rundir.For(cfg, machine.Root) != k.dir {
+func (r *reconciler) prepare(ctx context.Context, cfg config.Config) error {
+	if rundir.For(cfg, env.Root) != r.dir {
 		return errors.New("run_dir cannot change while the daemon runs")
 	}
-	m := k.machineFor(cfg, false)
+	m := r.reconcilerFor(cfg, false)
 	m.Outdated = func() {
 		select {
-		case k.reloads <- syscall.SIGHUP:
+		case r.reloads <- syscall.SIGHUP:
 		default:
 		}
 	}
@@ -110,27 +110,27 @@ func (k *keeper) prepare(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	defer host.Close()
-	if address := cfg.Metrics; address != k.current.Config.Metrics {
+	if address := cfg.Metrics; address != r.current.Config.Metrics {
 		stop := func() {}
 		if address != "" {
-			if stop, err = k.serveMetrics(ctx, address); err != nil {
+			if stop, err = r.serveMetrics(ctx, address); err != nil {
 				return err
 			}
 		}
-		k.stopMetrics()
-		k.stopMetrics = stop
+		r.stopMetrics()
+		r.stopMetrics = stop
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.current = m
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.current = m
 	return nil
 }
 
-func (k *keeper) serveMetrics(ctx context.Context, address string) (stop func(), err error) {
+func (r *reconciler) serveMetrics(ctx context.Context, address string) (stop func(), err error) {
 	bound, stop, err := metrics.Serve(ctx, address, func() metrics.State {
-		k.mu.Lock()
-		m, state := k.current, metrics.State{Steps: k.steps, ConfigOK: k.configOK}
-		k.mu.Unlock()
+		r.mu.Lock()
+		m, state := r.current, metrics.State{Steps: r.steps, ConfigOK: r.configOK}
+		r.mu.Unlock()
 		if host, err := m.NewHost(m.Console); err == nil {
 			defer host.Close()
 			ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
@@ -143,51 +143,51 @@ func (k *keeper) serveMetrics(ctx context.Context, address string) (stop func(),
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return nil, errcode.Wrap(errcode.InUse, err, "Choose another address for metrics.")
 	} else if err == nil {
-		k.log.Info().Stringer("address", bound).Msg("serving metrics")
+		r.log.Info().Stringer("address", bound).Msg("serving metrics")
 	}
 	return stop, err
 }
 
-func (k *keeper) follow(ctx context.Context) {
-	k.stopFollowing()
+func (r *reconciler) follow(ctx context.Context) {
+	r.stopFollowing()
 	ctx, cancel := context.WithCancel(ctx)
 	var following sync.WaitGroup
-	m := k.current
+	m := r.current
 	following.Go(func() { m.Tend(ctx) })
-	if k.hasConfig() || len(m.Desired.Rules) > 0 {
-		following.Go(func() { m.Follow(ctx, k.seen) })
+	if r.hasConfig() || len(m.Desired.Rules) > 0 {
+		following.Go(func() { m.Reconcile(ctx, r.seen) })
 	}
-	k.stopFollowing = func() { cancel(); following.Wait() }
+	r.stopFollowing = func() { cancel(); following.Wait() }
 }
 
-func (k *keeper) seen(steps []up.Step) {
+func (r *reconciler) seen(steps []up.Step) {
 	done := slices.DeleteFunc(slices.Clone(steps), func(s up.Step) bool { return !s.IsUp() })
 	summary := fmt.Sprintf("STATUS=%d of %d targets and mounts are up", len(done), len(steps))
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.steps = steps; summary != k.summary {
-		k.summary = summary
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.steps = steps; summary != r.summary {
+		r.summary = summary
 		notify(summary)
 	}
 }
 
-func (k *keeper) reload(ctx context.Context) {
-	cfg, err := k.load(true)
-	if path, _ := k.configPath(); err == nil && !k.hasConfig() && len(cfg.Rules) == 0 {
+func (r *reconciler) reload(ctx context.Context) {
+	cfg, err := r.load(true)
+	if path, _ := r.configPath(); err == nil && !r.hasConfig() && len(cfg.Rules) == 0 {
 		err = fmt.Errorf("there is no %s", path)
 	} else if err == nil {
-		err = k.prepare(ctx, cfg)
+		err = r.prepare(ctx, cfg)
 	}
-	k.mu.Lock()
-	k.configOK = err == nil
-	k.mu.Unlock()
+	r.mu.Lock()
+	r.configOK = err == nil
+	r.mu.Unlock()
 	if err != nil {
-		k.log.Error().Msg(wire.Line("keeping the old configuration: " + err.Error()))
+		r.log.Error().Msg(wire.Line("keeping the old configuration: " + err.Error()))
 		return
 	}
 	for _, warning := range cfg.Warnings {
-		k.log.Warn().Msg(wire.Line(warning))
+		r.log.Warn().Msg(wire.Line(warning))
 	}
-	k.log.Info().Msg("the configuration has been read again")
-	k.follow(ctx)
+	r.log.Info().Msg("the configuration has been read again")
+	r.follow(ctx)
 }
