@@ -25,7 +25,8 @@ type budget struct {
 func (b *budget) Get(ctx context.Context, size int) (*bufpool.Buffer, error) {
 	for ctx.Err() == nil {
 		share := min(sharedBytes/b.clients.Load(), maxPayload)
-		if n := b.requests.Load(); n == 0 || n < maxRequests && b.bytes.Load()+int64(size) <= share {
+		n := b.requests.Load()
+		if n == 0 || n < maxRequests && b.bytes.Load()+int64(size) <= share {
 			b.requests.Add(1)
 			b.bytes.Add(int64(size))
 			return bufpool.Get(size), nil
@@ -38,6 +39,7 @@ func (b *budget) Get(ctx context.Context, size int) (*bufpool.Buffer, error) {
 	return nil, ctx.Err()
 }
 
+// Put gives a buffer back, and wakes a Get that waits.
 func (b *budget) Put(buf *bufpool.Buffer) {
 	b.bytes.Add(-int64(len(buf.B)))
 	b.requests.Add(-1)

@@ -38,5 +38,6 @@ func (c *Catalog) list() []*Export {
 
 // URI returns the address of an export, as NBD clients take it.
 func URI(export, socket string) string {
-	return "nbd+unix:///" + export + "?socket=" + strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(socket))
+	escaped := strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(socket))
+	return "nbd+unix:///" + export + "?socket=" + escaped
 }

@@ -11,7 +11,9 @@ import (
 
 // negotiate runs the fixed newstyle handshake. It returns nil if the client chose no export.
 func (c *client) negotiate(exports []*Export) (*Export, error) {
-	greeting := be.AppendUint16(be.AppendUint64(be.AppendUint64(nil, magicServer), magicOption), handshakeFixed|handshakeNoZeroes)
+	greeting := be.AppendUint64(nil, magicServer)
+	greeting = be.AppendUint64(greeting, magicOption)
+	greeting = be.AppendUint16(greeting, handshakeFixed|handshakeNoZeroes)
 	if _, err := c.conn.Write(greeting); err != nil {
 		return nil, err
 	}
@@ -31,10 +33,12 @@ func (c *client) negotiate(exports []*Export) (*Export, error) {
 		var chosen *Export
 		switch opt {
 		case optionExportName:
-			if chosen, err = find(exports, string(data)); err != nil {
+			chosen, err = find(exports, string(data))
+			if err != nil {
 				return nil, err // this old option has no way to refuse
 			}
-			if reply = chosen.appendSizeAndFlags(nil); flags&handshakeNoZeroes == 0 {
+			reply = chosen.appendSizeAndFlags(nil)
+			if flags&handshakeNoZeroes == 0 {
 				reply = append(reply, make([]byte, 124)...)
 			}
 		case optionAbort:
@@ -49,7 +53,8 @@ func (c *client) negotiate(exports []*Export) (*Export, error) {
 		default:
 			reply = opt.reply(nil, replyUnsupported, nil)
 		}
-		if _, err := c.conn.Write(reply); err != nil || chosen != nil {
+		_, err = c.conn.Write(reply)
+		if err != nil || chosen != nil {
 			return chosen, err
 		}
 	}
@@ -75,9 +80,13 @@ func (c *client) readOption() (option, []byte, error) {
 	return header.Option, data, err
 }
 
+// reply appends one reply to the option to b.
 func (o option) reply(b []byte, kind optionReply, data []byte) []byte {
-	b = be.AppendUint32(be.AppendUint32(be.AppendUint64(b, magicOptionReply), uint32(o)), uint32(kind))
-	return append(be.AppendUint32(b, uint32(len(data))), data...)
+	b = be.AppendUint64(b, magicOptionReply)
+	b = be.AppendUint32(b, uint32(o))
+	b = be.AppendUint32(b, uint32(kind))
+	b = be.AppendUint32(b, uint32(len(data)))
+	return append(b, data...)
 }
 
 func find(exports []*Export, name string) (*Export, error) {
@@ -91,9 +100,12 @@ func find(exports []*Export, name string) (*Export, error) {
 	return nil, fmt.Errorf("no export is named %.64q; there are: %.1024s", name, strings.Join(names, ", "))
 }
 
+// list answers LIST with the first name of each export.
 func list(exports []*Export) (reply []byte) {
 	for _, e := range exports {
-		reply = optionList.reply(reply, replyServer, append(be.AppendUint32(nil, uint32(len(e.Names[0]))), e.Names[0]...))
+		entry := be.AppendUint32(nil, uint32(len(e.Names[0])))
+		entry = append(entry, e.Names[0]...)
+		reply = optionList.reply(reply, replyServer, entry)
 	}
 	return optionList.reply(reply, replyAck, nil)
 }
@@ -108,8 +120,10 @@ func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Expo
 		return opt.reply(nil, replyUnknown, []byte(err.Error())), nil
 	}
 	// The least size is one byte, since a Disk takes partial blocks: an image of any length can be copied in.
-	sizes := be.AppendUint32(be.AppendUint16(nil, infoBlockSize), 1)
-	sizes = be.AppendUint32(be.AppendUint32(sizes, uint32(max(e.BlockSize, 4096))), maxPayload)
+	sizes := be.AppendUint16(nil, infoBlockSize)
+	sizes = be.AppendUint32(sizes, 1)
+	sizes = be.AppendUint32(sizes, uint32(max(e.BlockSize, 4096))) // the preferred size
+	sizes = be.AppendUint32(sizes, maxPayload)
 	reply = opt.reply(reply, replyInfo, e.appendSizeAndFlags(be.AppendUint16(nil, infoExport)))
 	reply = opt.reply(reply, replyInfo, append(be.AppendUint16(nil, infoName), e.Names[0]...))
 	reply = opt.reply(reply, replyInfo, sizes)

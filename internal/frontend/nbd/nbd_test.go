@@ -81,7 +81,11 @@ func connect(t *testing.T, s *server) peer {
 	ctx, stop := context.WithCancel(context.Background())
 	var served sync.WaitGroup
 	served.Go(func() { s.serveClient(ctx, far) })
-	t.Cleanup(func() { stop(); _ = near.Close(); served.Wait() })
+	t.Cleanup(func() {
+		stop()
+		_ = near.Close()
+		served.Wait()
+	})
 	p := peer{near, t, stop}
 	p.want("NBDMAGICIHAVEOPT\x00\x03")
 	p.send("\x00\x00\x00\x03")
@@ -245,7 +249,8 @@ func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := &disk{gate: make(chan struct{})}
 		exports := export(d)
-		dead, next := connect(t, exports), connect(t, exports)
+		dead := connect(t, exports)
+		next := connect(t, exports)
 		dead.choose("0")
 		dead.send(header(0, 1, 1, 0, 3) + "old")
 		check.NoError(t, dead.Close())
@@ -299,9 +304,10 @@ func TestURI(t *testing.T) {
 	check.Equal(t, URI("0", "/run/a b&é.sock"), "nbd+unix:///0?socket=/run/a%20b%26%C3%A9.sock")
 }
 
-// Whatever a client sends, the disk is asked only for what it has, and the server lets go.
+// Whatever a client sends, the disk is asked only for what it has, and the server returns.
 func FuzzClient(f *testing.F) {
-	f.Add([]byte("IHAVEOPT" + u32(7) + u32(7) + u32(1) + "0\x00\x00" + header(0, 0, 1, diskSize-8, 8) + header(1, 1, 2, 0, 2) + "hi"))
+	handshake := "IHAVEOPT" + u32(7) + u32(7) + u32(1) + "0\x00\x00"
+	f.Add([]byte(handshake + header(0, 0, 1, diskSize-8, 8) + header(1, 1, 2, 0, 2) + "hi"))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		d := new(disk)
 		p := connect(t, export(d))

@@ -14,13 +14,14 @@ type order struct {
 	changes []*change
 }
 
+// change is a write or a trim that is queued or running.
 type change struct {
 	start, end uint64
 	done       chan struct{}
 	after      []chan struct{}
 }
 
-// join takes the next place for a range. The caller must wait, make the change, and leave.
+// join queues a change to a range behind those that overlap it. The caller must wait, make the change, and leave.
 func (o *order) join(offset uint64, length uint32) *change {
 	c := &change{start: offset, end: offset + uint64(length), done: make(chan struct{})}
 	o.used.Store(true)
@@ -35,12 +36,14 @@ func (o *order) join(offset uint64, length uint32) *change {
 	return c
 }
 
+// wait returns when the earlier changes that overlap c have ended.
 func (c *change) wait() {
 	for _, done := range c.after {
 		<-done
 	}
 }
 
+// leave ends a change, and lets those behind it run.
 func (o *order) leave(c *change) {
 	o.mu.Lock()
 	defer o.mu.Unlock()

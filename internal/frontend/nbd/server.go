@@ -27,12 +27,12 @@ type Disk interface {
 	Discard(offset, length int64) error
 }
 
-// Export is a disk on offer.
+// Export is a disk that clients can open.
 type Export struct {
 	// Names all select the export. The first is the one listed.
 	Names []string
 	Disk  Disk
-	// Size is as at the start. See Grow.
+	// Size is the size at the start. Len returns the present one.
 	Size      int64
 	BlockSize int
 	ReadOnly  bool
@@ -58,6 +58,7 @@ func (e *Export) Changed() bool { return e.order.used.Load() }
 // Our choices.
 const (
 	maxClients = 64
+	readBuffer = 64 << 10
 	// shutdownGrace is how long a client may take to accept a reply once the server is stopping.
 	shutdownGrace = 5 * time.Second
 	// The pause after a failed Accept doubles from the first value to the second.
@@ -76,7 +77,7 @@ func Serve(ctx context.Context, listener net.Listener, exports *Catalog, log zer
 		<-ctx.Done()
 		_ = listener.Close()
 	})
-	seats := make(chan struct{}, maxClients)
+	slots := make(chan struct{}, maxClients)
 	for {
 		conn, err := s.accept(ctx, listener)
 		if err != nil {
@@ -86,9 +87,9 @@ func Serve(ctx context.Context, listener net.Listener, exports *Catalog, log zer
 			return err
 		}
 		select {
-		case seats <- struct{}{}:
+		case slots <- struct{}{}:
 			clients.Go(func() {
-				defer func() { <-seats }()
+				defer func() { <-slots }()
 				s.serveClient(ctx, conn)
 			})
 		default:
@@ -127,17 +128,17 @@ func (s *server) accept(ctx context.Context, listener net.Listener) (net.Conn, e
 	}
 }
 
-// lender bounds the buffers of requests. While it lends none, no request is read.
-type lender interface {
+// bufferSource bounds the buffers of requests. While its Get waits, no request is read.
+type bufferSource interface {
 	Get(ctx context.Context, size int) (*bufpool.Buffer, error)
 	Put(*bufpool.Buffer)
 }
 
 // ServeKernel serves Linux's NBD driver, which has no handshake, and closes conn.
-// It returns nil if the driver has said goodbye.
+// It returns nil if the driver has asked to disconnect.
 func ServeKernel(ctx context.Context, conn net.Conn, e *Export, pool *bufpool.Bounded, log zerolog.Logger) error {
 	defer conn.Close()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: newServer(nil, log), buffers: pool}
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, readBuffer), server: newServer(nil, log), buffers: pool}
 	return c.transmit(ctx, e)
 }
 
@@ -146,17 +147,20 @@ type client struct {
 	conn    net.Conn
 	in      *bufio.Reader
 	server  *server
-	buffers lender
+	buffers bufferSource
 	writing sync.Mutex // keeps a reply in one piece
 }
 
+// serveClient runs the handshake and then the requests of one client, and closes conn.
 func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 	defer conn.Close()
-	defer context.AfterFunc(ctx, func() {
+	stop := context.AfterFunc(ctx, func() {
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
-	})()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, 64<<10), server: s, buffers: &budget{clients: &s.clients, returned: make(chan struct{}, 1)}}
+	})
+	defer stop()
+	buffers := &budget{clients: &s.clients, returned: make(chan struct{}, 1)}
+	c := &client{conn: conn, in: bufio.NewReaderSize(conn, readBuffer), server: s, buffers: buffers}
 	export, err := c.negotiate(s.exports.list())
 	if export != nil && err == nil {
 		err = c.transmit(ctx, export)

@@ -30,7 +30,8 @@ func (r *request) changes() bool { return r.command == commandWrite || r.command
 
 // transmit serves requests concurrently, and returns when those that it has read are answered.
 func (c *client) transmit(ctx context.Context, e *Export) error {
-	if !e.clients.add(c.conn) {
+	offered := e.clients.add(c.conn)
+	if !offered {
 		return net.ErrClosed
 	}
 	defer e.clients.remove(c.conn)
@@ -63,25 +64,28 @@ func (c *client) transmit(ctx context.Context, e *Export) error {
 		}
 		running.Go(func() {
 			defer c.buffers.Put(r.data)
-			c.reply(ctx, &r, c.run(e, &r))
+			result := c.run(e, &r)
+			c.reply(ctx, &r, result)
 		})
 	}
 }
 
-// accept gives r its buffer, its data and its turn.
+// accept gets a buffer for r. For a change, it also reads the data, and queues r in the export's order.
 func (c *client) accept(ctx context.Context, e *Export, r *request) (err error) {
 	var size int
 	if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
 		size = int(r.length)
 	}
-	if r.data, err = c.buffers.Get(ctx, size); err != nil || !r.changes() {
+	r.data, err = c.buffers.Get(ctx, size)
+	if err != nil || !r.changes() {
 		return err
 	}
 	if _, err := io.ReadFull(c.in, r.data.B); err != nil {
 		return err
 	}
+	r.turn = e.order.join(r.offset, r.length)
 	// What a dead client has left in the socket may be older than its successor's writes.
-	if r.turn = e.order.join(r.offset, r.length); hungUp(c.conn) {
+	if hungUp(c.conn) {
 		e.order.leave(r.turn)
 		return io.EOF
 	}
@@ -105,6 +109,7 @@ func hungUp(conn net.Conn) (gone bool) {
 	return gone || err != nil
 }
 
+// check returns the error with which to refuse a request, or errnoNone.
 func (e *Export) check(r *request) errno {
 	outside := r.offset > uint64(e.Len()) || uint64(r.length) > uint64(e.Len())-r.offset
 	switch {
@@ -120,6 +125,7 @@ func (e *Export) check(r *request) errno {
 	return errnoNone
 }
 
+// run executes a request, after the earlier changes that overlap it.
 func (c *client) run(e *Export, r *request) errno {
 	if r.turn != nil {
 		r.turn.wait()
@@ -129,7 +135,9 @@ func (c *client) run(e *Export, r *request) errno {
 		return refusal
 	}
 	var err error
-	switch offset, fua := int64(r.offset), r.flags&commandFlagFUA != 0; {
+	offset := int64(r.offset)
+	fua := r.flags&commandFlagFUA != 0
+	switch {
 	case r.command == commandRead:
 		_, err = e.Disk.ReadAt(r.data.B, offset)
 	case r.command == commandWrite && fua:
@@ -139,7 +147,8 @@ func (c *client) run(e *Export, r *request) errno {
 	case r.command == commandFlush:
 		err = e.Disk.Sync()
 	default:
-		if err = e.Disk.Discard(offset, int64(r.length)); err == nil && fua {
+		err = e.Disk.Discard(offset, int64(r.length))
+		if err == nil && fua {
 			err = e.Disk.Sync()
 		}
 	}
@@ -156,15 +165,18 @@ func (c *client) run(e *Export, r *request) errno {
 	return errnoIO
 }
 
+// reply sends a request's result, with the data of a read.
 func (c *client) reply(ctx context.Context, r *request, result errno) {
-	header := be.AppendUint32(be.AppendUint32(make([]byte, 0, 16), magicReply), uint32(result))
-	reply := net.Buffers{be.AppendUint64(header, r.cookie), nil}[:1]
+	header := be.AppendUint32(make([]byte, 0, 16), magicReply)
+	header = be.AppendUint32(header, uint32(result))
+	header = be.AppendUint64(header, r.cookie)
+	reply := append(make(net.Buffers, 0, 2), header)
 	if r.command == commandRead && result == errnoNone && r.length > 0 {
 		reply = append(reply, r.data.B)
 	}
 	c.writing.Lock()
 	defer c.writing.Unlock()
-	if ctx.Err() != nil { // the disk may have used the first grace up
+	if ctx.Err() != nil { // the disk may have taken longer than shutdownGrace
 		_ = c.conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
 	}
 	if _, err := reply.WriteTo(c.conn); err != nil {

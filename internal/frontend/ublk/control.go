@@ -47,7 +47,10 @@ func control(ctx context.Context, op uint32, cmd ctrlCmd) error {
 		return err
 	}
 	c, err := ring.Await(ctx)
-	return cmp.Or(err, c.Err())
+	if err != nil {
+		return err
+	}
+	return c.Err()
 }
 
 // exchange runs a command that reads or writes v, and so cannot be abandoned.
@@ -55,7 +58,8 @@ func exchange[T devInfo | params | features](op uint32, dev devID, v *T) error {
 	var pinner runtime.Pinner
 	defer pinner.Unpin()
 	pinner.Pin(v)
-	return control(context.Background(), op, ctrlCmd{dev: dev, addr: uint64(uintptr(unsafe.Pointer(v))), len: uint16(unsafe.Sizeof(*v))})
+	cmd := ctrlCmd{dev: dev, addr: uint64(uintptr(unsafe.Pointer(v))), len: uint16(unsafe.Sizeof(*v))}
+	return control(context.Background(), op, cmd)
 }
 
 func (id devID) info() (info devInfo, err error) {
@@ -82,17 +86,20 @@ func Load(ctx context.Context) error {
 	}
 	var have features
 	err := exchange(cmdGetFeatures, anyDev, &have)
-	if _, ok := errors.AsType[*os.SyscallError](err); ok {
+	_, ringFailed := errors.AsType[*os.SyscallError](err)
+	_, openFailed := errors.AsType[*os.PathError](err)
+	switch {
+	case ringFailed:
 		return fmt.Errorf("ublk needs io_uring, which is disabled or missing: %w", err)
-	} else if _, ok := errors.AsType[*os.PathError](err); ok || errors.Is(err, unix.EPERM) {
+	case openFailed || errors.Is(err, unix.EPERM):
 		return fmt.Errorf("ask the ublk driver for its features: %w", err)
-	} else if err != nil || have&needed != needed {
+	case err != nil || have&needed != needed:
 		return errors.New("this kernel's ublk is too old: it takes Linux 6.5")
 	}
 	return nil
 }
 
-// mark is what a device keeps of its backend's name.
+// mark returns the hash of a backend's name, which the kernel stores with a device.
 func mark(backend string) uint64 {
 	h := fnv.New64a()
 	h.Write([]byte(backend))
@@ -106,42 +113,48 @@ func find(backend string) (devInfo, error) {
 		info, err := parseID(name, "ublkc").info()
 		if err == nil && info.serverFlags == mark(backend) {
 			return info, nil
-		} else if !errors.Is(err, unix.ENODEV) { // it has just been deleted
+		}
+		if !errors.Is(err, unix.ENODEV) { // which says that it has just been deleted
 			class.Err = cmp.Or(class.Err, err)
 		}
 	}
 	return devInfo{}, cmp.Or(class.Err, ErrGone)
 }
 
-// Find returns the path of the device that has a backend, or nothing.
+// Find returns the path of the device that has a backend, or "".
 func Find(backend string) string {
-	if info, err := find(backend); err == nil && info.state != stateDead {
-		return info.dev.path()
+	info, err := find(backend)
+	if err != nil || info.state == stateDead {
+		return ""
 	}
-	return ""
+	return info.dev.path()
 }
 
 // ErrFixedSize says that a device stays smaller than its disk.
 var ErrFixedSize = errors.New("a ublk device cannot grow before Linux 6.16")
 
-// Adjust gives a device its size, timer and scheduler. It waits for I/O in flight, so the process that serves the device must not call it.
+// Adjust gives a device its size, timer and scheduler.
+// It waits for I/O in flight, so the process that serves the device must not call it.
 func Adjust(ctx context.Context, path string, size int64) error {
 	id := parseID(path, blockPrefix)
 	dir := sysfs.At(fmt.Sprint("/sys/block/ublkb", id))
-	// It only adds speed. A server that dies with every tag busy is noticed when this timer fires. It fails no request.
+	// When this timer fires, the kernel notices a server that has died with every tag busy. It fails no request.
+	// Both settings only add speed, so errors are ignored.
 	const timer, milliseconds = "queue/io_timeout", "2000"
 	if dir.Text(timer) != milliseconds {
 		_ = dir.Write(timer, milliseconds)
-		_ = dir.Write("queue/scheduler", "none") // the target has its own; once only, so that an operator may choose another
+		// The target has its own scheduler. This is set only once, so that an operator may choose another.
+		_ = dir.Write("queue/scheduler", "none")
 	}
 	if int64(dir.Number("size"))*sector >= size {
 		return nil
 	}
 	info, err := id.info()
-	if err == nil && info.flags&featureUpdateSize == 0 {
-		return ErrFixedSize
-	} else if err != nil {
+	if err != nil {
 		return err
+	}
+	if info.flags&featureUpdateSize == 0 {
+		return ErrFixedSize
 	}
 	return control(ctx, cmdUpdateSize, ctrlCmd{dev: id, data: uint64(size / sector)})
 }

@@ -1,8 +1,8 @@
 // Package ublk serves a disk to the kernel as /dev/ublkbN. The device outlives
 // the process: its I/O waits, and a successor takes it over by its backend's name.
 //
-// The kernel reads a new device's partition table, and writes a removed one's cache, under a lock that a takeover needs.
-// If the process is killed during either, neither it nor the device can go until the machine restarts.
+// The kernel reads a new device's partition table, and writes a removed one's cache, under a lock that a takeover
+// needs. If the process is killed during either, it cannot exit, and the device stays, until the machine restarts.
 package ublk
 
 import (
@@ -55,7 +55,8 @@ func (c *Config) params() params {
 	p := params{
 		len: uint32(unsafe.Sizeof(params{})), types: paramBasic, attrs: attrVolatileCache | attrFUA,
 		logicalShift: shift, physicalShift: shift, ioMinShift: shift,
-		maxSectors: uint32(max(c.MaxTransfer&-os.Getpagesize(), os.Getpagesize()) / sector), devSectors: uint64(c.Size / sector),
+		maxSectors: uint32(max(c.MaxTransfer&-os.Getpagesize(), os.Getpagesize()) / sector),
+		devSectors: uint64(c.Size / sector),
 	}
 	if c.ReadOnly {
 		p.attrs |= attrReadOnly
@@ -82,7 +83,8 @@ var errLeft = errors.New("the device is no longer served")
 // Our choices.
 const (
 	recoveryPoll = 20 * time.Millisecond
-	// releaseTime is how long a removal waits for the device's number to be free, which it is not while the device is open.
+	// releaseTime is how long a removal waits for the device's number to be free.
+	// It is not free while the device is open.
 	releaseTime = time.Second
 )
 
@@ -102,12 +104,13 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 		return nil, fmt.Errorf("add a ublk device: %w", err)
 	}
 	d := newDevice(cfg, info)
-	spare := context.AfterFunc(ctx, d.queue.fail) // the only way to end that read while the disk is silent
+	disarm := context.AfterFunc(ctx, d.queue.fail) // the only way to end that read while the disk is silent
 	err := exchange(cmdSetParams, d.id, &p)
 	if err == nil {
 		err = d.serve(cmdStartDev)
 	}
-	if !spare() {
+	inTime := disarm()
+	if !inTime {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
@@ -140,15 +143,18 @@ func TakeOver(cfg Config) (*Device, error) {
 		if err == nil {
 			err = d.serve(cmdEndUserRecovery)
 		}
-		if err != nil {
-			if d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err)); !errors.Is(d.Err(), errLeft) {
-				cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the service is restarted")
-			}
+		if err == nil {
+			return
+		}
+		d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err))
+		if !errors.Is(d.Err(), errLeft) {
+			cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the service is restarted")
 		}
 	})
 	return d, nil
 }
 
+// startRecovery waits until the kernel has noticed that the predecessor has gone, and then begins the takeover.
 func (d *Device) startRecovery() error {
 	for {
 		info, err := d.info()
@@ -161,7 +167,8 @@ func (d *Device) startRecovery() error {
 			err := control(d.queue.serving, cmdStartUserRecovery, ctrlCmd{dev: d.id})
 			if errors.Is(err, unix.EINVAL) { // a predecessor has got this far
 				return nil
-			} else if !errors.Is(err, unix.EBUSY) {
+			}
+			if !errors.Is(err, unix.EBUSY) {
 				return err
 			}
 		}
@@ -173,7 +180,7 @@ func (d *Device) startRecovery() error {
 	}
 }
 
-// info returns ErrGone if the device's number is free, or another's.
+// info asks the kernel about the device. It returns ErrGone if the device's number is free, or another's.
 func (d *Device) info() (devInfo, error) {
 	info, err := d.id.info()
 	if errors.Is(err, unix.ENODEV) || err == nil && info.serverFlags != mark(d.backend) {
@@ -200,21 +207,24 @@ func (d *Device) Leave() { d.queue.end(errLeft) }
 // Wait returns after Leave, once the disk has finished or failed all that is in flight.
 func (d *Device) Wait() { d.running.Wait() }
 
-// Remove deletes the device, and leaves it. What is in flight fails.
+// Remove deletes the device, and stops serving it. What is in flight fails.
 func (d *Device) Remove() error {
 	defer d.Leave()
-	if _, err := d.info(); errors.Is(err, ErrGone) {
+	_, err := d.info()
+	if errors.Is(err, ErrGone) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	d.queue.fail()
-	stopped := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
+	stopErr := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
 	d.Leave()
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
 	defer cancel()
-	deleted := control(ctx, cmdDelDev, ctrlCmd{dev: d.id})
-	if err := cmp.Or(stopped, deleted); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+	deleteErr := control(ctx, cmdDelDev, ctrlCmd{dev: d.id})
+	err = cmp.Or(stopErr, deleteErr)
+	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("remove %s: %w", d.Path(), err)
 	}
 	return nil

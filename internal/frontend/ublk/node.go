@@ -19,7 +19,8 @@ type node struct {
 }
 
 func (n *node) open(path string) (err error) {
-	if n.fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+	n.fd, err = unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
 		return &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	return nil
@@ -29,10 +30,12 @@ func (n *node) open(path string) (err error) {
 func (n *node) copy(syscall uintptr, t tag, data []byte) error {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
-	moved, _, errno := unix.RawSyscall6(syscall, uintptr(n.fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), uintptr(t.dataOffset()), 0, 0)
+	moved, _, errno := unix.RawSyscall6(syscall, uintptr(n.fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))),
+		uintptr(len(data)), uintptr(t.dataOffset()), 0, 0)
 	if errno != 0 {
 		return fmt.Errorf("copy a request's data: %w", errno)
-	} else if int(moved) != len(data) {
+	}
+	if int(moved) != len(data) {
 		return fmt.Errorf("the kernel has copied %d of a request's %d bytes", moved, len(data))
 	}
 	return nil

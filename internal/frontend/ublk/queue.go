@@ -18,7 +18,7 @@ import (
 )
 
 // queue carries requests from the kernel to the disk, and results back. The kernel ties it to one thread, and
-// a switch of threads is dear. So that thread starts reads and writes itself, and runs the transport while it waits:
+// switching threads is slow. So that thread starts reads and writes itself, and runs the transport while it waits:
 //
 //	ring ─▶ dispatch ─▶ Start ─▶ the driver ─▶ commit ─▶ ring
 //	           └──────────┴─▶ the tag's goroutine ─┘         whatever has to wait
@@ -34,7 +34,7 @@ type queue struct {
 	mu     sync.Mutex
 	ring   *uring.Ring
 	driver *aio.Driver
-	owed   []bool // by tag: its slot has the request
+	owed   []bool // by tag: the kernel waits for a result from its slot
 }
 
 func newQueue(cfg Config, depth int) *queue {
@@ -49,18 +49,24 @@ func (q *queue) open(id devID) error {
 	if err := q.node.open(fmt.Sprint("/dev/ublkc", id)); err != nil {
 		return err
 	}
-	depth, page := len(q.slots), os.Getpagesize()
+	depth := len(q.slots)
+	page := os.Getpagesize()
+	size := (depth*int(unsafe.Sizeof(ioDesc{})) + page - 1) &^ (page - 1)
 	var err error
-	if q.node.mapped, err = unix.Mmap(q.node.fd, 0, (depth*int(unsafe.Sizeof(ioDesc{}))+page-1)&-page, unix.PROT_READ, unix.MAP_SHARED); err != nil {
+	q.node.mapped, err = unix.Mmap(q.node.fd, 0, size, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
 		return errors.Join(fmt.Errorf("map the queue: %w", err), q.node.close())
 	}
 	q.descs = unsafe.Slice((*ioDesc)(unsafe.Pointer(&q.node.mapped[0])), depth)
+
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.ring, err = uring.New(depth); err != nil {
+	q.ring, err = uring.New(depth)
+	if err != nil {
 		return errors.Join(err, q.node.close())
 	}
-	if q.driver, err = aio.NewDriver(q.ring.FD()); err != nil {
+	q.driver, err = aio.NewDriver(q.ring.FD())
+	if err != nil {
 		return errors.Join(err, q.ring.Close(), q.node.close())
 	}
 	for t := range tag(depth) {
@@ -69,7 +75,7 @@ func (q *queue) open(id devID) error {
 	return nil
 }
 
-// run serves until the queue ends. It lets go of the device before it waits for the disk.
+// run serves until the queue ends. It closes the device before it waits for the disk.
 func (q *queue) run() {
 	var thread sync.WaitGroup
 	thread.Go(func() { q.end(q.loop()) })
@@ -90,17 +96,20 @@ func (q *queue) run() {
 	q.workers.Wait()
 }
 
+// loop is the queue's thread. It submits results, dispatches requests and waits for more, until the queue ends.
 func (q *queue) loop() error {
-	runtime.LockOSThread() // for good: the kernel takes the thread's end for that of the server
+	runtime.LockOSThread() // never unlocked: the kernel notices that the server has gone when this thread ends
 	for {
 		// At least once: the kernel lets no successor recover a queue that was mapped and never fetched.
 		if err := q.ring.Submit(); err != nil || q.serving.Err() != nil {
 			return err
 		}
 		for c, ok := q.ring.Reap(); ok; c, ok = q.ring.Reap() {
-			if err := c.Err(); errors.Is(err, unix.ENODEV) {
+			err := c.Err()
+			if errors.Is(err, unix.ENODEV) {
 				return errors.New("another program has stopped its device")
-			} else if err != nil {
+			}
+			if err != nil {
 				return fmt.Errorf("fetch a request: %w", err)
 			}
 			q.dispatch(tag(c.UserData))
@@ -111,10 +120,12 @@ func (q *queue) loop() error {
 	}
 }
 
+// dispatch passes a new request to its tag's slot. After fail, it fails the request at once.
 func (q *queue) dispatch(t tag) {
 	q.mu.Lock()
 	owed := !q.failing.Load()
-	if q.owed[t] = owed; !owed {
+	q.owed[t] = owed
+	if !owed {
 		q.pushLocked(t, resultEIO)
 	}
 	q.mu.Unlock()
@@ -139,7 +150,8 @@ func (q *queue) commit(t tag, result int32) {
 	}
 }
 
-// pushLocked does nothing once the queue has ended, so that the kernel keeps the request for a successor.
+// pushLocked queues a result for the kernel.
+// It does nothing once the queue has ended, so that the kernel keeps the request for a successor.
 func (q *queue) pushLocked(t tag, result int32) {
 	if q.serving.Err() == nil {
 		uring.Push(q.ring, q.node.fd, ioCommitAndFetchReq, uint64(t), ioCmd{tag: t, result: result})

@@ -7,14 +7,15 @@ import (
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
 
-// slot runs one tag's requests, one at a time. Whoever has the request owns it, until that is committed.
+// slot runs one tag's requests, one at a time. Only the goroutine that has the current request may use it.
 type slot struct {
 	q       *queue
 	tag     tag
 	desc    ioDesc
 	request aio.Request
 	buffer  *bufpool.Buffer // of request
-	// inbox has the slot's goroutine finish a request that was started or, given nil, run one from the beginning.
+	// inbox passes work to the slot's goroutine: a function that finishes a started request,
+	// or nil to run the request from the beginning.
 	inbox chan func() error
 }
 
@@ -33,40 +34,54 @@ func newSlot(q *queue, t tag) *slot {
 	return s
 }
 
-// begin does not wait.
+// begin starts a request, or passes it to the slot's goroutine. It does not wait.
 func (s *slot) begin(desc ioDesc) {
-	if s.desc = desc; !s.start() {
+	s.desc = desc
+	started := s.start()
+	if !started {
 		s.inbox <- nil
 	}
 }
 
+// start starts a read or a plain write on this goroutine. It reports false if the request needs a blocking call.
 func (s *slot) start() bool {
 	q, r := s.q, &s.request
 	r.Write = s.desc.op() == opWrite && s.desc.opFlags&flagFUA == 0 && !q.ReadOnly
 	if !r.Write && s.desc.op() != opRead {
 		return false
 	}
-	if s.buffer = q.Pool.TryGet(int(s.desc.length())); s.buffer == nil {
+	s.buffer = q.Pool.TryGet(int(s.desc.length()))
+	if s.buffer == nil {
 		return false
 	}
 	r.Data, r.Offset = s.buffer.B, s.desc.offset()
-	if (!r.Write || q.fetch(s.tag, r.Data) == nil) && q.Disk.Start(r) {
-		return true
+	if r.Write {
+		if err := q.fetch(s.tag, r.Data); err != nil { // the blocking call meets it again, and reports it
+			s.release()
+			return false
+		}
 	}
-	s.release()
-	return false
+	started := q.Disk.Start(r)
+	if !started {
+		s.release()
+	}
+	return started
 }
 
+// done is the request's [aio.Request.Done], and must not block.
 func (s *slot) done(rest func() error) {
 	if rest != nil {
 		s.inbox <- rest
-	} else if err := s.deliver(); err != nil {
-		s.inbox <- func() error { return err } // logging may wait
-	} else {
-		s.commit(nil)
+		return
 	}
+	if err := s.deliver(); err != nil {
+		s.inbox <- func() error { return err } // logging may wait
+		return
+	}
+	s.commit(nil)
 }
 
+// finish ends a started request on the slot's goroutine.
 func (s *slot) finish(err error) {
 	if err == nil {
 		err = s.deliver()
@@ -82,6 +97,7 @@ func (s *slot) deliver() error {
 	return s.q.node.copy(unix.SYS_PWRITE64, s.tag, s.request.Data)
 }
 
+// commit gives the buffer back, and the result to the kernel.
 func (s *slot) commit(err error) {
 	s.release()
 	s.q.commit(s.tag, s.q.result(s.q.serving, s.desc, int(s.desc.length()), err))

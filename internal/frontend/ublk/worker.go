@@ -16,7 +16,7 @@ const resultEIO = -int32(unix.EIO)
 type worker struct {
 	Config
 	node node
-	// failing says that requests end without us, so that a tag may already be another's.
+	// failing says that the queue fails requests without waiting for them, so a tag may already have its next one.
 	failing atomic.Bool
 }
 
@@ -41,7 +41,8 @@ func (w *worker) result(ctx context.Context, desc ioDesc, moved int, err error) 
 }
 
 func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, err error) {
-	switch op := desc.op(); {
+	op := desc.op()
+	switch {
 	case op == opFlush:
 		return 0, w.Disk.Sync()
 	case op != opRead && w.ReadOnly: // the block layer only warns of a write from within the kernel
@@ -56,7 +57,7 @@ func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, er
 		return 0, err
 	}
 	defer w.Pool.Put(buffer)
-	if desc.op() == opWrite {
+	if op == opWrite {
 		return w.write(t, desc, buffer.B)
 	}
 	if _, err := w.Disk.ReadAt(buffer.B, desc.offset()); err != nil {
@@ -66,10 +67,10 @@ func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, er
 }
 
 func (w *worker) write(t tag, desc ioDesc, data []byte) (int, error) {
-	switch err := w.fetch(t, data); {
-	case err != nil:
+	if err := w.fetch(t, data); err != nil {
 		return 0, err
-	case desc.opFlags&flagFUA != 0:
+	}
+	if desc.opFlags&flagFUA != 0 {
 		return w.Disk.WriteAtFUA(data, desc.offset())
 	}
 	return w.Disk.WriteAt(data, desc.offset())

@@ -62,19 +62,29 @@ func newWorker(t *testing.T, data []byte) (*worker, *recorder, *os.File) {
 	disk := new(recorder)
 	w := &worker{Config: Config{Disk: disk, Pool: bufpool.NewBounded(1024)}}
 	check.NoError(t, w.node.open(file.Name()))
-	t.Cleanup(func() { _, _ = w.node.close(), file.Close() })
+	t.Cleanup(func() {
+		_ = w.node.close() // a test may have closed it
+		_ = file.Close()
+	})
 	return w, disk, file
 }
 
 func request(flags uint32) ioDesc { return ioDesc{opFlags: flags, sectors: 2, startSector: 3} }
 
 func TestSizesAreTheKernels(t *testing.T) {
-	check.Equal(t, [...]uintptr{unsafe.Sizeof(ctrlCmd{}), unsafe.Sizeof(devInfo{}), unsafe.Sizeof(ioCmd{}), unsafe.Sizeof(ioDesc{}), unsafe.Offsetof(params{}.maxDiscardSegments)},
-		[...]uintptr{32, 64, 16, 24, 56})
+	check.Equal(t, unsafe.Sizeof(ctrlCmd{}), 32)
+	check.Equal(t, unsafe.Sizeof(devInfo{}), 64)
+	check.Equal(t, unsafe.Sizeof(ioCmd{}), 16)
+	check.Equal(t, unsafe.Sizeof(ioDesc{}), 24)
+	check.Equal(t, unsafe.Offsetof(params{}.maxDiscardSegments), 56)
 }
 
 func TestAnswers(t *testing.T) {
 	const read, write, flush, discard, writeZeroes, fua = 0, 1, 2, 3, 5, 1 << 13
+	errFull := fmt.Errorf("thin: %w", unix.ENOSPC)
+	failWith := func(err error) func(*worker, *recorder) {
+		return func(_ *worker, r *recorder) { r.err = err }
+	}
 	for name, tc := range map[string]struct {
 		flags   uint32
 		prepare func(*worker, *recorder)
@@ -87,8 +97,8 @@ func TestAnswers(t *testing.T) {
 		"flush":             {flush, nil, 0, call{name: "sync"}},
 		"discard":           {discard, nil, 0, call{"discard", 1536, 1024}},
 		"unknown":           {writeZeroes, nil, resultEIO, call{}},
-		"failed read":       {read, func(_ *worker, r *recorder) { r.err = os.ErrClosed }, resultEIO, call{"read", 1536, 1024}},
-		"full disk":         {write, func(_ *worker, r *recorder) { r.err = fmt.Errorf("thin: %w", unix.ENOSPC) }, -int32(unix.ENOSPC), call{"write", 1536, 1024}},
+		"failed read":       {read, failWith(os.ErrClosed), resultEIO, call{"read", 1536, 1024}},
+		"full disk":         {write, failWith(errFull), -int32(unix.ENOSPC), call{"write", 1536, 1024}},
 		"read-only write":   {write, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
 		"read-only discard": {discard, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
 		"tag taken back":    {write, func(w *worker, _ *recorder) { w.failing.Store(true) }, resultEIO, call{}},

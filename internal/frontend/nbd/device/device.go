@@ -63,7 +63,7 @@ func Load(ctx context.Context) error {
 // Create makes a device. [Load] must have succeeded.
 func Create(cfg Config) (*Device, error) {
 	const year = 365 * 24 * time.Hour
-	conn, index, err := handOver(cmdConnect, func(a *netlink.AttributeEncoder) {
+	conn, index, err := callWithSocket(cmdConnect, func(a *netlink.AttributeEncoder) {
 		a.Uint64(attrSize, uint64(cfg.Export.Len()))
 		a.Uint64(attrBlockSize, uint64(cfg.Export.BlockSize))
 		a.Uint64(attrServerFlags, uint64(cfg.Export.Flags()))
@@ -84,9 +84,11 @@ func Create(cfg Config) (*Device, error) {
 func TakeOver(cfg Config) (*Device, error) {
 	for _, path := range Find(cfg.Backend) {
 		d := Device{cfg: cfg, index: indexOf(path)}
-		if conn, err := d.reconnect(); err == nil {
+		conn, err := d.reconnect()
+		if err == nil {
 			return start(cfg, d.index, conn), nil
-		} else if !errors.Is(err, ErrGone) {
+		}
+		if !errors.Is(err, ErrGone) {
 			return nil, fmt.Errorf("take %s over: %w", path, err)
 		}
 	}
@@ -121,10 +123,12 @@ func Find(backend string) (paths []string) {
 // Path returns the device's node.
 func (d *Device) Path() string { return fmt.Sprint("/dev/nbd", d.index) }
 
+// ours reports whether the device at our index is still the one that we serve.
 func (d *Device) ours() bool { return directory(d.index).Text("backend") == d.cfg.Backend }
 
+// reconnect gives the device a new socket, and returns our end.
 func (d *Device) reconnect() (net.Conn, error) {
-	conn, _, err := handOver(cmdReconfigure, func(a *netlink.AttributeEncoder) {
+	conn, _, err := callWithSocket(cmdReconfigure, func(a *netlink.AttributeEncoder) {
 		a.Uint32(attrIndex, d.index)
 		a.String(attrBackend, d.cfg.Backend)
 	})
@@ -134,7 +138,8 @@ func (d *Device) reconnect() (net.Conn, error) {
 	return conn, err
 }
 
-// serve offers a new socket whenever the kernel drops one. It drops one unused while it takes the last for alive.
+// serve answers the kernel's requests, and gives it a new socket whenever it closes one.
+// The kernel closes a new socket unused for as long as it believes that the old one works.
 func (d *Device) serve(conn net.Conn) {
 	defer close(d.done)
 	for {
@@ -180,7 +185,8 @@ func (d *Device) Leave() {
 // Wait returns after Leave, once the export's disk has finished or failed all that is in flight.
 func (d *Device) Wait() { <-d.done }
 
-// Remove disconnects the device, and leaves it. What is in flight fails. The export must not be holding I/O back.
+// Remove disconnects the device, and stops serving it. What is in flight fails.
+// The export must not be holding I/O back.
 func (d *Device) Remove() (err error) {
 	defer d.Leave()
 	if d.ours() {

@@ -33,11 +33,11 @@ const (
 	socketItem, socketFD = 1, 1
 )
 
-// call returns the index in the reply, if there is one.
+// call sends a command to the kernel's NBD driver. For cmdConnect, it returns the new device's index.
 func call(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, err error) {
 	conn, err := genetlink.Dial(nil)
 	if err != nil {
-		return 0, err
+		return 0, fmt.Errorf("open a netlink socket: %w", err)
 	}
 	defer conn.Close()
 	family, err := conn.GetFamily("nbd")
@@ -54,7 +54,8 @@ func call(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, 
 	if command != cmdConnect { // which has a reply of its own
 		flags |= netlink.Acknowledge
 	}
-	replies, err := conn.Execute(genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}, family.ID, flags)
+	message := genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}
+	replies, err := conn.Execute(message, family.ID, flags)
 	if err != nil || command != cmdConnect {
 		return 0, err
 	}
@@ -67,22 +68,26 @@ func call(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, 
 	return 0, errors.Join(errors.New("the kernel has not named the device"), err)
 }
 
-// handOver makes a pair of sockets, and passes one to the kernel with a command.
-func handOver(command uint8, encode func(*netlink.AttributeEncoder)) (conn net.Conn, index uint32, err error) {
+// callWithSocket makes a pair of sockets, and passes one to the kernel with a command.
+func callWithSocket(command uint8, encode func(*netlink.AttributeEncoder)) (conn net.Conn, index uint32, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, 0, err
+		return nil, 0, os.NewSyscallError("socketpair", err)
 	}
 	ours := os.NewFile(uintptr(fds[0]), "nbd")
 	defer ours.Close()
 	defer unix.Close(fds[1])
-	if conn, err = net.FileConn(ours); err != nil {
+	conn, err = net.FileConn(ours)
+	if err != nil {
 		return nil, 0, err
 	}
 	index, err = call(command, func(a *netlink.AttributeEncoder) {
 		encode(a)
 		a.Nested(attrSockets, func(a *netlink.AttributeEncoder) error {
-			a.Nested(socketItem, func(a *netlink.AttributeEncoder) error { a.Uint32(socketFD, uint32(fds[1])); return nil })
+			a.Nested(socketItem, func(a *netlink.AttributeEncoder) error {
+				a.Uint32(socketFD, uint32(fds[1]))
+				return nil
+			})
 			return nil
 		})
 	})

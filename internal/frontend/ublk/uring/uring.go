@@ -2,9 +2,9 @@
 package uring
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"sync/atomic"
 	"time"
@@ -65,7 +65,7 @@ func (c Completion) Err() error {
 	return nil
 }
 
-// Ring is a pair of queues. [Push], Submit and Reap may run at the same time, but each only once.
+// Ring is a pair of queues. [Push], Submit and Reap may run at the same time, but no two calls of the same one.
 type Ring struct {
 	fd             uintptr
 	rings, entries []byte
@@ -84,26 +84,31 @@ func New(size int) (*Ring, error) {
 		return nil, os.NewSyscallError("io_uring_setup", errno)
 	}
 	r := &Ring{fd: fd}
-	var err error
-	share := func(offset int64, length uint32) (b []byte) {
-		if err == nil {
-			b, err = unix.Mmap(int(fd), offset, int(length), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
-		}
-		return b
-	}
-	r.rings = share(offsetRings, max(p.sq.array+4*p.sqEntries, p.cq.cqes+p.cqEntries*uint32(unsafe.Sizeof(Completion{}))))
-	r.entries = share(offsetSQEs, p.sqEntries*uint32(unsafe.Sizeof(sqe{})))
-	if err != nil {
+	if err := r.mapQueues(&p); err != nil {
 		return nil, errors.Join(os.NewSyscallError("map an io_uring", err), r.Close())
 	}
 	word := func(offset uint32) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&r.rings[offset])) }
-	r.sqHead, r.sqTail, r.cqHead, r.cqTail = word(p.sq.head), word(p.sq.tail), word(p.cq.head), word(p.cq.tail)
+	r.sqHead, r.sqTail = word(p.sq.head), word(p.sq.tail)
+	r.cqHead, r.cqTail = word(p.cq.head), word(p.cq.tail)
 	r.sqes = unsafe.Slice((*sqe)(unsafe.Pointer(&r.entries[0])), p.sqEntries)
 	r.cqes = unsafe.Slice((*Completion)(unsafe.Pointer(&r.rings[p.cq.cqes])), p.cqEntries)
 	for i := range p.sqEntries {
 		word(p.sq.array + 4*i).Store(i)
 	}
 	return r, nil
+}
+
+// mapQueues maps the memory that the ring shares with the kernel.
+func (r *Ring) mapQueues(p *params) (err error) {
+	const protection, flags = unix.PROT_READ | unix.PROT_WRITE, unix.MAP_SHARED | unix.MAP_POPULATE
+	ringsLen := max(p.sq.array+4*p.sqEntries, p.cq.cqes+p.cqEntries*uint32(unsafe.Sizeof(Completion{})))
+	r.rings, err = unix.Mmap(int(r.fd), offsetRings, int(ringsLen), protection, flags)
+	if err != nil {
+		return err
+	}
+	entriesLen := p.sqEntries * uint32(unsafe.Sizeof(sqe{}))
+	r.entries, err = unix.Mmap(int(r.fd), offsetSQEs, int(entriesLen), protection, flags)
+	return err
 }
 
 // Push queues a command for the driver behind fd. Payload is that driver's struct, of at most 80 bytes.
@@ -116,15 +121,16 @@ func Push[Payload any](r *Ring, fd int, op uint32, userData uint64, payload Payl
 }
 
 // Submit hands the kernel all that is queued, and waits for none of it. The commands belong to the
-// calling thread: the kernel borrows it to complete them, even while it sleeps, and cancels them if it ends.
+// calling thread: the kernel runs their completions on it, even while it sleeps, and cancels them if it ends.
 func (r *Ring) Submit() error {
 	for {
 		n := r.sqTail.Load() - r.sqHead.Load()
 		if n == 0 {
 			return nil
 		}
-		// Not raw: closing a device for its last user may fall to this thread, and sleep.
-		switch _, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, r.fd, uintptr(n), 0, 0, 0, 0); errno {
+		// Not a raw call: this thread may have to close a device for its last user, which sleeps.
+		_, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, r.fd, uintptr(n), 0, 0, 0, 0)
+		switch errno {
 		case 0, unix.EINTR:
 		case unix.EAGAIN, unix.ENOMEM: // the kernel is short of memory
 			time.Sleep(time.Millisecond)
@@ -140,11 +146,12 @@ func (r *Ring) FD() int { return int(r.fd) }
 // Reap returns the oldest completion, if there is one. It makes no system call.
 func (r *Ring) Reap() (c Completion, ok bool) {
 	head := r.cqHead.Load()
-	if ok = head != r.cqTail.Load(); ok {
-		c = r.cqes[head&uint32(len(r.cqes)-1)]
-		r.cqHead.Store(head + 1)
+	if head == r.cqTail.Load() {
+		return Completion{}, false
 	}
-	return c, ok
+	c = r.cqes[head&uint32(len(r.cqes)-1)]
+	r.cqHead.Store(head + 1)
+	return c, true
 }
 
 // Await waits for a completion in the runtime's poller, until ctx ends.
@@ -156,11 +163,15 @@ func (r *Ring) Await(ctx context.Context) (c Completion, err error) {
 	err = unix.SetNonblock(fd, true) // which has the runtime poll it
 	file := os.NewFile(uintptr(fd), "io_uring")
 	defer file.Close()
-	raw, rawErr := file.SyscallConn()
-	if err = cmp.Or(err, rawErr); err != nil {
-		return c, err
+	if err != nil {
+		return c, fmt.Errorf("poll an io_uring: %w", err)
 	}
-	defer context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })()
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return c, fmt.Errorf("poll an io_uring: %w", err)
+	}
+	stop := context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })
+	defer stop()
 	err = raw.Read(func(uintptr) (ok bool) {
 		c, ok = r.Reap()
 		return ok

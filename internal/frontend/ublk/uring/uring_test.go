@@ -25,7 +25,10 @@ func newRing(t *testing.T, size int) *Ring {
 }
 
 func TestSizesAreTheKernels(t *testing.T) {
-	check.Equal(t, [...]uintptr{unsafe.Sizeof(params{}), unsafe.Sizeof(sqe{}), unsafe.Offsetof(sqe{}.cmd), unsafe.Sizeof(Completion{})}, [...]uintptr{120, 128, 48, 16})
+	check.Equal(t, unsafe.Sizeof(params{}), 120)
+	check.Equal(t, unsafe.Sizeof(sqe{}), 128)
+	check.Equal(t, unsafe.Offsetof(sqe{}.cmd), 48)
+	check.Equal(t, unsafe.Sizeof(Completion{}), 16)
 }
 
 // A pipe takes no commands, so the kernel refuses each, and in order.
