@@ -14,26 +14,29 @@ import (
 
 // Channel is a connection that a driver can run.
 type Channel interface {
-	// Hold keeps back what is queued, so that Release can send it together.
+	// Hold delays what is queued from now on, so that Release can send it together.
 	Hold()
 	Release()
-	// Port returns nil if the channel's port cannot be lent.
+	// Port returns the channel's socket, or nil if a driver cannot poll that.
 	Port() Port
 }
 
-// Port is a socket with a reader of its own, for which one driver at a time may stand in.
-// A loan lapses unless it is renewed, so a driver that is idle or stuck holds nobody up for long.
+// Port is a socket that one driver at a time may poll in place of the socket's own reader goroutine.
+// The reader takes the socket back unless the driver keeps calling Borrow, so an idle or stuck driver blocks nobody.
 type Port interface {
-	// Borrow makes or renews a loan, if no other driver has one. The port is then in the set, with [PortEvent].
+	// Borrow starts or extends the driver's polling, unless another driver polls the port.
+	// The port is then in the set, with [PortEvent].
 	Borrow(set Epoll)
-	// Return ends the set's loan, if it has one.
+	// Return gives the port back to its reader, if it is in the set.
 	Return(set Epoll)
-	// Poll handles the packets that have come. It keeps lone acknowledgements for Flush, as a command may soon carry them.
+	// Poll handles the packets that have come.
+	// It leaves lone acknowledgements to Flush, as a command may soon carry them.
 	Poll()
 	Flush()
 }
 
-// yieldPeriod is within the 10 ms after which Go's monitor takes a goroutine's processor away, and then polls every 20 µs.
+// yieldPeriod is how often a driver yields its processor.
+// After 10 ms without that, Go's monitor takes the processor away, and then polls every 20 µs.
 const yieldPeriod = 8 * time.Millisecond
 
 // spare counts the processors that have been added to the runtime.
@@ -42,8 +45,8 @@ var spare struct {
 	added int
 }
 
-// addProcessor makes up for the one that a driver keeps while it waits. Further drivers
-// share, which costs other goroutines a wait for the monitor only if all of them are busy.
+// addProcessor raises GOMAXPROCS by one, as a driver keeps a processor while it waits. It does so for four drivers.
+// Further ones share, which makes other goroutines wait for the monitor only if all drivers are busy.
 // From then on, the runtime no longer follows changes of the cgroup's limit.
 func addProcessor() {
 	const most = 4
@@ -58,7 +61,7 @@ func addProcessor() {
 // Driver is one goroutine's event loop. Only Wake may be called by others.
 type Driver struct {
 	set    Epoll
-	bell   int // an eventfd
+	wakeFD int // an eventfd, which Wake writes
 	events [3]unix.EpollEvent
 
 	woken, asleep atomic.Bool
@@ -76,17 +79,22 @@ func NewDriver(fd int) (*Driver, error) {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
 	d := &Driver{set: Epoll(set), yielded: time.Now()}
-	if d.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+	d.wakeFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("eventfd", err), unix.Close(set))
 	}
-	if err := errors.Join(d.set.Add(d.bell, unix.EPOLLIN|unix.EPOLLET, 0), d.set.Add(fd, unix.EPOLLIN, 0)); err != nil {
+	if err := d.set.Add(d.wakeFD, unix.EPOLLIN|unix.EPOLLET, 0); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	if err := d.set.Add(fd, unix.EPOLLIN, 0); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	addProcessor()
 	return d, nil
 }
 
-// Hold has what is queued on c wait for the next Wait, and borrows its port. It takes no lock that is held during callbacks.
+// Hold delays what is queued on c until the next Wait, and starts polling its port.
+// It takes no lock that is held during callbacks.
 func (d *Driver) Hold(c Channel) {
 	if c == d.held {
 		return
@@ -110,14 +118,16 @@ func (d *Driver) release() {
 	}
 }
 
+// send sends the held commands, and then the acknowledgements that those have not carried.
 func (d *Driver) send() {
-	if d.release(); d.polled {
+	d.release()
+	if d.polled {
 		d.polled = false
 		d.port.Flush()
 	}
 }
 
-// leavePort leaves kept acknowledgements to the port, which sends them when the loan would have lapsed.
+// leavePort stops polling the port. The port sends any unflushed acknowledgements when its timer next fires.
 func (d *Driver) leavePort() {
 	if d.port != nil {
 		d.port.Return(d.set)
@@ -125,7 +135,8 @@ func (d *Driver) leavePort() {
 	d.port, d.polled = nil, false
 }
 
-// Wait sends what is held, waits for Wake, the descriptor or the port, and handles the port's packets. It may return early.
+// Wait sends what is held, waits for Wake, the descriptor or the port, and handles the port's packets.
+// It may return early.
 func (d *Driver) Wait() error {
 	d.send()
 	if time.Since(d.yielded) > yieldPeriod {
@@ -133,7 +144,9 @@ func (d *Driver) Wait() error {
 		d.yielded = time.Now()
 	}
 	timeout := -1
-	if d.asleep.Store(true); d.woken.Load() {
+	// Wait and Wake each set their own flag before they read the other, so no wake-up is lost.
+	d.asleep.Store(true)
+	if d.woken.Load() {
 		timeout = 0
 	}
 	n, err := unix.EpollWait(int(d.set), d.events[:], timeout)
@@ -153,10 +166,12 @@ func (d *Driver) Wait() error {
 
 // Wake makes the current or the next Wait return. It must not be called after Close.
 func (d *Driver) Wake() {
-	if d.woken.Store(true); d.asleep.Swap(false) {
+	d.woken.Store(true)
+	wasAsleep := d.asleep.Swap(false)
+	if wasAsleep {
 		var one [8]byte
 		binary.NativeEndian.PutUint64(one[:], 1)
-		_, _ = unix.Write(d.bell, one[:]) // it fails only after 2⁶⁴ writes
+		_, _ = unix.Write(d.wakeFD, one[:]) // it fails only after 2⁶⁴ writes
 	}
 }
 
@@ -164,5 +179,5 @@ func (d *Driver) Wake() {
 func (d *Driver) Close() error {
 	d.send()
 	d.leavePort()
-	return errors.Join(unix.Close(d.bell), unix.Close(int(d.set)))
+	return errors.Join(unix.Close(d.wakeFD), unix.Close(int(d.set)))
 }

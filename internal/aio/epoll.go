@@ -14,7 +14,8 @@ const PortEvent = 1
 
 // Add watches fd.
 func (e Epoll) Add(fd int, events uint32, data int32) error {
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(int(e), unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: events, Fd: data}))
+	event := unix.EpollEvent{Events: events, Fd: data}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(int(e), unix.EPOLL_CTL_ADD, fd, &event))
 }
 
 // Change sets the events that fd is watched for, and clears their data.

@@ -1,5 +1,5 @@
-// Package aio is the short way from a frontend to the wire: requests that need no goroutine
-// while all goes well, and a driver that lets the frontend's thread run the transport itself.
+// Package aio lets a frontend do I/O without switching goroutines. A [Request] needs no goroutine unless it fails or
+// has to wait. A [Driver] lets the frontend's own thread send the commands and read the socket.
 package aio
 
 // Request is a read or a plain write.

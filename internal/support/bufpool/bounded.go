@@ -41,6 +41,7 @@ func (p *Bounded) TryGet(n int) *Buffer {
 	return b
 }
 
+// try returns a buffer, or else a channel that is closed when the pool lends again.
 func (p *Bounded) try(n int) (b *Buffer, stalled chan struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -51,7 +52,8 @@ func (p *Bounded) try(n int) (b *Buffer, stalled chan struct{}) {
 	if p.stalled != nil {
 		return nil, p.stalled
 	}
-	if p.lent += 1 << c; len(p.free[c]) > 0 {
+	p.lent += 1 << c
+	if len(p.free[c]) > 0 {
 		b = p.popLocked(c)
 	} else {
 		p.trimLocked()
@@ -64,7 +66,9 @@ func (p *Bounded) try(n int) (b *Buffer, stalled chan struct{}) {
 func (p *Bounded) popLocked(c int) *Buffer {
 	last := len(p.free[c]) - 1
 	b := p.free[c][last]
-	p.free[c][last], p.free[c], p.kept = nil, p.free[c][:last], p.kept-1<<c
+	p.free[c][last] = nil
+	p.free[c] = p.free[c][:last]
+	p.kept -= 1 << c
 	return b
 }
 
@@ -84,8 +88,11 @@ func (p *Bounded) Put(b *Buffer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	c := class(cap(b.B))
-	p.free[c], p.lent, p.kept = append(p.free[c], b), p.lent-1<<c, p.kept+1<<c
-	if p.trimLocked(); p.stalled != nil && p.lent <= p.high/2 {
+	p.free[c] = append(p.free[c], b)
+	p.lent -= 1 << c
+	p.kept += 1 << c
+	p.trimLocked()
+	if p.stalled != nil && p.lent <= p.high/2 {
 		close(p.stalled)
 		p.stalled = nil
 	}

@@ -10,9 +10,13 @@ import (
 
 func TestStallsAtTheHighMarkAndResumesAtTheLow(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, lent := NewBounded(4096), make(chan *Buffer, 9)
+		p := NewBounded(4096)
+		lent := make(chan *Buffer, 9)
 		get := func(n int) {
-			go func() { b, _ := p.Get(t.Context(), n); lent <- b }()
+			go func() {
+				b, _ := p.Get(t.Context(), n)
+				lent <- b
+			}()
 			synctest.Wait()
 		}
 		put := func() {
@@ -42,5 +46,10 @@ func TestStallsAtTheHighMarkAndResumesAtTheLow(t *testing.T) {
 
 func TestSteadyWorkAllocatesNothing(t *testing.T) {
 	p := NewBounded(4096)
-	check.Equal(t, testing.AllocsPerRun(10, func() { b, _ := p.Get(t.Context(), 1000); p.Put(b); runtime.GC() }), 0)
+	allocations := testing.AllocsPerRun(10, func() {
+		b, _ := p.Get(t.Context(), 1000)
+		p.Put(b)
+		runtime.GC()
+	})
+	check.Equal(t, allocations, 0)
 }
