@@ -54,6 +54,7 @@ func (r Result) Latency(percent float64) time.Duration {
 // longest is where the histogram ends. Anything slower counts as that.
 const longest = 24 * time.Hour
 
+// tally is the latencies of the completed operations.
 type tally struct {
 	sync.Mutex
 	*hdrhistogram.Histogram
@@ -65,17 +66,20 @@ func (t *tally) add(latency time.Duration) {
 	_ = t.RecordValue(int64(min(latency, longest))) // it is in range
 }
 
-func (t *tally) narrate(ctx context.Context, start time.Time, progress func(time.Duration, float64)) {
+// reportProgress calls progress with each second's rate, until ctx ends.
+func (t *tally) reportProgress(ctx context.Context, start time.Time, progress func(time.Duration, float64)) {
 	seconds := time.NewTicker(time.Second)
 	defer seconds.Stop()
-	for before, last := int64(0), start; ; {
+	before, last := int64(0), start
+	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-seconds.C:
 		}
 		t.Lock()
-		now, done := time.Now(), t.TotalCount()
+		now := time.Now()
+		done := t.TotalCount()
 		t.Unlock()
 		progress(now.Sub(start), float64(done-before)/now.Sub(last).Seconds())
 		before, last = done, now
@@ -86,7 +90,7 @@ func (t *tally) narrate(ctx context.Context, start time.Time, progress func(time
 func (w Work) Memory() []byte {
 	buffers := make([]byte, w.Depth*w.BlockSize)
 	if w.Write {
-		_, _ = cryptorand.Read(buffers) // it never fails; zeroes would flatter a target that compresses
+		_, _ = cryptorand.Read(buffers) // it never fails; a target may compress zeroes
 	} else {
 		clear(buffers)
 	}
@@ -100,14 +104,15 @@ func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error)
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, w.Duration)
 	group, ctx := errgroup.WithContext(ctx)
-	var narrator sync.WaitGroup
-	defer narrator.Wait()
+	var reporter sync.WaitGroup
+	defer reporter.Wait()
 	defer cancel()
 	if w.Progress != nil {
-		narrator.Go(func() { done.narrate(ctx, start, w.Progress) })
+		reporter.Go(func() { done.reportProgress(ctx, start, w.Progress) })
 	}
 	r := &run{Work: w, disk: disk, start: start, done: &done}
-	defer context.AfterFunc(ctx, func() { r.over.Store(true) })()
+	stop := context.AfterFunc(ctx, func() { r.over.Store(true) })
+	defer stop()
 	for buf := range slices.Chunk(buffers, w.BlockSize) {
 		group.Go(newLane(r, buf).work)
 	}

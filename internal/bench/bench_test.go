@@ -19,7 +19,9 @@ type uneven struct {
 func (u *uneven) Start(*aio.Request) bool { return false }
 
 func (u *uneven) ReadAt(b []byte, _ int64) (int, error) {
-	if time.Sleep(time.Millisecond); u.count.Add(1)%50 == 0 {
+	time.Sleep(time.Millisecond)
+	n := u.count.Add(1)
+	if n%50 == 0 {
 		time.Sleep(50 * time.Millisecond)
 	}
 	return len(b), nil

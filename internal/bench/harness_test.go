@@ -45,8 +45,9 @@ func output(b *testing.B, name string, args ...string) string {
 	return string(out)
 }
 
-// resident also returns the program's peak size in KiB. Our own child's would start from this process's.
-func resident(b *testing.B, program string, args ...string) (string, int64) {
+// outputAndPeak runs a program, and returns its output and its peak resident size in KiB.
+// It uses time(1), as the peak of our own child would start from this process's size.
+func outputAndPeak(b *testing.B, program string, args ...string) (string, int64) {
 	b.Helper()
 	dir := b.TempDir()
 	out := output(b, "time", append([]string{"-f", "%M", "-o", dir + "/peak", program}, args...)...)
@@ -79,7 +80,7 @@ func prepare(b *testing.B) (program, disk string) {
 	return program, file.Name()
 }
 
-// serve returns when a server has printed its first line.
+// serve starts a server, and returns when that has printed its first line.
 func serve(b *testing.B, name string, args ...string) {
 	b.Helper()
 	_, err := bufio.NewReader(background(b, name, args...)).ReadString('\n')
@@ -89,7 +90,8 @@ func serve(b *testing.B, name string, args ...string) {
 // compare fills a row with two rates that take turns.
 func compare(b *testing.B, row table.Row, ours, theirs func() float64) {
 	for range rounds {
-		row.Ours, row.Theirs = append(row.Ours, ours()), append(row.Theirs, theirs())
+		row.Ours = append(row.Ours, ours())
+		row.Theirs = append(row.Theirs, theirs())
 	}
 	row.Report(b)
 }
@@ -110,13 +112,15 @@ func (w work) String() string {
 }
 
 func (w work) args(host string, d time.Duration) []string {
-	return strings.Fields(fmt.Sprintf("bench %s:5555 --json --duration %v --block-size %d --depth %d --random=%v", host, d, w.size, w.depth, w.random))
+	const format = "bench %s:5555 --json --duration %v --block-size %d --depth %d --random=%v"
+	return strings.Fields(fmt.Sprintf(format, host, d, w.size, w.depth, w.random))
 }
 
 func (w work) rate(b *testing.B, program, host string) func() float64 {
 	return func() float64 {
 		var result struct{ IOPS float64 }
-		check.NoError(b, json.Unmarshal([]byte(output(b, program, w.args(host, turn)...)), &result))
+		out := output(b, program, w.args(host, turn)...)
+		check.NoError(b, json.Unmarshal([]byte(out), &result))
 		return result.IOPS
 	}
 }

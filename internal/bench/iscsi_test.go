@@ -22,21 +22,29 @@ const iqn = "iqn.2026-01.test.srpinit:bench"
 func startTGT(b *testing.B, file string) {
 	control := strconv.Itoa(1 + os.Getpid()%30000)
 	background(b, "tgtd", "-f", "-C", control, "--iscsi", "portal=127.0.0.1:3260")
-	for deadline := time.Now().Add(time.Minute); exec.CommandContext(b.Context(), "tgtadm", "-C", control, "-m", "sys", "-o", "show").Run() != nil; {
+	deadline := time.Now().Add(time.Minute)
+	for {
+		err := exec.CommandContext(b.Context(), "tgtadm", "-C", control, "-m", "sys", "-o", "show").Run()
+		if err == nil {
+			break
+		}
 		check.That(b, time.Now().Before(deadline), "tgtd did not start")
 	}
-	for _, step := range []string{"-m target -o new -T " + iqn, "-m logicalunit -o new -l 1 -b " + file, "-m target -o bind -I ALL"} {
+	steps := []string{"-m target -o new -T " + iqn, "-m logicalunit -o new -l 1 -b " + file, "-m target -o bind -I ALL"}
+	for _, step := range steps {
 		output(b, "tgtadm", strings.Fields("-C "+control+" -L iscsi -t 1 "+step)...)
 	}
 }
 
-// BenchmarkPathAgainstISCSI reads one file in tmpfs through srpinit's two ends and through iscsi-perf and tgt. It needs root, tgt and libiscsi-bin.
+// BenchmarkPathAgainstISCSI reads one file in tmpfs through srpinit's two ends and through iscsi-perf and tgt.
+// It needs root, tgt and libiscsi-bin.
 func BenchmarkPathAgainstISCSI(b *testing.B) {
 	program, disk := prepare(b)
 	startTGT(b, disk)
 	serve(b, program, "target", "--listen", "127.0.0.1", disk)
 	for i, w := range []work{{4 << 10, 1, true}, small, large} {
-		theirArgs := strings.Fields(fmt.Sprintf("-t %.0f -b %d -m %d iscsi://127.0.0.1/%s/1", turn.Seconds(), w.size/512, w.depth, iqn))
+		const format = "-t %.0f -b %d -m %d iscsi://127.0.0.1/%s/1"
+		theirArgs := strings.Fields(fmt.Sprintf(format, turn.Seconds(), w.size/512, w.depth, iqn))
 		if w.random {
 			theirArgs = slices.Insert(theirArgs, 0, "-r")
 		}

@@ -19,25 +19,27 @@ type run struct {
 }
 
 // lane keeps one operation outstanding. As in the ublk frontend, one that succeeds
-// needs no goroutine: its completion starts the next. The lane's own does what has to wait.
+// needs no goroutine: its completion starts the next. The lane's goroutine makes the calls that block.
 type lane struct {
 	*run
 	request  aio.Request
 	began    time.Duration
 	blocking func() error      // call, bound once
-	chores   chan func() error // closed when the lane has finished
+	calls    chan func() error // for its goroutine; closed when the lane has finished
 }
 
 func newLane(r *run, buf []byte) *lane {
-	l := &lane{run: r, chores: make(chan func() error, 1)}
-	l.request, l.blocking = aio.Request{Data: buf, Write: r.Write, Done: l.completed}, l.call
+	l := &lane{run: r, calls: make(chan func() error, 1)}
+	l.request = aio.Request{Data: buf, Write: r.Write, Done: l.completed}
+	l.blocking = l.call
 	return l
 }
 
+// work is the lane's goroutine. It returns when the run is over, or an operation fails.
 func (l *lane) work() error {
 	l.next(time.Since(l.start))
-	for chore := range l.chores {
-		if err := chore(); err != nil {
+	for call := range l.calls {
+		if err := call(); err != nil {
 			return err
 		}
 		l.completed(nil)
@@ -45,6 +47,7 @@ func (l *lane) work() error {
 	return nil
 }
 
+// next starts an operation. now is the time since the start of the run.
 func (l *lane) next(now time.Duration) {
 	blocks := l.Size / int64(l.BlockSize)
 	block := (l.started.Add(1) - 1) % blocks
@@ -52,13 +55,16 @@ func (l *lane) next(now time.Duration) {
 		block = rand.Int64N(blocks)
 	}
 	l.request.Offset, l.began = block*int64(l.BlockSize), now
-	if !l.disk.Start(&l.request) {
-		l.chores <- l.blocking
+	started := l.disk.Start(&l.request)
+	if !started {
+		l.calls <- l.blocking
 	}
 }
 
+// call does the current operation with a blocking call.
 func (l *lane) call() (err error) {
-	if r := &l.request; r.Write {
+	r := &l.request
+	if r.Write {
 		_, err = l.disk.WriteAt(r.Data, r.Offset)
 	} else {
 		_, err = l.disk.ReadAt(r.Data, r.Offset)
@@ -66,14 +72,16 @@ func (l *lane) call() (err error) {
 	return err
 }
 
+// completed is the request's [aio.Request.Done]. It records the latency, and starts the next operation.
 func (l *lane) completed(rest func() error) {
 	if rest != nil {
-		l.chores <- rest
+		l.calls <- rest
 		return
 	}
 	now := time.Since(l.start)
-	if l.done.add(now - l.began); l.over.Load() {
-		close(l.chores)
+	l.done.add(now - l.began)
+	if l.over.Load() {
+		close(l.calls)
 	} else {
 		l.next(now)
 	}

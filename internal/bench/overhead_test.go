@@ -33,21 +33,24 @@ func BenchmarkPathMemory(b *testing.B) {
 		program, disk := prepare(b)
 		serve(b, program, "target", "--listen", "127.0.0.1", disk)
 		peak := func(w work, d time.Duration) int64 {
-			_, kibibytes := resident(b, program, w.args("127.0.0.1", d)...)
+			_, kibibytes := outputAndPeak(b, program, w.args("127.0.0.1", d)...)
 			return kibibytes >> 10
 		}
-		table.Note(b, "With 4 KiB reads at depth 32, `bench` peaks at %d MiB in 2 s and at %d MiB in 20 s.", peak(small, 2*time.Second), peak(small, 20*time.Second))
+		table.Note(b, "With 4 KiB reads at depth 32, `bench` peaks at %d MiB in 2 s and at %d MiB in 20 s.",
+			peak(small, 2*time.Second), peak(small, 20*time.Second))
 		table.Note(b, "With 1 MiB reads, it peaks at %d, %d and %d MiB at depths 1, 8 and 64.",
 			peak(work{1 << 20, 1, false}, turn), peak(large, turn), peak(work{1 << 20, 64, false}, turn))
 	})
 	b.Run("sessions", func(b *testing.B) {
-		before, disks := live(), logIn(b, 64)
+		before := live()
+		disks := logIn(b, 64)
 		var held [2]uint64
 		for i := range held {
 			small.together(b, disks)
 			held[i] = (live() - before) >> 10
 		}
-		table.Note(b, "64 sessions and their socket hold %d KiB after one run at depth 32, and %d KiB after another.", held[0], held[1])
+		table.Note(b, "64 sessions and their socket hold %d KiB after one run at depth 32, and %d KiB after another.",
+			held[0], held[1])
 	})
 }
 

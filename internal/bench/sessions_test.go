@@ -22,7 +22,7 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// logIn starts a target, and opens sessions to it from one socket, as the service does.
+// logIn starts a target, and opens sessions to it from one socket, as the daemon does.
 func logIn(b *testing.B, sessions int) (disks []*session.LUN) {
 	program, disk := prepare(b)
 	serve(b, program, "target", "--listen", "127.0.0.1", disk)
@@ -51,8 +51,10 @@ func logIn(b *testing.B, sessions int) (disks []*session.LUN) {
 
 // together returns the sum of the disks' IOPS, and the slowest one's share of their mean.
 func (w work) together(b *testing.B, disks []*session.LUN) (iops, fairness float64) {
-	operations, elapsed := make([]int64, len(disks)), make([]time.Duration, len(disks))
-	job, memory := bench.Work{Size: fileSize, BlockSize: w.size, Depth: w.depth, Random: w.random, Duration: turn}, make([][]byte, len(disks))
+	operations := make([]int64, len(disks))
+	elapsed := make([]time.Duration, len(disks))
+	job := bench.Work{Size: fileSize, BlockSize: w.size, Depth: w.depth, Random: w.random, Duration: turn}
+	memory := make([][]byte, len(disks))
 	for i := range memory {
 		memory[i] = job.Memory()
 	}
@@ -80,7 +82,10 @@ func BenchmarkPathSessions(b *testing.B) {
 			iops, fairness := w.together(b, disks)
 			shares = append(shares, fairness)
 			return iops
-		}, func() float64 { iops, _ := w.together(b, disks[:1]); return iops })
+		}, func() float64 {
+			iops, _ := w.together(b, disks[:1])
+			return iops
+		})
 		table.Note(b, "The slowest of 64 sessions gets %v of their mean, with a %v.", shares, w)
 	}
 }

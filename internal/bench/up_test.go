@@ -18,12 +18,14 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
-// BenchmarkUp brings 100 embedded targets up on sockets, each time with no service running, and
-// does the same with one login after another. Memory is the peaks of up, the service and its supervisor together.
+// BenchmarkUp brings 100 embedded targets up on sockets, each time with no daemon running, and
+// does the same with one login after another. Memory is the peaks of up, the daemon and its supervisor together.
 func BenchmarkUp(b *testing.B) {
 	const targets = 100
 	dir := b.TempDir()
-	program, disk, config := filepath.Join(dir, "srpinit"), filepath.Join(dir, "disk"), filepath.Join(dir, "config.yaml")
+	program := filepath.Join(dir, "srpinit")
+	disk := filepath.Join(dir, "disk")
+	config := filepath.Join(dir, "config.yaml")
 	output(b, "env", "CGO_ENABLED=0", "go", "build", "-o", program, "../../cmd/srpinit")
 	check.NoError(b, os.WriteFile(disk, make([]byte, 1<<20), 0o600))
 	file := "run_dir: run\ntargets:\n"
@@ -41,15 +43,18 @@ func BenchmarkUp(b *testing.B) {
 	var together, inTurn, mebibytes []float64
 	for range rounds {
 		began := time.Now()
-		out, own := resident(b, program, "up", "--config", config)
+		out, own := outputAndPeak(b, program, "up", "--config", config)
 		together = append(together, time.Since(began).Seconds())
 		check.Equal(b, strings.Count(out, "logged in"), targets)
-		service := sysfs.At(dir).Text("run/daemon.lock")
-		mebibytes = append(mebibytes, float64(own+status(b, service, "VmHWM")+status(b, fmt.Sprint(status(b, service, "PPid")), "VmHWM"))/1024)
+		daemon := sysfs.At(dir).Text("run/daemon.lock")
+		supervisor := fmt.Sprint(status(b, daemon, "PPid"))
+		kibibytes := own + status(b, daemon, "VmHWM") + status(b, supervisor, "VmHWM")
+		mebibytes = append(mebibytes, float64(kibibytes)/1024)
 		down()
 		began = time.Now()
 		for i := range targets {
-			output(b, program, "login", "--set", "run_dir="+dir+"/run", "--socket", fmt.Sprint(dir, "/run/", i), fmt.Sprintf("127.1.0.%d:5555", i+1))
+			address := fmt.Sprintf("127.1.0.%d:5555", i+1)
+			output(b, program, "login", "--set", "run_dir="+dir+"/run", "--socket", fmt.Sprint(dir, "/run/", i), address)
 		}
 		inTurn = append(inTurn, time.Since(began).Seconds())
 		down()
@@ -60,8 +65,11 @@ func BenchmarkUp(b *testing.B) {
 	b.ReportMetric(slices.Max(mebibytes), "MiB")
 }
 
+// status returns a number from /proc/PID/status.
 func status(b *testing.B, pid, field string) int64 {
-	n, err := strconv.ParseInt(regexp.MustCompile(field + `:\s+(\d+)`).FindStringSubmatch(sysfs.At("/proc", pid).Text("status"))[1], 10, 64)
+	text := sysfs.At("/proc", pid).Text("status")
+	match := regexp.MustCompile(field + `:\s+(\d+)`).FindStringSubmatch(text)
+	n, err := strconv.ParseInt(match[1], 10, 64)
 	check.NoError(b, err)
 	return n
 }

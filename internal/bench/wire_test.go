@@ -35,29 +35,39 @@ func listenUDP(b *testing.B, options map[[2]int]int) *net.UDPConn {
 	return conn
 }
 
-// bareUDP returns the MiB/s that arrive intact from a sender with no flow control, which sums and sends one buffer again and again.
+// bareUDP returns the MiB/s that arrive intact from a sender with no flow control.
+// The sender computes the checksums of one buffer and sends it, again and again.
 func bareUDP(b *testing.B) float64 {
 	const payload, datagram, segments = 4096, 4096 + crc32.Size, 15
 	sender := listenUDP(b, map[[2]int]int{{unix.IPPROTO_UDP, unix.UDP_SEGMENT}: datagram})
-	receiver := listenUDP(b, map[[2]int]int{{unix.IPPROTO_UDP, unix.UDP_GRO}: 1, {unix.SOL_SOCKET, unix.SO_RCVBUFFORCE}: 4 << 20})
+	receiver := listenUDP(b, map[[2]int]int{
+		{unix.IPPROTO_UDP, unix.UDP_GRO}:       1,
+		{unix.SOL_SOCKET, unix.SO_RCVBUFFORCE}: 4 << 20,
+	})
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	defer sender.Close()
 	defer receiver.Close()
 	sending.Go(func() {
 		run := make([]byte, segments*datagram)
-		for err := error(nil); err == nil; _, err = sender.WriteTo(run, receiver.LocalAddr()) {
+		for {
 			for d := range slices.Chunk(run, datagram) {
 				binary.LittleEndian.PutUint32(d[payload:], crc32.ChecksumIEEE(d[:payload]))
+			}
+			if _, err := sender.WriteTo(run, receiver.LocalAddr()); err != nil {
+				return
 			}
 		}
 	})
 	check.NoError(b, receiver.SetReadDeadline(time.Now().Add(turn)))
-	for intact, run := 0, make([]byte, 64<<10); ; {
+	intact := 0
+	run := make([]byte, 64<<10)
+	for {
 		n, err := receiver.Read(run)
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			return float64(intact) * payload / turn.Seconds() / (1 << 20)
-		} else if err != nil {
+		}
+		if err != nil {
 			b.Fatal(err)
 		}
 		for d := range slices.Chunk(run[:n], datagram) {
@@ -75,16 +85,17 @@ func BenchmarkPathAgainstBareUDP(b *testing.B) {
 	compare(b, row, large.rate(b, program, "127.0.0.1"), func() float64 { return bareUDP(b) })
 }
 
-// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, and each is lost on its own
-// as it arrives: an egress hook would see them before they are segmented.
+// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, and each is
+// dropped on its own as it arrives: an egress hook would see them before they are segmented.
 func BenchmarkPathUnderLoss(b *testing.B) {
 	program, disk := prepare(b)
 	dir := b.TempDir()
-	serve(b, "unshare", "--net", "sh", "-ec", fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
+	script := fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
 		ip addr add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up
 		nsenter -t %[1]d -n sh -c 'ip addr add 192.0.2.1/24 dev near; ip link set near up'
 		echo $$ >"$2/pid"
-		exec "$0" target --listen 192.0.2.2 "$1"`, os.Getpid()), program, disk, dir)
+		exec "$0" target --listen 192.0.2.2 "$1"`, os.Getpid())
+	serve(b, "unshare", "--net", "sh", "-ec", script, program, disk, dir)
 	ends := map[string]string{"near": fmt.Sprint(os.Getpid()), "far": sysfs.At(dir).Text("pid")}
 	nft := func(end, script string) string { return output(b, "nsenter", "-t", ends[end], "-n", "nft", script) }
 	withLoss := func(percent int) func() float64 {
@@ -96,7 +107,8 @@ func BenchmarkPathUnderLoss(b *testing.B) {
 			rate := large.rate(b, program, "192.0.2.2")()
 			for end := range ends {
 				rules := nft(end, "list table netdev loss")
-				check.That(b, strings.Contains(rules, "packets 0 ") == (percent == 0), "a loss of %d%% has come to this:\n%s", percent, rules)
+				lostNone := strings.Contains(rules, "packets 0 ")
+				check.That(b, lostNone == (percent == 0), "a loss of %d%% has come to this:\n%s", percent, rules)
 				nft(end, "delete table netdev loss")
 			}
 			return rate

@@ -12,7 +12,7 @@ import (
 // Rounds is one figure from each round.
 type Rounds []float64
 
-// Median is that of at least one round.
+// Median returns the middle figure. There must be at least one round.
 func (r Rounds) Median() float64 {
 	s := slices.Sorted(slices.Values(r))
 	return (s[len(s)/2] + s[(len(s)-1)/2]) / 2
@@ -44,7 +44,8 @@ func (r Row) Report(b *testing.B) {
 	for round, ours := range r.Ours {
 		ratios = append(ratios, ours/r.Theirs[round])
 	}
-	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n", r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict(ratios.Median() >= r.Goal))
+	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n",
+		r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict(ratios.Median() >= r.Goal))
 	b.ReportMetric(0, "ns/op")
 }
 
