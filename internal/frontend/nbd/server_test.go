@@ -76,7 +76,7 @@ func TestAnExportThatIsRemovedDuringTheHandshakeServesNothing(t *testing.T) {
 	s := export(new(disk))
 	p := connect(t, s)
 	s.exports.Remove(s.exports.list()[0])
-	p.choose("0")
 	check.NoError(t, p.SetReadDeadline(time.Now().Add(time.Minute)))
+	p.choose("0")
 	p.wantEnd()
 }
