@@ -14,7 +14,7 @@ import (
 )
 
 // Nexus is the userspace paths between one initiator and one service entry, in the order in which they were named.
-// Only one is used at a time. The daemon stores it, so docs/service.md fixes its JSON.
+// Only one is used at a time. The daemon stores it, so docs/daemon.md fixes its JSON.
 type Nexus struct {
 	// Name tells it from every other nexus, in every run.
 	Name string `json:"name"`
