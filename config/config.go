@@ -77,6 +77,8 @@ type Sources struct {
 	Set []string
 	// Previous is what an earlier Load has returned. A pipe can be read only once, so its rules are taken from there.
 	Previous *Config
+	// NoEnvironment leaves the SRPINIT_* variables unread.
+	NoEnvironment bool
 }
 
 // FileVariable names the config file, where a flag does not.
@@ -86,7 +88,9 @@ func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 	v := viper.New()
 	v.SetEnvPrefix(envPrefix)
 	v.SetEnvKeyReplacer(strings.NewReplacer(".", "_"))
-	v.AutomaticEnv()
+	if !src.NoEnvironment {
+		v.AutomaticEnv()
+	}
 	var keys []string
 	for _, t := range f.table {
 		keys = append(keys, t.key)
@@ -151,7 +155,7 @@ func Load(src Sources) (Config, error) {
 				c.Settings = append(c.Settings, t.key+"="+value)
 			}
 		}
-		if err := c.set(t, value, f, src.Previous); err != nil {
+		if err := c.set(t, value, f, src); err != nil {
 			return Config{}, err
 		}
 	}
@@ -166,7 +170,9 @@ func Load(src Sources) (Config, error) {
 	if v.IsSet("recovery.limit") {
 		c.Service.ForegroundLimit = c.Service.Recovery.Limit
 	}
-	c.warnOfUnknownVariables(keys)
+	if !src.NoEnvironment {
+		c.warnOfUnknownVariables(keys)
+	}
 	return c, nil
 }
 
@@ -179,9 +185,9 @@ func isSetting(key, value string) bool {
 }
 
 // set stores a tunable. Its errors and warnings name the source of the value.
-func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
+func (c *Config) set(t tunable, value string, f *file, src Sources) error {
 	withSource := func(err error) error {
-		if value != "" && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
+		if value != "" && !src.NoEnvironment && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
 			err = fmt.Errorf("%w (from %s)", err, variable(t.key))
 		} else if v := f.tunables[t.key]; v.node != nil && f.setting(t.key) == value {
 			return v.fail(err)
@@ -190,7 +196,7 @@ func (c *Config) set(t tunable, value string, f *file, previous *Config) error {
 	}
 	clamped, err := t.set(value)
 	if t.key == "rules" && value != "" {
-		err = c.readRules(value, previous)
+		err = c.readRules(value, src.Previous)
 		c.RulesOverridden = f.tunables[t.key].node == nil || f.setting(t.key) != c.RulesFile
 		c.Rules = append(c.Rules, c.FileRules...)
 		c.Warnings = append(c.Warnings, c.FileRules.warnings()...)
