@@ -117,6 +117,16 @@ func (s Session) MayLeadTo(dest netip.AddrPort) bool {
 // Sessions returns the sessions of ib_srp, whoever made them.
 func (d Driver) Sessions() ([]Session, error) { return d.sessions(func(Session) bool { return true }) }
 
+// SessionsInSysfs is [Driver.Sessions] with only what sysfs shows, which any user may read. That has no port IDs.
+func (d Driver) SessionsInSysfs() (sessions []Session) {
+	for _, name := range d.class("scsi_host").List("", "host*") {
+		if s, ok := d.readSession(name); ok {
+			sessions = append(sessions, s)
+		}
+	}
+	return sessions
+}
+
 func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err error) {
 	hosts := d.class("scsi_host")
 	log := sync.OnceValue(func() []string { return d.Log(true)() })
