@@ -107,6 +107,20 @@ linters:
             - github.com/srpinit/srpinit/internal/support/fanout
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/login
+        root:
+          files: ["${config-path}/*.go", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection$
+            - github.com/srpinit/srpinit/internal/advice
+            - github.com/srpinit/srpinit/internal/backend/user$
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/inprocess
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/session
         config:
           files: ["**/config/**", "!$test"]
           list-mode: lax

@@ -15,6 +15,9 @@ import (
 )
 
 // This discovers a RoCE target, logs in, and uses its first LUN as an io.WriterAt and an io.ReaderAt.
+//
+// It shows the layers one by one, and takes no claim on its port IDs. So its login evicts any live session that has
+// the same IDs. Most programs should call [github.com/srpinit/srpinit.Open], which refuses such a login.
 func Example() {
 	host, stop := startTarget() // stands in for your target's address
 	defer stop()

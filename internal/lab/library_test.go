@@ -6,13 +6,16 @@ import (
 	"bytes"
 	"errors"
 	"net/netip"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/srpinit/srpinit"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/readme"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
@@ -207,4 +210,60 @@ func TestRNRBothWays(t *testing.T) {
 	conn.Receive(func([]byte) { responses.Add(1) })
 	await(t, "every response", func() bool { return responses.Load() == commands || conn.Err() != nil })
 	check.NoError(t, conn.Err())
+}
+
+func TestSmokeREADMEProgram(t *testing.T) {
+	check.Equal(t, strings.TrimSpace(run(t, readme.Build(t, "../.."), openTarget)),
+		"naa.60014055b1ab00000000000000000000 1073741824\nnaa.60014055b1ab00100000000000000000 268435456")
+}
+
+// openDisk opens LUN 1 through the root package.
+func openDisk(t *testing.T, targets ...string) *srpinit.Disk {
+	t.Helper()
+	client, err := srpinit.Open(t.Context(), targets, srpinit.Config{LUNs: []uint64{1}})
+	check.NoError(t, err)
+	t.Cleanup(func() { check.NoError(t, client.Close()) })
+	found, err := client.Disks(t.Context())
+	check.NoError(t, err)
+	check.Equal(t, len(found), 1)
+	return found[0]
+}
+
+// startWrite writes and flushes random data. Its result waits for that, and finds the data in the backing file.
+func startWrite(t *testing.T, disk *srpinit.Disk) (finish func()) {
+	const offset = 12345
+	data := random(3 << 20)
+	done := make(chan error, 1)
+	go func() {
+		_, err := disk.WriteAt(data, offset)
+		done <- errors.Join(err, disk.Sync())
+	}()
+	return func() {
+		t.Helper()
+		select {
+		case err := <-done:
+			check.NoError(t, err)
+		case <-time.After(patience):
+			t.Fatal("the write has not ended")
+		}
+		wantStored(t, int(disk.LUN()), offset, data)
+	}
+}
+
+func TestLibraryWritesThroughADroppedLink(t *testing.T) {
+	disk := openDisk(t, openTarget)
+	startWrite(t, disk)()
+	requests := filter(t, cmMessage+"0x10 counter drop", dropAll)
+	finish := startWrite(t, disk)
+	await(t, "an attempt to log in again", func() bool { return requests()[1] > 0 })
+	heal(t)
+	finish()
+}
+
+func TestLibraryWritesThroughAFailover(t *testing.T) {
+	disk := openDisk(t, openTarget, secondPort)
+	startWrite(t, disk)()
+	lost := filter(t, "ip daddr 192.0.2.2 udp dport 4791 counter drop", "ip saddr 192.0.2.2 "+dropAll)
+	startWrite(t, disk)()
+	check.That(t, lost()[1] > 0, "the session was not using the first address")
 }
