@@ -71,9 +71,12 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 	r := sessionsResult{Sessions: []sessionJSON{}, Failures: describeFailures(failures)}
 	for _, a := range attachments {
 		s := sessionJSON{
-			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator, TargetID: a.Target,
-			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Path, Port: a.Port, State: a.State, Ours: a.Ours, Reused: a.Reused,
-			Channels: a.Channels, Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries, MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
+			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator,
+			TargetID:   a.Target,
+			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Path, Port: a.Port, State: a.State, Ours: a.Ours,
+			Reused:   a.Reused,
+			Channels: a.Channels, Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries,
+			MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
 		}
 		for _, p := range a.Paths {
 			s.Addresses = append(s.Addresses, p.Address)
@@ -120,7 +123,8 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 		if d.ReadOnly {
 			mode = "ro"
 		}
-		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"), cmp.Or(d.Device, d.URI, "-"))
+		fmt.Fprintf(w, "%d\t%s\t%d\t%s\t%s\t%s\n", d.LUN, bytesize.Format(d.Size), d.BlockSize, mode, cmp.Or(d.WWID, "-"),
+			cmp.Or(d.Device, d.URI, "-"))
 	}
 	for _, d := range s.LUNs {
 		if (backend.Disk{Problem: d.Problem}).Unfenced() {
@@ -132,21 +136,26 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 }
 
 // choose returns the sessions that args name, or all if there are none. Bad usage is err, before anything is changed.
-func (a *app) choose(ctx context.Context, host *attach.Host, args []string, o resolve.Options) (chosen []backend.Attachment, failures []error, err error) {
+func (a *app) choose(
+	ctx context.Context, host *attach.Host, args []string, o resolve.Options,
+) (chosen []backend.Attachment, failures []error, err error) {
 	all, err := host.Attached(ctx)
 	if err != nil {
 		failures = append(failures, err)
 	}
 	unanswered := errcode.Of(err) == errcode.TimedOut // then a session that is not listed may be attached all the same
-	if all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt }); len(args) == 0 {
+	all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt })
+	if len(args) == 0 {
 		return all, failures, nil
 	}
 	for _, what := range args {
 		var found []backend.Attachment
 		if e, named := a.cfg.Entry(what); named {
 			found, err = host.FindEntry(ctx, all, e)
-			if slices.ContainsFunc(all, func(s backend.Attachment) bool { return s.Path == what }) && (len(found) != 1 || found[0].Path != what) {
-				err = badInput(fmt.Errorf("%s names both a target of the config file and another path", what), "Name an address or a device.")
+			if slices.ContainsFunc(all, func(s backend.Attachment) bool { return s.Path == what }) &&
+				(len(found) != 1 || found[0].Path != what) {
+				err = badInput(fmt.Errorf("%s names both a target of the config file and another path", what),
+					"Name an address or a device.")
 			}
 		} else {
 			found, err = host.Find(ctx, all, what)

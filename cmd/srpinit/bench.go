@@ -52,9 +52,11 @@ func (r benchResult) writeText(w io.Writer) {
 		direction = "writes"
 	}
 	fmt.Fprintf(w, "LUN %d: %d %s %s of %s at depth %d in %.2f s\n%.0f IOPS, %.1f MiB/s\n",
-		r.LUN, r.Operations, order, direction, bytesize.Format(int64(r.BlockSize)), r.Depth, r.Seconds, r.IOPS, r.BytesPerSecond/(1<<20))
+		r.LUN, r.Operations, order, direction, bytesize.Format(int64(r.BlockSize)), r.Depth, r.Seconds,
+		r.IOPS, r.BytesPerSecond/(1<<20))
 	l := r.Latency
-	fmt.Fprintf(w, "Latency in ms: 50%% %.3f, 90%% %.3f, 99%% %.3f, 99.9%% %.3f, most %.3f\n", l.P50*1e3, l.P90*1e3, l.P99*1e3, l.P999*1e3, l.Max*1e3)
+	fmt.Fprintf(w, "Latency in ms: 50%% %.3f, 90%% %.3f, 99%% %.3f, 99.9%% %.3f, most %.3f\n", l.P50*1e3, l.P90*1e3,
+		l.P99*1e3, l.P999*1e3, l.Max*1e3)
 }
 
 func (a *app) benchCommand() *cobra.Command {
@@ -91,18 +93,20 @@ func (a *app) bench(ctx context.Context, args []string, options resolve.Options,
 	case len(options.LUNs) > 1:
 		return badInput(errors.New("bench measures one LUN"), "")
 	}
-	return a.withSessions(ctx, targets, options, user.RecoveryOptions{}, func(sessions []*user.Session, failures []error) error {
+	use := func(sessions []*user.Session, failures []error) error {
 		if len(failures) > 0 { // the first LUN may be among them, and --write must not fall on the next
 			return reported{failures[0]}
 		}
 		return a.measure(ctx, sessions[0], work)
-	})
+	}
+	return a.withSessions(ctx, targets, options, user.RecoveryOptions{}, use)
 }
 
 func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) error {
 	disk := s.Disks[0]
 	info := disk.Info()
-	if work.Size = info.Size; work.BlockSize%info.BlockSize != 0 || int64(work.BlockSize) > info.Size {
+	work.Size = info.Size
+	if work.BlockSize%info.BlockSize != 0 || int64(work.BlockSize) > info.Size {
 		return badInput(fmt.Errorf("--block-size must be a multiple of LUN %d's blocks of %d bytes, and at most its %d bytes",
 			info.Number, info.BlockSize, info.Size), "")
 	}
@@ -111,7 +115,8 @@ func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) err
 	}
 	if !a.json {
 		work.Progress = func(elapsed time.Duration, iops float64) {
-			a.log.Info().Msgf("%.0f of %g s: %.0f IOPS, %.1f MiB/s", elapsed.Seconds(), work.Duration.Seconds(), iops, iops*float64(work.BlockSize)/(1<<20))
+			a.log.Info().Msgf("%.0f of %g s: %.0f IOPS, %.1f MiB/s", elapsed.Seconds(), work.Duration.Seconds(), iops,
+				iops*float64(work.BlockSize)/(1<<20))
 		}
 	}
 	done, err := bench.Run(ctx, disk, work, work.Memory())
@@ -121,7 +126,8 @@ func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) err
 	iops, within := done.IOPS(), func(percent float64) float64 { return done.Latency(percent).Seconds() }
 	return a.print(benchResult{
 		LUN: info.Number, Write: work.Write, Random: work.Random, BlockSize: work.BlockSize, Depth: work.Depth,
-		Seconds: done.Elapsed.Seconds(), Operations: done.Operations, IOPS: iops, BytesPerSecond: iops * float64(work.BlockSize),
-		Latency: latencyJSON{within(50), within(90), within(99), within(99.9), within(100)},
+		Seconds: done.Elapsed.Seconds(), Operations: done.Operations, IOPS: iops,
+		BytesPerSecond: iops * float64(work.BlockSize),
+		Latency:        latencyJSON{within(50), within(90), within(99), within(99.9), within(100)},
 	})
 }

@@ -32,8 +32,8 @@ func (a *app) bootCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "boot",
 		Short: "Boot from an SRP disk, in an initramfs",
-		Long: `Boot loads modules, brings the network up, attaches the targets and mounts the root on ` + boot.NewRoot + `. As /init,
-which needs no argument, it then switches to that. Under another init it returns instead.
+		Long: `Boot loads modules, brings the network up, attaches the targets and mounts the root on ` + boot.NewRoot + `.
+As /init, which needs no argument, it then switches to that. Under another init it returns instead.
 Targets come from srp.target= on the kernel command line, iPXE's sBFT, the config file or a DHCP root path.
 
 With --kexec it finds a boot configuration on the disks, loads its kernel, logs out and starts that.`,
@@ -64,7 +64,8 @@ func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
 		return nil, badInput(err, "")
 	}
 	line.Kexec, a.sources.Set = line.Kexec || f.kexec, slices.Concat(line.Set, a.sources.Set)
-	if a.cfg, err = a.load(true); err != nil {
+	a.cfg, err = a.load(true)
+	if err != nil {
 		return nil, badInput(err, "")
 	}
 	a.log = newLog(a.stderr, a.cfg.LogLevel)
@@ -94,7 +95,8 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 		return badInput(errors.New("a boot needs root"), "--dry-run does not.")
 	}
 	stdlog.SetOutput(io.Discard) // u-root's packages narrate there
-	if a.forRoot = p.Switch; boot.InInitramfs() {
+	a.forRoot = p.Switch
+	if boot.InInitramfs() {
 		err = boot.MountSystem()
 	}
 	b := &boot.Boot{Plan: p, Reconciler: a.reconcilerFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}

@@ -42,7 +42,9 @@ func (a *app) namedCases(args []string, f *caseFlags) (cases []doctor.Case, err 
 		if err != nil {
 			return nil, err
 		}
-		cases = append(cases, doctor.Case{Addresses: []string{strings.TrimSpace(arg)}, Paths: paths, Options: f.Options, Frontend: f.frontend})
+		cases = append(cases, doctor.Case{
+			Addresses: []string{strings.TrimSpace(arg)}, Paths: paths, Options: f.Options, Frontend: f.frontend,
+		})
 	}
 	return cases, nil
 }
@@ -54,5 +56,8 @@ func (f *caseFlags) entryCase(e config.Entry) doctor.Case {
 		o.LUNs = e.LUNs
 	}
 	o.IDExt, o.PKey, o.Class = cmp.Or(o.IDExt, e.IDExt), cmp.Or(o.PKey, e.PKey), cmp.Or(o.Class, e.Class)
-	return doctor.Case{Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o, Frontend: cmp.Or(f.frontend, backend.Frontend(e.Frontend))}
+	return doctor.Case{
+		Name: e.Name, Addresses: e.Addresses, Paths: e.Paths, Options: o,
+		Frontend: cmp.Or(f.frontend, backend.Frontend(e.Frontend)),
+	}
 }

@@ -109,7 +109,8 @@ func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) 
 	found := make(chan []backend.Attachment, 1)
 	go func() { // a service that hangs is waited for past any deadline
 		var attached []backend.Attachment
-		if a.tracePath = ""; a.configure(cmd, nil) == nil {
+		a.tracePath = ""
+		if a.configure(cmd, nil) == nil {
 			_ = a.withHost(ctx, func(ctx context.Context, host *attach.Host) (err error) {
 				attached, err = host.Attached(ctx)
 				return err

@@ -40,7 +40,8 @@ func (a *app) hasConfig() bool {
 // load reads all sources afresh, with the file or without.
 func (a *app) load(withFile bool) (config.Config, error) {
 	sources := a.sources
-	if sources.File = ""; withFile && a.hasConfig() {
+	sources.File = ""
+	if withFile && a.hasConfig() {
 		sources.File, _ = a.configPath()
 	}
 	return config.Load(sources)
@@ -49,7 +50,8 @@ func (a *app) load(withFile bool) (config.Config, error) {
 // usesFile reports whether cmd has a use for the config file.
 func (a *app) usesFile(cmd *cobra.Command) bool {
 	isService := slices.ContainsFunc([]string{"unsupervised", "on-demand", "for-root"}, cmd.Flags().Changed)
-	return !isService && (a.sources.File != "" || slices.Contains(tolerant, cmd.Name()) || slices.Contains(configured, cmd.Name()))
+	return !isService && (a.sources.File != "" || slices.Contains(tolerant, cmd.Name()) ||
+		slices.Contains(configured, cmd.Name()))
 }
 
 // goOnWithout fails unless cmd can do without the config file, which err says is broken.
@@ -69,12 +71,15 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	a.sources.Flags = cmd.Flags()
 	// Good sources are read only once: rules from a pipe would be empty the second time, and so allow everything.
 	var broken error
-	if a.cfg, broken = a.load(a.usesFile(cmd)); broken != nil {
-		if a.cfg, err = a.load(false); err != nil {
+	a.cfg, broken = a.load(a.usesFile(cmd))
+	if broken != nil {
+		a.cfg, err = a.load(false)
+		if err != nil {
 			return err
 		}
 	}
-	if a.started = true; broken != nil {
+	a.started = true
+	if broken != nil {
 		if err := a.goOnWithout(cmd, broken); err != nil {
 			return err
 		}
@@ -86,7 +91,8 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	if a.tracePath == "" {
 		return nil
 	}
-	if a.trace, err = trace.Create(a.tracePath); err != nil {
+	a.trace, err = trace.Create(a.tracePath)
+	if err != nil {
 		return badInput(err, "Choose another file for --trace.")
 	}
 	return nil

@@ -35,8 +35,10 @@ When it stops, the disks and mounts stay, and the I/O of its own sessions waits 
 	addRulesFlag(flags)
 	flags.String("metrics", "off", "serve Prometheus metrics on this `ADDRESS`, such as 127.0.0.1:9479")
 	flags.BoolVar(&f.dry, "dry-run", false, "print the plan, as up does, and exit")
-	flags.BoolVar(&f.unsupervised, "unsupervised", false, "be only the service: follow no file, and leave restarts to another program")
-	flags.BoolVar(&f.onDemand, "on-demand", false, "follow no file, exit when there is no session, and cap the log; login starts it so")
+	flags.BoolVar(&f.unsupervised, "unsupervised", false,
+		"be only the service: follow no file, and leave restarts to another program")
+	flags.BoolVar(&f.onDemand, "on-demand", false,
+		"follow no file, exit when there is no session, and cap the log; login starts it so")
 	flags.BoolVar(&f.forRoot, "for-root", false, "follow no file, never stop, and cap the log; boot starts it so")
 	a.addTraceFlag(flags)
 	return cmd
@@ -48,11 +50,14 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	case a.broken != nil && (f.dry || !dir.HasSessions()): // their I/O must not wait for a file to be mended
 		return badInput(a.broken, "")
 	case f.dry:
-		return a.withReconciler(ctx, true, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) { return m.Plan(ctx) })
+		return a.withReconciler(ctx, true, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
+			return m.Plan(ctx)
+		})
 	case dir == "":
 		return errNoRunDir
 	}
-	if signal.Ignore(syscall.SIGHUP); f.forRoot { // an init signals all processes before it has finished with the root
+	signal.Ignore(syscall.SIGHUP)
+	if f.forRoot { // an init signals all processes before it has finished with the root
 		signal.Ignore(syscall.SIGINT, syscall.SIGTERM)
 		ctx = context.WithoutCancel(ctx)
 	}
@@ -65,11 +70,14 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	}
 	log := daemon.Unblocked(out)
 	defer log.Close()
-	switch a.log = newLog(log, a.cfg.LogLevel); {
+	a.log = newLog(log, a.cfg.LogLevel)
+	switch {
 	case f.unsupervised:
 		m := env
 		m.Trace, m.Log = a.trace, a.log
-		return daemon.Run(ctx, daemon.Config{Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot})
+		return daemon.Run(ctx, daemon.Config{
+			Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot,
+		})
 	case f.forRoot:
 		return daemon.SuperviseRoot(dir, func() error { return a.supervise(ctx, dir, false) })
 	case f.onDemand:
@@ -80,7 +88,8 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 
 // supervise runs the service until ctx ends. It reads no file, so that none can keep it from restarting.
 func (a *app) supervise(ctx context.Context, dir rundir.Dir, standBy bool) error {
-	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set", "log_level="+a.cfg.LogLevel.String())
+	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set",
+		"log_level="+a.cfg.LogLevel.String())
 	code, err := daemon.Supervise(ctx, dir, args, standBy, a.log)
 	if code != 0 {
 		return reported{childExit(code)}

@@ -80,7 +80,7 @@ func (a *app) demo(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return a.withSessions(ctx, targets, resolve.Options{}, user.RecoveryOptions{}, func(sessions []*user.Session, failures []error) error {
+		use := func(sessions []*user.Session, failures []error) error {
 			if len(failures) > 0 {
 				return reported{failures[0]}
 			}
@@ -90,7 +90,8 @@ func (a *app) demo(ctx context.Context) error {
 				return err
 			}
 			return a.print(demoResult{at.Address, at.IOCGUID.String(), at.Initiator, info.WWID, info.Size})
-		})
+		}
+		return a.withSessions(ctx, targets, resolve.Options{}, user.RecoveryOptions{}, use)
 	})
 }
 

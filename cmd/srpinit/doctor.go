@@ -37,9 +37,11 @@ func describeCheckups(checkups []doctor.Checkup) (r doctorResult, failures []err
 		described := checkupJSON{Subject: wire.Printable(c.Subject)}
 		for _, s := range c.Steps {
 			_, next := attach.Diagnose(s.Err)
-			described.Steps = append(described.Steps, findingJSON{s.Name, s.Verdict, wire.Printable(strings.ReplaceAll(s.Detail, "\n", "; ")), next})
+			described.Steps = append(described.Steps,
+				findingJSON{s.Name, s.Verdict, wire.Printable(strings.ReplaceAll(s.Detail, "\n", "; ")), next})
 		}
-		if r.Checkups = append(r.Checkups, described); c.Err() != nil {
+		r.Checkups = append(r.Checkups, described)
+		if c.Err() != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", described.Subject, c.Err()))
 		}
 	}
@@ -75,8 +77,8 @@ func (a *app) doctorCommand() *cobra.Command {
 		Use:   "doctor [TARGET]",
 		Short: "Find out why a disk is missing",
 		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login, LUNs and multipath. It stops at the
-first failure, gives the next step, and exits with that failure's code. TARGET may be a name from the config file. Without one it
-checks the local ports, the fabric, the attached sessions and every target of the config file, where one that
+first failure, gives the next step, and exits with that failure's code. TARGET may be a name from the config file.
+Without one it checks the local ports, the fabric, the attached sessions and every target of the config file, where one that
 is optional does not decide the exit code.
 
 It disturbs no session: it inspects one that is attached, and otherwise logs in beside any other channel and sends
@@ -86,11 +88,13 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
   srpinit doctor 0002c90300a1b2c0 --login`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if exam.Cases, err = a.namedCases(args, &f); err != nil {
+			exam.Cases, err = a.namedCases(args, &f)
+			if err != nil {
 				return err
 			}
 			var optional []bool // of each of the file's paths, whose checkups come last
-			if exam.Local = len(args) == 0; exam.Local {
+			exam.Local = len(args) == 0
+			if exam.Local {
 				for _, e := range a.cfg.Targets {
 					exam.Cases = append(exam.Cases, f.entryCase(e))
 					optional = append(optional, slices.Repeat([]bool{up.DesiredBy(a.cfg, "").Optional(e)}, len(e.Paths))...)

@@ -25,7 +25,9 @@ A daemon that follows the file leaves it down until the next up.`,
 			} else if err != nil { // a shutdown must not depend on the file
 				a.log.Warn().Msg(wire.Line("taking down what the file has brought up, without reading it: " + err.Error()))
 			}
-			return a.runSteps(cmd.Context(), m, dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) { return m.Down(ctx, force, dry) })
+			return a.runSteps(cmd.Context(), m, dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
+				return m.Down(ctx, force, dry)
+			})
 		},
 	}
 	flags := cmd.Flags()

@@ -36,7 +36,8 @@ func sizeUpTo(limit int64) func(string) (int, error) {
 
 // addPortFlags adds the flags of every command that uses a local port. config reads them.
 func addPortFlags(flags *pflag.FlagSet) {
-	flags.String("via", "", "local `PORT` to use: an IP address, an RDMA port such as mlx5_0:1, or sim:LID (default: by the route, or all)")
+	flags.String("via", "", "local `PORT` to use: an IP address, an RDMA port such as mlx5_0:1, "+
+		"or sim:LID (default: by the route, or all)")
 	flags.String("timeout", "90s", "give up after this `DURATION`")
 }
 
@@ -57,7 +58,8 @@ func addIDExtFlag(flags *pflag.FlagSet, o *resolve.Options) {
 
 func addIdentityFlags(flags *pflag.FlagSet) {
 	flags.String("initiator-guid", "port", "`GUID` of the initiator port ID: port, node or hex digits")
-	flags.String("initiator-ext", "auto", "`EXTENSION` of the initiator port ID: auto, none, target-guid, reversed, id-ext or hex digits")
+	flags.String("initiator-ext", "auto",
+		"`EXTENSION` of the initiator port ID: auto, none, target-guid, reversed, id-ext or hex digits")
 }
 
 // addLoginFlags adds the flags of every command that logs in.
@@ -66,7 +68,8 @@ func (a *app) addLoginFlags(flags *pflag.FlagSet, o *resolve.Options) {
 	a.addTraceFlag(flags)
 	addIdentityFlags(flags)
 	parsedFlag(flags, &o.PKey, hexid.PKey, "pkey", "partition key in `HEX` (default ffff)")
-	parsedFlag(flags, &o.Class, hexid.Class, "io-class", "order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
+	parsedFlag(flags, &o.Class, hexid.Class, "io-class",
+		"order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
 	addIDExtFlag(flags, o)
 	flags.Func("lun", "use only the LUN with this `NUMBER`", func(s string) error {
 		for item := range strings.SplitSeq(s, ",") {

@@ -10,7 +10,8 @@ import (
 
 func (a *app) flushCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: blockdev.FlushCommand + " DEVICE", Short: "Flush a device for logout, and print any failure", Hidden: true, Args: cobra.ExactArgs(1),
+		Use: blockdev.FlushCommand + " DEVICE", Short: "Flush a device for logout, and print any failure",
+		Hidden: true, Args: cobra.ExactArgs(1),
 		Run: func(_ *cobra.Command, args []string) {
 			if err := blockdev.FlushHere(args[0]); err != nil {
 				fmt.Fprint(a.stdout, err)

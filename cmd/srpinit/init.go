@@ -16,18 +16,22 @@ import (
 
 // isInit reports whether the kernel has started this process from an initramfs. A container's first process is not one.
 func isInit() bool {
-	return os.Getpid() == 1 && boot.InInitramfs() && (len(os.Args) < 2 || os.Args[1] == "boot" || filepath.Base(os.Args[0]) == "init" || os.Getenv("PATH") == "")
+	return os.Getpid() == 1 && boot.InInitramfs() &&
+		(len(os.Args) < 2 || os.Args[1] == "boot" || filepath.Base(os.Args[0]) == "init" || os.Getenv("PATH") == "")
 }
 
 // initArgs returns the words that the kernel has passed on, as it does not know them. They are for the next init.
 func initArgs() []string {
-	return slices.DeleteFunc(slices.Clone(os.Args[1:]), func(word string) bool { return word == "boot" || word == "--kexec" })
+	return slices.DeleteFunc(slices.Clone(os.Args[1:]), func(word string) bool {
+		return word == "boot" || word == "--kexec"
+	})
 }
 
 // runInit never returns, as the kernel would panic.
 func runInit() {
 	// Ignoring them would be inherited.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGABRT, syscall.SIGPIPE)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT,
+		syscall.SIGABRT, syscall.SIGPIPE)
 	debug.SetGCPercent(-1) // a boot that goes well needs none
 	debug.SetMemoryLimit(128 << 20)
 	args := []string{"boot"}

@@ -49,7 +49,8 @@ func describeService(host *attach.Host, t ioc.Target, options []string) serviceJ
 	return serviceJSON{
 		Port: t.Port, LID: t.Addr.LID, DGID: t.Addr.GID.String(), PKey: fmt.Sprintf("%04x", uint16(t.Addr.PKey)),
 		Slot: c.Slot, Name: c.Name, IOCGUID: c.GUID.String(), IDExt: s.IDExt.String(), ServiceID: s.ID.String(),
-		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth, AddTarget: host.Kernel.AddTargetLine(t, options...),
+		IOClass: classText(c.Class), MessageSize: c.MessageSize, QueueDepth: c.QueueDepth,
+		AddTarget: host.Kernel.AddTargetLine(t, options...),
 	}
 }
 
@@ -78,7 +79,8 @@ func (r listResult) writeText(w io.Writer) {
 	case r.Services[0].Host == "":
 		fmt.Fprintln(w, "VIA\tLID\tPORT GUID\tPKEY\tIOC GUID\tID_EXT\tCLASS\tDEPTH\tNAME")
 		for _, s := range r.Services {
-			fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", s.Port, s.LID, s.DGID[16:], s.PKey, s.IOCGUID, s.IDExt, s.IOClass, s.QueueDepth, s.Name)
+			fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", s.Port, s.LID, s.DGID[16:], s.PKey, s.IOCGUID, s.IDExt,
+				s.IOClass, s.QueueDepth, s.Name)
 		}
 		fmt.Fprintln(w, "\nLog in on every path to a controller with:\n  srpinit login IOC_GUID"+r.filter.loginFlags)
 	default:
@@ -137,7 +139,8 @@ With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of sr
 	addPortFlags(flags)
 	a.addTraceFlag(flags)
 	addRulesFlag(flags)
-	flags.String("initiator-ext", "none", "add this `EXTENSION` to each add_target line: none, target-guid, reversed, id-ext or hex digits")
+	flags.String("initiator-ext", "none",
+		"add this `EXTENSION` to each add_target line: none, target-guid, reversed, id-ext or hex digits")
 	flags.BoolVarP(&lines, "add-target", "c", false, "print add_target lines for IB CM, as ibsrpdm -c does")
 	flags.BoolVar(&watch, "watch", false, "print a line for each target that is added or removed, until interrupted")
 	return cmd
@@ -155,11 +158,15 @@ func (a *app) list(ctx context.Context, host *attach.Host, args []string, r list
 		for _, t := range targets {
 			r.add(host, t)
 		}
-	} else if failures, err = r.addHosts(ctx, host, args); err != nil {
-		return err
+	} else {
+		failures, err = r.addHosts(ctx, host, args)
+		if err != nil {
+			return err
+		}
 	}
 	if r.Skipped > 0 && len(r.Services) == 0 {
-		failures = append(failures, errcode.Wrap(errcode.NotFound, errors.New(skippedText(r.Skipped, r.Skipped)), "Leave --rules out to see them."))
+		failures = append(failures, errcode.Wrap(errcode.NotFound, errors.New(skippedText(r.Skipped, r.Skipped)),
+			"Leave --rules out to see them."))
 	} else if r.Skipped > 0 {
 		a.log.Info().Msg(skippedText(r.Skipped, r.Skipped+len(r.Services)))
 	}
@@ -187,11 +194,14 @@ func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []st
 		}
 		for _, c := range u.Controllers {
 			for _, service := range c.Services {
-				s := r.add(local, ioc.Target{Port: u.Port, Addr: mad.Addr{GID: u.GID(), PKey: ib.DefaultPKey}, Controller: c, Service: service})
+				s := r.add(local, ioc.Target{
+					Port: u.Port, Addr: mad.Addr{GID: u.GID(), PKey: ib.DefaultPKey}, Controller: c, Service: service,
+				})
 				if s == nil {
 					continue
 				}
-				if s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i]))+r.filter.loginFlags; u.Port == "" {
+				s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i]))+r.filter.loginFlags
+				if u.Port == "" {
 					s.login += " --frontend socket --socket disk.sock --foreground"
 				}
 			}

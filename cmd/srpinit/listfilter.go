@@ -16,7 +16,8 @@ import (
 	"github.com/srpinit/srpinit/login"
 )
 
-// listFilter is list's --rules and --initiator-ext. Only the flags count, so that plain `list -c` equals ibsrpdm on any machine.
+// listFilter is list's --rules and --initiator-ext. Only the flags count, so that plain `list -c` equals ibsrpdm on
+// any machine.
 type listFilter struct {
 	rules    config.Rules
 	identity login.Identity
@@ -27,7 +28,8 @@ type listFilter struct {
 func newListFilter(flags *pflag.FlagSet, cfg config.Config) (f listFilter, err error) {
 	f.rules = config.Rules{{Allow: true}}
 	if flags.Changed("rules") {
-		if f.rules = cfg.FileRules; f.rules == nil {
+		f.rules = cfg.FileRules
+		if f.rules == nil {
 			return f, badInput(errors.New("--rules names no file"), "")
 		}
 	}
@@ -43,7 +45,8 @@ func (f listFilter) admit(t ioc.Target) (options []string, ok bool) {
 		IDExt: t.Service.IDExt, IOCGUID: t.Controller.GUID, ServiceID: t.Service.ID, DGID: t.Addr.GID, PKey: t.Addr.PKey,
 	}, false)
 	if f.identity.ExtSource != login.ExtFixed || f.identity.Ext != 0 {
-		options = append(options, "initiator_ext="+f.identity.Extension(login.NewTarget(t.Addr, t.Controller, t.Service)).String())
+		options = append(options, "initiator_ext="+f.identity.Extension(login.NewTarget(t.Addr, t.Controller,
+			t.Service)).String())
 	}
 	return append(options, rule.Options...), ok
 }

@@ -65,16 +65,21 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 	}
 	flags := cmd.Flags()
 	a.addLoginFlags(flags, &f.Options)
-	flags.StringVar(&f.frontend, "frontend", "auto", "`KIND` of disk to make: auto, kernel, ublk, nbd or socket, which --socket implies")
+	flags.StringVar(&f.frontend, "frontend", "auto",
+		"`KIND` of disk to make: auto, kernel, ublk, nbd or socket, which --socket implies")
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
-	flags.BoolVar(&f.foreground, "foreground", false, "stay until interrupted, and then log out; a socket then needs no service")
+	flags.BoolVar(&f.foreground, "foreground", false,
+		"stay until interrupted, and then log out; a socket then needs no service")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
 	flags.BoolVar(&f.RequireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd
 }
 
 func (f *loginFlags) attachOptions() (w backend.AttachOptions, err error) {
-	w = backend.AttachOptions{Frontend: backend.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly, Exclusive: f.foreground}
+	w = backend.AttachOptions{
+		Frontend: backend.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly,
+		Exclusive: f.foreground,
+	}
 	switch kind := w.Frontend; {
 	case !slices.Contains(backend.Frontends, kind):
 		return w, badInput(fmt.Errorf("--frontend %.64q is not auto, kernel, ublk, nbd or socket", f.frontend), "")
@@ -90,7 +95,8 @@ func (f *loginFlags) attachOptions() (w backend.AttachOptions, err error) {
 	return w, err
 }
 
-var errPartial = errcode.Wrap(errcode.Partial, errors.New("not everything could be attached, so --require-all logs out again"), "")
+var errPartial = errcode.Wrap(errcode.Partial,
+	errors.New("not everything could be attached, so --require-all logs out again"), "")
 
 func inUse(err error) bool {
 	return errcode.Of(err) == errcode.InUse
@@ -99,7 +105,8 @@ func inUse(err error) bool {
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	targets, err := parseTargets(args)
 	how, flagErr := f.attachOptions()
-	switch err = cmp.Or(err, flagErr); {
+	err = cmp.Or(err, flagErr)
+	switch {
 	case err != nil:
 		return err
 	case how.Frontend == backend.Socket && f.foreground:
@@ -116,11 +123,15 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 		}
 		if refusal != nil {
 			a.report(host.Rollback(ctx, attached, true)...)
-			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), refusal)
+			if err := a.print(loginResult{describeSessions(nil, failures)}); err != nil {
+				return err
+			}
+			return refusal
 		}
 		a.suppress(attached, false)
 		host.Kernel.AwaitMaps(limited, attached)
-		if err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures); err != nil || !f.foreground {
+		err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures)
+		if err != nil || !f.foreground {
 			return err
 		}
 		a.log.Info().Msg("attached until interrupted")
@@ -137,15 +148,20 @@ func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *login
 	}
 	defer listener.Close()
 
-	return a.withSessions(ctx, targets, f.Options, user.RecoveryOptions{Recover: true}, func(sessions []*user.Session, failures []error) error {
+	use := func(sessions []*user.Session, failures []error) error {
 		if f.RequireAll && len(sessions) > 0 && len(failures) > 0 {
-			return cmp.Or(a.print(loginResult{describeSessions(nil, failures)}), errPartial)
+			if err := a.print(loginResult{describeSessions(nil, failures)}); err != nil {
+				return err
+			}
+			return errPartial
 		}
 		exports := socket.NewExports(sessions, f.socket, f.readOnly)
-		if err := a.conclude(loginResult{describeSessions(exports.Attachments(), failures)}, len(sessions) > 0, failures); err != nil {
+		result := loginResult{describeSessions(exports.Attachments(), failures)}
+		if err := a.conclude(result, len(sessions) > 0, failures); err != nil {
 			return err
 		}
 		a.log.Info().Str("socket", f.socket).Msg("serving until interrupted")
 		return exports.Serve(ctx, listener, a.log)
-	})
+	}
+	return a.withSessions(ctx, targets, f.Options, user.RecoveryOptions{Recover: true}, use)
 }

@@ -34,8 +34,9 @@ func (a *app) logoutCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "logout WHAT...|--all",
 		Short: "Flush and remove sessions",
-		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a name in the config
-file, a device, or a path from status. It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
+		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a name
+in the config file, a device, or a path from status.
+It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
 		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
 		Args: func(_ *cobra.Command, args []string) error {
 			if f.all == (len(args) > 0) {
@@ -44,7 +45,9 @@ file, a device, or a path from status. It refuses while a disk is mounted or hel
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error { return a.logout(ctx, host, args, f) })
+			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
+				return a.logout(ctx, host, args, f)
+			})
 		},
 	}
 	flags := cmd.Flags()

@@ -51,7 +51,8 @@ type app struct {
 	log            zerolog.Logger
 	tracePath      string
 	trace          *trace.File
-	// isInit says that this is an initramfs's first process, and forRoot that a service that it starts will carry the root.
+	// isInit says that this is an initramfs's first process, and forRoot that a service that it starts will carry the
+	// root.
 	isInit, forRoot bool
 	// broken says why daemon or down has no config file.
 	broken error
@@ -83,7 +84,8 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.StringArrayVar(&a.sources.Set, "set", nil, "set a tunable, as `KEY=VALUE`; may be repeated")
 	flags.StringVar(&a.sources.File, "config", "", "config `FILE` in YAML, TOML or JSON (default "+defaultConfig+")")
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
-	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(), a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
+	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(),
+		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.AddCommand(a.identityCommand(), a.doctorCommand())
 	root.SetArgs(args)

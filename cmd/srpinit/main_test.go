@@ -48,7 +48,8 @@ func TestDemoLeavesNothingBehind(t *testing.T) {
 	check.NoError(t, json.Unmarshal(stdout.Bytes(), &result))
 	files, err := os.ReadDir(dir)
 	check.NoError(t, err)
-	check.That(t, result.BytesVerified == 16<<20 && stderr.Len() == 0 && len(files) == 0, "got %+v, %q, %v", result, &stderr, files)
+	check.That(t, result.BytesVerified == 16<<20 && stderr.Len() == 0 && len(files) == 0, "got %+v, %q, %v", result,
+		&stderr, files)
 }
 
 // Each script has two loopback addresses of its own, $A and $B.
@@ -68,7 +69,8 @@ func TestScripts(t *testing.T) {
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port, "eventually": eventually, "signal": signalHolder,
+			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port,
+			"eventually": eventually, "signal": signalHolder,
 			"expand": expand, "hangup": hangup, "systemd": systemd, "scrape": scrape,
 			"array": func(ts *testscript.TestScript, _ bool, args []string) { array(t, ts, args) },
 		},
@@ -78,7 +80,8 @@ func TestScripts(t *testing.T) {
 // stopService ends a service that a failed script has left, which is still the one in its directory.
 func stopService(work string) {
 	pid := fakesys.Tree(work).Get("run/srpinit/daemon.lock")
-	if n, err := strconv.Atoi(pid); err == nil && strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
+	if n, err := strconv.Atoi(pid); err == nil &&
+		strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
 		_ = unix.Kill(n, unix.SIGTERM)
 	}
 }
@@ -114,7 +117,8 @@ func await(ts *testscript.TestScript, _ bool, args []string) {
 func eventually(ts *testscript.TestScript, _ bool, args []string) {
 	pattern := regexp.MustCompile(args[0])
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(20 * time.Millisecond) {
-		if _ = ts.Exec("srpinit", args[1:]...); pattern.MatchString(ts.ReadFile("stdout")) {
+		_ = ts.Exec("srpinit", args[1:]...)
+		if pattern.MatchString(ts.ReadFile("stdout")) {
 			return
 		}
 		if time.Now().After(deadline) {
@@ -135,7 +139,8 @@ func signalHolder(ts *testscript.TestScript, _ bool, args []string) {
 	defer unix.Close(fd)
 	ts.Check(unix.PidfdSendSignal(fd, unix.SignalNum("SIG"+args[0]), nil, 0))
 	for n := 0; n != 1; {
-		if n, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 60_000); n == 0 && err == nil {
+		n, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 60_000)
+		if n == 0 && err == nil {
 			ts.Fatalf("process %d has not ended", pid)
 		}
 	}
@@ -173,14 +178,18 @@ func array(t *testing.T, ts *testscript.TestScript, args []string) {
 	disk, _ := testbed.Disk(t, 1<<20, target.DiskOptions{BlockSize: 512})
 	served := target.Serve(endpoint, target.Config{
 		Controllers: []target.Controller{
-			{Slot: 2, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid), IDString: "evil\x1b]0;x\a\n\tname\xff"}, Services: []target.Service{
-				{ID: 0x11, IDExt: 1, Disks: []*target.Disk{disk, disk}},
-				{ID: 0x12, IDExt: 2, Disks: []*target.Disk{disk}},
-				{ID: 0x13, IDExt: 3},
-				{ID: 0x14, IDExt: 4},
-				{ID: 0x15, Name: "VNIC"},
-			}},
-			{Slot: 3, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid + 1), IOClass: 0x4000}, Services: []target.Service{{ID: 0x16, IDExt: 5}}},
+			{Slot: 2, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid), IDString: "evil\x1b]0;x\a\n\tname\xff"},
+				Services: []target.Service{
+					{ID: 0x11, IDExt: 1, Disks: []*target.Disk{disk, disk}},
+					{ID: 0x12, IDExt: 2, Disks: []*target.Disk{disk}},
+					{ID: 0x13, IDExt: 3},
+					{ID: 0x14, IDExt: 4},
+					{ID: 0x15, Name: "VNIC"},
+				}},
+			{
+				Slot: 3, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid + 1), IOClass: 0x4000},
+				Services: []target.Service{{ID: 0x16, IDExt: 5}},
+			},
 		},
 		Screen: func(req *srp.LoginReq) *connection.RejectError {
 			if req.Target[7] == 3 {

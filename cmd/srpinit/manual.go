@@ -17,7 +17,8 @@ import (
 func init() {
 	addManual = func(root *cobra.Command) {
 		root.AddCommand(&cobra.Command{
-			Use: "manual CONFIGURATION.md DIR", Short: "Write the man pages to DIR/man5 and DIR/man8", Hidden: true, Args: cobra.ExactArgs(2),
+			Use: "manual CONFIGURATION.md DIR", Short: "Write the man pages to DIR/man5 and DIR/man8", Hidden: true,
+			Args:             cobra.ExactArgs(2),
 			PersistentPreRun: func(*cobra.Command, []string) {}, // the builder's configuration has no part in it
 			RunE:             func(_ *cobra.Command, args []string) error { return writeManual(root, args[0], args[1]) },
 		})
@@ -36,12 +37,14 @@ func writeManual(root *cobra.Command, reference, dir string) error {
 		}
 	}
 	root.DisableAutoGenTag = true
-	root.Long += "\n\nThe configuration file and the tunables are in **srpinit.yaml(5)**, and the full manual is in /usr/share/doc/srpinit."
+	root.Long += "\n\nThe configuration file and the tunables are in **srpinit.yaml(5)**, " +
+		"and the full manual is in /usr/share/doc/srpinit."
 	header := doc.GenManHeader{Section: "8", Source: "srpinit " + version(), Manual: "System Administration"}
 	if err := doc.GenManTree(root, &header, filepath.Join(dir, "man8")); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(dir, "man5", "srpinit.yaml.5"), md2man.Render(configurationPage(string(markdown), header.Source)), 0o644)
+	return os.WriteFile(filepath.Join(dir, "man5", "srpinit.yaml.5"),
+		md2man.Render(configurationPage(string(markdown), header.Source)), 0o644)
 }
 
 var (

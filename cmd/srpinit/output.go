@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -43,7 +42,8 @@ func (a *app) report(failures ...error) {
 		text := "srpinit: " + err.Error() + "\n" + a.advice().Fit(next)
 		var lines []string
 		for line := range strings.Lines(text) {
-			if line = strings.TrimSpace(line); line != "" {
+			line = strings.TrimSpace(line)
+			if line != "" {
 				lines = append(lines, wire.Printable(line))
 			}
 		}
@@ -89,7 +89,10 @@ func (a *app) print(r result) error {
 	buffered := bufio.NewWriter(a.stdout) // a table writes each cell and each gap on its own
 	table := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
 	r.writeText(table)
-	return cmp.Or(table.Flush(), buffered.Flush())
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	return buffered.Flush()
 }
 
 // conclude prints a result. Unless it is a success, the first failure, which has been reported, sets the exit code.

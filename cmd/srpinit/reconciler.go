@@ -21,12 +21,12 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
-// reconciler follows the config file beside the service. It is a process of its own, because
+// reconciler follows the config file beside the daemon. It is a process of its own, because
 // one that is killed while it mounts a disk that it serves could never exit.
 type reconciler struct {
 	*app
-	dir                        rundir.Dir
-	stopFollowing, stopMetrics func()
+	dir                          rundir.Dir
+	stopReconciling, stopMetrics func()
 	// reloads has SIGHUP, which an up with a newer file also causes.
 	reloads chan os.Signal
 
@@ -46,28 +46,37 @@ func (a *app) runReconciler(ctx context.Context, dir rundir.Dir) error {
 		return err
 	}
 	defer lock.Close()
-	r := &reconciler{app: a, dir: dir, reloads: hangups, stopFollowing: func() {}, stopMetrics: func() {}, current: a.reconcilerFor(config.Config{Service: a.cfg.Service}, false)}
+	r := &reconciler{
+		app: a, dir: dir, reloads: hangups, stopReconciling: func() {}, stopMetrics: func() {},
+		current: a.reconcilerFor(config.Config{Service: a.cfg.Service}, false),
+	}
 	defer func() { r.stopMetrics() }()
-	if err := r.prepare(ctx, a.cfg); err != nil && !dir.HasSessions() {
+	err = r.prepare(ctx, a.cfg)
+	if err != nil && !dir.HasSessions() {
 		return err
-	} else if r.broken = errors.Join(r.broken, err); r.broken != nil {
+	}
+	r.broken = errors.Join(r.broken, err)
+	if r.broken != nil {
 		a.log.Error().Msg(wire.Line("following no file until SIGHUP: " + r.broken.Error()))
 	}
-	if r.configOK, r.sources.Previous = r.broken == nil, new(config.Config); r.configOK {
+	r.configOK, r.sources.Previous = r.broken == nil, new(config.Config)
+	if r.configOK {
 		r.sources.Previous = &a.cfg
 	}
 
-	// The service outlives the following, which may be in the middle of a mount.
-	serving, stopService := context.WithCancel(context.WithoutCancel(ctx))
+	// The daemon outlives the reconciliation, which may be in the middle of a mount.
+	serving, stopDaemon := context.WithCancel(context.WithoutCancel(ctx))
 	ctx, stop := context.WithCancel(ctx)
-	var service sync.WaitGroup
-	service.Go(func() {
+	var supervisor sync.WaitGroup
+	var superviseErr error
+	supervisor.Go(func() {
 		defer stop()
-		err = a.supervise(serving, dir, r.hasWork())
+		superviseErr = a.supervise(serving, dir, r.hasWork())
 	})
 	if (client.Client{Dir: dir, Supervised: true}).Await(ctx) == nil {
-		if notify(sd.SdNotifyReady); r.broken == nil {
-			r.follow(ctx)
+		notify(sd.SdNotifyReady)
+		if r.broken == nil {
+			r.restart(ctx)
 		}
 	}
 	for ctx.Err() == nil {
@@ -80,15 +89,15 @@ func (a *app) runReconciler(ctx context.Context, dir rundir.Dir) error {
 		}
 	}
 	notify(sd.SdNotifyStopping)
-	r.stopFollowing()
-	stopService()
-	service.Wait()
-	return err
+	r.stopReconciling()
+	stopDaemon()
+	supervisor.Wait()
+	return superviseErr
 }
 
 func notify(state string) { _, _ = sd.SdNotify(false, state) } // systemd acts on its absence
 
-// hasWork reports whether there is more to do than a service that login has started does.
+// hasWork reports whether there is more to do than a daemon that login has started does.
 func (r *reconciler) hasWork() bool {
 	return r.hasConfig() || len(r.cfg.Rules) > 0 || r.cfg.Metrics != "" || os.Getenv("NOTIFY_SOCKET") != ""
 }
@@ -113,7 +122,8 @@ func (r *reconciler) prepare(ctx context.Context, cfg config.Config) error {
 	if address := cfg.Metrics; address != r.current.Config.Metrics {
 		stop := func() {}
 		if address != "" {
-			if stop, err = r.serveMetrics(ctx, address); err != nil {
+			stop, err = r.serveMetrics(ctx, address)
+			if err != nil {
 				return err
 			}
 		}
@@ -148,16 +158,19 @@ func (r *reconciler) serveMetrics(ctx context.Context, address string) (stop fun
 	return stop, err
 }
 
-func (r *reconciler) follow(ctx context.Context) {
-	r.stopFollowing()
+func (r *reconciler) restart(ctx context.Context) {
+	r.stopReconciling()
 	ctx, cancel := context.WithCancel(ctx)
-	var following sync.WaitGroup
+	var running sync.WaitGroup
 	m := r.current
-	following.Go(func() { m.Tend(ctx) })
+	running.Go(func() { m.Tend(ctx) })
 	if r.hasConfig() || len(m.Desired.Rules) > 0 {
-		following.Go(func() { m.Reconcile(ctx, r.seen) })
+		running.Go(func() { m.Reconcile(ctx, r.seen) })
 	}
-	r.stopFollowing = func() { cancel(); following.Wait() }
+	r.stopReconciling = func() {
+		cancel()
+		running.Wait()
+	}
 }
 
 func (r *reconciler) seen(steps []up.Step) {
@@ -165,7 +178,8 @@ func (r *reconciler) seen(steps []up.Step) {
 	summary := fmt.Sprintf("STATUS=%d of %d targets and mounts are up", len(done), len(steps))
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.steps = steps; summary != r.summary {
+	r.steps = steps
+	if summary != r.summary {
 		r.summary = summary
 		notify(summary)
 	}
@@ -173,7 +187,8 @@ func (r *reconciler) seen(steps []up.Step) {
 
 func (r *reconciler) reload(ctx context.Context) {
 	cfg, err := r.load(true)
-	if path, _ := r.configPath(); err == nil && !r.hasConfig() && len(cfg.Rules) == 0 {
+	if err == nil && !r.hasConfig() && len(cfg.Rules) == 0 {
+		path, _ := r.configPath()
 		err = fmt.Errorf("there is no %s", path)
 	} else if err == nil {
 		err = r.prepare(ctx, cfg)
@@ -189,5 +204,5 @@ func (r *reconciler) reload(ctx context.Context) {
 		r.log.Warn().Msg(wire.Line(warning))
 	}
 	r.log.Info().Msg("the configuration has been read again")
-	r.follow(ctx)
+	r.restart(ctx)
 }

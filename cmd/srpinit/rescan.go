@@ -24,7 +24,8 @@ A disk whose LUN has gone stays for as long as it is mounted or held.`,
 				if err != nil {
 					return err
 				}
-				rescanned, failures := host.Rescan(ctx, slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return len(args) == 0 && !a.Ours }))
+				chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return len(args) == 0 && !a.Ours })
+				rescanned, failures := host.Rescan(ctx, chosen)
 				failures = append(failures, missing...)
 				a.report(failures...)
 				return a.conclude(statusResult{describeSessions(rescanned, failures)}, len(failures) == 0, failures)

@@ -22,8 +22,12 @@ func parseTargets(args []string) (targets []config.Target, err error) {
 }
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
-func (a *app) withSessions(ctx context.Context, targets []config.Target, o resolve.Options, k user.RecoveryOptions, use func([]*user.Session, []error) error) error {
-	if k.Log = a.log; k.Recover {
+func (a *app) withSessions(
+	ctx context.Context, targets []config.Target, o resolve.Options, k user.RecoveryOptions,
+	use func([]*user.Session, []error) error,
+) error {
+	k.Log = a.log
+	if k.Recover {
 		a.cfg = user.Recovering(a.cfg)
 		a.cfg.Service.Recovery.Limit = a.cfg.Service.ForegroundLimit
 	}

@@ -48,7 +48,9 @@ func (a *app) statusCommand() *cobra.Command {
 		Short: "Show the sessions and their disks",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error { return a.status(ctx, host, check) })
+			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
+				return a.status(ctx, host, check)
+			})
 		},
 	}
 	cmd.Flags().BoolVar(&check, "check", false, "fail if a path is down, or a disk is missing or failing")
@@ -64,7 +66,8 @@ func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
 		}
 		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d backend.Disk) bool { return d.Problem != "" }))
 		if check && (s.State != backend.Running || working < max(len(s.Disks), 1)) {
-			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working, len(s.Disks)))
+			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working,
+				len(s.Disks)))
 		}
 	}
 	a.report(failures...)

@@ -76,7 +76,8 @@ PORT is the RDMA-CM port (5555); the packets themselves always use UDP port 4791
 	flags := cmd.Flags()
 	parsedFlag(flags, &f.listen, parseListen, "listen", "one local IP address and the RDMA-CM port, as `ADDR[:PORT]`")
 	parsedFlag(flags, &f.disk.BlockSize, parseBlockSize, "block-size", "`SIZE` of a block, 512 or 4096 (default 512)")
-	parsedFlag(flags, &f.guid, hexid.Parse[mad.GUID], "ioc-guid", "the controller's GUID in `HEX` (default: derived from the address)")
+	parsedFlag(flags, &f.guid, hexid.Parse[mad.GUID], "ioc-guid",
+		"the controller's GUID in `HEX` (default: derived from the address)")
 	parsedFlag(flags, &f.idExt, hexid.Parse[ioc.Extension], "id-ext", "the service's id_ext in `HEX` (default: the GUID)")
 	parsedFlag(flags, &f.class, hexid.Class, "io-class", "`CLASS` of the controller, 0100 or ff00 (default 0100)")
 	parsedFlag(flags, &f.emulate, parseEmulation, "emulate", "order commands as a `KIND` of target does: scst or tst1")
@@ -130,7 +131,10 @@ func (a *app) withTarget(f targetFlags, files []string, use func(targetResult) e
 	guid := cmp.Or(f.guid, mad.GUID(locallyAdministered|binary.BigEndian.Uint64(sum[:])>>8))
 	service := target.Service{ID: connection.ServiceID(guid), IDExt: cmp.Or(f.idExt, ioc.Extension(guid))}
 	profile := ib.IOControllerProfile{GUID: guid, IOClass: cmp.Or(f.class, ioc.ClassSRP)}
-	r := targetResult{Address: f.listen.String(), IOCGUID: guid.String(), IDExt: service.IDExt.String(), IOClass: classText(profile.IOClass)}
+	r := targetResult{
+		Address: f.listen.String(), IOCGUID: guid.String(), IDExt: service.IDExt.String(),
+		IOClass: classText(profile.IOClass),
+	}
 
 	f.disk.BlockSize = cmp.Or(f.disk.BlockSize, 512)
 	for lun, file := range files {

@@ -62,7 +62,8 @@ func (r stepsResult) writeText(w io.Writer) {
 		} else if s.Action == up.Skip {
 			last = "none: " + s.Reason
 		}
-		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")), wire.Line(last))
+		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")),
+			wire.Line(last))
 	}
 }
 
@@ -71,14 +72,16 @@ func (a *app) upCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "up",
 		Short: "Attach and mount what the config file names",
-		Long: `Up logs in to all of the file's targets at once, and to what its rules allow, and mounts parents before children.
+		Long: `Up logs in to all of the file's targets at once, and to what its rules allow,
+and mounts parents before children.
 It waits until --timeout for what is required, and says for what. What is already up stays as it is, and
 what an earlier up has made and the file no longer has is taken down, unless it is in use.`,
 		Example: "  srpinit up --dry-run\n  srpinit up --config scratch.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withReconciler(cmd.Context(), dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
-				if m.RequireAll = requireAll; dry {
+				m.RequireAll = requireAll
+				if dry {
 					return m.Plan(ctx)
 				}
 				return m.Up(ctx)
@@ -90,7 +93,8 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 	addIdentityFlags(flags)
 	addRulesFlag(flags)
 	flags.BoolVar(&dry, "dry-run", false, "print the plan, and change nothing")
-	flags.BoolVar(&requireAll, "require-all", false, "wait for every path and LUN of each required target, and exit 7 without")
+	flags.BoolVar(&requireAll, "require-all", false,
+		"wait for every path and LUN of each required target, and exit 7 without")
 	return cmd
 }
 
@@ -109,7 +113,8 @@ func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 	}
 }
 
-var errNoRunDir = badInput(errors.New("XDG_RUNTIME_DIR is not set"), "Run it as root, or choose a directory with --set run_dir=DIR.")
+var errNoRunDir = badInput(errors.New("XDG_RUNTIME_DIR is not set"),
+	"Run it as root, or choose a directory with --set run_dir=DIR.")
 
 // checkFile fails if there is nothing for m to follow.
 func (a *app) checkFile(m *up.Reconciler) error {
@@ -121,7 +126,9 @@ func (a *app) checkFile(m *up.Reconciler) error {
 	return nil
 }
 
-func (a *app) withReconciler(ctx context.Context, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error)) error {
+func (a *app) withReconciler(
+	ctx context.Context, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error),
+) error {
 	m := a.reconcilerFor(a.cfg, true)
 	if err := a.checkFile(m); err != nil {
 		return err
@@ -130,7 +137,9 @@ func (a *app) withReconciler(ctx context.Context, dry bool, do func(context.Cont
 }
 
 // runSteps runs up or down under the deadline, and prints its steps.
-func (a *app) runSteps(ctx context.Context, m *up.Reconciler, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error)) error {
+func (a *app) runSteps(
+	ctx context.Context, m *up.Reconciler, dry bool, do func(context.Context, *up.Reconciler) ([]up.Step, error),
+) error {
 	if m.RunDir == "" && !dry {
 		return errNoRunDir
 	}
@@ -140,7 +149,9 @@ func (a *app) runSteps(ctx context.Context, m *up.Reconciler, dry bool, do func(
 	if err != nil && len(steps) == 0 {
 		return err
 	}
-	if err = cmp.Or(a.printSteps(steps, dry), err); err != nil {
+	printErr := a.printSteps(steps, dry)
+	err = cmp.Or(printErr, err)
+	if err != nil {
 		return err
 	} else if verdict := m.Verdict(steps); verdict != nil {
 		return reported{verdict}
@@ -154,14 +165,18 @@ func (a *app) printSteps(steps []up.Step, dry bool) error {
 	var sessions []backend.Attachment
 	var failures []error
 	for _, s := range steps {
-		step := stepJSON{Kind: "target", Name: s.Name, Action: s.Action, Source: s.Source, Devices: append([]string{}, s.Devices...), Optional: s.Optional}
+		step := stepJSON{
+			Kind: "target", Name: s.Name, Action: s.Action, Source: s.Source, Devices: append([]string{}, s.Devices...),
+			Optional: s.Optional,
+		}
 		if s.IsMount {
 			step.Kind = "mount"
 		}
 		if len(s.Errs) > 0 {
 			step.Reason = s.Errs[0].Error()
 		}
-		if r.Steps, sessions = append(r.Steps, step), append(sessions, s.Sessions...); s.Action != up.Skip {
+		r.Steps, sessions = append(r.Steps, step), append(sessions, s.Sessions...)
+		if s.Action != up.Skip {
 			failures = append(failures, s.Errs...)
 		}
 	}

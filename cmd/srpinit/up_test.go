@@ -19,10 +19,12 @@ import (
 )
 
 func TestSystemdDoesNotRestartForABrokenFile(t *testing.T) {
-	code := run(t.Context(), []string{"daemon", "--config", t.TempDir(), "--set", "run_dir=" + t.TempDir()}, io.Discard, io.Discard)
+	code := run(t.Context(), []string{"daemon", "--config", t.TempDir(), "--set", "run_dir=" + t.TempDir()}, io.Discard,
+		io.Discard)
 	unit, err := os.ReadFile("../../packaging/srpinit.service")
 	check.NoError(t, err)
-	check.That(t, strings.Contains(string(unit), "\nRestartPreventExitStatus="+strconv.Itoa(code)+"\n"), "the unit restarts after exit %d", code)
+	check.That(t, strings.Contains(string(unit), "\nRestartPreventExitStatus="+strconv.Itoa(code)+"\n"),
+		"the unit restarts after exit %d", code)
 }
 
 // expand FROM TO copies a file with the script's variables filled in.
@@ -45,7 +47,11 @@ func systemd(ts *testscript.TestScript, _ bool, args []string) {
 	ts.Check(err)
 	var copying sync.WaitGroup
 	copying.Go(func() { _, _ = io.Copy(f, conn) })
-	ts.Defer(func() { conn.Close(); copying.Wait(); f.Close() })
+	ts.Defer(func() {
+		conn.Close()
+		copying.Wait()
+		f.Close()
+	})
 }
 
 // scrape PATTERN waits until the metrics, whose address is in the file log, have a match.

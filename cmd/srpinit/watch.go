@@ -28,7 +28,8 @@ func (a *app) watch(ctx context.Context, host *attach.Host, filter listFilter) e
 		} else if e.Service != nil {
 			_, err = fmt.Fprintln(a.stdout, e.Event, e.Service.Port, e.Service.AddTarget)
 		}
-		if broken = cmp.Or(broken, err); broken != nil {
+		broken = cmp.Or(broken, err)
+		if broken != nil {
 			stop()
 		}
 	}

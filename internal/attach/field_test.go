@@ -45,7 +45,8 @@ func refuse(m *fakehost.Machine, message string) {
 	}
 }
 
-const notInACL = "ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0011 to fe80:0000:0000:0000:0000:0000:0000:0033 REJECTED, reason 0x00010006"
+const notInACL = "ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0011 to " +
+	"fe80:0000:0000:0000:0000:0000:0000:0033 REJECTED, reason 0x00010006"
 
 func refuseAll(req *srp.LoginReq) *connection.RejectError {
 	return target.Refusal(req, srp.RejectChannelLimit)
@@ -54,8 +55,10 @@ func refuseAll(req *srp.LoginReq) *connection.RejectError {
 func TestFieldACLLacksTheExtension(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		const id = "0x00000000000000330000000000000011"
-		ids, _ := identity.For(t.Context(), m.Host(t, fakehost.OnePort, "initiator_ext=target-guid"), fakehost.Parse(t, fakehost.Controller), resolve.Options{}, backend.Auto)
-		check.DeepEqual(t, fakehost.Spellings(ids[0]), []string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
+		ids, _ := identity.For(t.Context(), m.Host(t, fakehost.OnePort, "initiator_ext=target-guid"),
+			fakehost.Parse(t, fakehost.Controller), resolve.Options{}, backend.Auto)
+		check.DeepEqual(t, fakehost.Spellings(ids[0]),
+			[]string{"LIO " + id, "LIO 0000:0000:0000:0011", "SCST fe80:0000:0000:0000:0000:0000:0000:0011", "SCST " + id})
 		m.WantLines(t)
 
 		refuse(m, notInACL)
@@ -66,8 +69,11 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 	}, fakehost.Left)
 
 	sent := make(chan srp.PortID, 1)
-	a := fakehost.Serve(t, target.Config{Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) }})
-	ids, _ := identity.For(t.Context(), a.Host(t, "initiator_ext=reversed"), fakehost.Parse(t, a.Address), resolve.Options{}, backend.Auto)
+	a := fakehost.Serve(t, target.Config{
+		Screen: func(req *srp.LoginReq) *connection.RejectError { sent <- req.Initiator; return refuseAll(req) },
+	})
+	ids, _ := identity.For(t.Context(), a.Host(t, "initiator_ext=reversed"), fakehost.Parse(t, a.Address),
+		resolve.Options{}, backend.Auto)
 	check.Equal(t, len(sent), 0)
 	_, err := a.Open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.Address, ":5555")
@@ -97,7 +103,8 @@ func TestFieldArrayIsOutOfConnections(t *testing.T) {
 		refuse(m, "  REJ reason 0x3")
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "ch_count 6"))
 		_, failures := m.Login(t, fakehost.Stated, resolve.Options{}, fakehost.OnePort)
-		fakehost.WantFailure(t, failures[0], errcode.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3", "tried 3 times")
+		fakehost.WantFailure(t, failures[0], errcode.Refused, "resources", "up to 6 channels", "--set kernel.ch_count=3",
+			"tried 3 times")
 		_, failures = m.Login(t, fakehost.Stated+",ch_count=16", resolve.Options{}, fakehost.OnePort)
 		fakehost.WantFailure(t, failures[0], errcode.Refused, "up to 16 channels", "--set kernel.ch_count=8")
 	})
@@ -120,13 +127,17 @@ func TestFieldMessagesAreTooLarge(t *testing.T) {
 		}
 		attached, _ := m.Login(t, fakehost.Controller, resolve.Options{}, fakehost.OnePort)
 		check.Equal(t, len(attached), 1)
-		m.WantLines(t, fakehost.Line(1, "33", "ffff", ",max_it_iu_size=4148"), fakehost.Line(1, "33", "ffff", ",max_it_iu_size=996"))
+		m.WantLines(t, fakehost.Line(1, "33", "ffff", ",max_it_iu_size=4148"),
+			fakehost.Line(1, "33", "ffff", ",max_it_iu_size=996"))
 	}, fakehost.Left)
 
 	asked := make(chan uint32, 8)
 	cfg := target.Config{MessageSize: 996, Controllers: testbed.Controllers(fakehost.Disks(t, 512)...)}
 	cfg.Controllers[0].Profile.SendSize = 4148
-	cfg.Screen = func(req *srp.LoginReq) *connection.RejectError { asked <- req.MaxIULen; return nil }
+	cfg.Screen = func(req *srp.LoginReq) *connection.RejectError {
+		asked <- req.MaxIULen
+		return nil
+	}
 	_, err := fakehost.Serve(t, cfg).Open(t)
 	check.NoError(t, err)
 	check.DeepEqual(t, []uint32{<-asked, <-asked}, []uint32{4148, 996})
@@ -139,7 +150,8 @@ func TestFieldDepthIsLowered(t *testing.T) {
 	})
 	for _, tc := range []struct{ set, keys string }{{"queue_depth=512", ""}, {"", ",queue_size=512"}, {}} {
 		a := fakehost.Serve(t, target.Config{Credits: 64}, 512)
-		a.Address = fmt.Sprintf("id_ext=%v,ioc_guid=%v,dest=%s%s", testbed.Entry.IDExt, testbed.Entry.IOCGUID, a.Address, tc.keys)
+		a.Address = fmt.Sprintf("id_ext=%v,ioc_guid=%v,dest=%s%s", testbed.Entry.IDExt, testbed.Entry.IOCGUID, a.Address,
+			tc.keys)
 		_, err := a.Open(t, strings.Fields(tc.set)...)
 		check.NoError(t, err)
 		check.Equal(t, strings.Contains(a.Log.String(), `"asked":512,"granted":63`), tc.set+tc.keys != "")
@@ -178,9 +190,11 @@ func TestFieldLUN0IsAControllerAndSectorsAre4K(t *testing.T) {
 		}
 		const arrayController = 0x0c
 		data := (&scsi.InquiryData{Peripheral: arrayController}).Append(nil)
-		return ch.Write(connection.Region(cmd.Buffers[0]), data, func(error) {}) == nil && ch.Send((&srp.Rsp{Tag: cmd.Tag, Credits: 1}).Append(nil), nil) == nil
+		return ch.Write(connection.Region(cmd.Buffers[0]), data, func(error) {}) == nil &&
+			ch.Send((&srp.Rsp{Tag: cmd.Tag, Credits: 1}).Append(nil), nil) == nil
 	}}, 512, 4096)
-	fakehost.WantSteps(t, fakehost.Examine(t, a.Host(t), a.Address, false), "has disks at LUN 1;", "has other devices at LUN 0")
+	fakehost.WantSteps(t, fakehost.Examine(t, a.Host(t), a.Address, false), "has disks at LUN 1;",
+		"has other devices at LUN 0")
 	s, err := a.Open(t)
 	check.NoError(t, err)
 	d := s.Disks[0].Info()
@@ -193,15 +207,18 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 		attached, _ := m.Login(t, fakehost.Stated, resolve.Options{}, fakehost.OnePort)
 		h := m.Host(t, fakehost.OnePort)
 		check.NoError(t, m.DeleteDisk("host0"))
-		fakehost.WantLast(t, fakehost.Examine(t, h, fakehost.Stated, false), doctor.StepLUNs, errcode.NotFound, "srpinit rescan")
+		fakehost.WantLast(t, fakehost.Examine(t, h, fakehost.Stated, false), doctor.StepLUNs, errcode.NotFound,
+			"srpinit rescan")
 		attached, failures := h.Rescan(t.Context(), attached)
 		check.That(t, len(failures) == 0 && len(attached[0].Disks) == 1, "got %v, %v", attached, failures)
 
 		check.NoError(t, m.Put("sys/class/srp_remote_ports/port-0:1", "state fail-fast"))
-		fakehost.WantLast(t, fakehost.Examine(t, h, fakehost.Stated, false), doctor.StepLogin, errcode.Failed, "attached as host0, but fail-fast", "logout --force host0")
+		fakehost.WantLast(t, fakehost.Examine(t, h, fakehost.Stated, false), doctor.StepLogin, errcode.Failed,
+			"attached as host0, but fail-fast", "logout --force host0")
 		attached, _ = h.Attached(t.Context())
 		_, failures = h.Logout(t.Context(), attached, true)
-		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v", failures)
+		check.That(t, len(failures) == 0 && m.Get("sys/class/scsi_host/host0/proc_name") == "", "the host stays: %v",
+			failures)
 		attached, _ = m.Login(t, fakehost.Stated, resolve.Options{}, fakehost.OnePort)
 		check.That(t, !attached[0].Reused && attached[0].State == backend.Running, "got %v", attached)
 	}, fakehost.Left)
@@ -210,7 +227,10 @@ func TestFieldDeletedDisksAndDeadHosts(t *testing.T) {
 func TestFieldPortAndSMComeAndGo(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		var sent atomic.Int64
-		m.SetFilter(func(mad.LID, mad.LID, *ib.MAD) bool { sent.Add(1); return false })
+		m.SetFilter(func(mad.LID, mad.LID, *ib.MAD) bool {
+			sent.Add(1)
+			return false
+		})
 		m.SetPort(t, 1, "state 1: DOWN")
 		h, events := m.Host(t, fakehost.OnePort), make(chan string, 100)
 		ctx, stop := context.WithCancel(t.Context())
@@ -218,7 +238,8 @@ func TestFieldPortAndSMComeAndGo(t *testing.T) {
 		defer watcher.Wait()
 		defer stop()
 		watcher.Go(func() {
-			_ = h.Resolver.Watch(ctx, func(e ioc.Event) { events <- fmt.Sprint(e.Kind == ioc.Added, e.Target.Addr.LID) }, func(error) { events <- "failed" })
+			_ = h.Resolver.Watch(ctx, func(e ioc.Event) { events <- fmt.Sprint(e.Kind == ioc.Added, e.Target.Addr.LID) },
+				func(error) { events <- "failed" })
 		})
 		expect := func(want ...string) {
 			t.Helper()

@@ -53,7 +53,7 @@ func errNotAttached(what string) error {
 	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
 }
 
-// hasDisk takes a WWID as status, a mount's source or multipath spells it.
+// hasDisk reports whether a has a disk with a WWID, as status, a mount's source or multipath spells it.
 func hasDisk(a backend.Attachment, wwid string) bool {
 	wwid = strings.TrimPrefix(strings.ToLower(wwid), "wwid=")
 	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
@@ -83,7 +83,7 @@ func (matches matcher) apply(all []backend.Attachment, what string) ([]backend.A
 	return found, nil
 }
 
-// localMatcher returns nil unless what is a path, a device or a socket.
+// localMatcher returns the matcher for a path, a device or a socket, and nil for any other name.
 func (h *Host) localMatcher(what string) matcher {
 	if pathName.MatchString(what) {
 		return func(a backend.Attachment) (bool, bool) { return a.Path == what, true }
@@ -101,7 +101,7 @@ func (h *Host) localMatcher(what string) matcher {
 	}
 }
 
-// findTarget takes a TARGET, or an IP address for any RDMA-CM port.
+// findTarget returns those of all that lead to a TARGET, or to an IP address on any RDMA-CM port.
 func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what string) ([]backend.Attachment, error) {
 	t, err := config.ParseTarget(what)
 	if t.Form == config.FormIOCGUID {
@@ -152,8 +152,12 @@ func (h *Host) LeadsTo(a backend.Attachment, t config.Target, peer netip.Addr) b
 }
 
 // FindEntry returns those of all that a config file's target leads to. It fails if there is none.
-func (h *Host) FindEntry(ctx context.Context, all []backend.Attachment, e config.Entry) (found []backend.Attachment, err error) {
-	all = slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool { return e.IDExt != nil && *e.IDExt != a.IDExt })
+func (h *Host) FindEntry(
+	ctx context.Context, all []backend.Attachment, e config.Entry,
+) (found []backend.Attachment, err error) {
+	all = slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool {
+		return e.IDExt != nil && *e.IDExt != a.IDExt
+	})
 	for _, address := range e.Addresses {
 		more, _ := h.findTarget(ctx, all, strings.TrimSpace(address))
 		for _, a := range more {

@@ -14,29 +14,35 @@ import (
 )
 
 // Logout flushes and removes attachments. Unless forced, it leaves those whose disks are in use.
-func (h *Host) Logout(ctx context.Context, attachments []backend.Attachment, force bool) (removed []backend.Attachment, failures []error) {
+func (h *Host) Logout(
+	ctx context.Context, attachments []backend.Attachment, force bool,
+) (removed []backend.Attachment, failures []error) {
 	unlock, busy := h.lockLogouts(ctx, attachments, force)
 	if busy == nil {
 		defer unlock()
 	}
-	removed, err := fanout.Collect(resolve.ParallelHosts, attachments, func(a backend.Attachment) (backend.Attachment, error) {
+	logOut := func(a backend.Attachment) (backend.Attachment, error) {
 		err := busy
 		if err == nil {
 			err = h.backendOf(a).Logout(ctx, a, force)
 		}
 		if err != nil && !h.gone(ctx, a, err) {
-			if kind := errcode.Of(err); kind == errcode.TimedOut && errors.Is(err, blockdev.ErrFlush) {
-				err = errcode.Wrap(kind, err, backend.AfterSlowFlush)
+			if errcode.Of(err) == errcode.TimedOut && errors.Is(err, blockdev.ErrFlush) {
+				err = errcode.Wrap(errcode.TimedOut, err, backend.AfterSlowFlush)
 			}
 			return a, fmt.Errorf("log out of %s: %w", a.Path, errcode.NeedsRoot(err))
 		}
 		return a, nil
-	})
+	}
+	removed, err := fanout.Collect(resolve.ParallelHosts, attachments, logOut)
 	return removed, append(errcode.Split(err), h.Kernel.TuneAfter(ctx, removed)...)
 }
 
-// lockLogouts leaves out what claims no device: a socket, and a logout that is forced.
-func (h *Host) lockLogouts(ctx context.Context, attachments []backend.Attachment, force bool) (unlock func(), err error) {
+// lockLogouts keeps two logouts of one session from claiming its devices at once.
+// It leaves out what claims no device: a socket, and a logout that is forced.
+func (h *Host) lockLogouts(
+	ctx context.Context, attachments []backend.Attachment, force bool,
+) (unlock func(), err error) {
 	var names []string
 	for _, a := range attachments {
 		if a.Frontend != backend.Socket && !force {
@@ -48,7 +54,7 @@ func (h *Host) lockLogouts(ctx context.Context, attachments []backend.Attachment
 
 // gone reports whether another process has logged a out, which is all that was asked for.
 func (h *Host) gone(ctx context.Context, a backend.Attachment, failure error) bool {
-	if kind := errcode.Of(failure); a.Frontend == backend.Kernel || kind != errcode.NotFound {
+	if a.Frontend == backend.Kernel || errcode.Of(failure) != errcode.NotFound {
 		return false
 	}
 	left, err := h.Daemon.Attached(ctx)
@@ -59,11 +65,12 @@ func (h *Host) gone(ctx context.Context, a backend.Attachment, failure error) bo
 func (h *Host) Rollback(ctx context.Context, attachments []backend.Attachment, force bool) (failures []error) {
 	ctx, cancel := backend.CleanupContext(ctx)
 	defer cancel()
-	_, failures = h.Logout(ctx, slices.DeleteFunc(slices.Clone(attachments), func(a backend.Attachment) bool { return a.Reused }), force)
+	made := slices.DeleteFunc(slices.Clone(attachments), func(a backend.Attachment) bool { return a.Reused })
+	_, failures = h.Logout(ctx, made, force)
 	return failures
 }
 
-// Settle returns a as it is after a moment's wait for its path. It starts the resident service if need be.
+// Settle returns a as it is after a moment's wait for its path. It starts the daemon if need be.
 func (h *Host) Settle(ctx context.Context, a backend.Attachment) backend.Attachment {
 	if a.State != backend.Running && a.Frontend != backend.Kernel {
 		if settled, err := h.Daemon.Settle(ctx, a.Path); err == nil {

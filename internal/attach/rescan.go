@@ -12,15 +12,18 @@ import (
 )
 
 // Rescan has attachments pick up added, removed and grown LUNs, and returns them as they then are.
-func (h *Host) Rescan(ctx context.Context, attachments []backend.Attachment) (rescanned []backend.Attachment, failures []error) {
+func (h *Host) Rescan(
+	ctx context.Context, attachments []backend.Attachment,
+) (rescanned []backend.Attachment, failures []error) {
 	type result struct {
 		backend.Attachment
 		err error
 	}
-	for i, r := range fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) (r result) {
+	results := fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) (r result) {
 		r.Attachment, r.err = h.backendOf(a).Rescan(ctx, a)
 		return r
-	}) {
+	})
+	for i, r := range results {
 		if r.Path != "" {
 			rescanned = append(rescanned, r.Attachment)
 			h.logRemovals(attachments[i], r.Attachment)
@@ -34,8 +37,11 @@ func (h *Host) Rescan(ctx context.Context, attachments []backend.Attachment) (re
 
 func (h *Host) logRemovals(before, after backend.Attachment) {
 	for _, old := range before.Disks {
-		if !slices.ContainsFunc(after.Disks, func(d backend.Disk) bool { return d.Number == old.Number && d.WWID == old.WWID }) {
-			h.log.Warn().Str("path", after.Path).Uint64("lun", old.Number).Str("wwid", old.WWID).Msg("removed a disk that is no longer behind its LUN")
+		if !slices.ContainsFunc(after.Disks, func(d backend.Disk) bool {
+			return d.Number == old.Number && d.WWID == old.WWID
+		}) {
+			h.log.Warn().Str("path", after.Path).Uint64("lun", old.Number).Str("wwid",
+				old.WWID).Msg("removed a disk that is no longer behind its LUN")
 		}
 	}
 }

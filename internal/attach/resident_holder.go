@@ -21,7 +21,9 @@ import (
 // residentHolder is the resident service, and the work on its block devices that it must not do itself.
 type residentHolder struct{ *Host }
 
-func (r residentHolder) Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment, []error) {
+func (r residentHolder) Attach(
+	ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions,
+) ([]backend.Attachment, []error) {
 	attached, failures := r.Daemon.Attach(ctx, targets, o, w)
 	for _, a := range attached {
 		small, err := r.awaitDevices(ctx, a)
@@ -32,7 +34,8 @@ func (r residentHolder) Attach(ctx context.Context, targets []config.Target, o r
 			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
 		}
 		if a.State != backend.Running {
-			r.log.Warn().Str("path", a.Path).Str("state", a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
+			r.log.Warn().Str("path", a.Path).Str("state",
+				a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
 		}
 		for _, d := range a.Disks {
 			if d.Unfenced() {
@@ -59,7 +62,8 @@ func (r residentHolder) explainNoLink(a backend.Attachment, d backend.Disk) {
 	}
 }
 
-// awaitDevices gives the devices their sizes and partitions. small is about those that work, but cannot grow with their disks.
+// awaitDevices gives the devices their sizes and partitions.
+// small is about those that work, but cannot grow with their disks.
 func (r residentHolder) awaitDevices(ctx context.Context, a backend.Attachment) (small, err error) {
 	for _, d := range a.Disks {
 		if d.Device == "" || d.Problem != "" || a.State != backend.Running {
@@ -84,7 +88,8 @@ func (r residentHolder) awaitDevices(ctx context.Context, a backend.Attachment) 
 
 func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force bool) (err error) {
 	if !force {
-		if a, err = r.Daemon.Settle(ctx, a.Path); err != nil {
+		a, err = r.Daemon.Settle(ctx, a.Path)
+		if err != nil {
 			return err
 		} else if a.State != backend.Running {
 			return blockdev.ErrBlocked
@@ -93,7 +98,8 @@ func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force 
 	var devices, flushed []string
 	for _, d := range a.Disks {
 		if d.Device != "" {
-			if devices = append(devices, d.Device); a.State == backend.Running && d.Problem == "" {
+			devices = append(devices, d.Device)
+			if a.State == backend.Running && d.Problem == "" {
 				flushed = append(flushed, d.Device)
 			}
 		}
@@ -107,7 +113,8 @@ func (r residentHolder) Logout(ctx context.Context, a backend.Attachment, force 
 }
 
 func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ backend.Attachment, err error) {
-	if a, err = r.Daemon.Rescan(ctx, a.Path, nil); a.Path == "" || a.State != backend.Running {
+	a, err = r.Daemon.Rescan(ctx, a.Path, nil)
+	if a.Path == "" || a.State != backend.Running {
 		return a, err
 	}
 	var claims blockdev.Claims
@@ -129,7 +136,8 @@ func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ bac
 		if failure == nil {
 			unused = append(unused, d.Device)
 		} else {
-			held = errors.Join(held, errcode.Wrap(errcode.InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem, failure), "Unmount or release it, and rescan again."))
+			held = errors.Join(held, errcode.Wrap(errcode.InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem,
+				failure), "Unmount or release it, and rescan again."))
 		}
 	}
 	if len(unused) > 0 {
@@ -138,19 +146,23 @@ func (r residentHolder) Rescan(ctx context.Context, a backend.Attachment) (_ bac
 	claims.Release()
 	small, failure := r.awaitDevices(ctx, a)
 	if small != nil {
-		small = errcode.Wrap(errcode.Failed, small, "Log out and in again. With --frontend nbd, a device grows while it is in use.")
+		small = errcode.Wrap(errcode.Failed, small,
+			"Log out and in again. With --frontend nbd, a device grows while it is in use.")
 	}
 	return a, errors.Join(err, held, failure, small)
 }
 
-// Resident is the service that keeps srpinit's own sessions. All but Attached, Discover, Plan and Probe start it if need be.
+// Resident is the service that keeps srpinit's own sessions.
+// All but Attached, Discover, Plan and Probe start it if need be.
 type Resident interface {
-	Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment, []error)
+	Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) ([]backend.Attachment,
+		[]error)
 	Attached(ctx context.Context) ([]backend.Attachment, error)
 	// Discover returns nil if the service is not running.
 	Discover(ctx context.Context, hosts []string) []resolve.Unit
 	// Plan and Probe are those of [Host]. ok is false if the service is not running, or cannot stand in.
-	Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*backend.Nexus, failures []error, ok bool)
+	Plan(ctx context.Context, targets []config.Target, o resolve.Options) (services []*backend.Nexus, failures []error,
+		ok bool)
 	Probe(ctx context.Context, p backend.Path) (found probe.Result, ok bool)
 	// Settle waits a little for a session that has no path, as it has none just after a takeover.
 	Settle(ctx context.Context, path string) (backend.Attachment, error)

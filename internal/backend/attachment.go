@@ -34,7 +34,6 @@ const (
 )
 
 // Attachment is a session and its disks, from either backend. What is not known of it is empty.
-// The daemon's protocol carries it as JSON.
 type Attachment struct {
 	Frontend Frontend
 	Socket   string
@@ -56,11 +55,11 @@ type Attachment struct {
 	Ours, Reused bool
 
 	// Channels is known for the kernel's sessions. Unchecked says why a check of its path could not tell.
-	Channels  int    `json:",omitempty"`
-	Unchecked string `json:",omitempty"`
+	Channels  int
+	Unchecked string
 
 	// Handle is what the backend that has listed the session needs to act on it.
-	Handle any `json:"-"`
+	Handle any
 }
 
 // Disk is a LUN, and the block device or the export that it has become.
@@ -70,7 +69,7 @@ type Disk struct {
 	// Problem says why it fails all I/O, if it does.
 	Problem string
 	// Standby says that ALUA keeps I/O off this path.
-	Standby bool `json:",omitempty"`
+	Standby bool
 }
 
 // Key names a session in every run. It can be a file's name.

@@ -35,7 +35,7 @@ type Backend interface {
 	LeadsTo(a Attachment, t config.Target, dest netip.AddrPort) bool
 }
 
-// AttachOptions says how a login presents the LUNs. The daemon's protocol carries it as JSON.
+// AttachOptions says how a login presents the LUNs.
 type AttachOptions struct {
 	Frontend Frontend
 	Socket   string // absolute
@@ -45,7 +45,8 @@ type AttachOptions struct {
 }
 
 // ErrAttached refuses a login that must have a path to itself.
-var ErrAttached = errcode.Wrap(errcode.InUse, errors.New("it is already attached, and --foreground would log it out"), "Leave --foreground out.")
+var ErrAttached = errcode.Wrap(errcode.InUse, errors.New("it is already attached, and --foreground would log it out"),
+	"Leave --foreground out.")
 
 // ErrNoPath refuses work that needs a session's target.
 var ErrNoPath = errcode.Wrap(errcode.TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")

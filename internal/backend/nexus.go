@@ -14,38 +14,38 @@ import (
 )
 
 // Nexus is the userspace paths between one initiator and one service entry, in the order in which they were named.
-// Only one is used at a time. The daemon stores it, so docs/daemon.md fixes its JSON.
+// Only one is used at a time.
 type Nexus struct {
 	// Name tells it from every other nexus, in every run.
-	Name string `json:"name"`
+	Name string
 	// First says that it is the first entry of the first target, whatever else has answered.
-	First bool   `json:"first"`
-	Paths []Path `json:"paths"`
+	First bool
+	Paths []Path
 	// Active is the path that was last logged in on.
-	Active int `json:"active"`
+	Active int
 	// LUNs is all if it is empty.
-	LUNs []uint64 `json:"luns"`
+	LUNs []uint64
 }
 
 // Path is one way to a service entry, with all that a login needs.
 type Path struct {
 	// Address is as a user would name it.
-	Address   string               `json:"address"`
-	Local     netip.Addr           `json:"local"`
-	Peer      netip.Addr           `json:"peer"`
-	PKey      mad.PKey             `json:"pkey"`
-	ServiceID connection.ServiceID `json:"service_id,string"`
-	IOCGUID   mad.GUID             `json:"ioc_guid,string"`
-	IDExt     ioc.Extension        `json:"id_ext,string"`
-	Class     ioc.Class            `json:"io_class"`
-	GUID      mad.GUID             `json:"initiator_guid,string"`
-	Ext       ioc.Extension        `json:"initiator_ext,string"`
+	Address   string
+	Local     netip.Addr
+	Peer      netip.Addr
+	PKey      mad.PKey
+	ServiceID connection.ServiceID
+	IOCGUID   mad.GUID
+	IDExt     ioc.Extension
+	Class     ioc.Class
+	GUID      mad.GUID
+	Ext       ioc.Extension
 	// These are the least of what the tunables, the TARGET and the controller allow.
-	MessageSize int `json:"message_size"`
-	QueueDepth  int `json:"queue_depth"`
-	MaxTransfer int `json:"max_transfer"`
+	MessageSize int
+	QueueDepth  int
+	MaxTransfer int
 	// AskedDepth is the queue depth that the user has stated, if any.
-	AskedDepth int `json:"asked_depth,omitempty"`
+	AskedDepth int
 }
 
 // Entry returns the service entry to log in to.

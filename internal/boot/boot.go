@@ -1,7 +1,6 @@
 package boot
 
 import (
-	"cmp"
 	"context"
 	"math/rand/v2"
 	"sync"
@@ -30,14 +29,18 @@ type Boot struct {
 	interfaces []configured
 }
 
-// Attach waits for the network, the targets and the mounts, until ctx ends. There are no steps if it has not come as far as a login.
+// Attach waits for the network, the targets and the mounts, until ctx ends.
+// There are no steps if it has not come as far as a login.
 func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 	// What is sure to be needed loads meanwhile. Whoever needs it reports a failure.
 	var drivers, fileSystem sync.WaitGroup
 	defer drivers.Wait()
 	defer fileSystem.Wait()
 	if len(b.RXE) > 0 {
-		drivers.Go(func() { _ = cmp.Or(kmod.Load(ctx, "ib_srp"), kmod.Load(ctx, "sd_mod")) })
+		drivers.Go(func() {
+			_ = kmod.Load(ctx, "ib_srp")
+			_ = kmod.Load(ctx, "sd_mod")
+		})
 	}
 	if b.Root.Type != "" {
 		fileSystem.Go(func() { _ = volume.Need(ctx, b.Root.Type) })
@@ -59,7 +62,9 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		}
 	}
 	b.mu.Lock()
-	b.Reconciler.Desired.Targets, b.Reconciler.Desired.Mounts, b.Reconciler.Patient = b.Entries(), b.Mounts(), true
+	b.Reconciler.Desired.Targets = b.Entries()
+	b.Reconciler.Desired.Mounts = b.Mounts()
+	b.Reconciler.Patient = true
 	b.mu.Unlock()
 	drivers.Wait() // a login would take one that is half loaded for ready
 	steps, err := b.Reconciler.Up(ctx)
@@ -78,9 +83,9 @@ func (b *Boot) await(ctx context.Context, try func() error) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		if next := errcode.Hint(err); time.Since(began) > quiet && err.Error() != said {
+		if time.Since(began) > quiet && err.Error() != said {
 			said = err.Error()
-			b.Log.Warn().Msg(wire.Line("waiting: " + said + ". " + advice.Command{}.Fit(next)))
+			b.Log.Warn().Msg(wire.Line("waiting: " + said + ". " + advice.Command{}.Fit(errcode.Hint(err))))
 		}
 		pause := min(10*time.Millisecond+time.Since(began)/8, longest)
 		select {

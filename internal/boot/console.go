@@ -48,9 +48,11 @@ func Pause(console io.Writer, pause time.Duration) {
 		}
 		cmd := &exec.Cmd{
 			Path: shell, Args: []string{shell}, Env: append(os.Environ(), "PATH=/bin:/sbin:/usr/bin:/usr/sbin:/bbin"),
-			Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, SysProcAttr: &syscall.SysProcAttr{Setsid: true, Setctty: true},
+			Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+			SysProcAttr: &syscall.SysProcAttr{Setsid: true, Setctty: true},
 		}
-		if err := cmd.Run(); cmd.ProcessState == nil {
+		err := cmd.Run()
+		if cmd.ProcessState == nil {
 			fmt.Fprintln(console, "srpinit: start the shell:", err)
 			break
 		}

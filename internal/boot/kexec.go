@@ -1,7 +1,6 @@
 package boot
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,7 +29,10 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 	defer cancel()
 	awaitUnmounts(ctx, steps)
 	steps, err := b.Reconciler.Down(ctx, true, false) // nothing was written
-	if err = cmp.Or(err, b.Reconciler.Verdict(steps)); err != nil {
+	if err == nil {
+		err = b.Reconciler.Verdict(steps)
+	}
+	if err != nil {
 		b.Log.Warn().Err(err).Msg("a target may not know that we have left")
 	}
 	b.Log.Info().Msg("starting the kernel")
@@ -77,6 +79,10 @@ func (b *Boot) load(ctx context.Context, steps []up.Step) error {
 		}
 		err = errors.Join(err, fmt.Errorf("load %.200s: %w", image.Label(), failure))
 	}
-	return cmp.Or(err, errcode.Wrap(errcode.NotFound, fmt.Errorf("none of the %d file systems on the disks has a boot configuration", len(devices)),
-		"It needs one for GRUB, syslinux or the Boot Loader Specification, on a file system whose module is in the image."))
+	if err != nil {
+		return err
+	}
+	err = fmt.Errorf("none of the %d file systems on the disks has a boot configuration", len(devices))
+	return errcode.Wrap(errcode.NotFound, err,
+		"It needs one for GRUB, syslinux or the Boot Loader Specification, on a file system whose module is in the image.")
 }

@@ -33,20 +33,25 @@ type configured struct {
 // stragglerTime is our choice: how long the logins wait for interfaces that they may do without.
 const stragglerTime = 5 * time.Second
 
-// network brings the ip= words up together, and returns when the logins can start. It goes on with the rest until stop, which must be called.
+// network brings the ip= words up together, and returns when the logins can start.
+// It goes on with the rest until stop, which must be called.
 func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 	if lo, err := netlink.LinkByName("lo"); err == nil {
 		_ = netlink.LinkSetUp(lo) // nothing of ours needs it
 	}
 	var missing []int
 	for word, ip := range b.IPs {
-		if (ip.DHCP || ip.Address.IsValid()) && !slices.ContainsFunc(b.interfaces, func(c configured) bool { return c.word == word }) {
+		if (ip.DHCP || ip.Address.IsValid()) &&
+			!slices.ContainsFunc(b.interfaces, func(c configured) bool { return c.word == word }) {
 			missing = append(missing, word)
 		}
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	var workers sync.WaitGroup
-	stop = func() { cancel(); workers.Wait() }
+	stop = func() {
+		cancel()
+		workers.Wait()
+	}
 	results := make(chan error, len(missing))
 	for _, word := range missing {
 		workers.Go(func() { results <- b.await(ctx, func() error { return b.configure(ctx, word) }) })
@@ -91,13 +96,20 @@ func (b *Boot) links(ip config.IP) (links []netlink.Link, err error) {
 		if a.Flags&net.FlagLoopback == 0 {
 			names = append(names, a.Name)
 		}
-		if a.Name == ip.Device || ip.Device == "" && l.Type() == "device" && a.EncapType == "ether" && (b.BootMAC == "" || b.BootMAC == a.HardwareAddr.String()) {
+		ethernet := l.Type() == "device" && a.EncapType == "ether"
+		bootMAC := b.BootMAC == "" || b.BootMAC == a.HardwareAddr.String()
+		if a.Name == ip.Device || ip.Device == "" && ethernet && bootMAC {
 			links = append(links, l)
 		}
 	}
+	if len(links) == 0 && err != nil {
+		return nil, err
+	}
 	if len(links) == 0 {
-		return nil, cmp.Or(err, errcode.Wrap(errcode.NotFound, fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet")),
-			fmt.Sprintf("There are: %s. Check ip=, and that the image has the adapter's module.", cmp.Or(strings.Join(names, ", "), "none"))))
+		present := cmp.Or(strings.Join(names, ", "), "none")
+		err := fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet"))
+		return nil, errcode.Wrap(errcode.NotFound, err,
+			fmt.Sprintf("There are: %s. Check ip=, and that the image has the adapter's module.", present))
 	}
 	if !ip.DHCP {
 		links = links[:1]
@@ -125,19 +137,24 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	if err != nil {
 		return fmt.Errorf("set the network up: %w", err)
 	}
-	live := slices.DeleteFunc(slices.Clone(links), func(l netlink.Link) bool { return sysfs.At("/sys/class/net", l.Attrs().Name).Text("carrier") != "1" })
+	live := slices.DeleteFunc(slices.Clone(links), func(l netlink.Link) bool {
+		return sysfs.At("/sys/class/net", l.Attrs().Name).Text("carrier") != "1"
+	})
 	if len(live) == 0 {
-		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%s has no link", linkNames(links)), "Check the cable and the switch port.")
+		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%s has no link", linkNames(links)),
+			"Check the cable and the switch port.")
 	}
 	link := live[0]
 	if ip.DHCP {
-		if link, err = b.lease(ctx, live); err != nil {
+		link, err = b.lease(ctx, live)
+		if err != nil {
 			return err
 		}
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.interfaces = append(b.interfaces, configured{word, link}); ip.Hostname != "" {
+	b.interfaces = append(b.interfaces, configured{word, link})
+	if ip.Hostname != "" {
 		return unix.Sethostname([]byte(ip.Hostname))
 	}
 	return nil
@@ -153,7 +170,10 @@ func linkNames(links []netlink.Link) string {
 
 func setAddress(link netlink.Link, ip config.IP) error {
 	addr := ip.Address.Addr()
-	err := netlink.AddrReplace(link, &netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(ip.Address.Bits(), addr.BitLen())}, Flags: unix.IFA_F_NODAD})
+	err := netlink.AddrReplace(link, &netlink.Addr{
+		IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(ip.Address.Bits(), addr.BitLen())},
+		Flags: unix.IFA_F_NODAD,
+	})
 	if err == nil && ip.Gateway.IsValid() {
 		err = netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()})
 	}
@@ -161,28 +181,35 @@ func setAddress(link netlink.Link, ip config.IP) error {
 	for _, server := range ip.DNS {
 		servers = append(servers, server.AsSlice())
 	}
-	if err == nil && len(servers) > 0 {
-		err = cmp.Or(os.MkdirAll("/etc", 0o755), dhclient.WriteDNSSettings(servers, nil, "", dhclient.ResolvConfPath))
+	if err != nil || len(servers) == 0 {
+		return err
 	}
-	return err
+	if err := os.MkdirAll("/etc", 0o755); err != nil {
+		return err
+	}
+	return dhclient.WriteDNSSettings(servers, nil, "", dhclient.ResolvConfPath)
 }
 
-// lease takes the first that comes, or the first with a root path if that is needed.
+// lease takes the first DHCP lease that comes, or the first with a root path if that is needed.
 func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, error) {
 	const patience = 2 * time.Second
 	ctx, cancel := context.WithCancel(ctx)
 	results := dhclient.SendRequests(ctx, links, true, false, dhclient.Config{
-		Timeout: patience, Retries: 2, Modifiers4: []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(dhcpv4.OptionRootPath, dhcpv4.OptionInterfaceMTU, dhcpv4.OptionHostName)},
+		Timeout: patience, Retries: 2,
+		Modifiers4: []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(dhcpv4.OptionRootPath, dhcpv4.OptionInterfaceMTU,
+			dhcpv4.OptionHostName)},
 	}, patience)
 	defer func() {
 		cancel()
 		for range results { //nolint:revive // it is closed when the requests have ended
 		}
 	}()
-	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)), "Check that it knows this machine, or give a static ip=.")
+	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)),
+		"Check that it knows this machine, or give a static ip=.")
 	for r := range results {
 		if r.Err == nil {
-			if err = b.accept(r.Lease); err == nil {
+			err = b.accept(r.Lease)
+			if err == nil {
 				return r.Interface, nil
 			}
 		}
@@ -196,7 +223,8 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 	defer b.mu.Unlock()
 	if b.awaitsRootPath() {
 		if err := b.addRootPath(strings.TrimRight(cmp.Or(message.RootPath(), "none"), "\x00")); err != nil {
-			return errcode.Wrap(errcode.NotFound, fmt.Errorf("the DHCP root path: %w", err), "Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
+			return errcode.Wrap(errcode.NotFound, fmt.Errorf("the DHCP root path: %w", err),
+				"Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
 		}
 	}
 	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, message.Options); err == nil && mtu >= 576 {
@@ -207,8 +235,12 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 			_ = unix.Sethostname([]byte(host))
 		}
 	}
-	b.Log.Info().Str("interface", lease.Link().Attrs().Name).Stringer("address", message.YourIPAddr).Msg("got a DHCP lease")
-	return cmp.Or(os.MkdirAll("/etc", 0o755), lease.Configure())
+	b.Log.Info().Str("interface", lease.Link().Attrs().Name).Stringer("address",
+		message.YourIPAddr).Msg("got a DHCP lease")
+	if err := os.MkdirAll("/etc", 0o755); err != nil {
+		return err
+	}
+	return lease.Configure()
 }
 
 // addRXE puts soft RoCE on an interface, unless it has an RDMA device.
@@ -219,13 +251,17 @@ func addRXE(ctx context.Context, name string, index int) error {
 	}
 	link, err := netlink.LinkByName(name)
 	if err == nil {
-		err = cmp.Or(netlink.LinkSetUp(link), kmod.Load(ctx, "rdma_rxe"))
+		err = netlink.LinkSetUp(link)
+	}
+	if err == nil {
+		err = kmod.Load(ctx, "rdma_rxe")
 	}
 	if err == nil {
 		err = netlink.RdmaLinkAdd(device, "rxe", name)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
-		return errcode.Wrap(errcode.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err), "Check srp.rxe, and that the image has rdma_rxe.")
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err),
+			"Check srp.rxe, and that the image has rdma_rxe.")
 	}
 	return nil
 }
@@ -234,11 +270,18 @@ func addRXE(ctx context.Context, name string, index int) error {
 func (b *Boot) keepNetwork() (err error) {
 	const dir = "/run/systemd/network"
 	for _, i := range b.interfaces {
-		text := fmt.Sprintf("# The root file system is behind this interface.\n[Match]\nMACAddress=%v\nType=!bridge bond vlan\n\n[Network]\nKeepConfiguration=yes\n", i.link.Attrs().HardwareAddr)
+		text := fmt.Sprintf("# The root file system is behind this interface.\n"+
+			"[Match]\nMACAddress=%v\nType=!bridge bond vlan\n\n[Network]\nKeepConfiguration=yes\n",
+			i.link.Attrs().HardwareAddr)
 		if b.IPs[i.word].DHCP {
 			text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
 		}
-		err = cmp.Or(err, os.MkdirAll(dir, 0o755), os.WriteFile(fmt.Sprintf("%s/00-srpinit-%s.network", dir, i.link.Attrs().Name), []byte(text), 0o644))
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return err
+		}
+		path := fmt.Sprintf("%s/00-srpinit-%s.network", dir, i.link.Attrs().Name)
+		writeErr := os.WriteFile(path, []byte(text), 0o644)
+		err = cmp.Or(err, writeErr)
 	}
 	return err
 }

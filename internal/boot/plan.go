@@ -74,13 +74,15 @@ func readTable(file string) (string, error) {
 func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot, mayDHCP bool) (*Plan, error) {
 	p := &Plan{Cmdline: line, Config: cfg, Switch: switchRoot && !line.Kexec, Origin: FromCmdline}
 	if _, taken := cfg.Entry(config.BootName); taken && len(p.Target.Paths) > 0 {
-		return nil, badInput(fmt.Errorf("the config file has a target named %s, which is also the name of srp.target", config.BootName), "Rename it.")
+		return nil, badInput(fmt.Errorf("the config file has a target named %s, which is also the name of srp.target",
+			config.BootName), "Rename it.")
 	}
 	broken := p.addTables(tables)
 	switch {
 	case len(p.Target.Paths) > 0:
 	case len(cfg.Targets)+len(cfg.Rules) > 0:
-		if p.Origin = FromFile; len(p.Target.LUNs) > 0 || p.Target.Frontend != "auto" && len(p.RXE) == 0 {
+		p.Origin = FromFile
+		if len(p.Target.LUNs) > 0 || p.Target.Frontend != "auto" && len(p.RXE) == 0 {
 			p.Warnings = append(p.Warnings, "srp.lun and srp.frontend do not apply to the config file's targets")
 		}
 	default:
@@ -90,7 +92,10 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 		p.IPs = []config.IP{{DHCP: true}}
 	}
 	if p.Origin == FromDHCP && (broken != nil || !slices.ContainsFunc(p.IPs, func(ip config.IP) bool { return ip.DHCP })) {
-		return nil, badInput(cmp.Or(broken, errors.New("nothing names a target")), "Add srp.target=TARGET to the kernel command line, or ip=dhcp for a root path.")
+		if broken == nil {
+			broken = errors.New("nothing names a target")
+		}
+		return nil, badInput(broken, "Add srp.target=TARGET to the kernel command line, or ip=dhcp for a root path.")
 	} else if broken != nil {
 		p.Warnings = append(p.Warnings, "ignoring a table: "+broken.Error())
 	}
@@ -99,7 +104,8 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 
 func badInput(err error, next string) error { return errcode.Wrap(errcode.BadInput, err, next) }
 
-// addTables takes the firmware's targets. Where the command line or the file has a target called boot, they only lend their initiator IDs.
+// addTables takes the firmware's targets. Where the command line or the file has a target called boot, they only
+// lend their initiator IDs.
 func (p *Plan) addTables(files []string) (broken error) {
 	named := len(p.Target.Paths) > 0
 	for _, file := range files {
@@ -144,7 +150,8 @@ func (p *Plan) addRootPath(path string) error {
 func (p *Plan) awaitsRootPath() bool { return p.Origin == FromDHCP && len(p.Target.Paths) == 0 }
 
 func (p *Plan) needsIP() bool {
-	return p.Origin == FromDHCP || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
+	return p.Origin == FromDHCP ||
+		slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
 }
 
 // overIP reports whether t is surely behind an IP address. Any other GID may be InfiniBand's.
@@ -166,17 +173,22 @@ func (p *Plan) chooseRoot() error {
 		p.Root = config.Mount{}
 	case source.Kind == "" && source.Value != "":
 		e, found := p.Config.Entry(source.Value)
-		if source.Value = cmp.Or(e.Name, strings.ToLower(source.Value)); !found && (source.Value != config.BootName || p.Origin == FromFile) {
+		source.Value = cmp.Or(e.Name, strings.ToLower(source.Value))
+		if !found && (source.Value != config.BootName || p.Origin == FromFile) {
 			return badInput(fmt.Errorf("root=%v names no target", source), "That of srp.target, an sBFT or DHCP is called boot.")
 		}
 	case source.Kind != "":
 	case i >= 0:
 		m := p.Config.Mounts[i]
-		p.Root = config.Mount{Source: m.Source, Type: cmp.Or(p.Root.Type, m.Type), Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ",")}
+		p.Root = config.Mount{
+			Source: m.Source, Type: cmp.Or(p.Root.Type, m.Type),
+			Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ","),
+		}
 	case p.Origin != FromFile:
 		*source = config.Source{Kind: volume.Sole, Value: config.BootName}
 	case p.Switch:
-		return badInput(errors.New("nothing names the root"), "Add root= to the kernel command line, or a mount with the path / to the config file.")
+		return badInput(errors.New("nothing names the root"),
+			"Add root= to the kernel command line, or a mount with the path / to the config file.")
 	}
 	return nil
 }
@@ -187,7 +199,8 @@ func (p *Plan) Mounts() (mounts []config.Mount) {
 		return nil
 	}
 	if root := p.Root; root.Source != (config.Source{}) {
-		if root.Path = NewRoot; root.Source.Kind == volume.Sole && len(p.Target.Paths) > 0 {
+		root.Path = NewRoot
+		if root.Source.Kind == volume.Sole && len(p.Target.Paths) > 0 {
 			if luns := slices.Concat(p.Target.LUNs, p.Target.Paths[0].LUNs); len(luns) > 0 {
 				root.Source.LUN = luns[0]
 			}

@@ -1,7 +1,6 @@
 package boot
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -57,22 +56,28 @@ func (p *Plan) findInit() (string, error) {
 	}
 	defer root.Close()
 	for _, path := range p.Inits() {
-		fd, err := unix.Openat2(int(root.Fd()), path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+		fd, err := unix.Openat2(int(root.Fd()), path, &unix.OpenHow{
+			Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
+		})
 		if err != nil {
 			continue
 		}
 		var stat unix.Stat_t
-		if cmp.Or(unix.Fstat(fd, &stat), unix.Close(fd)) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Mode&0o111 == 0 {
+		err = unix.Fstat(fd, &stat)
+		_ = unix.Close(fd) // it was only a path
+		if err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Mode&0o111 == 0 {
 			continue
 		}
 		for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
 			if err := os.MkdirAll(NewRoot+dir, 0o755); err != nil {
-				return "", errcode.Wrap(errcode.Failed, fmt.Errorf("the root has no %s: %w", dir, err), "Make it, or add rw to the kernel command line.")
+				return "", errcode.Wrap(errcode.Failed, fmt.Errorf("the root has no %s: %w", dir, err),
+					"Make it, or add rw to the kernel command line.")
 			}
 		}
 		return path, nil
 	}
-	return "", errcode.Wrap(errcode.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")), "Check root= and init=.")
+	return "", errcode.Wrap(errcode.NotFound, fmt.Errorf("the root has no program %s", strings.Join(p.Inits(), " or ")),
+		"Check root= and init=.")
 }
 
 // SwitchRoot deletes the initramfs, and becomes the new root's init, with args. It returns only if that fails.
@@ -89,7 +94,8 @@ func (b *Boot) SwitchRoot(args []string) error {
 	}
 	b.Log.Info().Str("init", init).Msg("switching root")
 	// u-root gives init neither arguments nor environment. Without a program, it returns in the new root.
-	if err := mount.SwitchRoot(NewRoot, ""); InInitramfs() {
+	err = mount.SwitchRoot(NewRoot, "")
+	if InInitramfs() {
 		return err
 	}
 	err = unix.Exec(init, append([]string{init}, args...), os.Environ())

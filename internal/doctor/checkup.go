@@ -76,7 +76,7 @@ func (c *Checkup) skip(name StepName, format string, args ...any) {
 	c.note(Step{Name: name, Verdict: Skipped, Detail: fmt.Sprintf(format, args...)})
 }
 
-// warn does nothing if err is nil.
+// warn notes a doubt, unless err is nil.
 func (c *Checkup) warn(name StepName, err error) {
 	if err != nil {
 		c.note(Step{Name: name, Verdict: Doubtful, Detail: err.Error(), Err: err})
@@ -98,7 +98,7 @@ func (c *Checkup) note(s Step) {
 	}
 }
 
-// fail ends the checkup, unless err is nil. A later step may convict an earlier one, and then those between go.
+// fail ends the checkup, unless err is nil. If an earlier step has that name, it and the steps after it are replaced.
 func (c *Checkup) fail(name StepName, err error) {
 	if err == nil || c.Err() != nil {
 		return
@@ -122,13 +122,14 @@ func (c *Checkup) walk(steps ...func()) {
 	}
 }
 
-// inspect judges a session by what its holder knows, and sends nothing.
+// inspect judges a session by what its backend knows, and sends nothing.
 func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
 	if a.State != backend.Running {
 		c.fail(StepLogin, errNotRunning(a))
 		return
 	}
-	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Path, a.QueueDepth, a.Reconnects)
+	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Path, a.QueueDepth,
+		a.Reconnects)
 	if a.Unchecked != "" {
 		c.warn(StepLogin, fmt.Errorf("the path of %s is not checked beyond the local port: %s", a.Path, a.Unchecked))
 	}
@@ -136,7 +137,8 @@ func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
 }
 
 func errNotRunning(a backend.Attachment) error {
-	text, next := fmt.Sprintf("attached as %s, but %s", a.Path, a.State), "It reconnects by itself once the target accepts it."
+	text, next := fmt.Sprintf("attached as %s, but %s", a.Path,
+		a.State), "It reconnects by itself once the target accepts it."
 	switch {
 	case a.State == backend.Stopped:
 		next = "The service is not running, and I/O waits. Start it with `srpinit daemon`."
@@ -152,7 +154,9 @@ func errNotRunning(a backend.Attachment) error {
 }
 
 func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
-	if err := backend.CheckLUNs(wanted, a.Disks, func(d backend.Disk) uint64 { return d.Number }, cmp.Or(a.Initiator, "ID of "+a.Path)); err != nil {
+	initiator := cmp.Or(a.Initiator, "ID of "+a.Path)
+	err := backend.CheckLUNs(wanted, a.Disks, func(d backend.Disk) uint64 { return d.Number }, initiator)
+	if err != nil {
 		kind, next := errcode.Classify(err)
 		c.fail(StepLUNs, errcode.Wrap(kind, err, next+" `srpinit rescan` picks up new ones."))
 	}
@@ -160,7 +164,8 @@ func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
 		if d.Unfenced() {
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
 		} else if d.Problem != "" {
-			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem), "Unmount it, and run `srpinit rescan`."))
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem),
+				"Unmount it, and run `srpinit rescan`."))
 		}
 		c.pass(StepLUNs, "LUN %d is %s", d.Number, cmp.Or(d.Device, "export "+d.Export))
 	}

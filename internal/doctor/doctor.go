@@ -56,7 +56,8 @@ type doctor struct {
 
 // Run returns a checkup for each path of each case, after those of the machine. It disturbs no session.
 func Run(ctx context.Context, h *attach.Host, e Exam) []Checkup {
-	d := &doctor{Host: h, login: e.Login, scan: sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })}
+	d := &doctor{Host: h, login: e.Login}
+	d.scan = sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })
 	d.attached, d.unseen = h.Attached(ctx)
 	d.attached = h.Kernel.CheckPaths(ctx, d.attached)
 	var jobs []func() []Checkup
@@ -110,7 +111,8 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 	if len(fabric) > 0 {
 		add("InfiniBand", func(c *Checkup) { d.infiniBand(ctx, c, fabric) })
 	}
-	if ports := slices.DeleteFunc(slices.Clone(d.Ports.Adapters()), func(a localport.Adapter) bool { return !a.RoCE || !d.Ports.Allows(a.ID()) }); len(ports) > 0 {
+	ports := slices.DeleteFunc(d.Ports.Allowed(), func(a localport.Adapter) bool { return !a.RoCE })
+	if len(ports) > 0 {
 		add("the kernel's RoCE", func(c *Checkup) { d.kernelRoCE(ctx, c, ports) })
 	}
 	if own := d.Ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
@@ -118,7 +120,8 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 		add("Ethernet", func(c *Checkup) { d.ethernet(c, own, needed) })
 	}
 	for _, a := range d.attached {
-		add(fmt.Sprintf("%s on %s to %s", a.Path, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String())), func(c *Checkup) { c.inspect(a, nil) })
+		subject := fmt.Sprintf("%s on %s to %s", a.Path, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String()))
+		add(subject, func(c *Checkup) { c.inspect(a, nil) })
 	}
 	var disks Checkup
 	d.checkDisks(ctx, &disks, d.attached)
@@ -173,7 +176,7 @@ func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []localpor
 	c.walk(func() { d.kernelModules(ctx, c) }, func() { c.cabled(ports) })
 }
 
-// ethernet fails only if the machine has no other way to a target.
+// ethernet lists the interfaces for srpinit's own RoCE. It fails only if the machine has no other way to a target.
 func (d *doctor) ethernet(c *Checkup, own []localport.Interface, needed bool) {
 	for _, i := range own {
 		if i.Up {
@@ -191,5 +194,6 @@ func (d *doctor) ethernet(c *Checkup, own []localport.Interface, needed bool) {
 }
 
 func errLinkDown(i localport.Interface) error {
-	return errcode.Wrap(errcode.Failed, fmt.Errorf("%s is down", i.Name), "Check the cable and the switch port; `ip link` shows the state.")
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("%s is down", i.Name),
+		"Check the cable and the switch port; `ip link` shows the state.")
 }

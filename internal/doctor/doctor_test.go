@@ -34,10 +34,12 @@ func TestDoctorLogsInThroughTheKernelOnlyIfAsked(t *testing.T) {
 				names = append(names, s.Name)
 			}
 			check.Equal(t, fmt.Sprint(names), "[modules link SM P_Key path MTU DM rules login LUNs multipath]")
-			fakehost.WantSteps(t, c, "link ok mlx5_0:1 is up; mlx5_0:2 is down", "SM ok LID 1 answers", "P_Key ok mlx5_0:1 has ffff", "path ok mlx5_0:1 reaches LID 3", "login skipped")
+			fakehost.WantSteps(t, c, "link ok mlx5_0:1 is up; mlx5_0:2 is down", "SM ok LID 1 answers",
+				"P_Key ok mlx5_0:1 has ffff", "path ok mlx5_0:1 reaches LID 3", "login skipped")
 			check.Equal(t, len(m.Lines())+len(m.Modules()), 0)
 
-			fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t), text, true), "ib_srp is loaded", "login ok", "has disks at LUN 1")
+			fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t), text, true), "ib_srp is loaded", "login ok",
+				"has disks at LUN 1")
 			attached, _ := m.Host(t).Attached(t.Context())
 			check.That(t, len(m.Lines()) == 1 && len(attached) == 0, "got %v after %v", attached, m.Lines())
 
@@ -72,7 +74,8 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 		{port("state 2: INIT"), fakehost.Stated, doctor.StepSM, errcode.Failed, "Start a subnet manager"},
 		{silence(1), fakehost.Controller, doctor.StepSM, errcode.TimedOut, "sminfo"},
 		{port(), fakehost.Stated + ",pkey=8005", doctor.StepPKey, errcode.NotFound, "partition 8005: mlx5_0:1 has ffff"},
-		{port("pkeys/1 0x8005"), fakehost.Stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut, "no path to the target in partition 8005"},
+		{port("pkeys/1 0x8005"), fakehost.Stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut,
+			"no path to the target in partition 8005"},
 		{silence(fakehost.Left.LID), fakehost.Controller, doctor.StepDM, errcode.TimedOut, "check the software behind it"},
 		{port(), "0000000000000b00", doctor.StepDM, errcode.NotFound, "no controller"},
 	} {
@@ -86,9 +89,11 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 // Topspin's initiator ID is the same from each port of an adapter, whatever the extension.
 func TestDoctorEvictsNoSessionOfAnotherPort(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
-		const topspin = "id_ext=0000000000000001,ioc_guid=0005ad0000aa0007,dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000066"
+		const topspin = "id_ext=0000000000000001,ioc_guid=0005ad0000aa0007," +
+			"dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000066"
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-2/add_target", topspin))
-		fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t, fakehost.OnePort), topspin, true), "login skipped host0 on mlx5_0:2", "may have the same IDs")
+		fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t, fakehost.OnePort), topspin, true),
+			"login skipped host0 on mlx5_0:2", "may have the same IDs")
 		check.Equal(t, len(m.Lines()), 1)
 	}, fakehost.Left)
 }
@@ -97,14 +102,16 @@ func TestDoctorAndTheRules(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		rules := filepath.Join(t.TempDir(), "rules")
 		check.NoError(t, os.WriteFile(rules, []byte("d ioc_guid=a00\na id_ext=b01,queue_size=7\n"), 0o600))
-		checkups := doctor.Run(t.Context(), m.Host(t, fakehost.OnePort, "rules="+rules), doctor.Exam{Local: true, Login: true, Cases: []doctor.Case{
-			fakehost.CaseOf(t, "scratch", fakehost.Controller), fakehost.CaseOf(t, "home", "0000000000000b00"),
-		}})
+		checkups := doctor.Run(t.Context(), m.Host(t, fakehost.OnePort, "rules="+rules),
+			doctor.Exam{Local: true, Login: true, Cases: []doctor.Case{
+				fakehost.CaseOf(t, "scratch", fakehost.Controller), fakehost.CaseOf(t, "home", "0000000000000b00"),
+			}})
 		fakehost.WantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "they allow 1 of the 2")
 		fakehost.WantLast(t, checkups[1], doctor.StepRules, errcode.NotFound, rules+":1 denies it")
 		fakehost.WantSteps(t, checkups[2], "rules ok", "login ok")
 		check.That(t, len(m.Lines()) == 1 && strings.Contains(m.Lines()[0], ",queue_size=7"), "got %v", m.Lines())
-		fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t, fakehost.OnePort, "rules="+rules), fakehost.Controller, true), "but login does not", "login ok")
+		fakehost.WantSteps(t, fakehost.Examine(t, m.Host(t, fakehost.OnePort, "rules="+rules), fakehost.Controller, true),
+			"but login does not", "login ok")
 	}, fakehost.Left, fakehost.Other)
 }
 
@@ -121,12 +128,14 @@ func TestProbeOnlyLooks(t *testing.T) {
 	}}, 512, 512)
 	live, err := a.Open(t) // doctor cannot see it, like that of another machine
 	check.NoError(t, err)
-	fakehost.WantSteps(t, fakehost.Examine(t, a.Host(t), a.Address, false), "admits initiator "+live.Attachment().Initiator, "has disks at LUN 0 1")
+	fakehost.WantSteps(t, fakehost.Examine(t, a.Host(t), a.Address, false),
+		"admits initiator "+live.Attachment().Initiator, "has disks at LUN 0 1")
 	_, err = live.Disks[0].ReadAt(make([]byte, 512), 0)
 	check.NoError(t, err)
 	mu.Lock()
 	defer mu.Unlock()
-	check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(opcodes))), []scsi.Opcode{scsi.OpInquiry, scsi.OpReportLUNs})
+	check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(opcodes))),
+		[]scsi.Opcode{scsi.OpInquiry, scsi.OpReportLUNs})
 }
 
 func TestProbeConvictsTheMTUOnlyIfSmallRepliesArrive(t *testing.T) {
@@ -152,7 +161,8 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 		check.Equal(t, len(ids[1].Names), 4)
 
 		ids, _ = identity.Local(m.Host(t, "via=mlx5_0:2", "initiator_ext=target-guid"), resolve.Options{})
-		check.DeepEqual(t, fakehost.Spellings(ids[0]), []string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
+		check.DeepEqual(t, fakehost.Spellings(ids[0]),
+			[]string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
 
 		_, failures := identity.Local(m.Host(t, fakehost.OnePort, "initiator_guid=99"), resolve.Options{})
 		fakehost.WantFailure(t, failures[0], errcode.BadInput, "cannot log in with the GUID")

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -29,21 +28,24 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 	}); i >= 0 {
 		a := v.attached[i]
 		v.inspected = append(v.inspected, a)
-		if v.inspect(a, wanted); a.Address != p.Address {
+		v.inspect(a, wanted)
+		if a.Address != p.Address {
 			v.skip(StepLogin, "it uses %s, so a login at %s is not tried", a.Address, p.Address)
 		}
 		return
 	}
 	found := v.probe(ctx, p)
 	if found.QueueDepth > 0 {
-		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator, describeDepth(p.AskedDepth, found.QueueDepth))
+		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator,
+			describeDepth(p.AskedDepth, found.QueueDepth))
 	}
 	if found.Err != nil {
 		v.fail(StepName(found.Failed), fmt.Errorf("id_ext %v: %w", p.IDExt, found.Err))
 	}
 	missing := backend.CheckLUNs(wanted, found.Disks, func(n uint64) uint64 { return n }, initiator.String())
 	v.fail(StepLUNs, acl.ExplainNoDisk(missing, initiator, user.Origin(p)))
-	if v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks)); len(found.Others) > 0 {
+	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks))
+	if len(found.Others) > 0 {
 		v.skip(StepLUNs, "id_ext %v has other devices at LUN %s", p.IDExt, list(found.Others))
 	}
 }
@@ -55,14 +57,17 @@ func describeDepth(asked, granted int) string {
 	return fmt.Sprint("queue depth ", granted)
 }
 
-// checkKernelLogin never logs in beside a session that may have the same IDs, as the kernel's login would evict it.
+// checkKernelLogin judges the session on a path, or with --login tries one.
+// It never logs in beside a session that may have the same IDs, which would evict that.
 func (v *visit) checkKernelLogin(ctx context.Context, p *kernel.Path) {
 	v.kernel.Lock()
 	defer v.kernel.Unlock()
 	r := p.Requests[0]
 	initiator, _, err := r.Identity.PortIDs(r.Target)
 	sessions, unread := v.Driver.Sessions()
-	if v.fail(StepLogin, cmp.Or(err, errcode.NeedsRoot(unread))); v.Err() != nil {
+	v.fail(StepLogin, err)
+	v.fail(StepLogin, errcode.NeedsRoot(unread))
+	if v.Err() != nil {
 		return
 	}
 	rivals := slices.DeleteFunc(sessions, func(s ibsrp.Session) bool { return !mayShareIDs(s, r) })
@@ -74,7 +79,8 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernel.Path) {
 	case len(rivals) > 0 && rivals[0].Ours() && rivals[0].Port == r.Port:
 		v.fail(StepLogin, &ibsrp.ConflictError{Session: rivals[0]})
 	case len(rivals) > 0:
-		v.skip(StepLogin, "%s on %v leads to %s, and may have the same IDs", rivals[0].Name, rivals[0].Port, rivals[0].Destination())
+		v.skip(StepLogin, "%s on %v leads to %s, and may have the same IDs", rivals[0].Name, rivals[0].Port,
+			rivals[0].Destination())
 		v.skip(StepLUNs, "there is no session")
 	case !v.login:
 		v.skip(StepLogin, "not attached on %v, and only --login tries it as initiator %v", r.Port, initiator)
@@ -94,7 +100,7 @@ func (d *doctor) asChecked(s ibsrp.Session) backend.Attachment {
 	return d.Kernel.Describe(s)
 }
 
-// mayShareIDs goes by the GUID where sysfs hides the extension.
+// mayShareIDs reports whether s may have r's port IDs. It goes by the GUID where sysfs hides the extension.
 func mayShareIDs(s ibsrp.Session, r ibsrp.Request) bool {
 	theirs := r.Identity
 	theirs.GUID = s.SGID.GUID()
@@ -115,19 +121,21 @@ func (v *visit) serves(s ibsrp.Session, p *kernel.Path) bool {
 	})
 }
 
-// tryKernelLogin leaves the timers of other sessions alone, unlike a login that stays.
+// tryKernelLogin logs in on a path, looks at its disks, and logs out.
 func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
 	a, err := v.Kernel.TryLogin(ctx, p)
 	if a.Path == "" || a.Reused {
 		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
 		return
 	}
-	v.pass(StepLogin, "id_ext %v admits initiator %s with %s", a.IDExt, a.Initiator, describeDepth(p.Requests[0].Options["queue_size"], a.QueueDepth))
+	v.pass(StepLogin, "id_ext %v admits initiator %s with %s", a.IDExt, a.Initiator,
+		describeDepth(p.Requests[0].Options["queue_size"], a.QueueDepth))
 	var numbers []uint64
 	for _, d := range a.Disks {
 		numbers = append(numbers, d.Number)
 	}
-	if v.fail(StepLUNs, v.blameMTU(err)); len(numbers) == 0 { // attachPath has logged out
+	v.fail(StepLUNs, v.blameMTU(err))
+	if len(numbers) == 0 { // attachPath has logged out
 		return
 	}
 	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", a.IDExt, list(numbers))
@@ -141,10 +149,12 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
 	}
 }
 
-// blameMTU covers a RoCE target that answers discovery, whose packets are small, and then falls silent.
+// blameMTU suspects the MTU if a RoCE target answers discovery, whose packets are small, and then times out.
 func (v *visit) blameMTU(err error) error {
 	if kind := errcode.Of(err); kind == errcode.TimedOut && v.ports == nil && !v.stated() {
-		return errcode.Wrap(kind, err, "The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, or see the target's log.")
+		return errcode.Wrap(kind, err,
+			"The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, "+
+				"or see the target's log.")
 	}
 	return err
 }

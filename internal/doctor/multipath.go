@@ -48,14 +48,16 @@ func (d *doctor) checkMultipath(ctx context.Context, c *Checkup, paths []volume.
 	used := slices.ContainsFunc(paths, volume.Disk.Claimed)
 	switch mode := d.Config.Multipath; {
 	case mode == config.MultipathRequired && used:
-		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%s is in use without a map, although multipath is required", name),
+		c.fail(StepMultipath, errcode.Wrap(errcode.Failed,
+			fmt.Errorf("%s is in use without a map, although multipath is required", name),
 			"Release it, and run `srpinit up`."))
 	case mode == config.MultipathOff:
 		c.skip(StepMultipath, "it is off")
 	case len(paths) == 1 && mode == config.MultipathAuto:
 		c.skip(StepMultipath, "%s has one path", name)
 	case used:
-		c.warn(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has %d paths, but is used through one", name, len(paths)),
+		c.warn(StepMultipath, errcode.Wrap(errcode.Failed,
+			fmt.Errorf("%s has %d paths, but is used through one", name, len(paths)),
 			"With multipathd running, release it and run `srpinit up`."))
 	case d.checkMultipathd(ctx, c):
 		c.skip(StepMultipath, "%s has no map, and is not in use", name)
@@ -69,9 +71,11 @@ func (d *doctor) checkMultipathd(ctx context.Context, c *Checkup) bool {
 	}
 	const next = "Install multipath-tools, and start multipathd."
 	if d.Config.Multipath == config.MultipathRequired {
-		c.fail(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
+		c.fail(StepMultipath, errcode.Wrap(errcode.Failed,
+			fmt.Errorf("multipath is required, but %w", multipath.ErrNotRunning), next))
 	} else {
-		c.warn(StepMultipath, errcode.Wrap(errcode.Failed, fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
+		c.warn(StepMultipath, errcode.Wrap(errcode.Failed,
+			fmt.Errorf("%w, so a mount uses only one path", multipath.ErrNotRunning), next))
 	}
 	return false
 }

@@ -23,17 +23,20 @@ func (d *doctor) kernelModules(ctx context.Context, c *Checkup) {
 		c.skip(StepModules, "the simulated subnet needs none")
 		return
 	}
-	for _, m := range []struct{ name, provides string }{{"ib_srp", "sys/class/infiniband_srp"}, {"sd_mod", "sys/class/scsi_disk"}} {
+	for _, m := range []struct{ name, provides string }{{"ib_srp", "sys/class/infiniband_srp"},
+		{"sd_mod", "sys/class/scsi_disk"}} {
 		if d.login && !sysfs.At(d.Driver.Root).Has(m.provides) {
 			if err := d.Driver.Load(ctx, m.name); err != nil {
-				c.fail(StepModules, errcode.Wrap(errcode.Failed, err, "Run it as root, with the modules of the running kernel installed."))
+				c.fail(StepModules, errcode.Wrap(errcode.Failed, err,
+					"Run it as root, with the modules of the running kernel installed."))
 			}
 		}
 		d.module(c, m.name, m.provides, "")
 	}
 }
 
-// module loads nothing. A module that is not loaded fails only if the kernel's index of modules is there, and lacks it.
+// module checks for a module, and loads nothing.
+// One that is not loaded fails only if the kernel's index of modules is there, and lacks it.
 func (d *doctor) module(c *Checkup, name, provides, otherwise string) {
 	root := sysfs.At(d.Driver.Root)
 	if root.Has(provides) {
@@ -41,8 +44,10 @@ func (d *doctor) module(c *Checkup, name, provides, otherwise string) {
 		return
 	}
 	release := root.Text("proc/sys/kernel/osrelease")
-	if index := root.Text("lib/modules/" + release + "/modules.dep"); index != "" && !strings.Contains(index, "/"+name+".ko") {
-		c.fail(StepModules, errcode.Wrap(errcode.Failed, fmt.Errorf("the kernel %s has no module %s", release, name), "Install the package that has this kernel's further modules."+otherwise))
+	index := root.Text("lib/modules/" + release + "/modules.dep")
+	if index != "" && !strings.Contains(index, "/"+name+".ko") {
+		c.fail(StepModules, errcode.Wrap(errcode.Failed, fmt.Errorf("the kernel %s has no module %s", release, name),
+			"Install the package that has this kernel's further modules."+otherwise))
 	}
 	c.skip(StepModules, "%s is left for a login to load", name)
 }
@@ -69,12 +74,15 @@ func (d *doctor) managed(ctx context.Context, c *Checkup, ports []ioc.Port, all 
 	for _, p := range ports {
 		err := p.Err
 		if err == nil {
-			if _, err = sa.New(p.MADs, p.SM, d.Config.Discovery.SA).ClassPortInfo(ctx); err != nil {
+			_, err = sa.New(p.MADs, p.SM, d.Config.Discovery.SA).ClassPortInfo(ctx)
+			if err != nil {
 				err = errcode.OnTimeout(fmt.Errorf("ask the subnet manager: %w", err), errcode.CheckSM)
 			}
 		}
 		if err != nil {
-			first = cmp.Or(first, fmt.Errorf("%s: %w", p.Name, err))
+			if first == nil {
+				first = fmt.Errorf("%s: %w", p.Name, err)
+			}
 			c.skip(StepSM, "%s: %v", p.Name, err)
 		} else {
 			c.pass(StepSM, "%v answers %s, which has LID %d", p.SM, p.Name, p.LID)
@@ -102,12 +110,15 @@ func (c *Checkup) members(ports []ioc.Port, key mad.PKey) (in []ioc.Port) {
 			}
 		}
 		tables = append(tables, p.Name+" has "+cmp.Or(list(keys), "none"))
-		if key == 0 && len(keys) > 0 || key != 0 && slices.ContainsFunc(p.PKeys, func(own mad.PKey) bool { return own.Partition() == key.Partition() }) {
+		member := slices.ContainsFunc(p.PKeys, func(own mad.PKey) bool { return own.Partition() == key.Partition() })
+		if key == 0 && len(keys) > 0 || key != 0 && member {
 			in = append(in, p)
 		}
 	}
-	if c.pass(StepPKey, "%s", strings.Join(tables, "; ")); len(in) == 0 {
-		c.fail(StepPKey, errcode.Wrap(errcode.NotFound, fmt.Errorf("no local port is in partition %04x: %s", uint16(cmp.Or(key, ib.DefaultPKey)), strings.Join(tables, "; ")),
+	c.pass(StepPKey, "%s", strings.Join(tables, "; "))
+	if len(in) == 0 {
+		c.fail(StepPKey, errcode.Wrap(errcode.NotFound, fmt.Errorf("no local port is in partition %04x: %s",
+			uint16(cmp.Or(key, ib.DefaultPKey)), strings.Join(tables, "; ")),
 			"Check the P_Key, and the subnet manager's partitions."))
 	}
 	return in
@@ -117,7 +128,8 @@ func (c *Checkup) members(ports []ioc.Port, key mad.PKey) (in []ioc.Port) {
 func (d *doctor) reachable(ctx context.Context, c *Checkup, ports []ioc.Port, to mad.Addr) (connected []ioc.Port) {
 	var first error
 	for _, p := range ports {
-		path, err := sa.New(p.MADs, p.SM, d.Config.Discovery.SA).Path(ctx, sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
+		path, err := sa.New(p.MADs, p.SM, d.Config.Discovery.SA).Path(ctx,
+			sa.PathRecord{SGID: p.GID, DGID: to.GID, PKey: to.PKey})
 		if errors.Is(err, sa.ErrNoRecords) {
 			err = fmt.Errorf("%w in partition %04x", ibsrp.ErrNoPath, uint16(to.PKey))
 		}

@@ -61,7 +61,8 @@ func (v *visit) checkModules(ctx context.Context) {
 	const ublkControl = "sys/class/misc/ublk-control"
 	switch {
 	case v.inKernel && len(v.Ports.Adapters()) == 0 && v.Ports.Via().Sim == 0:
-		v.fail(StepModules, errcode.Wrap(errcode.NotFound, errors.New("the kernel has no RDMA adapter"), "Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
+		v.fail(StepModules, errcode.Wrap(errcode.NotFound, errors.New("the kernel has no RDMA adapter"),
+			"Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
 	case v.inKernel:
 		v.kernelModules(ctx, &v.Checkup)
 	case v.Frontend == backend.Socket:
@@ -75,7 +76,8 @@ func (v *visit) checkModules(ctx context.Context) {
 
 func (v *visit) checkLink(ctx context.Context) {
 	if v.target.Form == config.FormIOCGUID || v.inKernel && v.target.Port == 0 {
-		if v.ports = v.Ports.Fabric(ctx); len(v.ports) == 0 {
+		v.ports = v.Ports.Fabric(ctx)
+		if len(v.ports) == 0 {
 			v.fail(StepLink, v.Ports.NoFabricError())
 			return
 		}
@@ -88,7 +90,8 @@ func (v *visit) checkLink(ctx context.Context) {
 	case err != nil && (v.link.Adapter == nil || !errors.Is(err, umad.ErrNoSM)):
 		v.fail(StepLink, err)
 	case v.link.Adapter != nil:
-		if v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local); !v.link.Adapter.RoCE {
+		v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local)
+		if !v.link.Adapter.RoCE {
 			v.ports = []ioc.Port{v.Ports.Open(ctx, v.link.Adapter)}
 		}
 	case !found:
@@ -119,15 +122,17 @@ func (v *visit) checkPKey(context.Context) {
 	}
 }
 
-// checkPath makes the plan, because on RoCE only an answer to discovery shows that there is a path.
+// checkPath plans the login, because on RoCE only an answer to discovery shows that there is a path.
 func (v *visit) checkPath(ctx context.Context) {
 	byGID := v.inKernel && v.target.Port == 0 && v.stated()
 	if byGID {
-		if v.reachable(ctx, &v.Checkup, v.ports, mad.Addr{GID: v.target.DGID, PKey: cmp.Or(v.pkey(), ib.DefaultPKey)}); v.Err() != nil {
+		v.reachable(ctx, &v.Checkup, v.ports, mad.Addr{GID: v.target.DGID, PKey: cmp.Or(v.pkey(), ib.DefaultPKey)})
+		if v.Err() != nil {
 			return
 		}
 	}
-	if v.plan(ctx, v.Config.Rules); len(v.denied) > 0 && v.Name == "" {
+	v.plan(ctx, v.Config.Rules)
+	if len(v.denied) > 0 && v.Name == "" {
 		v.plan(ctx, nil)
 	}
 	switch kind := errcode.Of(v.gap); {
@@ -140,7 +145,8 @@ func (v *visit) checkPath(ctx context.Context) {
 		for _, p := range v.requests {
 			v.pass(StepPath, "%v reaches %v", p.Requests[0].Port, p.Requests[0].Target.Addr)
 		}
-	case len(v.entries)+len(v.denied) == 0 && (v.stated() || kind != errcode.NotFound || v.inKernel && v.link.Adapter == nil):
+	case len(v.entries)+len(v.denied) == 0 &&
+		(v.stated() || kind != errcode.NotFound || v.inKernel && v.link.Adapter == nil):
 		v.fail(StepPath, v.gap)
 	case byGID:
 	case v.stated():
@@ -153,7 +159,8 @@ func (v *visit) checkPath(ctx context.Context) {
 func (v *visit) plan(ctx context.Context, rules config.Rules) {
 	var failures []error
 	targets, o := []config.Target{v.target}, v.Options
-	if o.Rules, v.paths, v.entries = rules, nil, nil; v.inKernel {
+	o.Rules, v.paths, v.entries = rules, nil, nil
+	if v.inKernel {
 		var rounds [][]*kernel.Path
 		rounds, failures = v.Kernel.Predict(ctx, targets, o)
 		v.requests = nil
@@ -183,7 +190,7 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 	}
 }
 
-// checkMTU knows only this end. A probe may convict it later.
+// checkMTU checks the local interface's MTU. A probe may still fail this step later.
 func (v *visit) checkMTU(context.Context) {
 	if v.ports != nil {
 		v.skip(StepMTU, "the subnet manager chooses one that both ends take")
@@ -197,12 +204,14 @@ func (v *visit) checkMTU(context.Context) {
 	if mtu := ib.MTUWithin(room); mtu.Valid() {
 		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.Name, i.MTU, mtu.Bytes())
 	} else {
-		v.fail(StepMTU, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.Name, i.MTU), "Raise it to at least 1500."))
+		v.fail(StepMTU, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.Name, i.MTU),
+			"Raise it to at least 1500."))
 	}
 }
 
 func (v *visit) checkDM(context.Context) {
-	if v.fail(StepDM, v.gap); v.stated() {
+	v.fail(StepDM, v.gap)
+	if v.stated() {
 		v.skip(StepDM, "the TARGET states its IDs")
 		return
 	}
@@ -214,7 +223,8 @@ func (v *visit) checkDM(context.Context) {
 	}
 }
 
-// checkRules goes by the plan that up would make. A TARGET from the command line goes on, as login ignores the rules.
+// checkRules reports what the rules deny of the plan that up would make.
+// A TARGET from the command line goes on, as login ignores the rules.
 func (v *visit) checkRules(context.Context) {
 	if len(v.Config.Rules) == 0 {
 		v.skip(StepRules, "there are none")
@@ -222,8 +232,10 @@ func (v *visit) checkRules(context.Context) {
 		v.pass(StepRules, "none denies it")
 	}
 	for _, denial := range v.denied {
-		if v.skip(StepRules, "%v", denial); len(v.entries) == 0 {
-			v.fail(StepRules, errcode.Wrap(errcode.NotFound, denial, "Change that rule, or take the target out of the config file."))
+		v.skip(StepRules, "%v", denial)
+		if len(v.entries) == 0 {
+			v.fail(StepRules, errcode.Wrap(errcode.NotFound, denial,
+				"Change that rule, or take the target out of the config file."))
 		}
 	}
 	if len(v.denied) > 0 && v.Name == "" {

@@ -71,5 +71,6 @@ func WithChannels(err error, channels int) error {
 	case channels == 1:
 		return Wrap(Refused, err, Hint(rej)+" This login asks for only 1 channel.")
 	}
-	return Wrap(Refused, err, fmt.Sprintf("%s This login asks for up to %d channels: try --set kernel.ch_count=%d.", Hint(rej), channels, channels/2))
+	return Wrap(Refused, err, fmt.Sprintf("%s This login asks for up to %d channels: try --set kernel.ch_count=%d.",
+		Hint(rej), channels, channels/2))
 }

@@ -37,7 +37,10 @@ func Serve(ctx context.Context, address string, read func() State) (bound net.Ad
 			_, _ = expfmt.MetricFamilyToText(w, families[name]) // the client has gone
 		}
 	})
-	server := &http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 4 * patience, MaxHeaderBytes: 16 << 10}
+	server := &http.Server{
+		Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 4 * patience,
+		MaxHeaderBytes: 16 << 10,
+	}
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = server.Serve(listener) }) // it ends only when closed
 	return listener.Addr(), func() { _ = server.Close(); serving.Wait() }, nil
@@ -66,7 +69,8 @@ func gather(state State) map[string]*dto.MetricFamily {
 	running, ports := make(map[string]bool), make(map[string]bool)
 	for _, a := range state.Sessions {
 		running[a.Key()] = a.State == backend.Running
-		session := labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(), "id_ext": a.IDExt.String()}
+		session := labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(),
+			"id_ext": a.IDExt.String()}
 		flag("session_up", "Whether the session carries I/O.", a.State == backend.Running, session)
 		emit(gauge, "session_queue_depth", "The granted depth.", float64(a.QueueDepth), session)
 		emit(counter, "session_reconnects_total", "Logins after a lost path.", float64(a.Reconnects), session)
@@ -78,8 +82,10 @@ func gather(state State) map[string]*dto.MetricFamily {
 		}
 		if c := a.Counters; c != nil && !ports[a.Port] {
 			ports[a.Port] = true
-			for event, n := range map[string]uint64{"sent": c.Sent, "retried": c.Retried, "timed_out": c.TimedOut, "dropped": c.Dropped, "queued": c.Queued} {
-				emit(counter, "mads_total", "Management datagrams of a local port.", float64(n), labels{"port": a.Port, "event": event})
+			for event, n := range map[string]uint64{"sent": c.Sent, "retried": c.Retried, "timed_out": c.TimedOut,
+				"dropped": c.Dropped, "queued": c.Queued} {
+				emit(counter, "mads_total", "Management datagrams of a local port.", float64(n),
+					labels{"port": a.Port, "event": event})
 			}
 		}
 	}

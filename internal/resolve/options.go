@@ -17,7 +17,6 @@ import (
 )
 
 // Options narrows or overrides what the targets say. A zero field does neither.
-// The daemon's protocol carries it as JSON.
 type Options struct {
 	LUNs  []uint64
 	IDExt *ioc.Extension
@@ -29,14 +28,14 @@ type Options struct {
 	RequireAll bool
 	// Rules and Holds leave services out. With Fabric, an IOC GUID stands for every controller but Except, and each
 	// needs a rule.
-	Rules  config.Rules `json:",omitempty"`
-	Holds  Suppressed   `json:",omitempty"`
-	Fabric bool         `json:",omitempty"`
-	Except []mad.GUID   `json:",omitempty"`
+	Rules  config.Rules
+	Holds  Suppressed
+	Fabric bool
+	Except []mad.GUID
 	// Known, if set, is what a watch has found on the fabric, and is used instead of a scan.
 	// KnownAt is when, if it has only just found it.
-	Known   []ioc.Target `json:"-"`
-	KnownAt time.Time    `json:"-"`
+	Known   []ioc.Target
+	KnownAt time.Time
 }
 
 // WantedLUNs returns the LUNs to attach of t. None means all.

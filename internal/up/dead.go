@@ -51,7 +51,8 @@ func (s *survey) health(path string) health {
 		return absent
 	case s.partial != nil: // its session may be one of those that cannot be read
 		return alive
-	case strings.HasPrefix(made.Device, "/dev/nbd") || !s.block(made.Device).Sysfs().Has(""): // only an NBD device stays when its disk goes
+	// Only an NBD device stays when its disk goes.
+	case strings.HasPrefix(made.Device, "/dev/nbd") || !s.block(made.Device).Sysfs().Has(""):
 		return dead
 	case strings.HasPrefix(made.Device, "/dev/dm-"):
 		return pathless
@@ -60,8 +61,10 @@ func (s *survey) health(path string) health {
 }
 
 var (
-	errFailing  = errcode.Wrap(errcode.Failed, errors.New("its disk fails I/O"), "`srpinit status` says why, and `srpinit doctor` what to do.")
-	errPathless = errcode.Wrap(errcode.TimedOut, errors.New("its dm-multipath device has no path"), "multipathd adds them as they return; `multipath -ll` shows them.")
+	errFailing = errcode.Wrap(errcode.Failed, errors.New("its disk fails I/O"),
+		"`srpinit status` says why, and `srpinit doctor` what to do.")
+	errPathless = errcode.Wrap(errcode.TimedOut, errors.New("its dm-multipath device has no path"),
+		"multipathd adds them as they return; `multipath -ll` shows them.")
 )
 
 // deadIn returns the dead mounts on m's path and in it, children first.
@@ -83,7 +86,8 @@ func (s *survey) clearDead(m *mount) error {
 	for _, path := range s.deadIn(m) {
 		if !s.dry {
 			if err := volume.Unmount(path, false); errors.Is(err, syscall.EBUSY) {
-				return errcode.Wrap(errcode.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path), "`fuser -vm` on that directory shows by whom.")
+				return errcode.Wrap(errcode.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path),
+					"`fuser -vm` on that directory shows by whom.")
 			} else if err != nil {
 				return fmt.Errorf("unmount %s, which has lost its disk: %w", path, err)
 			}

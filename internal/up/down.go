@@ -20,7 +20,11 @@ import (
 // A daemon leaves the file down until the next Up.
 func (rc *Reconciler) Down(ctx context.Context, force, dry bool) (steps []Step, err error) {
 	if dry {
-		err = rc.look(ctx, func(s *survey) error { s.dry = true; steps = s.down(ctx, force); return nil })
+		err = rc.look(ctx, func(s *survey) error {
+			s.dry = true
+			steps = s.down(ctx, force)
+			return nil
+		})
 		return steps, err
 	}
 	if err := SuppressedIn(rc.RunDir).Set(rc.id(), true); err != nil {
@@ -57,7 +61,10 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 			if _, known := s.record.Sessions[a.Key()]; a.Ours && !known {
 				s.record.Sessions[a.Key()] = sessionRecord{Addresses: e.Addresses}
 			} else if !a.Ours {
-				steps = append(steps, Step{Name: e.Name, Action: Skip, Source: a.Address, Errs: []error{fmt.Errorf("another program has made %s", a.Path)}})
+				steps = append(steps, Step{
+					Name: e.Name, Action: Skip, Source: a.Address,
+					Errs: []error{fmt.Errorf("another program has made %s", a.Path)},
+				})
 			}
 		}
 	}
@@ -70,7 +77,8 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 // adoptInterrupted records the sessions that the rules have led to, if an up was killed before it could.
 func (s *survey) adoptInterrupted() {
 	for _, a := range s.sessions {
-		if _, known := s.record.Sessions[a.Key()]; s.record.Scanning && !known && a.Ours && kernel.AllowedBy(a, s.Desired.Rules) {
+		_, known := s.record.Sessions[a.Key()]
+		if s.record.Scanning && !known && a.Ours && kernel.AllowedBy(a, s.Desired.Rules) {
 			s.record.Sessions[a.Key()] = sessionRecord{}
 		}
 	}
@@ -87,7 +95,9 @@ func (s *survey) named(ctx context.Context) map[string][]backend.Attachment {
 
 // recorded returns the sessions that the file has brought up, and forgets those that have gone.
 func (s *survey) recorded() []backend.Attachment {
-	maps.DeleteFunc(s.record.Sessions, func(key string, _ sessionRecord) bool { return s.partial == nil && s.Config.Via == "" && !s.has(key) })
+	maps.DeleteFunc(s.record.Sessions, func(key string, _ sessionRecord) bool {
+		return s.partial == nil && s.Config.Via == "" && !s.has(key)
+	})
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		_, known := s.record.Sessions[a.Key()]
 		return !known || !a.Ours
@@ -104,20 +114,25 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 		}
 	}
 	for _, m := range s.Desired.Mounts { // those in one that goes are mounted again later
-		if _, ours := s.record.Mounts[m.Path]; thorough && ours && !slices.Contains(paths, m.Path) &&
-			slices.ContainsFunc(paths, func(dir string) bool { return volume.Below(volume.Canonical(m.Path), volume.Canonical(dir)) }) {
+		contains := func(dir string) bool { return volume.Below(volume.Canonical(m.Path), volume.Canonical(dir)) }
+		_, ours := s.record.Mounts[m.Path]
+		if thorough && ours && !slices.Contains(paths, m.Path) && slices.ContainsFunc(paths, contains) {
 			paths = append(paths, m.Path)
 		}
 	}
-	sessions := slices.DeleteFunc(s.recorded(), func(a backend.Attachment) bool { return kernel.AllowedBy(a, s.Desired.Rules) || s.byOtherRules(a) })
+	sessions := slices.DeleteFunc(s.recorded(), func(a backend.Attachment) bool {
+		return kernel.AllowedBy(a, s.Desired.Rules) || s.byOtherRules(a)
+	})
 	if len(sessions) > 0 {
 		for _, wanted := range s.named(ctx) {
 			sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return hasPath(wanted, a.Path) })
 		}
 	}
-	if c := s.Desired; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 { // as a failed write leaves it
-		return []Step{{Name: "(all)", Action: Fail, Errs: []error{errcode.Wrap(errcode.BadInput, fmt.Errorf("%s names nothing, although it has brought disks up", s.Desired.Name),
-			"To take them all down, run `srpinit down`, or write targets: [] in it.")}}}
+	// As a failed write leaves it.
+	if c := s.Desired; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 {
+		err := fmt.Errorf("%s names nothing, although it has brought disks up", s.Desired.Name)
+		err = errcode.Wrap(errcode.BadInput, err, "To take them all down, run `srpinit down`, or write targets: [] in it.")
+		return []Step{{Name: "(all)", Action: Fail, Errs: []error{err}}}
 	}
 	return s.takeDown(ctx, paths, sessions, nil, false)
 }
@@ -129,7 +144,9 @@ func (s *survey) byOtherRules(a backend.Attachment) bool {
 }
 
 // spare leaves to other files what they have brought up too, and returns the rest.
-func (s *survey) spare(paths []string, sessions []backend.Attachment) (_ []string, _ []backend.Attachment, steps []Step) {
+func (s *survey) spare(
+	paths []string, sessions []backend.Attachment,
+) (_ []string, _ []backend.Attachment, steps []Step) {
 	if len(paths)+len(sessions) == 0 {
 		return nil, nil, nil
 	}
@@ -163,14 +180,18 @@ func hasPath(sessions []backend.Attachment, path string) bool {
 func isRunning(a backend.Attachment) bool { return a.State == backend.Running }
 
 // takeDown unmounts children before parents, and then logs out.
-func (s *survey) takeDown(ctx context.Context, paths []string, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool) (steps []Step) {
+func (s *survey) takeDown(
+	ctx context.Context, paths []string, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool,
+) (steps []Step) {
 	paths, sessions, steps = s.spare(paths, sessions)
 	slices.SortFunc(paths, childrenFirst)
 	var early []Step
 	for _, a := range s.beneath(s.table["/"]) {
 		if hasPath(sessions, a.Path) {
 			sessions = slices.DeleteFunc(sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
-			steps = append(steps, Step{Name: a.Path, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")}})
+			steps = append(steps, Step{
+				Name: a.Path, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")},
+			})
 		}
 	}
 	if force { // or an unmount would wait for the path
@@ -199,7 +220,9 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	if s.dry {
 		return nil
 	}
-	if beneath := s.beneath(device); !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, func(a backend.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }) {
+	beneath := s.beneath(device)
+	settlesRunning := func(a backend.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }
+	if !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, settlesRunning) {
 		return errcode.Wrap(errcode.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
 	}
 	err := volume.Unmount(path, force)
@@ -209,7 +232,9 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	return err
 }
 
-func (s *survey) logOut(ctx context.Context, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool) (steps []Step) {
+func (s *survey) logOut(
+	ctx context.Context, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool,
+) (steps []Step) {
 	removed, failures := sessions, []error(nil)
 	if !s.dry && len(sessions) > 0 {
 		s.removeMaps(ctx, sessions, force)
@@ -222,7 +247,8 @@ func (s *survey) logOut(ctx context.Context, sessions []backend.Attachment, name
 				step.Name = e.Name
 			}
 		}
-		if step.Devices = devicesOf(step.Sessions); hasPath(removed, a.Path) {
+		step.Devices = devicesOf(step.Sessions)
+		if hasPath(removed, a.Path) {
 			delete(s.record.Sessions, a.Key())
 			s.sessions = slices.DeleteFunc(s.sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
 		} else { // the failures are in the sessions' order

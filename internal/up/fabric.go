@@ -129,7 +129,8 @@ func (r *run) makeDue(known, fresh []ioc.Target) {
 			continue
 		}
 		t.pause.Reset()
-		needsScan := !t.due.IsZero() && t.known == nil || slices.ContainsFunc(fresh, func(f ioc.Target) bool { return !t.hasService(f) })
+		needsScan := !t.due.IsZero() && t.known == nil ||
+			slices.ContainsFunc(fresh, func(f ioc.Target) bool { return !t.hasService(f) })
 		t.known, t.due = known, time.Now().Add(pollTime) // they come in bursts
 		if needsScan {
 			t.known = nil
@@ -138,7 +139,9 @@ func (r *run) makeDue(known, fresh []ioc.Target) {
 }
 
 func (t *target) hasPath(found ioc.Target) bool {
-	return slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return isOf(a, found) && a.Address == found.Addr.GID.String() })
+	return slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool {
+		return isOf(a, found) && a.Address == found.Addr.GID.String()
+	})
 }
 
 func isOf(a backend.Attachment, found ioc.Target) bool {

@@ -82,14 +82,16 @@ func (n *node) machineOf(name, text string, set ...string) *Reconciler {
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
 	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
-	return &Reconciler{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"), Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
-		return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log), OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
-			n.mu.Lock()
-			defer n.mu.Unlock()
-			n.nextLID++ // umad gives each opener its own answers, and the fake each LID
-			return n.Port(n.nextLID), nil
-		}})
-	}}
+	return &Reconciler{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"),
+		Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
+			return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log),
+				OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
+					n.mu.Lock()
+					defer n.mu.Unlock()
+					n.nextLID++ // umad gives each opener its own answers, and the fake each LID
+					return n.Port(n.nextLID), nil
+				}})
+		}}
 }
 
 func (n *node) up(text string, set ...string) {
@@ -113,7 +115,10 @@ func (n *node) follow(m *Reconciler) (stop func()) {
 	ctx, cancel := context.WithCancel(n.t.Context())
 	var following sync.WaitGroup
 	following.Go(func() { m.Reconcile(ctx, func([]Step) {}) })
-	return func() { cancel(); following.Wait() }
+	return func() {
+		cancel()
+		following.Wait()
+	}
 }
 
 func (n *node) wantSessions(controllers ...mad.GUID) {
@@ -136,7 +141,8 @@ func TestLogsInOnlyToWhatIsNamedOrAllowed(t *testing.T) {
 		n.wantSessions()
 		const file = "targets: [0000000000000a00]\nallow: [{ioc_guid: b00, queue_size: 9}]"
 		steps, err := n.machine(file).Plan(t.Context())
-		check.That(t, err == nil && len(steps) == 3 && steps[1].Action == LogIn && steps[2].Action == Skip && len(n.Lines()) == 0, "got %+v, %v", steps, err)
+		check.That(t, err == nil && len(steps) == 3 && steps[1].Action == LogIn && steps[2].Action == Skip &&
+			len(n.Lines()) == 0, "got %+v, %v", steps, err)
 		n.up(file)
 		n.wantSessions(0xa00, 0xb00)
 		check.Equal(t, strings.Count(strings.Join(n.Lines(), " "), "service_id=0000000000000b02,queue_size=9"), 1)
@@ -173,7 +179,8 @@ func TestWaitsForThePortTheSMAndTheTarget(t *testing.T) {
 func TestDownLeavesOthersSessions(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		check.NoError(t, n.Store(t.Context(), "srp-mlx5_0-1/add_target",
-			"id_ext=0000000000000a01,ioc_guid=0000000000000a00,dgid="+first.GID().String()+",pkey=ffff,service_id=0000000000000a02"))
+			"id_ext=0000000000000a01,ioc_guid=0000000000000a00,dgid="+first.GID().String()+
+				",pkey=ffff,service_id=0000000000000a02"))
 		const file = "targets: [0000000000000a00]\nallow: all"
 		n.up(file)
 		n.wantSessions(0xa00, 0xb00, 0xc00)

@@ -33,7 +33,9 @@ func (s *survey) checkIdentity(ctx context.Context, t *target, old []backend.Att
 	}
 	for _, a := range old {
 		if hasPath(own, a.Path) || t.Name == fabricName && kernel.AllowedBy(a, s.Desired.Rules) {
-			return errcode.Wrap(errcode.InUse, fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path, a.Initiator),
+			return errcode.Wrap(errcode.InUse,
+				fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path,
+					a.Initiator),
 				"Run `srpinit down` first.")
 		}
 	}

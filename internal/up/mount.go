@@ -35,9 +35,13 @@ func (rc *Reconciler) mounts() (mounts []*mount) {
 		if e.Path == "/" { // only a boot has a use for it
 			continue
 		}
-		mounts = append(mounts, &mount{Step: Step{IsMount: true, Name: e.Path, Source: e.Source.String(), Optional: e.Optional}, entry: e})
+		mounts = append(mounts, &mount{
+			Step: Step{IsMount: true, Name: e.Path, Source: e.Source.String(), Optional: e.Optional}, entry: e,
+		})
 	}
-	slices.SortStableFunc(mounts, func(a, b *mount) int { return cmp.Compare(volume.Canonical(a.Name), volume.Canonical(b.Name)) })
+	slices.SortStableFunc(mounts, func(a, b *mount) int {
+		return cmp.Compare(volume.Canonical(a.Name), volume.Canonical(b.Name))
+	})
 	return mounts
 }
 
@@ -45,20 +49,25 @@ func (rc *Reconciler) mounts() (mounts []*mount) {
 func (rc *Reconciler) rootSteps() (steps []Step) {
 	for _, e := range rc.Desired.Mounts {
 		if e.Path == "/" {
-			steps = append(steps, Step{IsMount: true, Name: e.Path, Action: Skip, Source: e.Source.String(), Errs: []error{errors.New("only `srpinit boot` mounts the root")}})
+			steps = append(steps, Step{
+				IsMount: true, Name: e.Path, Action: Skip, Source: e.Source.String(),
+				Errs: []error{errors.New("only `srpinit boot` mounts the root")},
+			})
 		}
 	}
 	return steps
 }
 
 func (m *mount) set(action Action, err error) {
-	if m.Action, m.Errs = action, nil; err != nil {
+	m.Action, m.Errs = action, nil
+	if err != nil {
 		m.Errs, m.Devices = []error{fmt.Errorf("mount %s: %w", m.Name, err)}, nil
 	}
 }
 
 func (m *mount) keep(device string) {
-	if m.Devices = []string{device}; m.Action != Mount {
+	m.Devices = []string{device}
+	if m.Action != Mount {
 		m.set(Keep, nil)
 	}
 }
@@ -78,7 +87,8 @@ func parentOf(m *mount, mounts []*mount) *mount {
 	return nil
 }
 
-var errPathDown = errcode.Wrap(errcode.TimedOut, errors.New("the path to its disk is down"), "`srpinit status` says why.")
+var errPathDown = errcode.Wrap(errcode.TimedOut, errors.New("the path to its disk is down"),
+	"`srpinit status` says why.")
 
 // mountIfPossible mounts m if it can. find is asked only if that takes a look at the disks.
 func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
@@ -88,7 +98,8 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 	case state == dead:
 		present = ""
 	case !made.isOf(m.entry):
-		m.set(Fail, errcode.Wrap(errcode.InUse, errors.New("it is still mounted as the file had it before"), "Stop what uses it, and run `srpinit up` again."))
+		m.set(Fail, errcode.Wrap(errcode.InUse, errors.New("it is still mounted as the file had it before"),
+			"Stop what uses it, and run `srpinit up` again."))
 		return
 	case state == failing:
 		m.set(Fail, errFailing)
@@ -103,7 +114,8 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 	}
 	// A parent that was too busy to change must not cost the mounts in it.
 	if parent != nil && !parent.IsUp() && s.health(parent.Name) != alive && present == "" {
-		m.set(parent.Action, errcode.Wrap(errcode.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name), ""))
+		m.set(parent.Action, errcode.Wrap(errcode.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name),
+			""))
 		return
 	}
 	v, err := find()
@@ -123,7 +135,8 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 	case errors.Is(err, volume.ErrUnread):
 		m.set("", errcode.Wrap(errcode.TimedOut, err, "Mend that disk or log it out, or name the source by its WWID."))
 	case errors.Is(err, volume.ErrMissing):
-		m.set("", errcode.Wrap(errcode.NotFound, err, "`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
+		m.set("", errcode.Wrap(errcode.NotFound, err,
+			"`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
 	case err != nil:
 		m.set("", err)
 	case s.obstacle(m) != nil:
@@ -139,7 +152,8 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 func (s *survey) obstacle(m *mount) error {
 	path, leaving := volume.Canonical(m.Name), s.deadIn(m)
 	for other, device := range s.table {
-		if (other == path || volume.Below(other, path)) && !slices.ContainsFunc(leaving, func(p string) bool { return volume.Canonical(p) == other }) {
+		if (other == path || volume.Below(other, path)) &&
+			!slices.ContainsFunc(leaving, func(p string) bool { return volume.Canonical(p) == other }) {
 			return errcode.Wrap(errcode.InUse, fmt.Errorf("it would hide %s on %s", device, other), "Unmount that first.")
 		}
 	}
@@ -176,7 +190,8 @@ func (s *survey) mount(ctx context.Context, m *mount, v volume.Volume) {
 	s.reviewMap(ctx, m, v.Path)
 }
 
-// mountAlone mounts v unless another path to it is in use, as a file system that is mounted through two devices destroys itself.
+// mountAlone mounts v unless another path to it is in use, as a file system that is mounted through two devices
+// destroys itself.
 func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) error {
 	var claims blockdev.Claims
 	defer claims.Release()
@@ -184,7 +199,8 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 		if clash := volume.Clash(v.Disk, s.disks(s.all, nil)); clash != nil {
 			return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), backend.AfterClash)
 		}
-		return errcode.Wrap(errcode.InUse, err, "Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
+		return errcode.Wrap(errcode.InUse, err,
+			"Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
 	} else if err != nil {
 		return explainMount(err)
 	}
@@ -205,9 +221,11 @@ func (s *survey) remember(m *mount, v volume.Volume) {
 func explainMount(err error) error {
 	switch {
 	case errors.Is(err, volume.ErrNoFileSystem):
-		return errcode.Wrap(errcode.Failed, err, "srpinit never formats a disk. If there is one, state its type; if it is on a partition, add -partN to the source.")
+		return errcode.Wrap(errcode.Failed, err,
+			"srpinit never formats a disk. If there is one, state its type; if it is on a partition, add -partN to the source.")
 	case errors.Is(err, syscall.EBUSY):
-		return errcode.Wrap(errcode.InUse, err, "A mapper, RAID or swap holds the disk, or it is mounted elsewhere with another of ro and rw; lsblk shows which.")
+		return errcode.Wrap(errcode.InUse, err,
+			"A mapper, RAID or swap holds the disk, or it is mounted elsewhere with another of ro and rw; lsblk shows which.")
 	case errors.Is(err, fs.ErrPermission):
 		return errcode.Wrap(errcode.Failed, err, "Mounting needs root.")
 	}

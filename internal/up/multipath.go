@@ -24,18 +24,23 @@ func (s *survey) mapsOn(sessions ...backend.Attachment) (maps []multipath.Map) {
 	return maps
 }
 
-// removeMaps removes the idle dm-multipath devices that would lose all their paths with the sessions, and hold them until then.
+// removeMaps removes the idle dm-multipath devices that would lose all their paths with the sessions, and hold them
+// until then.
 // Unless forced, a session that has to stay keeps all its devices.
 func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, force bool) {
 	maps := s.mapsOn(sessions...)
 	if len(maps) == 0 {
 		return
 	}
-	for began := time.Now(); slices.ContainsFunc(maps, func(m multipath.Map) bool { return !m.Idle() }) && time.Since(began) < udevTime && ctx.Err() == nil; {
+	busy := func(m multipath.Map) bool { return !m.Idle() }
+	began := time.Now()
+	for slices.ContainsFunc(maps, busy) && time.Since(began) < udevTime && ctx.Err() == nil {
 		time.Sleep(udevTime / 20)
 	}
 	all := devicesOf(sessions)
-	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool { return !force && !s.canLeave(a, all) }))
+	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
+		return !force && !s.canLeave(a, all)
+	}))
 	for _, m := range maps {
 		if m.Within(leaving) && m.Idle() {
 			if err := m.Remove(); err != nil {
@@ -64,5 +69,6 @@ func (s *survey) explainMaps(a backend.Attachment, err error) error {
 		return err
 	}
 	m := maps[max(0, slices.IndexFunc(maps, func(m multipath.Map) bool { return !m.Idle() }))]
-	return errcode.Wrap(errcode.InUse, err, "One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
+	return errcode.Wrap(errcode.InUse, err,
+		"One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
 }

@@ -19,7 +19,8 @@ const (
 	bellTime = 30 * time.Second
 )
 
-// pacer tells a daemon when a pass may find something new. A pass reads every session, which is too much for each second.
+// pacer tells a daemon when a pass may find something new.
+// A pass reads every session, which is too much for each second.
 type pacer struct {
 	devices *hotplug.Watcher
 	// bell is nil if there is none, as for a tree of files.

@@ -1,7 +1,6 @@
 package up
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +30,8 @@ var (
 	errJoining   = errors.New("multipathd is yet to join its disk's paths")
 )
 
-// mapDeadline is our choice: multipathd gets two thirds of the time that is left, so that one path can still be mounted.
+// mapDeadline returns when to stop waiting for a map.
+// It is our choice that multipathd gets two thirds of the time that is left, so that one path can still be mounted.
 func (s *survey) mapDeadline(ctx context.Context) time.Time {
 	left := s.Config.Timeout
 	if deadline, ok := ctx.Deadline(); ok {
@@ -56,25 +56,32 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	if obstacle == nil {
 		obstacle = s.askForMap(ctx, v, paths, required)
 	}
-	switch passing := !isFinal(obstacle); {
+	switch retryable := !isFinal(obstacle); {
 	case obstacle == nil:
 		return pathVerdict{}
-	case passing && (required || time.Now().Before(m.mapDue)):
-		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is.")}
+	case retryable && (required || time.Now().Before(m.mapDue)):
+		return pathVerdict{
+			wait: errcode.Wrap(errcode.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is."),
+		}
 	case required && errors.Is(obstacle, multipath.ErrNotRunning) && s.Patient:
 		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, obstacle, afterNoMap(obstacle))}
 	case required:
-		return pathVerdict{refusal: errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle))}
+		return pathVerdict{
+			refusal: errcode.Wrap(errcode.Failed, fmt.Errorf("multipath is required, but %w", obstacle), afterNoMap(obstacle)),
+		}
 	case clash != nil:
-		return pathVerdict{warning: errcode.Wrap(errcode.Failed, fmt.Errorf("only the named path is used, as %w", clash), backend.AfterClash)}
+		return pathVerdict{
+			warning: errcode.Wrap(errcode.Failed, fmt.Errorf("only the named path is used, as %w", clash), backend.AfterClash),
+		}
 	case len(paths) == 1:
 		return pathVerdict{}
 	}
 	return pathVerdict{warning: errcode.Wrap(errcode.Failed,
-		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w", obstacle), afterNoMap(obstacle))}
+		fmt.Errorf("the disk has several paths but no dm-multipath device, so only this one is used: %w",
+			obstacle), afterNoMap(obstacle))}
 }
 
-// judgeMap has a volume on a map that is there.
+// judgeMap judges a volume whose map is already there.
 func (s *survey) judgeMap(ctx context.Context, v volume.Volume, paths []volume.Disk, clash error) pathVerdict {
 	switch {
 	case clash != nil:
@@ -89,7 +96,7 @@ func (s *survey) judgeMap(ctx context.Context, v volume.Volume, paths []volume.D
 	return pathVerdict{}
 }
 
-// judgeUnvouchedMap has a map that another program has made over several targets. That is right for the controllers
+// judgeUnvouchedMap judges a map that another program has made over several targets. That is right for the controllers
 // of one array, and wrong for clones. A file that mounts a LUN of each takes them for different disks.
 func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVerdict {
 	paths := volume.WithWWID(v.Disk, s.disks(s.all, s.named(ctx))) // also with the targets that are yet to answer
@@ -147,7 +154,10 @@ func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.
 	case s.dry:
 		return nil
 	case len(paths) > 1 || required:
-		return cmp.Or(daemon.Join(ctx, running, all), errJoining)
+		if err := daemon.Join(ctx, running, all); err != nil {
+			return err
+		}
+		return errJoining
 	}
 	// multipathd may take a single path by itself, and would then be racing with the mount.
 	_, err := daemon.Seen(ctx, running)
@@ -159,7 +169,8 @@ func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.
 
 // isFinal reports whether waiting for a map is no use.
 func isFinal(obstacle error) bool {
-	return multipath.Final(obstacle) || slices.ContainsFunc([]error{volume.ErrClash, errUnvouched, errMounted, errNotSCSI}, func(final error) bool {
+	finals := []error{volume.ErrClash, errUnvouched, errMounted, errNotSCSI}
+	return multipath.Final(obstacle) || slices.ContainsFunc(finals, func(final error) bool {
 		return errors.Is(obstacle, final)
 	})
 }
@@ -191,7 +202,7 @@ func (s *survey) reviewMap(ctx context.Context, m *mount, device string) {
 	}
 }
 
-// warn does nothing if err is nil.
+// warn logs a doubt about a mount, unless err is nil.
 func (s *survey) warn(m *mount, device string, err error) {
 	if err != nil {
 		next := errcode.Hint(err)
@@ -208,5 +219,8 @@ func (r *run) awaitMaps(ctx context.Context) error {
 			sessions = append(sessions, a)
 		}
 	}
-	return r.withHost(func(h *attach.Host) error { h.Kernel.AwaitMaps(ctx, sessions); return nil })
+	return r.withHost(func(h *attach.Host) error {
+		h.Kernel.AwaitMaps(ctx, sessions)
+		return nil
+	})
 }

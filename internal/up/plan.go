@@ -22,18 +22,11 @@ func (rc *Reconciler) Plan(ctx context.Context) (steps []Step, err error) {
 		s.host.Kernel.CountReconnects(s.sessions)
 		steps = s.prune(ctx, true)
 		named, old := s.named(ctx), s.withOldIdentity()
-		steps = append(steps, slices.Concat(fanout.Map(parallelPlans, rc.targets(s.host.Ports.HasFabric()), func(t *target) []Step {
-			if err := s.checkIdentity(ctx, t, old); err != nil {
-				t.Action, t.Errs = Fail, []error{err}
-			} else if t.Name == fabricName {
-				return s.planFabric(ctx, t)
-			} else if t.skipped = s.denials(ctx, t.entry); len(t.skipped) > 0 {
-				t.Action = Skip
-			} else if t.Action, t.Sessions = LogIn, named[t.Name]; len(t.Sessions) > 0 {
-				t.Action, t.Devices = Keep, devicesOf(t.Sessions)
-			}
-			return []Step{t.step()}
-		})...)...)
+		targets := rc.targets(s.host.Ports.HasFabric())
+		planned := fanout.Map(parallelPlans, targets, func(t *target) []Step {
+			return s.planTarget(ctx, t, named[t.Name], old)
+		})
+		steps = append(steps, slices.Concat(planned...)...)
 		mounts := rc.mounts()
 		for _, m := range mounts {
 			s.mountIfPossible(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
@@ -48,6 +41,27 @@ func (rc *Reconciler) Plan(ctx context.Context) (steps []Step, err error) {
 		return nil
 	})
 	return steps, err
+}
+
+// planTarget returns the steps of a target that has these sessions. old is those of an earlier identity.
+func (s *survey) planTarget(ctx context.Context, t *target, sessions, old []backend.Attachment) []Step {
+	if err := s.checkIdentity(ctx, t, old); err != nil {
+		t.Action, t.Errs = Fail, []error{err}
+		return []Step{t.step()}
+	}
+	if t.Name == fabricName {
+		return s.planFabric(ctx, t)
+	}
+	t.skipped = s.denials(ctx, t.entry)
+	switch {
+	case len(t.skipped) > 0:
+		t.Action = Skip
+	case len(sessions) > 0:
+		t.Action, t.Sessions, t.Devices = Keep, sessions, devicesOf(sessions)
+	default:
+		t.Action, t.Sessions = LogIn, sessions
+	}
+	return []Step{t.step()}
 }
 
 // parallelPlans is our choice: how many targets are discovered at once.
@@ -74,7 +88,8 @@ func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) 
 		}
 		step := Step{Name: fabricName, Action: LogIn, Source: s.host.Kernel.AddTargetLine(t) + " from " + t.Port}
 		step.Sessions = slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
-			return a.Port != t.Port || a.IOCGUID != t.Controller.GUID || a.IDExt != t.Service.IDExt || a.Address != t.Addr.GID.String()
+			return a.Port != t.Port || a.IOCGUID != t.Controller.GUID || a.IDExt != t.Service.IDExt ||
+				a.Address != t.Addr.GID.String()
 		})
 		if err := o.Admits(t); err != nil {
 			step.Action, step.Errs, step.Sessions = Skip, []error{err}, nil
@@ -84,7 +99,10 @@ func (s *survey) planFabric(ctx context.Context, fabric *target) (steps []Step) 
 		steps = append(steps, step)
 	}
 	if len(failures) > 0 {
-		steps = append(steps, Step{Name: fabricName, Action: Fail, Optional: fabric.Optional || len(found) > 0, Errs: []error{errors.Join(failures...)}})
+		steps = append(steps, Step{
+			Name: fabricName, Action: Fail, Optional: fabric.Optional || len(found) > 0,
+			Errs: []error{errors.Join(failures...)},
+		})
 	}
 	return steps
 }

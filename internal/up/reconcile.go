@@ -37,7 +37,8 @@ func (rc *Reconciler) Reconcile(ctx context.Context, seen func([]Step)) {
 		}
 		newer, outdated := errors.AsType[outdatedError](err)
 		if outdated && newer != reported {
-			if rc.log().Info().Msg(newer.Error()); rc.Outdated != nil {
+			rc.log().Info().Msg(newer.Error())
+			if rc.Outdated != nil {
 				rc.Outdated()
 			}
 		} else if !outdated && err != nil && ctx.Err() == nil {
@@ -62,7 +63,7 @@ func (rc *Reconciler) idle() []Step {
 	return (&run{targets: rc.targets(false), mounts: rc.mounts()}).steps()
 }
 
-// reconcileUntilDown returns when the file is taken down.
+// reconcileUntilDown keeps the machine matching the state until that is taken down, or ctx ends.
 func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step)) (err error) {
 	leave, err := rc.lockState(ctx, flock.Shared)
 	if err != nil {
@@ -70,7 +71,10 @@ func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step))
 	}
 	defer leave()
 	r, err := rc.newRun(ctx, true)
-	if err = errors.Join(err, os.MkdirAll(string(SuppressedIn(rc.RunDir)), 0o755)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(string(SuppressedIn(rc.RunDir)), 0o755); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -113,7 +117,7 @@ func (rc *Reconciler) Tend(ctx context.Context) {
 	}
 }
 
-// replaced is a cheap look at the digest, for a daemon that has nothing else to look at.
+// replaced reports whether the record has the digest of another configuration. It reads no session.
 func (r *run) replaced() bool {
 	stored, err := r.readRecord()
 	return err == nil && stored.Digest != "" && stored.Digest != r.digest
@@ -123,8 +127,11 @@ func (r *run) replaced() bool {
 func (r *run) notice(s *survey) {
 	suppressed := SuppressedIn(r.RunDir)
 	for _, t := range r.targets {
-		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool { return !s.has(a.Key()) })
-		released := len(t.skipped) > 0 && slices.ContainsFunc(t.suppressed, func(key string) bool { return !suppressed.Has(key) })
+		lost := s.partial == nil && slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool {
+			return !s.has(a.Key())
+		})
+		released := len(t.skipped) > 0 &&
+			slices.ContainsFunc(t.suppressed, func(key string) bool { return !suppressed.Has(key) })
 		if t.busy {
 			continue
 		}
@@ -140,14 +147,18 @@ func (r *run) notice(s *survey) {
 func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
 	t.Sessions = slices.Clone(t.Sessions) // the metrics may be reading them
 	for i, before := range t.Sessions {
-		n := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool { return a.Path == before.Path && a.Key() == before.Key() })
-		if n < 0 || s.sessions[n].Frontend != backend.Kernel || s.sessions[n].State != backend.Running { // a scan needs the path
+		n := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool {
+			return a.Path == before.Path && a.Key() == before.Key()
+		})
+		// A scan needs the path.
+		if n < 0 || s.sessions[n].Frontend != backend.Kernel || s.sessions[n].State != backend.Running {
 			continue
 		}
 		now := s.sessions[n]
 		for _, d := range before.Disks {
 			if !slices.ContainsFunc(now.Disks, func(kept backend.Disk) bool { return kept.Number == d.Number }) {
-				r.log().Warn().Str("target", t.Name).Str("path", now.Path).Uint64("lun", d.Number).Str("device", d.Device).Msg("a disk has gone")
+				r.log().Warn().Str("target", t.Name).Str("path", now.Path).Uint64("lun", d.Number).Str("device",
+					d.Device).Msg("a disk has gone")
 				lost = lost || now.Ours
 			}
 		}

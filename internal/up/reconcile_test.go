@@ -23,7 +23,8 @@ func TestFollowPausesLongerAfterEachRefusal(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		n.Refuse = func(context.Context, string) ([]string, error) {
 			return []string{
-				"scsi host0: ib_srp: SRP LOGIN REJECTED, reason 0x00010001", "scsi host0: ib_srp: Connection 0/1 to fe80::33 failed",
+				"scsi host0: ib_srp: SRP LOGIN REJECTED, reason 0x00010001", "scsi host0: ib_srp: Connection 0/1 to fe80::33 " +
+					"failed",
 			}, unix.ECONNRESET
 		}
 		defer n.follow(n.machine(firstOnly, "login.attempts=1"))()

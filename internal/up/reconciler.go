@@ -75,7 +75,7 @@ const (
 	Fail    Action = "fail"
 )
 
-// SuppressedIn returns what operators have logged out beneath a daemon.
+// SuppressedIn returns the table of what operators have logged out beneath a daemon.
 func SuppressedIn(runDir string) resolve.Suppressed {
 	if runDir == "" {
 		return ""
@@ -83,7 +83,7 @@ func SuppressedIn(runDir string) resolve.Suppressed {
 	return resolve.Suppressed(filepath.Join(runDir, "held"))
 }
 
-// id names the file among those that are up. As a hold, it says that the whole file is down.
+// id names the state among those that are up. If it is suppressed, the whole state is down.
 func (rc *Reconciler) id() string {
 	return fmt.Sprintf("file-%.8x", sha256.Sum256([]byte(rc.Desired.Name)))
 }
@@ -92,12 +92,12 @@ func (rc *Reconciler) log() *zerolog.Logger {
 	return new(zerolog.New(rc.Console).Level(rc.Config.LogLevel).With().Timestamp().Logger())
 }
 
-// lockState is shared by all who bring the file up, so that down can wait for them.
+// lockState locks the desired state. All who bring it up share the lock, so that down can wait for them.
 func (rc *Reconciler) lockState(ctx context.Context, mode flock.Mode) (leave func(), err error) {
 	return rc.lock(ctx, rc.id(), mode)
 }
 
-// lockStateForDown also has those who are bringing the file up give way.
+// lockStateForDown takes that lock alone, and asks those who are bringing the state up to stop.
 func (rc *Reconciler) lockStateForDown(ctx context.Context) (leave func(), err error) {
 	stopAsking, err := rc.lock(ctx, rc.id()+".down", flock.Exclusive)
 	if err != nil {
@@ -119,8 +119,10 @@ func (rc *Reconciler) downWaits() bool {
 }
 
 func (rc *Reconciler) lock(ctx context.Context, name string, mode flock.Mode) (unlock func(), err error) {
-	if unlock, err = flock.Lock(ctx, filepath.Join(rc.RunDir, "up", name+".lock"), mode); err != nil && ctx.Err() != nil {
-		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err), "It may be stuck on a disk whose path is down; see `srpinit status`.")
+	unlock, err = flock.Lock(ctx, filepath.Join(rc.RunDir, "up", name+".lock"), mode)
+	if err != nil && ctx.Err() != nil {
+		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err),
+			"It may be stuck on a disk whose path is down; see `srpinit status`.")
 	}
 	return unlock, err
 }

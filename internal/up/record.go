@@ -60,7 +60,8 @@ func (rc *Reconciler) HasRecord() bool { return rc.RunDir != "" && sysfs.At(rc.r
 // digest covers all that decides what is brought up.
 func (rc *Reconciler) digest() string {
 	parts := []any{rc.Desired.Targets, rc.Desired.Mounts, rc.Desired.Rules, rc.identity()}
-	if mode := rc.Config.Multipath; mode != "" && mode != config.MultipathAuto { // so that a released file keeps its digest
+	// So that a released file keeps its digest.
+	if mode := rc.Config.Multipath; mode != "" && mode != config.MultipathAuto {
 		parts = append(parts, mode)
 	}
 	b, _ := json.Marshal(parts) // they are plain values
@@ -71,7 +72,8 @@ func (rc *Reconciler) digest() string {
 func (rc *Reconciler) otherRecords() (others []*record) {
 	dir := filepath.Dir(rc.recordFile())
 	for _, name := range sysfs.At(dir).List("", "file-*.json") {
-		if r, err := loadRecord(filepath.Join(dir, name), ""); err == nil && r.File != rc.Desired.Name && filepath.IsAbs(r.File) {
+		r, err := loadRecord(filepath.Join(dir, name), "")
+		if err == nil && r.File != rc.Desired.Name && filepath.IsAbs(r.File) {
 			others = append(others, r)
 		}
 	}

@@ -45,15 +45,22 @@ type run struct {
 	logins  sync.WaitGroup
 }
 
-// answerShare is our choice: a silent target holds the mounts up for a third of the time at most, and leaves them the rest.
+// answerShare is our choice: a silent target holds the mounts up for a third of the time at most, and leaves them
+// the rest.
 const answerShare = 3
 
 func (rc *Reconciler) newRun(ctx context.Context, continuous bool) (r *run, err error) {
-	r = &run{Reconciler: rc, continuous: continuous, digest: rc.digest(), began: time.Now(), patience: rc.Config.Timeout / answerShare, mounts: rc.mounts()}
+	r = &run{
+		Reconciler: rc, continuous: continuous, digest: rc.digest(), began: time.Now(),
+		patience: rc.Config.Timeout / answerShare, mounts: rc.mounts(),
+	}
 	if deadline, ok := ctx.Deadline(); ok {
 		r.patience = min(r.patience, time.Until(deadline)/answerShare)
 	}
-	err = rc.withHost(func(h *attach.Host) error { r.targets = rc.targets(h.Ports.HasFabric()); return nil })
+	err = rc.withHost(func(h *attach.Host) error {
+		r.targets = rc.targets(h.Ports.HasFabric())
+		return nil
+	})
 	for _, t := range r.targets {
 		t.continuous = continuous
 	}
@@ -143,7 +150,8 @@ func (r *run) adopt(s *survey) {
 			key := a.Key()
 			if a.Ours && s.has(key) {
 				made := s.record.Sessions[key]
-				made.Addresses, made.Identity = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Addresses, t.entry.Addresses)))), identity
+				made.Addresses, made.Identity = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Addresses,
+					t.entry.Addresses)))), identity
 				if t.Name == fabricName && !kernel.AllowedBy(a, r.Desired.Rules[:len(r.Desired.Rules)-len(r.Desired.FileRules)]) {
 					made.Rules = r.Desired.ForeignRules
 				}
@@ -161,15 +169,19 @@ func (r *run) pass(ctx context.Context) error {
 	var failure error
 	err := r.change(ctx, func(s *survey) {
 		r.unanswered = s.unanswered()
-		if failure = r.checkDigest(s); failure != nil {
+		failure = r.checkDigest(s)
+		if failure != nil {
 			return
 		}
-		if r.adopt(s); r.pruned.IsZero() || r.continuous && time.Since(r.pruned) > permanentPause && slices.ContainsFunc(r.dropped, Step.failed) {
+		r.adopt(s)
+		if r.pruned.IsZero() || r.continuous && time.Since(r.pruned) > permanentPause &&
+			slices.ContainsFunc(r.dropped, Step.failed) {
 			r.noteDropped(s.prune(ctx, r.pruned.IsZero()))
 			r.pruned = time.Now()
 		}
 		s.record.Scanning = slices.ContainsFunc(r.targets, func(t *target) bool { return t.Name == fabricName })
-		r.daemonSessions = s.partial != nil || slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Frontend != backend.Kernel })
+		r.daemonSessions = s.partial != nil ||
+			slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Frontend != backend.Kernel })
 		old := s.withOldIdentity()
 		for _, t := range r.targets {
 			t.barred = s.checkIdentity(ctx, t, old)
@@ -177,14 +189,15 @@ func (r *run) pass(ctx context.Context) error {
 		if r.continuous {
 			r.notice(s)
 		}
-		if r.mountAll(ctx, s); r.rescan(ctx, s) {
+		r.mountAll(ctx, s)
+		if r.rescan(ctx, s) {
 			r.mountAll(ctx, s)
 		}
 	})
 	return cmp.Or(err, failure)
 }
 
-// checkDigest keeps a daemon from undoing an up with an older copy of the file.
+// checkDigest keeps a daemon from undoing an up with an older copy of the file, and has an up record its digest.
 // Up ends a down only here, so that the daemon sees the digest before it resumes.
 func (r *run) checkDigest(s *survey) error {
 	switch {
@@ -223,10 +236,12 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 	}
 }
 
-// untried returns a target that may have another disk or path for m, so that the order of their answers decides nothing.
+// untried returns a target that may have another disk or path for m, so that the order of their answers decides
+// nothing.
 func (r *run) untried(m *mount) *target {
 	for _, t := range r.targets {
-		if !t.tried && t.entry.Frontend != string(backend.Socket) && (m.entry.Source.Kind != "" || m.entry.Source.Value == t.Name) {
+		if !t.tried && t.entry.Frontend != string(backend.Socket) &&
+			(m.entry.Source.Kind != "" || m.entry.Source.Value == t.Name) {
 			return t
 		}
 	}
@@ -235,14 +250,16 @@ func (r *run) untried(m *mount) *target {
 
 // rescan looks for LUNs that were mapped after the login, if a disk is missing. It does so more and more rarely.
 func (r *run) rescan(ctx context.Context, s *survey) bool {
-	if !slices.ContainsFunc(r.mounts, (*mount).missing) || time.Since(r.rescanned) < min(max(time.Since(r.began)/4, time.Second), r.Config.Discovery.Rescan) {
+	if !slices.ContainsFunc(r.mounts, (*mount).missing) ||
+		time.Since(r.rescanned) < min(max(time.Since(r.began)/4, time.Second), r.Config.Discovery.Rescan) {
 		return false
 	}
 	ctx, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 	defer cancel()
 	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
 		_, ours := s.record.Sessions[a.Key()]
-		return !ours || a.State != backend.Running || a.Frontend == backend.Socket || slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Problem != "" })
+		return !ours || a.State != backend.Running || a.Frontend == backend.Socket ||
+			slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Problem != "" })
 	}))
 	if len(failures) > 0 {
 		r.log().Debug().Err(errors.Join(failures...)).Msg("a rescan has failed")
@@ -253,9 +270,12 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 	return true
 }
 
-// rescanFabric looks for a service that was not there at the last scan, if a required disk is missing. A daemon watches for those.
+// rescanFabric looks for a service that was not there at the last scan, if a required disk is missing.
+// A daemon watches for those.
 func (r *run) rescanFabric() {
-	if r.continuous || !slices.ContainsFunc(r.mounts, func(m *mount) bool { return m.missing() && m.entry.Source.Kind != "" && r.needs(m) }) {
+	if r.continuous || !slices.ContainsFunc(r.mounts, func(m *mount) bool {
+		return m.missing() && m.entry.Source.Kind != "" && r.needs(m)
+	}) {
 		return
 	}
 	for _, t := range r.targets {

@@ -49,7 +49,8 @@ func TestDaemonYieldsToANewerUp(t *testing.T) {
 			defer n.follow(m)()
 			time.Sleep(time.Minute)
 			n.up(onlyFirst)
-			if time.Sleep(time.Minute); viaDown {
+			time.Sleep(time.Minute)
+			if viaDown {
 				n.down(m)
 			}
 			check.Equal(t, reloads.Load(), 0)

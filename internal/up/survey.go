@@ -31,10 +31,12 @@ func (rc *Reconciler) look(ctx context.Context, use func(*survey) error) error {
 	return rc.withHost(func(host *attach.Host) (err error) {
 		s := &survey{Reconciler: rc, host: host}
 		s.readSessions(ctx)
-		if s.table, err = volume.ReadTable(); err != nil {
+		s.table, err = volume.ReadTable()
+		if err != nil {
 			return err
 		}
-		if s.record, err = rc.readRecord(); err != nil {
+		s.record, err = rc.readRecord()
+		if err != nil {
 			return err
 		}
 		return use(s)
@@ -43,7 +45,8 @@ func (rc *Reconciler) look(ctx context.Context, use func(*survey) error) error {
 
 func (s *survey) readSessions(ctx context.Context) {
 	s.sessions, s.partial = s.host.Sessions(ctx)
-	if s.all = slices.Clone(s.sessions); s.Config.Via != "" {
+	s.all = slices.Clone(s.sessions)
+	if s.Config.Via != "" {
 		var err error
 		s.all, err = s.host.AttachedAnywhere(ctx)
 		s.partial = cmp.Or(s.partial, err)
@@ -66,8 +69,11 @@ func (s *survey) has(key string) bool {
 func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []backend.Attachment {
 	found, _ := s.host.FindEntry(ctx, s.sessions, e)
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
-		return !hasPath(found, a.Path) && (e.IDExt != nil && *e.IDExt != a.IDExt ||
-			!slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool { return slices.Contains(e.Addresses, address) }))
+		otherService := e.IDExt != nil && *e.IDExt != a.IDExt
+		recorded := slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool {
+			return slices.Contains(e.Addresses, address)
+		})
+		return !hasPath(found, a.Path) && (otherService || !recorded)
 	})
 }
 
@@ -105,7 +111,9 @@ func (s *survey) block(device string) blockdev.Device {
 // beneath returns the sessions that a mounted device rests on.
 func (s *survey) beneath(device string) []backend.Attachment {
 	return slices.DeleteFunc(slices.Clone(s.all), func(a backend.Attachment) bool {
-		return !slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Device != "" && s.block(d.Device).Underlies(s.block(device)) })
+		return !slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
+			return d.Device != "" && s.block(d.Device).Underlies(s.block(device))
+		})
 	})
 }
 

@@ -48,14 +48,17 @@ type target struct {
 
 func (rc *Reconciler) targets(hasFabric bool) (targets []*target) {
 	entries := rc.Desired.Targets
-	if slices.ContainsFunc(rc.Desired.Rules, func(r config.Rule) bool { return r.Allow }) && (hasFabric || len(entries) == 0) {
+	if slices.ContainsFunc(rc.Desired.Rules, func(r config.Rule) bool { return r.Allow }) &&
+		(hasFabric || len(entries) == 0) {
 		entries = append(slices.Clip(entries), config.Entry{
-			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(backend.Kernel), Optional: len(entries) > 0,
+			Name: fabricName, Paths: []config.Target{{Form: config.FormIOCGUID}}, Frontend: string(backend.Kernel),
+			Optional: len(entries) > 0,
 		})
 	}
 	for _, e := range entries {
 		targets = append(targets, &target{
-			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: rc.Desired.Optional(e)}, entry: e, log: &changes{out: rc.Console}, denials: &changes{out: rc.Console}, due: time.Now(),
+			Step: Step{Name: e.Name, Source: strings.Join(e.Addresses, " "), Optional: rc.Desired.Optional(e)}, entry: e,
+			log: &changes{out: rc.Console}, denials: &changes{out: rc.Console}, due: time.Now(),
 			pause: backoff.ExponentialBackOff{InitialInterval: rc.Config.Retry.Backoff, RandomizationFactor: 0.5, Multiplier: 2},
 		})
 	}
@@ -68,8 +71,8 @@ const (
 	longPause  = 30 * time.Second
 )
 
-// longestPause is long in a daemon where attempts cost others: a refusal is a
-// line in the target's log, and a scan is work for the subnet manager.
+// longestPause returns the longest pause between attempts. It is long in a daemon where attempts cost others:
+// a refusal is a line in the target's log, and a scan is work for the subnet manager.
 func (t *target) longestPause() time.Duration {
 	refused := slices.ContainsFunc(t.Errs, func(err error) bool {
 		return errcode.Of(err) == errcode.Refused
@@ -106,7 +109,9 @@ func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) res
 	return o
 }
 
-func (rc *Reconciler) try(ctx context.Context, e config.Entry, o resolve.Options, log io.Writer) ([]backend.Attachment, []error) {
+func (rc *Reconciler) try(
+	ctx context.Context, e config.Entry, o resolve.Options, log io.Writer,
+) ([]backend.Attachment, []error) {
 	host, err := rc.NewHost(log)
 	if err != nil {
 		return nil, []error{err}
@@ -129,21 +134,23 @@ func notDenied(err error) bool {
 
 // denied reports whether t is required, and the rules leave nothing of it.
 func (t *target) denied() bool {
-	return t.Action == Skip && !t.Optional && t.Name != fabricName && len(t.skipped) > 0 && !slices.ContainsFunc(t.skipped, notDenied)
+	return t.Action == Skip && !t.Optional && t.Name != fabricName && len(t.skipped) > 0 &&
+		!slices.ContainsFunc(t.skipped, notDenied)
 }
 
 // step returns t as it is reported.
 func (t *target) step() Step {
 	step := t.Step
 	if t.denied() {
-		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...), "Change the rule, or make the target optional.")}
+		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...),
+			"Change the rule, or make the target optional.")}
 	} else if t.Action == Skip {
 		step.Errs = t.skipped
 	}
 	return step
 }
 
-// note takes an attempt in. One that the deadline has cut short knows less than the one before.
+// note records the outcome of an attempt. One that the deadline has cut short does not replace the one before.
 func (t *target) note(a attempt) {
 	t.busy, t.cutShort = false, a.cutShort
 	if a.cutShort && t.tried && len(a.attached) == 0 {
@@ -175,7 +182,7 @@ func (t *target) note(a attempt) {
 	}
 }
 
-// permanent reports whether all that is wrong needs a person.
+// permanent reports whether no failure of t can pass unless a person acts.
 func (t *target) permanent() bool {
 	return len(t.Errs) > 0 && !slices.ContainsFunc(t.Errs, errcode.Retryable)
 }

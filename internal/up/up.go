@@ -38,18 +38,23 @@ func (rc *Reconciler) Up(ctx context.Context) ([]Step, error) {
 		}
 		r.start(logins)
 		r.narrate()
-		if r.await(ctx, pollTime, nil, nil); rc.downWaits() {
+		r.await(ctx, pollTime, nil, nil)
+		if rc.downWaits() {
 			err = errInterrupted
 			break
 		}
 	}
-	if stop(); ctx.Err() != nil {
+	stop()
+	if ctx.Err() != nil {
 		err = nil
 	}
-	err = cmp.Or(err, r.finish(ctx))
+	finishErr := r.finish(ctx)
 	r.narrateSkips()
-	err = cmp.Or(err, r.awaitMaps(ctx))
-	return append(r.conclude(cmp.Or(r.unanswered, context.Cause(ctx), err, context.Canceled)), rc.rootSteps()...), err
+	mapsErr := r.awaitMaps(ctx)
+	err = cmp.Or(err, finishErr, mapsErr)
+	ended := context.Cause(ctx)
+	steps := r.conclude(cmp.Or(r.unanswered, ended, err, context.Canceled))
+	return append(steps, rc.rootSteps()...), err
 }
 
 // mayMount reports whether a look at the machine could decide m.
@@ -83,15 +88,23 @@ func (r *run) awaitsMount(doomed bool) bool {
 		if m.Action != "" {
 			return false
 		}
-		own := slices.IndexFunc(r.targets, func(t *target) bool { return m.entry.Source.Kind == "" && t.Name == m.entry.Source.Value })
-		hopeless := doomed || own >= 0 && (r.targets[own].Action == Skip || r.targets[own].failed() && r.targets[own].permanent() && !r.Patient)
-		return !m.found.IsZero() || r.needs(m) && !hopeless
+		own := slices.IndexFunc(r.targets, func(t *target) bool {
+			return m.entry.Source.Kind == "" && t.Name == m.entry.Source.Value
+		})
+		unreachable := doomed
+		if own >= 0 {
+			t := r.targets[own]
+			unreachable = doomed || t.Action == Skip || t.failed() && t.permanent() && !r.Patient
+		}
+		return !m.found.IsZero() || r.needs(m) && !unreachable
 	})
 }
 
 // needs reports whether m is required, or has a mount in it that is.
 func (r *run) needs(m *mount) bool {
-	return !m.Optional || slices.ContainsFunc(r.mounts, func(child *mount) bool { return parentOf(child, r.mounts) == m && r.needs(child) })
+	return !m.Optional || slices.ContainsFunc(r.mounts, func(child *mount) bool {
+		return parentOf(child, r.mounts) == m && r.needs(child)
+	})
 }
 
 // conclude fails what is still awaited.
@@ -100,7 +113,8 @@ func (r *run) conclude(cause error) []Step {
 	for i := range steps {
 		s := &steps[i]
 		if s.Action == "" {
-			if s.Action = Fail; len(s.Errs) == 0 {
+			s.Action = Fail
+			if len(s.Errs) == 0 {
 				s.Errs = []error{fmt.Errorf("%s: %w", s.Name, cause)}
 			}
 		}

@@ -23,7 +23,10 @@ func TestUpScansAgainForAMissingDisk(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		var late sync.WaitGroup
 		defer late.Wait()
-		late.Go(func() { time.Sleep(30 * time.Second); n.Serve(t, second) })
+		late.Go(func() {
+			time.Sleep(30 * time.Second)
+			n.Serve(t, second)
+		})
 		_, err := n.try(n.machine("allow: [{ioc_guid: a00}, {ioc_guid: b00}]\n" + n.mountOf("b00")))
 		check.ErrorIs(t, err, volume.ErrNoFileSystem)
 		n.wantSessions(0xa00, 0xb00)
@@ -33,8 +36,12 @@ func TestUpScansAgainForAMissingDisk(t *testing.T) {
 func TestASilentTargetLeavesTimeToMount(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		n.up(onlyFirst)
-		n.Refuse = func(ctx context.Context, _ string) ([]string, error) { <-ctx.Done(); return nil, ctx.Err() }
-		_, err := n.try(n.machineOf("other.yaml", "timeout: 30s\nkernel.login_timeout: 1h\ntargets: [{address: 0000000000000b00, optional: true}]\n"+n.mountOf("a00")))
+		n.Refuse = func(ctx context.Context, _ string) ([]string, error) {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		}
+		_, err := n.try(n.machineOf("other.yaml",
+			"timeout: 30s\nkernel.login_timeout: 1h\ntargets: [{address: 0000000000000b00, optional: true}]\n"+n.mountOf("a00")))
 		check.ErrorIs(t, err, volume.ErrNoFileSystem)
 	}, first, second, third)
 }
@@ -58,7 +65,8 @@ func TestTheRootIsShownAsSkipped(t *testing.T) {
 		m := n.machine("mounts: [{source: LABEL=root, path: /}]")
 		plan, _ := m.Plan(t.Context())
 		steps, err := n.try(m)
-		check.That(t, err == nil && len(steps) == 1 && steps[0].Action == Skip && len(plan) == 1 && plan[0].Action == Skip, "got %+v, %+v, %v", plan, steps, err)
+		check.That(t, err == nil && len(steps) == 1 && steps[0].Action == Skip && len(plan) == 1 && plan[0].Action == Skip,
+			"got %+v, %+v, %v", plan, steps, err)
 	})
 }
 
@@ -68,7 +76,8 @@ func TestARepeatedPruneLeavesTheChildrenAlone(t *testing.T) {
 		for thorough, want := range map[bool]string{true: "/absent/child /absent ", false: "/absent "} {
 			check.NoError(t, m.look(t.Context(), func(s *survey) error {
 				s.dry, s.table = true, volume.Table{"/absent": "/dev/sda", "/absent/child": "/dev/sdb"}
-				s.record.Mounts = map[string]mountRecord{"/absent": {Source: "LABEL=parent", Device: "/dev/sda"}, "/absent/child": {Source: "LABEL=child", Device: "/dev/sdb"}}
+				s.record.Mounts = map[string]mountRecord{"/absent": {Source: "LABEL=parent", Device: "/dev/sda"},
+					"/absent/child": {Source: "LABEL=child", Device: "/dev/sdb"}}
 				var got string
 				for _, step := range s.prune(t.Context(), thorough) {
 					got += step.Name + " "

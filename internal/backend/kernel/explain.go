@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"runtime"
-	"slices"
 	"strconv"
 
 	"github.com/rs/zerolog"
@@ -17,9 +16,11 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
+// explainIBLogin gives a failed login by IB CM its hint.
 func explainIBLogin(err error) error {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok && rej.Reason == ib.RejectInvalidServiceID {
-		return errcode.Wrap(errcode.Refused, err, "Compare service_id with `srpinit list -c`, or wait if the target is starting.")
+		return errcode.Wrap(errcode.Refused, err,
+			"Compare service_id with `srpinit list -c`, or wait if the target is starting.")
 	}
 	if errors.Is(err, ibsrp.ErrNoSM) {
 		return explainTimeout(err, errcode.CheckSM)
@@ -27,15 +28,15 @@ func explainIBLogin(err error) error {
 	return explainTimeout(err, "`srpinit list` shows whether the subnet manager and the target's software answer.")
 }
 
-// explainRDMACMLogin covers the kernel's login to an IP address, which may be on either fabric.
+// explainRDMACMLogin gives a failed login to an IP address the hint for its fabric.
 func (b *Backend) explainRDMACMLogin(r ibsrp.Request, err error) error {
-	if slices.ContainsFunc(b.ports.Adapters(), func(a localport.Adapter) bool { return a.RoCE && a.ID() == localport.ID(r.Port) }) {
+	if a := b.ports.Adapter(localport.ID(r.Port)); a != nil && a.RoCE {
 		return errcode.OnRoCE(err)
 	}
 	return explainTimeout(err, "Check the address, and that the target answers a ping over IPoIB.")
 }
 
-// explainTimeout gives a timeout the advice for its place on InfiniBand.
+// explainTimeout gives a timeout on InfiniBand a hint. A missing path keeps its own.
 func explainTimeout(err error, next string) error {
 	if errors.Is(err, ibsrp.ErrNoPath) {
 		return err
@@ -51,7 +52,9 @@ func withoutRetry(err error) error {
 
 // channels returns the most channels that the kernel opens for r. Left to itself, it takes no more than one a CPU.
 func (b *Backend) channels(r ibsrp.Request) int {
-	return cmp.Or(r.Options["ch_count"], int(sysfs.At(b.driver.Root, "sys/module/ib_srp/parameters").Number("ch_count")), runtime.NumCPU())
+	parameter := int(sysfs.At(b.driver.Root, "sys/module/ib_srp/parameters").Number("ch_count"))
+	cpus := runtime.NumCPU()
+	return cmp.Or(r.Options["ch_count"], parameter, cpus)
 }
 
 // warnOfDeviations names each stated value that the session does not have. The kernel changes them without a word.
@@ -71,12 +74,15 @@ func numberOrWord(event *zerolog.Event, key, value string) *zerolog.Event {
 	return event.Str(key, value)
 }
 
+// warnOfTwin warns if another session has the same path as s.
 func (b *Backend) warnOfTwin(s ibsrp.Session) {
 	others, _ := b.driver.Sessions() // only for a warning
 	for _, other := range others {
-		if other.Name != s.Name && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt && other.Address() == s.Address() {
+		if other.Name != s.Name && other.Port == s.Port && other.IOCGUID == s.IOCGUID && other.IDExt == s.IDExt &&
+			other.Address() == s.Address() {
 			b.log.Warn().Str("path", s.Name).Str("other", other.Name).
-				Msg("this path is now attached twice, once under another initiator ID; that of srp_daemon -n is --initiator-ext target-guid")
+				Msg("this path is now attached twice, once under another initiator ID; " +
+					"that of srp_daemon -n is --initiator-ext target-guid")
 		}
 	}
 }

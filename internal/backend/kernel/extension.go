@@ -33,7 +33,8 @@ func needsOwnExt(r ibsrp.Request, rivals []ibsrp.Session) bool {
 // Sysfs hides the extension, and a login with the wrong one would attach the path twice.
 func othersPath(r ibsrp.Request, rivals []ibsrp.Session) (ibsrp.Session, bool) {
 	i := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
-	if i < 0 || len(rivals) == 1 || slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Serves(r) }) {
+	if i < 0 || len(rivals) == 1 ||
+		slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Serves(r) }) {
 		return ibsrp.Session{}, false
 	}
 	return rivals[i], true

@@ -17,7 +17,8 @@ func TestAnotherPathsFlushCoversOnlyEarlierWrites(t *testing.T) {
 			attached, _ := m.Login(t, fakehost.Controller, resolve.Options{})
 			standby := filepath.Base(attached[1].Disks[0].Device)
 			written := func(sectors int) {
-				check.NoError(t, m.Put("sys/class/block/"+standby, "queue/iostats 1", fmt.Sprintf("stat 0 0 0 0 1 0 %d 0 0 0 0 0 0 0 0", sectors)))
+				check.NoError(t, m.Put("sys/class/block/"+standby, "queue/iostats 1",
+					fmt.Sprintf("stat 0 0 0 0 1 0 %d 0 0 0 0 0 0 0 0", sectors)))
 			}
 			written(8)
 			m.FlushErrors = map[string]error{standby: blockdev.ErrCache}

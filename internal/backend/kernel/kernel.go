@@ -76,8 +76,10 @@ func (b *Backend) Describe(s ibsrp.Session) backend.Attachment {
 
 func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
 	a := backend.Attachment{
-		Frontend: backend.Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID, IDExt: s.IDExt,
-		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries, Ours: s.Ours(), Handle: s,
+		Frontend: backend.Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID,
+		IDExt:     s.IDExt,
+		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries,
+		Ours: s.Ours(), Handle: s,
 		Reason: s.Reason, Channels: s.Channels,
 	}
 	for _, d := range disks {
@@ -93,8 +95,8 @@ func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
 // Logout implements [backend.Backend].
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) error {
 	err := b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
-	if kind := errcode.Of(err); kind == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
-		err = errcode.Wrap(kind, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
+	if errcode.Of(err) == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
+		err = errcode.Wrap(errcode.TimedOut, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
 	}
 	return err
 }
@@ -118,7 +120,8 @@ func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.Addr
 	case t.InitiatorExt != nil && !s.HasExt(*t.InitiatorExt):
 		return false
 	case t.Host == "":
-		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) && (t.SGID == mad.GID{} || t.SGID == s.SGID)
+		return s.DGID == t.DGID && (t.PKey == 0 || t.PKey.Partition() == s.PKey.Partition()) &&
+			(t.SGID == mad.GID{} || t.SGID == s.SGID)
 	}
 	if owner := b.ports.Owner(t.Source); t.Source.IsValid() && (owner == nil || owner.ID() != localport.ID(s.Port)) {
 		return false
@@ -162,7 +165,8 @@ func (b *Backend) PrepareLogins() { b.driver.PrepareLogins() }
 func (b *Backend) AddTargetLine(t ioc.Target, options ...string) string {
 	c := t.Controller
 	_, idExt, _ := srp.ParseServiceName(t.Service.Name)
-	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=%04x,service_id=%v", idExt, c.GUID, t.Addr.GID, uint16(t.Addr.PKey), t.Service.ID)
+	line := fmt.Sprintf("id_ext=%s,ioc_guid=%v,dgid=%v,pkey=%04x,service_id=%v", idExt, c.GUID, t.Addr.GID,
+		uint16(t.Addr.PKey), t.Service.ID)
 	if c.Class != ioc.ClassSRP {
 		line += fmt.Sprintf(",io_class=%04x", uint16(c.Class))
 	}
@@ -188,7 +192,9 @@ func (b *Backend) CheckIDs(initiator, target login.PortID) error {
 	sessions, _ := b.driver.Sessions() // what cannot be read must not keep the userspace path from working
 	for _, s := range sessions {
 		if s.Initiator == initiator.String() && s.Target == target.String() {
-			return errcode.Wrap(errcode.InUse, fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would evict it", s.Name, initiator),
+			return errcode.Wrap(errcode.InUse,
+				fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would evict it", s.Name,
+					initiator),
 				"Log it out, or log in as another initiator with --initiator-ext HEX.")
 		}
 	}

@@ -24,7 +24,9 @@ import (
 const smTrust = 200 * time.Millisecond
 
 // Attach has the kernel log in on every path to the targets.
-func (b *Backend) Attach(ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions) (attached []backend.Attachment, failures []error) {
+func (b *Backend) Attach(
+	ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions,
+) (attached []backend.Attachment, failures []error) {
 	rounds, failures := b.plan(ctx, targets, o)
 	type result struct {
 		backend.Attachment
@@ -89,7 +91,8 @@ func (b *Backend) newPathsFirst(rounds [][]*Path) (reordered [][]*Path) {
 	return append(reordered, slices.DeleteFunc(slices.Concat(rounds...), func(p *Path) bool { return !isAttached(p) }))
 }
 
-// attachPath tries each partition once. An error that comes with disks is about other disks.
+// attachPath logs in on a path and waits for its disks. It tries each partition once.
+// An error that comes with disks is about other disks.
 func (b *Backend) attachPath(ctx context.Context, p *Path, w backend.AttachOptions) (backend.Attachment, error) {
 	var errs []error
 	for _, r := range p.Requests {
@@ -123,23 +126,27 @@ func (b *Backend) attachPath(ctx context.Context, p *Path, w backend.AttachOptio
 	return backend.Attachment{}, errors.Join(errs...)
 }
 
-// handOver may return both a session and an error.
+// handOver has the kernel log in, and gives a failure its hint. It may return both a session and an error.
 func (b *Backend) handOver(ctx context.Context, r ibsrp.Request, p *Path) (s ibsrp.Session, reused bool, err error) {
 	s, reused, err = b.logInOnce(ctx, r, p)
 	switch {
 	case err == nil && !reused:
 		b.warnOfTwin(s)
 	case err == nil && s.State != backend.Running:
-		b.log.Warn().Str("path", s.Name).Str("state", s.State).Msg("the path is attached but down; the kernel keeps reconnecting")
+		b.log.Warn().Str("path", s.Name).Str("state",
+			s.State).Msg("the path is attached but down; the kernel keeps reconnecting")
 		err = b.driver.Hasten(ctx, s)
 	case !r.Dest.IsValid():
 		err = explainIBLogin(err)
 	default:
 		err = b.explainRDMACMLogin(r, err)
 	}
-	return s, reused, errcode.NeedsRoot(acl.ExplainRefusal(errcode.WithChannels(err, b.channels(r)), b.Origin(r)))
+	err = errcode.WithChannels(err, b.channels(r))
+	err = acl.ExplainRefusal(err, b.Origin(r))
+	return s, reused, errcode.NeedsRoot(err)
 }
 
+// logInOnce chooses the initiator extension for r and logs in, unless another program has attached the path.
 func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ibsrp.Session, reused bool, err error) {
 	rivals, err := b.driver.Rivals(r)
 	if err != nil {
@@ -148,7 +155,8 @@ func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ib
 	if theirs, found := othersPath(r, rivals); p.ChoosesExt && found {
 		return theirs, true, nil
 	}
-	if !r.Dest.IsValid() && time.Since(p.heardOf) > smTrust && !slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) }) {
+	attached := slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
+	if !r.Dest.IsValid() && time.Since(p.heardOf) > smTrust && !attached {
 		if err := b.askSM(ctx, &r); err != nil {
 			return s, false, err
 		}
@@ -163,6 +171,7 @@ func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ib
 	return s, reused, err
 }
 
+// logInAs logs in with r's IDs, unless a userspace session has claimed them.
 func (b *Backend) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
 	initiator, target, err := r.Identity.PortIDs(r.Target)
 	if err == nil {
@@ -174,14 +183,16 @@ func (b *Backend) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session
 	return b.driver.Login(ctx, r)
 }
 
-// reuse refuses, before anything is changed, a session that is not what the login wants.
+// reuse applies a login to a session that is already there.
+// It refuses, before anything is changed, a session that is not what the login wants.
 func (b *Backend) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w backend.AttachOptions) error {
 	disks, _ := b.driver.Disks(s)
 	switch {
 	case w.Exclusive:
 		return backend.ErrAttached
 	case w.ReadOnly && !s.ReadOnly() && slices.ContainsFunc(disks, func(d ibsrp.Disk) bool { return !d.ReadOnly }):
-		return errcode.Wrap(errcode.InUse, errors.New("it is already attached for writing"), "Log "+s.Name+" out first, or leave --read-only out.")
+		return errcode.Wrap(errcode.InUse, errors.New("it is already attached for writing"),
+			"Log "+s.Name+" out first, or leave --read-only out.")
 	case len(r.Options) > 0:
 		b.log.Info().Str("path", s.Name).Msg("the session keeps the tuning keys that it was made with")
 	}
@@ -203,7 +214,9 @@ func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool,
 	}
 	failure := b.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
-	return disks, cmp.Or(err, late, failure, backend.CheckLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, cmp.Or(s.Initiator, "ID of "+s.Name)))
+	initiator := cmp.Or(s.Initiator, "ID of "+s.Name)
+	missing := backend.CheckLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, initiator)
+	return disks, cmp.Or(err, late, failure, missing)
 }
 
 // TryLogin logs in on a path from [Backend.Predict] only to look, and fails if the path is attached.

@@ -26,15 +26,19 @@ func timers(m *fakehost.Machine, path string) string {
 
 func TestLoginTakesEveryPath(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
-		attached, failures := m.Login(t, fakehost.Controller, resolve.Options{}, "initiator_ext=target-guid", "kernel.ch_count=2")
+		attached, failures := m.Login(t, fakehost.Controller, resolve.Options{}, "initiator_ext=target-guid",
+			"kernel.ch_count=2")
 		check.That(t, len(attached) == 4 && len(failures) == 0, "got %v, %v", attached, failures)
 		const rest = ",ch_count=2,max_it_iu_size=4148"
 		m.WantLines(t,
-			fakehost.Line(1, "33", "ffff", ",initiator_ext=0000000000000033"+rest), fakehost.Line(1, "44", "ffff", ",initiator_ext=0000000000000044"+rest),
-			fakehost.Line(2, "33", "ffff", ",initiator_ext=0000000000000033"+rest), fakehost.Line(2, "44", "ffff", ",initiator_ext=0000000000000044"+rest))
+			fakehost.Line(1, "33", "ffff", ",initiator_ext=0000000000000033"+rest), fakehost.Line(1, "44", "ffff",
+				",initiator_ext=0000000000000044"+rest),
+			fakehost.Line(2, "33", "ffff", ",initiator_ext=0000000000000033"+rest), fakehost.Line(2, "44", "ffff",
+				",initiator_ext=0000000000000044"+rest))
 		check.Equal(t, attached[3].Initiator, "00000000000000330000000000000012")
 		check.DeepEqual(t, slices.Compact(slices.Sorted(slices.Values(m.Modules()))), []string{"ib_srp", "sd_mod"})
-		check.That(t, strings.Contains(m.Log.String(), `"asked":2,"granted":1,"message":"the session does not have the stated ch_count"`), "got %s", &m.Log)
+		check.That(t, strings.Contains(m.Log.String(),
+			`"asked":2,"granted":1,"message":"the session does not have the stated ch_count"`), "got %s", &m.Log)
 
 		join(t, m, attached...)
 		for _, a := range attached {
@@ -53,7 +57,8 @@ func TestSecondPortOfATargetCannotShareAStatedExtension(t *testing.T) {
 		m.SetPort(t, 2, "state 1: DOWN")
 		for _, again := range []bool{false, true} {
 			attached, failures := m.Login(t, fakehost.Controller, resolve.Options{}, "initiator_ext=none")
-			check.That(t, len(attached) == 1 && attached[0].Address == fakehost.Left.GID().String() && attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
+			check.That(t, len(attached) == 1 && attached[0].Address == fakehost.Left.GID().String() &&
+				attached[0].Reused == again && len(failures) == 1, "got %v, %v", attached, failures)
 			fakehost.WantFailure(t, failures[0], errcode.InUse, "--initiator-ext")
 		}
 	}, fakehost.Left, fakehost.Right)
@@ -86,9 +91,11 @@ func TestStatedTargetSkipsPortsOfOtherFabrics(t *testing.T) {
 
 func TestTopspinGetsTheNodeGUID(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
-		attached, _ := m.Login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7", resolve.Options{}, "via=mlx5_0:2")
+		attached, _ := m.Login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7",
+			resolve.Options{}, "via=mlx5_0:2")
 		check.Equal(t, attached[0].Initiator, "00000000000000000000000000000010")
-		attached, _ = m.Login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66", resolve.Options{}, "via=mlx5_0:2")
+		attached, _ = m.Login(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66", resolve.Options{},
+			"via=mlx5_0:2")
 		check.That(t, attached[0].Reused && len(m.Lines()) == 1, "a second login has the same IDs: %v", m.Lines())
 	})
 }
@@ -103,15 +110,19 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 		want     string
 		attempts int
 	}{
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, errcode.Refused, "ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, errcode.Refused, "probably disabled", 3},
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, errcode.Refused,
+			"ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
+		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, errcode.Refused,
+			"probably disabled", 3},
 		{"ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", unix.ECONNRESET, errcode.Refused, "0x00010002", 4},
 		{"  REJ reason 0x3", unix.ECONNRESET, errcode.Refused, "lower their channel counts", 3},
 		{"  REJ reason 0x8", unix.ECONNRESET, errcode.Refused, "Compare service_id", 3},
 		{"  REJ reason: stale connection", unix.ECONNRESET, errcode.Refused, "reason 10", 3},
 		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, errcode.TimedOut, "no answer from fe80", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, errcode.TimedOut, "no path to the target in partition ffff", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT, errcode.TimedOut, "sminfo", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, errcode.TimedOut,
+			"no path to the target in partition ffff", 3},
+		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT,
+			errcode.TimedOut, "sminfo", 3},
 		{"ib_srp: nothing", unix.EAGAIN, errcode.TimedOut, "the subnet manager does not answer yet", 3},
 		{"ib_srp: something new", unix.ECONNRESET, errcode.Refused, "dmesg", 1},
 		{"ib_srp: something new", unix.ENOMEM, errcode.Failed, "cannot allocate memory", 1},
@@ -121,7 +132,8 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 				return []string{ // amid the failures of logins on other ports
 					"scsi host4:   REJ reason 0xc", failed("host4", "fe80:0000:0000:0000:0000:0000:0000:0044"),
 					"scsi host4: " + tc.message,
-					"scsi host5: ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0012 to " + dgid + " REJECTED, reason 0x00010003",
+					"scsi host5: ib_srp: SRP LOGIN from fe80:0000:0000:0000:0000:0000:0000:0012 to " + dgid +
+						" REJECTED, reason 0x00010003",
 					failed("host4", dgid), failed("host5", dgid),
 				}, tc.errno
 			}
@@ -142,10 +154,12 @@ func TestSmallerMessagesAndSlowLogins(t *testing.T) {
 			} else if strings.HasSuffix(line, ",max_it_iu_size=996") {
 				return nil, nil
 			}
-			return []string{"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", "scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
+			return []string{"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large",
+				"scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
 		}
 		attached, failures := m.Login(t, fakehost.Stated, resolve.Options{}, "via=mlx5_0:1")
-		check.That(t, len(attached) == 1 && len(m.Lines()) == 4 && time.Since(start).Round(time.Second) == 15*time.Second, "got %v after %v", failures, m.Lines())
+		check.That(t, len(attached) == 1 && len(m.Lines()) == 4 && time.Since(start).Round(time.Second) == 15*time.Second,
+			"got %v after %v", failures, m.Lines())
 	})
 }
 
@@ -162,7 +176,8 @@ func TestSessionsOfOthers(t *testing.T) {
 		_, failures := m.Login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", resolve.Options{})
 		fakehost.WantFailure(t, failures[0], errcode.InUse, "192.0.2.2:5555")
 
-		attached, _ = m.Login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", resolve.Options{}, "via=192.0.2.3", "kernel.dev_loss_tmo=60")
+		attached, _ = m.Login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", resolve.Options{}, "via=192.0.2.3",
+			"kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
 		check.Equal(t, timers(m, attached[0].Path), "5 off 60") // there is no map
 		check.That(t, strings.Contains(m.Log.String(), "under another initiator ID"), "got %s", &m.Log)
@@ -185,8 +200,9 @@ func TestRecordOfVersion1(t *testing.T) {
 		m.Login(t, fakehost.Stated, resolve.Options{}, "via=mlx5_0:1")
 		records, err := filepath.Glob(string(m.Tree) + "/run/srpinit/kernel/host0.*.json")
 		check.NoError(t, err)
-		check.NoError(t, os.WriteFile(records[0], []byte(`{"version":1,"dest":"","initiator_ext":"0","initiator_id":"aa","target_id":"bb",
-			"timers":{"reconnect_delay":-1,"fast_io_fail_tmo":-2,"dev_loss_tmo":70}}`), 0o600))
+		const record = `{"version":1,"dest":"","initiator_ext":"0","initiator_id":"aa","target_id":"bb",
+			"timers":{"reconnect_delay":-1,"fast_io_fail_tmo":-2,"dev_loss_tmo":70}}`
+		check.NoError(t, os.WriteFile(records[0], []byte(record), 0o600))
 		attached, _ := m.Login(t, fakehost.Stated, resolve.Options{}, "via=mlx5_0:1")
 		check.That(t, attached[0].Ours && attached[0].Initiator == "aa" && attached[0].Target == "bb", "got %+v", attached)
 		check.Equal(t, timers(m, "host0"), "off off 70")
@@ -196,7 +212,8 @@ func TestRecordOfVersion1(t *testing.T) {
 func TestLinesFollowTheLoadedModule(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		targets, _ := m.Host(t).Resolver.Scan(t.Context())
-		const want = "id_ext=0000000000000A01,ioc_guid=0000000000000a00,dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000a02"
+		const want = "id_ext=0000000000000A01,ioc_guid=0000000000000a00," +
+			"dgid=fe800000000000000000000000000033,pkey=ffff,service_id=0000000000000a02"
 		check.Equal(t, m.Host(t).Kernel.AddTargetLine(targets[0]), want)
 		check.NoError(t, m.Put("sys/module/ib_srp/parameters", "use_imm_data Y", "max_imm_data 8192"))
 		check.Equal(t, m.Host(t).Kernel.AddTargetLine(targets[0]), want+",max_it_iu_size=4148")
@@ -227,7 +244,8 @@ func TestWhatMayHideAPathFailsRequireAll(t *testing.T) {
 		fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 			m.SetPort(t, 2, "state 2: INIT")
 			attached, failures := m.Login(t, target, resolve.Options{})
-			check.That(t, len(attached) == 1 && len(failures) == 0 && strings.Contains(m.Log.String(), "no subnet manager"), "got %v and %s", failures, &m.Log)
+			check.That(t, len(attached) == 1 && len(failures) == 0 && strings.Contains(m.Log.String(), "no subnet manager"),
+				"got %v and %s", failures, &m.Log)
 			_, failures = m.Login(t, target, resolve.Options{RequireAll: true})
 			check.ErrorIs(t, failures[0], umad.ErrNoSM)
 		}, fakehost.Left)

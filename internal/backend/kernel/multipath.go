@@ -15,7 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
-// Multipathd returns the machine's.
+// Multipathd returns the machine's multipath daemon.
 func (b *Backend) Multipathd() multipath.Daemon { return multipath.Daemon{Root: b.driver.Root} }
 
 // Our choices: how long multipathd gets to take in the paths of a login, and how often it is asked.
@@ -94,7 +94,8 @@ func (b *Backend) CheckMap(ctx context.Context, m multipath.Map) error {
 		return nil
 	}
 	return errcode.Wrap(errcode.Failed,
-		fmt.Errorf("with every path lost, %s fails I/O after about %v, where a single path would wait for %v", m.Path, queued, single),
+		fmt.Errorf("with every path lost, %s fails I/O after about %v, where a single path would wait for %v", m.Path, queued,
+			single),
 		"Set no_path_retry to queue in the overrides section of /etc/multipath.conf, and run `multipathd reconfigure`.")
 }
 

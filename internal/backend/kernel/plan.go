@@ -48,7 +48,9 @@ func (p *Path) String() string {
 
 // plan resolves targets, and returns their paths in rounds. Paths that the kernel takes for the same are in
 // different rounds, so that the first of them that works is the one that gets those IDs.
-func (b *Backend) plan(ctx context.Context, targets []config.Target, o resolve.Options) (rounds [][]*Path, failures []error) {
+func (b *Backend) plan(
+	ctx context.Context, targets []config.Target, o resolve.Options,
+) (rounds [][]*Path, failures []error) {
 	var slots []slot
 	rivals := make(map[slot][]*Path)
 	for _, found := range b.resolver.Resolve(ctx, targets, o, resolve.Adapters) {
@@ -154,7 +156,8 @@ func (b *Backend) Request(route resolve.Route) (ibsrp.Request, error) {
 
 // requestKey returns the key that the session of r would have.
 func requestKey(r ibsrp.Request) string {
-	return backend.Attachment{Frontend: backend.Kernel, IOCGUID: r.Target.IOCGUID, IDExt: r.Target.IDExt, Port: r.Port.String(), Address: r.Address()}.Key()
+	return backend.Attachment{Frontend: backend.Kernel, IOCGUID: r.Target.IOCGUID, IDExt: r.Target.IDExt,
+		Port: r.Port.String(), Address: r.Address()}.Key()
 }
 
 // Predict returns the paths that a login to targets would try, in rounds.

@@ -119,7 +119,8 @@ func (b *Backend) openFabricPort(ctx context.Context, p ibsrp.Port) ioc.Port {
 	return b.ports.Open(ctx, a)
 }
 
-// askSM fails if the subnet manager is silent, so that the kernel is not left to wait for it. It notes the target's LID.
+// askSM fails if the subnet manager is silent, so that the kernel is not left to wait for it.
+// It notes the target's LID.
 // Any other trouble is left for the kernel's own query to report.
 func (b *Backend) askSM(ctx context.Context, r *ibsrp.Request) error {
 	port := b.openFabricPort(ctx, r.Port)

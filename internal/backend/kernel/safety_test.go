@@ -49,7 +49,8 @@ func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 		check.Equal(t, state(), "5 5 off 30")
 
 		// A second disk has no map, like an array's management LUN.
-		check.NoError(t, m.Put(unitDir(host, 2), "inquiry \x00", "timeout 30", "block/sdz/size 8", "block/sdz/ro 0", "block/sdz/queue/logical_block_size 512"))
+		check.NoError(t, m.Put(unitDir(host, 2), "inquiry \x00", "timeout 30", "block/sdz/size 8", "block/sdz/ro 0",
+			"block/sdz/queue/logical_block_size 512"))
 		check.NoError(t, errors.Join(m.Put("dev", "sdz"), m.Put("sys/class/block/sdz", unwritten, "queue/iostats 1")))
 		m.Host(t).Kernel.Tune(t.Context())
 		check.Equal(t, state(), "5 5 off 30")
@@ -64,7 +65,8 @@ func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 
 func TestTimersStatedToTheKernelStay(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
-		check.NoError(t, m.Put("", "etc/modprobe.d/srp.conf # options ib_srp reconnect_delay=10\noptions ib-srp ch_count=1 \\\n fast_io_fail_tmo=15"))
+		check.NoError(t, m.Put("", "etc/modprobe.d/srp.conf # options ib_srp reconnect_delay=10\noptions ib-srp ch_count=1 "+
+			"\\\n fast_io_fail_tmo=15"))
 		m.Login(t, fakehost.Stated, resolve.Options{}, fakehost.OnePort)
 		check.Equal(t, timers(m, "host0"), "5 15 off") // though that is the module's default
 
@@ -96,12 +98,14 @@ func TestFurtherPortsTakeTheirGUIDs(t *testing.T) {
 			}
 			m.Login(t, fakehost.Controller, resolve.Options{})
 			m.Refuse = nil
-			predicted, _ := identity.For(t.Context(), m.Host(t), fakehost.Parse(t, fakehost.Controller), resolve.Options{}, backend.Auto)
+			predicted, _ := identity.For(t.Context(), m.Host(t), fakehost.Parse(t, fakehost.Controller), resolve.Options{},
+				backend.Auto)
 			for range 2 {
 				attached, failures := m.Login(t, fakehost.Controller, resolve.Options{})
 				check.That(t, len(failures) == 0 && ids(attached) == want, "got %s and %v, want %s", ids(attached), failures, want)
 				for i, a := range attached {
-					check.That(t, predicted[i].Initiator.String() == a.Initiator && predicted[i].Other != predicted[i].Initiator, "got %+v", predicted[i])
+					check.That(t, predicted[i].Initiator.String() == a.Initiator && predicted[i].Other != predicted[i].Initiator,
+						"got %+v", predicted[i])
 				}
 			}
 		}, fakehost.Right, fakehost.Left)
@@ -211,11 +215,13 @@ func TestTendKeepsReconnectsFrequent(t *testing.T) {
 		defer cancel()
 		for _, retries := range []int{3, 12, 13} {
 			time.Sleep(time.Second / 3) // between its ticks
-			check.NoError(t, errors.Join(m.Put(remote, "state blocked", fmt.Sprint("failed_reconnects ", retries)), os.Chtimes(delay, past, past)))
+			check.NoError(t, errors.Join(m.Put(remote, "state blocked", fmt.Sprint("failed_reconnects ", retries)),
+				os.Chtimes(delay, past, past)))
 			time.Sleep(15 * time.Second)
 			info, err := os.Stat(delay)
 			check.NoError(t, err)
-			check.That(t, info.ModTime().Equal(past) == (retries == 3), "after %d retries it was written at %v", retries, info.ModTime())
+			check.That(t, info.ModTime().Equal(past) == (retries == 3), "after %d retries it was written at %v", retries,
+				info.ModTime())
 			check.Equal(t, timers(m, "host0"), "5 600 off")
 		}
 	})

@@ -18,7 +18,9 @@ import (
 )
 
 // Plan resolves targets, and groups their paths into nexuses.
-func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.Options) (nexuses []*backend.Nexus, failures []error) {
+func (b *Backend) Plan(
+	ctx context.Context, targets []config.Target, o resolve.Options,
+) (nexuses []*backend.Nexus, failures []error) {
 	results := b.resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
 	var links []localport.Link
 	for _, found := range results {
@@ -83,7 +85,8 @@ func (b *Backend) newPath(route resolve.Route) backend.Path {
 	p := backend.Path{
 		Address: l.Peer.String(), Local: l.Local, Peer: l.Peer, PKey: entry.Addr.PKey, ServiceID: entry.Service,
 		IOCGUID: entry.IOCGUID, IDExt: entry.IDExt, Class: entry.Class, GUID: id.GUID, Ext: id.Extension(entry),
-		MessageSize: min(size, cmp.Or(entry.MessageSize, size)), QueueDepth: min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: b.cfg.Session.MaxTransfer,
+		MessageSize: min(size, cmp.Or(entry.MessageSize, size)),
+		QueueDepth:  min(depth, cmp.Or(entry.QueueDepth, depth)), MaxTransfer: b.cfg.Session.MaxTransfer,
 	}
 	if depth != defaults.QueueDepth {
 		p.AskedDepth = depth

@@ -42,7 +42,7 @@ func New(cfg config.Config, ports *localport.Ports, log zerolog.Logger) *Backend
 	}
 }
 
-// Recovering returns cfg for sessions that recover, which give a silent channel up much sooner.
+// Recovering returns cfg as sessions that recover need it: they give a silent channel up much sooner.
 func Recovering(cfg config.Config) config.Config {
 	cfg.PathTimeout = cfg.Service.Silence
 	return cfg
@@ -57,5 +57,6 @@ func Origin(p backend.Path) acl.Origin {
 }
 
 // ErrNoGUID refuses a login from an interface that gives no GUID.
-var ErrNoGUID = errcode.Wrap(errcode.BadInput, errors.New("the local interface has no MAC address to derive a GUID from"),
+var ErrNoGUID = errcode.Wrap(errcode.BadInput,
+	errors.New("the local interface has no MAC address to derive a GUID from"),
 	"Choose one with --initiator-guid HEX, and keep it: the target's ACL will name it.")

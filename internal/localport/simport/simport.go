@@ -42,7 +42,8 @@ type Port struct {
 func Open(subnet string, lid mad.LID) (*Port, error) {
 	p := &Port{prefix: "@" + subnet + ":gsi"}
 	var err error
-	if p.conn, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: p.name(lid)}); err != nil {
+	p.conn, err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: p.name(lid)})
+	if err != nil {
 		return nil, fmt.Errorf("bind LID %d: %w", lid, err)
 	}
 	_ = p.conn.SetWriteBuffer(4 << 20) // it holds what peers have yet to read; a smaller one only loses more

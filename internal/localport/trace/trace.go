@@ -39,7 +39,10 @@ func Create(path string) (*File, error) {
 		return nil, err
 	}
 	f := &File{file: file}
-	if f.err = binary.Write(file, binary.LittleEndian, fileHeader{magic: nanosecondMagic, major: 2, minor: 4, snapLength: 65535, linkType: linkERF}); f.err != nil {
+	f.err = binary.Write(file, binary.LittleEndian, fileHeader{
+		magic: nanosecondMagic, major: 2, minor: 4, snapLength: 65535, linkType: linkERF,
+	})
+	if f.err != nil {
 		return nil, f.Close()
 	}
 	return f, nil
@@ -52,7 +55,8 @@ func (f *File) Record(mads *mad.Engine, local mad.Addr) {
 	}
 	mads.SetTap(func(sent bool, peer mad.Addr, b []byte) {
 		from, to := ib.Addr(peer), ib.Addr(local)
-		if to.QPN, to.PKey, to.SL = ib.GSIQPN, peer.PKey, peer.SL; sent {
+		to.QPN, to.PKey, to.SL = ib.GSIQPN, peer.PKey, peer.SL
+		if sent {
 			from, to = to, from
 		}
 		f.write(ib.AppendDatagramFrame(nil, from, to, b))
@@ -68,7 +72,9 @@ func (f *File) write(frame []byte) {
 	}
 	const erfLen, erfInfiniBand, erfVaryingLength = 16, 21, 4
 	now, n := time.Now(), erfLen+len(frame)
-	b, _ := binary.Append(nil, binary.LittleEndian, recordHeader{uint32(now.Unix()), uint32(now.Nanosecond()), uint32(n), uint32(n)}) // its size is fixed
+	// Its size is fixed.
+	b, _ := binary.Append(nil, binary.LittleEndian,
+		recordHeader{uint32(now.Unix()), uint32(now.Nanosecond()), uint32(n), uint32(n)})
 	b = binary.LittleEndian.AppendUint64(b, uint64(now.Unix())<<32|uint64(now.Nanosecond())<<32/1e9)
 	b = binary.BigEndian.AppendUint16(append(b, erfInfiniBand, erfVaryingLength), uint16(n))
 	b = binary.BigEndian.AppendUint32(b, uint32(len(frame))) // no loss, and the length on the wire
@@ -82,7 +88,8 @@ func (f *File) Close() error {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := cmp.Or(f.err, f.file.Close()); err != nil {
+	closeErr := f.file.Close()
+	if err := cmp.Or(f.err, closeErr); err != nil {
 		return fmt.Errorf("trace: %w", err)
 	}
 	return nil

@@ -34,7 +34,8 @@ func Serve(t *testing.T, cfg target.Config, blockSizes ...int) *Array {
 	if cfg.Controllers == nil {
 		cfg.Controllers = testbed.Controllers(Disks(t, blockSizes...)...)
 	}
-	a := &Array{Machine{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}}, target.Serve(endpoint, cfg), addr.String() + ":5555", rand.Uint64()}
+	a := &Array{Machine{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}}, target.Serve(endpoint, cfg),
+		addr.String() + ":5555", rand.Uint64()}
 	t.Cleanup(func() { check.NoError(t, a.served.Close()) })
 	return a
 }
@@ -62,7 +63,8 @@ func (a *Array) Host(t *testing.T, set ...string) *attach.Host {
 
 // Open logs in with a session of srpinit's own.
 func (a *Array) Open(t *testing.T, set ...string) (*user.Session, error) {
-	sessions, failures := a.Host(t, append(set, "login.backoff=1ms")...).User.Login(t.Context(), Parse(t, a.Address), resolve.Options{}, user.RecoveryOptions{})
+	sessions, failures := a.Host(t, append(set, "login.backoff=1ms")...).User.Login(t.Context(), Parse(t, a.Address),
+		resolve.Options{}, user.RecoveryOptions{})
 	if len(sessions) == 0 {
 		return nil, failures[0]
 	}

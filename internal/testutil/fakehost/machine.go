@@ -95,7 +95,9 @@ func (m *Machine) WantLines(t *testing.T, want ...string) {
 
 // Line returns a write to add_target for Controller, as [Machine.WantLines] takes it.
 func Line(port int, dgid, pkey, rest string) string {
-	return fmt.Sprintf("srp-mlx5_0-%d id_ext=0000000000000a01,ioc_guid=%s,dgid=fe80%028s,pkey=%s,service_id=0000000000000a02%s", port, Controller, dgid, pkey, rest)
+	return fmt.Sprintf("srp-mlx5_0-%d "+
+		"id_ext=0000000000000a01,ioc_guid=%s,dgid=fe80%028s,pkey=%s,service_id=0000000000000a02%s",
+		port, Controller, dgid, pkey, rest)
 }
 
 // WantLog checks that the hosts' log has part.
