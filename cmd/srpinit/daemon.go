@@ -76,7 +76,8 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		m := env
 		m.Trace, m.Log = a.trace, a.log
 		return daemon.Run(ctx, daemon.Config{
-			Dir: dir, Machine: m, Settings: a.cfg.Settings, OnDemand: f.onDemand, ForRoot: f.forRoot,
+			Dir: dir, Env: m.Ports(), CheckIDs: m.CheckIDs, Settings: a.cfg.Settings,
+			OnDemand: f.onDemand, ForRoot: f.forRoot,
 		})
 	case f.forRoot:
 		return daemon.SuperviseRoot(dir, func() error { return a.supervise(ctx, dir, false) })

@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/doctor"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -36,7 +37,7 @@ func describeCheckups(checkups []doctor.Checkup) (r doctorResult, failures []err
 	for _, c := range checkups {
 		described := checkupJSON{Subject: wire.Printable(c.Subject)}
 		for _, s := range c.Steps {
-			_, next := attach.Diagnose(s.Err)
+			next := errcode.Hint(s.Err)
 			described.Steps = append(described.Steps,
 				findingJSON{s.Name, s.Verdict, wire.Printable(strings.ReplaceAll(s.Detail, "\n", "; ")), next})
 		}

@@ -40,7 +40,7 @@ func main() {
 }
 
 // env is the running kernel. Tests replace it, so that they never reach a real fabric.
-var env = attach.Machine{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}}
+var env = attach.Env{Driver: ibsrp.Driver{Root: "/", Kernel: ibsrp.Linux{}}}
 
 // app is what the commands share.
 type app struct {
@@ -114,7 +114,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := env
 	m.Trace, m.Log = a.trace, a.log
-	m.Resident = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
+	m.Daemon = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

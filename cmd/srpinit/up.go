@@ -106,8 +106,8 @@ func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := env
-			m.Ports, m.Log = ports, jsonLog(log, cfg.LogLevel)
-			m.Resident = client.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
+			m.Shared, m.Log = ports, jsonLog(log, cfg.LogLevel)
+			m.Daemon = client.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
 			return attach.NewHost(cfg, m)
 		},
 	}

@@ -41,7 +41,7 @@ func (h *Host) backendOf(a backend.Attachment) backend.Backend {
 	if a.Frontend == backend.Kernel {
 		return h.Kernel
 	}
-	return residentHolder{h}
+	return h.byDaemon
 }
 
 // Attach logs in to the targets and waits for their disks, which stay when the process has gone.
@@ -57,7 +57,7 @@ func (h *Host) Attach(
 	var moreFailures []error
 	var both sync.WaitGroup
 	if len(byUser) > 0 {
-		both.Go(func() { more, moreFailures = residentHolder{h}.Attach(ctx, byUser, o, w) })
+		both.Go(func() { more, moreFailures = h.byDaemon.Attach(ctx, byUser, o, w) })
 	}
 	if len(byKernel) > 0 {
 		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
@@ -69,10 +69,8 @@ func (h *Host) Attach(
 // PlanUser is [user.Backend.Plan]. It asks the daemon if that runs, because the daemon may have the local port,
 // and its own tunables would shape a login.
 func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
-	if h.Daemon != nil {
-		if nexuses, failures, ok := h.Daemon.Plan(ctx, targets, o); ok {
-			return nexuses, failures
-		}
+	if nexuses, failures, ok := h.Daemon.Plan(ctx, targets, o); ok {
+		return nexuses, failures
 	}
 	return h.User.Plan(ctx, targets, o)
 }
@@ -82,7 +80,7 @@ func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.
 func (h *Host) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 	return fanout.Map(resolve.ParallelHosts, hosts, func(host string) resolve.Unit {
 		u := h.Resolver.Discover(ctx, host)
-		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse || h.Daemon == nil {
+		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse {
 			return u
 		}
 		if units := h.Daemon.Discover(ctx, []string{host}); len(units) == 1 {
@@ -103,7 +101,7 @@ func (h *Host) Sessions(ctx context.Context) ([]backend.Attachment, error) {
 	if via.IsPort() {
 		return kernels, kernelErr
 	}
-	ours, daemonErr := residentHolder{h}.List(ctx)
+	ours, daemonErr := h.byDaemon.List(ctx)
 	ours = slices.DeleteFunc(ours, func(a backend.Attachment) bool {
 		return via.Addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p backend.Path) bool { return p.Local == via.Addr })
 	})
@@ -120,6 +118,6 @@ func (h *Host) Attached(ctx context.Context) ([]backend.Attachment, error) {
 // AttachedAnywhere is [Host.Sessions] whatever --via says.
 func (h *Host) AttachedAnywhere(ctx context.Context) ([]backend.Attachment, error) {
 	kernels, kernelErr := h.Kernel.List(ctx)
-	ours, daemonErr := residentHolder{h}.List(ctx)
+	ours, daemonErr := h.byDaemon.List(ctx)
 	return append(kernels, ours...), errors.Join(kernelErr, daemonErr)
 }

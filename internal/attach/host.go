@@ -10,24 +10,38 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )
 
-// Machine is what a Host finds around it.
-type Machine struct {
+// Env is what a [Host] needs from the machine and the process.
+type Env struct {
 	// Driver also says where sys, dev and run are.
 	ibsrp.Driver
-	// OpenPort, Ports, Trace and Log are as in [localport.Env].
+	// OpenPort, Shared, Trace and Log are as in [localport.Env].
 	OpenPort func(info umad.Info, source mad.GID) (localport.Device, error)
-	Ports    *localport.Shared
+	Shared   *localport.Shared
 	Trace    *trace.File
 	Log      zerolog.Logger
-	// Resident is set unless this is that service.
-	Resident Resident
+	// Daemon calls the daemon.
+	Daemon client.Client
+}
+
+// Ports returns the part of e that the local ports need.
+func (e Env) Ports() localport.Env {
+	return localport.Env{
+		Root: e.Root, LoadModule: e.Load, OpenPort: e.OpenPort, Shared: e.Shared, Trace: e.Trace, Log: e.Log,
+	}
+}
+
+// CheckIDs keeps a userspace login from evicting one of the kernel's sessions. It fits [user.Backend.CheckIDs].
+func (e Env) CheckIDs(initiator, target login.PortID) error {
+	return kernel.CheckIDs(e.Driver, initiator, target)
 }
 
 // Host is this machine as an initiator: its local ports, and the backends on them.
@@ -40,26 +54,25 @@ type Host struct {
 	Kernel   *kernel.Backend
 	// User opens sessions that end with this process.
 	User *user.Backend
+	// Daemon makes the calls that are no part of a backend.
+	Daemon client.Client
 
-	Daemon Resident
-	log    zerolog.Logger
+	byDaemon *client.Backend
+	log      zerolog.Logger
 }
 
-// NewHost checks what cfg says about the local port.
-func NewHost(cfg config.Config, m Machine) (*Host, error) {
-	env := localport.Env{Root: m.Root, OpenPort: m.OpenPort, Shared: m.Ports, Trace: m.Trace, Log: m.Log}
-	if m.Kernel != nil {
-		env.LoadModule = m.Load
-	}
-	ports, err := localport.New(cfg, env)
+// NewHost returns a host, which the caller must close. It fails if cfg.Via names no local port.
+func NewHost(cfg config.Config, env Env) (*Host, error) {
+	ports, err := localport.New(cfg, env.Ports())
 	if err != nil {
 		return nil, err
 	}
 	h := &Host{
-		Config: cfg, Driver: m.Driver, Ports: ports, Daemon: m.Resident, log: m.Log,
-		Resolver: resolve.New(cfg, ports, m.Log),
-		Kernel:   kernel.New(cfg, m.Driver, ports, m.Log),
-		User:     user.New(cfg, ports, m.Log),
+		Config: cfg, Driver: env.Driver, Ports: ports, Daemon: env.Daemon, log: env.Log,
+		Resolver: resolve.New(cfg, ports, env.Log),
+		Kernel:   kernel.New(cfg, env.Driver, ports, env.Log),
+		User:     user.New(cfg, ports, env.Log),
+		byDaemon: client.NewBackend(env.Daemon, env.Driver, env.Log),
 	}
 	h.User.CheckIDs = h.Kernel.CheckIDs
 	return h, nil

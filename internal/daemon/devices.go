@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
@@ -92,7 +92,7 @@ type deviceExport struct {
 	wwid  string
 }
 
-func (e deviceExport) describe(d *attach.Disk) {
+func (e deviceExport) describe(d *backend.Disk) {
 	if err := e.Err(); err != nil {
 		d.Problem = err.Error()
 		// The name of a device that is no longer served may be another's by now.

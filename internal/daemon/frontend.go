@@ -3,7 +3,7 @@ package daemon
 import (
 	"context"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 )
 
@@ -19,7 +19,7 @@ var errGone = device.ErrGone
 // export is one disk as its frontend presents it: a block device, or a name on an NBD socket.
 type export interface {
 	// describe fills in how to reach it.
-	describe(*attach.Disk)
+	describe(*backend.Disk)
 	// inUse reports whether it has users that only the daemon can see.
 	inUse() bool
 	// handOff stops answering requests, without failing any, and leaves a device for a successor.

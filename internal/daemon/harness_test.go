@@ -17,13 +17,13 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
-	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
@@ -59,8 +59,7 @@ func newHarness(t *testing.T) *harness {
 
 // start starts the daemon, and returns when it listens.
 func (h *harness) start() {
-	kernel := &fakesys.Kernel{Tree: fakesys.Tree(h.root)}
-	cfg := Config{Dir: h.dir, Machine: attach.Machine{Driver: kernel.Driver(), Log: zerolog.Nop()}}
+	cfg := Config{Dir: h.dir, Env: localport.Env{Root: h.root, Log: zerolog.Nop()}}
 	ctx, cancel := context.WithCancel(context.Background())
 	result := make(chan error, 1)
 	go func() { result <- Run(ctx, cfg) }()
@@ -120,15 +119,15 @@ func (h *harness) addPort(a *array) string {
 }
 
 // tryLogin logs in to the LUNs at an address, or to all if none is given.
-func (h *harness) tryLogin(address string, luns ...uint64) ([]attach.Attachment, []error) {
+func (h *harness) tryLogin(address string, luns ...uint64) ([]backend.Attachment, []error) {
 	parsed, err := config.ParseTarget(address)
 	check.NoError(h.t, err)
-	wish := attach.Wish{Frontend: attach.Socket, Socket: h.socket}
+	wish := backend.AttachOptions{Frontend: backend.Socket, Socket: h.socket}
 	return h.client.Attach(h.context(), []config.Target{parsed}, resolve.Options{LUNs: luns}, wish)
 }
 
 // login is tryLogin for a login that must succeed in full.
-func (h *harness) login(address string, luns ...uint64) attach.Attachment {
+func (h *harness) login(address string, luns ...uint64) backend.Attachment {
 	h.t.Helper()
 	attached, failures := h.tryLogin(address, luns...)
 	check.That(h.t, len(attached) == 1 && len(failures) == 0, "got %d sessions and %v", len(attached), failures)
@@ -136,7 +135,7 @@ func (h *harness) login(address string, luns ...uint64) attach.Attachment {
 }
 
 // sessions returns what status would show. It must show no failure.
-func (h *harness) sessions() []attach.Attachment {
+func (h *harness) sessions() []backend.Attachment {
 	h.t.Helper()
 	attached, err := h.client.Attached(h.context())
 	check.NoError(h.t, err)
@@ -164,7 +163,7 @@ const (
 )
 
 // connect opens the export of a disk.
-func (h *harness) connect(disk attach.Disk) nbdClient {
+func (h *harness) connect(disk backend.Disk) nbdClient {
 	h.t.Helper()
 	conn, err := new(net.Dialer).DialContext(h.context(), "unix", h.socket)
 	check.NoError(h.t, err)

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/session"
 )
@@ -56,7 +56,7 @@ func (l *links) add(disk session.Info, device string, takeOver bool) error {
 	}
 	others := l.claims[link]
 	l.claims[link] = append(others, claim)
-	clash := slices.IndexFunc(others, func(c *linkClaim) bool { return attach.WWIDClash(c.disk, disk) })
+	clash := slices.IndexFunc(others, func(c *linkClaim) bool { return backend.WWIDClash(c.disk, disk) })
 	if clash >= 0 {
 		for _, c := range others {
 			c.linked = false

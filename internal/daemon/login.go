@@ -11,7 +11,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
@@ -23,43 +23,43 @@ import (
 // loginRequest is what the logins of one request share.
 type loginRequest struct {
 	*registry
-	host *attach.Host
+	host *initiator
 	cfg  config.Config
-	how  attach.Wish
+	how  backend.AttachOptions
 	// recordedSettings is the tunables that a new session keeps.
 	recordedSettings []string
 	// loadFrontend loads the driver once, and returns the frontend for new sessions.
-	loadFrontend func() (attach.Frontend, error)
+	loadFrontend func() (backend.Frontend, error)
 }
 
 // loginResult is a session that a login has made or reused.
 type loginResult struct {
-	attachment attach.Attachment
+	attachment backend.Attachment
 	// missing says why some disks are not attached. Its errors may be nil.
 	missing []error
 }
 
 // attach logs in to every service entry that a request's targets lead to. One that fails holds up no other.
-func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) ([]attach.Attachment, []error) {
-	host, cfg, err := r.newHost(req.Settings, log)
+func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) ([]backend.Attachment, []error) {
+	host, cfg, err := r.newInitiator(req.Settings, log)
 	if err != nil {
 		return nil, []error{err}
 	}
 	defer host.Close()
 	how := convert.DecodeAttachOptions(req.AttachOptions)
-	if how.Frontend != attach.Auto && r.frontends[how.Frontend] == nil {
+	if how.Frontend != backend.Auto && r.frontends[how.Frontend] == nil {
 		return nil, []error{fmt.Errorf("the running service has no frontend %q", how.Frontend)}
 	}
 	l := &loginRequest{
 		registry: r, host: host, cfg: cfg, how: how,
 		recordedSettings: withoutVia(slices.Concat(r.settings, req.Settings)),
-		loadFrontend:     sync.OnceValues(func() (attach.Frontend, error) { return driver.Load(ctx, how.Frontend, r.log) }),
+		loadFrontend:     sync.OnceValues(func() (backend.Frontend, error) { return driver.Load(ctx, how.Frontend, r.log) }),
 	}
 
 	nexuses, failures := host.Plan(ctx, req.Targets, convert.DecodeOptions(req.Options))
 	results, err := login.Each(ctx, cfg.Retry, nexuses, l.attempt)
 	failures = append(failures, errcode.Split(err)...)
-	var attached []attach.Attachment
+	var attached []backend.Attachment
 	for _, result := range results {
 		attached = append(attached, result.attachment)
 		failures = append(failures, result.missing...)
@@ -73,7 +73,7 @@ func withoutVia(settings []string) []string {
 }
 
 // attempt logs in to a nexus once, or reuses the session that it has.
-func (l *loginRequest) attempt(ctx context.Context, nexus *attach.Service) (loginResult, error) {
+func (l *loginRequest) attempt(ctx context.Context, nexus *backend.Nexus) (loginResult, error) {
 	unlock, err := l.lockKey(ctx, nexus.Key())
 	if err != nil {
 		return loginResult{}, err
@@ -89,7 +89,7 @@ func (l *loginRequest) attempt(ctx context.Context, nexus *attach.Service) (logi
 }
 
 // open makes a new session. If that gets no disk, it leaves nothing behind.
-func (l *loginRequest) open(ctx context.Context, nexus *attach.Service) (loginResult, error) {
+func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginResult, error) {
 	frontend, err := l.loadFrontend()
 	if err != nil {
 		return loginResult{}, err
@@ -120,7 +120,9 @@ func (l *loginRequest) open(ctx context.Context, nexus *attach.Service) (loginRe
 
 // reuse serves a login to what is already attached. The login may name further addresses and LUNs,
 // which the session keeps only if the login gets a disk.
-func (m *managedSession) reuse(ctx context.Context, asked *attach.Service, how attach.Wish) (loginResult, error) {
+func (m *managedSession) reuse(
+	ctx context.Context, asked *backend.Nexus, how backend.AttachOptions,
+) (loginResult, error) {
 	if err := m.checkReuse(how); err != nil {
 		return loginResult{}, err
 	}
@@ -129,10 +131,10 @@ func (m *managedSession) reuse(ctx context.Context, asked *attach.Service, how a
 		failures = m.extend(ctx, asked)
 	}
 	a := m.attachment()
-	disks := slices.DeleteFunc(a.Disks, func(d attach.Disk) bool {
+	disks := slices.DeleteFunc(a.Disks, func(d backend.Disk) bool {
 		return len(asked.LUNs) > 0 && !slices.Contains(asked.LUNs, d.Number)
 	})
-	absent := attach.CheckLUNs(asked.LUNs, disks, func(d attach.Disk) uint64 { return d.Number }, a.Initiator)
+	absent := backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
 	if len(disks) == 0 {
 		if err := errors.Join(failures...); err != nil {
 			return loginResult{}, err
@@ -149,12 +151,12 @@ func (m *managedSession) reuse(ctx context.Context, asked *attach.Service, how a
 }
 
 // checkReuse fails unless the session presents its disks as a login asks.
-func (m *managedSession) checkReuse(how attach.Wish) error {
+func (m *managedSession) checkReuse(how backend.AttachOptions) error {
 	if how.Exclusive {
-		return attach.ErrAttached
+		return backend.ErrAttached
 	}
 	r := &m.record
-	otherFrontend := how.Frontend != attach.Auto && string(how.Frontend) != r.Frontend
+	otherFrontend := how.Frontend != backend.Auto && string(how.Frontend) != r.Frontend
 	if otherFrontend || how.Socket != r.Socket || how.ReadOnly && !r.ReadOnly {
 		err := fmt.Errorf("it is already attached as %s, with another frontend or socket, or for writing", r.Name)
 		hint := "Log " + r.Name + " out first, or log in as another initiator with --initiator-ext HEX."
@@ -164,7 +166,7 @@ func (m *managedSession) checkReuse(how attach.Wish) error {
 }
 
 // lacksLUNsOf reports whether a login asks for LUNs that the session does not want yet.
-func (m *managedSession) lacksLUNsOf(asked *attach.Service) bool {
+func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
 	merged := m.Service()
 	wanted := merged.LUNs
 	merged.Merge(asked)
@@ -173,7 +175,7 @@ func (m *managedSession) lacksLUNsOf(asked *attach.Service) bool {
 
 // extend adds those LUNs of a login that have no disk yet, and touches no other.
 // It does not make the session want them: the caller does that with merge, if the login succeeds.
-func (m *managedSession) extend(ctx context.Context, asked *attach.Service) []error {
+func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []error {
 	if m.state() != session.Running {
 		// A new address may be the only way to the target, so the session needs it before the scan.
 		onlyPaths := m.Service()
@@ -184,7 +186,7 @@ func (m *managedSession) extend(ctx context.Context, asked *attach.Service) []er
 	}
 	m.settle(ctx)
 	if m.state() != session.Running {
-		return []error{attach.ErrNoPath}
+		return []error{backend.ErrNoPath}
 	}
 	luns, err := m.LUNs(ctx, asked.LUNs...)
 	if err != nil {
@@ -201,7 +203,7 @@ func (m *managedSession) extend(ctx context.Context, asked *attach.Service) []er
 
 // addRequested is addDisks for LUNs that the session does not want yet. The record includes asked while they are
 // added, so that it never has a disk that it does not want. If none can be added, the record is as before.
-func (m *managedSession) addRequested(ctx context.Context, luns []*session.LUN, asked *attach.Service) []error {
+func (m *managedSession) addRequested(ctx context.Context, luns []*session.LUN, asked *backend.Nexus) []error {
 	m.withLock(func() { m.requested = asked })
 	failures := m.addDisks(ctx, luns)
 	m.withLock(func() { m.requested = nil })

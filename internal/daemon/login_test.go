@@ -3,13 +3,13 @@ package daemon
 import (
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 )
 
-func lunsOf(a attach.Attachment) (luns []uint64) {
+func lunsOf(a backend.Attachment) (luns []uint64) {
 	for _, d := range a.Disks {
 		luns = append(luns, d.Number)
 	}
@@ -25,11 +25,11 @@ func TestASessionOutlivesItsDaemon(t *testing.T) {
 	check.DeepEqual(t, array.contents()[:len(data)], data)
 
 	h.stop()
-	check.Equal(t, h.sessions()[0].State, attach.Stopped)
+	check.Equal(t, h.sessions()[0].State, backend.Stopped)
 
 	h.start()
 	check.DeepEqual(t, h.connect(a.Disks[0]).read(len(data)), data)
-	check.Equal(t, h.sessions()[0].State, attach.Running)
+	check.Equal(t, h.sessions()[0].State, backend.Running)
 }
 
 func TestLogoutRefusesAnExportInUse(t *testing.T) {

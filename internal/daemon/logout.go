@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/session"
@@ -52,7 +52,7 @@ func (m *managedSession) flush(ctx context.Context) error {
 		}
 	case <-ctx.Done():
 		err := fmt.Errorf("%w: %w", blockdev.ErrFlush, context.Cause(ctx))
-		return errcode.Wrap(errcode.TimedOut, err, attach.AfterSlowFlush)
+		return errcode.Wrap(errcode.TimedOut, err, backend.AfterSlowFlush)
 	}
 	// The client keeps other programs off the block devices only for as long as ctx lasts.
 	if ctx.Err() != nil {

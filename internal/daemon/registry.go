@@ -10,21 +10,25 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
+	"github.com/srpinit/srpinit/login"
 )
 
 // registry is the daemon's sessions.
 type registry struct {
 	dir       rundir.Dir
-	machine   attach.Machine
+	env       localport.Env
+	checkIDs  func(initiator, target login.PortID) error
 	log       zerolog.Logger
 	settings  []string // the daemon's own tunables
-	frontends map[attach.Frontend]frontend
+	frontends map[backend.Frontend]frontend
 	// unreadable says why some records could not be read at the start.
 	unreadable error
 
@@ -43,17 +47,18 @@ type exportNames struct {
 }
 
 func newRegistry(cfg Config) *registry {
-	cfg.Machine.Ports = new(localport.Shared)
-	byID := newLinks(cfg.Machine.Root)
+	cfg.Env.Shared = new(localport.Shared)
+	byID := newLinks(cfg.Env.Root)
 	return &registry{
 		dir:      cfg.Dir,
-		machine:  cfg.Machine,
-		log:      cfg.Machine.Log,
+		env:      cfg.Env,
+		checkIDs: cfg.CheckIDs,
+		log:      cfg.Env.Log,
 		settings: cfg.Settings,
-		frontends: map[attach.Frontend]frontend{
-			attach.Ublk:   deviceFrontend{byID, openUblk},
-			attach.NBD:    deviceFrontend{byID, openNBD},
-			attach.Socket: newSocketFrontend(cfg.Machine.Log),
+		frontends: map[backend.Frontend]frontend{
+			backend.Ublk:   deviceFrontend{byID, openUblk},
+			backend.NBD:    deviceFrontend{byID, openNBD},
+			backend.Socket: newSocketFrontend(cfg.Env.Log),
 		},
 		stranded: make(map[string]strandedSession),
 		names:    make(map[string]exportNames),
@@ -61,19 +66,35 @@ func newRegistry(cfg Config) *registry {
 	}
 }
 
-// newHost returns this machine with a client's tunables. It logs to log, or to the daemon's log if that is nil.
-func (r *registry) newHost(settings []string, log io.Writer) (*attach.Host, config.Config, error) {
+// initiator is the userspace backend with the tunables of one request.
+type initiator struct {
+	*user.Backend
+	resolver *resolve.Resolver
+	ports    *localport.Ports
+}
+
+// Close releases the local ports that no session uses.
+func (i *initiator) Close() error { return i.ports.Close() }
+
+// newInitiator returns the backend with a client's tunables. It logs to log, or to the daemon's log if that is nil.
+func (r *registry) newInitiator(settings []string, log io.Writer) (*initiator, config.Config, error) {
 	const noRules = "rules=" // a request carries its own
 	cfg, err := config.Load(config.Sources{Set: slices.Concat(r.settings, settings, []string{noRules})})
 	if err != nil {
 		return nil, cfg, errcode.Wrap(errcode.BadInput, err, "")
 	}
-	machine := r.machine
+	env := r.env
 	if log != nil {
-		machine.Log = zerolog.New(log).Level(cfg.LogLevel).With().Timestamp().Logger()
+		env.Log = zerolog.New(log).Level(cfg.LogLevel).With().Timestamp().Logger()
 	}
-	host, err := attach.NewHost(attach.Recovering(cfg), machine)
-	return host, cfg, err
+	recovering := user.Recovering(cfg)
+	ports, err := localport.New(recovering, env)
+	if err != nil {
+		return nil, cfg, err
+	}
+	b := user.New(recovering, ports, env.Log)
+	b.CheckIDs = r.checkIDs
+	return &initiator{Backend: b, resolver: resolve.New(recovering, ports, env.Log), ports: ports}, cfg, nil
 }
 
 func (r *registry) list() []*managedSession {
@@ -83,7 +104,7 @@ func (r *registry) list() []*managedSession {
 }
 
 // attachments describes the sessions.
-func (r *registry) attachments() (attachments []attach.Attachment) {
+func (r *registry) attachments() (attachments []backend.Attachment) {
 	for _, m := range r.list() {
 		attachments = append(attachments, m.attachment())
 	}
@@ -170,7 +191,7 @@ func errNotAttached(name string) error {
 
 // reserve returns a session that is yet to log in, and reserves its names until drop.
 // A record without a name is that of a new session, which gets the first free one.
-func (r *registry) reserve(rec api.Record, nexus *attach.Service, cfg config.Config) *managedSession {
+func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Config) *managedSession {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if rec.Name == "" {
@@ -183,7 +204,7 @@ func (r *registry) reserve(rec api.Record, nexus *attach.Service, cfg config.Con
 		dir:      r.dir,
 		cfg:      cfg,
 		record:   rec,
-		frontend: r.frontends[attach.Frontend(rec.Frontend)],
+		frontend: r.frontends[backend.Frontend(rec.Frontend)],
 		pool:     bufpool.NewBounded(cfg.Service.Buffers),
 		log:      r.log.With().Str("path", rec.Name).Logger(),
 	}
@@ -201,7 +222,7 @@ func (r *registry) freeNameLocked() string {
 
 // avoidExportNamesLocked takes from a new nexus the export names that another session has on the same socket.
 // The nexus never gets them back, so that no name ever leads to another disk.
-func (r *registry) avoidExportNamesLocked(socket string, nexus *attach.Service) {
+func (r *registry) avoidExportNamesLocked(socket string, nexus *backend.Nexus) {
 	for _, other := range r.names {
 		if socket == "" || other.socket != socket {
 			continue

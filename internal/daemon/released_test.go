@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
@@ -27,8 +27,8 @@ func TestReleasedConstants(t *testing.T) {
 		},
 		[]api.Operation{"attach", "attached", "discover", "plan", "probe", "settle", "logout", "rescan"})
 	check.DeepEqual(t,
-		[]attach.Frontend{attach.Auto, attach.Kernel, attach.Ublk, attach.NBD, attach.Socket},
-		[]attach.Frontend{"auto", "kernel", "ublk", "nbd", "socket"})
+		[]backend.Frontend{backend.Auto, backend.Kernel, backend.Ublk, backend.NBD, backend.Socket},
+		[]backend.Frontend{"auto", "kernel", "ublk", "nbd", "socket"})
 
 	cause := errors.New("cause")
 	for want, err := range map[int]error{

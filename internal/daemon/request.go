@@ -12,10 +12,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
+	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // Our choices.
@@ -119,7 +122,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 }
 
 // respond returns a response with sessions, and with those failures that are not nil.
-func respond(attachments []attach.Attachment, failures []error) api.Response {
+func respond(attachments []backend.Attachment, failures []error) api.Response {
 	return api.Response{
 		Attachments: convert.Each(attachments, convert.EncodeAttachment),
 		Failures:    convert.EncodeFailures(failures...),
@@ -141,12 +144,12 @@ func (s *server) refresh(ctx context.Context, r *api.Request) api.Response {
 	} else {
 		m.settle(ctx)
 	}
-	return respond([]attach.Attachment{m.attachment()}, failures)
+	return respond([]backend.Attachment{m.attachment()}, failures)
 }
 
 // inspect runs a request that changes nothing. The client cannot run it, as the daemon may hold the local port.
 func (s *server) inspect(ctx context.Context, r *api.Request, log io.Writer) api.Response {
-	host, _, err := s.newHost(r.Settings, log)
+	host, _, err := s.newInitiator(r.Settings, log)
 	if err != nil {
 		return respondError(err)
 	}
@@ -157,10 +160,12 @@ func (s *server) inspect(ctx context.Context, r *api.Request, log io.Writer) api
 		plan := api.Plan{Nexuses: convert.Each(nexuses, convert.EncodeNexus), Failures: convert.EncodeFailures(failures...)}
 		return api.Response{Plan: &plan}
 	case api.OpProbe:
-		found := host.Probe(ctx, convert.DecodePath(r.Probed))
+		found := probe.Run(ctx, host.Backend, convert.DecodePath(r.Probed))
 		return api.Response{Probe: new(convert.EncodeProbe(found))}
 	default:
-		units := host.Discover(ctx, r.Hosts)
+		units := fanout.Map(resolve.ParallelHosts, r.Hosts, func(name string) resolve.Unit {
+			return host.resolver.Discover(ctx, name)
+		})
 		return api.Response{Units: convert.Each(units, convert.EncodeUnit)}
 	}
 }

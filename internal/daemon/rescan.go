@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/session"
 )
@@ -34,7 +34,7 @@ func (m *managedSession) settle(ctx context.Context) {
 func (m *managedSession) rescan(ctx context.Context, unused []string) (failures []error) {
 	m.settle(ctx)
 	if m.state() != session.Running {
-		return []error{attach.ErrNoPath}
+		return []error{backend.ErrNoPath}
 	}
 	luns, err := m.Scan(ctx)
 	complete := err == nil || errcode.Of(err) == errcode.NotFound
@@ -48,7 +48,7 @@ func (m *managedSession) rescan(ctx context.Context, unused []string) (failures 
 				failures = append(failures, err)
 			}
 		}
-		var now attach.Disk
+		var now backend.Disk
 		m.withLock(func() {
 			d.unlisted = !listed && complete
 			now = d.describeLocked()

@@ -12,10 +12,10 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -63,7 +63,7 @@ func TestNoOtherDaemonStartsWhileThatOfTheRootRestarts(t *testing.T) {
 	dir := rundir.Dir(t.TempDir())
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
-	cfg := Config{Dir: dir, Machine: attach.Machine{Log: zerolog.Nop()}}
+	cfg := Config{Dir: dir, Env: localport.Env{Log: zerolog.Nop()}}
 	check.NoError(t, SuperviseRoot(dir, func() error {
 		check.ErrorHas(t, Run(ended, cfg), "supervises the service that carries the root")
 		own := cfg

@@ -11,7 +11,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
@@ -23,7 +24,7 @@ import (
 
 // managedSession is a session that the daemon runs, with its disks and its record.
 type managedSession struct {
-	*attach.Session
+	*user.Session
 	dir      rundir.Dir
 	cfg      config.Config
 	frontend frontend
@@ -33,10 +34,10 @@ type managedSession struct {
 	record   api.Record     // the part that never changes, so without Nexus and Disks
 
 	mu        sync.Mutex
-	disks     []*disk         // in the order of their LUNs
-	saved     *api.Record     // what the record's file holds; nil before the first save
-	requested *attach.Service // the paths and LUNs of a login that is adding disks, or nil
-	removed   bool            // it has been logged out, and must never write its record again
+	disks     []*disk        // in the order of their LUNs
+	saved     *api.Record    // what the record's file holds; nil before the first save
+	requested *backend.Nexus // the paths and LUNs of a login that is adding disks, or nil
+	removed   bool           // it has been logged out, and must never write its record again
 }
 
 // disk is one LUN of a session.
@@ -55,8 +56,8 @@ func (d *disk) number() uint64 { return d.lun.Info().Number }
 func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.number() }
 
 // recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
-func (m *managedSession) recoveryOptions() attach.Keeping {
-	return attach.Keeping{
+func (m *managedSession) recoveryOptions() user.RecoveryOptions {
+	return user.RecoveryOptions{
 		Recover: true, Persist: true, Log: m.log, OwnLog: true,
 		Moved:   m.saveActive,
 		Resumed: func() { m.work.Go(m.confirmDisks) },
@@ -106,7 +107,7 @@ func (m *managedSession) save() error {
 	return m.saveLocked(nexus)
 }
 
-func (m *managedSession) saveLocked(nexus *attach.Service) error {
+func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r := m.record
 	r.Nexus = convert.EncodeNexus(nexus)
 	for _, d := range m.disks {
@@ -141,7 +142,7 @@ func (m *managedSession) writeLocked(r *api.Record) error {
 }
 
 // merge adds another login's paths and LUNs. It records them first, so that I/O never moves to an unrecorded path.
-func (m *managedSession) merge(other *attach.Service) error {
+func (m *managedSession) merge(other *backend.Nexus) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	merged := m.Service()
@@ -216,9 +217,9 @@ func (m *managedSession) exports() (exports []export) {
 }
 
 // attachment describes the session and its disks.
-func (m *managedSession) attachment() attach.Attachment {
+func (m *managedSession) attachment() backend.Attachment {
 	a := m.Attachment()
-	a.Frontend, a.Socket, a.Path = attach.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
+	a.Frontend, a.Socket, a.Path = backend.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, d := range m.disks {
@@ -229,8 +230,8 @@ func (m *managedSession) attachment() attach.Attachment {
 	return a
 }
 
-func (d *disk) describeLocked() attach.Disk {
-	described := attach.Disk{Info: d.lun.Info()}
+func (d *disk) describeLocked() backend.Disk {
+	described := backend.Disk{Info: d.lun.Info()}
 	described.ReadOnly = d.nbdExport.ReadOnly
 	if d.unlisted {
 		described.Problem = "the target no longer has it"
@@ -239,7 +240,7 @@ func (d *disk) describeLocked() attach.Disk {
 	}
 	d.export.describe(&described)
 	if err := d.lun.WriteErr(); err != nil && described.Problem == "" {
-		described.Problem = attach.UnfencedProblem(err)
+		described.Problem = backend.UnfencedProblem(err)
 	}
 	return described
 }

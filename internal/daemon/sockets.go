@@ -7,8 +7,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/frontend/socket"
 )
 
 // socketFrontend presents disks as NBD exports on unix sockets. Sessions that name one socket share its server.
@@ -47,7 +48,7 @@ func (f *socketFrontend) serverLocked(ctx context.Context, path string) (*socket
 	if s := f.servers[path]; s != nil {
 		return s, nil
 	}
-	listener, err := attach.Listen(ctx, path)
+	listener, err := socket.Listen(ctx, path)
 	if err != nil {
 		return nil, err
 	}
@@ -70,8 +71,8 @@ type socketExport struct {
 	wasLast   atomic.Bool // it has stopped its server
 }
 
-func (e *socketExport) describe(d *attach.Disk) { d.Export = e.nbdExport.Names[0] }
-func (e *socketExport) inUse() bool             { return e.nbdExport.InUse() }
+func (e *socketExport) describe(d *backend.Disk) { d.Export = e.nbdExport.Names[0] }
+func (e *socketExport) inUse() bool              { return e.nbdExport.InUse() }
 
 // handOff disconnects the export's clients, and stops the server if no export is left.
 func (e *socketExport) handOff() {

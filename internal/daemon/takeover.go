@@ -8,7 +8,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
@@ -26,7 +26,7 @@ type strandedSession struct {
 }
 
 func (s strandedSession) hasSocket() bool {
-	return s.record != nil && attach.Frontend(s.record.Frontend) == attach.Socket
+	return s.record != nil && backend.Frontend(s.record.Frontend) == backend.Socket
 }
 
 func keyOf(rec *api.Record) string { return convert.DecodeNexus(rec.Nexus).Key() }
@@ -59,10 +59,10 @@ func (r *registry) takeOverOrStrand(ctx context.Context, rec *api.Record) error 
 
 // takeOver resumes a predecessor's session. Its target need not be there. After an error, the record stays.
 func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
-	if r.frontends[attach.Frontend(rec.Frontend)] == nil {
+	if r.frontends[backend.Frontend(rec.Frontend)] == nil {
 		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
 	}
-	host, cfg, err := r.newHost(rec.Settings, nil)
+	host, cfg, err := r.newInitiator(rec.Settings, nil)
 	if err != nil {
 		return err
 	}
@@ -144,7 +144,7 @@ func explainTakeOver(cause error, onlySockets bool) error {
 }
 
 // strandedAttachments describes the stranded sessions that a command can act on.
-func (r *registry) strandedAttachments() (attachments []attach.Attachment) {
+func (r *registry) strandedAttachments() (attachments []backend.Attachment) {
 	for _, s := range r.listStranded() {
 		if s.hasSocket() {
 			attachments = append(attachments, rundir.Describe(s.record, "the daemon could not take it over"))

@@ -5,13 +5,13 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // restartWithoutSocket logs in, and restarts the daemon after removing the directory of the session's socket.
-func restartWithoutSocket(h *harness) attach.Attachment {
+func restartWithoutSocket(h *harness) backend.Attachment {
 	a := h.login(h.newArray(1, target.Config{}).address)
 	h.stop()
 	check.NoError(h.t, os.Remove(filepath.Dir(h.socket)))
@@ -26,7 +26,7 @@ func TestAFailedTakeoverKeepsTheRecord(t *testing.T) {
 	check.ErrorHas(t, err, "cannot take over "+h.dir.RecordFile(a.Path))
 	check.ErrorHas(t, err, h.socket)
 	check.Equal(t, len(attached), 1)
-	check.Equal(t, attached[0].State, attach.Stopped)
+	check.Equal(t, attached[0].State, backend.Stopped)
 
 	h.stop()
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))

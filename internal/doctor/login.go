@@ -161,10 +161,8 @@ func (v *visit) blameMTU(err error) error {
 
 // probe tries a login on p. It leaves that to the daemon if one runs, because that may have the local port.
 func (d *doctor) probe(ctx context.Context, p backend.Path) probe.Result {
-	if d.Daemon != nil {
-		if found, ok := d.Daemon.Probe(ctx, p); ok {
-			return found
-		}
+	if found, ok := d.Daemon.Probe(ctx, p); ok {
+		return found
 	}
 	return probe.Run(ctx, d.User, p)
 }

@@ -84,7 +84,7 @@ func (n *node) machineOf(name, text string, set ...string) *Reconciler {
 	check.NoError(n.t, err)
 	return &Reconciler{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"),
 		Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
-			return attach.NewHost(cfg, attach.Machine{Driver: n.Driver(), Ports: ports, Log: zerolog.New(log),
+			return attach.NewHost(cfg, attach.Env{Driver: n.Driver(), Shared: ports, Log: zerolog.New(log),
 				OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 					n.mu.Lock()
 					defer n.mu.Unlock()

@@ -188,8 +188,11 @@ func AllowedBy(a backend.Attachment, rules config.Rules) bool {
 }
 
 // CheckIDs fails if a session that srpinit has handed to the kernel has these port IDs. A login would evict it.
-func (b *Backend) CheckIDs(initiator, target login.PortID) error {
-	sessions, _ := b.driver.Sessions() // what cannot be read must not keep the userspace path from working
+func (b *Backend) CheckIDs(initiator, target login.PortID) error { return CheckIDs(b.driver, initiator, target) }
+
+// CheckIDs is [Backend.CheckIDs] for a process that has no kernel backend.
+func CheckIDs(driver ibsrp.Driver, initiator, target login.PortID) error {
+	sessions, _ := driver.Sessions() // what cannot be read must not keep the userspace path from working
 	for _, s := range sessions {
 		if s.Initiator == initiator.String() && s.Target == target.String() {
 			return errcode.Wrap(errcode.InUse,

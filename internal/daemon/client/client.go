@@ -1,4 +1,5 @@
 // Package client calls the daemon through its control socket, and starts it when a call needs one.
+// [Backend] offers the daemon's sessions as a backend.
 package client
 
 import (
@@ -9,7 +10,7 @@ import (
 	"os"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
@@ -18,7 +19,8 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
-// Client implements [attach.Resident]. It holds no connection, and is safe for concurrent use.
+// Client makes the calls of the daemon's protocol. It holds no connection, and is safe for concurrent use.
+// The zero value finds no daemon.
 type Client struct {
 	Dir rundir.Dir
 	// Settings is [config.Config.Settings].
@@ -33,9 +35,9 @@ type Client struct {
 
 // Attach logs in to the targets, and starts the daemon if need be.
 func (c Client) Attach(
-	ctx context.Context, targets []config.Target, o resolve.Options, how attach.Wish,
-) ([]attach.Attachment, []error) {
-	if how.Frontend != attach.Socket && os.Geteuid() != 0 {
+	ctx context.Context, targets []config.Target, o resolve.Options, how backend.AttachOptions,
+) ([]backend.Attachment, []error) {
+	if how.Frontend != backend.Socket && os.Geteuid() != 0 {
 		err := errors.New("a block device needs root, and no socket is named")
 		return nil, []error{errcode.Wrap(errcode.BadInput, err, "Run it as root, or add --socket PATH.")}
 	}
@@ -57,7 +59,7 @@ func (c Client) Attach(
 }
 
 // Attached lists the daemon's sessions. Without a daemon, it reads the records that the last one has left.
-func (c Client) Attached(ctx context.Context) ([]attach.Attachment, error) {
+func (c Client) Attached(ctx context.Context) ([]backend.Attachment, error) {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached})
 	if errors.Is(err, errNotRunning) {
 		return c.stopped()
@@ -69,12 +71,12 @@ func (c Client) Attached(ctx context.Context) ([]attach.Attachment, error) {
 }
 
 // stopped describes the recorded sessions.
-func (c Client) stopped() ([]attach.Attachment, error) {
+func (c Client) stopped() ([]backend.Attachment, error) {
 	if c.Dir == "" {
 		return nil, nil
 	}
 	const reason = "the service is not running; `srpinit daemon`, login, rescan or logout starts it"
-	var attachments []attach.Attachment
+	var attachments []backend.Attachment
 	records, err := c.Dir.Records()
 	for _, r := range records {
 		attachments = append(attachments, rundir.Describe(r, reason))
@@ -96,7 +98,7 @@ func (c Client) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 // Plan has the daemon resolve targets to paths. ok is false if the caller must do that itself.
 func (c Client) Plan(
 	ctx context.Context, targets []config.Target, o resolve.Options,
-) (nexuses []*attach.Service, failures []error, ok bool) {
+) (nexuses []*backend.Nexus, failures []error, ok bool) {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpPlan, Targets: targets, Options: convert.EncodeOptions(o)})
 	if daemonIsBroken(err) {
 		return nil, []error{err}, true
@@ -108,7 +110,7 @@ func (c Client) Plan(
 }
 
 // Probe has the daemon try a login on p. ok is false if the caller must do that itself.
-func (c Client) Probe(ctx context.Context, p attach.Path) (found probe.Result, ok bool) {
+func (c Client) Probe(ctx context.Context, p backend.Path) (found probe.Result, ok bool) {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpProbe, Probed: convert.EncodePath(p)})
 	if daemonIsBroken(err) {
 		return probe.Result{Failed: probe.StepLogin, Err: err}, true
@@ -120,7 +122,7 @@ func (c Client) Probe(ctx context.Context, p attach.Path) (found probe.Result, o
 }
 
 // Settle waits a little for a session that has no path, and describes it.
-func (c Client) Settle(ctx context.Context, name string) (attach.Attachment, error) {
+func (c Client) Settle(ctx context.Context, name string) (backend.Attachment, error) {
 	return c.callSession(ctx, api.Request{Operation: api.OpSettle, Name: name})
 }
 
@@ -131,19 +133,19 @@ func (c Client) Logout(ctx context.Context, name string, force bool) error {
 }
 
 // Rescan updates a session's disks. It removes a block device only if that is among unused.
-func (c Client) Rescan(ctx context.Context, name string, unused []string) (attach.Attachment, error) {
+func (c Client) Rescan(ctx context.Context, name string, unused []string) (backend.Attachment, error) {
 	return c.callSession(ctx, api.Request{Operation: api.OpRescan, Name: name, Unused: unused})
 }
 
 // callSession sends a request about one session, and starts the daemon if need be.
 // It may return both the session and an error.
-func (c Client) callSession(ctx context.Context, r api.Request) (attach.Attachment, error) {
+func (c Client) callSession(ctx context.Context, r api.Request) (backend.Attachment, error) {
 	answer, err := c.callOrStart(ctx, r)
 	if err != nil {
-		return attach.Attachment{}, err
+		return backend.Attachment{}, err
 	}
 	if len(answer.Attachments) == 0 {
-		return attach.Attachment{}, joinFailures(answer)
+		return backend.Attachment{}, joinFailures(answer)
 	}
 	return convert.DecodeAttachment(answer.Attachments[0]), joinFailures(answer)
 }

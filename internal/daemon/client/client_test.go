@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
@@ -58,7 +58,7 @@ func fakeDaemon(t *testing.T, answer func(api.Request) string) Client {
 // calls has each method of a client, reduced to the error that its caller gets to see.
 var calls = map[string]func(context.Context, Client) error{
 	"Attach": func(ctx context.Context, c Client) error {
-		_, failures := c.Attach(ctx, nil, resolve.Options{}, attach.Wish{Frontend: attach.Socket})
+		_, failures := c.Attach(ctx, nil, resolve.Options{}, backend.AttachOptions{Frontend: backend.Socket})
 		return errors.Join(failures...)
 	},
 	"Attached": func(ctx context.Context, c Client) error {
@@ -76,7 +76,7 @@ var calls = map[string]func(context.Context, Client) error{
 		return errors.Join(failures...)
 	},
 	"Probe": func(ctx context.Context, c Client) error {
-		found, _ := c.Probe(ctx, attach.Path{})
+		found, _ := c.Probe(ctx, backend.Path{})
 		return found.Err
 	},
 	"Settle": func(ctx context.Context, c Client) error {

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
@@ -22,8 +22,8 @@ import (
 
 // prepareIsolated does the parts of a login that need files which an isolated daemon cannot see.
 // It loads the frontend's module, and returns the targets with their host names resolved.
-func prepareIsolated(ctx context.Context, targets []config.Target, how attach.Wish) ([]config.Target, error) {
-	if how.Frontend == attach.Socket && !strings.HasPrefix(how.Socket, "/run/") {
+func prepareIsolated(ctx context.Context, targets []config.Target, how backend.AttachOptions) ([]config.Target, error) {
+	if how.Frontend == backend.Socket && !strings.HasPrefix(how.Socket, "/run/") {
 		err := errors.New("the service that carries the root sees no directory but /run")
 		return nil, errcode.Wrap(errcode.BadInput, err, "Put the socket there.")
 	}

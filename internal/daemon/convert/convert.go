@@ -6,7 +6,7 @@ import (
 	"errors"
 	"os"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/resolve"
@@ -47,25 +47,25 @@ func DecodeOptions(o api.Options) resolve.Options {
 }
 
 // EncodeAttachOptions converts the choice of a frontend.
-func EncodeAttachOptions(o attach.Wish) api.AttachOptions {
+func EncodeAttachOptions(o backend.AttachOptions) api.AttachOptions {
 	return api.AttachOptions{Frontend: string(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive}
 }
 
 // DecodeAttachOptions is the inverse of [EncodeAttachOptions].
-func DecodeAttachOptions(o api.AttachOptions) attach.Wish {
-	return attach.Wish{
-		Frontend: attach.Frontend(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive,
+func DecodeAttachOptions(o api.AttachOptions) backend.AttachOptions {
+	return backend.AttachOptions{
+		Frontend: backend.Frontend(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive,
 	}
 }
 
 // EncodePath converts a path.
-func EncodePath(p attach.Path) api.Path { return api.Path(p) }
+func EncodePath(p backend.Path) api.Path { return api.Path(p) }
 
 // DecodePath is the inverse of [EncodePath].
-func DecodePath(p api.Path) attach.Path { return attach.Path(p) }
+func DecodePath(p api.Path) backend.Path { return backend.Path(p) }
 
 // EncodeNexus converts a session's paths and wanted LUNs.
-func EncodeNexus(n *attach.Service) *api.Nexus {
+func EncodeNexus(n *backend.Nexus) *api.Nexus {
 	if n == nil {
 		return nil
 	}
@@ -73,35 +73,35 @@ func EncodeNexus(n *attach.Service) *api.Nexus {
 }
 
 // DecodeNexus is the inverse of [EncodeNexus].
-func DecodeNexus(n *api.Nexus) *attach.Service {
+func DecodeNexus(n *api.Nexus) *backend.Nexus {
 	if n == nil {
 		return nil
 	}
-	return &attach.Service{Name: n.Name, First: n.First, Paths: Each(n.Paths, DecodePath), Active: n.Active, LUNs: n.LUNs}
+	return &backend.Nexus{Name: n.Name, First: n.First, Paths: Each(n.Paths, DecodePath), Active: n.Active, LUNs: n.LUNs}
 }
 
 // EncodeAttachment converts the description of a session.
-func EncodeAttachment(a attach.Attachment) api.Attachment {
+func EncodeAttachment(a backend.Attachment) api.Attachment {
 	return api.Attachment{
 		Frontend: string(a.Frontend), Socket: a.Socket, Name: a.Path, Port: a.Port, Address: a.Address,
 		Paths:   Each(a.Paths, EncodePath),
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
-		Disks: Each(a.Disks, func(d attach.Disk) api.Disk { return api.Disk(d) }),
+		Disks: Each(a.Disks, func(d backend.Disk) api.Disk { return api.Disk(d) }),
 		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
 	}
 }
 
 // DecodeAttachment is the inverse of [EncodeAttachment].
-func DecodeAttachment(a api.Attachment) attach.Attachment {
-	return attach.Attachment{
-		Frontend: attach.Frontend(a.Frontend), Socket: a.Socket, Path: a.Name, Port: a.Port, Address: a.Address,
+func DecodeAttachment(a api.Attachment) backend.Attachment {
+	return backend.Attachment{
+		Frontend: backend.Frontend(a.Frontend), Socket: a.Socket, Path: a.Name, Port: a.Port, Address: a.Address,
 		Paths:   Each(a.Paths, DecodePath),
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
-		Disks: Each(a.Disks, func(d api.Disk) attach.Disk { return attach.Disk(d) }),
+		Disks: Each(a.Disks, func(d api.Disk) backend.Disk { return backend.Disk(d) }),
 		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
 	}
 }

@@ -58,7 +58,7 @@ func TestEveryFieldCrossesTheSocket(t *testing.T) {
 	wantRoundTrip(t, EncodeOptions, DecodeOptions, "Known", "KnownAt")
 	wantRoundTrip(t, EncodeAttachOptions, DecodeAttachOptions)
 	wantRoundTrip(t, EncodeNexus, DecodeNexus)
-	wantRoundTrip(t, EncodeAttachment, DecodeAttachment)
+	wantRoundTrip(t, EncodeAttachment, DecodeAttachment, "Handle")
 	wantRoundTrip(t, EncodeUnit, DecodeUnit, "Port")
 	wantRoundTrip(t, EncodeProbe, DecodeProbe)
 }

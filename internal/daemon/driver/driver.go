@@ -10,7 +10,7 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
@@ -18,25 +18,25 @@ import (
 )
 
 // Load loads the driver that a frontend needs, if any. It returns that frontend, or the one that Auto stands for.
-func Load(ctx context.Context, f attach.Frontend, log zerolog.Logger) (attach.Frontend, error) {
+func Load(ctx context.Context, f backend.Frontend, log zerolog.Logger) (backend.Frontend, error) {
 	switch f {
-	case attach.NBD:
+	case backend.NBD:
 		return f, device.Load(ctx)
-	case attach.Ublk:
+	case backend.Ublk:
 		if err := ublk.Load(ctx); err != nil {
 			return f, errcode.Wrap(errcode.Failed, err, "Use --frontend nbd.")
 		}
 		return f, nil
-	case attach.Auto:
+	case backend.Auto:
 		ublkErr := ublk.Load(ctx)
 		if ublkErr == nil {
-			return attach.Ublk, nil
+			return backend.Ublk, nil
 		}
 		log.Debug().Err(ublkErr).Msg("using NBD in place of ublk")
 		if err := device.Load(ctx); err != nil {
 			return f, fmt.Errorf("neither driver for block devices works: %w", errors.Join(ublkErr, err))
 		}
-		return attach.NBD, nil
+		return backend.NBD, nil
 	default:
 		return f, nil
 	}
@@ -49,10 +49,10 @@ func Label(r *api.Record, lun uint64) string {
 
 // Find returns the block device of a recorded LUN, or "".
 func Find(r *api.Record, lun uint64) string {
-	switch attach.Frontend(r.Frontend) {
-	case attach.Ublk:
+	switch backend.Frontend(r.Frontend) {
+	case backend.Ublk:
 		return ublk.Find(Label(r, lun))
-	case attach.NBD:
+	case backend.NBD:
 		paths := device.Find(Label(r, lun))
 		return cmp.Or(paths...)
 	default:

@@ -8,7 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
@@ -122,15 +122,15 @@ func (d Dir) TakeClean(r *api.Record) ([]uint64, error) {
 }
 
 // Describe returns a recorded session as status shows it while no daemon runs it.
-func Describe(r *api.Record, reason string) attach.Attachment {
+func Describe(r *api.Record, reason string) backend.Attachment {
 	nexus := convert.DecodeNexus(r.Nexus)
 	a := nexus.Attachment()
-	a.Frontend, a.Socket, a.Path = attach.Frontend(r.Frontend), r.Socket, r.Name
-	a.State, a.Reason = attach.Stopped, reason
+	a.Frontend, a.Socket, a.Path = backend.Frontend(r.Frontend), r.Socket, r.Name
+	a.State, a.Reason = backend.Stopped, reason
 	for _, d := range r.Disks {
-		disk := attach.Disk{Info: session.Info(d)}
+		disk := backend.Disk{Info: session.Info(d)}
 		disk.ReadOnly = d.ReadOnly || r.ReadOnly
-		if a.Frontend == attach.Ublk || a.Frontend == attach.NBD {
+		if a.Frontend == backend.Ublk || a.Frontend == backend.NBD {
 			disk.Device = driver.Find(r, d.Number)
 		} else {
 			disk.Export = nexus.ExportNames(d.Number)[0]

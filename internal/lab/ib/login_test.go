@@ -40,7 +40,7 @@ func (l *lab) host(pkeys []string, set ...string) (*attach.Host, *fakesys.Kernel
 	check.NoError(l.t, err)
 	cfg, err := config.Load(config.Sources{Set: set})
 	check.NoError(l.t, err)
-	h, err := attach.NewHost(cfg, attach.Machine{
+	h, err := attach.NewHost(cfg, attach.Env{
 		Driver: kernel.Driver(), Log: zerolog.Nop(),
 		OpenPort: func(umad.Info, mad.GID) (localport.Device, error) { return simDevice{port}, nil },
 	})

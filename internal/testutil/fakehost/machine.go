@@ -71,7 +71,7 @@ func (m *Machine) SetPort(t *testing.T, number int, items ...string) {
 func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	cfg, err := config.Load(config.Sources{Set: set})
 	check.NoError(t, err)
-	h, err := attach.NewHost(cfg, attach.Machine{
+	h, err := attach.NewHost(cfg, attach.Env{
 		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.Log)),
 		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) { return m.Port(info.LID), nil },
 	})
