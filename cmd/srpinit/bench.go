@@ -11,6 +11,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/bench"
+	"github.com/srpinit/srpinit/internal/inprocess"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 )
@@ -80,7 +81,7 @@ func (a *app) benchCommand() *cobra.Command {
 }
 
 func (a *app) bench(ctx context.Context, args []string, options resolve.Options, work bench.Work) error {
-	targets, err := parseTargets(args)
+	targets, err := resolve.ParseTargets(args)
 	switch {
 	case err != nil:
 		return err
@@ -99,7 +100,7 @@ func (a *app) bench(ctx context.Context, args []string, options resolve.Options,
 		}
 		return a.measure(ctx, sessions[0], work)
 	}
-	return a.withSessions(ctx, targets, options, user.RecoveryOptions{}, use)
+	return a.withSessions(ctx, targets, inprocess.Options{Resolve: options}, use)
 }
 
 func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) error {

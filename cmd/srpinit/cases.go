@@ -38,7 +38,7 @@ func (a *app) namedCases(args []string, f *caseFlags) (cases []doctor.Case, err 
 			cases = append(cases, f.entryCase(e))
 			continue
 		}
-		paths, err := parseTargets([]string{arg})
+		paths, err := resolve.ParseTargets([]string{arg})
 		if err != nil {
 			return nil, err
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/inprocess"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/target"
@@ -76,7 +77,7 @@ func (a *app) demo(ctx context.Context) error {
 	}
 	flags := targetFlags{listen: netip.AddrPortFrom(addr, target.DefaultPort)}
 	return a.withTarget(flags, []string{file.Name()}, func(t targetResult) error {
-		targets, err := parseTargets([]string{t.Address})
+		targets, err := resolve.ParseTargets([]string{t.Address})
 		if err != nil {
 			return err
 		}
@@ -91,7 +92,7 @@ func (a *app) demo(ctx context.Context) error {
 			}
 			return a.print(demoResult{at.Address, at.IOCGUID.String(), at.Initiator, info.WWID, info.Size})
 		}
-		return a.withSessions(ctx, targets, resolve.Options{}, user.RecoveryOptions{}, use)
+		return a.withSessions(ctx, targets, inprocess.Options{}, use)
 	})
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/socket"
+	"github.com/srpinit/srpinit/internal/inprocess"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
@@ -103,7 +104,7 @@ func inUse(err error) bool {
 }
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
-	targets, err := parseTargets(args)
+	targets, err := resolve.ParseTargets(args)
 	how, flagErr := f.attachOptions()
 	err = cmp.Or(err, flagErr)
 	switch {
@@ -163,5 +164,5 @@ func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *login
 		a.log.Info().Str("socket", f.socket).Msg("serving until interrupted")
 		return exports.Serve(ctx, listener, a.log)
 	}
-	return a.withSessions(ctx, targets, f.Options, user.RecoveryOptions{Recover: true}, use)
+	return a.withSessions(ctx, targets, inprocess.Options{Resolve: f.Options, Recover: true}, use)
 }

@@ -4,44 +4,20 @@ import (
 	"context"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/internal/attach"
-	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
-	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/inprocess"
 )
-
-func parseTargets(args []string) (targets []config.Target, err error) {
-	for _, arg := range args {
-		t, err := config.ParseTarget(arg)
-		if err != nil {
-			return nil, badInput(err, "A TARGET is a GUID, a GID, HOST:PORT, an add_target line or a root path.")
-		}
-		targets = append(targets, t)
-	}
-	return targets, nil
-}
 
 // withSessions logs in, reports what failed, runs use and logs out. use gets at least one session or failure.
 func (a *app) withSessions(
-	ctx context.Context, targets []config.Target, o resolve.Options, k user.RecoveryOptions,
-	use func([]*user.Session, []error) error,
+	ctx context.Context, targets []config.Target, o inprocess.Options, use func([]*user.Session, []error) error,
 ) error {
-	k.Log = a.log
-	if k.Recover {
-		a.cfg = user.Recovering(a.cfg)
-		a.cfg.Service.Recovery.Limit = a.cfg.Service.ForegroundLimit
+	o.Driver, o.Trace, o.Log = env.Driver, a.trace, a.log
+	group, err := inprocess.Open(ctx, targets, a.cfg, o)
+	if err != nil {
+		return err
 	}
-	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
-		sessions, failures := host.User.Login(ctx, targets, o, k)
-		a.report(failures...)
-		defer func() {
-			for _, s := range sessions {
-				was := s.Attachment()
-				if err := s.Close(); err != nil && was.State == backend.Running {
-					a.log.Warn().Err(err).Str("address", was.Address).Msg("the target did not confirm the logout")
-				}
-			}
-		}()
-		return use(sessions, failures)
-	})
+	defer group.Close() // it logs a logout that fails
+	a.report(group.Failures...)
+	return use(group.Sessions, group.Failures)
 }
