@@ -169,7 +169,7 @@ func (c *Client) scan(ctx context.Context, s *user.Session) (r scanResult) {
 		}
 	}
 	for _, err := range failures {
-		r.failures = append(r.failures, fmt.Errorf("%v: %w", s.Service(), err))
+		r.failures = append(r.failures, fmt.Errorf("%v: %w", s.Nexus(), err))
 	}
 	return r
 }

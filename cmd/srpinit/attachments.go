@@ -73,7 +73,7 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 		s := sessionJSON{
 			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator,
 			TargetID:   a.Target,
-			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Path, Port: a.Port, State: a.State, Ours: a.Ours,
+			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Name, Port: a.Port, State: a.State, Ours: a.Ours,
 			Reused:   a.Reused,
 			Channels: a.Channels, Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries,
 			MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
@@ -152,8 +152,8 @@ func (a *app) choose(
 		var found []backend.Attachment
 		if e, named := a.cfg.Entry(what); named {
 			found, err = host.FindEntry(ctx, all, e)
-			if slices.ContainsFunc(all, func(s backend.Attachment) bool { return s.Path == what }) &&
-				(len(found) != 1 || found[0].Path != what) {
+			if slices.ContainsFunc(all, func(s backend.Attachment) bool { return s.Name == what }) &&
+				(len(found) != 1 || found[0].Name != what) {
 				err = badInput(fmt.Errorf("%s names both a target of the config file and another path", what),
 					"Name an address or a device.")
 			}
@@ -166,7 +166,7 @@ func (a *app) choose(
 			failures = append(failures, err)
 		}
 		for _, s := range found {
-			if !slices.ContainsFunc(chosen, func(c backend.Attachment) bool { return c.Path == s.Path }) {
+			if !slices.ContainsFunc(chosen, func(c backend.Attachment) bool { return c.Name == s.Name }) {
 				chosen = append(chosen, s)
 			}
 		}

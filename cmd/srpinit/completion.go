@@ -16,7 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
-// completionPatience is our choice: how long a key press may wait for the service.
+// completionPatience is our choice: how long a key press may wait for the daemon.
 const completionPatience = time.Second
 
 // flagWords holds the words that a flag takes, in whichever command has it.
@@ -27,7 +27,7 @@ var flagWords = map[string][]string{
 	"log-level":      {"debug", "info", "warn", "error"},
 }
 
-// addCompletion needs the finished tree, with its output set. No completion starts the service or sends a packet.
+// addCompletion needs the finished tree, with its output set. No completion starts the daemon or sends a packet.
 func (a *app) addCompletion(root *cobra.Command) {
 	configure := root.PersistentPreRunE
 	root.PersistentPreRunE = func(cmd *cobra.Command, args []string) error {
@@ -107,7 +107,7 @@ func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) 
 	ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
 	defer cancel()
 	found := make(chan []backend.Attachment, 1)
-	go func() { // a service that hangs is waited for past any deadline
+	go func() { // a daemon that hangs is waited for past any deadline
 		var attached []backend.Attachment
 		a.tracePath = ""
 		if a.configure(cmd, nil) == nil {
@@ -130,7 +130,7 @@ func sessionWords(attached []backend.Attachment, named []string) (words []string
 	targets := make(map[string]string)
 	for _, s := range attached {
 		target := strings.TrimSpace(s.IOCGUID.String() + " " + s.Address)
-		targets[s.Path], targets[s.Socket] = target, target
+		targets[s.Name], targets[s.Socket] = target, target
 		for _, d := range s.Disks {
 			targets[d.Device] = target
 		}

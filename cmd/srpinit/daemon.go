@@ -87,7 +87,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	return a.runReconciler(ctx, dir)
 }
 
-// supervise runs the service until ctx ends. It reads no file, so that none can keep it from restarting.
+// supervise runs the daemon until ctx ends. It reads no file, so that none can keep it from restarting.
 func (a *app) supervise(ctx context.Context, dir rundir.Dir, standBy bool) error {
 	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set",
 		"log_level="+a.cfg.LogLevel.String())

@@ -68,7 +68,7 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 	a.suppress(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
 	a.suppress(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {
-		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return gone.Path == s.Path })
+		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return gone.Name == s.Name })
 	}), false)
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
 	a.report(failures...)

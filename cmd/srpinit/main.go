@@ -51,7 +51,7 @@ type app struct {
 	log            zerolog.Logger
 	tracePath      string
 	trace          *trace.File
-	// isInit says that this is an initramfs's first process, and forRoot that a service that it starts will carry the
+	// isInit says that this is an initramfs's first process, and forRoot that a daemon that it starts will carry the
 	// root.
 	isInit, forRoot bool
 	// broken says why daemon or down has no config file.

@@ -64,7 +64,7 @@ func TestScripts(t *testing.T) {
 				}
 				env.Setenv(name, addr.String())
 			}
-			env.Defer(func() { stopService(env.WorkDir) })
+			env.Defer(func() { stopDaemon(env.WorkDir) })
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			return nil
 		},
@@ -77,8 +77,8 @@ func TestScripts(t *testing.T) {
 	})
 }
 
-// stopService ends a service that a failed script has left, which is still the one in its directory.
-func stopService(work string) {
+// stopDaemon ends a daemon that a failed script has left, which is still the one in its directory.
+func stopDaemon(work string) {
 	pid := fakesys.Tree(work).Get("run/srpinit/daemon.lock")
 	if n, err := strconv.Atoi(pid); err == nil &&
 		strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
@@ -178,14 +178,16 @@ func array(t *testing.T, ts *testscript.TestScript, args []string) {
 	disk, _ := testbed.Disk(t, 1<<20, target.DiskOptions{BlockSize: 512})
 	served := target.Serve(endpoint, target.Config{
 		Controllers: []target.Controller{
-			{Slot: 2, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid), IDString: "evil\x1b]0;x\a\n\tname\xff"},
+			{
+				Slot: 2, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid), IDString: "evil\x1b]0;x\a\n\tname\xff"},
 				Services: []target.Service{
 					{ID: 0x11, IDExt: 1, Disks: []*target.Disk{disk, disk}},
 					{ID: 0x12, IDExt: 2, Disks: []*target.Disk{disk}},
 					{ID: 0x13, IDExt: 3},
 					{ID: 0x14, IDExt: 4},
 					{ID: 0x15, Name: "VNIC"},
-				}},
+				},
+			},
 			{
 				Slot: 3, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid + 1), IOClass: 0x4000},
 				Services: []target.Service{{ID: 0x16, IDExt: 5}},

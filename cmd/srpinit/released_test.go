@@ -35,7 +35,7 @@ func TestReleasedOutput(t *testing.T) {
 			addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
 			env.Setenv("A", addr.String())
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
-			env.Defer(func() { stopService(env.WorkDir) })
+			env.Defer(func() { stopDaemon(env.WorkDir) })
 			return err
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){

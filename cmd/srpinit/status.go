@@ -62,11 +62,11 @@ func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
 	attached = host.Kernel.CheckPaths(ctx, attached)
 	for _, s := range attached {
 		if check && s.Unchecked != "" {
-			a.log.Warn().Str("path", s.Path).Msg(wire.Line("not checked beyond the local port: " + s.Unchecked))
+			a.log.Warn().Str("path", s.Name).Msg(wire.Line("not checked beyond the local port: " + s.Unchecked))
 		}
 		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d backend.Disk) bool { return d.Problem != "" }))
 		if check && (s.State != backend.Running || working < max(len(s.Disks), 1)) {
-			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Path, s.State, working,
+			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Name, s.State, working,
 				len(s.Disks)))
 		}
 	}

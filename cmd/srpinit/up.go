@@ -98,7 +98,7 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 	return cmd
 }
 
-// reconcilerFor returns what follows cfg. launch says whether it may start the service.
+// reconcilerFor returns what follows cfg. launch says whether it may start the daemon.
 func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 	file, _ := a.configPath()
 	dir, ports := rundir.For(cfg, env.Root), new(localport.Shared)

@@ -39,7 +39,7 @@ func (h *Host) Find(ctx context.Context, all []backend.Attachment, what string) 
 		return nil, errNotAttached(what)
 	case len(byDisk) == 0:
 		return byTarget, err
-	case len(byTarget) > 0 && !slices.EqualFunc(byDisk, byTarget, samePath):
+	case len(byTarget) > 0 && !slices.EqualFunc(byDisk, byTarget, sameName):
 		return nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("%.200s names both a disk and a target", what), namePath)
 	}
 	return byDisk, nil
@@ -47,7 +47,7 @@ func (h *Host) Find(ctx context.Context, all []backend.Attachment, what string) 
 
 const namePath = "Name a path or a device from `srpinit status`."
 
-func samePath(a, b backend.Attachment) bool { return a.Path == b.Path }
+func sameName(a, b backend.Attachment) bool { return a.Name == b.Name }
 
 func errNotAttached(what string) error {
 	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
@@ -71,7 +71,7 @@ func (matches matcher) apply(all []backend.Attachment, what string) ([]backend.A
 	for _, a := range all {
 		switch ok, certain := matches(a); {
 		case ok && !certain:
-			err := fmt.Errorf("the kernel does not show whether %s leads to %.200s", a.Path, what)
+			err := fmt.Errorf("the kernel does not show whether %s leads to %.200s", a.Name, what)
 			return nil, errcode.Wrap(errcode.BadInput, err, namePath)
 		case ok:
 			found = append(found, a)
@@ -86,7 +86,7 @@ func (matches matcher) apply(all []backend.Attachment, what string) ([]backend.A
 // localMatcher returns the matcher for a path, a device or a socket, and nil for any other name.
 func (h *Host) localMatcher(what string) matcher {
 	if pathName.MatchString(what) {
-		return func(a backend.Attachment) (bool, bool) { return a.Path == what, true }
+		return func(a backend.Attachment) (bool, bool) { return a.Name == what, true }
 	}
 	if deviceName.MatchString(what) {
 		what = "/dev/" + what
@@ -161,7 +161,7 @@ func (h *Host) FindEntry(
 	for _, address := range e.Addresses {
 		more, _ := h.findTarget(ctx, all, strings.TrimSpace(address))
 		for _, a := range more {
-			if !slices.ContainsFunc(found, func(b backend.Attachment) bool { return a.Path == b.Path }) {
+			if !slices.ContainsFunc(found, func(b backend.Attachment) bool { return a.Name == b.Name }) {
 				found = append(found, a)
 			}
 		}

@@ -11,7 +11,7 @@ import (
 
 func TestFindTakesAWWID(t *testing.T) {
 	const digits = "60014055b1ab00100000000000000000"
-	all := []backend.Attachment{{Path: "host1", IOCGUID: 7}, {Path: "host2"}}
+	all := []backend.Attachment{{Name: "host1", IOCGUID: 7}, {Name: "host2"}}
 	for i, wwid := range []string{"naa." + digits, "eui.0000000000000007"} {
 		all[i].Disks = make([]backend.Disk, 1)
 		all[i].Disks[0].WWID = wwid
@@ -19,7 +19,7 @@ func TestFindTakesAWWID(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		for _, name := range []string{"naa." + digits, "3" + digits, "WWID=NAA." + digits} {
 			found, err := m.Host(t).Find(t.Context(), all, name)
-			check.That(t, len(found) == 1 && found[0].Path == "host1", "%s: got %v, %v", name, found, err)
+			check.That(t, len(found) == 1 && found[0].Name == "host1", "%s: got %v, %v", name, found, err)
 			_, err = m.Host(t).Find(t.Context(), all[1:], name)
 			fakehost.WantFailure(t, err, errcode.NotFound, "not attached")
 		}

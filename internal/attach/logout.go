@@ -30,7 +30,7 @@ func (h *Host) Logout(
 			if errcode.Of(err) == errcode.TimedOut && errors.Is(err, blockdev.ErrFlush) {
 				err = errcode.Wrap(errcode.TimedOut, err, backend.AfterSlowFlush)
 			}
-			return a, fmt.Errorf("log out of %s: %w", a.Path, errcode.NeedsRoot(err))
+			return a, fmt.Errorf("log out of %s: %w", a.Name, errcode.NeedsRoot(err))
 		}
 		return a, nil
 	}
@@ -46,7 +46,7 @@ func (h *Host) lockLogouts(
 	var names []string
 	for _, a := range attachments {
 		if a.Frontend != backend.Socket && !force {
-			names = append(names, a.Path)
+			names = append(names, a.Name)
 		}
 	}
 	return h.Driver.LockLogouts(ctx, names)
@@ -57,8 +57,8 @@ func (h *Host) gone(ctx context.Context, a backend.Attachment, failure error) bo
 	if a.Frontend == backend.Kernel || errcode.Of(failure) != errcode.NotFound {
 		return false
 	}
-	left, err := h.Daemon.Attached(ctx)
-	return err == nil && !slices.ContainsFunc(left, func(b backend.Attachment) bool { return b.Path == a.Path })
+	left, err := h.Daemon.List(ctx)
+	return err == nil && !slices.ContainsFunc(left, func(b backend.Attachment) bool { return b.Name == a.Name })
 }
 
 // Rollback logs out of what a login has just made, even if its deadline has passed.
@@ -73,7 +73,7 @@ func (h *Host) Rollback(ctx context.Context, attachments []backend.Attachment, f
 // Settle returns a as it is after a moment's wait for its path. It starts the daemon if need be.
 func (h *Host) Settle(ctx context.Context, a backend.Attachment) backend.Attachment {
 	if a.State != backend.Running && a.Frontend != backend.Kernel {
-		if settled, err := h.Daemon.Settle(ctx, a.Path); err == nil {
+		if settled, err := h.Daemon.Settle(ctx, a.Name); err == nil {
 			return settled
 		}
 	}

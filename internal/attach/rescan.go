@@ -24,12 +24,12 @@ func (h *Host) Rescan(
 		return r
 	})
 	for i, r := range results {
-		if r.Path != "" {
+		if r.Name != "" {
 			rescanned = append(rescanned, r.Attachment)
 			h.logRemovals(attachments[i], r.Attachment)
 		}
 		if r.err != nil {
-			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Path, errcode.NeedsRoot(r.err)))
+			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Name, errcode.NeedsRoot(r.err)))
 		}
 	}
 	return rescanned, append(failures, h.Kernel.TuneAfter(ctx, rescanned)...)
@@ -40,7 +40,7 @@ func (h *Host) logRemovals(before, after backend.Attachment) {
 		if !slices.ContainsFunc(after.Disks, func(d backend.Disk) bool {
 			return d.Number == old.Number && d.WWID == old.WWID
 		}) {
-			h.log.Warn().Str("path", after.Path).Uint64("lun", old.Number).Str("wwid",
+			h.log.Warn().Str("path", after.Name).Uint64("lun", old.Number).Str("wwid",
 				old.WWID).Msg("removed a disk that is no longer behind its LUN")
 		}
 	}

@@ -37,8 +37,8 @@ const (
 type Attachment struct {
 	Frontend Frontend
 	Socket   string
-	// Path is the name by which to log out, and Port that of the local port.
-	Path, Port string
+	// Name, such as srp0 or host3, is the name by which to log out. Port names the local port.
+	Name, Port string
 	// Address is the destination in use. Paths has all of a session that fails over.
 	Address           string
 	Paths             []Path

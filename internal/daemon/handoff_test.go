@@ -47,7 +47,7 @@ func TestAForcedLogoutDisconnectsOnlyItsOwnClients(t *testing.T) {
 	ofLeaving, ofStaying := h.connect(leaving.Disks[0]), h.connect(staying.Disks[0])
 	ofLeaving.read(512)
 
-	check.NoError(t, h.client.Logout(h.context(), leaving.Path, true))
+	check.NoError(t, h.client.Logout(h.context(), leaving.Name, true))
 	ofLeaving.wantNoReply()
 	ofStaying.read(512)
 }

@@ -137,7 +137,7 @@ func (h *harness) login(address string, luns ...uint64) backend.Attachment {
 // sessions returns what status would show. It must show no failure.
 func (h *harness) sessions() []backend.Attachment {
 	h.t.Helper()
-	attached, err := h.client.Attached(h.context())
+	attached, err := h.client.List(h.context())
 	check.NoError(h.t, err)
 	return attached
 }

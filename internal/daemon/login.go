@@ -167,7 +167,7 @@ func (m *managedSession) checkReuse(how backend.AttachOptions) error {
 
 // lacksLUNsOf reports whether a login asks for LUNs that the session does not want yet.
 func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
-	merged := m.Service()
+	merged := m.Nexus()
 	wanted := merged.LUNs
 	merged.Merge(asked)
 	return len(wanted) > 0 && !slices.Equal(wanted, merged.LUNs)
@@ -178,7 +178,7 @@ func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
 func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []error {
 	if m.state() != session.Running {
 		// A new address may be the only way to the target, so the session needs it before the scan.
-		onlyPaths := m.Service()
+		onlyPaths := m.Nexus()
 		onlyPaths.Paths = asked.Paths
 		if err := m.merge(onlyPaths); err != nil {
 			return []error{err}

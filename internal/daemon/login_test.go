@@ -36,9 +36,9 @@ func TestLogoutRefusesAnExportInUse(t *testing.T) {
 	h := newHarness(t)
 	a := h.login(h.newArray(1, target.Config{}).address)
 	h.connect(a.Disks[0]).read(512)
-	check.ErrorHas(t, h.client.Logout(h.context(), a.Path, false), "by a client")
+	check.ErrorHas(t, h.client.Logout(h.context(), a.Name, false), "by a client")
 
-	check.NoError(t, h.client.Logout(h.context(), a.Path, true))
+	check.NoError(t, h.client.Logout(h.context(), a.Name, true))
 	check.Equal(t, len(h.sessions()), 0)
 	check.Equal(t, h.dir.HasSessions(), false)
 }
@@ -64,17 +64,17 @@ func TestAFailedLoginChangesNothing(t *testing.T) {
 			h := newHarness(t)
 			array := h.newArray(1, target.Config{})
 			a := h.login(array.address, first...)
-			before := h.record(a.Path)
+			before := h.record(a.Name)
 
 			attached, failures := h.tryLogin(h.addPort(array), 7)
 			check.Equal(t, len(attached), 0)
 			check.ErrorHas(t, failures[0], "no disk at LUN 7")
-			check.Equal(t, h.record(a.Path), before)
+			check.Equal(t, h.record(a.Name), before)
 
 			// A rescan records what the session has in memory.
-			_, err := h.client.Rescan(h.context(), a.Path, nil)
+			_, err := h.client.Rescan(h.context(), a.Name, nil)
 			check.NoError(t, err)
-			check.Equal(t, h.record(a.Path), before)
+			check.Equal(t, h.record(a.Name), before)
 		})
 	}
 }

@@ -33,7 +33,7 @@ func TestEndedSessionsGiveTheirMemoryBack(t *testing.T) {
 			h.login(address)
 		}
 		for _, a := range h.sessions() {
-			check.NoError(t, h.client.Logout(h.context(), a.Path, false))
+			check.NoError(t, h.client.Logout(h.context(), a.Name, false))
 		}
 	}
 	deadline := time.Now().Add(waitLimit)

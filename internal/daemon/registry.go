@@ -124,7 +124,7 @@ func (r *registry) byName(name string) *managedSession {
 // byKey returns the session that a login with a nexus's key would evict, or nil.
 func (r *registry) byKey(key string) *managedSession {
 	for _, m := range r.list() {
-		if m.Service().Key() == key {
+		if m.Nexus().Key() == key {
 			return m
 		}
 	}
@@ -174,7 +174,7 @@ func (r *registry) lockSession(ctx context.Context, name string) (m *managedSess
 	if m == nil {
 		return nil, nil, errNotAttached(name)
 	}
-	unlock, err = r.lockKey(ctx, m.Service().Key())
+	unlock, err = r.lockKey(ctx, m.Nexus().Key())
 	if err != nil {
 		return nil, nil, err
 	}

@@ -100,7 +100,7 @@ func (m *managedSession) listDisks() []*disk {
 func (m *managedSession) save() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	nexus := m.Service()
+	nexus := m.Nexus()
 	if m.requested != nil {
 		nexus.Merge(m.requested)
 	}
@@ -145,12 +145,12 @@ func (m *managedSession) writeLocked(r *api.Record) error {
 func (m *managedSession) merge(other *backend.Nexus) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	merged := m.Service()
+	merged := m.Nexus()
 	merged.Merge(other)
 	if err := m.saveLocked(merged); err != nil {
 		return err
 	}
-	m.Widen(other)
+	m.AddPaths(other)
 	return nil
 }
 
@@ -219,7 +219,7 @@ func (m *managedSession) exports() (exports []export) {
 // attachment describes the session and its disks.
 func (m *managedSession) attachment() backend.Attachment {
 	a := m.Attachment()
-	a.Frontend, a.Socket, a.Path = backend.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
+	a.Frontend, a.Socket, a.Name = backend.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, d := range m.disks {

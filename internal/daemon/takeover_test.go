@@ -22,8 +22,8 @@ func restartWithoutSocket(h *harness) backend.Attachment {
 func TestAFailedTakeoverKeepsTheRecord(t *testing.T) {
 	h := newHarness(t)
 	a := restartWithoutSocket(h)
-	attached, err := h.client.Attached(h.context())
-	check.ErrorHas(t, err, "cannot take over "+h.dir.RecordFile(a.Path))
+	attached, err := h.client.List(h.context())
+	check.ErrorHas(t, err, "cannot take over "+h.dir.RecordFile(a.Name))
 	check.ErrorHas(t, err, h.socket)
 	check.Equal(t, len(attached), 1)
 	check.Equal(t, attached[0].State, backend.Stopped)
@@ -43,7 +43,7 @@ func TestALoginRepeatsAFailedTakeover(t *testing.T) {
 
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
 	again := h.login(a.Address)
-	check.That(t, again.Reused && again.Path == a.Path, "got a new session, %s", again.Path)
+	check.That(t, again.Reused && again.Name == a.Name, "got a new session, %s", again.Name)
 	h.connect(again.Disks[0]).read(512)
 	check.Equal(t, len(h.sessions()), 1)
 }
@@ -51,10 +51,10 @@ func TestALoginRepeatsAFailedTakeover(t *testing.T) {
 func TestOnlyAForcedLogoutGivesUpAFailedTakeover(t *testing.T) {
 	h := newHarness(t)
 	a := restartWithoutSocket(h)
-	check.ErrorHas(t, h.client.Logout(h.context(), a.Path, false), "cannot take over")
+	check.ErrorHas(t, h.client.Logout(h.context(), a.Name, false), "cannot take over")
 	check.Equal(t, h.dir.HasSessions(), true)
 
-	check.NoError(t, h.client.Logout(h.context(), a.Path, true))
+	check.NoError(t, h.client.Logout(h.context(), a.Name, true))
 	check.Equal(t, len(h.sessions()), 0)
 	left, err := os.ReadDir(h.dir.Sessions())
 	check.NoError(t, err)

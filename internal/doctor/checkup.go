@@ -128,16 +128,16 @@ func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
 		c.fail(StepLogin, errNotRunning(a))
 		return
 	}
-	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Path, a.QueueDepth,
+	c.pass(StepLogin, "attached as %s and running, with queue depth %d after %d reconnects", a.Name, a.QueueDepth,
 		a.Reconnects)
 	if a.Unchecked != "" {
-		c.warn(StepLogin, fmt.Errorf("the path of %s is not checked beyond the local port: %s", a.Path, a.Unchecked))
+		c.warn(StepLogin, fmt.Errorf("the path of %s is not checked beyond the local port: %s", a.Name, a.Unchecked))
 	}
 	c.judgeDisks(a, wanted)
 }
 
 func errNotRunning(a backend.Attachment) error {
-	text, next := fmt.Sprintf("attached as %s, but %s", a.Path,
+	text, next := fmt.Sprintf("attached as %s, but %s", a.Name,
 		a.State), "It reconnects by itself once the target accepts it."
 	switch {
 	case a.State == backend.Stopped:
@@ -150,11 +150,11 @@ func errNotRunning(a backend.Attachment) error {
 	case a.Reason != "":
 		text += ": " + a.Reason
 	}
-	return errcode.Wrap(errcode.Failed, errors.New(text), next+" `srpinit logout --force "+a.Path+"` gives it up.")
+	return errcode.Wrap(errcode.Failed, errors.New(text), next+" `srpinit logout --force "+a.Name+"` gives it up.")
 }
 
 func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
-	initiator := cmp.Or(a.Initiator, "ID of "+a.Path)
+	initiator := cmp.Or(a.Initiator, "ID of "+a.Name)
 	err := backend.CheckLUNs(wanted, a.Disks, func(d backend.Disk) uint64 { return d.Number }, initiator)
 	if err != nil {
 		kind, next := errcode.Classify(err)

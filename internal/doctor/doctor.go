@@ -120,7 +120,7 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 		add("Ethernet", func(c *Checkup) { d.ethernet(c, own, needed) })
 	}
 	for _, a := range d.attached {
-		subject := fmt.Sprintf("%s on %s to %s", a.Path, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String()))
+		subject := fmt.Sprintf("%s on %s to %s", a.Name, a.Port, cmp.Or(a.Address, "controller "+a.IOCGUID.String()))
 		add(subject, func(c *Checkup) { c.inspect(a, nil) })
 	}
 	var disks Checkup

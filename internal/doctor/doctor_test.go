@@ -74,8 +74,10 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 		{port("state 2: INIT"), fakehost.Stated, doctor.StepSM, errcode.Failed, "Start a subnet manager"},
 		{silence(1), fakehost.Controller, doctor.StepSM, errcode.TimedOut, "sminfo"},
 		{port(), fakehost.Stated + ",pkey=8005", doctor.StepPKey, errcode.NotFound, "partition 8005: mlx5_0:1 has ffff"},
-		{port("pkeys/1 0x8005"), fakehost.Stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut,
-			"no path to the target in partition 8005"},
+		{
+			port("pkeys/1 0x8005"), fakehost.Stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut,
+			"no path to the target in partition 8005",
+		},
 		{silence(fakehost.Left.LID), fakehost.Controller, doctor.StepDM, errcode.TimedOut, "check the software behind it"},
 		{port(), "0000000000000b00", doctor.StepDM, errcode.NotFound, "no controller"},
 	} {

@@ -93,7 +93,7 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernel.Path) {
 // asChecked returns s as it was found at the start, unless it has come since.
 func (d *doctor) asChecked(s ibsrp.Session) backend.Attachment {
 	for _, a := range d.attached {
-		if a.Frontend == backend.Kernel && a.Path == s.Name {
+		if a.Frontend == backend.Kernel && a.Name == s.Name {
 			return a
 		}
 	}
@@ -124,7 +124,7 @@ func (v *visit) serves(s ibsrp.Session, p *kernel.Path) bool {
 // tryKernelLogin logs in on a path, looks at its disks, and logs out.
 func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
 	a, err := v.Kernel.TryLogin(ctx, p)
-	if a.Path == "" || a.Reused {
+	if a.Name == "" || a.Reused {
 		v.fail(StepLogin, v.blameMTU(fmt.Errorf("%v: %w", p, err)))
 		return
 	}
@@ -145,7 +145,7 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
 		}
 	}
 	if err := v.Kernel.EndTrial(ctx, a); err != nil {
-		v.fail(StepLogin, fmt.Errorf("the login worked, but %s stays: %w", a.Path, err))
+		v.fail(StepLogin, fmt.Errorf("the login worked, but %s stays: %w", a.Name, err))
 	}
 }
 

@@ -99,9 +99,9 @@ func (d *doctor) checkTimers(c *Checkup, a backend.Attachment) {
 	}
 	switch wait := ibsrp.Wait(timers); {
 	case bare && wait < shortWait:
-		err = fmt.Errorf("%s has a disk in use without a map, and fails its I/O after %d s without the path", a.Path, wait)
+		err = fmt.Errorf("%s has a disk in use without a map, and fails its I/O after %d s without the path", a.Name, wait)
 	case mapped && wait >= shortWait:
-		err = fmt.Errorf("%s holds I/O back for %d s before a map may use another path", a.Path, wait)
+		err = fmt.Errorf("%s holds I/O back for %d s before a map may use another path", a.Name, wait)
 		if bare {
 			next = "That protects a disk of it that is used without a map. Give that one a map too."
 		}

@@ -23,8 +23,10 @@ func (d *doctor) kernelModules(ctx context.Context, c *Checkup) {
 		c.skip(StepModules, "the simulated subnet needs none")
 		return
 	}
-	for _, m := range []struct{ name, provides string }{{"ib_srp", "sys/class/infiniband_srp"},
-		{"sd_mod", "sys/class/scsi_disk"}} {
+	for _, m := range []struct{ name, provides string }{
+		{"ib_srp", "sys/class/infiniband_srp"},
+		{"sd_mod", "sys/class/scsi_disk"},
+	} {
 		if d.login && !sysfs.At(d.Driver.Root).Has(m.provides) {
 			if err := d.Driver.Load(ctx, m.name); err != nil {
 				c.fail(StepModules, errcode.Wrap(errcode.Failed, err,

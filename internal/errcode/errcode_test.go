@@ -21,8 +21,8 @@ import (
 )
 
 var (
-	silent  = fmt.Errorf("dial: %w", connection.ErrTimeout)
-	refused = &login.RejectError{Reason: srp.RejectChannelLimit}
+	errSilent  = fmt.Errorf("dial: %w", connection.ErrTimeout)
+	errRefused = &login.RejectError{Reason: srp.RejectChannelLimit}
 )
 
 func TestRebuildKeepsWhatWasSent(t *testing.T) {
@@ -45,12 +45,12 @@ func TestClassesOfCauses(t *testing.T) {
 		code      errcode.Code
 		retryable bool
 	}{
-		{silent, errcode.TimedOut, true},
-		{refused, errcode.Refused, false},
+		{errSilent, errcode.TimedOut, true},
+		{errRefused, errcode.Refused, false},
 		{&login.RejectError{Reason: srp.RejectInsufficientResources}, errcode.Refused, true},
 		{login.ErrClass, errcode.Failed, false},
 		{fmt.Errorf("%w: %w", umad.ErrNoDevice, fs.ErrPermission), errcode.Failed, false},
-		{errcode.Wrap(errcode.InUse, silent, ""), errcode.InUse, false},
+		{errcode.Wrap(errcode.InUse, errSilent, ""), errcode.InUse, false},
 		{errors.New("unknown"), errcode.Failed, true},
 	} {
 		code, retryable := errcode.Of(tc.err), errcode.Retryable(tc.err)
@@ -74,12 +74,12 @@ func TestRetryableIfAnyPathMayRecover(t *testing.T) {
 		paths []error
 		want  bool
 	}{
-		{"silent and refused", []error{silent, refused}, true},
-		{"refused and silent", []error{errcode.Wrap(errcode.Refused, refused, "hint"), silent}, true},
-		{"in use and silent", []error{inUse, silent}, true},
-		{"in another process", []error{rebuilt(refused), rebuilt(silent)}, true},
-		{"refused twice", []error{refused, refused}, false},
-		{"refused and in use", []error{rebuilt(refused), inUse}, false},
+		{"silent and refused", []error{errSilent, errRefused}, true},
+		{"refused and silent", []error{errcode.Wrap(errcode.Refused, errRefused, "hint"), errSilent}, true},
+		{"in use and silent", []error{inUse, errSilent}, true},
+		{"in another process", []error{rebuilt(errRefused), rebuilt(errSilent)}, true},
+		{"refused twice", []error{errRefused, errRefused}, false},
+		{"refused and in use", []error{rebuilt(errRefused), inUse}, false},
 	} {
 		err := fmt.Errorf("log in: %w", errors.Join(tc.paths...))
 		if got := errcode.Retryable(err); got != tc.want {

@@ -69,21 +69,25 @@ func gather(state State) map[string]*dto.MetricFamily {
 	running, ports := make(map[string]bool), make(map[string]bool)
 	for _, a := range state.Sessions {
 		running[a.Key()] = a.State == backend.Running
-		session := labels{"path": a.Path, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(),
-			"id_ext": a.IDExt.String()}
+		session := labels{
+			"path": a.Name, "frontend": string(a.Frontend), "ioc_guid": a.IOCGUID.String(),
+			"id_ext": a.IDExt.String(),
+		}
 		flag("session_up", "Whether the session carries I/O.", a.State == backend.Running, session)
 		emit(gauge, "session_queue_depth", "The granted depth.", float64(a.QueueDepth), session)
 		emit(counter, "session_reconnects_total", "Logins after a lost path.", float64(a.Reconnects), session)
 		emit(gauge, "session_retries", "Retries, as status counts them.", float64(a.Retries), session)
 		for _, d := range a.Disks {
-			disk := labels{"path": a.Path, "lun": fmt.Sprint(d.Number), "wwid": d.WWID, "device": d.Device}
+			disk := labels{"path": a.Name, "lun": fmt.Sprint(d.Number), "wwid": d.WWID, "device": d.Device}
 			flag("disk_up", "Whether the disk can do I/O.", a.State == backend.Running && d.Problem == "", disk)
 			emit(gauge, "disk_size_bytes", "The size of the disk.", float64(d.Size), disk)
 		}
 		if c := a.Counters; c != nil && !ports[a.Port] {
 			ports[a.Port] = true
-			for event, n := range map[string]uint64{"sent": c.Sent, "retried": c.Retried, "timed_out": c.TimedOut,
-				"dropped": c.Dropped, "queued": c.Queued} {
+			for event, n := range map[string]uint64{
+				"sent": c.Sent, "retried": c.Retried, "timed_out": c.TimedOut,
+				"dropped": c.Dropped, "queued": c.Queued,
+			} {
 				emit(counter, "mads_total", "Management datagrams of a local port.", float64(n),
 					labels{"port": a.Port, "event": event})
 			}

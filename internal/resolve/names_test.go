@@ -23,8 +23,10 @@ func addresses(attached []backend.Attachment) (gids []string) {
 }
 
 func TestLoginAndLogoutTakeEveryName(t *testing.T) {
-	both, one := []string{fakehost.Left.GID().String(),
-		fakehost.Right.GID().String()}, []string{fakehost.Right.GID().String()}
+	both, one := []string{
+		fakehost.Left.GID().String(),
+		fakehost.Right.GID().String(),
+	}, []string{fakehost.Right.GID().String()}
 	for name, want := range map[string][]string{
 		"eui.0000000000000A00":                    both,
 		"00:00:00:00:00:00:0a:00":                 both,

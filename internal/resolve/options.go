@@ -26,12 +26,12 @@ type Options struct {
 	Single bool
 	// RequireAll makes a failure of what may have hidden a path, where otherwise it is a warning.
 	RequireAll bool
-	// Rules and Holds leave services out. With Fabric, an IOC GUID stands for every controller but Except, and each
+	// Rules and Suppressed leave services out. With Fabric, an IOC GUID stands for every controller but Except, and each
 	// needs a rule.
-	Rules  config.Rules
-	Holds  Suppressed
-	Fabric bool
-	Except []mad.GUID
+	Rules      config.Rules
+	Suppressed Suppressed
+	Fabric     bool
+	Except     []mad.GUID
 	// Known, if set, is what a watch has found on the fabric, and is used instead of a scan.
 	// KnownAt is when, if it has only just found it.
 	Known   []ioc.Target

@@ -63,7 +63,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 			} else if !a.Ours {
 				steps = append(steps, Step{
 					Name: e.Name, Action: Skip, Source: a.Address,
-					Errs: []error{fmt.Errorf("another program has made %s", a.Path)},
+					Errs: []error{fmt.Errorf("another program has made %s", a.Name)},
 				})
 			}
 		}
@@ -125,7 +125,7 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 	})
 	if len(sessions) > 0 {
 		for _, wanted := range s.named(ctx) {
-			sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return hasPath(wanted, a.Path) })
+			sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return hasSession(wanted, a.Name) })
 		}
 	}
 	// As a failed write leaves it.
@@ -165,7 +165,7 @@ func (s *survey) spare(
 			_, shared := other.Sessions[a.Key()]
 			if shared {
 				delete(s.record.Sessions, a.Key())
-				steps = append(steps, Step{Name: a.Path, Action: Skip, Source: a.Address, Errs: reason})
+				steps = append(steps, Step{Name: a.Name, Action: Skip, Source: a.Address, Errs: reason})
 			}
 			return shared
 		})
@@ -173,8 +173,8 @@ func (s *survey) spare(
 	return paths, sessions, steps
 }
 
-func hasPath(sessions []backend.Attachment, path string) bool {
-	return slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return a.Path == path })
+func hasSession(sessions []backend.Attachment, path string) bool {
+	return slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return a.Name == path })
 }
 
 func isRunning(a backend.Attachment) bool { return a.State == backend.Running }
@@ -187,10 +187,10 @@ func (s *survey) takeDown(
 	slices.SortFunc(paths, childrenFirst)
 	var early []Step
 	for _, a := range s.beneath(s.table["/"]) {
-		if hasPath(sessions, a.Path) {
-			sessions = slices.DeleteFunc(sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
+		if hasSession(sessions, a.Name) {
+			sessions = slices.DeleteFunc(sessions, func(b backend.Attachment) bool { return b.Name == a.Name })
 			steps = append(steps, Step{
-				Name: a.Path, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")},
+				Name: a.Name, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")},
 			})
 		}
 	}
@@ -241,16 +241,16 @@ func (s *survey) logOut(
 		removed, failures = s.host.Logout(ctx, sessions, force)
 	}
 	for _, a := range sessions {
-		step := Step{Name: a.Path, Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}}
+		step := Step{Name: a.Name, Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}}
 		for _, e := range s.Desired.Targets {
-			if hasPath(named[e.Name], a.Path) {
+			if hasSession(named[e.Name], a.Name) {
 				step.Name = e.Name
 			}
 		}
 		step.Devices = devicesOf(step.Sessions)
-		if hasPath(removed, a.Path) {
+		if hasSession(removed, a.Name) {
 			delete(s.record.Sessions, a.Key())
-			s.sessions = slices.DeleteFunc(s.sessions, func(b backend.Attachment) bool { return b.Path == a.Path })
+			s.sessions = slices.DeleteFunc(s.sessions, func(b backend.Attachment) bool { return b.Name == a.Name })
 		} else { // the failures are in the sessions' order
 			step.Action, step.Errs, step.Sessions, failures = Fail, []error{s.explainMaps(a, failures[0])}, nil, failures[1:]
 		}

@@ -82,16 +82,20 @@ func (n *node) machineOf(name, text string, set ...string) *Reconciler {
 	check.NoError(n.t, os.WriteFile(file, []byte(text), 0o600))
 	cfg, err := config.Load(config.Sources{File: file, Set: set})
 	check.NoError(n.t, err)
-	return &Reconciler{Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"),
+	return &Reconciler{
+		Config: cfg, Desired: DesiredBy(cfg, file), Root: root, RunDir: filepath.Join(root, "run"),
 		Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
-			return attach.NewHost(cfg, attach.Env{Driver: n.Driver(), Shared: ports, Log: zerolog.New(log),
+			return attach.NewHost(cfg, attach.Env{
+				Driver: n.Driver(), Shared: ports, Log: zerolog.New(log),
 				OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 					n.mu.Lock()
 					defer n.mu.Unlock()
 					n.nextLID++ // umad gives each opener its own answers, and the fake each LID
 					return n.Port(n.nextLID), nil
-				}})
-		}}
+				},
+			})
+		},
+	}
 }
 
 func (n *node) up(text string, set ...string) {

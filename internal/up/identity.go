@@ -32,9 +32,9 @@ func (s *survey) checkIdentity(ctx context.Context, t *target, old []backend.Att
 		own = s.sessionsOf(ctx, t.entry)
 	}
 	for _, a := range old {
-		if hasPath(own, a.Path) || t.Name == fabricName && kernel.AllowedBy(a, s.Desired.Rules) {
+		if hasSession(own, a.Name) || t.Name == fabricName && kernel.AllowedBy(a, s.Desired.Rules) {
 			return errcode.Wrap(errcode.InUse,
-				fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Path,
+				fmt.Errorf("%s is logged in as initiator %s, and initiator_guid or initiator_ext has changed since", a.Name,
 					a.Initiator),
 				"Run `srpinit down` first.")
 		}

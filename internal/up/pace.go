@@ -25,7 +25,7 @@ type pacer struct {
 	devices *hotplug.Watcher
 	// bell is nil if there is none, as for a tree of files.
 	bell *hotplug.Bell
-	// dirs is where holds and records are written.
+	// dirs is where suppressed sessions and records are written.
 	dirs     []string
 	modified []time.Time
 	attempts int

@@ -123,7 +123,7 @@ func (r *run) replaced() bool {
 	return err == nil && stored.Digest != "" && stored.Digest != r.digest
 }
 
-// notice makes the targets due whose sessions or disks have gone, or are no longer held.
+// notice makes the targets due whose sessions or disks have gone, or are no longer suppressed.
 func (r *run) notice(s *survey) {
 	suppressed := SuppressedIn(r.RunDir)
 	for _, t := range r.targets {
@@ -148,7 +148,7 @@ func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
 	t.Sessions = slices.Clone(t.Sessions) // the metrics may be reading them
 	for i, before := range t.Sessions {
 		n := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool {
-			return a.Path == before.Path && a.Key() == before.Key()
+			return a.Name == before.Name && a.Key() == before.Key()
 		})
 		// A scan needs the path.
 		if n < 0 || s.sessions[n].Frontend != backend.Kernel || s.sessions[n].State != backend.Running {
@@ -157,7 +157,7 @@ func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
 		now := s.sessions[n]
 		for _, d := range before.Disks {
 			if !slices.ContainsFunc(now.Disks, func(kept backend.Disk) bool { return kept.Number == d.Number }) {
-				r.log().Warn().Str("target", t.Name).Str("path", now.Path).Uint64("lun", d.Number).Str("device",
+				r.log().Warn().Str("target", t.Name).Str("path", now.Name).Uint64("lun", d.Number).Str("device",
 					d.Device).Msg("a disk has gone")
 				lost = lost || now.Ours
 			}

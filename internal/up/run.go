@@ -34,7 +34,8 @@ type run struct {
 	// pruned and rescanned are when those were last done.
 	pruned, rescanned time.Time
 
-	// attempts counts the logins that have ended, and resident says that the daemon had sessions at the last pass.
+	// attempts counts the logins that have ended.
+	// daemonSessions says that the daemon had sessions at the last pass.
 	attempts       int
 	daemonSessions bool
 

@@ -73,7 +73,7 @@ func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []backend.Attac
 		recorded := slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool {
 			return slices.Contains(e.Addresses, address)
 		})
-		return !hasPath(found, a.Path) && (otherService || !recorded)
+		return !hasSession(found, a.Name) && (otherService || !recorded)
 	})
 }
 
@@ -87,12 +87,12 @@ func (s *survey) disks(of []backend.Attachment, named map[string][]backend.Attac
 	targets := make(map[string][]string)
 	for name, sessions := range named {
 		for _, a := range sessions {
-			targets[a.Path+a.Key()] = append(targets[a.Path+a.Key()], name)
+			targets[a.Name+a.Key()] = append(targets[a.Name+a.Key()], name)
 		}
 	}
 	for _, a := range of {
 		for _, d := range backend.Volumes(s.host.Driver.Root, a) {
-			d.Targets = targets[a.Path+a.Key()]
+			d.Targets = targets[a.Name+a.Key()]
 			disks = append(disks, d)
 		}
 	}

@@ -34,7 +34,7 @@ type target struct {
 	// due is when to try again. It is zero while there is no cause.
 	due   time.Time
 	pause backoff.ExponentialBackOff
-	// skipped is the services that rules and holds keep it from, and holds those that there were then.
+	// skipped is the services that it has left out, and suppressed the keys that were suppressed then.
 	skipped    []error
 	suppressed []string
 	// known, if set, stands in for the next attempt's scan of the fabric.
@@ -97,7 +97,7 @@ type attempt struct {
 func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) resolve.Options {
 	o := resolve.Options{
 		LUNs: e.LUNs, IDExt: e.IDExt, Class: e.Class, PKey: e.PKey, RequireAll: rc.RequireAll,
-		Rules: rc.Desired.Rules, Holds: suppressed, Fabric: e.Name == fabricName,
+		Rules: rc.Desired.Rules, Suppressed: suppressed, Fabric: e.Name == fabricName,
 	}
 	for _, named := range rc.Desired.Targets { // a scan must not overrule what their entries say
 		for _, p := range named.Paths {

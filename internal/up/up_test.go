@@ -76,8 +76,10 @@ func TestARepeatedPruneLeavesTheChildrenAlone(t *testing.T) {
 		for thorough, want := range map[bool]string{true: "/absent/child /absent ", false: "/absent "} {
 			check.NoError(t, m.look(t.Context(), func(s *survey) error {
 				s.dry, s.table = true, volume.Table{"/absent": "/dev/sda", "/absent/child": "/dev/sdb"}
-				s.record.Mounts = map[string]mountRecord{"/absent": {Source: "LABEL=parent", Device: "/dev/sda"},
-					"/absent/child": {Source: "LABEL=child", Device: "/dev/sdb"}}
+				s.record.Mounts = map[string]mountRecord{
+					"/absent":       {Source: "LABEL=parent", Device: "/dev/sda"},
+					"/absent/child": {Source: "LABEL=child", Device: "/dev/sdb"},
+				}
 				var got string
 				for _, step := range s.prune(t.Context(), thorough) {
 					got += step.Name + " "

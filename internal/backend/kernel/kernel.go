@@ -76,7 +76,7 @@ func (b *Backend) Describe(s ibsrp.Session) backend.Attachment {
 
 func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
 	a := backend.Attachment{
-		Frontend: backend.Kernel, Path: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID,
+		Frontend: backend.Kernel, Name: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID,
 		IDExt:     s.IDExt,
 		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries,
 		Ours: s.Ours(), Handle: s,
@@ -134,7 +134,7 @@ func (b *Backend) CountReconnects(attachments []backend.Attachment) {
 	reconnects := sync.OnceValue(b.driver.Reconnects)
 	for i, a := range attachments {
 		if a.Frontend == backend.Kernel {
-			attachments[i].Reconnects = reconnects()[a.Path]
+			attachments[i].Reconnects = reconnects()[a.Name]
 		}
 	}
 }
@@ -188,7 +188,9 @@ func AllowedBy(a backend.Attachment, rules config.Rules) bool {
 }
 
 // CheckIDs fails if a session that srpinit has handed to the kernel has these port IDs. A login would evict it.
-func (b *Backend) CheckIDs(initiator, target login.PortID) error { return CheckIDs(b.driver, initiator, target) }
+func (b *Backend) CheckIDs(initiator, target login.PortID) error {
+	return CheckIDs(b.driver, initiator, target)
+}
 
 // CheckIDs is [Backend.CheckIDs] for a process that has no kernel backend.
 func CheckIDs(driver ibsrp.Driver, initiator, target login.PortID) error {

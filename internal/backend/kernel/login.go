@@ -227,7 +227,7 @@ func (b *Backend) TryLogin(ctx context.Context, p *Path) (backend.Attachment, er
 		trial.Requests[i].Trial = true
 	}
 	a, err := b.attachPath(ctx, trial, backend.AttachOptions{Exclusive: true})
-	if a.Path == "" || a.Reused {
+	if a.Name == "" || a.Reused {
 		unfinished := b.driver.AwaitLogin(ctx, p.Requests[0].Port)
 		if unfinished != nil && ctx.Err() != nil {
 			err = fmt.Errorf("%w; the kernel is still trying, and any session that it makes will be logged out", err)

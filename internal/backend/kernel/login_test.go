@@ -42,12 +42,12 @@ func TestLoginTakesEveryPath(t *testing.T) {
 
 		join(t, m, attached...)
 		for _, a := range attached {
-			check.Equal(t, timers(m, a.Path), "5 5 off")
+			check.Equal(t, timers(m, a.Name), "5 5 off")
 		}
 		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block"))
 		_, failures = m.Host(t).Logout(t.Context(), attached[1:], false)
 		check.Equal(t, len(failures), 0)
-		check.Equal(t, timers(m, attached[0].Path), "5 600 off") // the last path is worth waiting for
+		check.Equal(t, timers(m, attached[0].Name), "5 600 off") // the last path is worth waiting for
 	}, fakehost.Left, fakehost.Right, fakehost.Other)
 }
 
@@ -110,19 +110,27 @@ func TestReasonsComeFromTheLog(t *testing.T) {
 		want     string
 		attempts int
 	}{
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, errcode.Refused,
-			"ACL. Add its port ID there: 0x00000000000000000000000000000011", 1},
-		{"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, errcode.Refused,
-			"probably disabled", 3},
+		{
+			"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010006", unix.ECONNRESET, errcode.Refused,
+			"ACL. Add its port ID there: 0x00000000000000000000000000000011", 1,
+		},
+		{
+			"ib_srp: SRP LOGIN from " + sgid + " to " + dgid + " REJECTED, reason 0x00010001", unix.ECONNRESET, errcode.Refused,
+			"probably disabled", 3,
+		},
 		{"ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large", unix.ECONNRESET, errcode.Refused, "0x00010002", 4},
 		{"  REJ reason 0x3", unix.ECONNRESET, errcode.Refused, "lower their channel counts", 3},
 		{"  REJ reason 0x8", unix.ECONNRESET, errcode.Refused, "Compare service_id", 3},
 		{"  REJ reason: stale connection", unix.ECONNRESET, errcode.Refused, "reason 10", 3},
 		{"ib_srp: Sending CM REQ failed", unix.ECONNRESET, errcode.TimedOut, "no answer from fe80", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, errcode.TimedOut,
-			"no path to the target in partition ffff", 3},
-		{"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT,
-			errcode.TimedOut, "sminfo", 3},
+		{
+			"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.EINVAL, errcode.TimedOut,
+			"no path to the target in partition ffff", 3,
+		},
+		{
+			"ib_srp: Path record query failed: sgid " + sgid + ", dgid " + dgid + ", pkey 0xffff", unix.ETIMEDOUT,
+			errcode.TimedOut, "sminfo", 3,
+		},
 		{"ib_srp: nothing", unix.EAGAIN, errcode.TimedOut, "the subnet manager does not answer yet", 3},
 		{"ib_srp: something new", unix.ECONNRESET, errcode.Refused, "dmesg", 1},
 		{"ib_srp: something new", unix.ENOMEM, errcode.Failed, "cannot allocate memory", 1},
@@ -154,8 +162,10 @@ func TestSmallerMessagesAndSlowLogins(t *testing.T) {
 			} else if strings.HasSuffix(line, ",max_it_iu_size=996") {
 				return nil, nil
 			}
-			return []string{"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large",
-				"scsi host0: ib_srp: Connection 0/1 to fe80::33 failed"}, unix.ECONNRESET
+			return []string{
+				"scsi host0: ib_srp: SRP_LOGIN_REJ: requested max_it_iu_len too large",
+				"scsi host0: ib_srp: Connection 0/1 to fe80::33 failed",
+			}, unix.ECONNRESET
 		}
 		attached, failures := m.Login(t, fakehost.Stated, resolve.Options{}, "via=mlx5_0:1")
 		check.That(t, len(attached) == 1 && len(m.Lines()) == 4 && time.Since(start).Round(time.Second) == 15*time.Second,
@@ -171,7 +181,7 @@ func TestSessionsOfOthers(t *testing.T) {
 			check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+rest))
 		}
 		attached, _ := m.Login(t, ids+",src=192.0.2.3,dest=192.0.2.12:5555,initiator_ext=1", resolve.Options{})
-		check.That(t, attached[0].Path == "host1" && attached[0].Reused && !attached[0].Ours, "got %+v", attached)
+		check.That(t, attached[0].Name == "host1" && attached[0].Reused && !attached[0].Ours, "got %+v", attached)
 		check.Equal(t, timers(m, "host1"), "10 15 600")
 		_, failures := m.Login(t, ids+",src=192.0.2.3,dest=192.0.2.2:5556", resolve.Options{})
 		fakehost.WantFailure(t, failures[0], errcode.InUse, "192.0.2.2:5555")
@@ -179,18 +189,18 @@ func TestSessionsOfOthers(t *testing.T) {
 		attached, _ = m.Login(t, ids+",dest=192.0.2.2:5555,initiator_ext=2", resolve.Options{}, "via=192.0.2.3",
 			"kernel.dev_loss_tmo=60")
 		check.Equal(t, m.Lines()[4], "srp-mlx5_0-1 "+ids+",src=192.0.2.3,dest=192.0.2.2:5555,initiator_ext=0000000000000002")
-		check.Equal(t, timers(m, attached[0].Path), "5 off 60") // there is no map
+		check.Equal(t, timers(m, attached[0].Name), "5 off 60") // there is no map
 		check.That(t, strings.Contains(m.Log.String(), "under another initiator ID"), "got %s", &m.Log)
 
 		all, _ := m.Host(t).Attached(t.Context())
 		found, err := m.Host(t).Find(t.Context(), all, "192.0.2.12:5555")
-		check.That(t, err == nil && len(found) == 1 && found[0].Path == "host1", "got %v, %v", found, err)
+		check.That(t, err == nil && len(found) == 1 && found[0].Name == "host1", "got %v, %v", found, err)
 
 		// Another program replaces our session, and gets its name.
 		check.NoError(t, m.Store(t.Context(), string(m.Tree)+"/sys/class/srp_remote_ports/port-2:1/delete", "1"))
 		check.NoError(t, m.Store(t.Context(), "srp-mlx5_0-1/add_target", ids+",dest=192.0.2.2:5555,initiator_ext=9"))
 		all, err = m.Host(t).Attached(t.Context())
-		check.That(t, err == nil && all[2].Path == "host2" && !all[2].Ours, "got %+v, %v", all, err)
+		check.That(t, err == nil && all[2].Name == "host2" && !all[2].Ours, "got %+v, %v", all, err)
 	})
 }
 

@@ -60,7 +60,7 @@ func (b *Backend) plan(
 		}
 		failures = append(failures, found.Failures()...)
 		for _, r := range requests {
-			if err := o.Holds.Check(requestKey(r), &Path{Requests: []ibsrp.Request{r}}); err != nil {
+			if err := o.Suppressed.Check(requestKey(r), &Path{Requests: []ibsrp.Request{r}}); err != nil {
 				failures = append(failures, err)
 				continue
 			}
@@ -156,8 +156,10 @@ func (b *Backend) Request(route resolve.Route) (ibsrp.Request, error) {
 
 // requestKey returns the key that the session of r would have.
 func requestKey(r ibsrp.Request) string {
-	return backend.Attachment{Frontend: backend.Kernel, IOCGUID: r.Target.IOCGUID, IDExt: r.Target.IDExt,
-		Port: r.Port.String(), Address: r.Address()}.Key()
+	return backend.Attachment{
+		Frontend: backend.Kernel, IOCGUID: r.Target.IOCGUID, IDExt: r.Target.IDExt,
+		Port: r.Port.String(), Address: r.Address(),
+	}.Key()
 }
 
 // Predict returns the paths that a login to targets would try, in rounds.

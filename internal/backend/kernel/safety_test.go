@@ -42,7 +42,7 @@ func unitDir(host string, lun int) string {
 func TestOnlyAMapMakesAPathFailFast(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		attached, _ := m.Login(t, fakehost.Controller, resolve.Options{})
-		host := attached[0].Path
+		host := attached[0].Name
 		state := func() string { return timers(m, host) + " " + m.Get(unitDir(host, 1)+"/timeout") }
 		check.Equal(t, state(), "5 600 off 660")
 		join(t, m, attached...)
@@ -171,7 +171,7 @@ func TestLastPathOfAMapWaits(t *testing.T) {
 		join(t, m, attached...)
 		check.NoError(t, os.RemoveAll(string(m.Tree)+"/sys/class/block/"+filepath.Base(attached[1].Disks[0].Device)))
 		m.Host(t).Logout(t.Context(), attached[1:], true)
-		check.Equal(t, timers(m, attached[0].Path), "5 600 off") // though the map still lists the other
+		check.Equal(t, timers(m, attached[0].Name), "5 600 off") // though the map still lists the other
 	}, fakehost.Left)
 }
 

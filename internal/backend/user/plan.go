@@ -50,7 +50,7 @@ func (b *Backend) Plan(
 		}
 	}
 	nexuses = slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
-		err := o.Holds.Check(n.Key(), n)
+		err := o.Suppressed.Check(n.Key(), n)
 		if err != nil {
 			failures = append(failures, err)
 		}

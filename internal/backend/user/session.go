@@ -107,11 +107,11 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 // Close logs out, without flushing.
 func (s *Session) Close() error { return s.close() }
 
-// Service returns the session's paths as they are now.
-func (s *Session) Service() *backend.Nexus { return new(s.dialer.snapshot()) }
+// Nexus returns the session's paths as they are now.
+func (s *Session) Nexus() *backend.Nexus { return new(s.dialer.snapshot()) }
 
-// Widen adds the paths and LUNs of another login to the same service.
-func (s *Session) Widen(other *backend.Nexus) {
+// AddPaths adds the paths and LUNs of another login to the same nexus.
+func (s *Session) AddPaths(other *backend.Nexus) {
 	s.dialer.mu.Lock()
 	defer s.dialer.mu.Unlock()
 	s.dialer.nexus.Merge(other)
@@ -126,7 +126,7 @@ func (s *Session) Widen(other *backend.Nexus) {
 
 // Attachment describes the session, without its frontend and disks.
 func (s *Session) Attachment() backend.Attachment {
-	a := s.Service().Attachment()
+	a := s.Nexus().Attachment()
 	state, why := s.State()
 	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
 	failure, local := s.dialer.redial.Failure(), s.dialer.active().Local
@@ -163,7 +163,7 @@ func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
 
 // scan is Scan with a failure for each LUN that could not be opened beside a working one.
 func (s *Session) scan(ctx context.Context) (disks []*session.LUN, failures []error) {
-	n := s.Service()
+	n := s.Nexus()
 	disks, err := s.LUNs(ctx, n.LUNs...)
 	if err != nil && len(disks) == 0 {
 		return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}

@@ -25,7 +25,7 @@ func TestTransfersFitEveryPath(t *testing.T) {
 
 	sessions, failures := b.Login(t.Context(), targets, resolve.Options{}, user.RecoveryOptions{Recover: true})
 	check.NoError(t, errors.Join(failures...))
-	info, nexus := sessions[0].Disks[0].Info(), sessions[0].Service()
+	info, nexus := sessions[0].Disks[0].Info(), sessions[0].Nexus()
 	check.NoError(t, sessions[0].Close())
 	check.Equal(t, len(nexus.Paths), 2)
 	check.Equal(t, info.MaxTransfer, 8*512)

@@ -37,7 +37,7 @@ func NewBackend(c Client, driver ibsrp.Driver, log zerolog.Logger) *Backend {
 
 // List implements [backend.Backend].
 func (b *Backend) List(ctx context.Context) ([]backend.Attachment, error) {
-	return b.client.Attached(ctx)
+	return b.client.List(ctx)
 }
 
 // Attach implements [backend.Backend].
@@ -48,18 +48,18 @@ func (b *Backend) Attach(
 	for _, a := range attached {
 		small, err := b.awaitDevices(ctx, a)
 		if small != nil {
-			b.log.Warn().Err(small).Str("path", a.Path).Msg("log out and in again to use the whole disk")
+			b.log.Warn().Err(small).Str("path", a.Name).Msg("log out and in again to use the whole disk")
 		}
 		if err != nil {
-			failures = append(failures, fmt.Errorf("%s: %w", a.Path, err))
+			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
 		}
 		if a.State != backend.Running {
-			b.log.Warn().Str("path", a.Path).Str("state",
+			b.log.Warn().Str("path", a.Name).Str("state",
 				a.State).Msg("the session is attached but has no path; it keeps trying all its addresses")
 		}
 		for _, d := range a.Disks {
 			if d.Unfenced() {
-				b.log.Warn().Str("path", a.Path).Uint64("lun", d.Number).Msg("the disk fails writes: " + d.Problem)
+				b.log.Warn().Str("path", a.Name).Uint64("lun", d.Number).Msg("the disk fails writes: " + d.Problem)
 			}
 			b.explainNoLink(a, d)
 		}
@@ -112,7 +112,7 @@ func (b *Backend) awaitDevices(ctx context.Context, a backend.Attachment) (small
 // Logout implements [backend.Backend].
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) (err error) {
 	if !force {
-		a, err = b.client.Settle(ctx, a.Path)
+		a, err = b.client.Settle(ctx, a.Name)
 		if err != nil {
 			return err
 		} else if a.State != backend.Running {
@@ -133,13 +133,13 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 		return err
 	}
 	defer release()
-	return b.client.Logout(ctx, a.Path, force)
+	return b.client.Logout(ctx, a.Name, force)
 }
 
 // Rescan implements [backend.Backend]. It removes a disk that has a problem only if it can claim its device.
 func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (_ backend.Attachment, err error) {
-	a, err = b.client.Rescan(ctx, a.Path, nil)
-	if a.Path == "" || a.State != backend.Running {
+	a, err = b.client.Rescan(ctx, a.Name, nil)
+	if a.Name == "" || a.State != backend.Running {
 		return a, err
 	}
 	var claims blockdev.Claims
@@ -166,7 +166,7 @@ func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (_ backend.A
 		}
 	}
 	if len(unused) > 0 {
-		a, err = b.client.Rescan(ctx, a.Path, unused)
+		a, err = b.client.Rescan(ctx, a.Name, unused)
 	}
 	claims.Release()
 	small, failure := b.awaitDevices(ctx, a)

@@ -58,8 +58,8 @@ func (c Client) Attach(
 	return convert.Each(answer.Attachments, convert.DecodeAttachment), convert.DecodeFailures(answer.Failures)
 }
 
-// Attached lists the daemon's sessions. Without a daemon, it reads the records that the last one has left.
-func (c Client) Attached(ctx context.Context) ([]backend.Attachment, error) {
+// List lists the daemon's sessions. Without a daemon, it reads the records that the last one has left.
+func (c Client) List(ctx context.Context) ([]backend.Attachment, error) {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached})
 	if errors.Is(err, errNotRunning) {
 		return c.stopped()

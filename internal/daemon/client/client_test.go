@@ -62,7 +62,7 @@ var calls = map[string]func(context.Context, Client) error{
 		return errors.Join(failures...)
 	},
 	"Attached": func(ctx context.Context, c Client) error {
-		_, err := c.Attached(ctx)
+		_, err := c.List(ctx)
 		return err
 	},
 	"Discover": func(ctx context.Context, c Client) (err error) {
@@ -101,13 +101,13 @@ func TestAnUnreadableAnswerIsAProtocolError(t *testing.T) {
 
 func TestAnOversizeAnswerIsAProtocolError(t *testing.T) {
 	c := fakeDaemon(t, func(api.Request) string { return `{"Log":["` + strings.Repeat("x", api.MaxMessage) + `"]}` })
-	_, err := c.Attached(t.Context())
+	_, err := c.List(t.Context())
 	check.ErrorHas(t, err, "cannot read the daemon's answer")
 }
 
 func TestADaemonThatDiesWhileItAnswersIsNotRunning(t *testing.T) {
 	for _, answer := range []string{"", `{"Attachments":[`} {
-		_, err := fakeDaemon(t, func(api.Request) string { return answer }).Attached(t.Context())
+		_, err := fakeDaemon(t, func(api.Request) string { return answer }).List(t.Context())
 		check.NoError(t, err)
 	}
 }
@@ -143,12 +143,12 @@ func TestOnlyTheFirstCallWaitsForAFrozenDaemon(t *testing.T) {
 	_, c := listenAsDaemon(t)
 	ctx, cancel := errcode.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
-	_, err := c.Attached(ctx)
+	_, err := c.List(ctx)
 	wantNoAnswer(t, err)
 
 	ctx, cancel = errcode.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	_, err = c.Attached(ctx)
+	_, err = c.List(ctx)
 	wantNoAnswer(t, err)
 	check.NoError(t, ctx.Err())
 }
@@ -178,6 +178,6 @@ func TestACancelledCallEndsAtOnce(t *testing.T) {
 	_, c := listenAsDaemon(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, err := c.Attached(ctx)
+	_, err := c.List(ctx)
 	check.ErrorIs(t, err, context.Canceled)
 }

@@ -34,7 +34,7 @@ func Network() string {
 func EncodeOptions(o resolve.Options) api.Options {
 	return api.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
-		Rules: o.Rules, Suppressed: string(o.Holds), Fabric: o.Fabric, Except: o.Except,
+		Rules: o.Rules, Suppressed: string(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
 	}
 }
 
@@ -42,7 +42,7 @@ func EncodeOptions(o resolve.Options) api.Options {
 func DecodeOptions(o api.Options) resolve.Options {
 	return resolve.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
-		Rules: o.Rules, Holds: resolve.Suppressed(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
+		Rules: o.Rules, Suppressed: resolve.Suppressed(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
 	}
 }
 
@@ -83,7 +83,7 @@ func DecodeNexus(n *api.Nexus) *backend.Nexus {
 // EncodeAttachment converts the description of a session.
 func EncodeAttachment(a backend.Attachment) api.Attachment {
 	return api.Attachment{
-		Frontend: string(a.Frontend), Socket: a.Socket, Name: a.Path, Port: a.Port, Address: a.Address,
+		Frontend: string(a.Frontend), Socket: a.Socket, Name: a.Name, Port: a.Port, Address: a.Address,
 		Paths:   Each(a.Paths, EncodePath),
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
@@ -96,7 +96,7 @@ func EncodeAttachment(a backend.Attachment) api.Attachment {
 // DecodeAttachment is the inverse of [EncodeAttachment].
 func DecodeAttachment(a api.Attachment) backend.Attachment {
 	return backend.Attachment{
-		Frontend: backend.Frontend(a.Frontend), Socket: a.Socket, Path: a.Name, Port: a.Port, Address: a.Address,
+		Frontend: backend.Frontend(a.Frontend), Socket: a.Socket, Name: a.Name, Port: a.Port, Address: a.Address,
 		Paths:   Each(a.Paths, DecodePath),
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,

@@ -125,7 +125,7 @@ func (d Dir) TakeClean(r *api.Record) ([]uint64, error) {
 func Describe(r *api.Record, reason string) backend.Attachment {
 	nexus := convert.DecodeNexus(r.Nexus)
 	a := nexus.Attachment()
-	a.Frontend, a.Socket, a.Path = backend.Frontend(r.Frontend), r.Socket, r.Name
+	a.Frontend, a.Socket, a.Name = backend.Frontend(r.Frontend), r.Socket, r.Name
 	a.State, a.Reason = backend.Stopped, reason
 	for _, d := range r.Disks {
 		disk := backend.Disk{Info: session.Info(d)}

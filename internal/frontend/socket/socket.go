@@ -26,7 +26,7 @@ import (
 func NewExport(s *user.Session, l *session.LUN, readOnly bool) *nbd.Export {
 	info := l.Info()
 	return &nbd.Export{
-		Names: s.Service().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
+		Names: s.Nexus().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
 		ReadOnly: readOnly || info.ReadOnly, Trim: info.Discard,
 	}
 }
@@ -96,7 +96,7 @@ func (e *Exports) Serve(ctx context.Context, listener net.Listener, log zerolog.
 				if lost.Add(1) == int64(len(e.sessions)) {
 					stop()
 				} else {
-					log.Error().Err(s.Err()).Stringer("service", s.Service()).Msg("lost a session; its disks now fail")
+					log.Error().Err(s.Err()).Stringer("service", s.Nexus()).Msg("lost a session; its disks now fail")
 				}
 			}
 		})

@@ -34,8 +34,11 @@ func Serve(t *testing.T, cfg target.Config, blockSizes ...int) *Array {
 	if cfg.Controllers == nil {
 		cfg.Controllers = testbed.Controllers(Disks(t, blockSizes...)...)
 	}
-	a := &Array{Machine{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}}, target.Serve(endpoint, cfg),
-		addr.String() + ":5555", rand.Uint64()}
+	a := &Array{
+		Machine{Kernel: &fakesys.Kernel{Tree: fakesys.Tree(t.TempDir())}},
+		target.Serve(endpoint, cfg),
+		addr.String() + ":5555", rand.Uint64(),
+	}
 	t.Cleanup(func() { check.NoError(t, a.served.Close()) })
 	return a
 }
