@@ -135,3 +135,330 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+        # The packages of internal/, from the bottom up. A name without $ also allows the packages beneath it.
+        support:
+          files: ["**/internal/support/**", "**/internal/aio/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/wire
+        linux:
+          files: ["**/internal/linux/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire$
+        target:
+          files: ["**/internal/target/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire/
+            - github.com/srpinit/srpinit/mad
+        bench:
+          files: ["**/internal/bench/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/aio
+            - github.com/srpinit/srpinit/internal/bench
+            - github.com/srpinit/srpinit/internal/support/
+        volume:
+          files: ["**/internal/volume/**", "**/internal/advice/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+        errcode:
+          files: ["**/internal/errcode/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/linux/blockdev
+            - github.com/srpinit/srpinit/internal/wire/
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        localport:
+          files: ["**/internal/localport/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport/
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+        resolve:
+          files: ["**/internal/resolve/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+        backend:
+          files: ["**/internal/backend/*.go", "**/internal/backend/acl/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/blockdev
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        user:
+          files: ["**/internal/backend/user/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/acl
+            - github.com/srpinit/srpinit/internal/backend/user/
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire/
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        ibsrp:
+          files: ["**/internal/backend/kernel/ibsrp/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        kernel:
+          files: ["**/internal/backend/kernel/*.go", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/acl
+            - github.com/srpinit/srpinit/internal/backend/kernel/
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+        probe:
+          files: ["**/internal/doctor/probe/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/connection$
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/user$
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/wire/
+        frontend:
+          files: ["**/internal/frontend/nbd/**", "**/internal/frontend/ublk/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/aio
+            - github.com/srpinit/srpinit/internal/frontend/nbd
+            - github.com/srpinit/srpinit/internal/frontend/ublk
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+        socket:
+          files: ["**/internal/frontend/socket/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/user$
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/frontend/nbd$
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/session
+        inprocess:
+          files: ["**/internal/inprocess/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/backend
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        daemon-api:
+          files: ["**/internal/daemon/api/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        daemon:
+          files: ["**/internal/daemon/**", "!**/internal/daemon/client/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/user$
+            - github.com/srpinit/srpinit/internal/daemon/api
+            - github.com/srpinit/srpinit/internal/daemon/convert
+            - github.com/srpinit/srpinit/internal/daemon/driver
+            - github.com/srpinit/srpinit/internal/daemon/rundir
+            - github.com/srpinit/srpinit/internal/doctor/probe
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/frontend/
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        daemon-client:
+          files: ["**/internal/daemon/client/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/kernel/ibsrp
+            - github.com/srpinit/srpinit/internal/daemon/
+            - github.com/srpinit/srpinit/internal/doctor/probe
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/frontend/
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+        attach:
+          files: ["**/internal/attach/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/backend
+            - github.com/srpinit/srpinit/internal/daemon/client
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        doctor:
+          files: ["**/internal/doctor/*.go", "**/internal/doctor/identity/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection
+            - github.com/srpinit/srpinit/internal/attach
+            - github.com/srpinit/srpinit/internal/backend
+            - github.com/srpinit/srpinit/internal/doctor/probe
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+            - github.com/srpinit/srpinit/login
+            - github.com/srpinit/srpinit/mad
+            - github.com/srpinit/srpinit/session
+        up:
+          files: ["**/internal/up/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/internal/advice
+            - github.com/srpinit/srpinit/internal/attach
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/kernel$
+            - github.com/srpinit/srpinit/internal/doctor/identity
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/internal/wire
+            - github.com/srpinit/srpinit/ioc
+        boot:
+          files: ["**/internal/boot/**", "**/internal/metrics/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/internal/advice
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/up
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/internal/wire
