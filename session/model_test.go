@@ -32,12 +32,12 @@ type stamp struct {
 }
 
 func (s stamp) append(b []byte) []byte {
-	b = binary.BigEndian.AppendUint32(b, uint32(s.writer)<<24|s.offset)
-	return binary.BigEndian.AppendUint32(b, s.version)
+	return binary.BigEndian.AppendUint64(b, uint64(s.writer)<<56|uint64(s.offset)<<32|uint64(s.version))
 }
 
 func parseStamp(b []byte) stamp {
-	return stamp{writer: b[0], offset: binary.BigEndian.Uint32(b) & (1<<24 - 1), version: binary.BigEndian.Uint32(b[4:])}
+	v := binary.BigEndian.Uint64(b)
+	return stamp{writer: uint8(v >> 56), offset: uint32(v>>32) & (1<<24 - 1), version: uint32(v)}
 }
 
 // cell is the model of one stamp's place on the disk.
@@ -177,14 +177,15 @@ func (w *writer) verify(data []byte, offset int) error {
 }
 
 // verifyAll checks the writer's whole range, without going through the session.
-func (w *writer) verifyAll() error { return w.verify(w.disk.contents()[w.base:][:shareSize], 0) }
+func (w *writer) verifyAll() error { return w.verify(w.disk.cached(w.base, shareSize), 0) }
 
 // verifyDurable checks that the medium has the latest version of n bytes, which no power loss may then undo.
 func (w *writer) verifyDurable(offset, n int) error {
-	if err := w.verifyAll(); err != nil { // which names the cause better if the cache is wrong too
+	// If the cache is wrong too, that error names the cause better.
+	if err := w.verify(w.disk.cached(w.base+offset, n), offset); err != nil {
 		return err
 	}
-	return w.eachStamp(w.disk.durable()[w.base+offset:][:n], offset, func(c *cell, version uint32) error {
+	return w.eachStamp(w.disk.durable(w.base+offset, n), offset, func(c *cell, version uint32) error {
 		if version != c.latest {
 			return errNotDurable
 		}

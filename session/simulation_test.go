@@ -161,6 +161,7 @@ func TestSimulation(t *testing.T) {
 		"no_barrier": {scenario{wait: true, emulate: &separate}, 4, true},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			n := max(*schedules/tc.share, 1)
 			var reconnects, aborts, refusals uint64
 			for seed := *firstSeed; seed < *firstSeed+n; seed++ {
@@ -201,7 +202,10 @@ func TestSimulationFailsWithoutTheFence(t *testing.T) {
 		"packets outlive the wait": {ordered: true},
 		"LOG SELECT does not wait": {wait: true, emulate: &scst, defect: hasty},
 	} {
-		t.Run(name, func(t *testing.T) { check.ErrorIs(t, firstFailure(t, sc), errStale) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			check.ErrorIs(t, firstFailure(t, sc), errStale)
+		})
 	}
 }
 

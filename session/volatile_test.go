@@ -48,9 +48,12 @@ func newVolatileDisk(t *testing.T) *volatileDisk {
 }
 
 // contents returns what a READ of the whole disk would.
-func (d *volatileDisk) contents() []byte {
-	data := make([]byte, arraySize)
-	if _, err := d.file.ReadAt(data, 0); err != nil {
+func (d *volatileDisk) contents() []byte { return d.cached(0, arraySize) }
+
+// cached returns what a READ of n bytes would.
+func (d *volatileDisk) cached(offset, n int) []byte {
+	data := make([]byte, n)
+	if _, err := d.file.ReadAt(data, int64(offset)); err != nil {
 		d.t.Error(err)
 	}
 	return data
@@ -63,11 +66,11 @@ func (d *volatileDisk) store(data []byte, offset int64) {
 	}
 }
 
-// durable returns what is sure to survive a power loss.
-func (d *volatileDisk) durable() []byte {
+// durable returns n bytes of what is sure to survive a power loss.
+func (d *volatileDisk) durable(offset, n int) []byte {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return bytes.Clone(d.medium)
+	return bytes.Clone(d.medium[offset:][:n])
 }
 
 func (d *volatileDisk) powerLosses() int {
