@@ -181,7 +181,8 @@ func (c *Client) diskFor(s *user.Session, found *session.LUN) *Disk {
 	info := found.Info()
 	key := diskKey{s, info.Number}
 	d := c.disks[key]
-	if d == nil || d.lun.Err() != nil || d.WWID() != info.WWID || d.BlockSize() != info.BlockSize {
+	same := d != nil && d.WWID() == info.WWID && d.BlockSize() == info.BlockSize && d.Size() <= info.Size
+	if !same || d.lun.Err() != nil {
 		d = &Disk{session: s.Session, lun: found}
 		c.disks[key] = d
 	}

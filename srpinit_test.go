@@ -238,6 +238,25 @@ func TestSwappedDiskGetsANewValue(t *testing.T) {
 	check.Equal(t, old.WWID(), a.disks[0].WWID())
 }
 
+func TestShrunkDiskGetsANewValue(t *testing.T) {
+	a := newArray(t)
+	p := a.serve()
+	client := open(t, srpinit.Config{}, p.name)
+	old := disksOf(t, client)[0]
+	p.stop()
+	check.NoError(t, os.Truncate(a.files[0], diskSize/2))
+	smaller, err := target.OpenDisk(a.files[0], target.DiskOptions{BlockSize: 512})
+	check.NoError(t, err)
+	t.Cleanup(func() { check.NoError(t, smaller.Close()) })
+	a.disks[0] = smaller
+	a.serveAt(p.addr, target.Config{})
+
+	disk := disksOf(t, client)[0]
+	check.Equal(t, disk.WWID(), old.WWID())
+	check.Equal(t, disk.Size(), diskSize/2)
+	a.wantWrite(t, disk)
+}
+
 func TestSecondOpenDoesNotEvict(t *testing.T) {
 	a := newArray(t)
 	p, logins := a.serveCounting()

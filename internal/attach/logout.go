@@ -30,12 +30,20 @@ func (h *Host) Logout(
 			if errcode.Of(err) == errcode.TimedOut && errors.Is(err, blockdev.ErrFlush) {
 				err = errcode.Wrap(errcode.TimedOut, err, backend.AfterSlowFlush)
 			}
-			return a, fmt.Errorf("log out of %s: %w", a.Name, errcode.NeedsRoot(err))
+			return a, fmt.Errorf("log out of %s: %w", a.Name, explainPermission(a, err))
 		}
 		return a, nil
 	}
 	removed, err := fanout.Collect(resolve.ParallelHosts, attachments, logOut)
 	return removed, append(errcode.Split(err), h.Kernel.TuneAfter(ctx, removed)...)
+}
+
+// explainPermission advises root after a lack of permission, unless a is a socket, which any user may have.
+func explainPermission(a backend.Attachment, err error) error {
+	if a.Frontend == backend.Socket {
+		return err
+	}
+	return errcode.NeedsRoot(err)
 }
 
 // lockLogouts keeps two logouts of one session from claiming its devices at once.

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
@@ -29,7 +28,8 @@ func (h *Host) Rescan(
 			h.logRemovals(attachments[i], r.Attachment)
 		}
 		if r.err != nil {
-			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Name, errcode.NeedsRoot(r.err)))
+			err := explainPermission(attachments[i], r.err)
+			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Name, err))
 		}
 	}
 	return rescanned, append(failures, h.Kernel.TuneAfter(ctx, rescanned)...)

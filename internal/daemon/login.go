@@ -127,19 +127,20 @@ func (m *managedSession) reuse(
 		return loginResult{}, err
 	}
 	var failures []error
-	if m.lacksLUNsOf(asked) {
+	if m.lacksLUNsOf(asked) || m.lacksDisksOf(asked) {
 		failures = m.extend(ctx, asked)
 	}
 	a := m.attachment()
 	disks := slices.DeleteFunc(a.Disks, func(d backend.Disk) bool {
 		return len(asked.LUNs) > 0 && !slices.Contains(asked.LUNs, d.Number)
 	})
-	absent := backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
+	missing := errors.Join(failures...)
+	if missing == nil { // otherwise the failures say better why a disk is absent
+		missing = backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
+		failures = []error{missing}
+	}
 	if len(disks) == 0 {
-		if err := errors.Join(failures...); err != nil {
-			return loginResult{}, err
-		}
-		return loginResult{}, absent
+		return loginResult{}, missing
 	}
 
 	if err := m.merge(asked); err != nil {
@@ -147,7 +148,7 @@ func (m *managedSession) reuse(
 	}
 	a = m.attachment()
 	a.Disks, a.Reused = disks, true
-	return loginResult{a, append(failures, absent)}, nil
+	return loginResult{a, failures}, nil
 }
 
 // checkReuse fails unless the session presents its disks as a login asks.
@@ -173,6 +174,20 @@ func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
 	return len(wanted) > 0 && !slices.Equal(wanted, merged.LUNs)
 }
 
+// lacksDisksOf reports whether a scan may now find a disk that a login asks for, and that an earlier scan left out.
+func (m *managedSession) lacksDisksOf(asked *backend.Nexus) bool {
+	if m.state() != session.Running {
+		return false
+	}
+	if len(asked.LUNs) == 0 {
+		return m.Incomplete()
+	}
+	disks := m.listDisks()
+	return slices.ContainsFunc(asked.LUNs, func(number uint64) bool {
+		return !slices.ContainsFunc(disks, func(d *disk) bool { return d.number() == number })
+	})
+}
+
 // extend adds those LUNs of a login that have no disk yet, and touches no other.
 // It does not make the session want them: the caller does that with merge, if the login succeeds.
 func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []error {
@@ -188,17 +203,14 @@ func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []err
 	if m.state() != session.Running {
 		return []error{backend.ErrNoPath}
 	}
-	luns, err := m.LUNs(ctx, asked.LUNs...)
-	if err != nil {
-		err = fmt.Errorf("scan for disks: %w", err)
-	}
+	luns, failures := m.OpenLUNs(ctx, asked.LUNs)
 	for _, d := range m.listDisks() {
 		luns = slices.DeleteFunc(luns, d.sameLUN)
 	}
 	if len(luns) == 0 {
-		return []error{err}
+		return failures
 	}
-	return append(m.addRequested(ctx, luns, asked), err)
+	return append(m.addRequested(ctx, luns, asked), failures...)
 }
 
 // addRequested is addDisks for LUNs that the session does not want yet. The record includes asked while they are

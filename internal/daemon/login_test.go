@@ -7,6 +7,7 @@ import (
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
 func lunsOf(a backend.Attachment) (luns []uint64) {
@@ -75,6 +76,28 @@ func TestAFailedLoginChangesNothing(t *testing.T) {
 			_, err := h.client.Rescan(h.context(), a.Name, nil)
 			check.NoError(t, err)
 			check.Equal(t, h.record(a.Name), before)
+		})
+	}
+}
+
+// up repeats its login until every disk is there.
+func TestARepeatedLoginTriesALUNThatWasLeftOut(t *testing.T) {
+	for name, luns := range map[string][]uint64{"LUNs stated": {0, 1}, "all LUNs wanted": nil} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			array := h.newArray(2, target.Config{})
+			array.cfg.Controllers[0].Services[0].Disks[1].SetAccess(1, scsi.AccessStandby)
+			array.cfg.Controllers[0].Services[0].PortGroup = 1
+			address := h.addPort(array)
+			for range 2 {
+				attached, failures := h.tryLogin(address, luns...)
+				check.DeepEqual(t, lunsOf(attached[0]), []uint64{0})
+				check.That(t, len(failures) == 1, "got the failures %v", failures)
+				check.ErrorHas(t, failures[0], "standby")
+			}
+
+			array.cfg.Controllers[0].Services[0].Disks[1].SetAccess(1, scsi.AccessOptimized)
+			check.DeepEqual(t, lunsOf(h.login(address, luns...)), []uint64{0, 1})
 		})
 	}
 }

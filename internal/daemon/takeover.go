@@ -191,7 +191,11 @@ func (r *registry) retryTakeOver(ctx context.Context, key string) error {
 		if err == nil {
 			err = r.takeOverOrStrand(ctx, rec)
 		}
-		return explainTakeOver(err, true)
+		explained := explainTakeOver(err, true)
+		if err != nil && !errcode.Retryable(err) { // up must not wait for what only a person can fix
+			return errcode.Wrap(errcode.Of(err), explained, errcode.Hint(explained))
+		}
+		return explained
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
@@ -40,6 +41,7 @@ func TestALoginRepeatsAFailedTakeover(t *testing.T) {
 	_, failures := h.tryLogin(a.Address)
 	check.Equal(t, len(failures), 1)
 	check.ErrorHas(t, failures[0], "cannot take over")
+	check.Equal(t, errcode.Of(failures[0]), errcode.BadInput)
 
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
 	again := h.login(a.Address)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rs/zerolog"
 
@@ -42,6 +43,8 @@ type Session struct {
 	log    zerolog.Logger
 	// maxTransfer is fixed when the session is made.
 	maxTransfer int
+	// incomplete is set while a wanted LUN is known that could not be opened.
+	incomplete atomic.Bool
 }
 
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
@@ -164,24 +167,41 @@ func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
 // scan is Scan with a failure for each LUN that could not be opened beside a working one.
 func (s *Session) scan(ctx context.Context) (disks []*session.LUN, failures []error) {
 	n := s.Nexus()
-	disks, err := s.LUNs(ctx, n.LUNs...)
-	if err != nil && len(disks) == 0 {
-		return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
-	}
-	if err != nil {
-		for _, lunErr := range errcode.Split(err) {
-			failures = append(failures, explainLUN(fmt.Errorf("scan for disks: %w", lunErr)))
-		}
+	disks, failures = s.OpenLUNs(ctx, n.LUNs)
+	if len(failures) > 0 {
 		return disks, failures
 	}
 	p := n.Paths[n.Active]
 	initiator, _, _ := p.PortIDs() // they have logged in
-	err = backend.CheckLUNs(n.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, initiator.String())
+	err := backend.CheckLUNs(n.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, initiator.String())
 	if err != nil {
 		return disks, []error{acl.ExplainNoDisk(err, initiator, Origin(p))}
 	}
 	return disks, nil
 }
+
+// OpenLUNs returns the disks that have these numbers, or all disks if there are no numbers.
+// It returns a failure for each LUN that could not be opened beside a working one.
+func (s *Session) OpenLUNs(ctx context.Context, numbers []uint64) (disks []*session.LUN, failures []error) {
+	disks, err := s.LUNs(ctx, numbers...)
+	if err == nil {
+		if len(numbers) == 0 || slices.Equal(numbers, s.Nexus().LUNs) {
+			s.incomplete.Store(false)
+		}
+		return disks, nil
+	}
+	if len(disks) == 0 {
+		return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
+	}
+	s.incomplete.Store(true)
+	for _, lunErr := range errcode.Split(err) {
+		failures = append(failures, explainLUN(fmt.Errorf("scan for disks: %w", lunErr)))
+	}
+	return disks, failures
+}
+
+// Incomplete reports whether a scan has left a LUN out, and no later one has opened all that are wanted.
+func (s *Session) Incomplete() bool { return s.incomplete.Load() }
 
 // explainLUN gives a hint to the failure of one LUN of a session that works.
 func explainLUN(err error) error {

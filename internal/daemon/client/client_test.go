@@ -153,6 +153,16 @@ func TestOnlyTheFirstCallWaitsForAFrozenDaemon(t *testing.T) {
 	check.NoError(t, ctx.Err())
 }
 
+func TestAnOldSilenceIsForgotten(t *testing.T) {
+	_, c := listenAsDaemon(t)
+	silent.Store(c.Dir, time.Now().Add(-silenceMemory))
+	ctx, cancel := errcode.WithTimeout(t.Context(), pingLimit)
+	defer cancel()
+	_, err := c.List(ctx)
+	wantNoAnswer(t, err)
+	check.That(t, c.wasJustSilent(), "the daemon did not get the full time for its ping")
+}
+
 // The daemon knows best what it was waiting for, such as a target.
 func TestALiveDaemonMayExplainATimeout(t *testing.T) {
 	ctx, cancel := errcode.WithTimeout(t.Context(), time.Millisecond)

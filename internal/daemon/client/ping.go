@@ -20,11 +20,20 @@ const (
 	pingLimit, repeatPingLimit = time.Second, 100 * time.Millisecond
 	// pingPause separates two pings.
 	pingPause = 250 * time.Millisecond
+	// silenceMemory is how long a missed ping shortens the next ones. The daemon may only have been slow.
+	silenceMemory = 5 * time.Second
 )
 
-// silent has each Dir whose daemon has missed a ping, and has answered nothing since.
+// silent has the time at which each Dir's daemon missed a ping of pingLimit, if it has answered nothing since.
 // It belongs to the process, because one command makes many calls, through several clients.
 var silent sync.Map
+
+// wasJustSilent reports whether the daemon has missed a ping within silenceMemory.
+func (c Client) wasJustSilent() bool {
+	value, _ := silent.Load(c.Dir)
+	missed, ok := value.(time.Time)
+	return ok && time.Since(missed) < silenceMemory
+}
 
 // watch returns when a call should stop waiting for its answer, and says why. It returns nil once answered has ended.
 //
@@ -34,7 +43,7 @@ func (c Client) watch(ctx, answered context.Context) error {
 	deadline, limited := ctx.Deadline()
 	limit := pingLimit
 	var nextPing <-chan time.Time
-	if _, missed := silent.Load(c.Dir); missed {
+	if c.wasJustSilent() {
 		limit = repeatPingLimit
 		nextPing = time.After(0)
 	} else if limited {
@@ -57,7 +66,9 @@ func (c Client) watch(ctx, answered context.Context) error {
 		case <-nextPing:
 			alive := c.ping(answered, limit)
 			if !alive {
-				silent.Store(c.Dir, true)
+				if limit == pingLimit {
+					silent.Store(c.Dir, time.Now())
+				}
 				return c.explainNoAnswer()
 			}
 			limit, nextPing = pingLimit, nil
