@@ -96,9 +96,9 @@ func (e *Entry) complete() error {
 	case e.Socket != "" && e.Frontend != "socket":
 		return fmt.Errorf("the %s frontend makes block devices, not a socket", e.Frontend)
 	case e.Socket == "" && e.Frontend == "socket" && e.Name == "":
-		return errors.New("the socket frontend needs socket, or a name to call one by")
+		return errors.New("the socket frontend needs the key socket, or a name from which to derive the socket's path")
 	case e.Socket == "" && e.Frontend == "socket" && e.Name == "control":
-		return errors.New("control.sock is the service's own socket; choose another name, or state socket")
+		return errors.New("control.sock is the daemon's own socket; choose another name, or set the key socket")
 	}
 	if e.Name == "" {
 		e.Name = e.Addresses[0]

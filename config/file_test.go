@@ -147,7 +147,7 @@ func TestBadFileNamesThePlace(t *testing.T) {
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a, optional: maybe}]", "mounts[0].optional: "},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a}, {source: a/1, path: /a/}]", "another mount has the path /a"},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a, options: 'ro,noauto'}]", "mounts[0].options: noauto"},
-		{"c.yaml", "targets: [{name: control, address: 'h:1', frontend: socket}]", "the service's own socket"},
+		{"c.yaml", "targets: [{name: control, address: 'h:1', frontend: socket}]", "the daemon's own socket"},
 		{"c.yaml", "allow: [{ioc_guid: ''}]", "it is empty"},
 		{"c.yaml", "allow: [{}]", "write all"},
 		{"c.yaml", "targets: [&a {<<: *a}]", "aliases expanded"},

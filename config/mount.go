@@ -170,8 +170,8 @@ func (o *mountOptions) add(options string) error {
 	for option := range strings.SplitSeq(options, ",") {
 		option = strings.TrimSpace(option)
 		if option == "noauto" {
-			return errors.New("noauto cannot be followed, as up mounts all that the file has; " +
-				"leave the mount out, or make it optional")
+			return errors.New("noauto is not supported, as up mounts every mount in the file; leave the mount out, " +
+				"or make it optional")
 		}
 		if option != "" {
 			if o.Len() > 0 {

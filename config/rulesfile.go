@@ -47,7 +47,7 @@ func isPipe(path string) bool {
 }
 
 func errPipe(path string) error {
-	return fmt.Errorf("%s is no regular file, so it can be read only at the start", path)
+	return fmt.Errorf("%s is not a regular file, so it can be read only at the start", path)
 }
 
 func parseRules(path, text string) (rules Rules, err error) {

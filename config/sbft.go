@@ -12,7 +12,7 @@ func RootPathOfSBFT(b []byte) (string, error) {
 	const headerLen = 42
 	le := binary.LittleEndian
 	if len(b) < headerLen || string(b[:4]) != "sBFT" {
-		return "", errors.New("it is no sBFT")
+		return "", errors.New("it is not an sBFT")
 	}
 	length := int64(le.Uint32(b[4:]))
 	if length < headerLen || length > int64(len(b)) {

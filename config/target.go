@@ -95,7 +95,8 @@ func (t *Target) parseDestination(s string) (err error) {
 			"a GID with this prefix needs all its 32 hex digits")
 	}
 	if scstAdapter.MatchString(t.Host) {
-		return errors.New("that name of SCST's is not known on the fabric: name the target's GUID or a port's GID")
+		return errors.New("that name is internal to SCST, and is not known on the fabric: " +
+			"name the target's GUID or a port's GID")
 	}
 	return fmt.Errorf("the RDMA-CM port is missing, and discovery cannot reveal it: write %s:PORT", t.Host)
 }

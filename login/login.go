@@ -58,7 +58,7 @@ func (e *RejectError) Error() string {
 	refused := fmt.Sprintf("login of initiator %v refused: reason", e.Initiator)
 	switch e.Reason {
 	case srp.RejectChannelLimit:
-		return fmt.Sprintf("the target probably has no ACL for us: %s 0x%08x", refused, uint32(e.Reason))
+		return fmt.Sprintf("the target probably has no ACL for this initiator: %s 0x%08x", refused, uint32(e.Reason))
 	case srp.RejectInsufficientResources:
 		return fmt.Sprintf("the target port is probably disabled: %s %v", refused, e.Reason)
 	default:

@@ -95,7 +95,8 @@ func TestOneSessionForEachEntry(t *testing.T) {
 			check.Equal(t, conns[0].Target.String(), "00000000000000320000000000000010")
 			check.Equal(t, conns[1].Target.String(), "00000000000000500000000000000034")
 			check.ErrorHas(t, err, "id_ext 0000000000000031 of controller 0000000000000010 at 192.0.2.2: "+
-				"the target probably has no ACL for us: login of initiator 00000000000000000102030405060708 refused")
+				"the target probably has no ACL for this initiator: "+
+				"login of initiator 00000000000000000102030405060708 refused")
 			check.ErrorHas(t, err,
 				"id_ext 0000000000000033 of controller 0000000000000040 at 192.0.2.2: the controller has io_class 1234")
 		})

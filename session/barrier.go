@@ -99,7 +99,7 @@ func (u unit) isSCST(ctx context.Context, vendor string, control *scsi.Control) 
 	return versions[0] == scsi.SCSTArchitecture && slices.Contains(versions[:], scsi.SCSTCommandSet), nil
 }
 
-var errNotSCST = errors.New("the target only has SCST's name")
+var errNotSCST = errors.New("the target names itself SCST, but does not behave like SCST")
 
 // drainSCST waits for an SCST disk's running commands. It sends LOG SELECT, which SCST holds until nothing else
 // runs on the device, in any session. Only then does SCST answer INVALID FIELD IN CDB, so that answer is the proof.

@@ -45,7 +45,7 @@ func (r *request) refusal() error {
 }
 
 // errFencePostponed says that a write was held back, because a reservation has kept its disk from being fenced.
-var errFencePostponed = errors.New("the disk has yet to be fenced")
+var errFencePostponed = errors.New("the disk is not fenced yet")
 
 // errUnconfirmed says that a request was held back, because its disk has to be confirmed first.
 var errUnconfirmed = errors.New("the target keeps reporting changes, so the disk's identity cannot be confirmed")

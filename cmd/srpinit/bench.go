@@ -63,9 +63,12 @@ func (r benchResult) writeText(w io.Writer) {
 func (a *app) benchCommand() *cobra.Command {
 	options, work := resolve.Options{Single: true}, bench.Work{BlockSize: 4096}
 	cmd := &cobra.Command{
-		Use:     "bench TARGET",
-		Short:   "Measure a LUN's speed",
-		Long:    "Bench logs in and reads from the first LUN, or that of --lun. It writes only with --write.",
+		Use:   "bench TARGET",
+		Short: "Measure a LUN's speed",
+		Long: `Measure how fast a LUN reads or writes.
+
+Bench logs in to TARGET and reads from its first LUN, or from the one that --lun names.
+It writes only with --write, which destroys the LUN's data.`,
 		Example: "  srpinit bench 192.0.2.2:5555 --block-size 4k --depth 32 --random",
 		Args:    cobra.MatchAll(needs("a TARGET, such as 192.0.2.2:5555"), cobra.MaximumNArgs(1)),
 		RunE:    func(cmd *cobra.Command, args []string) error { return a.bench(cmd.Context(), args, options, work) },
@@ -74,7 +77,7 @@ func (a *app) benchCommand() *cobra.Command {
 	a.addLoginFlags(flags, &options)
 	flags.DurationVar(&work.Duration, "duration", 5*time.Second, "how long to run")
 	parsedFlag(flags, &work.BlockSize, sizeUpTo(maxBenchBlock), "block-size", "`SIZE` of each operation (default 4k)")
-	flags.IntVar(&work.Depth, "depth", 32, "operations outstanding at once")
+	flags.IntVar(&work.Depth, "depth", 32, "number of operations in flight at once")
 	flags.BoolVar(&work.Random, "random", false, "use random offsets")
 	flags.BoolVar(&work.Write, "write", false, "write instead of reading, which DESTROYS the LUN's data")
 	return cmd

@@ -32,11 +32,17 @@ func (a *app) bootCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "boot",
 		Short: "Boot from an SRP disk, in an initramfs",
-		Long: `Boot loads modules, brings the network up, attaches the targets and mounts the root on ` + boot.NewRoot + `.
-As /init, which needs no argument, it then switches to that. Under another init it returns instead.
-Targets come from srp.target= on the kernel command line, iPXE's sBFT, the config file or a DHCP root path.
+		Long: `Boot this machine from an SRP disk. Run it in an initramfs.
 
-With --kexec it finds a boot configuration on the disks, loads its kernel, logs out and starts that.`,
+Boot loads modules, brings the network up, attaches the targets, and mounts the root file system on
+` + boot.NewRoot + `. When srpinit runs as /init, it needs no argument, and then switches to the new root.
+Under another init, it returns instead.
+
+Boot takes its targets from srp.target= on the kernel command line, iPXE's boot firmware table (sBFT),
+the config file, or a DHCP root path.
+
+With --kexec, boot finds a boot configuration on the disks and loads its kernel. It then logs out and starts
+that kernel.`,
 		Example: `  srpinit boot --dry-run --cmdline 'ip=dhcp srp.target=192.0.2.2:5555 root=PARTLABEL=root rw'`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -156,6 +162,6 @@ func (a *app) printVerdict(ctx context.Context, m *up.Reconciler) {
 		exam.Cases = append(exam.Cases, new(caseFlags).entryCase(e))
 	}
 	r, _ := describeCheckups(doctor.Run(ctx, host, exam))
-	fmt.Fprintln(a.stderr, "\nThe boot has failed. This is the verdict of srpinit doctor:")
+	fmt.Fprintln(a.stderr, "\nThe boot has failed. This is the report of srpinit doctor:")
 	r.writeText(a.stderr)
 }

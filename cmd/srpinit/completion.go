@@ -42,7 +42,8 @@ func (a *app) addCompletion(root *cobra.Command) {
 			shell, _, _ := cmd.Find([]string{"powershell"})
 			cmd.RemoveCommand(shell)
 			cmd.Short = "Print the completion script for bash, zsh or fish"
-			cmd.Long = cmd.Short + ". The help of each says how to install it."
+			cmd.Long = cmd.Short + ". To see how to install it, add --help after the shell's name."
+			cmd.Example = "  source <(srpinit completion bash)"
 			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() } // so an unknown shell is bad usage
 		}
 	}

@@ -60,7 +60,7 @@ func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 	case cmd.Name() == "daemon" || cmd.Name() == "down":
 		a.broken = err
 	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up"):
-		a.cfg.Warnings = append(a.cfg.Warnings, "going on without the config file: "+err.Error())
+		a.cfg.Warnings = append(a.cfg.Warnings, "continuing without the config file: "+err.Error())
 	default:
 		return badInput(err, "")
 	}

@@ -21,13 +21,19 @@ func (a *app) daemonCommand() *cobra.Command {
 	var f daemonFlags
 	cmd := &cobra.Command{
 		Use:   "daemon",
-		Short: "Keep sessions alive, and the machine matching the config file",
-		Long: `Daemon runs the service that keeps the sessions that need no RDMA adapter, and restarts it if it dies.
-If there is a config file, it also attaches and mounts what that names or allows, whenever it appears.
-SIGHUP reads the file again. What a person has unmounted or logged out stays so.
-When it stops, the disks and mounts stay, and the I/O of its own sessions waits for the next one.`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return a.daemon(cmd.Context(), f) },
+		Short: "Keep sessions running, and apply the config file continuously",
+		Long: `Keep sessions running, and keep the config file's targets attached and mounted.
+
+The daemon runs the sessions that need no RDMA adapter. A supervising process restarts it if it dies.
+
+If there is a config file, the daemon attaches each target that the file names or allows, whenever that target
+appears. It also mounts the file's mounts. It does not bring back what you have unmounted or logged out.
+Send SIGHUP to make it read the file again.
+
+When the daemon stops, disks and mounts stay. I/O on the daemon's own sessions waits for the next daemon.`,
+		Example: "  srpinit daemon\n  srpinit daemon --metrics 127.0.0.1:9479",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return a.daemon(cmd.Context(), f) },
 	}
 	flags := cmd.Flags()
 	addPortFlags(flags)
@@ -36,10 +42,11 @@ When it stops, the disks and mounts stay, and the I/O of its own sessions waits 
 	flags.String("metrics", "off", "serve Prometheus metrics on this `ADDRESS`, such as 127.0.0.1:9479")
 	flags.BoolVar(&f.dry, "dry-run", false, "print the plan, as up does, and exit")
 	flags.BoolVar(&f.unsupervised, "unsupervised", false,
-		"be only the service: follow no file, and leave restarts to another program")
+		"only run sessions: ignore the config file's targets and mounts, and leave restarts to another program")
 	flags.BoolVar(&f.onDemand, "on-demand", false,
-		"follow no file, exit when there is no session, and cap the log; login starts it so")
-	flags.BoolVar(&f.forRoot, "for-root", false, "follow no file, never stop, and cap the log; boot starts it so")
+		"only run sessions, exit when there is none, and limit the log's size (login uses this)")
+	flags.BoolVar(&f.forRoot, "for-root", false,
+		"only run sessions, never stop, and limit the log's size (boot uses this)")
 	a.addTraceFlag(flags)
 	return cmd
 }
@@ -62,7 +69,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		ctx = context.WithoutCancel(ctx)
 	}
 	if err := errors.Join(daemon.BecomeFlusher(), daemon.PinMemory()); err != nil && os.Geteuid() == 0 {
-		a.log.Warn().Err(err).Msg("the service may stall when memory is short")
+		a.log.Warn().Err(err).Msg("the daemon may stall when memory is short")
 	}
 	out := a.stderr
 	if f.onDemand || f.forRoot {

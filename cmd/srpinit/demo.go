@@ -50,9 +50,14 @@ To keep a disk and use it:
 func (a *app) demoCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
-		Short: "Write to the embedded target and read it back; needs no root or hardware",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return a.demo(cmd.Context()) },
+		Short: "Try srpinit against its embedded target, without root or hardware",
+		Long: `Try srpinit without root, hardware or a target of your own.
+
+Demo starts the embedded target on loopback, discovers it, and logs in. It then writes random data to a LUN
+and checks that the data reads back.`,
+		Example: "  srpinit demo",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return a.demo(cmd.Context()) },
 	}
 	a.addTraceFlag(cmd.Flags())
 	return cmd

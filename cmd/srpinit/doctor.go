@@ -77,13 +77,19 @@ func (a *app) doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [TARGET]",
 		Short: "Find out why a disk is missing",
-		Long: `Doctor walks modules, link, SM, P_Key, path, MTU, DM, rules, login, LUNs and multipath. It stops at the
-first failure, gives the next step, and exits with that failure's code. TARGET may be a name from the config file.
-Without one it checks the local ports, the fabric, the attached sessions and every target of the config file, where one that
-is optional does not decide the exit code.
+		Long: `Find out why a disk is missing.
 
-It disturbs no session: it inspects one that is attached, and otherwise logs in beside any other channel and sends
-only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in only with --login.`,
+Doctor checks these in order: modules, link, subnet manager (SM), partition (P_Key), path, MTU, device
+management (DM), rules, login, LUNs and multipath. At the first failure it stops, says what to do next, and
+exits with that failure's code.
+
+TARGET is as for login, or a name from the config file. Without a TARGET, doctor checks the local ports, the
+fabric, the attached sessions and every target in the config file. An optional target does not affect the
+exit code.
+
+Doctor disturbs no session. If the target is attached, doctor inspects that session. Otherwise it logs in
+without disconnecting any other channel, and sends only REPORT LUNS and INQUIRY. The kernel cannot log in that
+way. So where the kernel would run the session, doctor logs in only with --login.`,
 		Example: `  srpinit doctor
   srpinit doctor 192.0.2.2:5555
   srpinit doctor 0002c90300a1b2c0 --login`,
@@ -119,6 +125,7 @@ only REPORT LUNS and INQUIRY. The kernel cannot do that, so there it logs in onl
 	}
 	a.addCaseFlags(cmd.Flags(), &f)
 	addRulesFlag(cmd.Flags())
-	cmd.Flags().BoolVar(&exam.Login, "login", false, "on the kernel path, load the modules, log in and log out again")
+	cmd.Flags().BoolVar(&exam.Login, "login", false,
+		"where the kernel would run the session, load the modules, log in and log out again")
 	return cmd
 }

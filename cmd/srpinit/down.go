@@ -14,16 +14,22 @@ func (a *app) downCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "down",
 		Short: "Unmount and log out of what the config file names",
-		Long: `Down undoes up, in reverse. It leaves what is in use, with exit 6, and the sessions of other programs.
-If the file is broken or gone, it takes down what that has brought up.
-A daemon that follows the file leaves it down until the next up.`,
-		Args: cobra.NoArgs,
+		Long: `Unmount the config file's mounts, and log out of its targets.
+
+Down undoes up, in reverse order. It leaves alone whatever is in use, and then exits with code 6.
+It does not log out sessions that other programs made.
+
+If the config file is broken or missing, down takes down what earlier runs recorded for that file.
+A running daemon does not attach or mount any of it again until the next "srpinit up".`,
+		Example: "  srpinit down --dry-run\n  srpinit down",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			m := a.reconcilerFor(a.cfg, true)
 			if err := a.checkFile(m); err != nil && !m.HasRecord() {
 				return err
 			} else if err != nil { // a shutdown must not depend on the file
-				a.log.Warn().Msg(wire.Line("taking down what the file has brought up, without reading it: " + err.Error()))
+				a.log.Warn().Msg(wire.Line("cannot use the config file, " +
+					"so taking down what earlier runs recorded for it: " + err.Error()))
 			}
 			return a.runSteps(cmd.Context(), m, dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
 				return m.Down(ctx, force, dry)

@@ -42,7 +42,7 @@ func addPortFlags(flags *pflag.FlagSet) {
 }
 
 func addRulesFlag(flags *pflag.FlagSet) {
-	flags.String("rules", "", "allow and deny services as this srp_daemon.conf `FILE` does")
+	flags.String("rules", "", "allow and deny SRP services by the rules in this srp_daemon.conf `FILE`")
 }
 
 func (a *app) addTraceFlag(flags *pflag.FlagSet) {
@@ -69,7 +69,7 @@ func (a *app) addLoginFlags(flags *pflag.FlagSet, o *resolve.Options) {
 	addIdentityFlags(flags)
 	parsedFlag(flags, &o.PKey, hexid.PKey, "pkey", "partition key in `HEX` (default ffff)")
 	parsedFlag(flags, &o.Class, hexid.Class, "io-class",
-		"order port IDs as for this `CLASS`, 0100 or ff00 (default: as discovered)")
+		"I/O `CLASS`, which sets the layout of port IDs: 0100 or ff00 (default: as discovered)")
 	addIDExtFlag(flags, o)
 	flags.Func("lun", "use only the LUN with this `NUMBER`", func(s string) error {
 		for item := range strings.SplitSeq(s, ",") {

@@ -76,7 +76,7 @@ func (r identityResult) writeText(w io.Writer) {
 			fmt.Fprintf(w, "  %s\t%s\t%s, %s\n", n.Software, n.Name, n.Form, n.Where)
 		}
 		if id.further != "" {
-			fmt.Fprintf(w, "  To a target's further ports, the port ID is 0x%s: name a TARGET.\n", id.further)
+			fmt.Fprintf(w, "  For a target's other ports, the port ID is 0x%s: name a TARGET.\n", id.further)
 		}
 		if id.InitiatorID == "" {
 			fmt.Fprintln(w, "  The port ID depends on the target: name a TARGET.")
@@ -92,12 +92,17 @@ func (a *app) identityCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "identity [TARGET]",
 		Short: "Print the names to put in a target's ACL",
-		Long: `Identity prints, for each local port, the names by which LIO and SCST know this machine.
+		Long: `Print the names to put in a target's ACL.
 
-With a TARGET, or a name from the config file, it prints those that a login there would use. It discovers the
-target, but does not log in. That matters with --initiator-ext target-guid, reversed or id-ext, for io_class ff00,
-and for Topspin and Cisco controllers. On InfiniBand, a path without a stated extension has one of two port IDs,
-and both are printed.`,
+For each local port, identity prints the names by which LIO and SCST know this machine.
+
+With a TARGET, or a name from the config file, it prints the names that a login to that target would use.
+It discovers the target, but does not log in. The names depend on the target in these cases:
+  - with --initiator-ext target-guid, reversed or id-ext
+  - for io_class ff00
+  - for Topspin and Cisco controllers
+
+On InfiniBand, if you set no initiator extension, a path uses one of two port IDs. Identity prints both.`,
 		Example: `  srpinit identity
   srpinit identity 192.0.2.2:5555 --initiator-ext target-guid`,
 		Args: cobra.MaximumNArgs(1),

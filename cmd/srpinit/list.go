@@ -109,12 +109,15 @@ func (a *app) listCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "list [HOST|GUID|GID...]",
 		Short: "Discover the SRP services of an InfiniBand fabric, or of RoCE hosts",
-		Long: `List scans every active InfiniBand port and partition, or asks each RoCE host that is named.
-A GUID or a GID narrows the scan to that controller or target port.
-It never logs in. It succeeds if it finds any service, and names what did not answer.
+		Long: `Find the SRP services that this machine can reach.
 
-Rules and an initiator extension apply only if their flags are given, whatever the config file says.
-With -c, --rules FILE and --initiator-ext target-guid, it prints the lines of srp_daemon -oacn -f FILE.`,
+Without arguments, list scans every active InfiniBand port and partition. A GUID or a GID narrows the scan to
+that controller or target port. On RoCE, name each HOST to ask.
+
+List never logs in. It succeeds if it finds any service, and it names whatever did not answer.
+
+List ignores the config file's rules and initiator extension. Use --rules and --initiator-ext to apply them.
+With -c, --rules FILE and --initiator-ext target-guid, it prints the same lines as srp_daemon -oacn -f FILE.`,
 		Example: "  srpinit list\n  srpinit list -c --via mlx5_0:1\n  srpinit list 192.0.2.2 2001:db8::2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {

@@ -49,15 +49,23 @@ func (a *app) loginCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "login TARGET...",
 		Short: "Log in, and attach the LUNs",
-		Long: `Login opens sessions to every SRP service of each TARGET. It succeeds if any connects, and names those
-that do not. TARGET is the GUID of a controller, the GUID or GID of a target port, HOST:PORT, an add_target line
-or an iPXE ib_srp: root path.
+		Long: `Log in to targets, and attach their LUNs as disks.
 
-It prints the disks and returns. On an InfiniBand or RoCE port that the kernel owns, it hands every path to
-ib_srp. Elsewhere the resident service, which it starts if need be, makes each LUN a /dev/ublkbN or else
-a /dev/nbdN, and fails over between the TARGETs that lead to one service. What is already attached is reused.
+Login opens a session to every SRP service of each TARGET, prints the disks, and returns. It reuses sessions
+that are already attached. It succeeds if any session connects, and it names those that do not.
 
-With --socket, each LUN is instead the NBD export named by its number. That needs no root.`,
+TARGET is one of these:
+  - the GUID of a controller
+  - the GUID or GID of a target port
+  - HOST:PORT
+  - an add_target line
+  - an iPXE ib_srp: root path
+
+On an InfiniBand or RoCE port that the kernel owns, the kernel's ib_srp driver runs every path. On other ports,
+the srpinit daemon runs the session, and login starts the daemon if necessary. The daemon makes each LUN a
+/dev/ublkbN, or a /dev/nbdN if it cannot use ublk. It fails over between TARGETs that lead to the same service.
+
+With --socket, each LUN is instead an NBD export, named by its LUN number. That needs no root.`,
 		Example: `  srpinit login 192.0.2.2:5555
   srpinit login 0002c90300a1b2c0
   srpinit login 192.0.2.2:5555 --socket disk.sock --foreground`,
@@ -70,7 +78,7 @@ With --socket, each LUN is instead the NBD export named by its number. That need
 		"`KIND` of disk to make: auto, kernel, ublk, nbd or socket, which --socket implies")
 	flags.StringVar(&f.socket, "socket", "", "`PATH` of the NBD socket, which only its owner can use")
 	flags.BoolVar(&f.foreground, "foreground", false,
-		"stay until interrupted, and then log out; a socket then needs no service")
+		"stay until interrupted, and then log out; a socket then needs no daemon")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
 	flags.BoolVar(&f.RequireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd

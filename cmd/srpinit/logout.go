@@ -34,9 +34,12 @@ func (a *app) logoutCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "logout WHAT...|--all",
 		Short: "Flush and remove sessions",
-		Long: `Logout ends the sessions that WHAT names, with all their disks. WHAT is a TARGET as for login, a name
-in the config file, a device, or a path from status.
-It refuses while a disk is mounted or held, or writes may be waiting for a path.`,
+		Long: `End sessions, and remove all their disks.
+
+WHAT is a TARGET as for login, a name from the config file, a device, or a path that "srpinit status" shows.
+
+Logout flushes each disk first. It refuses while a disk is mounted or held open. It also refuses while a path
+is down and writes may be waiting for it.`,
 		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
 		Args: func(_ *cobra.Command, args []string) error {
 			if f.all == (len(args) > 0) {
@@ -79,7 +82,7 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 func (a *app) suppress(sessions []backend.Attachment, suppressed bool) {
 	for _, s := range sessions {
 		if err := up.SuppressedIn(string(rundir.For(a.cfg, env.Root))).Set(s.Key(), suppressed); err != nil {
-			a.log.Warn().Err(err).Msg("cannot tell the daemon")
+			a.log.Warn().Err(err).Msg("cannot record for the daemon whether to log in again")
 		}
 	}
 }

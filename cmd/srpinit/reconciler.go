@@ -57,7 +57,7 @@ func (a *app) runReconciler(ctx context.Context, dir rundir.Dir) error {
 	}
 	r.broken = errors.Join(r.broken, err)
 	if r.broken != nil {
-		a.log.Error().Msg(wire.Line("following no file until SIGHUP: " + r.broken.Error()))
+		a.log.Error().Msg(wire.Line("ignoring the config file until SIGHUP: " + r.broken.Error()))
 	}
 	r.configOK, r.sources.Previous = r.broken == nil, new(config.Config)
 	if r.configOK {

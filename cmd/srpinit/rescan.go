@@ -15,9 +15,12 @@ func (a *app) rescanCommand() *cobra.Command {
 	var o resolve.Options
 	cmd := &cobra.Command{
 		Use:   "rescan [WHAT...]",
-		Short: "Pick up added, removed and grown LUNs",
-		Long: `Rescan looks at the LUNs of the sessions that WHAT names, as for logout, or else of all that srpinit made.
-A disk whose LUN has gone stays for as long as it is mounted or held.`,
+		Short: "Find added, removed and resized LUNs",
+		Long: `Find LUNs that a target has added, removed or resized since the login.
+
+WHAT names sessions, as for logout. Without it, rescan checks every session that srpinit made.
+If a LUN has gone, its disk stays for as long as it is mounted or held open.`,
+		Example: "  srpinit rescan\n  srpinit rescan /dev/sdb",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
 				chosen, missing, err := a.choose(ctx, host, args, o)

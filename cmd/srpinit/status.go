@@ -46,7 +46,12 @@ func (a *app) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the sessions and their disks",
-		Args:  cobra.NoArgs,
+		Long: `Show each SRP session, its state and its disks.
+
+Status also shows the kernel sessions that other programs made. For monitoring, use --check: status then
+fails if a path is down, or if a disk is missing or failing.`,
+		Example: "  srpinit status\n  srpinit status --check --json",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
 				return a.status(ctx, host, check)
@@ -66,7 +71,7 @@ func (a *app) status(ctx context.Context, host *attach.Host, check bool) error {
 		}
 		working := len(slices.DeleteFunc(slices.Clone(s.Disks), func(d backend.Disk) bool { return d.Problem != "" }))
 		if check && (s.State != backend.Running || working < max(len(s.Disks), 1)) {
-			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks are sound", s.Name, s.State, working,
+			failures = append(failures, fmt.Errorf("%s is %s, and %d of its %d disks work", s.Name, s.State, working,
 				len(s.Disks)))
 		}
 	}

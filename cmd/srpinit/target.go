@@ -62,8 +62,10 @@ func (a *app) targetCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "target --listen ADDR[:PORT] FILE...",
 		Short: "Serve files as an SRP target, for trials and tests",
-		Long: `Target serves each FILE as a LUN, from 0, until interrupted. It admits every initiator.
-PORT is the RDMA-CM port (5555); the packets themselves always use UDP port 4791.`,
+		Long: `Serve files as an SRP target, for trials and tests.
+
+Each FILE becomes a LUN, numbered from 0. The target admits every initiator, and runs until you interrupt it.
+PORT is the RDMA-CM port (default 5555). The packets themselves always use UDP port 4791.`,
 		Example: "  truncate -s 1G disk.img\n  srpinit target --listen 127.0.0.1:5555 disk.img",
 		Args:    needs("a FILE to serve"),
 		RunE: func(cmd *cobra.Command, files []string) error {
@@ -80,7 +82,8 @@ PORT is the RDMA-CM port (5555); the packets themselves always use UDP port 4791
 		"the controller's GUID in `HEX` (default: derived from the address)")
 	parsedFlag(flags, &f.idExt, hexid.Parse[ioc.Extension], "id-ext", "the service's id_ext in `HEX` (default: the GUID)")
 	parsedFlag(flags, &f.class, hexid.Class, "io-class", "`CLASS` of the controller, 0100 or ff00 (default 0100)")
-	parsedFlag(flags, &f.emulate, parseEmulation, "emulate", "order commands as a `KIND` of target does: scst or tst1")
+	parsedFlag(flags, &f.emulate, parseEmulation, "emulate",
+		"imitate the command ordering of this `KIND` of target: scst or tst1")
 	a.addTraceFlag(flags)
 	flags.BoolVar(&f.disk.ReadOnly, "read-only", false, "write-protect the LUNs")
 	return cmd

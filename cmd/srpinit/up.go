@@ -72,10 +72,14 @@ func (a *app) upCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "up",
 		Short: "Attach and mount what the config file names",
-		Long: `Up logs in to all of the file's targets at once, and to what its rules allow,
-and mounts parents before children.
-It waits until --timeout for what is required, and says for what. What is already up stays as it is, and
-what an earlier up has made and the file no longer has is taken down, unless it is in use.`,
+		Long: `Attach the config file's targets, and mount its file systems.
+
+Up logs in to all the file's targets at once, and to the services that its rules allow. It mounts parent
+directories before their children. It waits until --timeout for the required targets and mounts, and logs
+what it is waiting for.
+
+Up does not change what is already attached or mounted. If you have removed a target or a mount from the file
+since an earlier up, up takes it down, unless it is in use.`,
 		Example: "  srpinit up --dry-run\n  srpinit up --config scratch.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -94,7 +98,7 @@ what an earlier up has made and the file no longer has is taken down, unless it 
 	addRulesFlag(flags)
 	flags.BoolVar(&dry, "dry-run", false, "print the plan, and change nothing")
 	flags.BoolVar(&requireAll, "require-all", false,
-		"wait for every path and LUN of each required target, and exit 7 without")
+		"wait for every path and LUN of each required target, and exit 7 if one is missing")
 	return cmd
 }
 

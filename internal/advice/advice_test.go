@@ -17,7 +17,7 @@ func TestFit(t *testing.T) {
 		{up, "Load it, or use --frontend nbd.", "Load it, or use the target's key `frontend: nbd`."},
 		{bench, "Load it, or use --frontend nbd. See dmesg.", "Load it. See dmesg."},
 		{up, "Check --pkey too.", "Check the target's key `pkey` too."},
-		{up, "Unmount it. --force goes on anyway, and loses writes.", "Unmount it."},
+		{up, "Unmount it. --force continues anyway, and loses writes.", "Unmount it."},
 		{up, "Wait. --timeout allows more time.", "Wait. The tunable `timeout` allows more time."},
 		{bench, "Log in with --initiator-ext HEX.\nName: 0x1", "Log in with --set initiator_ext=HEX.\nName: 0x1"},
 		{up, "`srpinit logout --force host3` gives it up.", "`srpinit logout --force host3` gives it up."},

@@ -78,14 +78,16 @@ func TestFieldACLLacksTheExtension(t *testing.T) {
 	_, err := a.Open(t, "initiator_ext=reversed")
 	id, dialled := "0x"+(<-sent).String(), strings.TrimSuffix(a.Address, ":5555")
 	check.DeepEqual(t, fakehost.Spellings(ids[0]), []string{"LIO " + id, "SCST " + dialled})
-	fakehost.WantFailure(t, err, errcode.Refused, "LIO, under a target named by its GID: "+id, "dials it: "+dialled)
+	fakehost.WantFailure(t, err, errcode.Refused, "LIO, under a target named by its GID: "+id,
+		"connects to it: "+dialled)
 }
 
 // SCST refuses nobody. It shows no disk to an initiator that is in no group.
 func TestFieldSCSTShowsNoDisk(t *testing.T) {
 	a := fakehost.Serve(t, target.Config{Emulate: target.SCST})
 	_, err := a.Open(t)
-	fakehost.WantFailure(t, err, errcode.NotFound, "shows no disk", "dials it: "+strings.TrimSuffix(a.Address, ":5555"))
+	fakehost.WantFailure(t, err, errcode.NotFound, "shows no disk",
+		"connects to it: "+strings.TrimSuffix(a.Address, ":5555"))
 }
 
 func TestFieldLinuxRefusesWithChannelLimit(t *testing.T) {

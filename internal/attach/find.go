@@ -50,7 +50,8 @@ const namePath = "Name a path or a device from `srpinit status`."
 func sameName(a, b backend.Attachment) bool { return a.Name == b.Name }
 
 func errNotAttached(what string) error {
-	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what), "`srpinit status` shows what is.")
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what),
+		"`srpinit status` shows what is attached.")
 }
 
 // hasDisk reports whether a has a disk with a WWID, as status, a mount's source or multipath spells it.

@@ -33,7 +33,7 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 		err = b.Reconciler.Verdict(steps)
 	}
 	if err != nil {
-		b.Log.Warn().Err(err).Msg("a target may not know that we have left")
+		b.Log.Warn().Err(err).Msg("a target may not have noticed the logout")
 	}
 	b.Log.Info().Msg("starting the kernel")
 	return kexec.Reboot()

@@ -65,7 +65,7 @@ func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 		case failure := <-results:
 			err = errors.Join(err, failure)
 		case <-enough:
-			b.Log.Warn().Msg("going on, though an interface is not up yet")
+			b.Log.Warn().Msg("continuing, although an interface is not up yet")
 			return stop, nil
 		}
 	}
@@ -205,7 +205,7 @@ func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, e
 		}
 	}()
 	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)),
-		"Check that it knows this machine, or give a static ip=.")
+		"Check that the DHCP server knows this machine, or give a static ip=.")
 	for r := range results {
 		if r.Err == nil {
 			err = b.accept(r.Lease)

@@ -93,11 +93,11 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 	}
 	if p.Origin == FromDHCP && (broken != nil || !slices.ContainsFunc(p.IPs, func(ip config.IP) bool { return ip.DHCP })) {
 		if broken == nil {
-			broken = errors.New("nothing names a target")
+			broken = errors.New("no boot target is configured")
 		}
 		return nil, badInput(broken, "Add srp.target=TARGET to the kernel command line, or ip=dhcp for a root path.")
 	} else if broken != nil {
-		p.Warnings = append(p.Warnings, "ignoring a table: "+broken.Error())
+		p.Warnings = append(p.Warnings, "ignoring the firmware's sBFT: "+broken.Error())
 	}
 	return p, p.chooseRoot()
 }
@@ -140,7 +140,7 @@ func (p *Plan) keepIdentity(used config.Target) {
 func (p *Plan) addRootPath(path string) error {
 	t, err := config.ParseTarget(path)
 	if err == nil && t.Form != config.FormRootPath {
-		err = fmt.Errorf("%.200q is no ib_srp: root path", path)
+		err = fmt.Errorf("%.200q is not an ib_srp: root path", path)
 	} else if err == nil {
 		p.Target.Addresses, p.Target.Paths = append(p.Target.Addresses, path), append(p.Target.Paths, t)
 	}
@@ -175,7 +175,8 @@ func (p *Plan) chooseRoot() error {
 		e, found := p.Config.Entry(source.Value)
 		source.Value = cmp.Or(e.Name, strings.ToLower(source.Value))
 		if !found && (source.Value != config.BootName || p.Origin == FromFile) {
-			return badInput(fmt.Errorf("root=%v names no target", source), "That of srp.target, an sBFT or DHCP is called boot.")
+			return badInput(fmt.Errorf("root=%v names no target", source),
+				"The target from srp.target, an sBFT or DHCP has the name boot.")
 		}
 	case source.Kind != "":
 	case i >= 0:
@@ -187,7 +188,7 @@ func (p *Plan) chooseRoot() error {
 	case p.Origin != FromFile:
 		*source = config.Source{Kind: volume.Sole, Value: config.BootName}
 	case p.Switch:
-		return badInput(errors.New("nothing names the root"),
+		return badInput(errors.New("no root file system is configured"),
 			"Add root= to the kernel command line, or a mount with the path / to the config file.")
 	}
 	return nil

@@ -90,7 +90,7 @@ func (b *Boot) SwitchRoot(args []string) error {
 		return err
 	}
 	if err := b.keepNetwork(); err != nil {
-		b.Log.Warn().Err(err).Msg("systemd-networkd may take the root's address away")
+		b.Log.Warn().Err(err).Msg("systemd-networkd may remove the address that the root file system needs")
 	}
 	b.Log.Info().Str("init", init).Msg("switching root")
 	// u-root gives init neither arguments nor environment. Without a program, it returns in the new root.
@@ -102,7 +102,8 @@ func (b *Boot) SwitchRoot(args []string) error {
 	unix.Sync()
 	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "") // so that a reset leaves it clean
 	return errcode.Wrap(errcode.Failed, fmt.Errorf("%w: %s: %w", ErrStranded, init, err),
-		"Check that it is for this machine, that the root has its interpreter, and rootflags=. Then reset the machine.")
+		"Check that init is built for this machine and that the root has its interpreter. Check rootflags= too. "+
+			"Then reset the machine.")
 }
 
 // ErrStranded says that another attempt is no use.

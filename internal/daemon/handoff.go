@@ -38,7 +38,8 @@ func (m *managedSession) drainAndClose() {
 	defer cancel()
 	for _, lun := range m.HandOver(ctx) {
 		if err := m.markClean(lun); err != nil {
-			m.log.Warn().Err(err).Uint64("lun", lun).Msg("the next service will treat the disk's writes as in doubt")
+			m.log.Warn().Err(err).Uint64("lun", lun).
+				Msg("the next daemon will treat the disk's writes as possibly unfinished")
 		}
 	}
 	_ = m.close() // the successor fences, whatever the target says

@@ -48,7 +48,7 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 	defer host.Close()
 	how := convert.DecodeAttachOptions(req.AttachOptions)
 	if how.Frontend != backend.Auto && r.frontends[how.Frontend] == nil {
-		return nil, []error{fmt.Errorf("the running service has no frontend %q", how.Frontend)}
+		return nil, []error{fmt.Errorf("the running daemon has no frontend %q", how.Frontend)}
 	}
 	l := &loginRequest{
 		registry: r, host: host, cfg: cfg, how: how,

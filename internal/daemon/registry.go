@@ -186,7 +186,8 @@ func (r *registry) lockSession(ctx context.Context, name string) (m *managedSess
 }
 
 func errNotAttached(name string) error {
-	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.64s is not attached", name), "`srpinit status` shows what is.")
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.64s is not attached", name),
+		"`srpinit status` shows what is attached.")
 }
 
 // reserve returns a session that is yet to log in, and reserves its names until drop.

@@ -67,14 +67,14 @@ func readRequest(conn net.Conn) (*api.Request, error) {
 	case errors.Is(err, io.EOF):
 		return nil, err
 	case r.Version != api.ProtocolVersion: // which also explains a field that could not be decoded
-		err = fmt.Errorf("the running service speaks version %d of its protocol, and this srpinit version %d",
+		err = fmt.Errorf("the running daemon speaks version %d of its protocol, and this srpinit version %d",
 			api.ProtocolVersion, r.Version)
 		hint := fmt.Sprintf("Stop process %d and run `srpinit daemon`. The disks stay.", os.Getpid())
 		return nil, errcode.Wrap(errcode.Failed, err, hint)
 	case err != nil:
 		return nil, fmt.Errorf("read the request: %w", err)
 	case usesNetwork(r.Operation) && r.Network != convert.Network():
-		err = errors.New("the running service is in another network namespace")
+		err = errors.New("the running daemon is in another network namespace")
 		return nil, errcode.Wrap(errcode.InUse, err, "Start one for this namespace with --set run_dir=DIR.")
 	}
 	return r, nil
@@ -115,7 +115,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 	case api.OpSettle, api.OpRescan:
 		answer = s.refresh(ctx, r)
 	default:
-		answer = respondError(fmt.Errorf("the running service has no operation %.64q", r.Operation))
+		answer = respondError(fmt.Errorf("the running daemon has no operation %.64q", r.Operation))
 	}
 	answer.Log = log.take()
 	return answer

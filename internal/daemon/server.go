@@ -61,7 +61,7 @@ type server struct {
 func Run(ctx context.Context, cfg Config) error {
 	failed := func(step string, err error) error { return cfg.Dir.ExplainFull(fmt.Errorf("%s: %w", step, err)) }
 	if err := cfg.Dir.Create(); err != nil {
-		return failed("make the service's directory", err)
+		return failed("make the daemon's directory", err)
 	}
 	lock, err := cfg.Dir.LockDaemon(cfg.ForRoot)
 	if err != nil {
@@ -83,7 +83,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return failed("tell systemd", err)
 	}
 	s.log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.Socket()).
-		Msg("the service is ready")
+		Msg("the daemon is ready")
 	s.serve(ctx, listener, cfg.OnDemand)
 	return nil
 }
@@ -102,7 +102,7 @@ func (s *server) serve(ctx context.Context, listener net.Listener, onDemand bool
 		_ = listener.Close() // which ends the Accept below
 		if sessions := s.list(); len(sessions) > 0 {
 			s.log.Warn().Int("sessions", len(sessions)).
-				Msg("stopping; the disks stay, and their I/O waits for the next service")
+				Msg("stopping; the disks stay, and their I/O waits for the next daemon")
 			handOff(sessions) // which also frees the requests that wait for a path
 		}
 	})

@@ -65,7 +65,7 @@ func TestNoOtherDaemonStartsWhileThatOfTheRootRestarts(t *testing.T) {
 	cancel()
 	cfg := Config{Dir: dir, Env: localport.Env{Log: zerolog.Nop()}}
 	check.NoError(t, SuperviseRoot(dir, func() error {
-		check.ErrorHas(t, Run(ended, cfg), "supervises the service that carries the root")
+		check.ErrorHas(t, Run(ended, cfg), "supervises the daemon that serves the root file system")
 		own := cfg
 		own.ForRoot = true
 		return Run(ended, own)

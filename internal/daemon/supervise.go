@@ -52,7 +52,7 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 		case code == 0 || code == exitInUse || refused:
 			return code, nil
 		}
-		log.Error().Err(err).Msg("the service has died; starting it again")
+		log.Error().Err(err).Msg("the daemon has died; starting it again")
 		pause := firstRestart
 		if restarts > 0 && time.Since(began) < slowRestart {
 			pause = slowRestart

@@ -39,7 +39,7 @@ func (r *registry) takeOverAll(ctx context.Context) {
 		_ = r.takeOverOrStrand(ctx, rec) // takeOverFailure reports it
 	}
 	if err := r.takeOverFailure(); err != nil {
-		r.log.Error().Err(err).Msg("a session is not served")
+		r.log.Error().Err(err).Msg("cannot take over a session of the previous daemon")
 	}
 }
 
@@ -135,8 +135,8 @@ func explainTakeOver(cause error, onlySockets bool) error {
 	if cause == nil {
 		return nil
 	}
-	hint := "Mend the cause, or remove that file to give the session up, and restart the service. " +
-		"Without the file, a ublk device's I/O waits until a reboot."
+	hint := "Fix the cause, or remove that file to give the session up, and restart the daemon. Without the file, " +
+		"a ublk device's I/O waits until a reboot."
 	if onlySockets {
 		hint = "Fix the cause and run `srpinit rescan`, or give the session up with `srpinit logout --force`."
 	}

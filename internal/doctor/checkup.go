@@ -137,14 +137,14 @@ func (c *Checkup) inspect(a backend.Attachment, wanted []uint64) {
 }
 
 func errNotRunning(a backend.Attachment) error {
-	text, next := fmt.Sprintf("attached as %s, but %s", a.Name,
-		a.State), "It reconnects by itself once the target accepts it."
+	text, next := fmt.Sprintf("attached as %s, but %s", a.Name, a.State),
+		"The session reconnects by itself once the target accepts it."
 	switch {
 	case a.State == backend.Stopped:
-		next = "The service is not running, and I/O waits. Start it with `srpinit daemon`."
+		next = "The daemon is not running, and I/O waits. Start it with `srpinit daemon`."
 	case a.State == ibsrp.Unreachable:
 		text += ": " + a.Reason
-		next = "Check the cables and the switch ports at both ends. The session goes on once the path is back."
+		next = "Check the cables and the switch ports at both ends. The session resumes once the path is back."
 	case a.Frontend == backend.Kernel:
 		next += " dmesg says why it cannot yet."
 	case a.Reason != "":

@@ -165,7 +165,7 @@ func (d *doctor) unnamed(c *Checkup) {
 			allowed++
 		}
 	}
-	c.pass(StepRules, "they allow %d of the %d paths without a name", allowed, len(targets))
+	c.pass(StepRules, "the rules allow %d of the %d paths that the config file does not name", allowed, len(targets))
 }
 
 func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []localport.Adapter) {

@@ -78,7 +78,10 @@ func TestDoctorStopsAtTheFirstFailure(t *testing.T) {
 			port("pkeys/1 0x8005"), fakehost.Stated + ",pkey=8005", doctor.StepPath, errcode.TimedOut,
 			"no path to the target in partition 8005",
 		},
-		{silence(fakehost.Left.LID), fakehost.Controller, doctor.StepDM, errcode.TimedOut, "check the software behind it"},
+		{
+			silence(fakehost.Left.LID), fakehost.Controller, doctor.StepDM, errcode.TimedOut,
+			"check the target software on that host",
+		},
 		{port(), "0000000000000b00", doctor.StepDM, errcode.NotFound, "no controller"},
 	} {
 		fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
@@ -108,7 +111,7 @@ func TestDoctorAndTheRules(t *testing.T) {
 			doctor.Exam{Local: true, Login: true, Cases: []doctor.Case{
 				fakehost.CaseOf(t, "scratch", fakehost.Controller), fakehost.CaseOf(t, "home", "0000000000000b00"),
 			}})
-		fakehost.WantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "they allow 1 of the 2")
+		fakehost.WantSteps(t, checkups[0], "DM ok a scan finds 2 paths", "the rules allow 1 of the 2")
 		fakehost.WantLast(t, checkups[1], doctor.StepRules, errcode.NotFound, rules+":1 denies it")
 		fakehost.WantSteps(t, checkups[2], "rules ok", "login ok")
 		check.That(t, len(m.Lines()) == 1 && strings.Contains(m.Lines()[0], ",queue_size=7"), "got %v", m.Lines())

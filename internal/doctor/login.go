@@ -153,8 +153,8 @@ func (v *visit) tryKernelLogin(ctx context.Context, p *kernel.Path) {
 func (v *visit) blameMTU(err error) error {
 	if kind := errcode.Of(err); kind == errcode.TimedOut && v.ports == nil && !v.stated() {
 		return errcode.Wrap(kind, err,
-			"The target answers discovery, so its link or a switch may have a smaller MTU than ours. Give them all the same, "+
-				"or see the target's log.")
+			"The target answers discovery, so its link or a switch may have a smaller MTU than the local port. "+
+				"Give them all the same MTU, or see the target's log.")
 	}
 	return err
 }

@@ -87,9 +87,9 @@ func (d *doctor) checkTimers(c *Checkup, a backend.Attachment) {
 	if err != nil {
 		return
 	}
-	next := "If the timers are not stated, `srpinit rescan` fits them."
+	next := "Unless you have set the timers yourself, `srpinit rescan` adjusts them."
 	if !a.Ours {
-		next = "Another program has made it, so srpinit leaves its timers alone."
+		next = "Another program made the session, so srpinit does not change its timers."
 	}
 	var mapped, bare bool
 	for _, disk := range backend.Volumes(d.Driver.Root, a) {
@@ -103,7 +103,8 @@ func (d *doctor) checkTimers(c *Checkup, a backend.Attachment) {
 	case mapped && wait >= shortWait:
 		err = fmt.Errorf("%s holds I/O back for %d s before a map may use another path", a.Name, wait)
 		if bare {
-			next = "That protects a disk of it that is used without a map. Give that one a map too."
+			next = "The delay protects another disk of the session, which is used without a map. " +
+				"Give that disk a map too."
 		}
 	default:
 		return

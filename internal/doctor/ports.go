@@ -49,9 +49,9 @@ func (d *doctor) module(c *Checkup, name, provides, otherwise string) {
 	index := root.Text("lib/modules/" + release + "/modules.dep")
 	if index != "" && !strings.Contains(index, "/"+name+".ko") {
 		c.fail(StepModules, errcode.Wrap(errcode.Failed, fmt.Errorf("the kernel %s has no module %s", release, name),
-			"Install the package that has this kernel's further modules."+otherwise))
+			"Install the package that has this kernel's extra modules."+otherwise))
 	}
-	c.skip(StepModules, "%s is left for a login to load", name)
+	c.skip(StepModules, "%s is not loaded; a login will load it", name)
 }
 
 // cabled returns the ports that have a link. One will do, as an adapter's second port often has no cable.

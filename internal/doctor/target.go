@@ -193,7 +193,7 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 // checkMTU checks the local interface's MTU. A probe may still fail this step later.
 func (v *visit) checkMTU(context.Context) {
 	if v.ports != nil {
-		v.skip(StepMTU, "the subnet manager chooses one that both ends take")
+		v.skip(StepMTU, "the subnet manager chooses an MTU that both ends support")
 		return
 	}
 	i, _ := localport.InterfaceOf(v.link.Local)
@@ -219,7 +219,7 @@ func (v *visit) checkDM(context.Context) {
 		v.pass(StepDM, "controller %v has id_ext %v", e.IOCGUID, e.IDExt)
 	}
 	if len(v.entries) == 0 {
-		v.pass(StepDM, "it lists the service")
+		v.pass(StepDM, "the target lists the service")
 	}
 }
 
@@ -239,7 +239,7 @@ func (v *visit) checkRules(context.Context) {
 		}
 	}
 	if len(v.denied) > 0 && v.Name == "" {
-		v.skip(StepRules, "up and daemon obey that, but login does not")
+		v.skip(StepRules, "up and daemon obey the rules, but login does not")
 	}
 }
 

@@ -96,7 +96,7 @@ func afterCMReject(reason connection.RejectReason) string {
 			"On a Linux target it is in /sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port."
 	case ib.RejectInvalidGID:
 		return "The target does not know the path's GID. " +
-			"Check that it reaches this machine through the port that was dialled. Check --pkey too."
+			"Check that it reaches this machine through the port that srpinit connected to. Check --pkey too."
 	case ib.RejectNoResources, ib.RejectNoQP:
 		return "The target is out of connections. Log other initiators out, or lower their channel counts."
 	default:

@@ -18,7 +18,8 @@ const (
 	// CheckSM is for a subnet manager that does not answer.
 	CheckSM = "Check that the subnet manager runs and is not overloaded; sminfo shows it."
 	// CheckMTU is for a session that hangs or ends at its first large packet.
-	CheckMTU = "If the target's link has a smaller MTU than ours, try --set path.mtu=1024. Otherwise see the target's log."
+	CheckMTU = "If the target's link has a smaller MTU than the local port, try --set path.mtu=1024. " +
+		"Otherwise see the target's log."
 
 	// checkTarget is for a timeout whose fabric is not known.
 	checkTarget = "Check that the target is up; `srpinit doctor` shows how far it can be reached."

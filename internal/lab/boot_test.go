@@ -63,7 +63,7 @@ func TestBootWaitsForALateTarget(t *testing.T) {
 	token := storeRoot(t, "true")
 	filter(t, "udp dport 4791 drop")
 	n := powerOn(t, image(t), nodeIP+"ip=eth7:dhcp srp.target="+openTarget+" rw")
-	n.expect("there is no interface eth7", "going on", "waiting: ")
+	n.expect("there is no interface eth7", "continuing, although", "waiting: ")
 	run(t, "sleep", "15") // the fault's length
 	heal(t)
 	n.expect("no answer from 192.0.2.2", "REAL INIT")
@@ -74,7 +74,7 @@ func TestBootWaitsForALateTarget(t *testing.T) {
 func TestBootGivesTheVerdictAndKeepsTrying(t *testing.T) {
 	token := storeRoot(t, "true")
 	n := powerOn(t, image(t), nodeIP+"srp.timeout=5 srp.initiator_ext=b007 srp.target="+guardedTarget+nodeRoot)
-	id := n.expect("verdict of srpinit doctor", `login +failed`, `0x(0+b007[0-9a-f]{16})`)[1]
+	id := n.expect("report of srpinit doctor", `login +failed`, `0x(0+b007[0-9a-f]{16})`)[1]
 	n.expect("Trying again")
 	run(t, "srplab", "allow", id)
 	n.wantPowerOff()

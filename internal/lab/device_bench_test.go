@@ -129,5 +129,5 @@ func BenchmarkPathIdleDevice(b *testing.B) {
 		fmt.Sprintf(`used() { awk '{n += $1} END {printf "%%.0f ", n}' /proc/%s/task/*/schedstat; }; used; sleep %v; used`,
 			daemonPID, period.Seconds())), &before, &after)
 	check.NoError(b, err)
-	table.Idle(b, "In the emulated guest, the service with two idle devices takes", after-before, period)
+	table.Idle(b, "In the emulated guest, the daemon with two idle devices takes", after-before, period)
 }

@@ -74,7 +74,8 @@ func TestDoctor(t *testing.T) {
 	onBothPaths(t, func(t *testing.T, kernel bool) {
 		if kernel {
 			on(t, "client", "rmmod ib_srp")
-			wantDiagnosis(t, 0, openTarget, "LUNs skipped", "ib_srp is left for a login to load", "only --login tries it")
+			wantDiagnosis(t, 0, openTarget, "LUNs skipped", "ib_srp is not loaded; a login will load it",
+				"only --login tries it")
 			on(t, "client", "test ! -e /sys/module/ib_srp")
 		}
 		wantDiagnosis(t, 0, openTarget+" --login --set queue_depth=512", "LUNs ok", "has disks at LUN 0 1",
@@ -104,7 +105,7 @@ func TestDoctorFindsASmallerMTUAtTheTarget(t *testing.T) {
 		out, code := try(t, "srplab", "on", "client", clientProgram+" doctor --login "+openTarget)
 		t.Log(out)
 		check.That(t, code != 0, "doctor found nothing")
-		wantText(t, out, "smaller MTU than ours")
+		wantText(t, out, "smaller MTU than the local port")
 		if kernel {
 			wantHosts(t, 0)
 			return

@@ -52,7 +52,7 @@ func TestRefusals(t *testing.T) {
 
 	attach(t, openTarget)
 	wantExit(t, 6, []string{"list", "192.0.2.2"}, "UDP port 4791 is in use on 192.0.2.1")
-	wantExit(t, 6, []string{"bench", openTarget6}, "would evict it")
+	wantExit(t, 6, []string{"bench", openTarget6}, "would disconnect it")
 	copyIn(t, 0, 4096)
 }
 

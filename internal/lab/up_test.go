@@ -231,7 +231,7 @@ func TestBusyParentKeepsItsChild(t *testing.T) {
 	config := configure(t, nested)
 	inClient(t, 0, "up"+config)
 	configure(t, strings.Replace(nested, "type: ext4", "options: noatime", 1))
-	inClient(t, 6, "up"+config+" 3<'/mnt/é a'", "still mounted as the file had it before")
+	inClient(t, 6, "up"+config+" 3<'/mnt/é a'", "still mounted with the config file's earlier settings")
 	check.Equal(t, strings.Count(mounted(t), "\n"), 2)
 	inClient(t, 0, "up"+config)
 	check.Equal(t, strings.Count(mounted(t), "rw,noatime"), 2)

@@ -44,6 +44,7 @@ func claimName(initiator, target login.PortID) string {
 
 func errClaimed(initiator login.PortID) error {
 	return errcode.Wrap(errcode.InUse,
-		fmt.Errorf("another srpinit is logged in there as initiator %v, and a second login would evict it", initiator),
+		fmt.Errorf("another srpinit is logged in there as initiator %v, and a second login would disconnect it",
+			initiator),
 		"Stop it, or log in as another initiator with --initiator-ext HEX.")
 }

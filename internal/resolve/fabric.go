@@ -65,7 +65,8 @@ func explainScanError(err *ioc.ScanError) error {
 	if errors.Is(err, ioc.ErrUnsupported) {
 		return errcode.Wrap(errcode.NotFound, err, "If a target does run there, name it by its add_target line.")
 	}
-	return errcode.OnTimeout(err, "The subnet manager lists that port as a target, so check the software behind it.")
+	return errcode.OnTimeout(err,
+		"The subnet manager lists that port as a target, so check the target software on that host.")
 }
 
 // PathRecord asks the subnet manager for the path from a local port to an address.

@@ -54,7 +54,7 @@ func SelectNamed[T any](all []T, namesOf func(T) Names, t config.Target) ([]T, e
 	slices.Sort(controllers)
 	controllers = slices.Compact(controllers)
 	if len(controllers) > 1 {
-		err := fmt.Errorf("%v is no controller, but a port with several: %.512s", t.IOCGUID,
+		err := fmt.Errorf("%v is not a controller, but a port with several controllers: %.512s", t.IOCGUID,
 			strings.Trim(fmt.Sprint(controllers), "[]"))
 		return nil, errcode.Wrap(errcode.NotFound, err,
 			fmt.Sprintf("Name one of them, or all by the GID %v.", namesOf(named[0]).Port))
@@ -68,20 +68,20 @@ func (r *Resolver) Named(found []ioc.Target, t config.Target) ([]ioc.Target, err
 	if len(named) > 0 || err != nil {
 		return named, err
 	}
-	const next = "`srpinit list` shows the controllers that there are, their ports and their partitions."
+	const next = "`srpinit list` shows the controllers, their ports and their partitions."
 	for _, s := range found {
 		if t.IOCGUID != 0 && mad.GUID(s.Service.IDExt) == t.IOCGUID {
-			err := fmt.Errorf("%v is no controller, but an id_ext of controller %v", t.IOCGUID, s.Controller.GUID)
+			err := fmt.Errorf("%v is not a controller, but an id_ext of controller %v", t.IOCGUID, s.Controller.GUID)
 			return nil, errcode.Wrap(errcode.NotFound, err, "Name that controller. --id-ext narrows it to one service.")
 		}
 		if t.DGID != (mad.GID{}) && s.Addr.GID.GUID() == t.DGID.GUID() {
-			err := fmt.Errorf("the fabric has no port %v: that port's subnet prefix is another", t.DGID)
+			err := fmt.Errorf("the fabric has no port %v: the port with that GUID has another subnet prefix", t.DGID)
 			return nil, errcode.Wrap(errcode.NotFound, err, fmt.Sprintf("Name it as %v.", s.Addr.GID))
 		}
 	}
 	for _, a := range r.ports.Adapters() {
 		if !a.RoCE && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
-			err := fmt.Errorf("%s is this machine's own port %v, and no target", scanName(t), a)
+			err := fmt.Errorf("%s is this machine's own port %v, not a target", scanName(t), a)
 			return nil, errcode.Wrap(errcode.NotFound, err, next)
 		}
 	}

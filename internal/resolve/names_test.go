@@ -76,7 +76,8 @@ func TestGUIDOfAPortWithSeveralControllers(t *testing.T) {
 		}
 		name := config.Target{Form: config.FormIOCGUID, IOCGUID: fakehost.Left.GUID}
 		_, err := m.Host(t).Resolver.Named([]ioc.Target{service(1), service(2)}, name)
-		fakehost.WantFailure(t, err, errcode.NotFound, "a port with several: 0000000000000001 0000000000000002")
+		fakehost.WantFailure(t, err, errcode.NotFound,
+			"a port with several controllers: 0000000000000001 0000000000000002")
 
 		named, err := m.Host(t).Resolver.Named([]ioc.Target{service(1), service(fakehost.Left.GUID)}, name)
 		check.NoError(t, err)

@@ -146,7 +146,7 @@ func (p *planner) byScan(t config.Target) error {
 		return err
 	}
 	return errcode.Wrap(errcode.NotFound, fmt.Errorf("the fabric has no controller %s in that partition", scanName(t)),
-		"`srpinit list` shows the controllers that there are, and their partitions.")
+		"`srpinit list` shows the controllers and their partitions.")
 }
 
 // wanted returns those of a scan's services that a login to t wants, or else why there is none.

@@ -62,7 +62,7 @@ func (s *survey) health(path string) health {
 
 var (
 	errFailing = errcode.Wrap(errcode.Failed, errors.New("its disk fails I/O"),
-		"`srpinit status` says why, and `srpinit doctor` what to do.")
+		"`srpinit status` says why, and `srpinit doctor` says what to do.")
 	errPathless = errcode.Wrap(errcode.TimedOut, errors.New("its dm-multipath device has no path"),
 		"multipathd adds them as they return; `multipath -ll` shows them.")
 )
@@ -87,7 +87,7 @@ func (s *survey) clearDead(m *mount) error {
 		if !s.dry {
 			if err := volume.Unmount(path, false); errors.Is(err, syscall.EBUSY) {
 				return errcode.Wrap(errcode.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path),
-					"`fuser -vm` on that directory shows by whom.")
+					"`fuser -vm` on that directory shows which processes use it.")
 			} else if err != nil {
 				return fmt.Errorf("unmount %s, which has lost its disk: %w", path, err)
 			}

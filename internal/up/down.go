@@ -130,7 +130,7 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 	}
 	// As a failed write leaves it.
 	if c := s.Desired; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 {
-		err := fmt.Errorf("%s names nothing, although it has brought disks up", s.Desired.Name)
+		err := fmt.Errorf("%s names no target or mount, but disks are still attached from it", s.Desired.Name)
 		err = errcode.Wrap(errcode.BadInput, err, "To take them all down, run `srpinit down`, or write targets: [] in it.")
 		return []Step{{Name: "(all)", Action: Fail, Errs: []error{err}}}
 	}
@@ -151,7 +151,7 @@ func (s *survey) spare(
 		return nil, nil, nil
 	}
 	for _, other := range s.otherRecords() {
-		reason := []error{fmt.Errorf("%s has brought it up too", other.File)}
+		reason := []error{fmt.Errorf("the config file %s uses it too", other.File)}
 		paths = slices.DeleteFunc(paths, func(path string) bool {
 			made := s.record.Mounts[path]
 			shared := other.Mounts[path] == made && s.table.At(path) == made.Device
@@ -216,7 +216,7 @@ func (s *survey) takeDown(
 }
 
 func (s *survey) unmount(ctx context.Context, path, device string, force bool) error {
-	const advice = " --force goes on anyway, and loses what is not yet written."
+	const advice = " --force continues anyway, and loses what is not yet written."
 	if s.dry {
 		return nil
 	}
@@ -227,7 +227,8 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	}
 	err := volume.Unmount(path, force)
 	if errors.Is(err, syscall.EBUSY) {
-		return errcode.Wrap(errcode.InUse, errors.New("it is in use"), "`fuser -vm` on that directory shows by whom."+advice)
+		return errcode.Wrap(errcode.InUse, errors.New("it is in use"),
+			"`fuser -vm` on that directory shows which processes use it."+advice)
 	}
 	return err
 }

@@ -98,8 +98,9 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 	case state == dead:
 		present = ""
 	case !made.isOf(m.entry):
-		m.set(Fail, errcode.Wrap(errcode.InUse, errors.New("it is still mounted as the file had it before"),
-			"Stop what uses it, and run `srpinit up` again."))
+		m.set(Fail,
+			errcode.Wrap(errcode.InUse, errors.New("it is still mounted with the config file's earlier settings"),
+				"Stop what uses it, and run `srpinit up` again."))
 		return
 	case state == failing:
 		m.set(Fail, errFailing)
@@ -133,7 +134,8 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 	case errors.Is(err, volume.ErrAmbiguous):
 		m.set(Fail, errcode.Wrap(errcode.Failed, err, "Name the one that you mean by its WWID."))
 	case errors.Is(err, volume.ErrUnread):
-		m.set("", errcode.Wrap(errcode.TimedOut, err, "Mend that disk or log it out, or name the source by its WWID."))
+		m.set("", errcode.Wrap(errcode.TimedOut, err,
+			"Repair that disk or log it out, or name the source by its WWID."))
 	case errors.Is(err, volume.ErrMissing):
 		m.set("", errcode.Wrap(errcode.NotFound, err,
 			"`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
@@ -225,7 +227,8 @@ func explainMount(err error) error {
 			"srpinit never formats a disk. If there is one, state its type; if it is on a partition, add -partN to the source.")
 	case errors.Is(err, syscall.EBUSY):
 		return errcode.Wrap(errcode.InUse, err,
-			"A mapper, RAID or swap holds the disk, or it is mounted elsewhere with another of ro and rw; lsblk shows which.")
+			"Device-mapper, RAID or swap holds the disk, "+
+				"or it is mounted elsewhere with a different ro or rw option; lsblk shows which.")
 	case errors.Is(err, fs.ErrPermission):
 		return errcode.Wrap(errcode.Failed, err, "Mounting needs root.")
 	}

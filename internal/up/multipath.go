@@ -70,5 +70,6 @@ func (s *survey) explainMaps(a backend.Attachment, err error) error {
 	}
 	m := maps[max(0, slices.IndexFunc(maps, func(m multipath.Map) bool { return !m.Idle() }))]
 	return errcode.Wrap(errcode.InUse, err,
-		"One of its disks is in use, or has a path that is not this file's. Release it, or run `multipath -f "+m.Name()+"`.")
+		"One of its disks is in use, or has a path that this config file does not name. Release it, "+
+			"or run `multipath -f "+m.Name()+"`.")
 }

@@ -65,7 +65,7 @@ func (r *run) say(noun string, s Step, said *string) {
 			return
 		}
 	case len(s.Errs) > 0 && (r.continuous || r.RequireAll):
-		level, text = zerolog.WarnLevel, "up in part, and waiting: "+r.causes(s.Errs)
+		level, text = zerolog.WarnLevel, "partly up, and waiting: "+r.causes(s.Errs)
 	case r.continuous || *said != "":
 		text = "up: " + strings.Join(s.Devices, " ")
 	}
@@ -111,9 +111,10 @@ func (r *run) noteDropped(steps []Step) {
 		switch {
 		case !r.continuous || known[r.causes(s.Errs)]:
 		case s.failed():
-			r.log().Warn().Msg(wire.Line("the file no longer has this, but it stays: " + r.causes(s.Errs)))
+			r.log().Warn().Msg(wire.Line("the config file no longer names this, but it stays: " + r.causes(s.Errs)))
 		default:
-			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).Msg("the file no longer has this")
+			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).
+				Msg("the config file no longer names this")
 		}
 	}
 	r.dropped = steps

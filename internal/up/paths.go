@@ -27,7 +27,7 @@ var (
 	errUnvouched = errors.New("only the WWID says that its paths at different targets lead to one disk")
 	errMounted   = errors.New("one of its paths is mounted")
 	errNotSCSI   = errors.New("dm-multipath takes only the kernel's disks")
-	errJoining   = errors.New("multipathd is yet to join its disk's paths")
+	errJoining   = errors.New("multipathd has not joined its disk's paths yet")
 )
 
 // mapDeadline returns when to stop waiting for a map.
@@ -61,7 +61,8 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 		return pathVerdict{}
 	case retryable && (required || time.Now().Before(m.mapDue)):
 		return pathVerdict{
-			wait: errcode.Wrap(errcode.TimedOut, obstacle, "`multipathd show paths` and its log say how far it is."),
+			wait: errcode.Wrap(errcode.TimedOut, obstacle,
+				"`multipathd show paths` and multipathd's log show its progress."),
 		}
 	case required && errors.Is(obstacle, multipath.ErrNotRunning) && s.Patient:
 		return pathVerdict{wait: errcode.Wrap(errcode.TimedOut, obstacle, afterNoMap(obstacle))}
@@ -118,7 +119,8 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 			"If they are one disk, list their addresses under one target. Otherwise: "+backend.AfterClash)}
 	}
 	err := fmt.Errorf("the map joins several targets, and %w", errUnvouched)
-	return pathVerdict{warning: errcode.Wrap(errcode.Failed, err, "If they do, list their addresses under one target.")}
+	return pathVerdict{warning: errcode.Wrap(errcode.Failed, err,
+		"If they lead to one disk, list their addresses under one target.")}
 }
 
 // withItsWWID returns v's paths, and the other devices with its WWID, such as those outside --via.
@@ -184,7 +186,7 @@ func afterNoMap(obstacle error) string {
 	case errors.Is(obstacle, volume.ErrClash):
 		return backend.AfterClash
 	case errors.Is(obstacle, errUnvouched), errors.Is(obstacle, multipath.ErrStranger):
-		return "If they do, list their addresses under one target, or make the map with `multipath`."
+		return "If they lead to one disk, list their addresses under one target, or make the map with `multipath`."
 	case errors.Is(obstacle, errNotSCSI):
 		return "Name all its addresses in one target, whose session then fails over by itself."
 	}

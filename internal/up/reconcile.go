@@ -30,7 +30,8 @@ func (rc *Reconciler) Reconcile(ctx context.Context, seen func([]Step)) {
 		}
 		isDown := suppressed.Has(rc.id())
 		if isDown && !wasDown {
-			rc.log().Info().Msg("the file has been taken down, and stays so until `srpinit up`")
+			rc.log().Info().
+				Msg("the config file's targets and mounts have been taken down, and stay down until `srpinit up`")
 			seen(rc.idle())
 		} else if !isDown && err == nil {
 			err = rc.reconcileUntilDown(ctx, seen)
@@ -42,7 +43,7 @@ func (rc *Reconciler) Reconcile(ctx context.Context, seen func([]Step)) {
 				rc.Outdated()
 			}
 		} else if !outdated && err != nil && ctx.Err() == nil {
-			log.Error().Err(err).Msg("cannot follow the file; trying again")
+			log.Error().Err(err).Msg("cannot apply the config file; trying again")
 		}
 		reported, wasDown = newer, isDown
 		select {
@@ -56,7 +57,7 @@ func (rc *Reconciler) Reconcile(ctx context.Context, seen func([]Step)) {
 type outdatedError string
 
 func (outdatedError) Error() string {
-	return "`srpinit up` has used another configuration, so this one is no longer followed"
+	return "`srpinit up` has used another configuration, so the daemon no longer applies this one"
 }
 
 func (rc *Reconciler) idle() []Step {
@@ -113,7 +114,7 @@ func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step))
 // Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
 func (rc *Reconciler) Tend(ctx context.Context) {
 	if err := rc.withHost(func(h *attach.Host) error { h.Kernel.Tend(ctx); return nil }); err != nil {
-		rc.log().Error().Err(err).Msg("cannot look after the kernel's sessions")
+		rc.log().Error().Err(err).Msg("cannot monitor the kernel's sessions")
 	}
 }
 

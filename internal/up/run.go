@@ -229,7 +229,8 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 					return v, err
 				}
 			}
-			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("target %s is yet to answer", t.Name), "")
+			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("target %s has not answered yet", t.Name),
+				"")
 		})
 		if m.failed() {
 			m.retry = time.Now().Add(permanentPause)

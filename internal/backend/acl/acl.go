@@ -44,7 +44,7 @@ func Names(id login.PortID, from Origin) (names []Name) {
 	add(from.GID != mad.GID{}, Name{"SCST", "GID", gid, "with a target for each port"})
 	add(from.InfiniBand && hasID, Name{"SCST", "port ID", portID, "before 3.1, with a target for each adapter"})
 	add(from.Dialled.IsValid(),
-		Name{"SCST", "target address", dialled, "which admits every initiator that dials it"})
+		Name{"SCST", "target address", dialled, "which admits every initiator that connects to it"})
 	return names
 }
 

@@ -82,7 +82,7 @@ func (b *Backend) warnOfTwin(s ibsrp.Session) {
 			other.Address() == s.Address() {
 			b.log.Warn().Str("path", s.Name).Str("other", other.Name).
 				Msg("this path is now attached twice, once under another initiator ID; " +
-					"that of srp_daemon -n is --initiator-ext target-guid")
+					"to use the ID of srp_daemon -n, give --initiator-ext target-guid")
 		}
 	}
 }

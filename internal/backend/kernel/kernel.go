@@ -96,7 +96,8 @@ func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) error {
 	err := b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
 	if errcode.Of(err) == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
-		err = errcode.Wrap(errcode.TimedOut, err, "The kernel is still at it; `srpinit status` and dmesg show how far.")
+		err = errcode.Wrap(errcode.TimedOut, err,
+			"The kernel is still working on it; `srpinit status` and dmesg show its progress.")
 	}
 	return err
 }
@@ -149,7 +150,7 @@ func (b *Backend) AwaitLogins(ctx context.Context) {
 	if deadline, ok := ctx.Deadline(); ok {
 		limit = min(limit, time.Until(deadline)/2)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, errors.New("the kernel is still at it"))
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, errors.New("the kernel is still working on it"))
 	defer cancel()
 	if err := b.driver.AwaitLogins(ctx); err != nil {
 		b.log.Warn().Err(err).Msg("a session may still appear")
@@ -198,7 +199,8 @@ func CheckIDs(driver ibsrp.Driver, initiator, target login.PortID) error {
 	for _, s := range sessions {
 		if s.Initiator == initiator.String() && s.Target == target.String() {
 			return errcode.Wrap(errcode.InUse,
-				fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would evict it", s.Name,
+				fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would disconnect it",
+					s.Name,
 					initiator),
 				"Log it out, or log in as another initiator with --initiator-ext HEX.")
 		}

@@ -210,7 +210,7 @@ func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool,
 	}
 	disks, late := b.driver.AwaitDisks(ctx, s)
 	if late != nil {
-		late = errcode.Wrap(errcode.TimedOut, late, "dmesg says why the kernel has made no disk of a LUN.")
+		late = errcode.Wrap(errcode.TimedOut, late, "dmesg says why the kernel created no block device for a LUN.")
 	}
 	failure := b.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })

@@ -43,8 +43,8 @@ func (b *Backend) AwaitMaps(ctx context.Context, attached []backend.Attachment) 
 		}
 	}
 	if limited.Err() != nil {
-		b.log.Warn().Msg("multipathd has not taken in every path yet, so those keep the timers of a single path; " +
-			"`srpinit rescan` or a daemon fits them later")
+		b.log.Warn().Msg("multipathd has not added every path yet, so the others keep the timers of a single path; " +
+			"`srpinit rescan` or the daemon adjusts them later")
 	}
 	b.Tune(ctx)
 }
@@ -78,7 +78,7 @@ func (b *Backend) Tune(ctx context.Context) {
 	ctx, cancel := backend.CleanupContext(ctx)
 	defer cancel()
 	if err := b.driver.Tune(ctx); err != nil {
-		b.log.Warn().Err(err).Msg("the timers may not fit the disks")
+		b.log.Warn().Err(err).Msg("cannot adjust the kernel's timers to the disks' multipath state")
 	}
 }
 
@@ -87,7 +87,7 @@ func (b *Backend) CheckMap(ctx context.Context, m multipath.Map) error {
 	single := time.Duration(ibsrp.Wait(b.cfg.Kernel.Timers.For(false))) * time.Second
 	queued, err := b.Multipathd().QueueTime(ctx, m)
 	if err != nil {
-		return errcode.Wrap(errcode.Failed, fmt.Errorf("nothing may bring the paths of %s back: %w", m.Path, err),
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("failed paths of %s may never be reinstated: %w", m.Path, err),
 			"Start multipathd, or see `multipathd show maps`.")
 	}
 	if queued >= single {

@@ -40,7 +40,7 @@ func (b *Backend) Tend(ctx context.Context) {
 		if (changes.Changed() || time.Since(tuned) > tuneTime) && b.driver.HasRecords() {
 			tuned = time.Now()
 			if err := b.driver.Tune(ctx); err != nil && ctx.Err() == nil {
-				b.log.Warn().Err(err).Msg("the timers may not fit the disks")
+				b.log.Warn().Err(err).Msg("cannot adjust the kernel's timers to the disks' multipath state")
 			}
 		}
 		outages = b.hastenDue(ctx, outages)
@@ -77,7 +77,7 @@ func (b *Backend) hastenDue(ctx context.Context, before map[string]outage) map[s
 		if !o.hastened && (linkUp || time.Since(o.since) >= b.pauseOf(s)) {
 			o.hastened = true
 			if err := b.driver.Hasten(ctx, s); err != nil {
-				b.log.Debug().Err(err).Str("path", s.Name).Msg("cannot hasten a reconnect")
+				b.log.Debug().Err(err).Str("path", s.Name).Msg("cannot make the kernel reconnect early")
 			}
 		}
 		outages[s.Name] = o

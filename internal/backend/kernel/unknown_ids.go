@@ -21,7 +21,8 @@ func (b *Backend) CheckPossibleIDs(initiator, target login.PortID) error {
 	}
 	for _, s := range sessions {
 		if s.Initiator == "" && hasByDefault(s, initiator, target) {
-			err := fmt.Errorf("the kernel's %s may be logged in there as initiator %v, and a second login would evict it",
+			err := fmt.Errorf("the kernel's %s may be logged in there as initiator %v, "+
+				"and a second login would disconnect it",
 				s.Name, initiator)
 			return errcode.Wrap(errcode.InUse, err, "Log it out, or log in as another initiator with --initiator-ext HEX.")
 		}

@@ -70,7 +70,8 @@ func (b *Backend) FirstGUID(links []localport.Link) mad.GUID {
 		}
 		if b.cfg.Identity.GUID == 0 && unrouted {
 			b.log.Warn().Stringer("local", l.Local).
-				Msg("the first target has no route, so the initiator ID is that of this port; --initiator-guid pins it")
+				Msg("the first target has no route, so the initiator ID is that of this port; " +
+					"--initiator-guid sets a fixed one")
 		}
 		guid, _ := roce.PortGUID(l.Local) // the login refuses a zero GUID
 		return guid

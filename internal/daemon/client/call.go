@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	errNotRunning = errors.New("the service is not running")
+	errNotRunning = errors.New("the daemon is not running")
 	errProtocol   = errors.New("cannot read the daemon's answer")
 	errNoAnswer   = errors.New("the daemon does not answer")
 )

@@ -75,7 +75,7 @@ func (c Client) stopped() ([]backend.Attachment, error) {
 	if c.Dir == "" {
 		return nil, nil
 	}
-	const reason = "the service is not running; `srpinit daemon`, login, rescan or logout starts it"
+	const reason = "the daemon is not running; `srpinit daemon`, login, rescan or logout starts it"
 	var attachments []backend.Attachment
 	records, err := c.Dir.Records()
 	for _, r := range records {

@@ -24,7 +24,7 @@ import (
 // It loads the frontend's module, and returns the targets with their host names resolved.
 func prepareIsolated(ctx context.Context, targets []config.Target, how backend.AttachOptions) ([]config.Target, error) {
 	if how.Frontend == backend.Socket && !strings.HasPrefix(how.Socket, "/run/") {
-		err := errors.New("the service that carries the root sees no directory but /run")
+		err := errors.New("the daemon that serves the root file system sees no directory but /run")
 		return nil, errcode.Wrap(errcode.BadInput, err, "Put the socket there.")
 	}
 	targets = slices.Clone(targets)
@@ -48,7 +48,7 @@ func startIsolated(cmd *exec.Cmd, root string) error {
 	go func() {
 		runtime.LockOSThread() // never unlocked, so that the isolated thread ends with the goroutine
 		if err := isolate(root); err != nil {
-			result <- fmt.Errorf("give it a root of its own: %w", err)
+			result <- fmt.Errorf("give the daemon its own root directory: %w", err)
 			return
 		}
 		_ = unix.Prctl(unix.PR_SET_IO_FLUSHER, 1, 0, 0, 0) // the daemon inherits it, which saves it an exec

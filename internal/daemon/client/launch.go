@@ -35,7 +35,7 @@ var starting sync.Mutex
 // Await returns when a daemon listens. Unless the client is Supervised, it starts one if nothing else will.
 func (c Client) Await(ctx context.Context) error {
 	if c.Dir == "" {
-		err := errors.New("there is no place for a background service, as XDG_RUNTIME_DIR is not set")
+		err := errors.New("the daemon has no directory for its files, as XDG_RUNTIME_DIR is not set")
 		return errcode.Wrap(errcode.BadInput, err, "Add --foreground, or choose a directory with --set run_dir=DIR.")
 	}
 	if c.Supervised {
@@ -51,7 +51,7 @@ func (c Client) Await(ctx context.Context) error {
 	}
 	child, err := c.spawn()
 	if err != nil {
-		return c.Dir.ExplainFull(fmt.Errorf("start the service: %w", err))
+		return c.Dir.ExplainFull(fmt.Errorf("start the daemon: %w", err))
 	}
 	defer child.Release() //nolint:errcheck // it only closes a descriptor
 	return c.awaitSocket(ctx, child)
@@ -90,7 +90,7 @@ func (c Client) awaitSocket(ctx context.Context, child *os.Process) error {
 		select {
 		case <-time.After(startPoll):
 		case <-ctx.Done():
-			err := fmt.Errorf("start the service: %w", context.Cause(ctx))
+			err := fmt.Errorf("start the daemon: %w", context.Cause(ctx))
 			return errcode.Wrap(errcode.TimedOut, err, "See "+c.Dir.Log()+".")
 		}
 	}
@@ -109,18 +109,18 @@ func reap(child *os.Process) (status unix.WaitStatus, exited bool) {
 // explainExit returns the error for a daemon that has exited before it listened.
 func (c Client) explainExit(status unix.WaitStatus) error {
 	if c.Dir.IsFull() { // so its log cannot say why
-		return c.Dir.ExplainFull(fmt.Errorf("the service did not start: %s: %w", c.Dir, unix.ENOSPC))
+		return c.Dir.ExplainFull(fmt.Errorf("the daemon did not start: %s: %w", c.Dir, unix.ENOSPC))
 	}
 	const tailLen = 1000
 	file := c.Dir.Log()
 	log, _ := os.ReadFile(file) // one that cannot be read counts as empty
 	switch {
 	case len(log) > 0:
-		return fmt.Errorf("the service did not start. The end of %s:\n%s", file, log[max(0, len(log)-tailLen):])
+		return fmt.Errorf("the daemon did not start. The end of %s:\n%s", file, log[max(0, len(log)-tailLen):])
 	case status.Signaled():
-		return fmt.Errorf("the service did not start: %v, and %s is empty", status.Signal(), file)
+		return fmt.Errorf("the daemon did not start: %v, and %s is empty", status.Signal(), file)
 	}
-	return fmt.Errorf("the service did not start: exit code %d, and %s is empty", status.ExitStatus(), file)
+	return fmt.Errorf("the daemon did not start: exit code %d, and %s is empty", status.ExitStatus(), file)
 }
 
 // spawn starts a daemon that inherits no terminal, directory, descriptor or tunable from the caller.

@@ -27,8 +27,8 @@ const UnknownOwner = "unknown"
 // Any other daemon's program might be on the root file system that it serves.
 func (d Dir) LockDaemon(forRoot bool) (io.Closer, error) {
 	if pid := d.RootSupervisor(); pid != "" && !forRoot {
-		err := fmt.Errorf("process %s supervises the service that carries the root", pid)
-		return nil, errcode.Wrap(errcode.InUse, err, "One service is enough for all.")
+		err := fmt.Errorf("process %s supervises the daemon that serves the root file system", pid)
+		return nil, errcode.Wrap(errcode.InUse, err, "One daemon serves all sessions, so you need no other.")
 	}
 	return acquire(d.join(daemonLock))
 }
@@ -70,7 +70,8 @@ func lockFile(f *os.File) error {
 	err := unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
 	if errors.Is(err, unix.EAGAIN) {
 		err = fmt.Errorf("another srpinit daemon, process %s, holds %s", lockOwner(f.Name()), f.Name())
-		return errcode.Wrap(errcode.InUse, err, "`srpinit status` shows its sessions. One service is enough for all.")
+		return errcode.Wrap(errcode.InUse, err,
+			"`srpinit status` shows its sessions. One daemon serves all sessions, so you need no other.")
 	}
 	if err != nil {
 		return err

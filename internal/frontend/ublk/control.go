@@ -94,7 +94,7 @@ func Load(ctx context.Context) error {
 	case openFailed || errors.Is(err, unix.EPERM):
 		return fmt.Errorf("ask the ublk driver for its features: %w", err)
 	case err != nil || have&needed != needed:
-		return errors.New("this kernel's ublk is too old: it takes Linux 6.5")
+		return errors.New("this kernel's ublk is too old: srpinit needs Linux 6.5 or later")
 	}
 	return nil
 }

@@ -148,7 +148,7 @@ func TakeOver(cfg Config) (*Device, error) {
 		}
 		d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err))
 		if !errors.Is(d.Err(), errLeft) {
-			cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the service is restarted")
+			cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the daemon is restarted")
 		}
 	})
 	return d, nil

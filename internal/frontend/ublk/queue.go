@@ -85,7 +85,7 @@ func (q *queue) run() {
 	q.mu.Unlock()
 	thread.Wait()
 	if err := errors.Join(q.driver.Close(), q.ring.Close(), q.node.close()); err != nil {
-		q.Log.Warn().Err(err).Msg("cannot let go of a ublk device")
+		q.Log.Warn().Err(err).Msg("cannot release a ublk device")
 	}
 	q.busy.Wait()
 	for _, s := range q.slots {

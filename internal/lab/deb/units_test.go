@@ -89,6 +89,7 @@ func TestSmokeUnitsAreOrdered(t *testing.T) {
 		check.DeepEqual(t, slices.Concat(u["PrivateTmp"], u["ProtectSystem"], u["ProtectHome"]), []string{"no", "no", "no"})
 	}
 	for _, follower := range []string{"RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"} {
-		check.That(t, len(p.units[service][follower]) == 0, "a restart of the service stops %q", p.units[service][follower])
+		check.That(t, len(p.units[service][follower]) == 0,
+			"a restart of the daemon stops %q", p.units[service][follower])
 	}
 }

@@ -73,7 +73,7 @@ func TestNameFromTheDaemonsLogMendsTheACL(t *testing.T) {
 	on(t, "target", "find "+acl+"/lun_* -type l -delete; rmdir "+acl+"/lun_* "+acl)
 
 	headline, _, _ := strings.Cut(srpinit(t, 4, "login "+onePath), "\n")
-	wantText(t, headline, "the target probably has no ACL for us", "0x00010006")
+	wantText(t, headline, "the target probably has no ACL for this initiator", "0x00010006")
 
 	file := configure(t, "via: softib0\ntargets:\n  - "+lowLine)
 	log := on(t, "client", program+" daemon"+file+` >/tmp/daemon.log 2>&1 &

@@ -53,7 +53,8 @@ func fill(t *testing.T, frontend, device string) {
 		return n
 	}
 	check.That(t, number("MemTotal") < 256<<10 && number("VmHWM") < 96<<10,
-		"the client or the service had too much memory")
-	check.That(t, number("VmLck") > 0 && number("oom") == -1000 && number("flusher") == 3, "the service was not protected")
+		"the client or the daemon had too much memory")
+	check.That(t, number("VmLck") > 0 && number("oom") == -1000 && number("flusher") == 3,
+		"the daemon was not protected")
 	check.Equal(t, bytes.Count(out, []byte("err= 0")), 2)
 }

@@ -14,7 +14,7 @@ import (
 
 // Why a disk gets no map, however long one waits.
 var (
-	ErrBlacklisted = errors.New("multipathd's blacklist has the disk")
+	ErrBlacklisted = errors.New("the disk is on multipathd's blacklist")
 	ErrStranger    = errors.New("multipathd would join its paths with a device that may be another disk")
 )
 
