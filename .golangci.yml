@@ -25,6 +25,7 @@ linters:
     - forcetypeassert
     - gocritic
     - gocyclo
+    - lll
     - nolintlint
     - revive
     - unconvert
@@ -39,6 +40,9 @@ linters:
       ignore-enum-types: internal/wire/
     gocyclo:
       min-complexity: 20
+    lll:
+      line-length: 120
+      tab-width: 1
     nolintlint:
       require-explanation: true
       require-specific: true
