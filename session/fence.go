@@ -9,6 +9,8 @@ import (
 // ErrUnfenced says that a write was lost in flight, and that the target cannot show that it has ended. It could
 // land after a newer write, so the disk's writes and discards fail. Reads and flushes go on. The fence is tried again
 // after each reconnect, and by [LUN.Refresh]. A new session knows nothing of the write, and so can write.
+//
+// Its text must not change, since the command line finds it in what a daemon of another release reports.
 var ErrUnfenced = errors.New("an earlier write may still reach the disk")
 
 // FenceEvent reports a disk whose target has no barrier for old writes, or has one again.

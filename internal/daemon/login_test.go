@@ -89,7 +89,13 @@ func TestARepeatedLoginTriesALUNThatWasLeftOut(t *testing.T) {
 			array.cfg.Controllers[0].Services[0].Disks[1].SetAccess(1, scsi.AccessStandby)
 			array.cfg.Controllers[0].Services[0].PortGroup = 1
 			address := h.addPort(array)
-			for range 2 {
+			for attempt := range 3 {
+				if attempt == 2 {
+					h.stop()
+					h.start()
+					_, err := h.client.Settle(h.context(), h.sessions()[0].Name)
+					check.NoError(t, err)
+				}
 				attached, failures := h.tryLogin(address, luns...)
 				check.DeepEqual(t, lunsOf(attached[0]), []uint64{0})
 				check.That(t, len(failures) == 1, "got the failures %v", failures)

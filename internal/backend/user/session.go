@@ -43,7 +43,7 @@ type Session struct {
 	log    zerolog.Logger
 	// maxTransfer is fixed when the session is made.
 	maxTransfer int
-	// incomplete is set while a wanted LUN is known that could not be opened.
+	// incomplete is set while a wanted LUN may have been left out.
 	incomplete atomic.Bool
 }
 
@@ -103,6 +103,7 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 	for i := range disks { // a path may have been added since they were opened
 		disks[i].MaxTransfer = min(disks[i].MaxTransfer, cfg.MaxTransfer)
 	}
+	opened.incomplete.Store(true) // the record does not say whether a LUN was left out
 	opened.Session, opened.Disks = session.Resume(disks, cfg, recovery)
 	return opened
 }
@@ -200,7 +201,7 @@ func (s *Session) OpenLUNs(ctx context.Context, numbers []uint64) (disks []*sess
 	return disks, failures
 }
 
-// Incomplete reports whether a scan has left a LUN out, and no later one has opened all that are wanted.
+// Incomplete reports whether a wanted LUN may have been left out. Only a scan that opens them all ends that.
 func (s *Session) Incomplete() bool { return s.incomplete.Load() }
 
 // explainLUN gives a hint to the failure of one LUN of a session that works.

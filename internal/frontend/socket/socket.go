@@ -35,7 +35,7 @@ func NewExport(s *user.Session, l *session.LUN, readOnly bool) *nbd.Export {
 func Listen(ctx context.Context, path string) (net.Listener, error) {
 	listener, err := unixsock.Listen(ctx, path)
 	if errors.Is(err, unixsock.ErrPath) {
-		return nil, errcode.Wrap(errcode.BadInput, err, "Choose another --socket.")
+		return nil, errcode.Wrap(errcode.BadInput, err, "Name another path with --socket.")
 	}
 	return listener, err
 }
