@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -141,7 +142,7 @@ func (a *app) choose(
 ) (chosen []backend.Attachment, failures []error, err error) {
 	all, err := host.Attached(ctx)
 	if err != nil {
-		failures = append(failures, err)
+		failures = append(failures, listError{err})
 	}
 	unanswered := errcode.Of(err) == errcode.TimedOut // then a session that is not listed may be attached all the same
 	all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt })
@@ -172,4 +173,20 @@ func (a *app) choose(
 		}
 	}
 	return chosen, failures, nil
+}
+
+// listError is a failure to list all sessions.
+type listError struct{ error }
+
+func (e listError) Unwrap() error { return e.error }
+
+// relist replaces a failure to list the sessions with the result of a new attempt.
+// A logout may have removed the session that caused it.
+func relist(ctx context.Context, host *attach.Host, failures []error) []error {
+	i := slices.IndexFunc(failures, func(err error) bool { return errors.As(err, new(listError)) })
+	if i < 0 {
+		return failures
+	}
+	_, failures[i] = host.Attached(ctx)
+	return slices.DeleteFunc(failures, func(err error) bool { return err == nil })
 }

@@ -73,6 +73,9 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 	a.suppress(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {
 		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return gone.Name == s.Name })
 	}), false)
+	if f.force && len(removed) > 0 {
+		failures = relist(ctx, host, failures)
+	}
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
 	a.report(failures...)
 	return a.conclude(logoutResult{describeSessions(removed, failures)}, len(failures) == 0, failures)
