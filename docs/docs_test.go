@@ -1,4 +1,4 @@
-// Package docs_test checks the manual's links.
+// Package docs_test checks the manual's links and line lengths.
 package docs_test
 
 import (
@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
@@ -72,6 +73,16 @@ func TestREADMEListsEveryPage(t *testing.T) {
 		page := strings.TrimPrefix(name, "../")
 		if page != "README.md" && !strings.Contains(texts["../README.md"], "]("+page+")") {
 			t.Errorf("README.md does not link to %s", page)
+		}
+	}
+}
+
+func TestProseLinesAreShort(t *testing.T) {
+	for name, text := range pages(t) {
+		for line := range strings.SplitSeq(text, "\n") {
+			if !strings.HasPrefix(line, "|") && utf8.RuneCountInString(line) > 120 {
+				t.Errorf("%s has a line of over 120 characters: %s", name, line)
+			}
 		}
 	}
 }
