@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"sync"
 	"time"
 	"unsafe"
@@ -76,9 +75,14 @@ func (q *queue) open(id devID) error {
 }
 
 // run serves until the queue ends. It closes the device before it waits for the disk.
+//
+// The queue's thread must have ended before the ring is closed. On that close, Linux 6.12 takes back the requests that
+// it has delivered, but only once. It may then deliver more to a live thread, and those block the device for ever.
 func (q *queue) run() {
 	var thread sync.WaitGroup
-	thread.Go(func() { q.end(q.loop()) })
+	thread.Go(func() {
+		runOnOwnThread(func() { q.end(q.loop()) })
+	})
 	<-q.serving.Done()
 	q.mu.Lock() // after which nobody pushes
 	q.driver.Wake()
@@ -98,7 +102,6 @@ func (q *queue) run() {
 
 // loop is the queue's thread. It submits results, dispatches requests and waits for more, until the queue ends.
 func (q *queue) loop() error {
-	runtime.LockOSThread() // never unlocked: the kernel notices that the server has gone when this thread ends
 	for {
 		// At least once: the kernel lets no successor recover a queue that was mapped and never fetched.
 		if err := q.ring.Submit(); err != nil || q.serving.Err() != nil {
