@@ -164,9 +164,9 @@ func (p *Page) mismatch(s *step, problem string) {
 var progress = regexp.MustCompile(`^[\d:]+ INF `)
 
 // varying matches what differs between two runs: the names that the kernel picks, SCSI addresses, the time of a log
-// line, and the branches of multipath's tree, whose order follows from the names.
+// line, the branches of multipath's tree, whose order follows from the names, and the LIDs that OpenSM picks.
 var varying = regexp.MustCompile(`\bsd[a-z]+\b|\b(host|srp|ublkb|nbd|dm-)\d+\b|\b\d+(:\d+)+\b|^[ |` + "`" + `+-]+` +
-	`|status=(active|enabled)`)
+	`|status=(active|enabled)|\bLID \d+|:1 +\d+ `)
 
 func normalize(line string) string {
 	return strings.Join(strings.Fields(varying.ReplaceAllString(line, "_ ")), " ")
