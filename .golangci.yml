@@ -109,6 +109,7 @@ linters:
             - github.com/srpinit/srpinit/internal/support/bufpool
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/support/fanout
+            - github.com/srpinit/srpinit/internal/support/ctxtime
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/login
         root:

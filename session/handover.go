@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
@@ -20,7 +21,7 @@ func (s *Session) HandOver(ctx context.Context) (clean []uint64) {
 	release := s.holdIO()
 	defer release()
 	for s.writing() && ctx.Err() == nil {
-		sleep(ctx, drainPoll)
+		ctxtime.Sleep(ctx, drainPoll)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

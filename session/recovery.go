@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/login"
 )
@@ -82,7 +83,7 @@ func (s *Session) reconnect(notBefore time.Time) {
 	waiting, stop := context.WithCancel(s.open)
 	if r.Limit > 0 {
 		limit.Go(func() {
-			sleep(waiting, r.Limit)
+			ctxtime.Sleep(waiting, r.Limit)
 			if waiting.Err() == nil {
 				s.giveUp(fmt.Errorf("no path for %v, after: %w", r.Limit, cause))
 			}
@@ -90,7 +91,7 @@ func (s *Session) reconnect(notBefore time.Time) {
 	}
 	var conn *login.Conn
 	for conn == nil {
-		sleep(s.open, time.Until(notBefore))
+		ctxtime.Sleep(s.open, time.Until(notBefore))
 		if s.open.Err() != nil {
 			break
 		}
@@ -99,7 +100,7 @@ func (s *Session) reconnect(notBefore time.Time) {
 	}
 	if conn != nil && inDoubt {
 		quiet := s.retire(old, conn, lost)
-		sleep(s.open, quiet)
+		ctxtime.Sleep(s.open, quiet)
 	}
 	stop()
 	limit.Wait()
@@ -143,13 +144,5 @@ func (s *Session) giveUp(why error) {
 	s.mu.Unlock()
 	if failing {
 		s.recovery.Notify(Failing, why)
-	}
-}
-
-// sleep waits until d has passed or ctx has ended.
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
 	}
 }

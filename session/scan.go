@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
@@ -115,7 +116,7 @@ func (s *Session) scan(ctx context.Context, units []*scannedUnit) {
 		if !slices.ContainsFunc(pending, (*scannedUnit).becomingReady) {
 			s.leaveStandbyPort(s.lastConn(), pending[0].err)
 		}
-		sleep(ctx, min(pause, left))
+		ctxtime.Sleep(ctx, min(pause, left))
 	}
 }
 

@@ -32,11 +32,11 @@ func (h *Host) Find(ctx context.Context, all []backend.Attachment, what string) 
 	if matches := h.localMatcher(what); matches != nil {
 		return matches.apply(all, what)
 	}
-	byDisk := filter(all, func(a backend.Attachment) bool { return hasDisk(a, what) })
+	byDisk := slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool { return !hasDisk(a, what) })
 	byTarget, err := h.findTarget(ctx, all, what)
 	switch {
 	case len(byDisk) == 0 && len(byTarget) == 0 && wwidName.MatchString(what):
-		return nil, errNotAttached(what)
+		return nil, backend.NotAttached(what)
 	case len(byDisk) == 0:
 		return byTarget, err
 	case len(byTarget) > 0 && !slices.EqualFunc(byDisk, byTarget, sameName):
@@ -48,11 +48,6 @@ func (h *Host) Find(ctx context.Context, all []backend.Attachment, what string) 
 const namePath = "Name a path or a device from `srpinit status`."
 
 func sameName(a, b backend.Attachment) bool { return a.Name == b.Name }
-
-func errNotAttached(what string) error {
-	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", what),
-		"`srpinit status` shows what is attached.")
-}
 
 // hasDisk reports whether a has a disk with a WWID, as status, a mount's source or multipath spells it.
 func hasDisk(a backend.Attachment, wwid string) bool {
@@ -79,7 +74,7 @@ func (matches matcher) apply(all []backend.Attachment, what string) ([]backend.A
 		}
 	}
 	if len(found) == 0 {
-		return nil, errNotAttached(what)
+		return nil, backend.NotAttached(what)
 	}
 	return found, nil
 }
@@ -119,7 +114,7 @@ func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what st
 		return nil, errcode.Wrap(errcode.BadInput, err,
 			"Name a TARGET as for login, a device such as /dev/sdb, or a path from `srpinit status` such as host3.")
 	case t.Form == config.FormIOCGUID:
-		return nil, errNotAttached(what)
+		return nil, backend.NotAttached(what)
 	case t.Port != 0:
 		addr, err = h.Ports.LookUp(ctx, t.Host)
 		if err != nil {
@@ -168,13 +163,9 @@ func (h *Host) FindEntry(
 		}
 	}
 	if len(found) == 0 {
-		return nil, errNotAttached(e.Name)
+		return nil, backend.NotAttached(e.Name)
 	}
 	return found, nil
-}
-
-func filter[T any](all []T, keep func(T) bool) []T {
-	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return !keep(item) })
 }
 
 func namesOfAttachment(a backend.Attachment) resolve.Names {

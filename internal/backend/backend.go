@@ -48,6 +48,12 @@ type AttachOptions struct {
 var ErrAttached = errcode.Wrap(errcode.InUse, errors.New("it is already attached, and --foreground would log it out"),
 	"Leave --foreground out.")
 
+// NotAttached returns the error for a name that belongs to no session.
+func NotAttached(name string) error {
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.200s is not attached", name),
+		"`srpinit status` shows what is attached.")
+}
+
 // ErrNoPath refuses work that needs a session's target.
 var ErrNoPath = errcode.Wrap(errcode.TimedOut, errors.New("its path is down"), "`srpinit status` shows why.")
 

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
 // BecomeFlusher keeps the process's own allocations from waiting for writes to the disks that it serves.
@@ -107,6 +108,6 @@ func (t trimmer) run(ctx context.Context) {
 		}
 		runtime.GC() // what a sync.Pool holds outlasts one collection
 		debug.FreeOSMemory()
-		sleep(ctx, trimPause)
+		ctxtime.Sleep(ctx, trimPause)
 	}
 }

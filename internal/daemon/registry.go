@@ -185,11 +185,6 @@ func (r *registry) lockSession(ctx context.Context, name string) (m *managedSess
 	return m, unlock, nil
 }
 
-func errNotAttached(name string) error {
-	return errcode.Wrap(errcode.NotFound, fmt.Errorf("%.64s is not attached", name),
-		"`srpinit status` shows what is attached.")
-}
-
 // reserve returns a session that is yet to log in, and reserves its names until drop.
 // A record without a name is that of a new session, which gets the first free one.
 func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Config) *managedSession {
@@ -251,3 +246,6 @@ func (r *registry) drop(m *managedSession) {
 	delete(r.names, m.record.Name)
 	r.sessions = slices.DeleteFunc(r.sessions, func(other *managedSession) bool { return other == m })
 }
+
+// errNotAttached shortens a name that a client has sent.
+func errNotAttached(name string) error { return backend.NotAttached(fmt.Sprintf("%.64s", name)) }

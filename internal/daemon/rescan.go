@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -23,7 +24,7 @@ func (m *managedSession) settle(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, settleTime)
 	defer cancel()
 	for m.state() == session.Paused && ctx.Err() == nil {
-		sleep(ctx, settlePoll)
+		ctxtime.Sleep(ctx, settlePoll)
 	}
 }
 

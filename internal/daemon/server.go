@@ -21,6 +21,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/login"
 )
 
@@ -116,7 +117,7 @@ func (s *server) serve(ctx context.Context, listener net.Listener, onDemand bool
 		}
 		if err != nil { // such as a lack of descriptors, which must not take the disks down
 			s.log.Error().Err(err).Msg("cannot accept a client")
-			sleep(ctx, acceptPause)
+			ctxtime.Sleep(ctx, acceptPause)
 			continue
 		}
 		s.clients.Add(1)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
 // Our choices. A daemon that keeps dying is started once a second.
@@ -34,7 +35,7 @@ const (
 func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool, log zerolog.Logger) (int, error) {
 	for restarts := 0; ; restarts++ {
 		for standBy && dir.Taken() && ctx.Err() == nil {
-			sleep(ctx, slowRestart)
+			ctxtime.Sleep(ctx, slowRestart)
 		}
 		cmd := selfCommand(ctx, args)
 		began := time.Now()
@@ -47,7 +48,7 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 		case cmd.ProcessState == nil && restarts == 0:
 			return 0, fmt.Errorf("start the daemon: %w", err)
 		case standBy && code == exitInUse:
-			sleep(ctx, firstRestart)
+			ctxtime.Sleep(ctx, firstRestart)
 			continue
 		case code == 0 || code == exitInUse || refused:
 			return code, nil
@@ -57,7 +58,7 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 		if restarts > 0 && time.Since(began) < slowRestart {
 			pause = slowRestart
 		}
-		sleep(ctx, pause)
+		ctxtime.Sleep(ctx, pause)
 	}
 }
 
@@ -85,13 +86,5 @@ func SuperviseRoot(dir rundir.Dir, supervise func() error) error {
 			return err
 		}
 		time.Sleep(slowRestart)
-	}
-}
-
-// sleep returns after pause, or when ctx ends.
-func sleep(ctx context.Context, pause time.Duration) {
-	select {
-	case <-time.After(pause):
-	case <-ctx.Done():
 	}
 }

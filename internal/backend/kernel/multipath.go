@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -39,7 +40,7 @@ func (b *Backend) AwaitMaps(ctx context.Context, attached []backend.Attachment) 
 	disks := backend.Volumes(b.driver.Root, all...)
 	for _, d := range backend.Volumes(b.driver.Root, fresh...) {
 		for len(volume.WithWWID(d, disks)) > 1 && !b.takenIn(limited, d, disks) && limited.Err() == nil {
-			sleep(limited, mapPoll)
+			ctxtime.Sleep(limited, mapPoll)
 		}
 	}
 	if limited.Err() != nil {
@@ -64,13 +65,6 @@ func (b *Backend) takenIn(ctx context.Context, d volume.Disk, disks []volume.Dis
 	}
 	_, err := b.Multipathd().Seen(ctx, []blockdev.Device{d.Device})
 	return multipath.Final(err) || err == nil && (!hasMap || volume.Clash(d, disks) != nil)
-}
-
-func sleep(ctx context.Context, pause time.Duration) {
-	select {
-	case <-time.After(pause):
-	case <-ctx.Done():
-	}
 }
 
 // Tune fits the timers of the kernel's sessions to the use of their disks, and logs a failure.
