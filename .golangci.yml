@@ -414,6 +414,20 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+        health:
+          files: ["**/internal/health/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/frontend/nbd$
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/resolve
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/volume
+            - github.com/srpinit/srpinit/internal/wire
         doctor:
           files: ["**/internal/doctor/*.go", "**/internal/doctor/identity/**", "!$test"]
           list-mode: lax
@@ -425,6 +439,7 @@ linters:
             - github.com/srpinit/srpinit/internal/backend
             - github.com/srpinit/srpinit/internal/doctor/probe
             - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/health
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport
             - github.com/srpinit/srpinit/internal/resolve
@@ -447,6 +462,7 @@ linters:
             - github.com/srpinit/srpinit/internal/backend/kernel$
             - github.com/srpinit/srpinit/internal/doctor/identity
             - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/health
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
@@ -462,6 +478,7 @@ linters:
             - github.com/srpinit/srpinit/internal/advice
             - github.com/srpinit/srpinit/internal/backend$
             - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/health
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/up

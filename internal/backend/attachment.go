@@ -3,6 +3,7 @@ package backend
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
@@ -58,6 +59,15 @@ type Attachment struct {
 	Channels  int
 	Unchecked string
 
+	// DownSince is when the session stopped running.
+	DownSince time.Time
+	// Timers is those in force.
+	Timers []Timer
+	// PathStates has the condition of each of Paths. A daemon of the first release sends none.
+	PathStates []PathState
+	// Trouble says why I/O stalls although logins work, as when large packets vanish.
+	Trouble string
+
 	// Handle is what the backend that has listed the session needs to act on it.
 	Handle any
 }
@@ -70,6 +80,12 @@ type Disk struct {
 	Problem string
 	// Standby says that ALUA keeps I/O off this path.
 	Standby bool
+	// Fault is the kind of Problem.
+	Fault Fault
+	// Access is the ALUA state on the path in use.
+	Access Access
+	// IO has one entry for a kernel session, and one for each of the Paths of a userspace session.
+	IO []IO
 }
 
 // Key names a session in every run. It can be a file's name.

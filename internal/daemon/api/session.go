@@ -2,6 +2,7 @@ package api
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
@@ -88,6 +89,24 @@ type Attachment struct {
 	Reused     bool          `json:"Reused"`
 	Channels   int           `json:"Channels,omitempty"`
 	Unchecked  string        `json:"Unchecked,omitempty"`
+	DownSince  time.Time     `json:"DownSince,omitzero"`
+	PathStates []PathState   `json:"PathStates,omitempty"`
+	Trouble    string        `json:"Trouble,omitempty"`
+	Timers     []Timer       `json:"Timers,omitempty"`
+}
+
+// Timer is one of the times that rule a session's recovery. Its Length is negative if it is off.
+type Timer struct {
+	Name   string        `json:"Name"`
+	Length time.Duration `json:"Length"`
+}
+
+// PathState is the condition of one of a session's paths.
+type PathState struct {
+	State      string    `json:"State"`
+	Reason     string    `json:"Reason,omitempty"`
+	DownSince  time.Time `json:"DownSince,omitzero"`
+	Reconnects uint64    `json:"Reconnects,omitempty"`
 }
 
 // Disk is a LUN, and the block device or the export that presents it.
@@ -98,4 +117,18 @@ type Disk struct {
 	Export  string `json:"Export"`
 	Problem string `json:"Problem"`
 	Standby bool   `json:"Standby,omitempty"`
+	Fault   string `json:"Fault,omitempty"`
+	Access  string `json:"Access,omitempty"`
+	IO      []IO   `json:"IO,omitempty"`
+}
+
+// IO counts a disk's completed requests on one path.
+type IO struct {
+	Reads      uint64        `json:"Reads"`
+	Writes     uint64        `json:"Writes"`
+	ReadBytes  uint64        `json:"ReadBytes"`
+	WriteBytes uint64        `json:"WriteBytes"`
+	ReadTime   time.Duration `json:"ReadTime"`
+	WriteTime  time.Duration `json:"WriteTime"`
+	Errors     uint64        `json:"Errors"`
 }

@@ -88,8 +88,11 @@ func EncodeAttachment(a backend.Attachment) api.Attachment {
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
-		Disks: Each(a.Disks, func(d backend.Disk) api.Disk { return api.Disk(d) }),
-		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
+		Disks:     Each(a.Disks, encodeDisk),
+		DownSince: a.DownSince, Trouble: a.Trouble,
+		PathStates: Each(a.PathStates, func(p backend.PathState) api.PathState { return api.PathState(p) }),
+		Timers:     Each(a.Timers, func(t backend.Timer) api.Timer { return api.Timer(t) }),
+		Ours:       a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
 	}
 }
 
@@ -101,8 +104,27 @@ func DecodeAttachment(a api.Attachment) backend.Attachment {
 		IOCGUID: a.IOCGUID, IDExt: a.IDExt, Initiator: a.Initiator, Target: a.Target,
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
-		Disks: Each(a.Disks, func(d api.Disk) backend.Disk { return backend.Disk(d) }),
-		Ours:  a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
+		Disks:     Each(a.Disks, decodeDisk),
+		DownSince: a.DownSince, Trouble: a.Trouble,
+		PathStates: Each(a.PathStates, func(p api.PathState) backend.PathState { return backend.PathState(p) }),
+		Timers:     Each(a.Timers, func(t api.Timer) backend.Timer { return backend.Timer(t) }),
+		Ours:       a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
+	}
+}
+
+func encodeDisk(d backend.Disk) api.Disk {
+	return api.Disk{
+		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
+		Fault: string(d.Fault), Access: string(d.Access),
+		IO: Each(d.IO, func(io backend.IO) api.IO { return api.IO(io) }),
+	}
+}
+
+func decodeDisk(d api.Disk) backend.Disk {
+	return backend.Disk{
+		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
+		Fault: backend.Fault(d.Fault), Access: backend.Access(d.Access),
+		IO: Each(d.IO, func(io api.IO) backend.IO { return backend.IO(io) }),
 	}
 }
 
