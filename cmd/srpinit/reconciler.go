@@ -15,8 +15,6 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
-	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/metrics"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -134,28 +132,6 @@ func (r *reconciler) prepare(ctx context.Context, cfg config.Config) error {
 	defer r.mu.Unlock()
 	r.current = m
 	return nil
-}
-
-func (r *reconciler) serveMetrics(ctx context.Context, address string) (stop func(), err error) {
-	bound, stop, err := metrics.Serve(ctx, address, func() metrics.State {
-		r.mu.Lock()
-		m, state := r.current, metrics.State{Steps: r.steps, ConfigOK: r.configOK}
-		r.mu.Unlock()
-		if host, err := m.NewHost(m.Console); err == nil {
-			defer host.Close()
-			ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
-			defer cancel()
-			state.Sessions, err = host.Attached(ctx)
-			state.Readable = err == nil
-		}
-		return state
-	})
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, errcode.Wrap(errcode.InUse, err, "Choose another address for metrics.")
-	} else if err == nil {
-		r.log.Info().Stringer("address", bound).Msg("serving metrics")
-	}
-	return stop, err
 }
 
 func (r *reconciler) restart(ctx context.Context) {
