@@ -56,6 +56,8 @@ type Host struct {
 	User *user.Backend
 	// Daemon makes the calls that are no part of a backend.
 	Daemon client.Client
+	// Drains is the ports that are out of use.
+	Drains resolve.Drains
 
 	byDaemon *client.Backend
 	log      zerolog.Logger
@@ -69,12 +71,14 @@ func NewHost(cfg config.Config, env Env) (*Host, error) {
 	}
 	h := &Host{
 		Config: cfg, Driver: env.Driver, Ports: ports, Daemon: env.Daemon, log: env.Log,
+		Drains:   resolve.DrainsIn(string(env.Daemon.Dir)),
 		Resolver: resolve.New(cfg, ports, env.Log),
 		Kernel:   kernel.New(cfg, env.Driver, ports, env.Log),
 		User:     user.New(cfg, ports, env.Log),
 		byDaemon: client.NewBackend(env.Daemon, env.Driver, env.Log),
 	}
 	h.User.CheckIDs = h.Kernel.CheckIDs
+	h.Kernel.Drains = h.Drains
 	return h, nil
 }
 

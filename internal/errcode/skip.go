@@ -13,6 +13,8 @@ const (
 	Denied
 	// Suppressed is a path that an operator has logged out, and that is to stay so.
 	Suppressed
+	// Drained is a path whose local port or target port an operator has drained.
+	Drained
 )
 
 // Skipped marks err as the report of a skip. [Wrap] turns it into a failure again.

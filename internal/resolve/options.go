@@ -32,6 +32,9 @@ type Options struct {
 	Suppressed Suppressed
 	Fabric     bool
 	Except     []mad.GUID
+	// Drains leaves out the paths on drained ports. The backend sets it, and obeys it unless IgnoreDrains.
+	Drains       Drains
+	IgnoreDrains bool
 	// Known, if set, is what a watch has found on the fabric, and is used instead of a scan.
 	// KnownAt is when, if it has only just found it.
 	Known   []ioc.Target

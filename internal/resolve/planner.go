@@ -25,6 +25,7 @@ type planner struct {
 	options Options
 	kind    PortKind
 	scan    func() ([]ioc.Target, []error) // runs once for all TARGETs
+	drains  DrainTable
 	result  Result
 }
 
@@ -55,9 +56,13 @@ func (p *planner) admit(entry login.Target, t config.Target) (_ config.Target, a
 	return t, err == nil
 }
 
-// add adds a route. t comes from admit.
+// add adds a route, unless it is a drained one of the kernel's. t comes from admit.
 func (p *planner) add(l localport.Link, entry login.Target, t config.Target) {
-	p.result.Routes = append(p.result.Routes, Route{Link: l, Entry: entry, Target: t, Identity: p.Identity(t)})
+	route := Route{Link: l, Entry: entry, Target: t, Identity: p.Identity(t)}
+	if p.skipsDrained(route.Ports()) && p.kind == Adapters {
+		return
+	}
+	p.result.Routes = append(p.result.Routes, route)
 }
 
 // byAddress plans a TARGET that has an IP address. One that states its IDs needs no discovery,
@@ -73,7 +78,11 @@ func (p *planner) byAddress(ctx context.Context, t config.Target) error {
 	}
 	l, err := p.link(ctx, t)
 	p.result.Link = l
-	if err != nil {
+	drained := l.Peer.IsValid() && p.skipsDrained(Route{Link: l, Target: t}.Ports())
+	switch {
+	case drained && (err != nil || p.kind == Adapters):
+		return nil
+	case err != nil:
 		return err
 	}
 	if t.Form == config.FormHost {
@@ -84,6 +93,9 @@ func (p *planner) byAddress(ctx context.Context, t config.Target) error {
 		if t, allowed := p.admit(entry, t); allowed {
 			p.add(l, entry, t)
 		}
+	}
+	if drained { // a port under maintenance need not answer
+		return nil
 	}
 	return err
 }
@@ -117,7 +129,9 @@ func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, er
 // byScan plans a TARGET that names a controller or a port on InfiniBand.
 func (p *planner) byScan(t config.Target) error {
 	targets, failures := p.scan()
+	p.skipUnseen(t)
 	switch {
+	case len(targets) == 0 && len(p.result.Skipped) > 0:
 	case len(targets) == 0 && p.options.Fabric:
 		return fmt.Errorf("scan the fabric: %w", failures[0])
 	case len(targets) == 0:
@@ -184,6 +198,7 @@ func rotate(entries []login.Target, n int) []login.Target {
 
 // mayHidePaths warns of failures, or returns them if every path is required.
 func (p *planner) mayHidePaths(failures []error) error {
+	failures = filter(failures, func(failure error) bool { return !p.hidesOnlyDrained(failure) })
 	if p.options.RequireAll {
 		return errors.Join(failures...)
 	}
@@ -222,6 +237,7 @@ func (p *planner) sources(t config.Target, key mad.PKey) (ports []localport.Adap
 		inactive := a.Check()
 		switch {
 		case a.RoCE || needsSGID && t.SGID != a.GID:
+		case p.skipsDrained(a.String(), t.DGID.String()):
 		case inactive != nil:
 			err = cmp.Or(err, inactive)
 			if !errors.Is(inactive, umad.ErrDown) {
@@ -239,6 +255,8 @@ func (p *planner) sources(t config.Target, key mad.PKey) (ports []localport.Adap
 		return ports, unready, nil
 	case err != nil:
 		return nil, nil, err
+	case len(p.result.Skipped) > 0:
+		return nil, nil, nil
 	case !p.ports.HasInfiniBand():
 		err = fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", p.ports.NoFabricError())
 		return nil, nil, errcode.Wrap(errcode.BadInput, err, "On RoCE, name the target as HOST:PORT, or use --frontend nbd.")

@@ -59,6 +59,21 @@ type Route struct {
 	Identity login.Identity
 }
 
+// Ports returns the local port and the target port, as status prints them.
+func (r Route) Ports() (local, target string) {
+	local, target = r.Local.String(), r.Entry.Addr.GID.String()
+	if r.Adapter != nil {
+		local = r.Adapter.String()
+	}
+	switch {
+	case r.Target.Port != 0:
+		target = netip.AddrPortFrom(r.Peer, r.Target.Port).String()
+	case r.Peer.IsValid():
+		target = r.Peer.String()
+	}
+	return local, target
+}
+
 // Result is what one TARGET leads to. It may have both routes and an error.
 type Result struct {
 	Target config.Target
@@ -67,7 +82,8 @@ type Result struct {
 	Routes []Route
 	// LUNs is those that are wanted. None means all.
 	LUNs []uint64
-	// Skipped has an error of [errcode.Denied] for each entry that the rules leave out.
+	// Skipped has an error of [errcode.Denied] for each entry that the rules leave out, and one of
+	// [errcode.Drained] for each drained path. On [OwnRoCE] that stays in Routes, for its session to keep unused.
 	Skipped []error
 	Err     error
 }
@@ -90,8 +106,15 @@ func (r *Resolver) Resolve(ctx context.Context, targets []config.Target, o Optio
 		}
 		return r.SharedScan(ctx)
 	})
+	drains, err := o.Drains.Read()
+	if err != nil {
+		r.log.Warn().Err(err).Msg("no port counts as drained")
+	}
+	if o.IgnoreDrains {
+		drains = nil
+	}
 	return fanout.Map(ParallelHosts, targets, func(t config.Target) Result {
-		p := &planner{Resolver: r, options: o, kind: kind, scan: scan}
+		p := &planner{Resolver: r, options: o, kind: kind, scan: scan, drains: drains}
 		p.result = Result{Target: t, LUNs: o.WantedLUNs(t)}
 		p.result.Err = p.plan(ctx, t)
 		return p.result

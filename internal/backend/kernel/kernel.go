@@ -31,6 +31,9 @@ import (
 
 // Backend is ib_srp on the local ports.
 type Backend struct {
+	// Drains is the ports on which it makes no session.
+	Drains resolve.Drains
+
 	cfg      config.Config
 	driver   ibsrp.Driver
 	ports    *localport.Ports

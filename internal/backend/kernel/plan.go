@@ -51,6 +51,7 @@ func (p *Path) String() string {
 func (b *Backend) plan(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) (rounds [][]*Path, failures []error) {
+	o.Drains = b.Drains
 	var slots []slot
 	rivals := make(map[slot][]*Path)
 	for _, found := range b.resolver.Resolve(ctx, targets, o, resolve.Adapters) {
