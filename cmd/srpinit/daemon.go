@@ -6,12 +6,14 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strconv"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/up"
 )
 
@@ -80,25 +82,34 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	a.log = newLog(log, a.cfg.LogLevel)
 	switch {
 	case f.unsupervised:
-		m := env
-		m.Trace, m.Log = a.trace, a.log
-		return daemon.Run(ctx, daemon.Config{
-			Dir: dir, Env: m.Ports(), CheckIDs: m.CheckIDs, Settings: a.cfg.Settings,
-			OnDemand: f.onDemand, ForRoot: f.forRoot,
-		})
+		return a.runSessions(ctx, dir, f)
 	case f.forRoot:
-		return daemon.SuperviseRoot(dir, func() error { return a.supervise(ctx, dir, false) })
+		return daemon.SuperviseRoot(dir, func() error { return a.supervise(ctx, dir, nil) })
 	case f.onDemand:
-		return a.supervise(ctx, dir, false)
+		return a.supervise(ctx, dir, nil)
 	}
 	return a.runReconciler(ctx, dir)
 }
 
+// runSessions is the daemon proper, which a supervisor has started.
+func (a *app) runSessions(ctx context.Context, dir rundir.Dir, f daemonFlags) error {
+	m := env
+	m.Trace, m.Log = a.trace, a.log
+	err := daemon.Run(ctx, daemon.Config{
+		Dir: dir, Env: m.Ports(), CheckIDs: m.CheckIDs, Settings: a.cfg.Settings,
+		OnDemand: f.onDemand, ForRoot: f.forRoot,
+	})
+	if errcode.Of(err) == errcode.InUse && dir.Resident() == strconv.Itoa(os.Getppid()) {
+		return reported{err} // the parent takes over from the other daemon, or says why not
+	}
+	return err
+}
+
 // supervise runs the daemon until ctx ends. It reads no file, so that none can keep it from restarting.
-func (a *app) supervise(ctx context.Context, dir rundir.Dir, standBy bool) error {
+func (a *app) supervise(ctx context.Context, dir rundir.Dir, resident *daemon.Resident) error {
 	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set",
 		"log_level="+a.cfg.LogLevel.String())
-	code, err := daemon.Supervise(ctx, dir, args, standBy, a.log)
+	code, err := daemon.Supervise(ctx, args, resident, a.log)
 	if code != 0 {
 		return reported{childExit(code)}
 	}

@@ -13,6 +13,7 @@ import (
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/daemon"
 	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/up"
@@ -67,9 +68,10 @@ func (a *app) runReconciler(ctx context.Context, dir rundir.Dir) error {
 	ctx, stop := context.WithCancel(ctx)
 	var supervisor sync.WaitGroup
 	var superviseErr error
+	resident := &daemon.Resident{Dir: dir, StandBy: r.hasWork()}
 	supervisor.Go(func() {
 		defer stop()
-		superviseErr = a.supervise(serving, dir, r.hasWork())
+		superviseErr = a.supervise(serving, dir, resident)
 	})
 	if (client.Client{Dir: dir, Supervised: true}).Await(ctx) == nil {
 		notify(sd.SdNotifyReady)

@@ -54,6 +54,9 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 			s.trimmer.request()
 		}
 	}
+	if ctx.Err() != nil && s.givesWay() {
+		return // so the client repeats the request to the successor
+	}
 	_ = json.NewEncoder(conn).Encode(answer) // the client may have left
 }
 

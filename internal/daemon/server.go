@@ -52,6 +52,8 @@ const (
 type server struct {
 	*registry
 	trimmer trimmer
+	// onDemand is [Config.OnDemand].
+	onDemand bool
 
 	started  time.Time
 	clients  atomic.Int64 // that are connected
@@ -70,7 +72,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	defer lock.Close()
 
-	s := &server{registry: newRegistry(cfg), trimmer: newTrimmer(), started: time.Now()}
+	s := &server{registry: newRegistry(cfg), trimmer: newTrimmer(), onDemand: cfg.OnDemand, started: time.Now()}
 	s.takeOverAll(ctx)
 	// This covers a failed start, and a login that ends while the daemon stops.
 	defer func() { handOff(s.list()) }()

@@ -31,11 +31,14 @@ const (
 
 // Supervise runs this program with args until that succeeds or ctx ends, and returns its last exit code.
 // It restarts the program whenever it dies, unless it refuses to start the first time or finds another daemon.
-// With standBy, it waits for that other daemon to exit instead.
-func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool, log zerolog.Logger) (int, error) {
-	for restarts := 0; ; restarts++ {
-		for standBy && dir.Taken() && ctx.Err() == nil {
-			ctxtime.Sleep(ctx, slowRestart)
+// If resident is not nil, that deals with the other daemon instead.
+func Supervise(ctx context.Context, args []string, resident *Resident, log zerolog.Logger) (int, error) {
+	restarts := 0
+	for {
+		if resident != nil {
+			if err := resident.awaitTurn(ctx, log); err != nil {
+				return 0, err
+			}
 		}
 		cmd := selfCommand(ctx, args)
 		began := time.Now()
@@ -47,7 +50,7 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 			return max(code, 0), nil
 		case cmd.ProcessState == nil && restarts == 0:
 			return 0, fmt.Errorf("start the daemon: %w", err)
-		case standBy && code == exitInUse:
+		case resident != nil && code == exitInUse:
 			ctxtime.Sleep(ctx, firstRestart)
 			continue
 		case code == 0 || code == exitInUse || refused:
@@ -58,6 +61,7 @@ func Supervise(ctx context.Context, dir rundir.Dir, args []string, standBy bool,
 		if restarts > 0 && time.Since(began) < slowRestart {
 			pause = slowRestart
 		}
+		restarts++
 		ctxtime.Sleep(ctx, pause)
 	}
 }

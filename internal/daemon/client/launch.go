@@ -17,6 +17,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
 const (
@@ -43,6 +44,9 @@ func (c Client) Await(ctx context.Context) error {
 	}
 	starting.Lock()
 	defer starting.Unlock()
+	if err := c.awaitResident(ctx); err != nil {
+		return err
+	}
 	if c.listens(ctx) || c.Dir.RootSupervisor() != "" {
 		return c.awaitSocket(ctx, nil)
 	}
@@ -55,6 +59,21 @@ func (c Client) Await(ctx context.Context) error {
 	}
 	defer child.Release() //nolint:errcheck // it only closes a descriptor
 	return c.awaitSocket(ctx, child)
+}
+
+// awaitResident returns when a daemon listens, or no resident process is about to start one.
+func (c Client) awaitResident(ctx context.Context) error {
+	for {
+		pid := c.Dir.Resident()
+		if pid == "" || c.listens(ctx) {
+			return nil
+		}
+		ctxtime.Sleep(ctx, startPoll)
+		if ctx.Err() != nil {
+			err := fmt.Errorf("process %s is to start the daemon, and has not: %w", pid, context.Cause(ctx))
+			return errcode.Wrap(errcode.TimedOut, err, "See the log of that `srpinit daemon`.")
+		}
+	}
 }
 
 func (c Client) listens(ctx context.Context) bool {

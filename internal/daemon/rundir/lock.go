@@ -27,8 +27,7 @@ const UnknownOwner = "unknown"
 // Any other daemon's program might be on the root file system that it serves.
 func (d Dir) LockDaemon(forRoot bool) (io.Closer, error) {
 	if pid := d.RootSupervisor(); pid != "" && !forRoot {
-		err := fmt.Errorf("process %s supervises the daemon that serves the root file system", pid)
-		return nil, errcode.Wrap(errcode.InUse, err, "One daemon serves all sessions, so you need no other.")
+		return nil, errRootSupervised(pid)
 	}
 	return acquire(d.join(daemonLock))
 }
@@ -51,8 +50,34 @@ func (d Dir) Daemon() string { return lockOwner(d.join(daemonLock)) }
 // RootSupervisor returns the process ID of a boot's supervisor, or "" if there is none.
 func (d Dir) RootSupervisor() string { return lockOwner(d.join(rootLock)) }
 
+// Resident returns the process ID of the `srpinit daemon` that an administrator has started, or "" if there is none.
+// It follows the config file, and keeps a daemon running as its child.
+func (d Dir) Resident() string { return lockOwner(d.join(reconcilerLock)) }
+
 // Taken reports whether there is a daemon, or a boot's supervisor is about to restart one.
 func (d Dir) Taken() bool { return d.Daemon() != "" || d.RootSupervisor() != "" }
+
+// CheckFree fails if [Dir.Taken], and names the process.
+func (d Dir) CheckFree() error {
+	if pid := d.RootSupervisor(); pid != "" {
+		return errRootSupervised(pid)
+	}
+	if pid := d.Daemon(); pid != "" {
+		return errHeld(d.join(daemonLock), pid)
+	}
+	return nil
+}
+
+func errRootSupervised(pid string) error {
+	err := fmt.Errorf("process %s supervises the daemon that serves the root file system", pid)
+	return errcode.Wrap(errcode.InUse, err, "One daemon serves all sessions, so you need no other.")
+}
+
+func errHeld(lock, pid string) error {
+	err := fmt.Errorf("another srpinit daemon, process %s, holds %s", pid, lock)
+	return errcode.Wrap(errcode.InUse, err,
+		"`srpinit status` shows its sessions. One daemon serves all sessions, so you need no other.")
+}
 
 // acquire locks a file without waiting, and writes this process's ID to it.
 func acquire(path string) (io.Closer, error) {
@@ -69,9 +94,7 @@ func acquire(path string) (io.Closer, error) {
 func lockFile(f *os.File) error {
 	err := unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
 	if errors.Is(err, unix.EAGAIN) {
-		err = fmt.Errorf("another srpinit daemon, process %s, holds %s", lockOwner(f.Name()), f.Name())
-		return errcode.Wrap(errcode.InUse, err,
-			"`srpinit status` shows its sessions. One daemon serves all sessions, so you need no other.")
+		return errHeld(f.Name(), lockOwner(f.Name()))
 	}
 	if err != nil {
 		return err
