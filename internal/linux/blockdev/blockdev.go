@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -83,10 +82,7 @@ func (c *Claims) Add(d Device) error {
 	case errors.Is(err, fs.ErrPermission):
 		return err
 	case errors.Is(err, unix.EBUSY):
-		if holders := d.Sysfs().List("holders", "*"); len(holders) > 0 {
-			return fmt.Errorf("%s %w by %s", d.Path, ErrHeld, strings.Join(holders, ", "))
-		}
-		return fmt.Errorf("%s %w", d.Path, ErrHeld)
+		return d.Held()
 	}
 	return nil
 }

@@ -1,0 +1,264 @@
+package blockdev
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/wire"
+)
+
+// Use is one way in which a device is in use.
+type Use struct {
+	// Device is the disk, one of its partitions, or a device on top of those.
+	Device Device
+	// How follows the device's name, as in "is mounted on /data".
+	How string
+}
+
+// Uses is what keeps a disk in use.
+type Uses []Use
+
+// mostUses is our choice: how many uses a message names.
+const mostUses = 4
+
+// Describe names the uses of d in one line that is safe to print.
+func (uses Uses) Describe(d Device) string {
+	var clauses []string
+	for _, use := range uses[:min(len(uses), mostUses)] {
+		subject := use.Device.Name()
+		if use.Device == d {
+			subject = "it"
+		}
+		clauses = append(clauses, subject+" "+use.How)
+	}
+	if len(uses) > mostUses {
+		clauses = append(clauses, fmt.Sprintf("and %d more", len(uses)-mostUses))
+	}
+	return wire.Printable(strings.Join(clauses, "; "))
+}
+
+// Held returns [ErrHeld] for d, with the partitions and the holders by the names that an administrator knows.
+func (d Device) Held() error {
+	uses := d.Uses()
+	if len(uses) == 0 {
+		uses = d.Openers()
+	}
+	if len(uses) == 0 {
+		uses = d.mountsElsewhere()
+	}
+	if len(uses) == 0 {
+		return fmt.Errorf("%s %w, perhaps after a lazy unmount, or by a driver of the kernel", d.Name(), ErrHeld)
+	}
+	return fmt.Errorf("%s %w: %s", d.Name(), ErrHeld, uses.Describe(d))
+}
+
+// Name returns the device's path. That of a device-mapper device is the one in /dev/mapper.
+func (d Device) Name() string {
+	if name := d.Sysfs().Text("dm/name"); name != "" {
+		return "/dev/mapper/" + wire.Printable(name)
+	}
+	return d.Path
+}
+
+// Uses returns the holders, mounts and swap areas on d, on its partitions, and on all that is built on them.
+// It opens no device, and sees only this namespace's mounts.
+func (d Device) Uses() (uses Uses) {
+	mounts := readMounts(d.Root, "self")
+	swaps := readSwaps(d.Root)
+	for _, device := range d.stack() {
+		for _, holder := range device.holders() {
+			use := Use{device, holder.role()}
+			if use.How != "" && !slices.Contains(uses, use) {
+				uses = append(uses, use)
+			}
+		}
+		if m := device.mountIn(mounts); m != nil {
+			uses = append(uses, Use{device, "is mounted on " + m.Mountpoint})
+		}
+		if slices.ContainsFunc(swaps, device.is) {
+			uses = append(uses, Use{device, "is in use as swap"})
+		}
+	}
+	return uses
+}
+
+// withPartitions returns d, and then its partitions.
+func (d Device) withPartitions() []Device {
+	devices := []Device{d}
+	for _, name := range d.Sysfs().List("", filepath.Base(d.Path)+"*") {
+		devices = append(devices, Device{d.Root, "/dev/" + name})
+	}
+	return devices
+}
+
+func (d Device) holders() (holders []Device) {
+	for _, name := range d.Sysfs().List("holders", "*") {
+		holders = append(holders, Device{d.Root, "/dev/" + name})
+	}
+	return holders
+}
+
+// stack returns d, its partitions and all that is built on them, each once and the lowest first.
+func (d Device) stack() []Device {
+	devices := d.withPartitions()
+	for i := 0; i < len(devices); i++ {
+		for _, holder := range devices[i].holders() {
+			if !slices.Contains(devices, holder) {
+				devices = append(devices, holder.withPartitions()...)
+			}
+		}
+	}
+	return devices
+}
+
+// role says what a device beneath d is to it. It is empty if d is only a partition of that device.
+func (d Device) role() string {
+	dir := d.Sysfs()
+	name, uuid := dir.Text("dm/name"), dir.Text("dm/uuid")
+	switch {
+	case strings.HasPrefix(uuid, "mpath-"):
+		return "is a path of the multipath map " + name
+	case strings.HasPrefix(uuid, "part"):
+		return ""
+	case strings.HasPrefix(uuid, "LVM-"):
+		return "is in the volume group " + volumeGroup(name)
+	case strings.HasPrefix(uuid, "CRYPT-"):
+		return "is beneath the encrypted volume " + name
+	case name != "":
+		return "is beneath the device-mapper device " + name
+	case dir.Has("md"):
+		return "is in the RAID array " + d.Path
+	}
+	return "is beneath " + d.Path
+}
+
+// volumeGroup reads the mapper name of a logical volume, GROUP-VOLUME, in which LVM doubles every other hyphen.
+func volumeGroup(name string) string {
+	group, _, _ := strings.Cut(strings.ReplaceAll(name, "--", "/"), "-")
+	return strings.ReplaceAll(group, "/", "-")
+}
+
+// is reports whether a path in /dev leads to d.
+func (d Device) is(path string) bool {
+	if !strings.HasPrefix(path, "/dev/") { // any other may be on a file system that hangs
+		return false
+	}
+	resolved, err := filepath.EvalSymlinks(filepath.Join(d.Root, path))
+	return path == d.Path || path == d.Name() || err == nil && resolved == filepath.Join(d.Root, d.Path)
+}
+
+// mountIn returns the first mount of d, or nil.
+func (d Device) mountIn(mounts []*mountinfo.Info) *mountinfo.Info {
+	number := d.Sysfs().Text("dev")
+	for _, m := range mounts {
+		if fmt.Sprintf("%d:%d", m.Major, m.Minor) == number || m.Major == 0 && d.is(m.Source) { // Btrfs shows no number
+			return m
+		}
+	}
+	return nil
+}
+
+// readMounts returns the mounts that a process sees, or none if they cannot be read.
+func readMounts(root, pid string) []*mountinfo.Info {
+	f, err := os.Open(filepath.Join(root, "/proc", pid, "mountinfo"))
+	if err != nil {
+		return nil
+	}
+	defer f.Close()
+	mounts, _ := mountinfo.GetMountsFromReader(f, nil)
+	return mounts
+}
+
+func readSwaps(root string) (paths []string) {
+	for line := range strings.Lines(sysfs.At(root, "/proc").Text("swaps")) {
+		path, _, _ := strings.Cut(line, " ")
+		paths = append(paths, path)
+	}
+	return paths
+}
+
+// Openers returns the loop devices on d and its partitions, and the other processes that have those open.
+// It leaves out multipathd, which keeps every path open only to check it.
+func (d Device) Openers() Uses { return OpenersOf(d)[d] }
+
+// OpenersOf is [Device.Openers] for several devices of one machine, with one look at each process.
+func OpenersOf(disks ...Device) map[Device]Uses {
+	found := make(map[Device]Uses)
+	if len(disks) == 0 {
+		return found
+	}
+	root, diskOf := disks[0].Root, make(map[string]Device)
+	for _, disk := range disks {
+		for _, part := range disk.withPartitions() {
+			diskOf[part.Path] = disk
+		}
+	}
+	note := func(path, how string) {
+		disk, wanted := diskOf[path]
+		use := Use{Device{root, path}, how}
+		if wanted && !slices.Contains(found[disk], use) {
+			found[disk] = append(found[disk], use)
+		}
+	}
+	blocks := sysfs.At(root, "/sys/class/block")
+	for _, loop := range blocks.List("", "loop*") {
+		note(blocks.Text(loop+"/loop/backing_file"), "is beneath /dev/"+loop)
+	}
+	for _, p := range otherProcesses(root) {
+		if p.name == "multipathd" {
+			continue
+		}
+		for _, fd := range p.dir.List("fd", "*") {
+			path, _ := os.Readlink(filepath.Join(p.dir.Path, "fd", fd)) // unlike a stat, it cannot hang
+			note(path, "is open in "+p.String())
+		}
+	}
+	return found
+}
+
+// mountsElsewhere returns the mounts of d and its partitions in other namespaces, such as those of containers.
+func (d Device) mountsElsewhere() (uses Uses) {
+	seen := make(map[string]bool)
+	parts := d.withPartitions()
+	for _, p := range otherProcesses(d.Root) {
+		namespace, err := os.Readlink(filepath.Join(p.dir.Path, "ns/mnt"))
+		if err != nil || seen[namespace] {
+			continue
+		}
+		seen[namespace] = true
+		mounts := readMounts(d.Root, p.id)
+		for _, part := range parts {
+			if m := part.mountIn(mounts); m != nil {
+				uses = append(uses, Use{part, fmt.Sprintf("is mounted on %s in the namespace of %v", m.Mountpoint, p)})
+			}
+		}
+	}
+	return uses
+}
+
+type process struct {
+	id, name string
+	dir      *sysfs.Dir
+}
+
+func (p process) String() string {
+	return fmt.Sprintf("process %s (%s)", p.id, cmp.Or(p.name, "ended"))
+}
+
+func otherProcesses(root string) (processes []process) {
+	for _, id := range sysfs.At(root, "/proc").List("", "[0-9]*") {
+		if id != strconv.Itoa(os.Getpid()) {
+			dir := sysfs.At(root, "/proc", id)
+			processes = append(processes, process{id, dir.Text("comm"), dir})
+		}
+	}
+	return processes
+}
