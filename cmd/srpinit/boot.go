@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/boot"
 	"github.com/srpinit/srpinit/internal/doctor"
 	"github.com/srpinit/srpinit/internal/errcode"
@@ -74,7 +75,7 @@ func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
 	if err != nil {
 		return nil, badInput(err, "")
 	}
-	a.log = newLog(a.stderr, a.cfg.LogLevel)
+	a.log = a.newLog(a.stderr, a.cfg.LogLevel)
 	p, err := boot.NewPlan(line, a.cfg, f.tables, f.dry || a.isInit, f.dry || boot.InInitramfs())
 	if err != nil {
 		return nil, err
@@ -163,5 +164,5 @@ func (a *app) printVerdict(ctx context.Context, m *up.Reconciler) {
 	}
 	r, _ := describeCheckups(doctor.Run(ctx, host, exam))
 	fmt.Fprintln(a.stderr, "\nThe boot has failed. This is the report of srpinit doctor:")
-	r.writeText(a.stderr)
+	advice.FitResult(a.advice(), r).writeText(a.stderr)
 }

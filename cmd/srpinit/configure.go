@@ -69,6 +69,7 @@ func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 
 func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	a.sources.Flags = cmd.Flags()
+	a.command = describeCommand(cmd)
 	// Good sources are read only once: rules from a pipe would be empty the second time, and so allow everything.
 	var broken error
 	a.cfg, broken = a.load(a.usesFile(cmd))
@@ -84,7 +85,7 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 			return err
 		}
 	}
-	a.log = newLog(a.stderr, a.cfg.LogLevel)
+	a.log = a.newLog(a.stderr, a.cfg.LogLevel)
 	for _, warning := range a.cfg.Warnings {
 		a.log.Warn().Msg(wire.Line(warning))
 	}

@@ -79,7 +79,7 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 	}
 	log := daemon.Unblocked(out)
 	defer log.Close()
-	a.log = newLog(log, a.cfg.LogLevel)
+	a.log = a.newLog(log, a.cfg.LogLevel)
 	switch {
 	case f.unsupervised:
 		return a.runSessions(ctx, dir, f)

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/daemon/client"
@@ -48,6 +49,7 @@ type app struct {
 	json           bool
 	sources        config.Sources
 	cfg            config.Config
+	command        advice.Command
 	log            zerolog.Logger
 	tracePath      string
 	trace          *trace.File
@@ -65,8 +67,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	return new(app).run(ctx, args, stdout, stderr)
 }
 
-func (a *app) run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	a.stdout, a.stderr = stdout, zerolog.SyncWriter(stderr)
+// rootCommand returns the tree of commands.
+func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "srpinit",
 		Short: "An SRP (SCSI RDMA Protocol) initiator",
@@ -88,11 +90,16 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
 	root.AddCommand(a.identityCommand(), a.doctorCommand())
-	root.SetArgs(args)
-	root.SetOut(stdout)
-	root.SetErr(stderr)
+	root.SetOut(a.stdout)
+	root.SetErr(a.stderr)
 	a.extend(root)
+	return root
+}
 
+func (a *app) run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	a.stdout, a.stderr = stdout, zerolog.SyncWriter(stderr)
+	root := a.rootCommand()
+	root.SetArgs(args)
 	cmd, err := root.ExecuteContextC(ctx)
 	if broken := a.trace.Close(); broken != nil {
 		a.report(broken)
@@ -114,7 +121,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 func (a *app) withHost(ctx context.Context, use func(limited context.Context, host *attach.Host) error) error {
 	m := env
 	m.Trace, m.Log = a.trace, a.log
-	m.Daemon = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: console(a.stderr)}
+	m.Daemon = client.Client{Dir: rundir.For(a.cfg, m.Root), Settings: a.cfg.Settings, Log: a.console(a.stderr)}
 	host, err := attach.NewHost(a.cfg, m)
 	if err != nil {
 		return err

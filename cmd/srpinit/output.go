@@ -7,25 +7,11 @@ import (
 	"io"
 	"strings"
 	"text/tabwriter"
-	"time"
 
-	"github.com/rs/zerolog"
-
+	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire"
 )
-
-func console(w io.Writer) io.Writer {
-	return zerolog.ConsoleWriter{Out: w, NoColor: true, TimeFormat: time.TimeOnly}
-}
-
-func newLog(w io.Writer, level zerolog.Level) zerolog.Logger {
-	return jsonLog(console(w), level)
-}
-
-func jsonLog(w io.Writer, level zerolog.Level) zerolog.Logger {
-	return zerolog.New(w).Level(level).With().Timestamp().Logger()
-}
 
 // badInput is a failure of usage.
 func badInput(err error, next string) error { return errcode.Wrap(errcode.BadInput, err, next) }
@@ -39,7 +25,7 @@ func (r reported) Unwrap() error { return r.error }
 func (a *app) report(failures ...error) {
 	for _, err := range failures {
 		next := errcode.Hint(err)
-		text := "srpinit: " + err.Error() + "\n" + a.advice().Fit(next)
+		text := "srpinit: " + a.advice().FitMessage(err.Error()) + "\n" + a.advice().Fit(next)
 		var lines []string
 		for line := range strings.Lines(text) {
 			line = strings.TrimSpace(line)
@@ -78,9 +64,7 @@ func (a *app) encoder() *json.Encoder {
 }
 
 func (a *app) print(r result) error {
-	if r, ok := r.(advising); ok {
-		r.fitAdvice(a.advice())
-	}
+	r = advice.FitResult(a.advice(), r)
 	if a.json {
 		encoder := a.encoder()
 		encoder.SetIndent("", "  ")

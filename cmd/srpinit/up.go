@@ -107,7 +107,7 @@ func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 	file, _ := a.configPath()
 	dir, ports := rundir.For(cfg, env.Root), new(localport.Shared)
 	return &up.Reconciler{
-		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: console(a.stderr),
+		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: a.console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := env
 			m.Shared, m.Log = ports, jsonLog(log, cfg.LogLevel)

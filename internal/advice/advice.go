@@ -25,9 +25,11 @@ var targetKeys = []string{"frontend", "socket", "id_ext", "pkey", "io_class", "r
 
 var (
 	sentence = regexp.MustCompile(`(?s).*?(\.(\s+|$)|\n|$)`)
+	// clauseEnd includes the bar with which a log joins lines.
+	clauseEnd = regexp.MustCompile(`\.?(\n| \| )|[.;] |\.$`)
 	// mention is a quoted command, which has flags of its own, or a flag and perhaps its value.
 	mention = regexp.MustCompile("`[^`]*`" +
-		`|\B--([a-z][a-z-]*)(?: ([A-Z]{3,}|nbd|ublk|socket|target-guid|0100|ff00)\b)?`)
+		`|\B--([a-z][a-z-]*)(?: ([A-Z]{3,}|N|nbd|ublk|socket|target-guid|0100|ff00)\b)?`)
 )
 
 // Fit returns next with no flag that c lacks. What c cannot do in another way is left out.
@@ -39,18 +41,45 @@ func (c Command) Fit(next string) string {
 	return strings.TrimSpace(fitted.String())
 }
 
-// fitSentence keeps those of a sentence's alternatives that c can follow.
-func (c Command) fitSentence(s string) string {
+// FitMessage is [Command.Fit] for an error or a log message, in which advice may follow the cause.
+// The first clause is that cause, and stays as it is.
+func (c Command) FitMessage(message string) string {
+	if !strings.Contains(message, "--") {
+		return message
+	}
+	var fitted strings.Builder
+	start, separator := 0, ""
+	for _, end := range append(clauseEnd.FindAllStringIndex(message, -1), []int{len(message), len(message)}) {
+		clause := message[start:end[0]]
+		kept := clause
+		if start > 0 {
+			kept = c.fitAlternatives(clause)
+		}
+		if kept != "" || clause == "" {
+			fitted.WriteString(separator + kept)
+		}
+		start, separator = end[1], message[end[0]:end[1]]
+	}
+	return fitted.String()
+}
+
+// fitAlternatives keeps those that c can follow.
+func (c Command) fitAlternatives(text string) string {
 	const or = ", or "
-	body := strings.TrimRight(s, ". \n")
 	var kept []string
-	for alternative := range strings.SplitSeq(body, or) {
+	for alternative := range strings.SplitSeq(text, or) {
 		fitted, possible := c.fitFlags(alternative)
 		if possible {
 			kept = append(kept, fitted)
 		}
 	}
-	fitted := strings.Join(kept, or)
+	return strings.Join(kept, or)
+}
+
+// fitSentence keeps those of a sentence's alternatives that c can follow.
+func (c Command) fitSentence(s string) string {
+	body := strings.TrimRight(s, ". \n")
+	fitted := c.fitAlternatives(body)
 	switch fitted {
 	case body:
 		return s

@@ -29,3 +29,19 @@ func TestFit(t *testing.T) {
 		check.Equal(t, login.Fit(c.next), c.next)
 	}
 }
+
+func TestFitMessage(t *testing.T) {
+	logout, up := advice.Command{Flags: []string{"force", "initiator-ext"}}, advice.Command{FollowsFile: true}
+	for message, want := range map[string]string{
+		"sdb is held. Release it. --force loses writes.":   "sdb is held. Release it.",
+		"sdb is held. --force loses writes. | sdc is too.": "sdb is held. | sdc is too.",
+		"sdb is held\nAdd --force, or wait.":               "sdb is held\nwait.",
+		"refused; give --initiator-ext target-guid":        "refused; give --set initiator_ext=target-guid",
+		"unknown flag: --force":                            "unknown flag: --force",
+		"down; `srpinit logout --force host3` ends it.":    "down; `srpinit logout --force host3` ends it.",
+		"/dev/a--b is gone.\n\nSee dmesg. ":                "/dev/a--b is gone.\n\nSee dmesg. ",
+	} {
+		check.Equal(t, up.FitMessage(message), want)
+		check.Equal(t, logout.FitMessage(message), message)
+	}
+}

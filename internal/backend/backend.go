@@ -45,8 +45,8 @@ type AttachOptions struct {
 }
 
 // ErrAttached refuses a login that must have a path to itself.
-var ErrAttached = errcode.Wrap(errcode.InUse, errors.New("it is already attached, and --foreground would log it out"),
-	"Leave --foreground out.")
+var ErrAttached = errcode.Wrap(errcode.InUse,
+	errors.New("it is already attached, and a second session would log it out"), "Leave --foreground out.")
 
 // NotAttached returns the error for a name that belongs to no session.
 func NotAttached(name string) error {

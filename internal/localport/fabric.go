@@ -37,7 +37,7 @@ func (p *Ports) NoFabricError() error {
 	const next = "On RoCE, name the target's host."
 	switch adapters := p.Adapters(); {
 	case p.via.IsSet():
-		return errcode.Wrap(errcode.BadInput, fmt.Errorf("--via %s is not an InfiniBand port", p.cfg.Via), next)
+		return errcode.Wrap(errcode.BadInput, fmt.Errorf("via: %s is not an InfiniBand port", p.cfg.Via), next)
 	case len(adapters) > 0:
 		return errcode.Wrap(errcode.NotFound,
 			fmt.Errorf("this machine has no InfiniBand port: %v is RoCE, which has no fabric to scan", adapters[0].Info), next)

@@ -72,7 +72,7 @@ func (p *Ports) Route(ctx context.Context, local netip.Addr, host string) (l Lin
 // Bind is like [Ports.Route], but opens srpinit's own RoCE endpoint on the local address.
 func (p *Ports) Bind(ctx context.Context, local netip.Addr, host string) (l Link, err error) {
 	if p.via.IsPort() {
-		err := fmt.Errorf("--via %s is not an IP address, and srpinit's own sessions need one", p.cfg.Via)
+		err := fmt.Errorf("via: %s is not an IP address, and srpinit's own sessions need one", p.cfg.Via)
 		return l, errcode.Wrap(errcode.BadInput, err, "Give an address of this machine, or use the kernel frontend.")
 	}
 	l.Peer, err = p.LookUp(ctx, host)

@@ -62,7 +62,7 @@ func (p *Ports) parseVia(text string) (Via, error) {
 		const lastUnicast = 0xbfff
 		lid, err := strconv.ParseUint(digits, 10, 16)
 		if err != nil || lid == 0 || lid > lastUnicast {
-			err := fmt.Errorf("--via %.64q has no decimal LID from 1 to %d", text, lastUnicast)
+			err := fmt.Errorf("via: %.64q has no decimal LID from 1 to %d", text, lastUnicast)
 			return Via{}, errcode.Wrap(errcode.BadInput, err, "In iblab, use sim:2.")
 		}
 		return Via{Sim: mad.LID(lid)}, nil
@@ -87,7 +87,7 @@ func (p *Ports) parsePortName(text string) (Via, error) {
 	if len(names) > 0 {
 		hint = "The ports are " + strings.Join(names, ", ") + "."
 	}
-	err := fmt.Errorf("--via %.64q is not an IP address or an RDMA port of this machine", text)
+	err := fmt.Errorf("via: %.64q is not an IP address or an RDMA port of this machine", text)
 	return Via{}, errcode.Wrap(errcode.BadInput, err, hint)
 }
 
