@@ -4,9 +4,14 @@
 package health
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // Level says how well something works. A higher one is worse.
@@ -24,27 +29,35 @@ const (
 
 func (l Level) String() string { return [...]string{"ok", "degraded", "failed"}[l] }
 
-// Cause is the kind of a finding. Scripts and alert rules match it, so its values never change.
-type Cause string
-
 // Finding is one thing that is wrong.
 type Finding struct {
 	Level Level
 	Cause Cause
-	// Target is the config name of the target that it is about, if it has one. Mount is the path of such a mount.
+	// Target is the Name of the [Target] that it is about, if there is one. Mount is the path of such a mount.
 	Target, Mount string
-	// Text names the subject and the cause. Next is the step to take, if one is known.
+	// Disk is the Name of the [Disk] that it is about, and LocalPort and TargetPort name such a path.
+	Disk, LocalPort, TargetPort string
+	// Text names the subject and the cause. Next is the step to take, if one is known. Each is one printable line.
 	Text, Next string
+
+	disk *group
+	path pathID
 }
+
+// Err returns the finding as a failure, whose hint is the next step.
+func (f Finding) Err() error { return errcode.Wrap(errcode.Failed, errors.New(f.Text), f.Next) }
 
 // Report is the diagnosis of a host. Its lists are in a stable order.
 type Report struct {
-	// Level is the worst of the findings.
+	// Level is the worst of the findings, which come worst first.
 	Level    Level
 	Findings []Finding
 	Targets  []Target
 	Disks    []Disk
 	Mounts   []Mount
+	// Drains and Unreadable are those of the [Input].
+	Drains     []resolve.Drain
+	Unreadable error
 }
 
 // Target is a target of the config file, or a service that is attached without one.
@@ -61,7 +74,7 @@ type Target struct {
 
 // Disk is one logical unit over all its paths.
 type Disk struct {
-	// Target is the Name of its [Target].
+	// Target is the Name of its [Target]. Of several, it is the first.
 	Target string
 	WWID   string
 	LUN    uint64
@@ -74,13 +87,20 @@ type Disk struct {
 	Level           Level
 	Wanted, Running int
 	Paths           []Path
+
+	group *group
 }
+
+// Name returns the best name that the disk has.
+func (d Disk) Name() string { return cmp.Or(d.Device, d.WWID, fmt.Sprint("LUN ", d.LUN)) }
 
 // Path is one way to a target or a disk.
 type Path struct {
 	// Session is such as host3 or srp0. It is empty if the path has no session.
 	Session               string
 	LocalPort, TargetPort string
+	// Foreign says that another program has made the session.
+	Foreign bool
 	// Reason explains a State that does not work.
 	State, Reason string
 	// Works says that the path carries I/O, or could take it over.
@@ -93,7 +113,23 @@ type Path struct {
 	Device string
 	Access backend.Access
 	IO     backend.IO
+
+	id pathID
 }
+
+// States of a path, besides those of a session, those of [backend.PathState], and a disk's [backend.Fault].
+const (
+	// Lost is wanted, and has no session.
+	Lost = "lost"
+	// Stalled is logged in, but its I/O does not complete.
+	Stalled = "stalled"
+	// Absent has a session that does not show the disk.
+	Absent = "absent"
+	// Faulty is one that dm-multipath has failed.
+	Faulty = "faulty"
+	// Unused is not in its disk's multipath map.
+	Unused = "unused"
+)
 
 // Mount is a mount of the config file, or another one on an SRP disk.
 type Mount struct {

@@ -1,6 +1,8 @@
 package health
 
 import (
+	"time"
+
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
@@ -15,10 +17,13 @@ type Input struct {
 	Targets    []WantedTarget
 	Mounts     []WantedMount
 	Drains     []resolve.Drain
+	// KernelLog, if set, returns the kernel's messages, oldest first. It is called once at most.
+	KernelLog func() []string
 }
 
 // WantedTarget is a target of the config file, or what its rules have attached.
 type WantedTarget struct {
+	// Name is empty for what the rules have attached. Each of its services is then a target of its own.
 	Name     string
 	Optional bool
 	// NeedsAdapter says that only an RDMA adapter can reach it.
@@ -40,6 +45,8 @@ type MissingPath struct {
 	LocalPort, TargetPort string
 	// Reason says why it is missing, such as the last login's failure.
 	Reason string
+	// Since is when it was found to be missing.
+	Since time.Time
 }
 
 // WantedMount is a mount of the config file.

@@ -1,0 +1,167 @@
+package health
+
+import (
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/internal/resolve"
+)
+
+// Selection is a part of a report. Its zero value is nothing.
+type Selection struct {
+	targets []string
+	disks   []*group
+	paths   []pathID
+	mounts  []string
+	drains  []string
+}
+
+// Add selects what a name means, if it is one that the report has: a target, a disk's WWID, device or map, a mount,
+// a session or a port. It reports whether there is such a thing.
+func (s *Selection) Add(r Report, name string) bool {
+	if slices.ContainsFunc(r.Targets, func(t Target) bool { return t.Name == name && t.Configured }) {
+		s.targets = append(s.targets, name)
+		return true
+	}
+	before := s.size()
+	for _, t := range r.Targets {
+		if strings.EqualFold(t.Name, name) && !t.Configured {
+			s.targets = append(s.targets, t.Name)
+		}
+	}
+	for _, m := range r.Mounts {
+		if filepath.Clean(m.Path) == filepath.Clean(name) {
+			s.mounts = append(s.mounts, m.Path)
+		}
+	}
+	for _, drain := range r.Drains {
+		if strings.EqualFold(drain.Port, name) {
+			s.drains = append(s.drains, drain.Port)
+		}
+	}
+	s.AddDisks(r, func(d Disk) bool { return d.isNamed(name) })
+	s.AddPaths(r, func(p Path) bool { return p.isNamed(name) })
+	return s.size() > before
+}
+
+func (s *Selection) size() int {
+	return len(s.targets) + len(s.disks) + len(s.paths) + len(s.mounts) + len(s.drains)
+}
+
+// AddDisks selects disks with all their paths, and reports whether there are any.
+func (s *Selection) AddDisks(r Report, wanted func(Disk) bool) bool {
+	before := len(s.disks)
+	for _, d := range r.Disks {
+		if wanted(d) {
+			s.disks = append(s.disks, d.group)
+		}
+	}
+	return len(s.disks) > before
+}
+
+// AddPaths selects paths, and reports whether there are any. It offers them as their targets have them.
+func (s *Selection) AddPaths(r Report, wanted func(Path) bool) bool {
+	before := len(s.paths)
+	for _, t := range r.Targets {
+		for _, p := range t.Paths {
+			if wanted(p) {
+				s.paths = append(s.paths, p.id)
+			}
+		}
+	}
+	return len(s.paths) > before
+}
+
+func (d Disk) isNamed(name string) bool {
+	isDevice := func(device string) bool {
+		return device != "" && (device == name || strings.HasPrefix(device, "/") && filepath.Base(device) == name)
+	}
+	return name != "" && strings.EqualFold(d.WWID, name) || isDevice(d.Device) || isDevice(d.group.mapped.Path) ||
+		slices.ContainsFunc(d.Paths, func(p Path) bool { return isDevice(p.Device) }) ||
+		slices.ContainsFunc(d.Mounts, func(path string) bool { return filepath.Clean(path) == filepath.Clean(name) })
+}
+
+func (p Path) isNamed(name string) bool {
+	return name != "" && (p.Session == name || resolve.Drain{Port: name}.Covers(p.LocalPort, p.TargetPort))
+}
+
+// Narrow returns the part of r that s selects, with the level of that part. Paths bring their disks, without the other
+// paths. Each disk and target keeps its own level and counts.
+func (r Report) Narrow(s Selection) Report {
+	part := Report{Unreadable: r.Unreadable}
+	shown := make(map[pathID]bool)
+	whole := func(g *group) bool {
+		return slices.Contains(s.disks, g) ||
+			slices.ContainsFunc(g.targets, func(t *target) bool { return slices.Contains(s.targets, t.Name) })
+	}
+	for _, d := range r.Disks {
+		if !whole(d.group) {
+			d.Paths = keep(d.Paths, func(p Path) bool { return slices.Contains(s.paths, p.id) })
+		}
+		for _, p := range d.Paths {
+			shown[p.id] = true
+		}
+		if len(d.Paths) > 0 {
+			part.Disks = append(part.Disks, d)
+		}
+	}
+	for _, t := range r.Targets {
+		named := slices.Contains(s.targets, t.Name)
+		t.Paths = keep(t.Paths, func(p Path) bool { return named || shown[p.id] || slices.Contains(s.paths, p.id) })
+		if named || len(t.Paths) > 0 {
+			part.Targets = append(part.Targets, t)
+		}
+	}
+	part.Mounts = keep(r.Mounts, func(m Mount) bool {
+		return slices.Contains(s.mounts, m.Path) ||
+			slices.ContainsFunc(part.Disks, func(d Disk) bool { return whole(d.group) && slices.Contains(d.Mounts, m.Path) })
+	})
+	part.Drains = keep(r.Drains, func(drain resolve.Drain) bool {
+		return slices.Contains(s.drains, drain.Port) || part.hasPath("", func(p Path) bool {
+			return drain.Covers(p.LocalPort, p.TargetPort)
+		})
+	})
+	part.Findings = keep(r.Findings, func(f Finding) bool { return part.concerns(f, s, whole) })
+	for _, f := range part.Findings {
+		part.Level = max(part.Level, f.Level)
+	}
+	return part
+}
+
+// concerns reports whether a finding is about r, which s has selected. whole tells a disk that has all its paths in r.
+func (r Report) concerns(f Finding, s Selection, whole func(*group) bool) bool {
+	hasDisk := slices.ContainsFunc(r.Disks, func(d Disk) bool { return d.group == f.disk })
+	hasPath := r.hasPath(f.Target, func(p Path) bool { return p.id == f.path })
+	switch {
+	case f.Mount != "":
+		return slices.ContainsFunc(r.Mounts, func(m Mount) bool { return m.Path == f.Mount })
+	case f.Target == "":
+		return true
+	case f.disk != nil && f.path != (pathID{}):
+		return hasDisk && (whole(f.disk) || slices.Contains(s.paths, f.path))
+	case f.disk != nil:
+		return hasDisk && (whole(f.disk) || f.Cause != CauseTooFewPaths)
+	case f.path != (pathID{}):
+		return hasPath
+	case slices.Contains(s.targets, f.Target):
+		return true
+	case f.Cause == CauseTooFewPaths:
+		return slices.ContainsFunc(r.Disks, func(d Disk) bool { return d.Target == f.Target && whole(d.group) })
+	case f.Cause == CauseNoDisk: // a disk that is selected is not the one that is missing
+		return r.hasPath(f.Target, func(p Path) bool { return slices.Contains(s.paths, p.id) })
+	}
+	return r.hasPath(f.Target, func(Path) bool { return true })
+}
+
+// hasPath reports whether a target has such a path. An empty name means any target.
+func (r Report) hasPath(target string, wanted func(Path) bool) bool {
+	return slices.ContainsFunc(r.Targets, func(t Target) bool {
+		return (target == "" || t.Name == target) && slices.ContainsFunc(t.Paths, wanted)
+	})
+}
+
+// keep returns a copy of list with only what is wanted.
+func keep[T any](list []T, wanted func(T) bool) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return !wanted(item) })
+}

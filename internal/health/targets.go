@@ -1,0 +1,230 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/resolve"
+)
+
+// target is a [Target] with what it is made from.
+type target struct {
+	Target
+	asked    WantedTarget
+	sessions []*backend.Attachment
+}
+
+// serviceOf returns the part of a session's key that names its controller and id_ext, or "" for no key.
+func serviceOf(key string) string {
+	parts := strings.SplitN(key, "-", 3)
+	return strings.Join(parts[:min(len(parts), 2)], "-")
+}
+
+// serviceName names a target that the config file does not. Most have one number for both IDs.
+func serviceName(service string) string {
+	controller, idExt, _ := strings.Cut(service, "-")
+	if controller == idExt {
+		return controller
+	}
+	return service
+}
+
+// findTargets gives each session and each missing path to its targets.
+func (d *diagnosis) findTargets() {
+	for _, asked := range d.Targets {
+		if asked.Name != "" {
+			d.targets = append(d.targets, &target{Target: Target{Name: asked.Name, Configured: true}, asked: asked})
+		}
+	}
+	named := slices.Clone(d.targets)
+	for i := range d.Sessions {
+		a := &d.Sessions[i]
+		key := a.Key()
+		owners := slices.DeleteFunc(slices.Clone(named), func(t *target) bool {
+			return !slices.Contains(t.asked.Sessions, key)
+		})
+		if len(owners) == 0 {
+			owners = append(owners, d.unnamed(key))
+		}
+		for _, t := range owners {
+			t.sessions = append(t.sessions, a)
+		}
+	}
+	for _, asked := range d.Targets {
+		if asked.Name == "" {
+			d.splitByService(asked)
+		}
+	}
+	slices.SortStableFunc(d.targets, func(a, b *target) int {
+		if a.Configured != b.Configured {
+			return map[bool]int{true: -1, false: 1}[a.Configured]
+		}
+		return compareNames(a.Name, b.Name)
+	})
+	for _, t := range d.targets {
+		d.findPaths(t)
+	}
+}
+
+// unnamed returns the target for the service of a session's key, and makes it if need be.
+func (d *diagnosis) unnamed(key string) *target {
+	name := cmp.Or(serviceName(serviceOf(key)), "rules")
+	i := slices.IndexFunc(d.targets, func(t *target) bool { return !t.Configured && t.Name == name })
+	if i >= 0 {
+		return d.targets[i]
+	}
+	t := &target{Target: Target{Name: name}}
+	d.targets = append(d.targets, t)
+	return t
+}
+
+// splitByService passes what the rules ask for on to the services that they have attached.
+func (d *diagnosis) splitByService(rules WantedTarget) {
+	adopt := func(key string) *target {
+		t := d.unnamed(key)
+		t.asked.Optional, t.asked.NeedsAdapter, t.asked.MinPaths = rules.Optional, rules.NeedsAdapter, rules.MinPaths
+		return t
+	}
+	for _, key := range rules.Sessions {
+		name := serviceName(serviceOf(key))
+		if slices.ContainsFunc(d.targets, func(t *target) bool { return !t.Configured && t.Name == name }) {
+			adopt(key)
+		}
+	}
+	for _, missing := range rules.Missing {
+		t := adopt(missing.Key)
+		t.asked.Missing = append(t.asked.Missing, missing)
+	}
+}
+
+func (d *diagnosis) findPaths(t *target) {
+	for _, a := range t.sessions {
+		t.Paths = append(t.Paths, pathsOf(a)...)
+	}
+	for _, missing := range t.asked.Missing {
+		t.Paths = append(t.Paths, d.missingPath(missing))
+	}
+	for _, drain := range d.Drains {
+		for _, ended := range drain.Paths {
+			if t.lacks(ended) {
+				t.Paths = append(t.Paths, drainedPath(drain, ended))
+			}
+		}
+	}
+	slices.SortStableFunc(t.Paths, comparePaths)
+	t.Wanted = max(len(t.Paths), t.asked.MinPaths)
+	t.Running = countWorking(t.Paths)
+}
+
+// lacks reports whether a path that a drain has ended led to one of t's services, and t does not list it yet.
+func (t *target) lacks(ended resolve.DrainedPath) bool {
+	listed := slices.ContainsFunc(t.Paths, func(p Path) bool {
+		return p.id.key == ended.Key || p.id.key == "" && p.TargetPort == ended.TargetPort
+	})
+	return !listed && slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool {
+		return a.IOCGUID == ended.IOCGUID && a.IDExt == ended.IDExt
+	})
+}
+
+// label names t in a finding.
+func (t *target) label() string { return "target " + t.Name }
+
+func (d *diagnosis) addToTarget(t *target, f Finding) {
+	f.Target = t.Name
+	d.add(t.asked.Optional, f)
+}
+
+func (d *diagnosis) judgeTarget(t *target) {
+	if len(t.sessions) == 0 {
+		d.addToTarget(t, d.unattached(t))
+		return
+	}
+	for _, p := range t.Paths {
+		if !p.Works {
+			d.addToTarget(t, d.judgePath(t, p))
+		}
+	}
+	explained := slices.ContainsFunc(t.Paths, func(p Path) bool { return p.State == Stalled || p.State == backend.Stopped })
+	switch {
+	case t.Running == 0 && !explained:
+		d.addToTarget(t, Finding{
+			Level: Failed, Cause: CauseNoPath, Text: t.label() + " has no working path",
+			Next: "I/O waits or fails until a path is back. `srpinit doctor` tests each step.",
+		})
+	case t.Running > 0 && t.Running < t.asked.MinPaths:
+		d.addToTarget(t, tooFewPaths(t.label(), t.Running, t.asked.MinPaths))
+	}
+	d.judgeLUNs(t)
+}
+
+func tooFewPaths(subject string, running, wanted int) Finding {
+	return Finding{
+		Level: Degraded, Cause: CauseTooFewPaths,
+		Text: fmt.Sprintf("%s has %d of the %d working paths that the config file asks for", subject, running, wanted),
+		Next: "`srpinit list` shows the paths that answer, and `srpinit up` logs in to them.",
+	}
+}
+
+// unattached says why a target has no session.
+func (d *diagnosis) unattached(t *target) Finding {
+	f := Finding{
+		Level: Failed, Cause: CauseNotAttached, Text: t.label() + " is not attached",
+		Next: "`srpinit up` attaches it, or says why it cannot.",
+	}
+	explained := slices.IndexFunc(t.Paths, func(p Path) bool { return p.Reason != "" })
+	switch {
+	case t.asked.NeedsAdapter && len(sysfs.At(d.Root).List("sys/class/infiniband", "*")) == 0:
+		f.Cause = CauseNoAdapter
+		f.Text += ", and this host has no RDMA adapter"
+		f.Next = "Check that the adapter's driver is loaded. dmesg may say why it has gone."
+	case d.Unreadable != nil:
+		f.Cause = CauseUnreadable
+		f.Text = t.label() + " is not among the sessions that can be read"
+		f.Next = ""
+	case len(t.Paths) > 0 && !slices.ContainsFunc(t.Paths, func(p Path) bool { return p.State != backend.Drained }):
+		f.Text += ": all its paths are drained"
+		f.Next = "`srpinit login PORT` ends the drain of a port."
+	case explained >= 0:
+		f.Text = because(f.Text, t.Paths[explained].Reason)
+	}
+	return f
+}
+
+// judgeLUNs notes the disks that no path shows. While a session is down, what it would show is not known.
+func (d *diagnosis) judgeLUNs(t *target) {
+	const next = "Check which LUNs the target maps to this host, and run `srpinit rescan`."
+	if t.Running == 0 {
+		return
+	}
+	shown := make(map[uint64]bool)
+	withDisk := make(map[string]bool)
+	for _, a := range t.sessions {
+		for _, disk := range a.Disks {
+			shown[disk.Number] = true
+			withDisk[serviceOf(a.Key())] = true
+		}
+	}
+	for _, lun := range slices.Compact(slices.Sorted(slices.Values(t.asked.LUNs))) {
+		if !shown[lun] {
+			text := fmt.Sprintf("%s shows no disk at LUN %d", t.label(), lun)
+			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: text, Next: next})
+		}
+	}
+	if len(shown) == 0 {
+		if len(t.asked.LUNs) == 0 {
+			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: t.label() + " shows no disk", Next: next})
+		}
+		return
+	}
+	for _, p := range t.Paths {
+		if p.State == backend.Running && !withDisk[serviceOf(p.id.key)] {
+			f := p.finding(Degraded, CauseNoDisk)
+			f.Text, f.Next = t.subject(p)+" shows no disk", next
+			d.addToTarget(t, f)
+		}
+	}
+}
