@@ -34,6 +34,8 @@ type Entry struct {
 	ReadOnly bool
 	// Optional says that the machine is up without it.
 	Optional bool
+	// MinPaths is how many paths must work. It is zero if the file states none.
+	MinPaths int `json:",omitzero"`
 }
 
 // Entry returns the target with a name, in any case.
@@ -65,6 +67,7 @@ func (f *file) addTarget(v value) (err error) {
 				e.IDExt = new(ioc.Extension)
 				return into(e.IDExt, hexid.Parse[ioc.Extension])(s)
 			}),
+			"paths":     scalar(e.setMinPaths),
 			"pkey":      text(into(&e.PKey, hexid.PKey)),
 			"io_class":  text(into(&e.Class, hexid.Class)),
 			"read_only": scalar(into(&e.ReadOnly, parseBool)),
@@ -131,6 +134,19 @@ func (e *Entry) setFrontend(kind string) error {
 	if !slices.Contains([]string{"auto", "kernel", "ublk", "nbd", "socket"}, e.Frontend) {
 		return fmt.Errorf("%.64q is not auto, kernel, ublk, nbd or socket", kind)
 	}
+	return nil
+}
+
+// maxPaths is our choice: four local ports to each of maxAddresses.
+const maxPaths = 4 * maxAddresses
+
+func (e *Entry) setMinPaths(number string) error {
+	n, err := strconv.Atoi(number)
+	if err != nil || n < 1 || n > maxPaths {
+		return fmt.Errorf("%.64q is not a number of paths from 1 to %d; a target's addresses go under address", number,
+			maxPaths)
+	}
+	e.MinPaths = n
 	return nil
 }
 

@@ -12,12 +12,12 @@ import (
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
-// health is the state of a mount that the record has.
-type health int
+// mountState is the state of a mount that the record has.
+type mountState int
 
 const (
 	// absent is not mounted, or what is mounted there is another disk.
-	absent health = iota
+	absent mountState = iota
 	// alive has its disk, although the path may be down for now.
 	alive
 	// failing is on a disk that is attached, and fails its writes or all I/O.
@@ -28,7 +28,7 @@ const (
 	dead
 )
 
-func (s *survey) health(path string) health {
+func (s *survey) stateOf(path string) mountState {
 	made, ours := s.record.Mounts[path]
 	if !ours || s.table.At(path) != made.Device {
 		return absent
@@ -71,7 +71,7 @@ var (
 func (s *survey) deadIn(m *mount) (paths []string) {
 	dir := volume.Canonical(m.Name)
 	for path := range s.record.Mounts {
-		if at := volume.Canonical(path); (at == dir || volume.Below(at, dir)) && s.health(path) == dead {
+		if at := volume.Canonical(path); (at == dir || volume.Below(at, dir)) && s.stateOf(path) == dead {
 			paths = append(paths, path)
 		}
 	}

@@ -26,6 +26,9 @@ func DesiredBy(cfg config.Config, name string) Desired {
 	return d
 }
 
+// isEmpty reports whether there is no file, or one that says nothing at all. `targets: []` says something.
+func (d Desired) isEmpty() bool { return d.Targets == nil && len(d.Mounts)+len(d.Rules) == 0 }
+
 // Optional reports whether the machine is up without e: it says so, or all the mounts that name it do.
 func (d Desired) Optional(e config.Entry) bool {
 	var named, needed bool

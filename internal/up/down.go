@@ -71,7 +71,9 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 	if s.partial != nil {
 		steps = append(steps, Step{Name: "(sessions)", Action: Fail, Errs: []error{s.partial}})
 	}
-	return slices.Concat(s.takeDown(ctx, slices.Collect(maps.Keys(s.record.Mounts)), s.recorded(), named, force), steps)
+	done := s.takeDown(ctx, slices.Collect(maps.Keys(s.record.Mounts)), s.recorded(), named, force)
+	s.forgetTakenDown()
+	return slices.Concat(done, steps)
 }
 
 // adoptInterrupted records the sessions that the rules have led to, if an up was killed before it could.
@@ -129,7 +131,7 @@ func (s *survey) prune(ctx context.Context, thorough bool) []Step {
 		}
 	}
 	// As a failed write leaves it.
-	if c := s.Desired; c.Targets == nil && len(c.Mounts)+len(c.Rules) == 0 && len(paths)+len(sessions) > 0 {
+	if s.Desired.isEmpty() && len(paths)+len(sessions) > 0 {
 		err := fmt.Errorf("%s names no target or mount, but disks are still attached from it", s.Desired.Name)
 		err = errcode.Wrap(errcode.BadInput, err, "To take them all down, run `srpinit down`, or write targets: [] in it.")
 		return []Step{{Name: "(all)", Action: Fail, Errs: []error{err}}}
@@ -154,7 +156,7 @@ func (s *survey) spare(
 		reason := []error{fmt.Errorf("the config file %s uses it too", other.File)}
 		paths = slices.DeleteFunc(paths, func(path string) bool {
 			made := s.record.Mounts[path]
-			shared := other.Mounts[path] == made && s.table.At(path) == made.Device
+			shared := other.Mounts[path].sameAs(made) && s.table.At(path) == made.Device
 			if shared {
 				delete(s.record.Mounts, path)
 				steps = append(steps, Step{IsMount: true, Name: path, Action: Skip, Source: made.Source, Errs: reason})

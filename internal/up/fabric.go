@@ -112,7 +112,7 @@ func (r *run) logInEarly(ctx context.Context, fresh []ioc.Target, ended func()) 
 				defer ended()
 				limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 				defer cancel()
-				r.try(limited, t.entry, o, t.log)
+				r.try(limited, t, o)
 			})
 		}
 	}

@@ -93,7 +93,7 @@ var errPathDown = errcode.Wrap(errcode.TimedOut, errors.New("the path to its dis
 // mountIfPossible mounts m if it can. find is asked only if that takes a look at the disks.
 func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find func() (volume.Volume, error)) {
 	present, made := s.table.At(m.Name), s.record.Mounts[m.Name]
-	switch state := s.health(m.Name); {
+	switch state := s.stateOf(m.Name); {
 	case state == absent:
 	case state == dead:
 		present = ""
@@ -109,12 +109,14 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 		m.set("", errPathless)
 		return
 	default:
+		made.Optional = m.Optional
+		s.record.Mounts[m.Name] = made
 		m.keep(present)
 		s.reviewMap(ctx, m, present)
 		return
 	}
 	// A parent that was too busy to change must not cost the mounts in it.
-	if parent != nil && !parent.IsUp() && s.health(parent.Name) != alive && present == "" {
+	if parent != nil && !parent.IsUp() && s.stateOf(parent.Name) != alive && present == "" {
 		m.set(parent.Action, errcode.Wrap(errcode.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name),
 			""))
 		return
@@ -217,7 +219,7 @@ func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) erro
 }
 
 func (s *survey) remember(m *mount, v volume.Volume) {
-	s.record.Mounts[m.Name] = mountRecord{m.Source, m.entry.Type, m.entry.Options, v.Path, v.Disk.WWID}
+	s.record.Mounts[m.Name] = mountRecord{m.Source, m.entry.Type, m.entry.Options, v.Path, v.Disk.WWID, m.Optional}
 }
 
 func explainMount(err error) error {

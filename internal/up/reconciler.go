@@ -34,6 +34,8 @@ type Reconciler struct {
 
 	// RequireAll waits for every path and LUN of a target, where otherwise one will do.
 	RequireAll bool
+	// ForgetLost has Up stop expecting the paths that it has brought up before, and cannot now.
+	ForgetLost bool
 	// Patient waits even after a refusal that a person must mend.
 	Patient bool
 	// Outdated, if set, is called by Reconcile when an up has begun with another configuration. It must not block.

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/linux/flock"
@@ -29,6 +30,8 @@ type record struct {
 	Mounts   map[string]mountRecord   `json:"mounts"`
 	// Scanning says that logins by the rules may be under way, whose sessions are not in Sessions yet.
 	Scanning bool `json:"scanning,omitempty"`
+	// Targets is the file's, as they were last applied. The first release did not write it.
+	Targets []*targetRecord `json:"targets,omitempty"`
 }
 
 type sessionRecord struct {
@@ -46,6 +49,14 @@ type mountRecord struct {
 	Options string `json:"options"`
 	Device  string `json:"device"`
 	WWID    string `json:"wwid"`
+	// Optional is what the file said of the mount when it was last applied.
+	Optional bool `json:"optional,omitempty"`
+}
+
+// sameAs reports whether two files have mounted the same thing in the same way.
+func (r mountRecord) sameAs(other mountRecord) bool {
+	other.Optional = r.Optional
+	return r == other
 }
 
 func (r mountRecord) isOf(m config.Mount) bool {
@@ -69,23 +80,43 @@ func (rc *Reconciler) digest() string {
 }
 
 // otherRecords returns those of the other config files. That of a boot is left out, as no down ever follows it.
-func (rc *Reconciler) otherRecords() (others []*record) {
-	dir := filepath.Dir(rc.recordFile())
+func (rc *Reconciler) otherRecords() []*record {
+	return slices.DeleteFunc(recordsIn(rc.RunDir), func(r *record) bool {
+		return r.File == rc.Desired.Name || !filepath.IsAbs(r.File)
+	})
+}
+
+// recordsIn returns those that can be read.
+func recordsIn(runDir string) (records []*record) {
+	if runDir == "" {
+		return nil
+	}
+	dir := filepath.Join(runDir, "up")
 	for _, name := range sysfs.At(dir).List("", "file-*.json") {
 		r, err := loadRecord(filepath.Join(dir, name), "")
-		if err == nil && r.File != rc.Desired.Name && filepath.IsAbs(r.File) {
-			others = append(others, r)
+		if err == nil {
+			records = append(records, r)
 		}
 	}
-	return others
+	return records
 }
 
 func (rc *Reconciler) readRecord() (*record, error) {
+	if rc.RunDir == "" {
+		return newRecord(rc.Desired.Name), nil
+	}
 	return loadRecord(rc.recordFile(), rc.Desired.Name)
 }
 
+func newRecord(file string) *record {
+	return &record{
+		Version: recordVersion, File: file,
+		Sessions: make(map[string]sessionRecord), Mounts: make(map[string]mountRecord),
+	}
+}
+
 func loadRecord(path, file string) (*record, error) {
-	r := &record{Version: recordVersion, File: file}
+	r := newRecord(file)
 	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
@@ -98,6 +129,7 @@ func loadRecord(path, file string) (*record, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	r.Targets = slices.DeleteFunc(r.Targets, func(t *targetRecord) bool { return t == nil })
 	if r.Sessions == nil {
 		r.Sessions = make(map[string]sessionRecord)
 	}
@@ -115,7 +147,7 @@ func (rc *Reconciler) change(ctx context.Context, f func(*survey)) error {
 	}
 	defer unlock()
 	return rc.look(ctx, func(s *survey) error {
-		before, _ := json.Marshal(s.record) // it has only strings
+		before, _ := json.Marshal(s.record) // it has only plain values
 		f(s)
 		if after, _ := json.Marshal(s.record); bytes.Equal(before, after) {
 			return nil

@@ -89,8 +89,9 @@ func (r *run) start(ctx context.Context) {
 		r.logins.Go(func() {
 			limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
-			attached, failures := r.try(limited, t.entry, o, t.log)
-			r.results <- attempt{t, attached, failures, ctx.Err() != nil}
+			a := r.try(limited, t, o)
+			a.cutShort = ctx.Err() != nil
+			r.results <- a
 		})
 	}
 }
@@ -162,6 +163,9 @@ func (r *run) adopt(s *survey) {
 				_ = SuppressedIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
 			}
 		}
+	}
+	if s.record.Digest == r.digest {
+		s.rememberTargets(r.targets)
 	}
 }
 

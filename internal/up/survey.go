@@ -61,8 +61,10 @@ func (s *survey) unanswered() error {
 	return nil
 }
 
-func (s *survey) has(key string) bool {
-	return slices.ContainsFunc(s.sessions, func(a backend.Attachment) bool { return a.Key() == key })
+func (s *survey) has(key string) bool { return hasKey(s.sessions, key) }
+
+func hasKey(sessions []backend.Attachment, key string) bool {
+	return slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return a.Key() == key })
 }
 
 // sessionsOf returns those that e's addresses lead to, or did when they were attached.

@@ -3,7 +3,6 @@ package up
 import (
 	"context"
 	"errors"
-	"io"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -27,6 +26,9 @@ type target struct {
 	entry config.Entry
 	// log starts afresh with each login or loss, and denials never.
 	log, denials *changes
+
+	// leads is that of the last attempt.
+	leads leads
 
 	busy, tried bool
 	// cutShort says that the last attempt was ended from outside.
@@ -91,6 +93,7 @@ type attempt struct {
 	*target
 	attached []backend.Attachment
 	failures []error
+	leads    leads
 	cutShort bool
 }
 
@@ -109,34 +112,40 @@ func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) res
 	return o
 }
 
-func (rc *Reconciler) try(
-	ctx context.Context, e config.Entry, o resolve.Options, log io.Writer,
-) ([]backend.Attachment, []error) {
-	host, err := rc.NewHost(log)
+// try logs in to t once. It uses only those fields of t that never change.
+func (rc *Reconciler) try(ctx context.Context, t *target, o resolve.Options) attempt {
+	host, err := rc.NewHost(t.log)
 	if err != nil {
-		return nil, []error{err}
+		return attempt{target: t, failures: []error{err}}
 	}
 	defer host.Close()
+	attached, failures := host.Attach(ctx, t.entry.Paths, o, rc.attachOptions(t.entry))
+	return attempt{target: t, attached: attached, failures: failures, leads: leadsOf(ctx, host, t.entry, attached)}
+}
+
+func (rc *Reconciler) attachOptions(e config.Entry) backend.AttachOptions {
 	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
 	if w.Frontend == backend.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(rc.RunDir, e.Name+".sock")
 	}
-	return host.Attach(ctx, e.Paths, o, w)
+	return w
 }
 
 func isSkip(err error) bool {
 	return errcode.SkipOf(err) != errcode.NotSkipped
 }
 
-func notDenied(err error) bool {
-	return errcode.SkipOf(err) != errcode.Denied
+func isDenial(err error) bool { return errcode.SkipOf(err) == errcode.Denied }
+
+func notDenied(err error) bool { return !isDenial(err) }
+
+// allDenied reports whether the rules leave nothing of t.
+func (t *target) allDenied() bool {
+	return t.Action == Skip && t.Name != fabricName && len(t.skipped) > 0 && !slices.ContainsFunc(t.skipped, notDenied)
 }
 
-// denied reports whether t is required, and the rules leave nothing of it.
-func (t *target) denied() bool {
-	return t.Action == Skip && !t.Optional && t.Name != fabricName && len(t.skipped) > 0 &&
-		!slices.ContainsFunc(t.skipped, notDenied)
-}
+// denied reports whether t is required all the same.
+func (t *target) denied() bool { return t.allDenied() && !t.Optional }
 
 // step returns t as it is reported.
 func (t *target) step() Step {
@@ -157,6 +166,7 @@ func (t *target) note(a attempt) {
 		return
 	}
 	t.tried, t.Sessions, t.Devices = true, a.attached, devicesOf(a.attached)
+	t.leads = a.leads
 	t.skipped = slices.DeleteFunc(slices.Clone(a.failures), func(err error) bool { return !isSkip(err) })
 	t.Errs = slices.DeleteFunc(a.failures, isSkip)
 	switch {
