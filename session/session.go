@@ -145,13 +145,17 @@ func (s *Session) install(conn *login.Conn) bool {
 	if s.state == Ended {
 		return false
 	}
+	s.installLocked(conn)
+	return true
+}
+
+func (s *Session) installLocked(conn *login.Conn) {
 	s.conn = conn
 	s.credits = int64(conn.Limits.Credits)
 	s.inDoubt = false
 	s.depth = min(s.cfg.QueueDepth, cmp.Or(conn.Limits.QueueDepth, s.cfg.QueueDepth))
 	conn.Receive(func(iu []byte) { s.receive(conn, iu) })
 	s.setStateLocked(Running, nil)
-	return true
 }
 
 func (s *Session) setStateLocked(state State, why error) {

@@ -56,6 +56,11 @@ func (p Path) Entry() login.Target {
 	}
 }
 
+// HasPort reports whether port names p's local port or its target port, as status prints them or by a bare address.
+func (p Path) HasPort(port string) bool {
+	return port == p.Address || port == p.Peer.String() || port == p.Local.String()
+}
+
 // Identity returns the initiator to log in as.
 func (p Path) Identity() login.Identity { return login.Identity{GUID: p.GUID, Ext: p.Ext} }
 

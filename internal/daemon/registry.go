@@ -93,7 +93,7 @@ func (r *registry) newInitiator(settings []string, log io.Writer) (*initiator, c
 		return nil, cfg, err
 	}
 	b := user.New(recovering, ports, env.Log)
-	b.CheckIDs = r.checkIDs
+	b.CheckIDs, b.Drains = r.checkIDs, resolve.DrainsIn(string(r.dir))
 	return &initiator{Backend: b, resolver: resolve.New(recovering, ports, env.Log), ports: ports}, cfg, nil
 }
 

@@ -113,6 +113,8 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 		answer = respond(s.attachments(), []error{s.takeOverFailure()})
 	case api.OpDiscover, api.OpPlan, api.OpProbe:
 		answer = s.inspect(ctx, r, &log)
+	case api.OpDrain:
+		answer = s.drain(ctx, r)
 	case api.OpLogout:
 		answer = respondError(s.logout(ctx, r.Name, r.Force))
 	case api.OpSettle, api.OpRescan:

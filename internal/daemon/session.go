@@ -58,7 +58,7 @@ func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.number
 // recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
 func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 	return user.RecoveryOptions{
-		Recover: true, Persist: true, Log: m.log, OwnLog: true,
+		Recover: true, Persist: true, Log: m.log, OwnLog: true, Probe: true,
 		Moved:   m.saveActive,
 		Resumed: func() { m.work.Go(m.confirmDisks) },
 	}

@@ -28,13 +28,11 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 	}); i >= 0 {
 		a := v.attached[i]
 		v.inspected = append(v.inspected, a)
-		v.inspect(a, wanted)
-		if a.Address != p.Address {
-			v.skip(StepLogin, "it uses %s, so a login at %s is not tried", a.Address, p.Address)
-		}
+		v.checkBeside(ctx, a, p, wanted)
 		return
 	}
 	found := v.probe(ctx, p)
+	v.judgePackets(found)
 	if found.QueueDepth > 0 {
 		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator,
 			describeDepth(p.AskedDepth, found.QueueDepth))
@@ -47,6 +45,46 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 	v.pass(StepLUNs, "id_ext %v has disks at LUN %s", p.IDExt, list(found.Disks))
 	if len(found.Others) > 0 {
 		v.skip(StepLUNs, "id_ext %v has other devices at LUN %s", p.IDExt, list(found.Others))
+	}
+}
+
+// checkBeside judges a path to the service of a session, with a further channel that leaves the session's alone.
+func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend.Path, wanted []uint64) {
+	inUse := a.Address == p.Address && a.Port == p.Local.String()
+	if inUse && a.Trouble != "" {
+		v.fail(StepMTU, fmt.Errorf("%s stalls: %s", a.Name, a.Trouble))
+		return
+	}
+	if a.State != backend.Running { // its own logins would disconnect a probe
+		v.judgePackets(probe.Result{})
+		v.inspect(a, wanted)
+		return
+	}
+	found := v.probe(ctx, p)
+	v.judgePackets(found)
+	untried := user.LacksMultichannel(found.Err) || inUse && found.Failed != probe.StepMTU
+	if found.Err != nil && !untried {
+		v.fail(StepName(found.Failed), fmt.Errorf("%s uses %s; at %s: %w", a.Name, a.Address, p.Address, found.Err))
+	}
+	v.inspect(a, wanted)
+	switch {
+	case found.Err != nil:
+		v.skip(StepLogin, "a further channel at %s fails: %v", p.Address, found.Err)
+	case !inUse:
+		v.pass(StepLogin, "it uses %s, and %s admits it too", a.Address, p.Address)
+	}
+}
+
+// judgePackets completes the step MTU, which has only looked at the local port.
+func (v *visit) judgePackets(found probe.Result) {
+	i := v.index(StepMTU)
+	switch {
+	case i < 0 || found.Failed == probe.StepMTU:
+	case found.FullSize:
+		v.pass(StepMTU, "they arrive in both directions")
+	default:
+		v.Steps[i].Verdict = Skipped
+		v.skip(StepMTU, "not tried in both directions")
 	}
 }
 

@@ -35,6 +35,7 @@ type visit struct {
 	entries  []login.Target
 	gap      error
 	denied   []error
+	drained  []error
 	// inspected is the attached sessions that it has found.
 	inspected []backend.Attachment
 }
@@ -45,10 +46,15 @@ func (v *visit) run(ctx context.Context) Checkup {
 		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
 		v.checkMultipath,
 	} {
-		v.walk(func() { step(ctx) })
+		if !v.allDrained() {
+			v.walk(func() { step(ctx) })
+		}
 	}
 	return v.Checkup
 }
+
+// allDrained reports whether drains have left nothing of the plan, so that nothing more may be tried.
+func (v *visit) allDrained() bool { return len(v.drained) > 0 && len(v.entries) == 0 && v.gap == nil }
 
 // stated reports whether the TARGET needs no discovery.
 func (v *visit) stated() bool {
@@ -135,7 +141,11 @@ func (v *visit) checkPath(ctx context.Context) {
 	if len(v.denied) > 0 && v.Name == "" {
 		v.plan(ctx, nil)
 	}
+	for _, err := range v.drained {
+		v.skip(StepPath, "%v", err)
+	}
 	switch kind := errcode.Of(v.gap); {
+	case v.allDrained():
 	case errors.Is(v.gap, umad.ErrNoDevice):
 		v.fail(StepModules, v.gap)
 	case v.target.Form == config.FormIOCGUID:
@@ -181,10 +191,14 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 			v.paths, v.entries = append(v.paths, s.Paths[0]), append(v.entries, s.Paths[0].Entry())
 		}
 	}
+	v.drained = nil
 	for _, err := range failures {
-		if errcode.SkipOf(err) == errcode.Denied {
+		switch errcode.SkipOf(err) {
+		case errcode.Denied:
 			v.denied = append(v.denied, err)
-		} else {
+		case errcode.Drained:
+			v.drained = append(v.drained, err)
+		default:
 			v.gap = cmp.Or(v.gap, err)
 		}
 	}

@@ -55,6 +55,10 @@ func (b *Backend) Open(ctx context.Context, n *backend.Nexus, ro RecoveryOptions
 			continue
 		}
 		for i, err := range failures[:n.Active] {
+			if errors.Is(err, errDrained) {
+				continue
+			}
+			s.dialer.conditions.seed(i, err)
 			b.log.Warn().Err(err).Str("address", n.Paths[i].Address).Str("using", address).
 				Msg("a path to the same target port does not work")
 		}
@@ -80,7 +84,7 @@ func (b *Backend) openActive(ctx context.Context, n *backend.Nexus, ro RecoveryO
 		return nil, err
 	}
 	s := b.newSession(n, ro)
-	conn, err := s.dialer.dial(ctx, n.Active)
+	conn, err := s.dialer.dial(ctx, n.Active, b.cfg.Login.Multichannel)
 	if err != nil {
 		_ = s.dialer.Close() // the login's failure is the one to report
 		return nil, err
@@ -93,16 +97,16 @@ func (b *Backend) openActive(ctx context.Context, n *backend.Nexus, ro RecoveryO
 	ctx, abandon := context.WithCancelCause(ctx)
 	defer abandon(nil)
 	if ro.Recover {
-		recovery := b.recovery(s.dialer, ro, abandon)
+		recovery := b.recovery(s, ro, abandon)
 		recovery.NotifyFence = func(e session.FenceEvent) {
 			logFence(&ro.Log, s.dialer.address(), e)
 			if ro.OwnLog && ctx.Err() == nil { // the caller is still waiting
 				logFence(&b.log, s.dialer.address(), e)
 			}
 		}
-		s.Session = session.NewRecovering(conn, b.sessionConfig(p, n.Paths), recovery)
+		s.start(session.NewRecovering(conn, b.sessionConfig(p, n.Paths), recovery), ro)
 	} else {
-		s.Session = session.New(conn, b.sessionConfig(p, n.Paths))
+		s.start(session.New(conn, b.sessionConfig(p, n.Paths)), ro)
 	}
 	disks, failures := s.scan(ctx)
 	if len(disks) == 0 {
@@ -132,10 +136,9 @@ func (b *Backend) checkPath(p backend.Path) error {
 	return b.CheckIDs(initiator, target)
 }
 
-// OpenBeside logs in on p for a short look, and must not outlive the backend's ports. It asks the target to keep other
-// channels with the same port IDs, and takes no claim, so it neither evicts a session nor holds a login up.
-// Commands time out after patience at the latest.
-func (b *Backend) OpenBeside(ctx context.Context, p backend.Path, patience time.Duration) (*session.Session, error) {
+// DialBeside logs in on p for a short look, which must not outlive the backend's ports. It asks the target to keep
+// other channels with the same port IDs, and takes no claim, so it neither evicts a session nor holds a login up.
+func (b *Backend) DialBeside(ctx context.Context, p backend.Path) (*login.Conn, error) {
 	if p.GUID == 0 {
 		return nil, ErrNoGUID
 	}
@@ -143,15 +146,17 @@ func (b *Backend) OpenBeside(ctx context.Context, p backend.Path, patience time.
 	if err != nil {
 		return nil, err
 	}
-	loginCfg := b.cfg.Login
-	loginCfg.MessageSize, loginCfg.Multichannel = p.MessageSize, true
-	conn, err := login.Dial(ctx, endpoint.CM(), p.Identity(), p.Entry(), loginCfg)
-	if err != nil {
-		return nil, explainLogin(p, err)
-	}
+	cfg := b.cfg.Login
+	cfg.MessageSize, cfg.Multichannel = p.MessageSize, true
+	conn, err := login.Dial(ctx, endpoint.CM(), p.Identity(), p.Entry(), cfg)
+	return conn, explainLogin(p, err)
+}
+
+// Glance starts a session on a channel from [Backend.DialBeside]. Commands time out after patience at the latest.
+func (b *Backend) Glance(conn *login.Conn, p backend.Path, patience time.Duration) *session.Session {
 	cfg := b.sessionConfig(p, nil)
 	cfg.CommandTimeout = min(cfg.CommandTimeout, patience)
-	return session.New(conn, cfg), nil
+	return session.New(conn, cfg)
 }
 
 // explainLogin gives a failed login on p its hint.

@@ -11,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/defaults"
@@ -21,6 +22,7 @@ import (
 func (b *Backend) Plan(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) (nexuses []*backend.Nexus, failures []error) {
+	o.Drains = cmp.Or(b.Drains, o.Drains)
 	results := b.resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
 	var links []localport.Link
 	for _, found := range results {
@@ -42,14 +44,22 @@ func (b *Backend) Plan(
 				if found.Target.InitiatorGUID != 0 || found.Target.InitiatorExt != nil {
 					name = key
 				}
-				first := i == 0 && j == 0 && len(found.Failures()) == 0
+				first := i == 0 && j == 0 && !slices.ContainsFunc(found.Failures(), hidesService)
 				named[key] = &backend.Nexus{Name: name, LUNs: found.LUNs, First: first}
 				nexuses = append(nexuses, named[key])
 			}
 			named[key].Add(p, found.LUNs)
 		}
 	}
+	drains := o.Drains.List()
+	usable := func(p backend.Path) bool {
+		_, drained := drainOf(drains, p)
+		return !drained
+	}
 	nexuses = slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
+		if !slices.ContainsFunc(n.Paths, usable) { // failures has a skip for each
+			return true
+		}
 		err := o.Suppressed.Check(n.Key(), n)
 		if err != nil {
 			failures = append(failures, err)
@@ -58,6 +68,9 @@ func (b *Backend) Plan(
 	})
 	return nexuses, failures
 }
+
+// hidesService reports whether a failure of the planner may have left a service out. A drained one stays in the plan.
+func hidesService(err error) bool { return errcode.SkipOf(err) != errcode.Drained }
 
 // FirstGUID returns the GUID of the local port towards the first target off loopback.
 // Whether that target can be reached makes no difference, or the initiator ID would change with it.

@@ -1,20 +1,18 @@
 package user
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/backend/user/redial"
-	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -24,8 +22,10 @@ type RecoveryOptions struct {
 	Recover, Persist bool
 	// Moved, if set, must succeed before I/O goes to another address. It gets the index of that path.
 	Moved func(active int) error
-	// Resumed, if set, follows each reconnect. It must not block.
+	// Resumed, if set, follows each reconnect and each move. It must not block.
 	Resumed func()
+	// Probe makes it probe its spare paths at intervals.
+	Probe bool
 	// Log is for the session's lifetime. OwnLog says that it is not the backend's, which the caller of a login reads.
 	Log    zerolog.Logger
 	OwnLog bool
@@ -39,8 +39,12 @@ type Session struct {
 	Missing []error
 
 	dialer *dialer
+	prober *prober
 	close  func() error
 	log    zerolog.Logger
+	// resumed is [RecoveryOptions.Resumed].
+	resumed func()
+	timers  []backend.Timer
 	// maxTransfer is fixed when the session is made.
 	maxTransfer int
 	// incomplete is set while a wanted LUN may have been left out.
@@ -48,11 +52,43 @@ type Session struct {
 }
 
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
-	d := &dialer{lease: b.ports.NewLease(ro.Log), login: b.cfg.Login, nexus: *n}
-	d.redial = redial.New(redial.Config{Paths: len(n.Paths), Active: n.Active, Dial: d.dial, Moved: ro.Moved})
-	opened := &Session{dialer: d, log: ro.Log, maxTransfer: b.sessionConfig(n.Paths[n.Active], n.Paths).MaxTransfer}
-	opened.close = sync.OnceValue(func() error { return errors.Join(opened.Session.Close(), opened.dialer.Close()) })
+	d := &dialer{lease: b.ports.NewLease(ro.Log), login: b.cfg.Login, nexus: *n, drains: b.Drains}
+	d.conditions.log, d.conditions.shortLife = ro.Log, 2*b.cfg.Session.CommandTimeout
+	d.redial = redial.New(redial.Config{
+		Paths: len(n.Paths), Active: n.Active, Dial: d.redialPath, Moved: ro.Moved, Avoid: d.isDrained,
+	})
+	opened := &Session{
+		dialer: d, prober: newProber(d), log: ro.Log, resumed: ro.Resumed, timers: b.timers(ro),
+		maxTransfer: b.sessionConfig(n.Paths[n.Active], n.Paths).MaxTransfer,
+	}
+	opened.close = sync.OnceValue(func() error {
+		opened.prober.close()
+		logoutErr := opened.Session.Close()
+		return errors.Join(logoutErr, opened.dialer.Close())
+	})
 	return opened
+}
+
+// start gives s its session.
+func (s *Session) start(running *session.Session, ro RecoveryOptions) {
+	s.Session = running
+	s.dialer.session.Store(running)
+	if ro.Probe {
+		s.prober.startSchedule()
+	}
+}
+
+// timers returns those that rule a session.
+func (b *Backend) timers(ro RecoveryOptions) []backend.Timer {
+	command := backend.Timer{Name: "command_timeout", Length: b.cfg.Session.CommandTimeout}
+	if !ro.Recover {
+		return []backend.Timer{command}
+	}
+	const off = -1
+	r := b.cfg.Service.Recovery
+	return []backend.Timer{
+		{Name: "silence", Length: b.cfg.Service.Silence}, {Name: "limit", Length: cmp.Or(r.Limit, off)}, command,
+	}
 }
 
 // sessionConfig returns the limits of a session that starts on p. Its transfers fit all paths,
@@ -68,8 +104,8 @@ func (b *Backend) sessionConfig(p backend.Path, all []backend.Path) session.Conf
 
 // recovery connects a session to its dialer and its log.
 // It calls lost, if that is set, each time that the session loses its channel.
-func (b *Backend) recovery(d *dialer, ro RecoveryOptions, lost func(error)) session.Recovery {
-	r := b.cfg.Service.Recovery
+func (b *Backend) recovery(s *Session, ro RecoveryOptions, lost func(error)) session.Recovery {
+	d, r := s.dialer, b.cfg.Service.Recovery
 	r.Redial, r.Persist = d.redial.Redial, ro.Persist
 	r.NotifyFence = func(e session.FenceEvent) { logFence(&ro.Log, d.address(), e) }
 	r.Notify = func(state session.State, why error) {
@@ -77,11 +113,16 @@ func (b *Backend) recovery(d *dialer, ro RecoveryOptions, lost func(error)) sess
 		address := d.address()
 		switch state {
 		case session.Running:
-			ro.Log.Info().Str("address", address).Msg("logged in again; I/O resumes")
+			down := d.conditions.resume(d.redial.Active())
+			s.prober.resume()
+			ro.Log.Info().Str("address", address).Stringer("down", down.Round(time.Millisecond)).
+				Msg("logged in again; I/O resumes")
 			if ro.Resumed != nil {
 				ro.Resumed()
 			}
 		case session.Paused:
+			s.prober.pause()
+			d.conditions.pause(d.redial.Active(), why)
 			ro.Log.Warn().Err(why).Str("address", address).Msg("no path; I/O waits")
 			if lost != nil {
 				lost(why)
@@ -96,7 +137,7 @@ func (b *Backend) recovery(d *dialer, ro RecoveryOptions, lost func(error)) sess
 // Resume takes a session over from a process that has left disks open. clean is [session.Recovery.Clean].
 func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64, ro RecoveryOptions) *Session {
 	opened := b.newSession(n, ro)
-	recovery := b.recovery(opened.dialer, ro, nil)
+	recovery := b.recovery(opened, ro, nil)
 	recovery.Clean = clean
 	cfg := b.sessionConfig(n.Paths[n.Active], n.Paths)
 	disks = slices.Clone(disks)
@@ -104,7 +145,10 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 		disks[i].MaxTransfer = min(disks[i].MaxTransfer, cfg.MaxTransfer)
 	}
 	opened.incomplete.Store(true) // the record does not say whether a LUN was left out
-	opened.Session, opened.Disks = session.Resume(disks, cfg, recovery)
+	opened.prober.pause()
+	resumed, luns := session.Resume(disks, cfg, recovery)
+	opened.Disks = luns
+	opened.start(resumed, ro)
 	return opened
 }
 
@@ -130,19 +174,18 @@ func (s *Session) AddPaths(other *backend.Nexus) {
 
 // Attachment describes the session, without its frontend and disks.
 func (s *Session) Attachment() backend.Attachment {
-	a := s.Nexus().Attachment()
+	n := s.Nexus()
+	a := n.Attachment()
 	state, why := s.State()
 	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
-	failure, local := s.dialer.redial.Failure(), s.dialer.active().Local
-	a.Counters = s.dialer.lease.Counters(local)
-	if why != nil {
-		a.Reason = why.Error()
-		if failure != nil {
-			a.Reason += "; then " + failure.Error()
-		}
-	}
+	a.Counters, a.Timers = s.dialer.lease.Counters(n.Paths[n.Active].Local), s.timers
+	s.dialer.conditions.describe(&a, n.Active, s.dialer.drains.List(), why, s.dialer.redial.Failure())
 	return a
 }
+
+// CheckPaths probes each path that is not drained, so that [Session.Attachment] is up to date. It disturbs no I/O.
+// It returns at once while the session has no channel, since that keeps trying every path.
+func (s *Session) CheckPaths(ctx context.Context) { s.prober.check(ctx) }
 
 // logFence tells the operator what a target without a barrier means for one disk.
 func logFence(log *zerolog.Logger, address string, e session.FenceEvent) {
@@ -157,62 +200,4 @@ func logFence(log *zerolog.Logger, address string, e session.FenceEvent) {
 			Msg("the disk cannot be fenced, so its writes will fail once one is lost; " +
 				"if no other host uses the disk, log in with --set recovery.lun_reset=true")
 	}
-}
-
-// Scan returns the wanted disks. It may return some, and an error about others.
-func (s *Session) Scan(ctx context.Context) ([]*session.LUN, error) {
-	disks, failures := s.scan(ctx)
-	return disks, errors.Join(failures...)
-}
-
-// scan is Scan with a failure for each LUN that could not be opened beside a working one.
-func (s *Session) scan(ctx context.Context) (disks []*session.LUN, failures []error) {
-	n := s.Nexus()
-	disks, failures = s.OpenLUNs(ctx, n.LUNs)
-	if len(failures) > 0 {
-		return disks, failures
-	}
-	p := n.Paths[n.Active]
-	initiator, _, _ := p.PortIDs() // they have logged in
-	err := backend.CheckLUNs(n.LUNs, disks, func(l *session.LUN) uint64 { return l.Info().Number }, initiator.String())
-	if err != nil {
-		return disks, []error{acl.ExplainNoDisk(err, initiator, Origin(p))}
-	}
-	return disks, nil
-}
-
-// OpenLUNs returns the disks that have these numbers, or all disks if there are no numbers.
-// It returns a failure for each LUN that could not be opened beside a working one.
-func (s *Session) OpenLUNs(ctx context.Context, numbers []uint64) (disks []*session.LUN, failures []error) {
-	disks, err := s.LUNs(ctx, numbers...)
-	if err == nil {
-		if len(numbers) == 0 || slices.Equal(numbers, s.Nexus().LUNs) {
-			s.incomplete.Store(false)
-		}
-		return disks, nil
-	}
-	if len(disks) == 0 {
-		return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
-	}
-	s.incomplete.Store(true)
-	for _, lunErr := range errcode.Split(err) {
-		failures = append(failures, explainLUN(fmt.Errorf("scan for disks: %w", lunErr)))
-	}
-	return disks, failures
-}
-
-// Incomplete reports whether a wanted LUN may have been left out. Only a scan that opens them all ends that.
-func (s *Session) Incomplete() bool { return s.incomplete.Load() }
-
-// explainLUN gives a hint to the failure of one LUN of a session that works.
-func explainLUN(err error) error {
-	if errors.Is(err, session.ErrStandby) {
-		return errcode.Wrap(errcode.Failed, err,
-			"Log in to a target port where it is active, or run `srpinit rescan` once it is active on this one.")
-	}
-	command, ok := errors.AsType[*session.CommandError](err)
-	if ok && command.SenseKey == uint8(scsi.NotReady) {
-		return errcode.Wrap(errcode.Failed, err, "Run `srpinit rescan` once the target has made it ready.")
-	}
-	return errcode.SuspectMTU(err)
 }

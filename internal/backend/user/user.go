@@ -24,6 +24,8 @@ import (
 type Backend struct {
 	// CheckIDs, if set, may refuse a login, because a session that holds no claim has the same port IDs.
 	CheckIDs func(initiator, target login.PortID) error
+	// Drains, if set, keeps every login and probe of a session off the drained ports.
+	Drains resolve.Drains
 
 	cfg      config.Config
 	ports    *localport.Ports

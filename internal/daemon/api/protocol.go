@@ -64,6 +64,7 @@ type Request struct {
 	Name          string          `json:"Path,omitempty"`
 	Force         bool            `json:"Force,omitempty"`
 	Unused        []string        `json:"Unused,omitempty"`
+	Port          string          `json:"Port,omitempty"`
 }
 
 // Response is the one JSON value that the daemon sends back. It may have both results and failures.
@@ -94,6 +95,8 @@ type Plan struct {
 type Probe struct {
 	// QueueDepth is zero unless the login worked.
 	QueueDepth int `json:"QueueDepth"`
+	// FullSize says that a full-size packet has arrived in each direction. The first release does not send it.
+	FullSize bool `json:"FullSize,omitempty"`
 	// Disks and Others are the numbers of the logical units.
 	Disks  []uint64 `json:"Disks"`
 	Others []uint64 `json:"Others"`

@@ -141,7 +141,7 @@ func DecodeUnit(u api.Unit) resolve.Unit {
 // EncodeProbe converts what a trial login has found.
 func EncodeProbe(p probe.Result) api.Probe {
 	return api.Probe{
-		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
+		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Disks: p.Disks, Others: p.Others,
 		Failed: p.Failed, Failures: EncodeFailures(p.Err),
 	}
 }
@@ -149,7 +149,7 @@ func EncodeProbe(p probe.Result) api.Probe {
 // DecodeProbe is the inverse of [EncodeProbe].
 func DecodeProbe(p api.Probe) probe.Result {
 	return probe.Result{
-		QueueDepth: p.QueueDepth, Disks: p.Disks, Others: p.Others,
+		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Disks: p.Disks, Others: p.Others,
 		Failed: p.Failed, Err: errors.Join(DecodeFailures(p.Failures)...),
 	}
 }

@@ -3,13 +3,12 @@ package probe
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
-	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/backend/user/trial"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
@@ -25,6 +24,8 @@ const (
 type Result struct {
 	// QueueDepth is zero unless the login worked.
 	QueueDepth int
+	// FullSize says that a full-size packet has arrived in each direction.
+	FullSize bool
 	// Disks and Others are the numbers of the logical units.
 	Disks, Others []uint64
 	// Err, if set, belongs to the step Failed.
@@ -35,28 +36,26 @@ type Result struct {
 // patience is our choice: a probe's commands need no medium, so a target answers them at once.
 const patience = 5 * time.Second
 
-// Run logs in on p once with [user.Backend.OpenBeside], lists the LUNs and logs out.
+// Run logs in on p once with [user.Backend.DialBeside], moves a full-size packet each way, lists the LUNs and logs out.
 func Run(ctx context.Context, b *user.Backend, p backend.Path) Result {
-	s, err := b.OpenBeside(ctx, p, patience)
+	conn, err := b.DialBeside(ctx, p)
 	if err != nil {
 		return Result{Failed: StepLogin, Err: err}
 	}
+	moved, err := trial.New(conn, nil).Packets(ctx)
+	s := b.Glance(conn, p, patience)
 	defer s.Close()
-	found := Result{QueueDepth: s.Depth(), Failed: StepLUNs}
-	found.Disks, found.Others, err = s.Survey(ctx, ib.MTU256.Bytes())
+	found := Result{QueueDepth: s.Depth(), FullSize: moved.Sent && moved.Received, Failed: StepLUNs}
+	switch {
+	case trial.LostLargePackets(err):
+		found.Failed, found.Err = StepMTU, errcode.Wrap(errcode.Of(err), err,
+			"Give the local port, the switches and the target the same MTU, or log in with --set path.mtu=1024.")
+		return found
+	case err == nil:
+		found.Disks, found.Others, err = s.Survey(ctx, ib.MTU4096.Bytes())
+	}
 	if err != nil {
 		found.Err = errcode.SuspectMTU(fmt.Errorf("list the LUNs: %w", err))
-		return found
-	}
-	// The same commands again, so that only the size of the packets can be at fault.
-	large := ib.MTU4096.Bytes()
-	_, _, err = s.Survey(ctx, large)
-	switch {
-	case errcode.Of(err) == errcode.TimedOut || errors.Is(err, connection.ErrDisconnected):
-		err = fmt.Errorf("the login and small replies work, but a reply of %d bytes does not arrive: %w", large, err)
-		found.Failed, found.Err = StepMTU, errcode.SuspectMTU(err)
-	case err != nil:
-		found.Err = fmt.Errorf("list the LUNs: %w", err)
 	}
 	return found
 }

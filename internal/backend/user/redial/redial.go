@@ -33,12 +33,17 @@ type Config struct {
 	Dial func(ctx context.Context, path int) (*login.Conn, error)
 	// Moved, if set, is called before a login on another path is used. If it fails, the login is closed.
 	Moved func(path int) error
+	// Avoid, if set, reports whether a path may not be used for now.
+	Avoid func(path int) bool
 }
 
 // Dialer logs in on whichever path works. It is safe for concurrent use, but only one Redial may run at a time.
 type Dialer struct {
 	dial  func(ctx context.Context, path int) (*login.Conn, error)
 	moved func(path int) error
+	avoid func(path int) bool
+	// choosing is held by Redial and by Switch, so that only one of them changes the active path.
+	choosing sync.Mutex
 
 	mu       sync.Mutex
 	paths    int
@@ -50,7 +55,10 @@ type Dialer struct {
 
 // New returns a Dialer. Its Redial and Notify methods fit the fields of [session.Recovery].
 func New(cfg Config) *Dialer {
-	return &Dialer{dial: cfg.Dial, moved: cfg.Moved, paths: cfg.Paths, active: cfg.Active}
+	if cfg.Avoid == nil {
+		cfg.Avoid = func(int) bool { return false }
+	}
+	return &Dialer{dial: cfg.Dial, moved: cfg.Moved, avoid: cfg.Avoid, paths: cfg.Paths, active: cfg.Active}
 }
 
 // Active returns the index of the path that was last logged in on.
@@ -95,6 +103,8 @@ func (d *Dialer) Notify(state session.State, why error) {
 // Redial tries all paths until one works or ctx ends. It starts with the preferred path, and adds the others
 // after half a second. The attempts run at the same time, so that a silent path delays no other.
 func (d *Dialer) Redial(ctx context.Context) (*login.Conn, error) {
+	d.choosing.Lock()
+	defer d.choosing.Unlock()
 	round, stop := context.WithCancel(ctx)
 	defer stop()
 	d.mu.Lock()
@@ -105,6 +115,11 @@ func (d *Dialer) Redial(ctx context.Context) (*login.Conn, error) {
 	}
 	d.endRound = stop
 	d.mu.Unlock()
+	for range n {
+		if d.avoid(preferred) {
+			preferred = (preferred + 1) % n
+		}
+	}
 
 	conns := make([]*login.Conn, n)
 	var dials sync.WaitGroup
@@ -148,15 +163,38 @@ func (d *Dialer) dialUntilDone(ctx context.Context, i int, preferred bool) *logi
 		case <-ctx.Done():
 			return nil
 		}
+		pause = refusalPause/2 + rand.N(refusalPause)
+		if d.avoid(i) {
+			continue
+		}
 		conn, err := d.dial(ctx, i)
+		if err == nil && d.avoid(i) { // since the login began
+			_ = conn.Close() // nothing was sent on it
+			continue
+		}
 		if err == nil {
 			return conn
 		}
 		if ctx.Err() == nil {
 			d.setFailure(err)
 		}
-		pause = refusalPause/2 + rand.N(refusalPause)
 	}
+}
+
+// Switch runs move, which calls commit to make path i the active one. If move fails, the active path is as before.
+// Switch fails at once if a Redial is running, and a Redial waits for it.
+func (d *Dialer) Switch(i int, move func(commit func() error) error) error {
+	free := d.choosing.TryLock()
+	if !free {
+		return errors.New("the session is logging in again")
+	}
+	defer d.choosing.Unlock()
+	was := d.Active()
+	if err := move(func() error { return d.use(i) }); err != nil {
+		restoreErr := d.use(was)
+		return errors.Join(err, restoreErr)
+	}
+	return nil
 }
 
 // use makes path i the active one, and calls Moved if it was not.
