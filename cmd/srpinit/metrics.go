@@ -7,20 +7,22 @@ import (
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/metrics"
+	"github.com/srpinit/srpinit/internal/up"
 )
 
 func (r *reconciler) serveMetrics(ctx context.Context, address string) (stop func(), err error) {
-	bound, stop, err := metrics.Serve(ctx, address, func() metrics.State {
+	var last *up.Reconciler
+	bound, stop, err := metrics.Serve(ctx, address, func(ctx context.Context) metrics.State {
 		r.mu.Lock()
-		m, state := r.current, metrics.State{Steps: r.steps, ConfigOK: r.configOK}
+		m, state := r.current, metrics.State{Steps: r.steps, ConfigOK: r.configOK, Version: version()}
 		r.mu.Unlock()
-		if host, err := m.NewHost(m.Console); err == nil {
-			defer host.Close()
-			ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
-			defer cancel()
-			state.Sessions, err = host.Attached(ctx)
-			state.Readable = err == nil
-		}
+		state.Reloaded = m != last
+		last = m
+		ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
+		defer cancel()
+		state.Report, state.Sessions = m.Health(ctx)
+		state.Readable = state.Report.Unreadable == nil
+		state.LoggedOut = up.SuppressedIn(m.RunDir).Keys()
 		return state
 	})
 	if errors.Is(err, syscall.EADDRINUSE) {

@@ -9,6 +9,6 @@ import (
 )
 
 // Serve fails. The tag is for an initramfs, which starts sooner without Prometheus's packages.
-func Serve(context.Context, string, func() State) (bound net.Addr, stop func(), err error) {
+func Serve(context.Context, string, func(context.Context) State) (bound net.Addr, stop func(), err error) {
 	return nil, nil, errors.New("this srpinit was built without metrics")
 }
