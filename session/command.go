@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -27,6 +28,9 @@ type request struct {
 	disk *LUN
 	// first, if set, is how an issue by [LUN.Start] has ended.
 	first *outcome
+	// transfer says that it is a READ or WRITE, which was asked for when the session's age was began.
+	transfer bool
+	began    time.Duration
 }
 
 // refusal returns why r may not be sent, if it would change a disk whose writes fail.
@@ -74,6 +78,10 @@ type command struct {
 	done   chan outcome // capacity 1; filled by whoever frees its slot
 	// started is the request of [LUN.Start]. If it has a caller, that gets the outcome instead of done.
 	started started
+	// These are those of the request.
+	disk     *LUN
+	transfer bool
+	began    time.Duration
 
 	buffer [1]ib.RETH
 	iu     []byte
@@ -97,6 +105,7 @@ func (s *Session) newCommand(r *request) *command {
 	}
 	c.Cmd = srp.Cmd{LUN: r.lun, CDB: r.cdb, Ordered: r.ordered, Out: r.out}
 	c.length = len(r.data)
+	c.disk, c.transfer, c.began = r.disk, r.transfer, r.began
 	return c
 }
 

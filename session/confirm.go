@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/srpinit/srpinit/internal/lunstat"
 )
 
 // confirmed reports whether the disk has proved to be the same since the last event that could have changed it.
@@ -64,19 +66,22 @@ func (l *LUN) check() error {
 	if err != nil {
 		return err
 	}
-	l.compare(now)
+	l.compare(l.known.Load().id, now)
 	if l.Err() == nil {
 		l.checked.Store(attentions)
 	}
 	return nil
 }
 
-// compare sets [LUN.Err] for good unless now is the same disk, which may have grown.
-func (l *LUN) compare(now identity) {
-	was := l.known.Load().id
-	shrunk := now.capacity.LastLBA < was.capacity.LastLBA
-	if now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize || shrunk {
-		l.changed.Store(new(fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)))
+// compare sets [LUN.Err] for good unless now is the same disk as was, which may have grown.
+func (l *LUN) compare(was, now identity) {
+	switch {
+	case now.wwid != was.wwid || now.capacity.BlockSize != was.capacity.BlockSize:
+		l.changed.CompareAndSwap(nil, new(fmt.Errorf("%w: it was %v and is %v", ErrChanged, was, now)))
+	case now.capacity.LastLBA < was.capacity.LastLBA:
+		err := fmt.Errorf("%w: %w from %d to %d blocks of %d bytes",
+			ErrChanged, lunstat.ErrShrunk, was.capacity.LastLBA+1, now.capacity.LastLBA+1, now.capacity.BlockSize)
+		l.changed.CompareAndSwap(nil, &err)
 	}
 }
 
@@ -106,7 +111,7 @@ func (l *LUN) reread(ctx context.Context, grow bool) error {
 	if err != nil {
 		return err
 	}
-	l.compare(d.id)
+	l.compare(l.known.Load().id, d.id)
 	if l.Err() != nil {
 		return nil
 	}

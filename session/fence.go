@@ -109,7 +109,7 @@ func (l *LUN) resetIfSame(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		l.compare(now)
+		l.compare(l.known.Load().id, now)
 		if err := l.Err(); err != nil {
 			return err
 		}

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"sync/atomic"
 
+	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
@@ -39,6 +40,12 @@ type LUN struct {
 	checked  atomic.Uint64 // attentions when the identity was last confirmed
 	checking rwLock
 	changed  atomic.Pointer[error]
+
+	reservation atomic.Pointer[sighting]
+
+	// The session's lock guards these. lastWrite is the number of the last WRITE that has succeeded.
+	io        lunstat.IO
+	lastWrite uint64
 }
 
 // Info returns the disk's description, as of its opening or the last [LUN.Refresh].
@@ -58,7 +65,7 @@ func (l *LUN) Sync() error {
 	written := l.cache.written.Load()
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
 	if lost := l.cache.lost.Load(); lost != nil {
-		return l.wrap(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
+		return l.result(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
 	}
 	if unsupported(err) && l.known.Load().mode.WriteThrough {
 		return nil
@@ -66,21 +73,21 @@ func (l *LUN) Sync() error {
 	if err == nil {
 		l.cache.synced.Store(written) // a slower Sync may lower it again, which is safe
 	}
-	return l.wrap(err)
+	return l.result(err)
 }
 
 // Discard tells the disk that the whole blocks within a range are unused. What they read as
 // afterwards is up to the disk. Without [Info.Discard] it returns [errors.ErrUnsupported].
 func (l *LUN) Discard(offset, length int64) error {
 	if err := l.checkWrite(offset, length); err != nil {
-		return l.wrap(err)
+		return l.result(err)
 	}
 	if err := l.confirm(); err != nil { // this also reads the limits of a resumed disk
-		return l.wrap(err)
+		return l.result(err)
 	}
 	d := l.known.Load()
 	if !d.info.Discard {
-		return l.wrap(fmt.Errorf("discard: %w", errors.ErrUnsupported))
+		return l.result(fmt.Errorf("discard: %w", errors.ErrUnsupported))
 	}
 	l.rmwLock.RLock()
 	defer l.rmwLock.RUnlock()
@@ -89,7 +96,7 @@ func (l *LUN) Discard(offset, length int64) error {
 		n := min(end-lba, int64(d.maxUnmap))
 		list := (&scsi.UnmapList{Extents: []scsi.Extent{{LBA: scsi.LBA(lba), Blocks: uint32(n)}}}).Append(nil)
 		if _, err := l.run(&request{cdb: scsi.Unmap(uint16(len(list))), data: list, out: true}); err != nil {
-			return l.wrap(err)
+			return l.result(err)
 		}
 		lba += n
 	}

@@ -129,6 +129,7 @@ func (s *Session) completeLocked(conn *login.Conn, rsp *srp.Rsp) (succeeded *com
 	if o.status == scsi.CheckCondition {
 		s.noteSenseLocked(c.LUN, o.sense)
 	}
+	s.countLocked(c, &o)
 	if c.started.succeeded(&o) {
 		return c, nil
 	}

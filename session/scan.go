@@ -134,7 +134,7 @@ func (s *Session) openEach(ctx context.Context, units []*scannedUnit) {
 // reportLUNs returns the units in order of number. Its first command has room for that many.
 func (s *Session) reportLUNs(ctx context.Context, room int) ([]scsi.LUN, error) {
 	var list scsi.LUNList
-	for ; ; room = maxLUNs {
+	for ; ; room = list.Total {
 		n := scsi.LUNListLen(room)
 		err := unit{s: s}.report(ctx, scsi.ReportLUNs(uint32(n)), list.Parse)
 		switch {

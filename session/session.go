@@ -88,6 +88,7 @@ type Session struct {
 	end      context.CancelFunc
 	done     chan struct{} // closed when watch has returned
 	spare    sync.Pool     // of *command
+	began    time.Time
 
 	retried, dropped, reconnects, aborts atomic.Uint64
 	heard                                atomic.Bool // an IU has arrived since the last check in watchChannel
@@ -126,6 +127,7 @@ func newSession(cfg Config, recovery *Recovery) *Session {
 		cfg:      cfg,
 		recovery: recovery,
 		done:     make(chan struct{}),
+		began:    time.Now(),
 		state:    Paused,
 		slots:    make([]*command, cfg.QueueDepth+controlSlots),
 		units:    make(map[scsi.LUN]*unitState),
@@ -300,6 +302,9 @@ func (s *Session) failAborted(conn *login.Conn, aborted func(*command) bool) {
 // failCommandLocked revokes the key of the command in a slot, and ends that command with err.
 func (s *Session) failCommandLocked(slot int, err error) {
 	c := s.slots[slot]
-	_, _ = s.releaseLocked(slot) // even if that fails, the key is revoked
+	_, _ = s.releaseLocked(slot)                  // even if that fails, the key is revoked
+	if c.disk != nil && errors.Is(err, errLost) { // any other error ends its request, which counts it
+		c.disk.io.Errors++
+	}
 	c.finish(outcome{err: err})
 }

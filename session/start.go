@@ -114,6 +114,6 @@ func (c *command) handBack(o outcome) {
 	r.first = &o
 	r.caller.Done(func() error {
 		defer r.unlock()
-		return r.disk.wrap(r.disk.move(&r.request))
+		return r.disk.result(r.disk.move(&r.request))
 	})
 }

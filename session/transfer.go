@@ -27,11 +27,11 @@ const (
 // error other than [io.EOF] it returns 0, and p holds nothing of use.
 func (l *LUN) ReadAt(p []byte, offset int64) (int, error) {
 	if offset < 0 {
-		return 0, l.wrap(fmt.Errorf("read at offset %d: %w", offset, fs.ErrInvalid))
+		return 0, l.result(fmt.Errorf("read at offset %d: %w", offset, fs.ErrInvalid))
 	}
 	n := int(min(int64(len(p)), max(l.known.Load().info.Size-offset, 0)))
 	if err := l.transfer(read, p[:n], offset); err != nil {
-		return 0, l.wrap(err)
+		return 0, l.result(err)
 	}
 	if n < len(p) {
 		return n, io.EOF
@@ -68,10 +68,10 @@ func (l *LUN) WriteAtFUA(p []byte, offset int64) (int, error) {
 
 func (l *LUN) write(d direction, p []byte, offset int64) (int, error) {
 	if err := l.checkWrite(offset, int64(len(p))); err != nil {
-		return 0, l.wrap(err)
+		return 0, l.result(err)
 	}
 	if err := l.transfer(d, p, offset); err != nil {
-		return 0, l.wrap(err)
+		return 0, l.result(err)
 	}
 	return len(p), nil
 }
@@ -157,6 +157,7 @@ func (l *LUN) request(d direction, p []byte, offset int64) request {
 	size := known.info.BlockSize
 	extent := scsi.Extent{LBA: scsi.LBA(offset / int64(size)), Blocks: uint32(len(p) / size)}
 	r := request{lun: l.addr, disk: l, data: p, out: d != read, cached: d == write && !known.mode.WriteThrough}
+	r.transfer, r.began = true, l.s.age()
 	if r.out {
 		r.cdb = scsi.Write(extent, d == writeFUA)
 	} else {

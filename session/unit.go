@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
@@ -70,6 +71,21 @@ func (u unit) report(ctx context.Context, cdb scsi.CDB, parse func([]byte) error
 		return err
 	}
 	return parse(r.data[:o.moved])
+}
+
+// reportWhole is report for an answer of any length.
+// It offers size bytes, and then more for as long as parse finds the answer cut short.
+func (u unit) reportWhole(
+	ctx context.Context, ask func(size uint32) scsi.CDB, size uint32, parse func([]byte) error,
+) error {
+	const growth = 8
+	for {
+		err := u.report(ctx, ask(size), parse)
+		if !errors.Is(err, wire.ErrTruncated) || size*growth > math.MaxUint16 {
+			return err
+		}
+		size *= growth
+	}
 }
 
 // vpd returns the body of a page. It asks for 255 bytes first, which is the most that old disks accept.

@@ -24,7 +24,7 @@ type Channel struct {
 
 // disk returns the disk behind a LUN, or nil.
 func (ch *Channel) disk(lun scsi.LUN) *Disk {
-	if n := lun.Number(); n < uint64(len(ch.disks)) {
+	if n := lun.Number(); n < uint64(len(ch.disks)) && ch.disks[n].mappedToLUNs() {
 		return ch.disks[n]
 	}
 	return nil

@@ -99,7 +99,7 @@ func (t *task) executeOn(d *Disk) {
 
 // modeData returns the answer to MODE SENSE, or nil for a page that we do not have.
 func (t *task) modeData(d *Disk) []byte {
-	caching := (&scsi.Mode{WriteProtected: d.ReadOnly, FUA: !d.NoFUA}).Append(nil)
+	caching := (&scsi.Mode{WriteProtected: d.writeProtected(), FUA: !d.NoFUA}).Append(nil)
 	control := t.ch.t.cfg.controlPage().Append(nil)[scsi.ModeHeaderLen:]
 	var data []byte
 	switch t.cmd.CDB.ModePage() {
@@ -128,7 +128,7 @@ func (t *task) report(data []byte) {
 func (ch *Channel) lunList() *scsi.LUNList {
 	var list scsi.LUNList
 	for n, d := range ch.disks {
-		if d != nil {
+		if d.mappedToLUNs() {
 			list.LUNs = append(list.LUNs, scsi.NewLUN(uint64(n)))
 		}
 	}
@@ -158,9 +158,9 @@ func (t *task) inquire(d *Disk) []byte {
 			byte(scsi.PageBlockLimits), byte(scsi.PageProvisioning),
 		}
 	case scsi.PageSerial:
-		body = hex.AppendEncode(nil, d.naa[:])
+		body = hex.AppendEncode(nil, d.name())
 	case scsi.PageIdentification:
-		body = scsi.AppendNAA(nil, d.naa[:])
+		body = scsi.AppendNAA(nil, d.name())
 		if group := t.ch.portGroup; group != 0 {
 			body = scsi.AppendPortDesignators(body, group, group)
 		}

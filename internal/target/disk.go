@@ -2,12 +2,14 @@ package target
 
 import (
 	"crypto/sha256"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -27,9 +29,10 @@ type Disk struct {
 	DiskOptions
 	file   *os.File
 	mapped []byte // the start of file, or none of it
-	blocks scsi.LBA
-	naa    [8]byte
 	users  users
+
+	blocks, naa         atomic.Uint64
+	unmapped, protected atomic.Bool
 
 	groups       portGroups
 	reservations reservations
@@ -82,9 +85,9 @@ func (d *Disk) describe() error {
 	}
 	const locallyAssigned = 3 << 4
 	sum := sha256.Sum256([]byte(host + ":" + path))
-	d.blocks = scsi.LBA(size / int64(d.BlockSize))
-	d.naa = [8]byte(sum[:])
-	d.naa[0] = locallyAssigned | d.naa[0]&0xf
+	sum[0] = locallyAssigned | sum[0]&0xf
+	d.naa.Store(binary.BigEndian.Uint64(sum[:]))
+	d.Resize(size)
 	return nil
 }
 
@@ -96,18 +99,20 @@ func (d *Disk) Close() error {
 }
 
 // Size returns the disk's size in bytes.
-func (d *Disk) Size() int64 { return int64(d.blocks) * int64(d.BlockSize) }
+func (d *Disk) Size() int64 { return int64(d.blockCount()) * int64(d.BlockSize) }
 
 // WWID returns the name that initiators see.
-func (d *Disk) WWID() string { return "naa." + hex.EncodeToString(d.naa[:]) }
+func (d *Disk) WWID() string { return "naa." + hex.EncodeToString(d.name()) }
+
+func (d *Disk) name() []byte { return binary.BigEndian.AppendUint64(nil, d.naa.Load()) }
 
 func (d *Disk) capacity() *scsi.Capacity {
-	return &scsi.Capacity{LastLBA: d.blocks - 1, BlockSize: uint32(d.BlockSize), Thin: true}
+	return &scsi.Capacity{LastLBA: d.blockCount() - 1, BlockSize: uint32(d.BlockSize), Thin: true}
 }
 
 func (d *Disk) locate(e scsi.Extent) (offset, length int64, ok bool) {
-	size := int64(d.BlockSize)
-	return int64(e.LBA) * size, int64(e.Blocks) * size, e.LBA <= d.blocks && scsi.LBA(e.Blocks) <= d.blocks-e.LBA
+	size, blocks := int64(d.BlockSize), d.blockCount()
+	return int64(e.LBA) * size, int64(e.Blocks) * size, e.LBA <= blocks && scsi.LBA(e.Blocks) <= blocks-e.LBA
 }
 
 // read returns as many bytes as p holds, in p or elsewhere. They must not be changed.
@@ -122,7 +127,7 @@ func (d *Disk) read(p []byte, offset int64) ([]byte, *scsi.Sense) {
 }
 
 func (d *Disk) write(p []byte, offset int64) *scsi.Sense {
-	if d.ReadOnly {
+	if d.writeProtected() {
 		return writeProtected
 	}
 	_, err := d.file.WriteAt(p, offset)
@@ -132,7 +137,7 @@ func (d *Disk) write(p []byte, offset int64) *scsi.Sense {
 func (d *Disk) sync() *scsi.Sense { return writeSense(d.file.Sync()) }
 
 func (d *Disk) unmap(extents []scsi.Extent) *scsi.Sense {
-	if d.ReadOnly {
+	if d.writeProtected() {
 		return writeProtected
 	}
 	for _, e := range extents {

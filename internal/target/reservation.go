@@ -72,6 +72,13 @@ func (r *reservations) report(action uint8) []byte {
 			reservation.Key = r.keys[r.holder]
 		}
 		return reservation.Append(nil)
+	case scsi.ActionReadFullStatus:
+		status := scsi.FullStatus{Generation: r.generation}
+		for n, key := range r.keys {
+			registrant := scsi.Registrant{Key: key, Holder: r.holds(n), Port: n.portGroup, Initiator: n.initiator}
+			status.Registrants = append(status.Registrants, registrant)
+		}
+		return status.Append(nil)
 	case scsi.ActionReportCapabilities:
 		return scsi.AppendReserveCapabilities(nil)
 	}

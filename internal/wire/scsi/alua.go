@@ -103,11 +103,43 @@ func (g *PortGroups) Parse(b []byte) error {
 	return nil
 }
 
+// The association and the types of the designators that describe a target port.
+const (
+	ofTargetPort           = 0x10
+	designatorRelativePort = 4
+	designatorPortGroup    = 5
+)
+
 // AppendPortDesignators adds to the body of an identification page the port that it is read through, and its group.
 func AppendPortDesignators(b []byte, port, group uint16) []byte {
-	const binarySet, ofTargetPort, relativePort, portGroup = 1, 0x10, 4, 5
-	b = append(b, binarySet, ofTargetPort|relativePort, 0, 4)
+	const binarySet = 1
+	b = append(b, binarySet, ofTargetPort|designatorRelativePort, 0, 4)
 	b = be.AppendUint32(b, uint32(port))
-	b = append(b, binarySet, ofTargetPort|portGroup, 0, 4)
+	b = append(b, binarySet, ofTargetPort|designatorPortGroup, 0, 4)
 	return be.AppendUint32(b, uint32(group))
+}
+
+// TargetPort is the port that an identification page was read through.
+type TargetPort struct {
+	// Relative is its relative identifier, or 0 if the page has none.
+	Relative uint16
+	// Grouped says that the page names its Group.
+	Grouped bool
+	Group   uint16
+}
+
+// ParseTargetPort reads the whole designators in the body of an identification page.
+func ParseTargetPort(b []byte) (port TargetPort) {
+	for len(b) >= 4 && len(b) >= 4+int(b[3]) {
+		kind, id := b[1]&0x3f, b[4:4+int(b[3])]
+		b = b[4+len(id):]
+		switch {
+		case len(id) != 4:
+		case kind == ofTargetPort|designatorRelativePort:
+			port.Relative = be.Uint16(id[2:])
+		case kind == ofTargetPort|designatorPortGroup:
+			port.Grouped, port.Group = true, be.Uint16(id[2:])
+		}
+	}
+	return port
 }

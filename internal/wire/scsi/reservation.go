@@ -47,6 +47,7 @@ const (
 	ActionReadKeys           = 0
 	ActionReadReservation    = 1
 	ActionReportCapabilities = 2
+	ActionReadFullStatus     = 3
 )
 
 // The service actions of PERSISTENT RESERVE OUT.
