@@ -3,15 +3,18 @@ package main
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"os/signal"
 	"slices"
 	"strconv"
+	"sync"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/daemon"
+	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/up"
@@ -109,9 +112,23 @@ func (a *app) runSessions(ctx context.Context, dir rundir.Dir, f daemonFlags) er
 func (a *app) supervise(ctx context.Context, dir rundir.Dir, resident *daemon.Resident) error {
 	args := append(slices.Clone(os.Args), "--unsupervised", "--set", "rules=", "--set", "run_dir="+string(dir), "--set",
 		"log_level="+a.cfg.LogLevel.String())
+	stopTending := a.tendDevices(ctx, dir)
+	defer stopTending()
 	code, err := daemon.Supervise(ctx, args, resident, a.log)
 	if code != 0 {
 		return reported{childExit(code)}
 	}
 	return err
+}
+
+// tendDevices resizes, protects and removes the daemon's devices until stop. The daemon must not do that itself.
+func (a *app) tendDevices(ctx context.Context, dir rundir.Dir) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	devices := client.NewBackend(client.Client{Dir: dir, Log: io.Discard, Supervised: true}, env.Driver, a.log)
+	var running sync.WaitGroup
+	running.Go(func() { devices.Tend(ctx) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
 }

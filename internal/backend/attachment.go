@@ -67,6 +67,8 @@ type Attachment struct {
 	PathStates []PathState
 	// Trouble says why I/O stalls although logins work, as when large packets vanish.
 	Trouble string
+	// Retired is the LUNs that stay out until a login names them.
+	Retired []uint64
 
 	// Handle is what the backend that has listed the session needs to act on it.
 	Handle any
@@ -76,7 +78,7 @@ type Attachment struct {
 type Disk struct {
 	session.Info
 	Device, Link, Export string
-	// Problem says why it fails all I/O, if it does.
+	// Problem says why it fails I/O, if it does.
 	Problem string
 	// Standby says that ALUA keeps I/O off this path.
 	Standby bool

@@ -23,6 +23,9 @@ const (
 	FaultExport Fault = "export"
 )
 
+// Lost reports whether the disk is no longer behind its LUN, so that there is nothing to flush.
+func (f Fault) Lost() bool { return f == FaultGone || f == FaultShrunk || f == FaultChanged }
+
 // Access is a LUN's ALUA state on one path. It is empty if the target has no ALUA, or the state is not known.
 type Access string
 

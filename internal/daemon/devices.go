@@ -92,19 +92,22 @@ type deviceExport struct {
 	wwid  string
 }
 
-func (e deviceExport) describe(d *backend.Disk) {
-	if err := e.Err(); err != nil {
-		d.Problem = err.Error()
+func (e deviceExport) describe(d *backend.Disk) error {
+	err := e.Err()
+	if err != nil {
 		// The name of a device that is no longer served may be another's by now.
 		// If a ublk device still has it, logout and rescan must see whether that is in use.
 		u, isUblk := e.blockDevice.(*ublk.Device)
 		if !isUblk || !u.Stays() {
-			return
+			return err
 		}
 	}
 	d.Device = e.Path()
 	d.Link = e.links.of(e.wwid, e.Path())
+	return err
 }
+
+func (e deviceExport) restore(context.Context) error { return nil }
 
 func (e deviceExport) inUse() bool { return false }
 func (e deviceExport) handOff()    { e.Leave() }

@@ -18,8 +18,10 @@ var errGone = device.ErrGone
 
 // export is one disk as its frontend presents it: a block device, or a name on an NBD socket.
 type export interface {
-	// describe fills in how to reach it.
-	describe(*backend.Disk)
+	// describe fills in how to reach it, and fails if nobody can.
+	describe(*backend.Disk) error
+	// restore makes it reachable again, if that needs no new export.
+	restore(ctx context.Context) error
 	// inUse reports whether it has users that only the daemon can see.
 	inUse() bool
 	// handOff stops answering requests, without failing any, and leaves a device for a successor.

@@ -26,6 +26,8 @@ type loginRequest struct {
 	host *initiator
 	cfg  config.Config
 	how  backend.AttachOptions
+	// unattended says that the daemon of a config file asks, and no person. It brings no retired LUN back.
+	unattended bool
 	// recordedSettings is the tunables that a new session keeps.
 	recordedSettings []string
 	// loadFrontend loads the driver once, and returns the frontend for new sessions.
@@ -51,7 +53,7 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 		return nil, []error{fmt.Errorf("the running daemon has no frontend %q", how.Frontend)}
 	}
 	l := &loginRequest{
-		registry: r, host: host, cfg: cfg, how: how,
+		registry: r, host: host, cfg: cfg, how: how, unattended: req.Options.Suppressed != "",
 		recordedSettings: withoutVia(slices.Concat(r.settings, req.Settings)),
 		loadFrontend:     sync.OnceValues(func() (backend.Frontend, error) { return driver.Load(ctx, how.Frontend, r.log) }),
 	}
@@ -83,9 +85,33 @@ func (l *loginRequest) attempt(ctx context.Context, nexus *backend.Nexus) (login
 		return loginResult{}, err
 	}
 	if m := l.byKey(nexus.Key()); m != nil {
-		return m.reuse(ctx, nexus, l.how)
+		return l.reuse(ctx, m, nexus)
 	}
 	return l.open(ctx, nexus)
+}
+
+// reuse serves a login from a session that is already attached.
+func (l *loginRequest) reuse(ctx context.Context, m *managedSession, asked *backend.Nexus) (loginResult, error) {
+	if err := m.checkReuse(l.how); err != nil {
+		return loginResult{}, err
+	}
+	if err := m.restoreExports(ctx); err != nil {
+		return loginResult{}, err
+	}
+	m.logFaults()
+	if !l.unattended {
+		return m.reuse(ctx, asked)
+	}
+	retired := m.listRetired()
+	narrowed := *asked
+	narrowed.LUNs = without(asked.LUNs, retired)
+	allRetired := len(narrowed.LUNs) == 0 && len(retired) > 0 && (len(asked.LUNs) > 0 || len(m.listDisks()) == 0)
+	if !allRetired {
+		return m.reuse(ctx, &narrowed)
+	}
+	a := m.attachment()
+	a.Disks, a.Reused = nil, true
+	return loginResult{attachment: a}, nil
 }
 
 // open makes a new session. If that gets no disk, it leaves nothing behind.
@@ -105,7 +131,7 @@ func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginRes
 		l.drop(m)
 		return loginResult{}, err
 	}
-	m.withLock(func() { m.Session = opened })
+	m.withLock(func() { m.Session, m.carrying = opened, opened.Nexus().Active })
 
 	failures := m.addDisks(ctx, opened.Disks)
 	if len(m.listDisks()) == 0 {
@@ -120,12 +146,7 @@ func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginRes
 
 // reuse serves a login to what is already attached. The login may name further addresses and LUNs,
 // which the session keeps only if the login gets a disk.
-func (m *managedSession) reuse(
-	ctx context.Context, asked *backend.Nexus, how backend.AttachOptions,
-) (loginResult, error) {
-	if err := m.checkReuse(how); err != nil {
-		return loginResult{}, err
-	}
+func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus) (loginResult, error) {
 	var failures []error
 	if m.lacksLUNsOf(asked) || m.lacksDisksOf(asked) {
 		failures = m.extend(ctx, asked)
@@ -134,6 +155,12 @@ func (m *managedSession) reuse(
 	disks := slices.DeleteFunc(a.Disks, func(d backend.Disk) bool {
 		return len(asked.LUNs) > 0 && !slices.Contains(asked.LUNs, d.Number)
 	})
+	disks, unserved := splitUnserved(disks)
+	failures = append(failures, unserved...)
+	if len(disks) == 0 && len(asked.LUNs) == 0 && len(a.Retired) > 0 {
+		err := fmt.Errorf("%s has no disk left, and LUN %d is retired", a.Name, a.Retired[0])
+		failures = append(failures, errcode.Wrap(errcode.NotFound, err, "A login that names a LUN brings it back."))
+	}
 	missing := errors.Join(failures...)
 	if missing == nil { // otherwise the failures say better why a disk is absent
 		missing = backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
@@ -143,12 +170,26 @@ func (m *managedSession) reuse(
 		return loginResult{}, missing
 	}
 
+	m.withLock(func() { m.reviveLocked(asked.LUNs...) })
 	if err := m.merge(asked); err != nil {
 		return loginResult{}, err
 	}
 	a = m.attachment()
 	a.Disks, a.Reused = disks, true
 	return loginResult{a, failures}, nil
+}
+
+// splitUnserved returns the disks that can be opened, and a failure for each of the others.
+func splitUnserved(disks []backend.Disk) (served []backend.Disk, failures []error) {
+	for _, d := range disks {
+		if d.Fault != backend.FaultExport {
+			served = append(served, d)
+			continue
+		}
+		err := fmt.Errorf("LUN %d: %s", d.Number, d.Problem)
+		failures = append(failures, errcode.Wrap(errcode.Failed, err, "`srpinit rescan` gives it a new device."))
+	}
+	return served, failures
 }
 
 // checkReuse fails unless the session presents its disks as a login asks.
@@ -182,10 +223,7 @@ func (m *managedSession) lacksDisksOf(asked *backend.Nexus) bool {
 	if len(asked.LUNs) == 0 {
 		return m.Incomplete()
 	}
-	disks := m.listDisks()
-	return slices.ContainsFunc(asked.LUNs, func(number uint64) bool {
-		return !slices.ContainsFunc(disks, func(d *disk) bool { return d.number() == number })
-	})
+	return slices.ContainsFunc(asked.LUNs, func(number uint64) bool { return m.diskAt(number) == nil })
 }
 
 // extend adds those LUNs of a login that have no disk yet, and touches no other.
@@ -204,9 +242,11 @@ func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []err
 		return []error{backend.ErrNoPath}
 	}
 	luns, failures := m.OpenLUNs(ctx, asked.LUNs)
-	for _, d := range m.listDisks() {
-		luns = slices.DeleteFunc(luns, d.sameLUN)
-	}
+	retired := without(m.listRetired(), asked.LUNs)
+	luns = slices.DeleteFunc(luns, func(l *session.LUN) bool {
+		number := l.Info().Number
+		return m.diskAt(number) != nil || slices.Contains(retired, number)
+	})
 	if len(luns) == 0 {
 		return failures
 	}

@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -29,7 +31,7 @@ func (r *registry) logout(ctx context.Context, name string, force bool) error {
 	}
 	defer unlock()
 	if !force {
-		if err := m.flush(ctx); err != nil {
+		if err := m.flush(ctx, m.listDisks(), m.checkIdle); err != nil {
 			return err
 		}
 	}
@@ -38,13 +40,13 @@ func (r *registry) logout(ctx context.Context, name string, force bool) error {
 	return m.remove()
 }
 
-// flush flushes the disks, and fails unless a logout would then lose nothing.
-func (m *managedSession) flush(ctx context.Context) error {
-	if err := m.checkIdle(); err != nil {
+// flush flushes disks, and fails unless their removal would then lose nothing. checkIdle must pass before and after.
+func (m *managedSession) flush(ctx context.Context, disks []*disk, checkIdle func() error) error {
+	if err := checkIdle(); err != nil {
 		return err
 	}
 	flushed := make(chan error, 1)
-	m.work.Go(func() { flushed <- m.syncDisks() })
+	m.work.Go(func() { flushed <- m.syncDisks(ctx, disks) })
 	select {
 	case err := <-flushed:
 		if err != nil {
@@ -58,7 +60,7 @@ func (m *managedSession) flush(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	return m.checkIdle()
+	return checkIdle()
 }
 
 // checkIdle fails if the session has no path, or if a socket client has one of its exports open.
@@ -68,25 +70,43 @@ func (m *managedSession) checkIdle() error {
 	}
 	for _, d := range m.listDisks() {
 		if d.export.inUse() {
-			return fmt.Errorf("export %s %w by a client", d.nbdExport.Names[0], blockdev.ErrHeld)
+			return errExportHeld(d)
 		}
 	}
 	return nil
 }
 
-// syncDisks flushes the cache of each disk that is writable and still there.
-func (m *managedSession) syncDisks() error {
-	for _, d := range m.listDisks() {
-		var unlisted bool
-		m.withLock(func() { unlisted = d.unlisted })
-		if unlisted || d.nbdExport.ReadOnly {
+func errExportHeld(d *disk) error {
+	return fmt.Errorf("export %s %w by a client", d.nbdExport.Names[0], blockdev.ErrHeld)
+}
+
+// syncDisks flushes the cache of each disk that needs it.
+func (m *managedSession) syncDisks(ctx context.Context, disks []*disk) error {
+	for _, d := range disks {
+		if !m.needsSync(d) {
 			continue
 		}
-		if err := d.lun.Sync(); err != nil && !errors.Is(err, session.ErrChanged) {
+		err := d.lun.Sync()
+		if err == nil {
+			continue
+		}
+		m.checkBriefly(ctx) // the LUN may have just gone
+		if m.needsSync(d) {
 			return fmt.Errorf("%w: %w", blockdev.ErrFlush, err)
 		}
 	}
 	return nil
+}
+
+// needsSync reports whether a disk is writable and still there.
+// One that another host has reserved refuses a flush, and needs none unless this session may have written to it.
+func (m *managedSession) needsSync(d *disk) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	fault, _ := d.faultLocked()
+	d.collectLocked(m.carrying)
+	written := d.inherited || slices.ContainsFunc(d.io, func(io lunstat.IO) bool { return io.Writes > 0 })
+	return d.nbdExport.Writable() && !fault.Lost() && (written || fault != backend.FaultReserved)
 }
 
 // remove logs out, and removes the session's exports and its record. It goes on after a failure.

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -195,11 +196,15 @@ func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Conf
 		r.avoidExportNamesLocked(rec.Socket, nexus)
 	}
 	r.names[rec.Name] = exportNames{socket: rec.Socket, prefix: nexus.Name, bare: nexus.First}
-	rec.Nexus, rec.Disks = nil, nil
+	retired := rec.Retired
+	rec.Nexus, rec.Disks, rec.Retired = nil, nil, nil
 	return &managedSession{
 		dir:      r.dir,
 		cfg:      cfg,
 		record:   rec,
+		retired:  retired,
+		carrying: nexus.Active,
+		checking: semaphore.NewWeighted(1),
 		frontend: r.frontends[backend.Frontend(rec.Frontend)],
 		pool:     bufpool.NewBounded(cfg.Service.Buffers),
 		log:      r.log.With().Str("path", rec.Name).Logger(),

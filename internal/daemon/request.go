@@ -110,6 +110,9 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 	case api.OpAttach:
 		answer = respond(s.attach(ctx, r, &log))
 	case api.OpAttached:
+		if r.Check {
+			s.checkAll(ctx, !r.NoProbes)
+		}
 		answer = respond(s.attachments(), []error{s.takeOverFailure()})
 	case api.OpDiscover, api.OpPlan, api.OpProbe:
 		answer = s.inspect(ctx, r, &log)
@@ -117,7 +120,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 		answer = s.drain(ctx, r)
 	case api.OpLogout:
 		answer = respondError(s.logout(ctx, r.Name, r.Force))
-	case api.OpSettle, api.OpRescan:
+	case api.OpSettle, api.OpRescan, api.OpRetire, api.OpLimit, api.OpPrune:
 		answer = s.refresh(ctx, r)
 	default:
 		answer = respondError(fmt.Errorf("the running daemon has no operation %.64q", r.Operation))
@@ -136,7 +139,7 @@ func respond(attachments []backend.Attachment, failures []error) api.Response {
 
 func respondError(err error) api.Response { return respond(nil, []error{err}) }
 
-// refresh runs a settle or a rescan, and describes the session as it then is.
+// refresh runs a request about a session's disks, and describes the session as it then is.
 func (s *server) refresh(ctx context.Context, r *api.Request) api.Response {
 	m, unlock, err := s.lockSession(ctx, r.Name)
 	if err != nil {
@@ -144,10 +147,18 @@ func (s *server) refresh(ctx context.Context, r *api.Request) api.Response {
 	}
 	defer unlock()
 	var failures []error
-	if r.Operation == api.OpRescan {
+	switch r.Operation {
+	case api.OpRescan:
 		failures = m.rescan(ctx, r.Unused)
-	} else {
+	case api.OpRetire:
+		failures = m.retire(ctx, r)
+	case api.OpLimit:
+		failures = m.limit(ctx, r)
+	case api.OpPrune:
+		failures = m.prune(ctx, r)
+	default:
 		m.settle(ctx)
+		m.checkBriefly(ctx) // so that the client flushes no LUN that has gone
 	}
 	return respond([]backend.Attachment{m.attachment()}, failures)
 }

@@ -8,6 +8,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -38,6 +39,8 @@ type Config struct {
 	OnDemand bool
 	// ForRoot says that [SuperviseRoot] has started it.
 	ForRoot bool
+	// FollowPeriod is how often it asks the targets about their LUNs. Zero takes the default.
+	FollowPeriod time.Duration
 }
 
 // Our choices.
@@ -87,20 +90,21 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	s.log.Info().Int("pid", os.Getpid()).Int("sessions", len(s.list())).Str("socket", cfg.Dir.Socket()).
 		Msg("the daemon is ready")
-	s.serve(ctx, listener, cfg.OnDemand)
+	s.serve(ctx, listener, cfg)
 	return nil
 }
 
 // serve accepts clients until it is time to stop. It then hands the sessions off, and waits for the clients.
-func (s *server) serve(ctx context.Context, listener net.Listener, onDemand bool) {
+func (s *server) serve(ctx context.Context, listener net.Listener, cfg Config) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 
 	running.Go(func() { s.trimmer.run(ctx) })
+	running.Go(func() { s.followAll(ctx, cmp.Or(cfg.FollowPeriod, defaultFollowPeriod)) })
 	running.Go(func() {
-		s.awaitEnd(ctx, onDemand)
+		s.awaitEnd(ctx, cfg.OnDemand)
 		stop()
 		_ = listener.Close() // which ends the Accept below
 		if sessions := s.list(); len(sessions) > 0 {

@@ -3,12 +3,12 @@ package daemon
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -16,7 +16,6 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
-	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/frontend/socket"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/session"
@@ -31,35 +30,27 @@ type managedSession struct {
 	pool     *bufpool.Bounded // shared by its block devices
 	log      zerolog.Logger
 	work     sync.WaitGroup // flushes and checks, which end with the session
-	record   api.Record     // the part that never changes, so without Nexus and Disks
+	record   api.Record     // the part that never changes, so without Nexus, Disks and Retired
+
+	checking *semaphore.Weighted // held during a check
+
+	following      sync.Mutex // held during a round of follow
+	followFailures []string   // of the last round
 
 	mu        sync.Mutex
 	disks     []*disk        // in the order of their LUNs
 	saved     *api.Record    // what the record's file holds; nil before the first save
 	requested *backend.Nexus // the paths and LUNs of a login that is adding disks, or nil
 	removed   bool           // it has been logged out, and must never write its record again
+	retired   []uint64       // sorted; it is replaced, never changed
+	carrying  int            // the index of the path that I/O is counted for
 }
-
-// disk is one LUN of a session.
-type disk struct {
-	lun *session.LUN
-	// nbdExport is the LUN as an NBD server takes it. Every frontend reads its mode from there.
-	nbdExport *nbd.Export
-
-	// The session's lock guards these.
-	export   export // nil until the frontend presents the disk
-	unlisted bool   // the target did not list it at the last rescan
-}
-
-func (d *disk) number() uint64 { return d.lun.Info().Number }
-
-func (d *disk) sameLUN(l *session.LUN) bool { return l.Info().Number == d.number() }
 
 // recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
 func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 	return user.RecoveryOptions{
 		Recover: true, Persist: true, Log: m.log, OwnLog: true, Probe: true,
-		Moved:   m.saveActive,
+		Moved:   m.moved,
 		Resumed: func() { m.work.Go(m.confirmDisks) },
 	}
 }
@@ -67,10 +58,9 @@ func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 // confirmDisks checks each LUN after a reconnect, so that status shows a changed or unfenced disk before any I/O does.
 func (m *managedSession) confirmDisks() {
 	for _, d := range m.listDisks() {
-		if err := d.lun.Confirm(); errors.Is(err, session.ErrChanged) {
-			m.log.Error().Err(err).Msg("the disk fails all I/O")
-		}
+		_ = d.lun.Confirm() // what lasts of a failure becomes the disk's fault
 	}
+	m.logFaults()
 }
 
 func (m *managedSession) state() session.State {
@@ -96,6 +86,17 @@ func (m *managedSession) listDisks() []*disk {
 	return slices.Clone(m.disks)
 }
 
+// diskAt returns the disk of a LUN, or nil.
+func (m *managedSession) diskAt(number uint64) *disk {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	i, found := slices.BinarySearchFunc(m.disks, number, func(d *disk, n uint64) int { return cmp.Compare(d.number(), n) })
+	if !found {
+		return nil
+	}
+	return m.disks[i]
+}
+
 // save writes the record, unless the session has been logged out.
 func (m *managedSession) save() error {
 	m.mu.Lock()
@@ -109,11 +110,26 @@ func (m *managedSession) save() error {
 
 func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r := m.record
-	r.Nexus = convert.EncodeNexus(nexus)
+	r.Nexus, r.Retired = convert.EncodeNexus(nexus), m.retired
 	for _, d := range m.disks {
 		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
 	}
 	return m.writeLocked(&r)
+}
+
+// moved follows a move to another path, while no I/O is in flight.
+func (m *managedSession) moved(active int) error {
+	if err := m.saveActive(active); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, d := range m.disks {
+		d.collectLocked(m.carrying)
+		d.condition.Access = nil // it was that of the old port
+	}
+	m.carrying = active
+	return nil
 }
 
 // saveActive records a move to another path, and nothing else. So small a change fits in a full directory.
@@ -161,6 +177,9 @@ func (m *managedSession) insertDisks(luns []*session.LUN) (added []*disk) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	for _, d := range added {
+		m.reviveLocked(d.number())
+	}
 	m.disks = append(m.disks, added...)
 	slices.SortFunc(m.disks, func(a, b *disk) int { return cmp.Compare(a.number(), b.number()) })
 	return added
@@ -192,7 +211,7 @@ func (m *managedSession) present(ctx context.Context, d *disk, takeOver bool) er
 	if err != nil {
 		return err
 	}
-	m.withLock(func() { d.export = e })
+	m.withLock(func() { d.export, d.inherited = e, takeOver })
 	return nil
 }
 
@@ -222,25 +241,22 @@ func (m *managedSession) attachment() backend.Attachment {
 	a.Frontend, a.Socket, a.Name = backend.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	a.Retired = m.retired
 	for _, d := range m.disks {
-		if d.export != nil {
-			a.Disks = append(a.Disks, d.describeLocked())
+		if d.export == nil {
+			continue
 		}
+		d.collectLocked(m.carrying)
+		described := d.describeLocked()
+		described.IO = d.countersLocked(len(a.Paths))
+		a.Disks = append(a.Disks, described)
 	}
 	return a
 }
 
-func (d *disk) describeLocked() backend.Disk {
-	described := backend.Disk{Info: d.lun.Info()}
-	described.ReadOnly = d.nbdExport.ReadOnly
-	if d.unlisted {
-		described.Problem = "the target no longer has it"
-	} else if err := d.lun.Err(); err != nil {
-		described.Problem = err.Error()
-	}
-	d.export.describe(&described)
-	if err := d.lun.WriteErr(); err != nil && described.Problem == "" {
-		described.Problem = backend.UnfencedProblem(err)
-	}
-	return described
+// describe describes one disk, without its counters.
+func (m *managedSession) describe(d *disk) backend.Disk {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return d.describeLocked()
 }

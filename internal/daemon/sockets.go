@@ -2,14 +2,17 @@ package daemon
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/frontend/socket"
+	"github.com/srpinit/srpinit/internal/linux/unixsock"
 )
 
 // socketFrontend presents disks as NBD exports on unix sockets. Sessions that name one socket share its server.
@@ -26,10 +29,11 @@ func newSocketFrontend(log zerolog.Logger) *socketFrontend {
 
 // socketServer serves one socket, for as long as that has exports.
 type socketServer struct {
-	path    string
-	catalog nbd.Catalog
-	stop    context.CancelFunc
-	running sync.WaitGroup
+	path     string
+	listener *unixsock.Listener
+	catalog  nbd.Catalog
+	stop     context.CancelFunc
+	running  sync.WaitGroup
 }
 
 func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ bool) (export, error) {
@@ -46,14 +50,14 @@ func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk,
 // serverLocked returns the server of a socket, and starts it if need be. The server outlives ctx.
 func (f *socketFrontend) serverLocked(ctx context.Context, path string) (*socketServer, error) {
 	if s := f.servers[path]; s != nil {
-		return s, nil
+		return s, f.restore(ctx, s)
 	}
 	listener, err := socket.Listen(ctx, path)
 	if err != nil {
 		return nil, err
 	}
 	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
-	s := &socketServer{path: path, stop: stop}
+	s := &socketServer{path: path, listener: listener, stop: stop}
 	s.running.Go(func() {
 		if err := nbd.Serve(serving, listener, &s.catalog, f.log); err != nil {
 			f.log.Error().Err(err).Str("socket", path).Msg("the socket takes no more clients")
@@ -61,6 +65,19 @@ func (f *socketFrontend) serverLocked(ctx context.Context, path string) (*socket
 	})
 	f.servers[path] = s
 	return s, nil
+}
+
+// restore makes a server's socket again if that has been deleted. Its clients stay connected.
+func (f *socketFrontend) restore(ctx context.Context, s *socketServer) error {
+	made, err := s.listener.Restore(ctx)
+	if err != nil {
+		err = fmt.Errorf("make the socket again: %w", err)
+		return errcode.Wrap(errcode.Failed, err, "Free that path, or make its directory, and run the command again.")
+	}
+	if made {
+		f.log.Info().Str("socket", s.path).Msg("made the socket again")
+	}
+	return nil
 }
 
 // socketExport is one export of a socket.
@@ -71,8 +88,14 @@ type socketExport struct {
 	wasLast   atomic.Bool // it has stopped its server
 }
 
-func (e *socketExport) describe(d *backend.Disk) { d.Export = e.nbdExport.Names[0] }
-func (e *socketExport) inUse() bool              { return e.nbdExport.InUse() }
+func (e *socketExport) describe(d *backend.Disk) error {
+	d.Export = e.nbdExport.Names[0]
+	return e.server.listener.Check()
+}
+
+func (e *socketExport) restore(ctx context.Context) error { return e.frontend.restore(ctx, e.server) }
+
+func (e *socketExport) inUse() bool { return e.nbdExport.InUse() }
 
 // handOff disconnects the export's clients, and stops the server if no export is left.
 func (e *socketExport) handOff() {

@@ -82,7 +82,7 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 		handOff([]*managedSession{m})
 		return err
 	}
-	if len(m.listDisks()) == 0 {
+	if len(rec.Disks) > 0 && len(m.listDisks()) == 0 { // a session that had none left waits for LUNs
 		defer r.drop(m)
 		return m.remove()
 	}

@@ -29,7 +29,7 @@ type Operation string
 const (
 	// OpAttach logs in to Targets, with Options and AttachOptions.
 	OpAttach Operation = "attach"
-	// OpAttached lists the sessions.
+	// OpAttached lists the sessions. With Check, it first asks their targets briefly. The first release ignores Check.
 	OpAttached Operation = "attached"
 	// OpDiscover asks Hosts for their SRP services.
 	OpDiscover Operation = "discover"
@@ -37,12 +37,21 @@ const (
 	OpPlan Operation = "plan"
 	// OpProbe logs in on the path Probed, lists the LUNs and logs out.
 	OpProbe Operation = "probe"
-	// OpSettle waits a little for the session Name to get a path.
+	// OpSettle waits a little for the session Name to get a path, and checks its disks.
 	OpSettle Operation = "settle"
 	// OpLogout ends the session Name. Without Force it flushes first, and refuses if that would lose data.
 	OpLogout Operation = "logout"
 	// OpRescan updates the disks of the session Name. It removes a block device only if that is among Unused.
 	OpRescan Operation = "rescan"
+
+	// The first release has none of the following. Each removes a block device only if that is among Unused.
+
+	// OpRetire removes LUNs from the session Name until a login names them. With Force, it needs no Unused.
+	OpRetire Operation = "retire"
+	// OpLimit makes the session Name want only LUNs, and removes its other disks.
+	OpLimit Operation = "limit"
+	// OpPrune removes those of LUNs that the target of the session Name no longer has.
+	OpPrune Operation = "prune"
 )
 
 // Request is the one JSON value that a client sends on a connection. Closing the connection cancels it.
@@ -65,6 +74,10 @@ type Request struct {
 	Force         bool            `json:"Force,omitempty"`
 	Unused        []string        `json:"Unused,omitempty"`
 	Port          string          `json:"Port,omitempty"`
+	LUNs          []uint64        `json:"LUNs,omitempty"`
+	Check         bool            `json:"Check,omitempty"`
+	// NoProbes leaves the trial logins out of a Check.
+	NoProbes bool `json:"NoProbes,omitempty"`
 }
 
 // Response is the one JSON value that the daemon sends back. It may have both results and failures.

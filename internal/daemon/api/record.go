@@ -16,6 +16,8 @@ type Record struct {
 	Settings []string     `json:"settings"`
 	Nexus    *Nexus       `json:"service"`
 	Disks    []DiskRecord `json:"disks"`
+	// Retired is the LUNs that stay out, even if they are wanted, until a login names them.
+	Retired []uint64 `json:"retired,omitempty"`
 }
 
 // DiskRecord is what a record knows of a disk. It converts to and from a session.Info.

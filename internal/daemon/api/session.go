@@ -93,6 +93,7 @@ type Attachment struct {
 	PathStates []PathState   `json:"PathStates,omitempty"`
 	Trouble    string        `json:"Trouble,omitempty"`
 	Timers     []Timer       `json:"Timers,omitempty"`
+	Retired    []uint64      `json:"Retired,omitempty"`
 }
 
 // Timer is one of the times that rule a session's recovery. Its Length is negative if it is off.

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/rs/zerolog"
@@ -13,9 +15,8 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
-	"github.com/srpinit/srpinit/internal/frontend/ublk"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
@@ -37,7 +38,14 @@ func NewBackend(c Client, driver ibsrp.Driver, log zerolog.Logger) *Backend {
 
 // List implements [backend.Backend].
 func (b *Backend) List(ctx context.Context) ([]backend.Attachment, error) {
-	return b.client.List(ctx)
+	attached, err := b.client.List(ctx)
+	return convert.Each(attached, b.asDevicesAre), err
+}
+
+// Checked is List after the daemon has briefly asked the targets about their LUNs and paths.
+func (b *Backend) Checked(ctx context.Context) ([]backend.Attachment, error) {
+	attached, err := b.client.Checked(ctx)
+	return convert.Each(attached, b.asDevicesAre), err
 }
 
 // Attach implements [backend.Backend].
@@ -46,11 +54,11 @@ func (b *Backend) Attach(
 ) ([]backend.Attachment, []error) {
 	attached, failures := b.client.Attach(ctx, targets, o, w)
 	for _, a := range attached {
-		small, err := b.awaitDevices(ctx, a)
-		if small != nil {
-			b.log.Warn().Err(small).Str("path", a.Name).Msg("log out and in again to use the whole disk")
+		behind, err := b.awaitDevices(ctx, a)
+		if behind != nil {
+			b.log.Warn().Err(behind).Str("path", a.Name).Msg("log out and in again to use the whole disk")
 		}
-		if err != nil {
+		if err := cmp.Or(err, checkSocket(a)); err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
 		}
 		if a.State != backend.Running {
@@ -60,11 +68,22 @@ func (b *Backend) Attach(
 		for _, d := range a.Disks {
 			if d.Unfenced() {
 				b.log.Warn().Str("path", a.Name).Uint64("lun", d.Number).Msg("the disk fails writes: " + d.Problem)
+			} else if d.Problem != "" {
+				b.log.Warn().Str("path", a.Name).Uint64("lun", d.Number).Msg("the disk does not work: " + d.Problem)
 			}
 			b.explainNoLink(a, d)
 		}
 	}
-	return attached, failures
+	return convert.Each(attached, b.asDevicesAre), failures
+}
+
+// checkSocket fails if a session's socket has been deleted. A daemon of the first release does not make it again.
+func checkSocket(a backend.Attachment) error {
+	_, err := os.Lstat(a.Socket)
+	if a.Frontend != backend.Socket || !errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("its socket %q has been deleted", a.Socket), afterOldDaemon)
 }
 
 // explainNoLink logs why a device has no link in /dev/disk/by-id, if it has none.
@@ -83,32 +102,6 @@ func (b *Backend) explainNoLink(a backend.Attachment, d backend.Disk) {
 	}
 }
 
-// awaitDevices gives the devices their sizes and partitions.
-// small is about those that work, but cannot grow with their disks.
-func (b *Backend) awaitDevices(ctx context.Context, a backend.Attachment) (small, err error) {
-	for _, d := range a.Disks {
-		if d.Device == "" || d.Problem != "" || a.State != backend.Running {
-			continue
-		}
-		if a.Frontend == backend.Ublk {
-			err = ublk.Adjust(ctx, d.Device, d.Size)
-		} else {
-			err = device.Resize(d.Device, d.Size)
-		}
-		if errors.Is(err, ublk.ErrFixedSize) {
-			small = errors.Join(small, fmt.Errorf("LUN %d has grown, but %s keeps its size: %w", d.Number, d.Device, err))
-		} else if err != nil {
-			return small, fmt.Errorf("resize %s: %w", d.Device, err)
-		}
-		ended := context.Cause(ctx)
-		touchErr := b.driver.Block(d.Device).Touch()
-		if err := cmp.Or(ended, touchErr); err != nil {
-			return small, err
-		}
-	}
-	return small, nil
-}
-
 // Logout implements [backend.Backend].
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) (err error) {
 	if !force {
@@ -123,7 +116,7 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 	for _, d := range a.Disks {
 		if d.Device != "" {
 			devices = append(devices, d.Device)
-			if a.State == backend.Running && d.Problem == "" {
+			if b.needsFlush(a, d) {
 				flushed = append(flushed, d.Device)
 			}
 		}
@@ -132,49 +125,15 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 	if err != nil {
 		return err
 	}
+	defer b.unprotectRemoved(ctx, a)
 	defer release()
 	return b.client.Logout(ctx, a.Name, force)
 }
 
-// Rescan implements [backend.Backend]. It removes a disk that has a problem only if it can claim its device.
-func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (_ backend.Attachment, err error) {
-	a, err = b.client.Rescan(ctx, a.Name, nil)
-	if a.Name == "" || a.State != backend.Running {
-		return a, err
-	}
-	var claims blockdev.Claims
-	defer claims.Release()
-	var unused []string
-	var held error
-	for _, d := range a.Disks {
-		if d.Problem == "" {
-			continue
-		}
-		if d.Unfenced() { // to remove it and add it again would not make it writable
-			held = errors.Join(held, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem))
-			continue
-		}
-		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the daemon would have removed it
-		if d.Device != "" {
-			failure = claims.Add(b.driver.Block(d.Device))
-		}
-		if failure == nil {
-			unused = append(unused, d.Device)
-		} else {
-			held = errors.Join(held, errcode.Wrap(errcode.InUse, fmt.Errorf("LUN %d stays, although %s: %w", d.Number, d.Problem,
-				failure), "Unmount or release it, and rescan again."))
-		}
-	}
-	if len(unused) > 0 {
-		a, err = b.client.Rescan(ctx, a.Name, unused)
-	}
-	claims.Release()
-	small, failure := b.awaitDevices(ctx, a)
-	if small != nil {
-		small = errcode.Wrap(errcode.Failed, small,
-			"Log out and in again. With --frontend nbd, a device grows while it is in use.")
-	}
-	return a, errors.Join(err, held, failure, small)
+// needsFlush reports whether a disk's device may hold writes that can still be made durable.
+func (b *Backend) needsFlush(a backend.Attachment, d backend.Disk) bool {
+	reserved := d.Fault == backend.FaultReserved && !b.driver.Block(d.Device).Unwritten()
+	return a.State == backend.Running && (d.Problem == "" || reserved)
 }
 
 // LeadsTo implements [backend.Backend].

@@ -59,8 +59,22 @@ func (c Client) Attach(
 }
 
 // List lists the daemon's sessions. Without a daemon, it reads the records that the last one has left.
-func (c Client) List(ctx context.Context) ([]backend.Attachment, error) {
-	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached})
+func (c Client) List(ctx context.Context) ([]backend.Attachment, error) { return c.list(ctx, false) }
+
+// Checked is List after the daemon has briefly asked the targets about their LUNs and paths.
+func (c Client) Checked(ctx context.Context) ([]backend.Attachment, error) { return c.list(ctx, true) }
+
+type recentProbesKey struct{}
+
+// WithRecentProbes returns a context in which [Client.Checked] makes no trial login, and reports what the daemon's own
+// last probes have found. It is for frequent callers, as a target logs each login.
+func WithRecentProbes(ctx context.Context) context.Context {
+	return context.WithValue(ctx, recentProbesKey{}, true)
+}
+
+func (c Client) list(ctx context.Context, check bool) ([]backend.Attachment, error) {
+	noProbes := ctx.Value(recentProbesKey{}) != nil
+	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached, Check: check, NoProbes: noProbes})
 	if errors.Is(err, errNotRunning) {
 		return c.stopped()
 	}

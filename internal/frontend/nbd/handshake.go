@@ -131,10 +131,14 @@ func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Expo
 }
 
 func (e *Export) appendSizeAndFlags(b []byte) []byte {
-	return be.AppendUint16(be.AppendUint64(b, uint64(e.Len())), e.Flags())
+	flags := e.Flags()
+	if !e.Writable() {
+		flags = flags&^flagTrim | flagReadOnly
+	}
+	return be.AppendUint16(be.AppendUint64(b, uint64(e.Len())), flags)
 }
 
-// Flags returns the transmission flags, which say what the export can do.
+// Flags returns the transmission flags. They leave write protection out, as Linux's driver could never clear it.
 func (e *Export) Flags() uint16 {
 	flags := uint16(flagHasFlags | flagFlush | flagFUA | flagMultiConn)
 	if e.ReadOnly {

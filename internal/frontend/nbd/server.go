@@ -35,13 +35,24 @@ type Export struct {
 	// Size is the size at the start. Len returns the present one.
 	Size      int64
 	BlockSize int
-	ReadOnly  bool
-	Trim      bool
+	// ReadOnly refuses changes for good. See also [Export.Protect].
+	ReadOnly bool
+	Trim     bool
 
-	order   order
-	grown   atomic.Int64
-	clients connSet
+	order     order
+	grown     atomic.Int64
+	protected atomic.Bool
+	clients   connSet
 }
+
+// Protect says whether the disk is write-protected. While it is, changes fail, and new clients are told so.
+func (e *Export) Protect(protected bool) { e.protected.Store(protected) }
+
+// Protected returns what Protect was last told.
+func (e *Export) Protected() bool { return e.protected.Load() }
+
+// Writable reports whether the export takes changes now.
+func (e *Export) Writable() bool { return !e.ReadOnly && !e.protected.Load() }
 
 // Grow raises the export's size, for new clients and for one that is told by other means.
 func (e *Export) Grow(size int64) { e.grown.Store(size) }

@@ -64,8 +64,7 @@ func (c *client) transmit(ctx context.Context, e *Export) error {
 		}
 		running.Go(func() {
 			defer c.buffers.Put(r.data)
-			result := c.run(e, &r)
-			c.reply(ctx, &r, result)
+			c.answer(ctx, e, &r)
 		})
 	}
 }
@@ -115,7 +114,7 @@ func (e *Export) check(r *request) errno {
 	switch {
 	case r.flags&^commandFlagFUA != 0 || r.command > commandTrim || r.command == commandRead && r.length > maxPayload:
 		return errnoInvalid
-	case r.changes() && e.ReadOnly:
+	case r.changes() && !e.Writable():
 		return errnoPerm
 	case outside && r.command == commandWrite:
 		return errnoNoSpace
@@ -125,14 +124,30 @@ func (e *Export) check(r *request) errno {
 	return errnoNone
 }
 
-// run executes a request, after the earlier changes that overlap it.
-func (c *client) run(e *Export, r *request) errno {
+// answer runs a request and replies. It logs a failure only if the client learns of it:
+// one whose export has been handed to another process repeats the request there.
+func (c *client) answer(ctx context.Context, e *Export, r *request) {
+	result, err := c.run(e, r)
+	sent := c.reply(ctx, r, result)
+	if err == nil || !sent {
+		return
+	}
+	event := c.server.log.Error().Err(err).Str("export", e.Names[0])
+	if r.command == commandFlush { // which has no offset
+		event.Msg("a flush failed")
+		return
+	}
+	event.Uint64("offset", r.offset).Msg("I/O failed")
+}
+
+// run executes a request, after the earlier changes that overlap it. The error is the disk's.
+func (c *client) run(e *Export, r *request) (errno, error) {
 	if r.turn != nil {
 		r.turn.wait()
 		defer e.order.leave(r.turn)
 	}
 	if refusal := e.check(r); refusal != errnoNone {
-		return refusal
+		return refusal, nil
 	}
 	var err error
 	offset := int64(r.offset)
@@ -152,11 +167,13 @@ func (c *client) run(e *Export, r *request) errno {
 			err = e.Disk.Sync()
 		}
 	}
-	if err == nil {
-		return errnoNone
-	}
-	c.server.log.Error().Err(err).Str("export", e.Names[0]).Uint64("offset", r.offset).Msg("I/O failed")
+	return errnoOf(err), err
+}
+
+func errnoOf(err error) errno {
 	switch {
+	case err == nil:
+		return errnoNone
 	case errors.Is(err, fs.ErrPermission):
 		return errnoPerm
 	case errors.Is(err, syscall.ENOSPC):
@@ -165,8 +182,8 @@ func (c *client) run(e *Export, r *request) errno {
 	return errnoIO
 }
 
-// reply sends a request's result, with the data of a read.
-func (c *client) reply(ctx context.Context, r *request, result errno) {
+// reply sends a request's result, with the data of a read. It reports whether it could.
+func (c *client) reply(ctx context.Context, r *request, result errno) bool {
 	header := be.AppendUint32(make([]byte, 0, 16), magicReply)
 	header = be.AppendUint32(header, uint32(result))
 	header = be.AppendUint64(header, r.cookie)
@@ -181,5 +198,7 @@ func (c *client) reply(ctx context.Context, r *request, result errno) {
 	}
 	if _, err := reply.WriteTo(c.conn); err != nil {
 		_ = c.conn.Close() // half a reply may be out; the reader reports the end
+		return false
 	}
+	return true
 }

@@ -25,14 +25,16 @@ import (
 // NewExport offers one of a session's disks.
 func NewExport(s *user.Session, l *session.LUN, readOnly bool) *nbd.Export {
 	info := l.Info()
-	return &nbd.Export{
+	e := &nbd.Export{
 		Names: s.Nexus().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
-		ReadOnly: readOnly || info.ReadOnly, Trim: info.Discard,
+		ReadOnly: readOnly, Trim: info.Discard,
 	}
+	e.Protect(info.ReadOnly)
+	return e
 }
 
 // Listen makes the socket of the socket frontend.
-func Listen(ctx context.Context, path string) (net.Listener, error) {
+func Listen(ctx context.Context, path string) (*unixsock.Listener, error) {
 	listener, err := unixsock.Listen(ctx, path)
 	if errors.Is(err, unixsock.ErrPath) {
 		return nil, errcode.Wrap(errcode.BadInput, err, "Name another path with --socket.")
@@ -67,7 +69,7 @@ func (e *Exports) Attachments() (attachments []backend.Attachment) {
 		a.Frontend, a.Socket = backend.Socket, e.socket
 		for _, l := range s.Disks {
 			disk := backend.Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
-			disk.ReadOnly = e.exports[l].ReadOnly
+			disk.ReadOnly = !e.exports[l].Writable()
 			a.Disks = append(a.Disks, disk)
 		}
 		attachments = append(attachments, a)

@@ -32,12 +32,21 @@ func (w *worker) result(ctx context.Context, desc ioDesc, moved int, err error) 
 		return int32(moved)
 	}
 	if ctx.Err() == nil && !w.failing.Load() {
-		w.Log.Error().Err(err).Str("backend", w.Backend).Int64("offset", desc.offset()).Msg("I/O failed")
+		w.logFailure(desc, err)
 	}
 	if errors.Is(err, unix.ENOSPC) {
 		return -int32(unix.ENOSPC)
 	}
 	return resultEIO
+}
+
+func (w *worker) logFailure(desc ioDesc, err error) {
+	event := w.Log.Error().Err(err).Str("backend", w.Backend)
+	if desc.op() == opFlush { // which has no offset
+		event.Msg("a flush failed")
+		return
+	}
+	event.Int64("offset", desc.offset()).Msg("I/O failed")
 }
 
 func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, err error) {

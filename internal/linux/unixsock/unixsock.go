@@ -17,9 +17,8 @@ import (
 // ErrPath says that no socket can be made at a path.
 var ErrPath = errors.New("unusable socket path")
 
-// Listen makes a unix socket that only its owner can use, replacing one that a dead
-// process left behind. If a live one is there, the error wraps [syscall.EADDRINUSE].
-func Listen(ctx context.Context, path string) (net.Listener, error) {
+// listen makes the socket of a [Listener].
+func listen(ctx context.Context, path string) (*socketFile, error) {
 	if strings.HasPrefix(path, "@") { // an abstract socket would have no owner
 		path = "./" + path
 	}
@@ -77,8 +76,22 @@ type socketFile struct {
 	made fs.FileInfo
 }
 
+// check fails unless the path still leads to this socket.
+func (s *socketFile) check() error {
+	now, err := os.Lstat(s.path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("the socket %q has been deleted", s.path)
+	case err != nil:
+		return fmt.Errorf("the socket cannot be reached: %w", err)
+	case !os.SameFile(now, s.made):
+		return fmt.Errorf("the socket %q has been replaced by another file", s.path)
+	}
+	return nil
+}
+
 func (s *socketFile) Close() error {
-	if now, err := os.Lstat(s.path); err == nil && os.SameFile(now, s.made) {
+	if s.check() == nil {
 		_ = os.Remove(s.path) // a leftover is replaced next time
 	}
 	s.made = nil

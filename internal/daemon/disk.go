@@ -1,0 +1,87 @@
+package daemon
+
+import (
+	"errors"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
+	"github.com/srpinit/srpinit/internal/lunstat"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/session"
+)
+
+// disk is one LUN of a session.
+type disk struct {
+	lun *session.LUN
+	// nbdExport is the LUN as an NBD server takes it. Every frontend has its size and mode there.
+	nbdExport *nbd.Export
+
+	// The session's lock guards these.
+	export    export            // nil until the frontend presents the disk
+	inherited bool              // a predecessor has served it
+	condition lunstat.Condition // as of the last check
+	logged    backend.Fault     // the last that the log has had
+	io        []lunstat.IO      // by path
+}
+
+func (d *disk) number() uint64 { return d.lun.Info().Number }
+
+var accessStates = map[scsi.AccessState]backend.Access{
+	scsi.AccessOptimized:     backend.AccessOptimized,
+	scsi.AccessNonOptimized:  backend.AccessNonOptimized,
+	scsi.AccessStandby:       backend.AccessStandby,
+	scsi.AccessUnavailable:   backend.AccessUnavailable,
+	scsi.AccessTransitioning: backend.AccessTransitioning,
+	scsi.AccessOffline:       backend.AccessOffline,
+}
+
+// describeLocked describes a disk that has an export, without its counters.
+func (d *disk) describeLocked() backend.Disk {
+	described := backend.Disk{Info: d.lun.Info()}
+	described.Size, described.ReadOnly = d.nbdExport.Len(), !d.nbdExport.Writable()
+	if state := d.condition.Access; state != nil {
+		described.Access = accessStates[*state]
+	}
+	described.Fault, described.Problem = d.faultLocked()
+	if err := d.export.describe(&described); err != nil && !described.Fault.Lost() {
+		described.Fault, described.Problem = backend.FaultExport, err.Error()
+	}
+	return described
+}
+
+// faultLocked returns the worst that is known to be wrong with the LUN, and its text.
+func (d *disk) faultLocked() (backend.Fault, string) {
+	changed, unfenced := d.lun.Err(), d.lun.WriteErr()
+	switch {
+	case d.condition.Gone:
+		return backend.FaultGone, "the target no longer has it"
+	case errors.Is(changed, lunstat.ErrShrunk):
+		return backend.FaultShrunk, changed.Error()
+	case changed != nil:
+		return backend.FaultChanged, changed.Error()
+	case d.condition.Barred == lunstat.BarredAll:
+		return backend.FaultReserved, "another host has reserved it"
+	case unfenced != nil:
+		return backend.FaultUnfenced, backend.UnfencedProblem(unfenced)
+	case d.condition.Barred == lunstat.BarredWrites && d.nbdExport.Writable():
+		return backend.FaultReserved, "another host has reserved it for writing"
+	}
+	return "", ""
+}
+
+// collectLocked counts the I/O since the last call for one of the session's paths.
+func (d *disk) collectLocked(path int) {
+	for len(d.io) <= path {
+		d.io = append(d.io, lunstat.IO{})
+	}
+	d.lun.Collect(&d.io[path])
+}
+
+// countersLocked returns what has been collected for each of that many paths.
+func (d *disk) countersLocked(paths int) []backend.IO {
+	counters := make([]backend.IO, paths)
+	for i := range min(paths, len(d.io)) {
+		counters[i] = backend.IO(d.io[i])
+	}
+	return counters
+}
