@@ -2,6 +2,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"slices"
@@ -84,6 +85,14 @@ type Sources struct {
 // FileVariable names the config file, where a flag does not.
 const FileVariable = "SRPINIT_CONFIG"
 
+// flag returns the flag for a key, if there is one.
+func (src Sources) flag(key string) *pflag.Flag {
+	if src.Flags == nil {
+		return nil
+	}
+	return src.Flags.Lookup(strings.ReplaceAll(key, "_", "-"))
+}
+
 func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 	v := viper.New()
 	v.SetEnvPrefix(envPrefix)
@@ -97,10 +106,7 @@ func (src Sources) merge(f *file) (*viper.Viper, []string, error) {
 		if f.tunables[t.key].node != nil {
 			v.SetDefault(t.key, f.setting(t.key))
 		}
-		if src.Flags == nil {
-			continue
-		}
-		if flag := src.Flags.Lookup(strings.ReplaceAll(t.key, "_", "-")); flag != nil {
+		if flag := src.flag(t.key); flag != nil {
 			if err := v.BindPFlag(t.key, flag); err != nil {
 				return nil, nil, err
 			}
@@ -134,7 +140,10 @@ func Default() Config {
 }
 
 // Load reads all the sources. An unknown key, a value of the wrong kind or a missing file is an error.
-func Load(src Sources) (Config, error) {
+func Load(src Sources) (Config, error) { return src.load(func(Origin) {}) }
+
+// load calls note for each tunable that it has read, and for one that is invalid.
+func (src Sources) load(note func(Origin)) (Config, error) {
 	if src.Previous != nil && isPipe(src.File) {
 		return Config{}, errPipe(src.File)
 	}
@@ -155,7 +164,9 @@ func Load(src Sources) (Config, error) {
 				c.Settings = append(c.Settings, t.key+"="+value)
 			}
 		}
-		if err := c.set(t, value, f, src); err != nil {
+		stored, err := c.set(t, value, f, src)
+		note(src.origin(f, t.key, stored))
+		if err != nil {
 			return Config{}, err
 		}
 	}
@@ -184,8 +195,8 @@ func isSetting(key, value string) bool {
 	return !slices.Contains([]string{"rules", "metrics", "multipath"}, key)
 }
 
-// set stores a tunable. Its errors and warnings name the source of the value.
-func (c *Config) set(t tunable, value string, f *file, src Sources) error {
+// set stores a tunable, and returns it as stored. Its errors and warnings name the source of the value.
+func (c *Config) set(t tunable, value string, f *file, src Sources) (stored string, err error) {
 	withSource := func(err error) error {
 		if value != "" && !src.NoEnvironment && strings.TrimSpace(os.Getenv(variable(t.key))) == value {
 			err = fmt.Errorf("%w (from %s)", err, variable(t.key))
@@ -202,13 +213,13 @@ func (c *Config) set(t tunable, value string, f *file, src Sources) error {
 		c.Warnings = append(c.Warnings, c.FileRules.warnings()...)
 	}
 	if err != nil {
-		return withSource(err)
+		return value, withSource(err)
 	}
 	if clamped != "" {
 		warning := withSource(fmt.Errorf("%.64s is out of range, so it is %s", value, clamped))
 		c.Warnings = append(c.Warnings, warning.Error())
 	}
-	return nil
+	return cmp.Or(clamped, value), nil
 }
 
 func (c *Config) warnOfUnknownVariables(keys []string) {

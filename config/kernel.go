@@ -156,17 +156,25 @@ func timer(key string, field *Timer, least, most Timer) tunable {
 	}}
 }
 
-// inherit passes on the general tunables that were given, unless the kernel's own key was too.
-func (k *Kernel) inherit(c *Config, given func(key string) bool) {
-	for key, general := range map[string]struct {
-		key   string
-		value int
-	}{
+// generalTunable is one for both backends, with its value in the kernel's unit.
+type generalTunable struct {
+	key   string
+	value int
+}
+
+// generalTunables returns them by the add_target key that each stands for.
+func (c *Config) generalTunables() map[string]generalTunable {
+	return map[string]generalTunable{
 		"queue_size":     {"queue_depth", c.Session.QueueDepth},
 		"max_sect":       {"max_transfer", c.Session.MaxTransfer / 512},
 		"max_it_iu_size": {"message_size", c.Login.MessageSize},
 		"tl_retry_count": {"path.retry_count", max(c.CM.RetryCount, optionRanges["tl_retry_count"].min)},
-	} {
+	}
+}
+
+// inherit passes on the general tunables that were given, unless the kernel's own key was too.
+func (k *Kernel) inherit(c *Config, given func(key string) bool) {
+	for key, general := range c.generalTunables() {
 		if _, own := k.Options[key]; !own && given(general.key) {
 			k.Options[key] = general.value
 			if key == "tl_retry_count" && general.value != c.CM.RetryCount {

@@ -19,7 +19,7 @@ const defaultConfig = "/etc/srpinit/config.yaml"
 
 // The commands that read the default file. The second kind must work while it is broken.
 var (
-	configured = []string{"up", "down", "daemon", "list", "login", "bench", "identity", "doctor"}
+	configured = []string{"up", "down", "daemon", "list", "login", "bench", "identity", "doctor", "show", "report"}
 	tolerant   = []string{"status", "stats", "logout", "rescan"}
 )
 
@@ -38,13 +38,15 @@ func (a *app) hasConfig() bool {
 }
 
 // load reads all sources afresh, with the file or without.
-func (a *app) load(withFile bool) (config.Config, error) {
+func (a *app) load(withFile bool) (config.Config, error) { return config.Load(a.sourcesWith(withFile)) }
+
+func (a *app) sourcesWith(withFile bool) config.Sources {
 	sources := a.sources
 	sources.File = ""
 	if withFile && a.hasConfig() {
 		sources.File, _ = a.configPath()
 	}
-	return config.Load(sources)
+	return sources
 }
 
 // usesFile reports whether cmd has a use for the config file.
@@ -57,8 +59,10 @@ func (a *app) usesFile(cmd *cobra.Command) bool {
 // goOnWithout fails unless cmd can do without the config file, which err says is broken.
 func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 	switch _, named := a.configPath(); {
-	case cmd.Name() == "daemon" || cmd.Name() == "down":
+	case slices.Contains([]string{"daemon", "down", "report"}, cmd.Name()):
 		a.broken = err
+	case cmd.Name() == "show": // without the file, it would show what is not in force
+		return badInput(err, "")
 	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up"):
 		a.cfg.Warnings = append(a.cfg.Warnings, "continuing without the config file: "+err.Error())
 	default:
@@ -72,7 +76,7 @@ func (a *app) configure(cmd *cobra.Command, _ []string) (err error) {
 	a.command = describeCommand(cmd)
 	// Good sources are read only once: rules from a pipe would be empty the second time, and so allow everything.
 	var broken error
-	a.cfg, broken = a.load(a.usesFile(cmd))
+	a.cfg, a.origins, broken = config.Explain(a.sourcesWith(a.usesFile(cmd)))
 	if broken != nil {
 		a.cfg, err = a.load(false)
 		if err != nil {

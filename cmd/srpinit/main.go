@@ -56,7 +56,9 @@ type app struct {
 	// isInit says that this is an initramfs's first process, and forRoot that a daemon that it starts will carry the
 	// root.
 	isInit, forRoot bool
-	// broken says why daemon or down has no config file.
+	// origins is where the tunables have come from, as far as they could be read.
+	origins []config.Origin
+	// broken says why daemon, down or report has no config file.
 	broken error
 	// started says that the command line was good, so a later error is not one of usage.
 	started bool
@@ -89,7 +91,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(),
 		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
-	root.AddCommand(a.identityCommand(), a.doctorCommand())
+	root.AddCommand(a.identityCommand(), a.doctorCommand(), a.configCommand(), a.reportCommand())
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
 	a.extend(root)

@@ -128,7 +128,7 @@ func TestDoctorLeavesALiveSessionAlone(t *testing.T) {
 		if kernel {
 			wantDiagnosis(t, 6, "192.0.2.12:5555 --login", "login failed", "already has these initiator and target IDs")
 		} else { // the daemon holds UDP port 4791
-			wantDiagnosis(t, 0, "192.0.2.12:5555", "LUNs ok", "a login at 192.0.2.12:5555 is not tried")
+			wantDiagnosis(t, 0, "192.0.2.12:5555", "LUNs ok", "192.0.2.12:5555 admits it too")
 		}
 		wantDiagnosis(t, 0, openTarget+" --login --initiator-ext 9", "LUNs ok",
 			"admits initiator 0000000000000009505400fffe000003")
