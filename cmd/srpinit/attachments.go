@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -107,6 +108,28 @@ func (s sessionJSON) initiator() string {
 		return ""
 	}
 	return " as initiator " + s.InitiatorID
+}
+
+// summary returns what is known of a session besides its disks, a sentence a line.
+func (s sessionJSON) summary() []string {
+	owner := ""
+	if !s.Ours {
+		owner = ", made by another program"
+	}
+	lines := []string{
+		fmt.Sprintf("%s on %s is %s: %s%s%s.", s.Path, s.Port, s.State, s.target(), s.initiator(), owner),
+		fmt.Sprintf("Queue depth %d, reconnects %d, retries %d.", s.QueueDepth, s.Reconnects, s.Retries),
+	}
+	if s.Channels > 0 {
+		lines = append(lines, fmt.Sprintf("Channels: %d.", s.Channels))
+	}
+	if len(s.Addresses) > 1 {
+		lines = append(lines, fmt.Sprintf("It fails over between %s.", strings.Join(s.Addresses, ", ")))
+	}
+	if s.Reason != "" {
+		lines = append(lines, fmt.Sprintf("Reason: %s.", wire.Line(s.Reason)))
+	}
+	return lines
 }
 
 func (s sessionJSON) writeDisks(w io.Writer) {

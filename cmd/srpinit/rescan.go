@@ -31,7 +31,7 @@ If a LUN has gone, its disk stays for as long as it is mounted or held open.`,
 				rescanned, failures := host.Rescan(ctx, chosen)
 				failures = append(failures, missing...)
 				a.report(failures...)
-				return a.conclude(statusResult{describeSessions(rescanned, failures)}, len(failures) == 0, failures)
+				return a.conclude(rescanResult{describeSessions(rescanned, failures)}, len(failures) == 0, failures)
 			})
 		},
 	}

@@ -6,7 +6,8 @@ type Cause string
 // The causes. docs/health.md explains each.
 const (
 	// Of the host.
-	CauseUnreadable Cause = "unreadable"
+	CauseUnreadable   Cause = "unreadable"
+	CauseConfigBroken Cause = "config_broken"
 
 	// Of a target.
 	CauseNoAdapter     Cause = "no_adapter"
@@ -51,5 +52,5 @@ var Causes = []Cause{
 	CauseLUNGone, CauseLUNShrunk, CauseLUNChanged, CauseLUNReserved, CauseOffline, CauseUnfenced, CauseExportGone,
 	CauseDiskFailing, CauseNoActivePath, CauseNotMounted, CauseMountDead, CauseMountNoPath, CauseMountReadOnly,
 	CauseTooFewPaths, CauseRefused, CausePathDown, CausePathLost, CauseLUNAbsent, CauseMapFailed, CauseMapLacks,
-	CauseUnavailable, CauseDrained,
+	CauseUnavailable, CauseDrained, CauseConfigBroken,
 }

@@ -43,6 +43,16 @@ func diagnose(in Input, failedPaths func(multipath.Map) ([]string, error)) Repor
 	return d.report(mounts)
 }
 
+// WithBrokenConfig returns r with the finding that it was made without the config file, which has that failure.
+func (r Report) WithBrokenConfig(err error) Report {
+	r.Level = max(r.Level, Degraded)
+	r.Findings = append(slices.Clip(r.Findings), Finding{
+		Level: Degraded, Cause: CauseConfigBroken, Next: "Mend the file. `srpinit up --dry-run` checks it.",
+		Text: wire.Line("what the config file asks for is not known: " + err.Error()),
+	})
+	return r
+}
+
 // add notes a finding. What is optional is at most degraded.
 func (d *diagnosis) add(optional bool, f Finding) {
 	f.Level = limit(f.Level, optional)

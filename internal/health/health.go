@@ -39,6 +39,8 @@ type Finding struct {
 	Disk, LocalPort, TargetPort string
 	// Text names the subject and the cause. Next is the step to take, if one is known. Each is one printable line.
 	Text, Next string
+	// Since is when its path went down, if that is known.
+	Since time.Time
 
 	disk *group
 	path pathID
@@ -62,7 +64,7 @@ type Report struct {
 
 // Target is a target of the config file, or a service that is attached without one.
 type Target struct {
-	// Name is the config name. Without one, it is made of the service's IDs, and Configured is false.
+	// Name is the config name. Without one, it is IOCGUID-IDEXT, and Configured is false.
 	Name       string
 	Configured bool
 	Level      Level

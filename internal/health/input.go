@@ -23,7 +23,7 @@ type Input struct {
 
 // WantedTarget is a target of the config file, or what its rules have attached.
 type WantedTarget struct {
-	// Name is empty for what the rules have attached. Each of its services is then a target of its own.
+	// Name is IOCGUID-IDEXT for a service that the rules have attached.
 	Name     string
 	Optional bool
 	// NeedsAdapter says that only an RDMA adapter can reach it.

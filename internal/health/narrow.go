@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/hexid"
 )
 
 // Selection is a part of a report. Its zero value is nothing.
@@ -36,12 +37,19 @@ func (s *Selection) Add(r Report, name string) bool {
 		}
 	}
 	for _, drain := range r.Drains {
-		if strings.EqualFold(drain.Port, name) {
+		if namesPort(name, drain.Port) {
 			s.drains = append(s.drains, drain.Port)
 		}
 	}
-	s.AddDisks(r, func(d Disk) bool { return d.isNamed(name) })
-	s.AddPaths(r, func(p Path) bool { return p.isNamed(name) })
+	for _, d := range r.Disks {
+		if d.isNamed(name) {
+			s.disks = append(s.disks, d.group)
+		}
+	}
+	// A target may have one GUID for its controller and its first port.
+	if !s.AddPaths(r, func(p Path) bool { return p.leadsToController(name) }) {
+		s.AddPaths(r, func(p Path) bool { return p.isNamed(name) })
+	}
 	return s.size() > before
 }
 
@@ -49,15 +57,13 @@ func (s *Selection) size() int {
 	return len(s.targets) + len(s.disks) + len(s.paths) + len(s.mounts) + len(s.drains)
 }
 
-// AddDisks selects disks with all their paths, and reports whether there are any.
-func (s *Selection) AddDisks(r Report, wanted func(Disk) bool) bool {
-	before := len(s.disks)
+// AddLUN selects the disk that a session shows at a LUN, with all its paths.
+func (s *Selection) AddLUN(r Report, session string, lun uint64) {
 	for _, d := range r.Disks {
-		if wanted(d) {
+		if slices.ContainsFunc(d.group.members, func(m *member) bool { return m.session.Name == session && m.Number == lun }) {
 			s.disks = append(s.disks, d.group)
 		}
 	}
-	return len(s.disks) > before
 }
 
 // AddPaths selects paths, and reports whether there are any. It offers them as their targets have them.
@@ -82,8 +88,24 @@ func (d Disk) isNamed(name string) bool {
 		slices.ContainsFunc(d.Mounts, func(path string) bool { return filepath.Clean(path) == filepath.Clean(name) })
 }
 
+func (p Path) leadsToController(name string) bool {
+	digits := hexid.Digits(name)
+	return digits != "" && strings.HasPrefix(p.id.key, digits+"-")
+}
+
 func (p Path) isNamed(name string) bool {
-	return name != "" && (p.Session == name || resolve.Drain{Port: name}.Covers(p.LocalPort, p.TargetPort))
+	return name != "" && (p.Session == name || namesPort(name, p.LocalPort) || namesPort(name, p.TargetPort))
+}
+
+// namesPort reports whether name is a port as it is printed, its address or GID in any spelling, or its GUID.
+func namesPort(name, port string) bool {
+	const guidDigits = 16
+	digits := hexid.Digits(name)
+	if len(digits) == guidDigits { // with colons, it would pass for IPv6
+		return len(hexid.Digits(port)) == 2*guidDigits && strings.HasSuffix(hexid.Digits(port), digits)
+	}
+	gid, err := hexid.GID(name)
+	return port == name || err == nil && addressOf(port).IsValid() && addressOf(port).As16() == gid
 }
 
 // Narrow returns the part of r that s selects, with the level of that part. Paths bring their disks, without the other

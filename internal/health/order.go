@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"net/netip"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/hexid"
 )
 
 // compareNames orders text as people do, with host9 before host10.
@@ -46,8 +48,11 @@ func addressOf(port string) netip.Addr {
 	if err == nil {
 		return withPort.Addr()
 	}
-	addr, _ := netip.ParseAddr(port)
-	return addr
+	gid, err := hexid.GID(port)
+	if err != nil {
+		return netip.Addr{}
+	}
+	return netip.AddrFrom16(gid).Unmap()
 }
 
 // comparePaths goes by the ports, so that a path keeps its place when it gets a new session.

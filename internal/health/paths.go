@@ -114,7 +114,9 @@ func (p Path) label() string {
 func (t *target) subject(p Path) string { return t.label() + ": " + p.label() }
 
 func (p Path) finding(level Level, cause Cause) Finding {
-	return Finding{Level: level, Cause: cause, LocalPort: p.LocalPort, TargetPort: p.TargetPort, path: p.id}
+	return Finding{
+		Level: level, Cause: cause, LocalPort: p.LocalPort, TargetPort: p.TargetPort, Since: p.DownSince, path: p.id,
+	}
 }
 
 // judgePath says why one of a target's paths does not work.
@@ -136,7 +138,12 @@ func (d *diagnosis) judgePath(t *target, p Path) Finding {
 		f.Next = fmt.Sprintf("`srpinit login %s` ends the drain.", d.drainedPort(p))
 	case Lost:
 		f.Cause = CausePathLost
-		f.Next = "`srpinit up` logs in again, or says why it cannot."
+		if p.id.key == "" {
+			f.Text = because(t.subject(p)+" is not attached", p.Reason)
+			f.Next = "`srpinit up` logs in, or says why it cannot."
+			break
+		}
+		f.Next = "`srpinit up` logs in again. If the path has gone for good, run `srpinit up --forget-lost`."
 	case backend.Refused:
 		f.Cause = CauseRefused
 		f.Next = "Check that the target's port is enabled, and that its ACL has the ID that `srpinit identity` prints."

@@ -1,7 +1,6 @@
 package health
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -24,21 +23,16 @@ func serviceOf(key string) string {
 	return strings.Join(parts[:min(len(parts), 2)], "-")
 }
 
-// serviceName names a target that the config file does not. Most have one number for both IDs.
-func serviceName(service string) string {
-	controller, idExt, _ := strings.Cut(service, "-")
-	if controller == idExt {
-		return controller
-	}
-	return service
+// named reports whether the config file has given w its name.
+func (w WantedTarget) named() bool {
+	return !slices.ContainsFunc(w.Sessions, func(key string) bool { return serviceOf(key) == w.Name }) &&
+		!slices.ContainsFunc(w.Missing, func(p MissingPath) bool { return serviceOf(p.Key) == w.Name })
 }
 
 // findTargets gives each session and each missing path to its targets.
 func (d *diagnosis) findTargets() {
 	for _, asked := range d.Targets {
-		if asked.Name != "" {
-			d.targets = append(d.targets, &target{Target: Target{Name: asked.Name, Configured: true}, asked: asked})
-		}
+		d.targets = append(d.targets, &target{Target: Target{Name: asked.Name, Configured: asked.named()}, asked: asked})
 	}
 	named := slices.Clone(d.targets)
 	for i := range d.Sessions {
@@ -54,14 +48,12 @@ func (d *diagnosis) findTargets() {
 			t.sessions = append(t.sessions, a)
 		}
 	}
-	for _, asked := range d.Targets {
-		if asked.Name == "" {
-			d.splitByService(asked)
-		}
-	}
 	slices.SortStableFunc(d.targets, func(a, b *target) int {
-		if a.Configured != b.Configured {
-			return map[bool]int{true: -1, false: 1}[a.Configured]
+		switch {
+		case a.Configured && !b.Configured:
+			return -1
+		case b.Configured && !a.Configured:
+			return 1
 		}
 		return compareNames(a.Name, b.Name)
 	})
@@ -72,7 +64,7 @@ func (d *diagnosis) findTargets() {
 
 // unnamed returns the target for the service of a session's key, and makes it if need be.
 func (d *diagnosis) unnamed(key string) *target {
-	name := cmp.Or(serviceName(serviceOf(key)), "rules")
+	name := serviceOf(key)
 	i := slices.IndexFunc(d.targets, func(t *target) bool { return !t.Configured && t.Name == name })
 	if i >= 0 {
 		return d.targets[i]
@@ -80,25 +72,6 @@ func (d *diagnosis) unnamed(key string) *target {
 	t := &target{Target: Target{Name: name}}
 	d.targets = append(d.targets, t)
 	return t
-}
-
-// splitByService passes what the rules ask for on to the services that they have attached.
-func (d *diagnosis) splitByService(rules WantedTarget) {
-	adopt := func(key string) *target {
-		t := d.unnamed(key)
-		t.asked.Optional, t.asked.NeedsAdapter, t.asked.MinPaths = rules.Optional, rules.NeedsAdapter, rules.MinPaths
-		return t
-	}
-	for _, key := range rules.Sessions {
-		name := serviceName(serviceOf(key))
-		if slices.ContainsFunc(d.targets, func(t *target) bool { return !t.Configured && t.Name == name }) {
-			adopt(key)
-		}
-	}
-	for _, missing := range rules.Missing {
-		t := adopt(missing.Key)
-		t.asked.Missing = append(t.asked.Missing, missing)
-	}
 }
 
 func (d *diagnosis) findPaths(t *target) {
