@@ -26,6 +26,7 @@ const (
 
 	// Of a disk.
 	CauseLUNAbsent    Cause = "lun_absent"
+	CauseLUNRetired   Cause = "lun_retired"
 	CauseMapFailed    Cause = "map_path_failed"
 	CauseMapLacks     Cause = "map_lacks_path"
 	CauseUnavailable  Cause = "alua_unavailable"
@@ -52,5 +53,5 @@ var Causes = []Cause{
 	CauseLUNGone, CauseLUNShrunk, CauseLUNChanged, CauseLUNReserved, CauseOffline, CauseUnfenced, CauseExportGone,
 	CauseDiskFailing, CauseNoActivePath, CauseNotMounted, CauseMountDead, CauseMountNoPath, CauseMountReadOnly,
 	CauseTooFewPaths, CauseRefused, CausePathDown, CausePathLost, CauseLUNAbsent, CauseMapFailed, CauseMapLacks,
-	CauseUnavailable, CauseDrained, CauseConfigBroken,
+	CauseUnavailable, CauseLUNRetired, CauseDrained, CauseConfigBroken,
 }

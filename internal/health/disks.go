@@ -48,6 +48,7 @@ var troubles = map[string]trouble{
 		CauseLUNAbsent, "is missing",
 		"Check that the target maps it to each initiator port, and run `srpinit rescan`.", false,
 	},
+	Retired: {CauseLUNRetired, "is retired", "Retire it on its other paths too. " + afterRetired, false},
 	Faulty: {
 		CauseMapFailed, "has been failed by multipath",
 		"multipathd uses the path again once its check passes. `multipathd show paths` shows the result.", false,
@@ -61,6 +62,8 @@ var troubles = map[string]trouble{
 	},
 	failing: {CauseDiskFailing, "fails all I/O", "Unmount it, and run `srpinit rescan`.", false},
 }
+
+const afterRetired = "To have it back instead, run `srpinit login TARGET --lun N`."
 
 // failing is the state of a path whose disk has a problem of no known kind.
 const failing = "failing"
@@ -129,7 +132,7 @@ func (d *diagnosis) noteTroubles(g *group, troubled []Path, active bool) (failed
 	for i, p := range troubled {
 		t := troubles[p.State]
 		alike := func(other Path) bool { return other.State == p.State }
-		everywhere := !active && p.State != Absent && !slices.ContainsFunc(g.Paths, func(other Path) bool {
+		everywhere := !active && p.State != Absent && p.State != Retired && !slices.ContainsFunc(g.Paths, func(other Path) bool {
 			return other.State == backend.Running
 		})
 		switch {
@@ -185,7 +188,7 @@ func (g *group) onPath(p Path, failed []string) Path {
 	i := slices.IndexFunc(g.members, func(m *member) bool { return m.session.Name == p.Session })
 	if i < 0 {
 		if p.Works {
-			p.State, p.Works = Absent, false
+			p.State, p.Works = g.absence(p), false
 		}
 		return p
 	}
@@ -208,6 +211,18 @@ func (g *group) onPath(p Path, failed []string) Path {
 	}
 	m.active = p.Works && !m.passive()
 	return p
+}
+
+// absence returns the state of a path whose session does not show g.
+func (g *group) absence(p Path) string {
+	for _, t := range g.targets {
+		for _, a := range t.sessions {
+			if a.Name == p.Session && slices.Contains(a.Retired, g.LUN) {
+				return Retired
+			}
+		}
+	}
+	return Absent
 }
 
 // stateOf returns the key of troubles that applies to m, or "".

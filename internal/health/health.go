@@ -127,6 +127,8 @@ const (
 	Stalled = "stalled"
 	// Absent has a session that does not show the disk.
 	Absent = "absent"
+	// Retired is like Absent, because a logout has taken the disk out.
+	Retired = "retired"
 	// Faulty is one that dm-multipath has failed.
 	Faulty = "faulty"
 	// Unused is not in its disk's multipath map.

@@ -167,36 +167,52 @@ func (d *diagnosis) unattached(t *target) Finding {
 	return f
 }
 
+const afterNoDisk = "Check which LUNs the target maps to this host, and run `srpinit rescan`."
+
 // judgeLUNs notes the disks that no path shows. While a session is down, what it would show is not known.
 func (d *diagnosis) judgeLUNs(t *target) {
-	const next = "Check which LUNs the target maps to this host, and run `srpinit rescan`."
 	if t.Running == 0 {
 		return
 	}
-	shown := make(map[uint64]bool)
-	withDisk := make(map[string]bool)
-	for _, a := range t.sessions {
-		for _, disk := range a.Disks {
-			shown[disk.Number] = true
-			withDisk[serviceOf(a.Key())] = true
-		}
-	}
 	for _, lun := range slices.Compact(slices.Sorted(slices.Values(t.asked.LUNs))) {
-		if !shown[lun] {
+		switch {
+		case slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return shows(a, lun) }):
+		case slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return slices.Contains(a.Retired, lun) }):
+			d.addToTarget(t, Finding{
+				Level: Degraded, Cause: CauseLUNRetired,
+				Text: fmt.Sprintf("LUN %d of %s is retired, but the config file names it", lun, t.label()),
+				Next: "Take it out of the target's `luns`. " + afterRetired,
+			})
+		default:
 			text := fmt.Sprintf("%s shows no disk at LUN %d", t.label(), lun)
-			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: text, Next: next})
+			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: text, Next: afterNoDisk})
 		}
 	}
-	if len(shown) == 0 {
-		if len(t.asked.LUNs) == 0 {
-			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: t.label() + " shows no disk", Next: next})
+	if len(t.asked.LUNs) == 0 {
+		d.judgeEmptyServices(t)
+	}
+}
+
+func shows(a *backend.Attachment, lun uint64) bool {
+	return slices.ContainsFunc(a.Disks, func(disk backend.Disk) bool { return disk.Number == lun })
+}
+
+// judgeEmptyServices notes the services that show no disk, unless their LUNs have been retired.
+func (d *diagnosis) judgeEmptyServices(t *target) {
+	withLUN := make(map[string]bool)
+	for _, a := range t.sessions {
+		if len(a.Disks)+len(a.Retired) > 0 {
+			withLUN[serviceOf(a.Key())] = true
 		}
+	}
+	if len(withLUN) == 0 {
+		d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: t.label() + " shows no disk", Next: afterNoDisk})
 		return
 	}
 	for _, p := range t.Paths {
-		if p.State == backend.Running && !withDisk[serviceOf(p.id.key)] {
+		if p.State == backend.Running && !withLUN[serviceOf(p.id.key)] {
 			f := p.finding(Degraded, CauseNoDisk)
-			f.Text, f.Next = t.subject(p)+" shows no disk", next
+			f.Text, f.Next = t.subject(p)+" shows no disk", afterNoDisk
 			d.addToTarget(t, f)
 		}
 	}
