@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -177,10 +178,22 @@ func (d *diagnosis) findDiskPaths(g *group) (troubled []Path) {
 // belongs reports whether a path of t should lead to g. Another of t's services has disks of its own.
 func (g *group) belongs(t *target, p Path) bool {
 	service := serviceOf(p.id.key)
-	if slices.ContainsFunc(g.members, func(m *member) bool { return m.service == service }) {
+	same := slices.IndexFunc(g.members, func(m *member) bool { return m.service == service })
+	at := slices.IndexFunc(t.sessions, func(a *backend.Attachment) bool { return a.Name == p.Session })
+	switch {
+	case at < 0:
+		return same >= 0 ||
+			!slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return serviceOf(a.Key()) == service })
+	case slices.ContainsFunc(g.members, func(m *member) bool { return m.session == t.sessions[at] }):
 		return true
 	}
-	return !slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return serviceOf(a.Key()) == service })
+	return same >= 0 && g.members[same].session.Frontend == backend.Kernel && g.expectedOn(t, t.sessions[at])
+}
+
+// expectedOn reports whether a session of t that leads to g's service has been asked to show g.
+func (g *group) expectedOn(t *target, a *backend.Attachment) bool {
+	named := slices.Contains(t.asked.LUNs, g.LUN)
+	return a.Frontend == backend.Kernel && (named || kernel.SessionOf(*a).AskedFor(g.LUN))
 }
 
 // onPath returns one of the target's paths as it is for g. failed is the devices that g's map has failed.
@@ -194,6 +207,9 @@ func (g *group) onPath(p Path, failed []string) Path {
 	}
 	m := g.members[i]
 	p.Device = m.Device
+	if len(g.members) > 1 {
+		p.Device = m.device()
+	}
 	if p.id.index < len(m.IO) {
 		p.IO = m.IO[p.id.index]
 	}

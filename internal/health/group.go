@@ -38,6 +38,8 @@ func sameDisk(a, b *member) bool {
 		return false
 	case a.mapped.Path != "" && a.mapped == b.mapped:
 		return true
+	case a.service == b.service && (a.session.Frontend != backend.Kernel || b.session.Frontend != backend.Kernel):
+		return false // a session of ours has all its paths, so another one is another initiator's view
 	case a.service == b.service && a.Number == b.Number:
 		return a.WWID == b.WWID || a.uncertain() || b.uncertain()
 	case a.service == b.service || a.WWID == "" || a.WWID != b.WWID:
