@@ -52,7 +52,7 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend.Path, wanted []uint64) {
 	inUse := a.Address == p.Address && a.Port == p.Local.String()
 	if inUse && a.Trouble != "" {
-		v.fail(StepMTU, fmt.Errorf("%s stalls: %s", a.Name, a.Trouble))
+		v.fail(StepMTU, errStalls(a))
 		return
 	}
 	if a.State != backend.Running { // its own logins would disconnect a probe
@@ -72,19 +72,6 @@ func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend
 		v.skip(StepLogin, "a further channel at %s fails: %v", p.Address, found.Err)
 	case !inUse:
 		v.pass(StepLogin, "it uses %s, and %s admits it too", a.Address, p.Address)
-	}
-}
-
-// judgePackets completes the step MTU, which has only looked at the local port.
-func (v *visit) judgePackets(found probe.Result) {
-	i := v.index(StepMTU)
-	switch {
-	case i < 0 || found.Failed == probe.StepMTU:
-	case found.FullSize:
-		v.pass(StepMTU, "they arrive in both directions")
-	default:
-		v.Steps[i].Verdict = Skipped
-		v.skip(StepMTU, "not tried in both directions")
 	}
 }
 
@@ -113,6 +100,9 @@ func (v *visit) checkKernelLogin(ctx context.Context, p *kernel.Path) {
 	case i >= 0:
 		a := v.asChecked(rivals[i])
 		v.inspected = append(v.inspected, a)
+		if a.Trouble != "" && v.ports == nil {
+			v.fail(StepMTU, errStalls(a))
+		}
 		v.inspect(a, p.LUNs)
 	case len(rivals) > 0 && rivals[0].Ours() && rivals[0].Port == r.Port:
 		v.fail(StepLogin, &ibsrp.ConflictError{Session: rivals[0]})

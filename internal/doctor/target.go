@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -201,25 +200,6 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 		default:
 			v.gap = cmp.Or(v.gap, err)
 		}
-	}
-}
-
-// checkMTU checks the local interface's MTU. A probe may still fail this step later.
-func (v *visit) checkMTU(context.Context) {
-	if v.ports != nil {
-		v.skip(StepMTU, "the subnet manager chooses an MTU that both ends support")
-		return
-	}
-	i, _ := localport.InterfaceOf(v.link.Local)
-	room := i.MTU - ib.LinkOverhead
-	if !v.inKernel {
-		room = min(room, cmp.Or(v.Config.MTU, room))
-	}
-	if mtu := ib.MTUWithin(room); mtu.Valid() {
-		v.pass(StepMTU, "%s has MTU %d, and packets carry up to %d bytes", i.Name, i.MTU, mtu.Bytes())
-	} else {
-		v.fail(StepMTU, errcode.Wrap(errcode.Failed, fmt.Errorf("%s has MTU %d, which is too small for RoCE", i.Name, i.MTU),
-			"Raise it to at least 1500."))
 	}
 }
 
