@@ -41,6 +41,9 @@ type Recovery struct {
 	Notify func(State, error)
 	// NotifyFence, if set, is told of a disk that cannot be fenced. It must not block.
 	NotifyFence func(FenceEvent)
+	// NotifyStall, if set, is told once of a command that has had no answer for 5 s, or for half of
+	// [Config.CommandTimeout] if that is less. It must not block.
+	NotifyStall func()
 	// Clean is for [Resume]: the LUNs on which the predecessor has left no write in doubt. See [Session.HandOver].
 	Clean []uint64
 }
@@ -51,6 +54,8 @@ const (
 	drainTime = 100 * time.Millisecond
 	// redialPause limits the rate of logins when two hosts evict each other, or when Redial fails at once.
 	redialPause = 250 * time.Millisecond
+	// stallTime is far above the latency of a disk that works.
+	stallTime = 5 * time.Second
 )
 
 // NewRecovering is like [New], for a session that recovers.

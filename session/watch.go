@@ -43,7 +43,7 @@ func (s *Session) watchChannel(conn *login.Conn) {
 	since, heard, checked := now, now, now // of longest; of the last IU, at the earliest; of the last round
 	tick := time.NewTimer(s.nextCheck(heard))
 	defer tick.Stop()
-	var longest wait
+	var longest, stalled wait
 	var probe *command
 	for {
 		select {
@@ -65,8 +65,17 @@ func (s *Session) watchChannel(conn *login.Conn) {
 			longest, since = w, time.Now()
 		} else if time.Since(since) >= s.cfg.CommandTimeout {
 			s.timeOut(conn, w)
+		} else if w != stalled && time.Since(since) >= min(stallTime, s.cfg.CommandTimeout/2) {
+			stalled = w
+			s.reportStall()
 		}
 		checked = time.Now()
+	}
+}
+
+func (s *Session) reportStall() {
+	if s.recovery != nil && s.recovery.NotifyStall != nil {
+		s.recovery.NotifyStall()
 	}
 }
 

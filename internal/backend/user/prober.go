@@ -54,7 +54,7 @@ func (p *prober) startSchedule() {
 }
 
 // run probes the spare paths at intervals. It probes the one in use only after a reconnect, and while that loses
-// large packets, since the session's own keepalive covers the rest.
+// large packets. The session's keepalive and its report of a stall cover the rest.
 func (p *prober) run(ctx context.Context) {
 	timer := time.NewTimer(settlePause)
 	defer timer.Stop()

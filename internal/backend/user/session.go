@@ -108,6 +108,7 @@ func (b *Backend) recovery(s *Session, ro RecoveryOptions, lost func(error)) ses
 	d, r := s.dialer, b.cfg.Service.Recovery
 	r.Redial, r.Persist = d.redial.Redial, ro.Persist
 	r.NotifyFence = func(e session.FenceEvent) { logFence(&ro.Log, d.address(), e) }
+	r.NotifyStall = func() { s.prober.start(d.redial.Active()) }
 	r.Notify = func(state session.State, why error) {
 		d.redial.Notify(state, why)
 		address := d.address()
