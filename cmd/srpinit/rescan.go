@@ -16,10 +16,10 @@ func (a *app) rescanCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rescan [WHAT...]",
 		Short: "Find added, removed and resized LUNs",
-		Long: `Find LUNs that a target has added, removed or resized since the login.
+		Long: `Find LUNs that a target has added, removed, resized or write-protected. The daemon does that within a minute.
 
-WHAT names sessions, as for logout. Without it, rescan checks every session that srpinit made.
-If a LUN has gone, its disk stays for as long as it is mounted or held open.`,
+WHAT names sessions, as for logout. Without it, rescan checks every session that srpinit made or that up reused.
+If a LUN has gone or shrunk, its disk stays for as long as it is mounted or held open.`,
 		Example: "  srpinit rescan\n  srpinit rescan /dev/sdb",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
@@ -27,7 +27,9 @@ If a LUN has gone, its disk stays for as long as it is mounted or held open.`,
 				if err != nil {
 					return err
 				}
-				chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return len(args) == 0 && !a.Ours })
+				chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool {
+					return len(args) == 0 && !attach.Tended(a)
+				})
 				rescanned, failures := host.Rescan(ctx, chosen)
 				failures = append(failures, missing...)
 				a.report(failures...)

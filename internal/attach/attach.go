@@ -93,6 +93,12 @@ func (h *Host) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 // Sessions returns the sessions that outlive a command, whoever made them, on the local ports that --via allows.
 // One backend's failure does not hide the other's sessions.
 func (h *Host) Sessions(ctx context.Context) ([]backend.Attachment, error) {
+	return h.sessions(ctx, h.byDaemon.List)
+}
+
+func (h *Host) sessions(
+	ctx context.Context, listOurs func(context.Context) ([]backend.Attachment, error),
+) ([]backend.Attachment, error) {
 	kernels, kernelErr := h.Kernel.List(ctx)
 	kernels = slices.DeleteFunc(kernels, func(a backend.Attachment) bool {
 		return !h.Ports.Allows(localport.ID(kernel.SessionOf(a).Port))
@@ -101,18 +107,25 @@ func (h *Host) Sessions(ctx context.Context) ([]backend.Attachment, error) {
 	if via.IsPort() {
 		return kernels, kernelErr
 	}
-	ours, daemonErr := h.byDaemon.List(ctx)
+	ours, daemonErr := listOurs(ctx)
 	ours = slices.DeleteFunc(ours, func(a backend.Attachment) bool {
 		return via.Addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p backend.Path) bool { return p.Local == via.Addr })
 	})
 	return append(kernels, ours...), errors.Join(kernelErr, daemonErr)
 }
 
-// Attached is [Host.Sessions] with the reconnects counted.
+// Attached is [Host.Sessions] with all the facts that can be read without asking a target.
 func (h *Host) Attached(ctx context.Context) ([]backend.Attachment, error) {
 	attachments, err := h.Sessions(ctx)
-	h.Kernel.CountReconnects(attachments)
+	h.Kernel.AddFacts(attachments)
 	return attachments, err
+}
+
+// Checked is [Host.Attached] after every check of the paths and the LUNs that does not disturb them.
+func (h *Host) Checked(ctx context.Context) ([]backend.Attachment, error) {
+	attachments, err := h.sessions(ctx, h.byDaemon.Checked)
+	h.Kernel.AddFacts(attachments)
+	return h.Kernel.Check(ctx, attachments), err
 }
 
 // AttachedAnywhere is [Host.Sessions] whatever --via says.

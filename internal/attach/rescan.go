@@ -6,33 +6,106 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
-// Rescan has attachments pick up added, removed and grown LUNs, and returns them as they then are.
+// Tend looks after the kernel's sessions until ctx ends. The daemon does that for its own.
+func (h *Host) Tend(ctx context.Context) { h.Kernel.Tend(ctx) }
+
+// Tended reports whether a's LUNs are srpinit's to look after: it has made the session, or a config file uses it.
+func Tended(a backend.Attachment) bool { return a.Ours || kernel.SessionOf(a).Tended() }
+
+// Rescan has attachments pick up added, removed and grown LUNs and changes of write protection, and returns them as
+// they then are. An idle disk that has shrunk or been swapped gives way to a new one.
 func (h *Host) Rescan(
 	ctx context.Context, attachments []backend.Attachment,
 ) (rescanned []backend.Attachment, failures []error) {
+	return h.rescan(ctx, attachments, true)
+}
+
+// Refresh is [Host.Rescan] for a caller that nobody has asked to replace a kernel disk.
+func (h *Host) Refresh(
+	ctx context.Context, attachments []backend.Attachment,
+) (rescanned []backend.Attachment, failures []error) {
+	return h.rescan(ctx, attachments, false)
+}
+
+func (h *Host) rescan(
+	ctx context.Context, attachments []backend.Attachment, replace bool,
+) (rescanned []backend.Attachment, failures []error) {
+	byKernel, byDaemon := byBackend(attachments)
+	rescanned, failures = h.Kernel.RescanAll(ctx, byKernel, replace)
+	more, moreFailures := each("rescan", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
+		after, err := h.byDaemon.Rescan(ctx, a)
+		if after.Name != "" {
+			h.logRemovals(a, after)
+		}
+		return after, err
+	})
+	return append(rescanned, more...), slices.Concat(failures, moreFailures, h.Kernel.TuneAfter(ctx, rescanned))
+}
+
+// Retire removes luns from sessions, on all their paths and with their idle maps, until a login names them.
+// Unless forced, a LUN stays if it is in use, or is still mapped and cannot be flushed.
+func (h *Host) Retire(
+	ctx context.Context, sessions []backend.Attachment, luns []uint64, force bool,
+) (after []backend.Attachment, failures []error) {
+	byKernel, byDaemon := byBackend(sessions)
+	if len(byKernel) > 0 {
+		after, failures = h.Kernel.Retire(ctx, byKernel, luns, force)
+	}
+	more, moreFailures := each("retire LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
+		return h.byDaemon.Retire(ctx, a, luns, force)
+	})
+	return append(after, more...), slices.Concat(failures, moreFailures, h.Kernel.TuneAfter(ctx, after))
+}
+
+// Limit removes all but luns from those of sessions that are ours. None means all. A LUN that is in use stays.
+func (h *Host) Limit(
+	ctx context.Context, sessions []backend.Attachment, luns []uint64,
+) (after []backend.Attachment, failures []error) {
+	byKernel, byDaemon := byBackend(sessions)
+	after, failures = h.Kernel.Limit(ctx, byKernel, luns)
+	more, moreFailures := each("limit the LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
+		return h.byDaemon.Limit(ctx, a, luns)
+	})
+	return append(after, more...), append(failures, moreFailures...)
+}
+
+func byBackend(attachments []backend.Attachment) (byKernel, byDaemon []backend.Attachment) {
+	for _, a := range attachments {
+		if a.Frontend == backend.Kernel {
+			byKernel = append(byKernel, a)
+		} else {
+			byDaemon = append(byDaemon, a)
+		}
+	}
+	return byKernel, byDaemon
+}
+
+// each changes all sessions at once. A change may return both a session and an error.
+func each(
+	doing string, sessions []backend.Attachment, change func(backend.Attachment) (backend.Attachment, error),
+) (after []backend.Attachment, failures []error) {
 	type result struct {
 		backend.Attachment
 		err error
 	}
-	results := fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) (r result) {
-		r.Attachment, r.err = h.backendOf(a).Rescan(ctx, a)
+	results := fanout.Map(resolve.ParallelHosts, sessions, func(a backend.Attachment) (r result) {
+		r.Attachment, r.err = change(a)
 		return r
 	})
 	for i, r := range results {
 		if r.Name != "" {
-			rescanned = append(rescanned, r.Attachment)
-			h.logRemovals(attachments[i], r.Attachment)
+			after = append(after, r.Attachment)
 		}
 		if r.err != nil {
-			err := explainPermission(attachments[i], r.err)
-			failures = append(failures, fmt.Errorf("rescan %s: %w", attachments[i].Name, err))
+			failures = append(failures, fmt.Errorf("%s %s: %w", doing, sessions[i].Name, explainPermission(sessions[i], r.err)))
 		}
 	}
-	return rescanned, append(failures, h.Kernel.TuneAfter(ctx, rescanned)...)
+	return after, failures
 }
 
 func (h *Host) logRemovals(before, after backend.Attachment) {

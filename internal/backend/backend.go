@@ -42,6 +42,8 @@ type AttachOptions struct {
 	ReadOnly bool
 	// Exclusive refuses a path that is already attached.
 	Exclusive bool
+	// Adopt has the daemon and a rescan look after the LUNs of a kernel session that another program has made.
+	Adopt bool
 }
 
 // ErrAttached refuses a login that must have a path to itself.

@@ -1,15 +1,15 @@
 // Package kernel is the backend that hands sessions to Linux's ib_srp.
 //
-// It chooses the initiator IDs and the order of logins, keeps the timers fit for dm-multipath, and checks paths without
-// sending a command. Package ibsrp beneath it speaks to sysfs.
+// It chooses the initiator IDs and the order of logins, keeps the timers fit for dm-multipath, and checks paths and LUNs
+// without disturbing them. Package ibsrp beneath it speaks to sysfs.
 package kernel
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -21,6 +21,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/srp"
@@ -74,30 +75,30 @@ func (b *Backend) List(context.Context) (attachments []backend.Attachment, err e
 // Describe returns a session with the disks that it has now.
 func (b *Backend) Describe(s ibsrp.Session) backend.Attachment {
 	disks, _ := b.driver.Disks(s)
-	return newAttachment(s, disks)
+	return b.newAttachment(s, disks)
 }
 
-func newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
+func (b *Backend) newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Attachment {
 	a := backend.Attachment{
 		Frontend: backend.Kernel, Name: s.Name, Port: s.Port.String(), Address: s.Address(), IOCGUID: s.IOCGUID,
 		IDExt:     s.IDExt,
 		Initiator: s.Initiator, Target: s.Target, State: s.State, QueueDepth: s.QueueDepth, Retries: s.Retries,
 		Ours: s.Ours(), Handle: s,
-		Reason: s.Reason, Channels: s.Channels,
+		Reason: s.Reason, Channels: s.Channels, Retired: b.driver.Retired(s),
 	}
 	for _, d := range disks {
-		disk := backend.Disk{Info: d.Info, Device: d.Device, Standby: d.Standby}
-		if d.Offline && !s.Lost() { // a reconnect brings it back
-			disk.Problem = "the kernel has taken it offline after errors"
-		}
-		a.Disks = append(a.Disks, disk)
+		a.Disks = append(a.Disks, b.describeDisk(s, d))
 	}
 	return a
 }
 
 // Logout implements [backend.Backend].
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) error {
+	maps := b.mapsOf(a)
 	err := b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
+	if err == nil {
+		b.tidyAfter(SessionOf(a), maps)
+	}
 	if errcode.Of(err) == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
 		err = errcode.Wrap(errcode.TimedOut, err,
 			"The kernel is still working on it; `srpinit status` and dmesg show its progress.")
@@ -105,16 +106,17 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 	return err
 }
 
-// Rescan implements [backend.Backend]. If the path is down, it has the kernel reconnect sooner.
-func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (backend.Attachment, error) {
-	if a.State != backend.Running {
-		return a, errors.Join(backend.ErrNoPath, b.driver.Hasten(ctx, SessionOf(a)))
+// tidyAfter removes what a session that has been logged out leaves behind: its notes, and maps with no other path.
+func (b *Backend) tidyAfter(s ibsrp.Session, maps []multipath.Map) {
+	if err := b.driver.Forget(s); err != nil {
+		b.log.Warn().Err(err).Str("path", s.Name).Msg("cannot remove the notes of a session")
 	}
-	err := b.driver.Rescan(ctx, SessionOf(a))
-	disks, late := b.driver.AwaitDisks(ctx, SessionOf(a))
-	failure := b.driver.Protect(SessionOf(a), disks)
-	a.Disks = newAttachment(SessionOf(a), disks).Disks
-	return a, cmp.Or(err, late, failure)
+	for _, m := range maps {
+		exists := func(path string) bool { return b.driver.Block(path).Sysfs().Has("") }
+		if _, isMap := multipath.MapUnder(m.Device); isMap && !slices.ContainsFunc(m.Paths(), exists) && m.Idle() {
+			_ = m.Remove() // multipathd may be quicker
+		}
+	}
 }
 
 // LeadsTo implements [backend.Backend].
@@ -131,16 +133,6 @@ func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.Addr
 		return false
 	}
 	return s.MayLeadTo(dest)
-}
-
-// CountReconnects fills Reconnects in for the kernel's sessions. That reads its whole log.
-func (b *Backend) CountReconnects(attachments []backend.Attachment) {
-	reconnects := sync.OnceValue(b.driver.Reconnects)
-	for i, a := range attachments {
-		if a.Frontend == backend.Kernel {
-			attachments[i].Reconnects = reconnects()[a.Name]
-		}
-	}
 }
 
 // loginWait is our choice: how long a logout waits for the kernel's logins that are under way.

@@ -39,6 +39,9 @@ func (b *Backend) Attach(
 		othersWait := len(slices.Concat(ordered[n+1:]...)) > 0
 		connected, err := login.Each(ctx, b.cfg.Retry, paths, func(ctx context.Context, p *Path) (result, error) {
 			began := time.Now()
+			if err := b.bringBack(ctx, p, o); err != nil {
+				return result{}, err
+			}
 			a, err := b.attachPath(ctx, p, w)
 			if othersWait && errors.Is(err, connection.ErrTimeout) && time.Since(began) >= b.cfg.Kernel.LoginTimeout {
 				err = withoutRetry(err) // each such attempt may hold the local port for a minute
@@ -73,6 +76,16 @@ func (b *Backend) Attach(
 		b.warnOfDeviations(SessionOf(r.Attachment), r.path.Requests[0])
 	}
 	return attached, failures
+}
+
+// bringBack ends the retirement of the LUNs that a login names, unless that login is the daemon's.
+func (b *Backend) bringBack(ctx context.Context, p *Path, o resolve.Options) error {
+	target := p.Requests[0].Target
+	service := ibsrp.Session{IOCGUID: target.IOCGUID, IDExt: target.IDExt}
+	if o.Suppressed != "" || len(p.LUNs) == 0 || len(b.driver.Retired(service)) == 0 {
+		return nil
+	}
+	return errcode.NeedsRoot(b.driver.SetRetired(ctx, service, p.LUNs, false))
 }
 
 // newPathsFirst moves the paths that are attached to a last round, so that no new one waits for their scans.
@@ -119,7 +132,7 @@ func (b *Backend) attachPath(ctx context.Context, p *Path, w backend.AttachOptio
 				b.log.Warn().Err(failure).Str("path", s.Name).Msg("cannot remove a session that has no disks")
 			}
 		}
-		a := newAttachment(s, disks)
+		a := b.newAttachment(s, disks)
 		a.Reused = reused
 		return a, err
 	}
@@ -196,7 +209,9 @@ func (b *Backend) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w
 	case len(r.Options) > 0:
 		b.log.Info().Str("path", s.Name).Msg("the session keeps the tuning keys that it was made with")
 	}
-	if !s.Ours() {
+	if !s.Ours() && w.Adopt {
+		return b.driver.Adopt(ctx, s, r.LUNs, r.ReadOnly)
+	} else if !s.Ours() {
 		return nil
 	}
 	return b.driver.Retime(ctx, s, r.Timers)
@@ -207,6 +222,9 @@ func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool,
 	var err error
 	if reused && s.Ours() && s.State == backend.Running {
 		err = b.driver.Want(ctx, s, luns)
+		if err == nil {
+			err = b.driver.Scan(ctx, s, luns)
+		}
 	}
 	disks, late := b.driver.AwaitDisks(ctx, s)
 	if late != nil {
@@ -215,7 +233,9 @@ func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool,
 	failure := b.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
 	initiator := cmp.Or(s.Initiator, "ID of "+s.Name)
-	missing := backend.CheckLUNs(luns, disks, func(d ibsrp.Disk) uint64 { return d.Number }, initiator)
+	retired := b.driver.Retired(s)
+	expected := slices.DeleteFunc(slices.Clone(luns), func(n uint64) bool { return slices.Contains(retired, n) })
+	missing := backend.CheckLUNs(expected, disks, func(d ibsrp.Disk) uint64 { return d.Number }, initiator)
 	return disks, cmp.Or(err, late, failure, missing)
 }
 

@@ -41,6 +41,7 @@ func (b *Backend) CheckPaths(ctx context.Context, attachments []backend.Attachme
 			a.Unchecked = err.Error()
 		} else if broken != "" {
 			a.State, a.Reason = ibsrp.Unreachable, broken
+			a.DownSince = b.driver.NotedDown(SessionOf(a))
 		}
 		return a
 	})

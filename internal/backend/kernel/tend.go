@@ -2,6 +2,8 @@ package kernel
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
@@ -12,7 +14,8 @@ import (
 // Our choices.
 const (
 	// calmTick is how often Tend looks while all paths are up, and outageTick while one is down.
-	calmTick   = 10 * time.Second
+	// An outage lasts for one reconnect delay at least, which is longer than calmTick.
+	calmTick   = 4 * time.Second
 	outageTick = time.Second
 	// tuneTime bounds how late a use of a path is seen that the kernel does not announce.
 	tuneTime = 5 * time.Minute
@@ -29,9 +32,16 @@ type outage struct {
 	hastened bool
 }
 
-// Tend looks after the kernel's sessions of ours until ctx ends. It keeps their timers fit
-// for their disks' maps, and keeps the kernel from pausing ever longer between reconnects.
+// Tend looks after the kernel's sessions until ctx ends. For ours, it keeps the timers fit for the disks' maps,
+// and keeps the kernel from pausing ever longer between reconnects. For the adopted ones too, it follows the changes
+// of their LUNs, and logs the loss and the return of their paths.
 func (b *Backend) Tend(ctx context.Context) {
+	paths := &pathLog{Backend: b}
+	defer paths.close()
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	luns := &lunWatch{Backend: b, paths: paths}
+	watcher.Go(func() { luns.run(ctx) })
 	changes := hotplug.New(b.driver.Root)
 	defer changes.Close()
 	var tuned time.Time
@@ -43,7 +53,11 @@ func (b *Backend) Tend(ctx context.Context) {
 				b.log.Warn().Err(err).Msg("cannot adjust the kernel's timers to the disks' multipath state")
 			}
 		}
-		outages = b.hastenDue(ctx, outages)
+		if b.driver.AnyLost() || paths.hasLost() || len(outages) > 0 {
+			sessions := b.tended()
+			paths.seen(sessions)
+			outages = b.hastenDue(ctx, sessions, outages)
+		}
 		tick := calmTick
 		if len(outages) > 0 {
 			tick = outageTick
@@ -56,15 +70,19 @@ func (b *Backend) Tend(ctx context.Context) {
 	}
 }
 
+// tended returns the sessions to look after. Those that cannot be read are left to the kernel.
+func (b *Backend) tended() []ibsrp.Session {
+	sessions, _ := b.driver.Sessions()
+	return slices.DeleteFunc(sessions, func(s ibsrp.Session) bool {
+		return !s.Tended() || !b.ports.Allows(localport.ID(s.Port))
+	})
+}
+
 // hastenDue returns the present outages, by the names of their sessions.
-func (b *Backend) hastenDue(ctx context.Context, before map[string]outage) map[string]outage {
-	if !b.driver.AnyLost() {
-		return nil
-	}
+func (b *Backend) hastenDue(ctx context.Context, sessions []ibsrp.Session, before map[string]outage) map[string]outage {
 	outages := make(map[string]outage)
-	sessions, _ := b.driver.Sessions() // what cannot be read keeps the kernel's own pace
 	for _, s := range sessions {
-		if !s.Ours() || !s.Lost() || !b.ports.Allows(localport.ID(s.Port)) {
+		if !s.Ours() || !s.Lost() {
 			continue
 		}
 		o, known := before[s.Name]

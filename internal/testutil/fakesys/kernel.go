@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -27,9 +28,13 @@ type Kernel struct {
 	NoDisks bool
 	// FlushErrors fails the flushes of some devices, such as sda.
 	FlushErrors map[string]error
+	// Silent leaves the commands of Send unanswered.
+	Silent bool
 
 	mu             sync.Mutex
-	log            []string
+	units          map[uint64]Unit // nil until they are changed
+	batches        []ibsrp.Batch
+	log            []ibsrp.Message
 	lines, modules []string
 }
 
@@ -77,10 +82,11 @@ func (k *Kernel) Log(oldest bool) func() []string {
 	if oldest {
 		from = 0
 	}
-	return func() []string {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		return slices.Clone(k.log[from:])
+	return func() (texts []string) {
+		for _, m := range k.Messages()[from:] {
+			texts = append(texts, m.Text)
+		}
+		return texts
 	}
 }
 
@@ -111,32 +117,38 @@ func (*Kernel) PrepareLogins() {}
 
 // Store implements [ibsrp.Kernel].
 func (k *Kernel) Store(ctx context.Context, path, value string) error {
-	switch dir := filepath.Base(filepath.Dir(path)); filepath.Base(path) {
-	case "add_target":
+	parent := filepath.Dir(path)
+	dir, attribute := filepath.Base(parent), filepath.Base(path)
+	if attribute == "add_target" {
 		return k.addTarget(ctx, dir, value)
-	case "scan":
-		if unit := k.diskDir(dir); sysfs.At(unit + ".deleted").Has("") {
-			return os.Rename(unit+".deleted", unit)
-		}
-	case "delete":
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	switch {
+	case attribute == "scan":
+		return k.scanLocked(dir, strings.TrimPrefix(value, "0 0 "))
+	case attribute == "rescan":
+		return k.unitsLocked()[lunOf(dir)].show(Tree(parent))
+	case attribute == "delete" && strings.HasPrefix(dir, "port-"):
 		host := strings.TrimSuffix(strings.TrimPrefix(dir, "port-"), ":1")
-		// Renamed, so that no later host gets its inode.
-		gone, err := os.MkdirTemp(string(k.Tree), "gone")
-		return errors.Join(err, os.RemoveAll(filepath.Dir(path)),
-			os.Rename(filepath.Join(string(k.Tree), "sys/class/scsi_host/host"+host), gone+"/host"))
+		return errors.Join(os.RemoveAll(parent), k.discard(filepath.Join(string(k.Tree), "sys/class/scsi_host/host"+host)))
+	case attribute == "delete":
+		return k.discard(parent)
 	}
 	return nil
 }
 
-// DeleteDisk removes a host's disk until the next scan, as a write to its delete attribute does.
-func (k *Kernel) DeleteDisk(host string) error {
-	return os.Rename(k.diskDir(host), k.diskDir(host)+".deleted")
+// discard renames a directory, so that no later one gets its inode.
+func (k *Kernel) discard(dir string) error {
+	gone, err := os.MkdirTemp(string(k.Tree), "gone")
+	if err != nil {
+		return err
+	}
+	return os.Rename(dir, gone+"/dir")
 }
 
-func (k *Kernel) diskDir(host string) string {
-	return fmt.Sprintf("%s/sys/class/scsi_host/%s/device/target%s:0:0/%[3]s:0:0:1", k.Tree, host,
-		strings.TrimPrefix(host, "host"))
-}
+// DeleteDisk removes a host's disk until the next scan, as a write to its delete attribute does.
+func (k *Kernel) DeleteDisk(host string) error { return k.discard(k.unitDir(host, 1)) }
 
 func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	var log []string
@@ -146,7 +158,9 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.lines = append(k.lines, dir+" "+line)
-	k.log = append(k.log, log...)
+	for _, text := range log {
+		k.log = append(k.log, ibsrp.Message{Time: time.Now(), Text: text})
+	}
 	if err != nil {
 		return err
 	}
@@ -171,29 +185,24 @@ func (k *Kernel) addTarget(ctx context.Context, dir, line string) (err error) {
 	}
 	if dest, err := netip.ParseAddrPort(keys["dest"]); err == nil {
 		items = append(items, ".dest "+keys["dest"])
-		k.log = append(k.log, fmt.Sprintf("scsi host%d: ib_srp: new target: id_ext %s ioc_guid %s sgid :: dest %v", n,
-			keys["id_ext"], keys["ioc_guid"], dest.Addr()))
+		text := fmt.Sprintf("scsi host%d: ib_srp: new target: id_ext %s ioc_guid %s sgid :: dest %v", n,
+			keys["id_ext"], keys["ioc_guid"], dest.Addr())
+		k.log = append(k.log, ibsrp.Message{Time: time.Now(), Text: text})
 	} else {
 		items = append(items, "orig_dgid "+groups(keys["dgid"]), "pkey 0x"+keys["pkey"], "service_id 0x"+keys["service_id"])
 	}
-	if err := k.addHost(n, keys["ioc_guid"], items); err != nil || !k.NoDisks {
-		return err
-	}
-	return os.RemoveAll(k.diskDir(fmt.Sprint("host", n)))
+	return k.addHostLocked(n, items)
 }
 
-func (k *Kernel) addHost(n int, wwid string, items []string) error {
-	host := fmt.Sprint("sys/class/scsi_host/host", n)
-	disk := fmt.Sprintf("sd%c", 'a'+n)
-	unit := fmt.Sprintf("%s/device/target%d:0:0/%[2]d:0:0:", host, n)
+func (k *Kernel) addHostLocked(n int, items []string) error {
+	name := fmt.Sprint("host", n)
+	host := "sys/class/scsi_host/" + name
 	return errors.Join(
 		k.Put(fmt.Sprintf("sys/class/srp_remote_ports/port-%d:1", n), "state running", "failed_reconnects 0",
 			"reconnect_delay 10", "fast_io_fail_tmo 15", "dev_loss_tmo 600"),
-		k.Put(unit+"0", "inquiry \x0c", "delete"),
-		k.Put(unit+"1", "inquiry \x00", "delete", "timeout 30", "state running", "wwid eui."+wwid, "vendor evil\x1b[2J",
-			"model disk"),
-		k.Put(unit+"1/block/"+disk, "size 2048", "ro 0", "queue/logical_block_size 4096"),
-		k.Put("dev", disk),
-		k.Put(host, append(items, "proc_name ib_srp")...),
+		Tree(k.unitDir(name, 0)).Put("", "inquiry \x0c", "delete"),
+		k.Put(host, items...),
+		k.scanLocked(name, "-"),
+		k.Put(host, "proc_name ib_srp"),
 	)
 }

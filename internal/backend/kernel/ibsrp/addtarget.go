@@ -52,8 +52,8 @@ func (h *helperProcess) start() error {
 	return nil
 }
 
-func (h *helperProcess) send(w AddTarget, lock, reply *os.File) (err error) {
-	message, err := json.Marshal(w)
+func (h *helperProcess) send(j job, lock, reply *os.File) (err error) {
+	message, err := json.Marshal(j)
 	if err != nil {
 		return err
 	}
@@ -91,7 +91,7 @@ func (Linux) AddTarget(ctx context.Context, w AddTarget, lock *os.File) (done fu
 	if err != nil {
 		return nil, err
 	}
-	err = helper.send(w, lock, theirs)
+	err = helper.send(job{AddTarget: w}, lock, theirs)
 	_ = theirs.Close()
 	if err != nil {
 		_ = conn.Close()

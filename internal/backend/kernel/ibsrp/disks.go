@@ -26,6 +26,25 @@ type Disk struct {
 	Offline bool
 	// Standby says that ALUA keeps I/O off this path, as far as the kernel knows.
 	Standby bool
+	// Access is the ALUA state. It is empty if the kernel has no handler for that on the disk.
+	Access string
+}
+
+// IsStandby reports whether an ALUA state, as sysfs spells it, keeps I/O off a path.
+func IsStandby(access string) bool {
+	return slices.Contains([]string{"standby", "unavailable", "offline"}, access)
+}
+
+// unit returns the directory of one logical unit.
+func (d Driver) unit(s Session, lun uint64) *sysfs.Dir {
+	address := strings.TrimPrefix(s.Name, "host") + ":0:0"
+	return d.class("scsi_host", s.Name, "device", "target"+address, address+":"+strconv.FormatUint(lun, 10))
+}
+
+// rawAttribute returns a binary attribute, which is empty if it cannot be read.
+func rawAttribute(dir *sysfs.Dir, name string) []byte {
+	b, _ := os.ReadFile(filepath.Join(dir.Path, name))
+	return b
 }
 
 // units returns the directories of a session's logical units, by LUN.
@@ -48,7 +67,7 @@ func (d Driver) Disks(s Session) (disks []Disk, awaited []uint64) {
 	for _, n := range numbers {
 		unit := dirs[n]
 		// The first byte has the qualifier and the type. These are the units that the sd driver takes.
-		inquiry, _ := os.ReadFile(filepath.Join(unit.Path, "inquiry"))
+		inquiry := rawAttribute(unit, "inquiry")
 		if len(inquiry) == 0 || !slices.Contains([]byte{0x00, 0x07, 0x0e, 0x14}, inquiry[0]) {
 			continue
 		}
@@ -73,7 +92,8 @@ func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
 		Product: wire.Printable(unit.Text("model")), ReadOnly: block.Number("ro") != 0,
 	}}
 	disk.Offline = unit.Text("state") == "offline"
-	disk.Standby = slices.Contains([]string{"standby", "unavailable", "offline"}, unit.Text("access_state"))
+	disk.Access = unit.Text("access_state")
+	disk.Standby = IsStandby(disk.Access)
 	return disk, block.Err == nil && sysfs.At(d.Root).Has(disk.Device)
 }
 

@@ -31,6 +31,10 @@ type Kernel interface {
 	Flush(ctx context.Context, path string) error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
 	Log(oldest bool) (read func() []string)
+	// Messages returns what the log has about SRP and failed I/O, from the oldest.
+	Messages() []Message
+	// Send returns one reply for each command. If ctx ends first, the commands may go on, and so does the lock.
+	Send(ctx context.Context, b Batch, lock *os.File) ([]Reply, error)
 	// Peers returns the destinations of ib_srp's RDMA-CM connections on a port.
 	Peers(port Port) []netip.AddrPort
 }

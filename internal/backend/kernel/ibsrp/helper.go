@@ -36,19 +36,25 @@ func (w AddTarget) Path(root string) string {
 // It does not contain the program's own, so that `pkill -9 -f srpinit` spares the helper.
 const HelperName = "ib_srp-login"
 
+// job is one message to the helper: a batch of commands, or else a login.
+type job struct {
+	AddTarget AddTarget
+	Batch     *Batch
+}
+
 // outcome is what the helper says of a write. Both fields are zero if that has worked.
 type outcome struct {
 	Errno   unix.Errno
 	Failure string
 }
 
-// Helper is a process that writes to add_target, for [Linux.AddTarget].
+// Helper is a process that writes to add_target, for [Linux.AddTarget]. It also sends the commands of [Linux.Send].
 //
 // A signal or an exit during that write makes ib_srp free a channel whose query for a path is still under way.
 // The answer, or the query's timeout, then crashes the kernel. So no signal reaches the write,
 // and the helper outlives its parent if need be.
 //
-// Its input is a socket. Each message is an [AddTarget] in JSON, with two descriptors: the port's lock, and a socket
+// Its input is a socket. Each message is a job in JSON, with two descriptors: the job's lock, and a socket
 // for the outcome. The helper returns when its input and all writes have ended.
 func Helper() {
 	// Catch every signal. Ignoring them would disable the one that Store sends.
@@ -64,11 +70,15 @@ func Helper() {
 			continue
 		}
 		fds := descriptorsIn(control[:max(controlLen, 0)])
-		var w AddTarget
-		if err != nil || len(fds) != 2 || json.Unmarshal(message[:n], &w) != nil {
+		var j job
+		if err != nil || len(fds) != 2 || json.Unmarshal(message[:n], &j) != nil {
 			return
 		}
-		writes.Go(func() { w.serve(os.NewFile(uintptr(fds[0]), "lock"), os.NewFile(uintptr(fds[1]), "parent")) })
+		serve := j.AddTarget.serve
+		if j.Batch != nil {
+			serve = j.Batch.serve
+		}
+		writes.Go(func() { serve(os.NewFile(uintptr(fds[0]), "lock"), os.NewFile(uintptr(fds[1]), "parent")) })
 	}
 }
 

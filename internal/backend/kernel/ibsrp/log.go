@@ -3,7 +3,6 @@ package ibsrp
 import (
 	"errors"
 	"fmt"
-	"io"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -18,32 +17,6 @@ import (
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 )
-
-// Log implements Kernel. A log that cannot be read is empty.
-func (Linux) Log(oldest bool) func() []string {
-	fd, err := unix.Open("/dev/kmsg", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0) // an os.File would wait for more
-	if err != nil {
-		return func() []string { return nil }
-	}
-	if !oldest {
-		_, _ = unix.Seek(fd, 0, io.SeekEnd) // at worst there is more to read
-	}
-	return func() (messages []string) {
-		defer unix.Close(fd)
-		for buf := make([]byte, 8192); ; {
-			n, err := unix.Read(fd, buf)
-			if errors.Is(err, unix.EPIPE) { // some were overwritten
-				continue
-			} else if n <= 0 {
-				return messages
-			}
-			line, _, _ := strings.Cut(string(buf[:n]), "\n")
-			if _, text, _ := strings.Cut(line, ";"); strings.Contains(text, "scsi host") || strings.Contains(text, "ib_srp") {
-				messages = append(messages, text)
-			}
-		}
-	}
-}
 
 // ErrRefused is a refusal whose reason is not in the part of the kernel's log that we can read.
 const ErrRefused = refusal("the target refused the login, and only the kernel's log says why")
@@ -94,13 +67,13 @@ func explain(r Request, err error, log []string) error {
 	case errors.Is(err, unix.ENXIO):
 		return unreachable(fmt.Sprintf("no neighbour answers for the address %v", r.Dest.Addr()))
 	case errors.Is(err, unix.ECONNRESET):
-		return rejection(r, text)
+		initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
+		return rejection(initiator, target, text)
 	}
 	return fmt.Errorf("the kernel's login failed, and dmesg may say why: %w", err)
 }
 
-func rejection(r Request, text string) error {
-	initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
+func rejection(initiator, target login.PortID, text string) error {
 	if strings.Contains(text, "max_it_iu_len too large") {
 		return &login.RejectError{Reason: srp.RejectIUTooLarge, Initiator: initiator, Target: target}
 	}
@@ -159,20 +132,6 @@ func loggedAddress(s Session, log []string) netip.Addr {
 		}
 	}
 	return netip.Addr{}
-}
-
-// Reconnects returns how often each session has reconnected, by name, as far as the kernel's log goes back.
-func (d Driver) Reconnects() map[string]uint64 {
-	counts := make(map[string]uint64)
-	for _, line := range d.Log(true)() {
-		switch name, text, _ := strings.Cut(strings.TrimPrefix(line, "scsi "), ": ib_srp: "); {
-		case strings.HasPrefix(text, "new target"):
-			counts[name] = 0
-		case text == "reconnect succeeded":
-			counts[name]++
-		}
-	}
-	return counts
 }
 
 func parseGID(s string) mad.GID {

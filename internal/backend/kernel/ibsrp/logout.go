@@ -31,6 +31,9 @@ func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flus
 	}
 	var devices []string
 	disks, _ := d.Disks(s)
+	if !force {
+		disks = d.present(ctx, s, disks)
+	}
 	for _, disk := range disks {
 		devices = append(devices, disk.Device)
 	}

@@ -7,48 +7,88 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
 
-// Want adds luns to those that a session of ours has, or all if there are none.
+// Want adds luns to those that a session of ours is to have, or all if there are none.
 func (d Driver) Want(ctx context.Context, s Session, luns []uint64) error {
-	err := d.update(ctx, s, func(r *record) {
+	return d.update(ctx, s, func(r *record) {
 		if len(luns) == 0 || len(r.LUNs) == 0 {
 			r.LUNs = nil
 		} else {
 			r.LUNs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(r.LUNs, luns))))
 		}
 	})
-	if err != nil {
-		return err
-	}
-	return d.scan(ctx, s, luns)
 }
 
-// dropUnwanted removes the LUNs that a new session was not to have. The kernel cannot be told before its scan.
-// One that somebody has begun to use meanwhile stays.
-func (d Driver) dropUnwanted(s Session) (err error) {
-	if len(s.record.LUNs) == 0 {
+// WantOnly replaces the LUNs that a session of ours is to have. None means all.
+func (d Driver) WantOnly(ctx context.Context, s Session, luns []uint64) error {
+	luns = slices.Compact(slices.Sorted(slices.Values(luns)))
+	if slices.Equal(luns, s.LUNs()) {
 		return nil
 	}
+	return d.update(ctx, s, func(r *record) { r.LUNs = luns })
+}
+
+// dropUnwanted removes the retired LUNs that a scan has added, and any that are not among luns, if there are some.
+// The kernel cannot be told before its scan. One that somebody has begun to use meanwhile stays.
+func (d Driver) dropUnwanted(ctx context.Context, s Session, luns []uint64) (err error) {
+	retired := d.Retired(s)
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
+		if isWanted(n, luns, retired) {
+			continue
+		}
 		disk, isDisk := d.readDisk(n, dirs[n])
-		inUse := isDisk && d.Block(disk.Device).Claimed()
-		if !slices.Contains(s.record.LUNs, n) && !inUse {
-			err = errors.Join(err, dirs[n].Write("delete", "1"))
+		if !isDisk || d.release(ctx, disk) {
+			err = errors.Join(err, d.deleteUnit(ctx, s, n))
 		}
 	}
 	return err
 }
 
-// scan adds luns to a session, or all that the target has if there are none.
-func (d Driver) scan(ctx context.Context, s Session, luns []uint64) error {
+// release reports whether a new disk may be deleted. It removes a map that multipathd has just made of it alone.
+func (d Driver) release(ctx context.Context, disk Disk) bool {
+	m, mapped := multipath.MapOn(d.Block(disk.Device))
+	if !mapped {
+		return !d.Block(disk.Device).Claimed()
+	}
+	if awaitIdle(ctx, m, m.Paths()) != nil {
+		return false
+	}
+	return !m.Within([]string{disk.Device}) || m.Remove() == nil
+}
+
+func isWanted(lun uint64, luns, retired []uint64) bool {
+	return (len(luns) == 0 || slices.Contains(luns, lun)) && !slices.Contains(retired, lun)
+}
+
+// Lacks returns those of the target's LUNs that a session is to have, and has not.
+func (d Driver) Lacks(s Session, listed []uint64) []uint64 {
+	numbers, _ := d.units(s)
+	retired := d.Retired(s)
+	return slices.DeleteFunc(slices.Clone(listed), func(n uint64) bool {
+		return slices.Contains(numbers, n) || !isWanted(n, s.LUNs(), retired)
+	})
+}
+
+// Scan adds luns to a session, or all that the target has if there are none. It leaves out the retired ones.
+func (d Driver) Scan(ctx context.Context, s Session, luns []uint64) error {
 	path := filepath.Join(d.class("scsi_host", s.Name).Path, "scan")
+	retired := d.Retired(s)
+	if len(luns) == 0 && len(retired) > 0 { // a retired one should not appear even for a moment
+		disks, _ := d.Disks(s)
+		survey, _ := d.Examine(ctx, s, disks) // without a list, the kernel scans for all
+		luns = survey.LUNs
+	}
 	if len(luns) == 0 {
-		return d.Store(ctx, path, "0 0 -")
+		err := d.Store(ctx, path, "0 0 -")
+		return errors.Join(err, d.dropUnwanted(ctx, s, nil))
 	}
 	for _, n := range luns {
+		if slices.Contains(retired, n) {
+			continue
+		}
 		if err := d.Store(ctx, path, fmt.Sprintf("0 0 %d", n)); err != nil {
 			return err
 		}
@@ -56,32 +96,24 @@ func (d Driver) scan(ctx context.Context, s Session, luns []uint64) error {
 	return nil
 }
 
-// Rescan has a running session pick up added, removed and grown LUNs. A removed one whose disk is in use stays.
-func (d Driver) Rescan(ctx context.Context, s Session) (err error) {
-	_, dirs := d.units(s)
+// Reread has the kernel read a disk's size and write protection again, and returns the disk as it then is.
+func (d Driver) Reread(ctx context.Context, s Session, disk Disk) (Disk, error) {
+	unit := d.unit(s, disk.Number)
+	if err := d.Store(ctx, filepath.Join(unit.Path, "rescan"), "1"); err != nil {
+		return disk, fmt.Errorf("read LUN %d again: %w", disk.Number, err)
+	}
+	if now, ok := d.readDisk(disk.Number, unit); ok {
+		return now, nil
+	}
+	return disk, nil
+}
+
+// Revive brings back the disks that the kernel has taken offline. A failure leaves them so.
+func (d Driver) Revive(s Session) {
 	disks, _ := d.Disks(s)
 	for _, disk := range disks {
-		unit := dirs[disk.Number]
 		if disk.Offline {
-			_ = unit.Write("state", Running+"\n") // it needs the line end; a failure shows in the disk's Problem
-		}
-		failure := unit.Write("rescan", "1")
-		now, ok := d.readDisk(disk.Number, unit)
-		if failure == nil && ok && now.Size == 0 { // it has no capacity to read
-			var claims blockdev.Claims
-			failure = claims.Add(d.Block(disk.Device))
-			claims.Release()
-			if failure == nil {
-				failure = unit.Write("delete", "1")
-			}
-		}
-		if failure != nil {
-			err = errors.Join(err, fmt.Errorf("LUN %d has gone or cannot be read: %w", disk.Number, failure))
+			_ = d.unit(s, disk.Number).Write("state", Running+"\n") // it needs the line end
 		}
 	}
-	var luns []uint64
-	if s.Ours() {
-		luns = s.record.LUNs
-	}
-	return errors.Join(err, d.scan(ctx, s, luns))
 }

@@ -97,7 +97,7 @@ func (d Driver) FinishLogin(ctx context.Context, port Port) (Session, error) {
 		return Session{}, nil
 	}
 	s := made[0]
-	err = d.dropUnwanted(s)
+	err = d.dropUnwanted(ctx, s, s.LUNs())
 	if s.ReadOnly() {
 		disks, late := d.AwaitDisks(ctx, s)
 		err = errors.Join(err, late, d.Protect(s, disks))

@@ -43,6 +43,8 @@ type record struct {
 	Applied *config.Timers `json:"applied_timers,omitempty"`
 	// Hastened is the count of failed reconnects at which srpinit last scheduled one.
 	Hastened uint64 `json:"hastened,omitempty"`
+	// Disks has what each LUN has been, as the kernel forgets that when it reads the LUN again.
+	Disks map[uint64]knownDisk `json:"disks,omitempty"`
 	// Timeouts has the command timeout of each LUN as it was before srpinit raised it, in seconds.
 	Timeouts map[uint64]int `json:"command_timeouts,omitempty"`
 }

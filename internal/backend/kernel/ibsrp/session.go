@@ -42,6 +42,8 @@ type Session struct {
 	inode  uint64           // tells it from other hosts of the same name
 	remote string           // its directory in srp_remote_ports
 	record *record
+	// adopted is set for another program's session that a config file uses.
+	adopted *adoption
 	// pending says that [Driver.FinishLogin] is yet to run for it, and lost that the kernel knows that its path is down.
 	pending, lost bool
 }
@@ -50,6 +52,8 @@ type Session struct {
 const (
 	// Running carries I/O.
 	Running = "running"
+	// FailFast has lost its path, and fails its I/O at once.
+	FailFast = "fail-fast"
 	// Unreachable has lost its path, which the kernel does not notice until it sends a command.
 	Unreachable = "unreachable"
 )
@@ -58,7 +62,31 @@ const (
 func (s Session) Ours() bool { return s.record != nil }
 
 // ReadOnly reports whether the session's disks are to be protected.
-func (s Session) ReadOnly() bool { return s.Ours() && s.record.ReadOnly }
+func (s Session) ReadOnly() bool {
+	return s.Ours() && s.record.ReadOnly || s.adopted != nil && s.adopted.ReadOnly
+}
+
+// Tended reports whether the session's LUNs are srpinit's to look after: it is ours, or a config file uses it.
+func (s Session) Tended() bool { return s.Ours() && !s.pending || s.adopted != nil }
+
+// LUNs returns those that the session is to have, or none if it is to have all.
+func (s Session) LUNs() []uint64 {
+	switch {
+	case s.Ours():
+		return s.record.LUNs
+	case s.adopted != nil:
+		return s.adopted.LUNs
+	}
+	return nil
+}
+
+// Is reports whether other is the same session, and not a later one of that name.
+func (s Session) Is(other Session) bool { return s.Name == other.Name && s.inode == other.inode }
+
+// SameService reports whether other leads to the same service of the same controller, and so has the same LUNs.
+func (s Session) SameService(other Session) bool {
+	return s.IOCGUID == other.IOCGUID && s.IDExt == other.IDExt
+}
 
 // HasExt reports whether the session's initiator_ext is ext, or may be.
 func (s Session) HasExt(ext ioc.Extension) bool { return !s.Ours() || s.record.Ext == ext }
@@ -151,6 +179,9 @@ func (d Driver) sessions(wanted func(Session) bool) (sessions []Session, err err
 			}
 		case s.DGID == mad.GID{}:
 			s.dests = narrow(d.Peers(s.Port), d.cachedAddress(s, log))
+		}
+		if !s.Ours() {
+			s.adopted = readNote[adoption](d.adoptionPath(s))
 		}
 		sessions = append(sessions, s)
 	}

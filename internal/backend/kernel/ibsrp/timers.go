@@ -112,6 +112,7 @@ func (d Driver) tuneSession(s Session, failOver bool) error {
 	if !s.lost {
 		s.record.Hastened = 0
 	}
+	s.record.Disks = d.knownDisks(s)
 	err = errors.Join(err, d.setCommandTimeouts(s, Wait(want)))
 	if !reflect.DeepEqual(before, *s.record) {
 		err = errors.Join(err, d.save(s))
@@ -164,11 +165,13 @@ func Wait(t config.Timers) config.Timer {
 	return max(t.DevLoss, 0) // with both off, the first reconnect that fails ends the wait
 }
 
+// noticeTime is our choice: the seconds that the kernel gets to notice the loss of a path.
+const noticeTime = 60
+
 // setCommandTimeouts lets each command outlast the wait for a path. Its timer keeps running while the path
 // is down, and when it fires, the kernel's error handling fails the I/O whatever the transport's timers say.
 func (d Driver) setCommandTimeouts(s Session, wait config.Timer) (err error) {
-	// The kernel's own timeout is at least shortest. margin is our choice: time to notice the loss.
-	const shortest, margin = 30, 60
+	const shortest = 30 // the least that the kernel's own timeout is
 	originals := make(map[uint64]int)
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
@@ -183,7 +186,7 @@ func (d Driver) setCommandTimeouts(s Session, wait config.Timer) (err error) {
 		}
 		want := own
 		if wait >= shortest {
-			want = max(own, now, int(wait)+margin)
+			want = max(own, now, int(wait)+noticeTime)
 		}
 		if want != own {
 			originals[n] = own

@@ -1,0 +1,99 @@
+package kernel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+)
+
+// Our choices.
+const (
+	// examineTime is how long the target gets to answer for one session's disks.
+	examineTime = 5 * time.Second
+	// A session is watched for stallTime if it has been disturbed within troubleTime.
+	stallTime   = 3 * time.Second
+	troubleTime = 15 * time.Minute
+)
+
+var errNoAnswer = fmt.Errorf("the target has not answered for its disks within %v", examineTime)
+
+// Check is [Backend.CheckPaths], and then asks the target about the disks of each path that has passed.
+func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) []backend.Attachment {
+	history := sync.OnceValue(b.driver.History)
+	return fanout.Map(resolve.ParallelHosts, b.CheckPaths(ctx, attachments), func(a backend.Attachment) backend.Attachment {
+		if a.Frontend != backend.Kernel || a.State != backend.Running || a.Unchecked != "" {
+			return a
+		}
+		s := SessionOf(a)
+		disks, _ := b.driver.Disks(s)
+		survey, err := b.examine(ctx, s, disks)
+		switch {
+		case errors.Is(err, fs.ErrPermission):
+			a.Unchecked = "only root can ask the target about its LUNs"
+		case err != nil:
+			a.Unchecked = err.Error()
+		}
+		disturbed := time.Since(history().Sessions[s.Name].Disturbed) < troubleTime
+		if (disturbed || errors.Is(err, errNoAnswer)) && b.stalls(ctx, s, disks) {
+			a.Trouble = "logins work, but its commands do not complete; large packets may be getting lost, " +
+				"so check the MTU of every port between this host and the target"
+		}
+		return b.withFindings(a, disks, survey)
+	})
+}
+
+func (b *Backend) examine(ctx context.Context, s ibsrp.Session, disks []ibsrp.Disk) (ibsrp.Survey, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, examineTime, errNoAnswer)
+	defer cancel()
+	return b.driver.Examine(ctx, s, disks)
+}
+
+// withFindings replaces what sysfs says of a's disks with what the target has.
+func (b *Backend) withFindings(a backend.Attachment, disks []ibsrp.Disk, survey ibsrp.Survey) backend.Attachment {
+	a.Disks = slices.Clone(a.Disks)
+	for _, d := range disks {
+		found := findingOf(survey, d.Number)
+		i := slices.IndexFunc(a.Disks, func(disk backend.Disk) bool { return disk.Device == d.Device })
+		if found == nil || i < 0 {
+			continue
+		}
+		disk := &a.Disks[i]
+		disk.Fault, disk.Problem = b.faultOf(SessionOf(a), d, found)
+		if found.Access != "" {
+			disk.Access, disk.Standby = accessStates[found.Access], ibsrp.IsStandby(found.Access)
+		}
+	}
+	return a
+}
+
+// stalls reports whether a session has requests in flight for all of stallTime, and completes none.
+func (b *Backend) stalls(ctx context.Context, s ibsrp.Session, disks []ibsrp.Disk) bool {
+	count := func() (inFlight, completed uint64) {
+		for _, d := range disks {
+			c := b.driver.Counters(s, d)
+			inFlight += c.InFlight
+			completed += c.Reads + c.Writes
+		}
+		return inFlight, completed
+	}
+	_, before := count()
+	for began := time.Now(); ctx.Err() == nil; ctxtime.Sleep(ctx, stallTime/30) {
+		if inFlight, completed := count(); inFlight == 0 || completed != before {
+			return false
+		}
+		if time.Since(began) >= stallTime {
+			return true
+		}
+	}
+	return false
+}

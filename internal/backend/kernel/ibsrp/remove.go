@@ -1,0 +1,126 @@
+package ibsrp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
+)
+
+// Leaving is a disk that is to be taken from a session.
+type Leaving struct {
+	Session Session
+	Disk    Disk
+	// Flush is false where the path or the LUN would refuse it.
+	Flush bool
+}
+
+// udevTime is our choice: how long udev may keep a device open to probe it.
+const udevTime = 3 * time.Second
+
+// Remove takes the paths of one LUN from their sessions, with their multipath map. Unless forced, it changes nothing
+// if the LUN is in use or cannot be flushed. It calls commit just before it deletes the devices.
+// The caller holds [Driver.LockLogouts].
+func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit func() error) error {
+	var devices, flushed []string
+	for _, p := range paths {
+		devices = append(devices, p.Disk.Device)
+		if p.Flush {
+			flushed = append(flushed, p.Disk.Device)
+		}
+	}
+	maps := d.MapsOn(devices)
+	for _, m := range maps {
+		if err := awaitIdle(ctx, m, devices); err != nil && !force {
+			return err
+		}
+	}
+	flushes := new(Flushes)
+	flush := func(ctx context.Context, device string) error {
+		p := paths[slices.Index(devices, device)]
+		return d.flushDisk(ctx, diskPath{p.Session, p.Disk}, flushes)
+	}
+	unmapped := slices.DeleteFunc(slices.Clone(devices), func(device string) bool {
+		_, mapped := multipath.MapOn(d.Block(device))
+		return mapped
+	})
+	release, err := d.quiesce(ctx, unmapped, flushed, force, flush)
+	if err != nil {
+		return err
+	}
+	defer release()
+	var claims blockdev.Claims // or multipathd could make the map again
+	defer claims.Release()
+	for _, m := range maps {
+		err := d.dissolve(m, devices, &claims)
+		if err != nil && !force {
+			return err
+		} else if err != nil { // its I/O must fail instead of waiting for the paths
+			_ = multipath.Daemon{Root: d.Root}.StopQueueing(ctx, m) // force never fails
+		}
+	}
+	if err := commit(); err != nil {
+		return err
+	}
+	for _, p := range paths {
+		err = errors.Join(err, d.deleteUnit(ctx, p.Session, p.Disk.Number))
+	}
+	return err
+}
+
+// MapsOn returns the multipath maps that have any of the devices as a path.
+func (d Driver) MapsOn(devices []string) (maps []multipath.Map) {
+	for _, device := range devices {
+		if m, ok := multipath.MapOn(d.Block(device)); ok && !slices.Contains(maps, m) {
+			maps = append(maps, m)
+		}
+	}
+	return maps
+}
+
+// awaitIdle fails if a map is in use, or has a path beside devices. It waits for a use that may be udev's.
+func awaitIdle(ctx context.Context, m multipath.Map, devices []string) error {
+	if !m.Within(devices) {
+		return fmt.Errorf("%s %w: it has paths that would stay", m.Name(), blockdev.ErrHeld)
+	}
+	ctx, cancel := context.WithTimeout(ctx, udevTime)
+	defer cancel()
+	_ = poll(ctx, "udev", func() (bool, error) { return m.Idle() || m.Mounted(), nil }) // the next look decides
+	if !m.Idle() {
+		return m.Held()
+	}
+	return nil
+}
+
+// dissolve removes a map on some of devices, and claims its paths.
+func (d Driver) dissolve(m multipath.Map, devices []string, claims *blockdev.Claims) error {
+	if !m.Within(devices) {
+		return nil
+	}
+	paths := m.Paths()
+	if err := m.Remove(); err != nil {
+		return fmt.Errorf("%w: %w", m.Held(), err)
+	}
+	for _, path := range paths {
+		if err := claims.Add(d.Block(path)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d Driver) deleteUnit(ctx context.Context, s Session, lun uint64) error {
+	unit := d.unit(s, lun)
+	if !d.exists(s) || !unit.Has("") {
+		return nil
+	}
+	if err := d.Store(context.WithoutCancel(ctx), filepath.Join(unit.Path, "delete"), "1"); err != nil {
+		return fmt.Errorf("remove LUN %d from %s: %w", lun, s.Name, err)
+	}
+	return nil
+}

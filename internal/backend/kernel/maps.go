@@ -1,0 +1,98 @@
+package kernel
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
+	"github.com/srpinit/srpinit/internal/support/bytesize"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
+)
+
+// followTime is our choice: how long udev and multipathd get to pass a path's write protection on to its map.
+const followTime = 15 * time.Second
+
+// mapsOf returns the maps on some LUNs of a session, or on all if none is named.
+func (b *Backend) mapsOf(a backend.Attachment, luns ...uint64) []multipath.Map {
+	var devices []string
+	for _, d := range a.Disks {
+		if len(luns) == 0 || slices.Contains(luns, d.Number) {
+			devices = append(devices, d.Device)
+		}
+	}
+	return b.driver.MapsOn(devices)
+}
+
+// followWithMaps gives the maps on the sessions' disks the size and the write protection of their paths.
+func (r *refresh) followWithMaps(ctx context.Context, looks []*look) {
+	var sound []string
+	for _, l := range looks {
+		for _, d := range l.disks {
+			if fault, _ := r.faultOf(l.Session, d, findingOf(l.survey, d.Number)); fault == "" {
+				sound = append(sound, d.Device)
+			}
+		}
+	}
+	for _, m := range r.driver.MapsOn(sound) {
+		if err := r.growMap(ctx, m); err != nil {
+			r.failures = append(r.failures, err)
+		}
+	}
+	for _, m := range r.driver.MapsOn(r.changes.protection) {
+		if err := r.protectMap(ctx, m); err != nil {
+			r.failures = append(r.failures, err)
+		}
+	}
+}
+
+func (b *Backend) growMap(ctx context.Context, m multipath.Map) error {
+	before := m.Size()
+	var grown, behind []string
+	for _, path := range m.Paths() {
+		if b.driver.Block(path).Sysfs().Number("size") > m.Sysfs().Number("size") {
+			grown = append(grown, path)
+		} else {
+			behind = append(behind, path)
+		}
+	}
+	if len(grown) == 0 || before == 0 {
+		return nil
+	}
+	keeps := fmt.Sprintf("the map %s keeps its size of %s", m.Name(), bytesize.Format(before))
+	if len(behind) > 0 {
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("%s, as its path %s has not grown", keeps, behind[0]),
+			"Run `srpinit rescan` for all its paths when they are running. The daemon does that by itself.")
+	}
+	if err := b.Multipathd().Resize(ctx, m); err != nil {
+		return errcode.Wrap(errcode.Failed, fmt.Errorf("%s: %w", keeps, err),
+			"See that multipathd is running, and rescan again.")
+	}
+	b.log.Info().Str("map", m.Name()).Str("size", bytesize.Format(m.Size())).Msg("resized a multipath map")
+	return nil
+}
+
+// protectMap waits until a map is read-only if one of its paths is, and writable if none is.
+// multipathd sees to that when udev tells it of the paths, but only later releases do so in both directions.
+func (b *Backend) protectMap(ctx context.Context, m multipath.Map) error {
+	protected := slices.ContainsFunc(m.Paths(), func(path string) bool {
+		return b.driver.Block(path).Sysfs().Number("ro") != 0
+	})
+	if m.ReadOnly() == protected {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, followTime)
+	defer cancel()
+	err := b.Multipathd().Reload(ctx, m)
+	for !multipath.Final(err) && m.ReadOnly() != protected && ctx.Err() == nil {
+		ctxtime.Sleep(ctx, mapPoll)
+	}
+	if m.ReadOnly() == protected {
+		return nil
+	}
+	return errcode.Wrap(errcode.Failed, fmt.Errorf("the map %s has not followed the write protection of its paths", m.Name()),
+		"See that multipathd is running, and run `multipathd reload map "+m.Name()+"`.")
+}
