@@ -105,23 +105,52 @@ func rdmaPorts() (ports []string) {
 
 // completeSessions offers the paths, devices and sockets that status would show, each with its target.
 func (a *app) completeSessions(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	return a.completeFromHost(cmd, typed, func(ctx context.Context, host *attach.Host) []string {
+		attached, _ := host.Attached(ctx) // what can be listed is offered
+		return sessionWords(attached, args)
+	})
+}
+
+// completePorts offers the local ports and the target ports that can be drained.
+func (a *app) completePorts(cmd *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+	return a.completeFromHost(cmd, typed, func(ctx context.Context, host *attach.Host) []string {
+		attached, _ := host.AttachedAnywhere(ctx) // what can be listed is offered
+		return without(attach.PortsOf(attached), drainedPorts(host))
+	})
+}
+
+// completeDrained offers the ports that are drained.
+func (a *app) completeDrained(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	return a.completeFromHost(cmd, typed, func(_ context.Context, host *attach.Host) []string {
+		return without(drainedPorts(host), args)
+	})
+}
+
+func without(words, unwanted []string) []string {
+	return slices.DeleteFunc(words, func(word string) bool { return slices.Contains(unwanted, word) })
+}
+
+// completeFromHost offers the words that list returns in time.
+func (a *app) completeFromHost(
+	cmd *cobra.Command, typed string, list func(context.Context, *attach.Host) []string,
+) ([]string, cobra.ShellCompDirective) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
 	defer cancel()
-	found := make(chan []backend.Attachment, 1)
+	found := make(chan []string, 1)
 	go func() { // a daemon that hangs is waited for past any deadline
-		var attached []backend.Attachment
+		var words []string
 		a.tracePath = ""
 		if a.configure(cmd, nil) == nil {
-			_ = a.withHost(ctx, func(ctx context.Context, host *attach.Host) (err error) {
-				attached, err = host.Attached(ctx)
-				return err
+			_ = a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
+				words = list(ctx, host)
+				return nil
 			})
 		}
-		found <- attached
+		found <- words
 	}()
 	select {
-	case attached := <-found:
-		return beginningWith(typed, sessionWords(attached, args)), cobra.ShellCompDirectiveNoFileComp
+	case words := <-found:
+		return beginningWith(typed, words), cobra.ShellCompDirectiveNoFileComp
 	case <-ctx.Done():
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}

@@ -71,7 +71,12 @@ func (a *app) addLoginFlags(flags *pflag.FlagSet, o *resolve.Options) {
 	parsedFlag(flags, &o.Class, hexid.Class, "io-class",
 		"I/O `CLASS`, which sets the layout of port IDs: 0100 or ff00 (default: as discovered)")
 	addIDExtFlag(flags, o)
-	flags.Func("lun", "use only the LUN with this `NUMBER`", func(s string) error {
+	addLUNFlag(flags, o, "use only the LUN with this `NUMBER`")
+}
+
+// addLUNFlag adds a flag that may be repeated, and takes lists.
+func addLUNFlag(flags *pflag.FlagSet, o *resolve.Options, usage string) {
+	flags.Func("lun", usage, func(s string) error {
 		for item := range strings.SplitSeq(s, ",") {
 			n, err := strconv.ParseUint(strings.TrimSpace(item), 10, 64)
 			if err != nil {

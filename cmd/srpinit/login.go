@@ -22,7 +22,11 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 )
 
-type loginResult struct{ sessionsResult }
+type loginResult struct {
+	sessionsResult
+	// Undrained is the ports whose drains have ended.
+	Undrained []string `json:"undrained,omitempty"`
+}
 
 func (r loginResult) writeText(w io.Writer) {
 	for _, s := range r.Sessions {
@@ -36,18 +40,28 @@ func (r loginResult) writeText(w io.Writer) {
 		fmt.Fprintf(w, "%s in to %s%s, queue depth %d%s.\n", verb, s.target(), s.initiator(), s.QueueDepth, path)
 		s.writeDisks(w)
 	}
+	for _, port := range r.Undrained {
+		fmt.Fprintf(w, "%s is no longer drained.\n", port)
+	}
 }
 
 type loginFlags struct {
 	resolve.Options
 	frontend, socket     string
 	foreground, readOnly bool
+	// via is set only by the flag. The same setting in a file ends no drain.
+	via string
+}
+
+// shapesSessions reports whether the flags ask for more than a drained path may have had.
+func (f *loginFlags) shapesSessions() bool {
+	return len(f.LUNs) > 0 || f.IDExt != nil || f.readOnly || f.socket != ""
 }
 
 func (a *app) loginCommand() *cobra.Command {
 	var f loginFlags
 	cmd := &cobra.Command{
-		Use:   "login TARGET...",
+		Use:   "login TARGET...|PORT",
 		Short: "Log in, and attach the LUNs",
 		Long: `Log in to targets, and attach their LUNs as disks.
 
@@ -65,12 +79,19 @@ On an InfiniBand or RoCE port that the kernel owns, the kernel's ib_srp driver r
 the srpinit daemon runs the session, and login starts the daemon if necessary. The daemon makes each LUN a
 /dev/ublkbN, or a /dev/nbdN if it cannot use ublk. It fails over between TARGETs that lead to the same service.
 
-With --socket, each LUN is instead an NBD export, named by its LUN number. That needs no root.`,
+With --socket, each LUN is instead an NBD export, named by its LUN number. That needs no root.
+
+To end a drain, name the drained PORT, or give it to --via. Its paths come back as they were. Any other login
+leaves drained paths out, and says so.`,
 		Example: `  srpinit login 192.0.2.2:5555
   srpinit login 0002c90300a1b2c0
   srpinit login 192.0.2.2:5555 --socket disk.sock --foreground`,
 		Args: needs("a TARGET, such as 192.0.2.2:5555"),
-		RunE: func(cmd *cobra.Command, args []string) error { return a.login(cmd.Context(), args, &f) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			f.via, _ = cmd.Flags().GetString("via") // the flag exists
+			return a.login(cmd.Context(), args, &f)
+		},
+		ValidArgsFunction: a.completeDrained,
 	}
 	flags := cmd.Flags()
 	a.addLoginFlags(flags, &f.Options)
@@ -112,17 +133,29 @@ func inUse(err error) bool {
 }
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
-	targets, err := resolve.ParseTargets(args)
-	how, flagErr := f.attachOptions()
-	err = cmp.Or(err, flagErr)
+	how, err := f.attachOptions()
+	var u undrained
+	if f.foreground { // it would log out again, so it ends no drain
+		var targetErr error
+		u.rest, targetErr = resolve.ParseTargets(args)
+		err = cmp.Or(targetErr, err)
+	}
 	switch {
 	case err != nil:
 		return err
 	case how.Frontend == backend.Socket && f.foreground:
-		return a.serveSocket(ctx, targets, f)
+		return a.serveSocket(ctx, u.rest, f)
 	}
 	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
-		attached, failures := host.Attach(limited, targets, f.Options, how)
+		if !f.foreground {
+			u, err = undrain(limited, host, args, f)
+			if err != nil {
+				return err
+			}
+		}
+		attached, failures := host.Attach(limited, u.rest, f.Options, how)
+		sessions := u.with(attached)
+		failures = slices.Concat(u.failures, failures)
 		a.report(failures...)
 		var refusal error
 		if i := slices.IndexFunc(failures, inUse); f.foreground && i >= 0 {
@@ -132,14 +165,18 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 		}
 		if refusal != nil {
 			a.report(host.Rollback(ctx, attached, true)...)
-			if err := a.print(loginResult{describeSessions(nil, failures)}); err != nil {
+			if err := a.print(loginResult{describeSessions(u.sessions, failures), u.ports}); err != nil {
 				return err
 			}
 			return refusal
 		}
-		a.suppress(attached, false)
-		host.Kernel.AwaitMaps(limited, attached)
-		err := a.conclude(loginResult{describeSessions(attached, failures)}, len(attached) > 0, failures)
+		a.suppress(sessions, false)
+		host.Kernel.AwaitMaps(limited, sessions)
+		result := loginResult{describeSessions(sessions, failures), u.ports}
+		if f.RequireAll && len(sessions) > 0 && len(failures) > 0 { // paths that are back from a drain stay
+			return a.conclude(result, false, []error{errPartial})
+		}
+		err := a.conclude(result, len(sessions) > 0 || u.succeeded(), failures)
 		if err != nil || !f.foreground {
 			return err
 		}
@@ -159,13 +196,13 @@ func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *login
 
 	use := func(sessions []*user.Session, failures []error) error {
 		if f.RequireAll && len(sessions) > 0 && len(failures) > 0 {
-			if err := a.print(loginResult{describeSessions(nil, failures)}); err != nil {
+			if err := a.print(loginResult{sessionsResult: describeSessions(nil, failures)}); err != nil {
 				return err
 			}
 			return errPartial
 		}
 		exports := socket.NewExports(sessions, f.socket, f.readOnly)
-		result := loginResult{describeSessions(exports.Attachments(), failures)}
+		result := loginResult{sessionsResult: describeSessions(exports.Attachments(), failures)}
 		if err := a.conclude(result, len(sessions) > 0, failures); err != nil {
 			return err
 		}

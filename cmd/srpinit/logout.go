@@ -16,38 +16,72 @@ import (
 	"github.com/srpinit/srpinit/internal/up"
 )
 
-type logoutResult struct{ sessionsResult }
+type logoutResult struct {
+	sessionsResult
+	// Drained is the ports that stay drained after --all.
+	Drained []string `json:"drained,omitempty"`
+}
 
 func (r logoutResult) writeText(w io.Writer) {
 	for _, s := range r.Sessions {
 		fmt.Fprintf(w, "Logged out of %s, path %s on %s.\n", s.target(), s.Path, s.Port)
+	}
+	for _, port := range r.Drained {
+		fmt.Fprintf(w, "%s stays drained until `srpinit login %[1]s` or a reboot.\n", port)
 	}
 }
 
 type logoutFlags struct {
 	resolve.Options
 	all, force bool
+	drain      []string
+}
+
+// checkUsage refuses the forms of logout that are mixed, or name nothing.
+func (f *logoutFlags) checkUsage(cmd *cobra.Command, args []string) error {
+	narrowed := cmd.Flags().Changed("via") || f.IDExt != nil || len(f.LUNs) > 0
+	switch {
+	case len(f.drain) > 1:
+		return errors.New("drain one port at a time")
+	case len(f.drain) == 1 && (f.all || narrowed || len(args) > 0):
+		return errors.New("--drain takes every path of one port, so it goes without WHAT, --all, --via, --id-ext and --lun")
+	case len(f.drain) == 1:
+		return nil
+	case len(f.LUNs) > 0 && (f.all || len(args) == 0):
+		return errors.New("name the target whose LUN is to be retired")
+	case f.all == (len(args) > 0):
+		return errors.New("name what to log out of, or else give --all")
+	}
+	return nil
 }
 
 func (a *app) logoutCommand() *cobra.Command {
 	var f logoutFlags
 	cmd := &cobra.Command{
-		Use:   "logout WHAT...|--all",
-		Short: "Flush and remove sessions",
+		Use:   "logout WHAT...|--all|--drain PORT",
+		Short: "Flush and remove sessions, drain a port, or retire a LUN",
 		Long: `End sessions, and remove all their disks.
 
 WHAT is a TARGET as for login, a name from the config file, a device, or a path that "srpinit status" shows.
 
 Logout flushes each disk first. It refuses while a disk is mounted or held open. It also refuses while a path
-is down and writes may be waiting for it.`,
-		Example: "  srpinit logout 0002c90300a1b2c0\n  srpinit logout /dev/sdb\n  srpinit logout --all",
-		Args: func(_ *cobra.Command, args []string) error {
-			if f.all == (len(args) > 0) {
-				return errors.New("name what to log out of, or else give --all")
-			}
-			return nil
-		},
+is down and writes may be waiting for it.
+
+With --lun, it removes only that LUN and its idle multipath map, and the sessions stay.
+
+With --drain, it takes a target port or a local port out of use while the disks stay mounted. It refuses unless
+every disk in use keeps another active path, in a multipath map or in a session of srpinit's own. The drain
+lasts until "srpinit login PORT" or a reboot.`,
+		Example: `  srpinit logout 0002c90300a1b2c0
+  srpinit logout /dev/sdb
+  srpinit logout --all
+  srpinit logout 0002c90300a1b2c0 --lun 3
+  srpinit logout --drain mlx5_0:1`,
+		Args: f.checkUsage,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(f.drain) > 0 {
+				return a.drain(cmd.Context(), f.drain[0], f.force)
+			}
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
 				return a.logout(ctx, host, args, f)
 			})
@@ -58,6 +92,8 @@ is down and writes may be waiting for it.`,
 	addIDExtFlag(flags, &f.Options)
 	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, and of no other")
 	flags.BoolVar(&f.force, "force", false, "log out even if that loses data")
+	flags.StringArrayVar(&f.drain, "drain", nil, "take this target `PORT` or local port out of use until its next login")
+	_ = cmd.RegisterFlagCompletionFunc("drain", a.completePorts) // the flag exists
 	return cmd
 }
 
@@ -77,8 +113,15 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 		failures = relist(ctx, host, failures)
 	}
 	failures = slices.Concat(refused, failures) // a disk in use matters more, and so sets the exit code
+	var drained []string
+	if f.all {
+		drained = drainedPorts(host)
+		if err := host.ForgetDrained(ctx); err != nil {
+			failures = append(failures, err)
+		}
+	}
 	a.report(failures...)
-	return a.conclude(logoutResult{describeSessions(removed, failures)}, len(failures) == 0, failures)
+	return a.conclude(logoutResult{describeSessions(removed, failures), drained}, len(failures) == 0, failures)
 }
 
 // suppress keeps a daemon from logging in to sessions again, or lets it.

@@ -113,7 +113,9 @@ func createReport(output, name string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	create := func(path string) (*os.File, error) { return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600) }
+	create := func(path string) (*os.File, error) {
+		return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	}
 	var file *os.File
 	if info, missing := os.Stat(output); missing != nil || !info.IsDir() {
 		file, err = create(output)

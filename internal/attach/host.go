@@ -79,6 +79,7 @@ func NewHost(cfg config.Config, env Env) (*Host, error) {
 	}
 	h.User.CheckIDs = h.Kernel.CheckIDs
 	h.Kernel.Drains = h.Drains
+	h.User.Drains = h.Drains
 	return h, nil
 }
 

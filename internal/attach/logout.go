@@ -17,6 +17,19 @@ import (
 func (h *Host) Logout(
 	ctx context.Context, attachments []backend.Attachment, force bool,
 ) (removed []backend.Attachment, failures []error) {
+	removed, failures = h.logOutLocked(ctx, attachments, force)
+	if len(removed) == 0 {
+		return removed, failures
+	}
+	if err := h.ForgetDrained(ctx, removed...); err != nil { // not under the sessions' locks, which a drain takes last
+		failures = append(failures, err)
+	}
+	return removed, failures
+}
+
+func (h *Host) logOutLocked(
+	ctx context.Context, attachments []backend.Attachment, force bool,
+) (removed []backend.Attachment, failures []error) {
 	unlock, busy := h.lockLogouts(ctx, attachments, force)
 	if busy == nil {
 		defer unlock()

@@ -42,6 +42,8 @@ type DrainedPath struct {
 	// Ours says that srpinit made the session. Only then is its initiator extension known.
 	Ours bool          `json:"ours"`
 	Ext  ioc.Extension `json:"initiator_ext,string"`
+	// LoggedOut says that the service's last session has been logged out since. The path then only keeps its ID.
+	LoggedOut bool `json:"logged_out,omitempty"`
 	// Login is what the backend needs to make the session again.
 	Login json.RawMessage `json:"login,omitempty"`
 }
@@ -122,9 +124,13 @@ func (d Drains) Read() (DrainTable, error) {
 	return stored.Drains, nil
 }
 
-// List returns the drains in force, the oldest first. A table that cannot be read has none.
+// List returns the drains in force, the oldest first, without the paths that are logged out.
+// A table that cannot be read has none.
 func (d Drains) List() []Drain {
 	table, _ := d.Read() // the planner and every change of the table report that
+	for i, drain := range table {
+		table[i].Paths = slices.DeleteFunc(drain.Paths, func(p DrainedPath) bool { return p.LoggedOut })
+	}
 	return slices.DeleteFunc(table, func(drain Drain) bool { return drain.Ended })
 }
 

@@ -5,12 +5,13 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/login"
 )
 
 // The kernel refuses a second path with the same IDs from one local port, whatever its destination. So where no
 // extension is stated, the first target port that accepts a login gets 0, and each further one its own GUID.
-// The ports are tried from the lowest GID, and a path that is attached keeps its ID.
+// The ports are tried from the lowest GID, and a path that is attached or drained keeps its ID.
 
 // asFurther returns r as a further target port has it.
 func asFurther(r ibsrp.Request) ibsrp.Request {
@@ -31,9 +32,10 @@ func needsOwnExt(r ibsrp.Request, rivals []ibsrp.Session) bool {
 
 // othersPath returns another program's session on r's path, if it may be one of those with extensions of their own.
 // Sysfs hides the extension, and a login with the wrong one would attach the path twice.
-func othersPath(r ibsrp.Request, rivals []ibsrp.Session) (ibsrp.Session, bool) {
+// drained counts the rivals that a drain has ended.
+func othersPath(r ibsrp.Request, rivals []ibsrp.Session, drained int) (ibsrp.Session, bool) {
 	i := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
-	if i < 0 || len(rivals) == 1 ||
+	if i < 0 || len(rivals)+drained == 1 ||
 		slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Ours() && s.Serves(r) }) {
 		return ibsrp.Session{}, false
 	}
@@ -78,4 +80,23 @@ func OtherID(r ibsrp.Request) (id login.PortID, differs bool) {
 	own, _, _ := r.Identity.PortIDs(r.Target) // the caller reports a bad class
 	id, _, _ = other.Identity.PortIDs(r.Target)
 	return id, id != own
+}
+
+// drainedRivals returns the drained paths that the kernel could tell from r only by their initiator IDs.
+func drainedRivals(r ibsrp.Request, drains resolve.DrainTable) []resolve.DrainedPath {
+	return slices.DeleteFunc(drains.Paths(), func(d resolve.DrainedPath) bool {
+		return d.LocalPort != r.Port.String() || d.IOCGUID != r.Target.IOCGUID || d.IDExt != r.Target.IDExt
+	})
+}
+
+// besideDrained returns r as a further port if it was one before a drain, or if a drained path keeps the extension 0.
+func besideDrained(r ibsrp.Request, drained []resolve.DrainedPath) ibsrp.Request {
+	own := asFurther(r).Identity.Extension(r.Target)
+	if slices.ContainsFunc(drained, func(d resolve.DrainedPath) bool {
+		samePort := d.TargetPort == r.Address()
+		return d.Ours && (samePort && d.Ext == own || !samePort && d.Ext == 0)
+	}) {
+		return asFurther(r)
+	}
+	return r
 }

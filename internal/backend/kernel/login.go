@@ -165,7 +165,7 @@ func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ib
 	if err != nil {
 		return s, false, err
 	}
-	if theirs, found := othersPath(r, rivals); p.ChoosesExt && found {
+	if theirs, found := othersPath(r, rivals, p.drainedRivals); p.ChoosesExt && found {
 		return theirs, true, nil
 	}
 	attached := slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
@@ -193,7 +193,7 @@ func (b *Backend) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session
 	if err != nil {
 		return s, false, err
 	}
-	return b.driver.Login(ctx, r)
+	return b.loginUnlessDrained(ctx, r)
 }
 
 // reuse applies a login to a session that is already there.

@@ -26,6 +26,8 @@ type Path struct {
 	LUNs     []uint64 // all, if empty
 	// ChoosesExt says that no initiator extension is stated.
 	ChoosesExt bool
+	// drainedRivals counts the drained paths from its local port to its service.
+	drainedRivals int
 	// heardOf is when the subnet manager has last told of the path, if that is known.
 	heardOf time.Time
 }
@@ -52,6 +54,7 @@ func (b *Backend) plan(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) (rounds [][]*Path, failures []error) {
 	o.Drains = b.Drains
+	drains, _ := b.Drains.Read() // the resolver warns of that
 	var slots []slot
 	rivals := make(map[slot][]*Path)
 	for _, found := range b.resolver.Resolve(ctx, targets, o, resolve.Adapters) {
@@ -65,6 +68,10 @@ func (b *Backend) plan(
 				failures = append(failures, err)
 				continue
 			}
+			drained := drainedRivals(r, drains)
+			if b.resolver.ChoosesExt(found.Target) {
+				r = besideDrained(r, drained)
+			}
 			key := slotOf(r)
 			if rivals[key] == nil {
 				slots = append(slots, key)
@@ -76,6 +83,7 @@ func (b *Backend) plan(
 			}
 			p := rivals[key][n]
 			p.ChoosesExt = p.ChoosesExt && b.resolver.ChoosesExt(found.Target)
+			p.drainedRivals = len(drained)
 			p.add(r, found.LUNs)
 		}
 	}

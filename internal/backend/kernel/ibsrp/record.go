@@ -47,6 +47,8 @@ type record struct {
 	Disks map[uint64]knownDisk `json:"disks,omitempty"`
 	// Timeouts has the command timeout of each LUN as it was before srpinit raised it, in seconds.
 	Timeouts map[uint64]int `json:"command_timeouts,omitempty"`
+	// Options is the decimal keys of the login, with which the end of a drain repeats it.
+	Options map[string]int `json:"options,omitempty"`
 }
 
 func (d Driver) runDir() string { return filepath.Join(d.Root, "run/srpinit/kernel") }
