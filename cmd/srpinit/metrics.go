@@ -5,6 +5,7 @@ import (
 	"errors"
 	"syscall"
 
+	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/metrics"
 	"github.com/srpinit/srpinit/internal/up"
@@ -20,7 +21,10 @@ func (r *reconciler) serveMetrics(ctx context.Context, address string) (stop fun
 		last = m
 		ctx, cancel := errcode.WithTimeout(ctx, m.Config.Timeout)
 		defer cancel()
-		state.Report, state.Sessions = m.Health(ctx)
+		state.Report, state.Sessions = m.Health(client.WithRecentProbes(ctx))
+		if !state.ConfigOK {
+			state.Report = state.Report.WithBrokenConfig(errors.New("the daemon's log says why"))
+		}
 		state.Readable = state.Report.Unreadable == nil
 		state.LoggedOut = up.SuppressedIn(m.RunDir).Keys()
 		return state
