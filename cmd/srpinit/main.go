@@ -91,7 +91,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(),
 		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand())
-	root.AddCommand(a.identityCommand(), a.doctorCommand(), a.configCommand(), a.reportCommand())
+	root.AddCommand(a.identityCommand(), a.doctorCommand(), a.statsCommand(), a.configCommand(), a.reportCommand())
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
 	a.extend(root)
