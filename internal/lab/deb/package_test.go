@@ -31,6 +31,10 @@ func TestSmokeInstalledPackagesRunTheDemo(t *testing.T) {
 			check.NoError(t, err)
 			check.That(t, strings.Contains(string(copyright), "The srpinit authors"), "the copyright file is %q", copyright)
 
+			for _, name := range []string{"alerts.yml", "dashboard.json"} {
+				run(t, "cmp", repository+"/packaging/monitoring/"+name, r.path("usr/share/srpinit/monitoring/"+name))
+			}
+
 			binary, err := elf.Open(r.path("usr/bin/srpinit"))
 			check.NoError(t, err)
 			defer binary.Close()
