@@ -61,11 +61,12 @@ func (s *Session) watchChannel(conn *login.Conn) {
 		}
 		tick.Reset(s.nextCheck(heard))
 		w := s.longestWait()
-		if w != longest || w == (wait{}) {
+		switch waited := time.Since(since); {
+		case w != longest || w == (wait{}):
 			longest, since = w, time.Now()
-		} else if time.Since(since) >= s.cfg.CommandTimeout {
+		case waited >= s.cfg.CommandTimeout:
 			s.timeOut(conn, w)
-		} else if w != stalled && time.Since(since) >= min(stallTime, s.cfg.CommandTimeout/2) {
+		case w != stalled && waited >= min(stallTime, s.cfg.CommandTimeout/2):
 			stalled = w
 			s.reportStall()
 		}

@@ -12,8 +12,11 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
-// sameTargetPort is another address of the port that has openTarget.
-const sameTargetPort = "192.0.2.12:5555"
+const (
+	// sameTargetPort is another address of the port that has openTarget.
+	sameTargetPort = "192.0.2.12:5555"
+	fourAddresses  = openTarget + " " + sameTargetPort + " " + secondPort + " " + guardedTarget
+)
 
 // countLogged returns how many lines of the client's daemon match a pattern.
 func countLogged(t *testing.T, pattern string) int {
@@ -58,7 +61,7 @@ func wantCheck(t *testing.T, want int, parts ...string) {
 
 // The target's log is the witness that no probe closes a channel.
 func TestSparePathsAreProbed(t *testing.T) {
-	d := driver("ublk").login(t, strings.Join([]string{openTarget, sameTargetPort, secondPort, guardedTarget, "--lun 0"}, " "))
+	d := driver("ublk").login(t, fourAddresses+" --lun 0")
 	evictions := watchTarget(t, "closed existing channel")
 	finish := d.startFio(0, 16, "--rate=,512k")
 	wantDiagnosis(t, 4, guardedTarget, "login failed", "missing from the target's ACL")
@@ -198,7 +201,7 @@ func TestDrainUnderAMountedDisk(t *testing.T) {
 // BenchmarkIdleWithSpares measures the daemon with one session that has three spare paths, one of which is refused.
 func BenchmarkIdleWithSpares(b *testing.B) {
 	b.Cleanup(func() { on(b, "client", clientProgram+" logout --all --force") })
-	on(b, "client", strings.Join([]string{clientProgram, "login", openTarget, sameTargetPort, secondPort, guardedTarget}, " "))
+	on(b, "client", clientProgram+" login "+fourAddresses)
 	for b.Loop() {
 		out := on(b, "client", `busy() { cat /proc/`+daemonPID+`/task/*/schedstat | awk '{s += $1} END {printf "%.0f", s}'; }
 			sleep 5; before=$(busy); sleep 60; echo $(($(busy) - before))`)
