@@ -113,16 +113,16 @@ func (b *Backend) faultOf(s ibsrp.Session, d ibsrp.Disk, found *ibsrp.Finding) (
 	case d.Offline && !s.Lost():
 		return backend.FaultOffline, offlineProblem
 	case found.Gone:
-		return backend.FaultGone, "the target has unmapped the LUN"
+		return backend.FaultGone, "the target no longer has the LUN"
 	case found.Swapped || wwid != "" && d.WWID != "" && wwid != d.WWID:
-		return backend.FaultChanged, "the target has put another disk behind the LUN"
+		return backend.FaultChanged, "the target has another disk behind the LUN"
 	case found.Size > 0 && found.Size < size:
 		return backend.FaultShrunk,
-			fmt.Sprintf("the LUN has shrunk from %s to %s", bytesize.Format(size), bytesize.Format(found.Size))
+			fmt.Sprintf("the target gives it %s instead of %s", bytesize.Format(found.Size), bytesize.Format(size))
 	case found.Excluded && found.Key != 0:
-		return backend.FaultReserved, fmt.Sprintf("another host has reserved the LUN, with the key %#x", uint64(found.Key))
+		return backend.FaultReserved, fmt.Sprintf("the reservation with the key %#x excludes this path", uint64(found.Key))
 	case found.Excluded:
-		return backend.FaultReserved, "another host has reserved the LUN"
+		return backend.FaultReserved, "a reservation excludes this path"
 	}
 	return "", ""
 }

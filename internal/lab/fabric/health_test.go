@@ -10,14 +10,15 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
-// commandCount is a script that prints how many commands the client's disks have been sent.
-const commandCount = "cat /sys/block/sd*/device/iorequest_cnt"
+// commandCount returns a script that prints how many commands the disks of a session have been sent.
+func commandCount(s session) string {
+	return "cat /sys/class/scsi_host/" + s.Path + "/device/target*/*/iorequest_cnt"
+}
 
 func TestPulledCableShows(t *testing.T) {
 	begin(t)
-	sessions(t, "login "+targetGUID)
+	all := sessions(t, "login "+targetGUID)
 	srpinit(t, 0, "status --check")
-	commands := on(t, "client", commandCount)
 	for _, tc := range []struct {
 		cable, reason string
 		lost          func(session) bool
@@ -26,6 +27,13 @@ func TestPulledCableShows(t *testing.T) {
 		{targetHigh, "target's port", func(s session) bool { return s.Address == highGID }},
 		{targetLow, "neither the subnet manager nor", func(s session) bool { return s.Address == lowGID }},
 	} {
+		var counts string
+		for _, s := range all {
+			if tc.lost(s) {
+				counts += commandCount(s) + "\n"
+			}
+		}
+		commands := on(t, "client", counts)
 		plug := pull(t, tc.cable)
 		if tc.cable == clientHigh {
 			on(t, "client", "while grep -q ACTIVE /sys/class/infiniband/softib1/ports/1/state; do sleep 0.1; done")
@@ -38,12 +46,12 @@ func TestPulledCableShows(t *testing.T) {
 		srpinit(t, 1, "status --check", "is unreachable")
 		out, code := try(t, "srplab", "on", "client", program+" doctor")
 		check.That(t, code != 0 && strings.Contains(out, "but unreachable"), "doctor: exit %d\n%s", code, out)
+		check.Equal(t, on(t, "client", counts), commands) // one that timed out could take a disk offline
 		plug()
 		await(t, "every path", func() bool {
 			return !slices.ContainsFunc(sessions(t, "status"), func(s session) bool { return s.State != "running" })
 		})
 	}
-	check.Equal(t, on(t, "client", commandCount), commands)
 
 	silenceSM(t) // which does not harm a session
 	srpinit(t, 0, "status --check")
