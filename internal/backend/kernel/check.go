@@ -3,7 +3,6 @@ package kernel
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"slices"
 	"sync"
@@ -18,14 +17,15 @@ import (
 
 // Our choices.
 const (
-	// examineTime is how long the target gets to answer for one session's disks.
+	// The target gets examineTime to answer for a session, and diskTime more for each of its disks.
 	examineTime = 5 * time.Second
+	diskTime    = 50 * time.Millisecond
 	// A session is watched for stallTime if it has been disturbed within troubleTime.
 	stallTime   = 3 * time.Second
 	troubleTime = 15 * time.Minute
 )
 
-var errNoAnswer = fmt.Errorf("the target has not answered for its disks within %v", examineTime)
+var errNoAnswer = errors.New("the target has not answered for its disks in time")
 
 // Check is [Backend.CheckPaths], and then asks the target about the disks of each path that has passed.
 func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) []backend.Attachment {
@@ -53,7 +53,7 @@ func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) [
 }
 
 func (b *Backend) examine(ctx context.Context, s ibsrp.Session, disks []ibsrp.Disk) (ibsrp.Survey, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, examineTime, errNoAnswer)
+	ctx, cancel := context.WithTimeoutCause(ctx, examineTime+time.Duration(len(disks))*diskTime, errNoAnswer)
 	defer cancel()
 	return b.driver.Examine(ctx, s, disks)
 }

@@ -96,6 +96,9 @@ func (b *Backend) newAttachment(s ibsrp.Session, disks []ibsrp.Disk) backend.Att
 func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) error {
 	maps := b.mapsOf(a)
 	err := b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
+	if (errors.Is(err, blockdev.ErrHeld) || errors.Is(err, blockdev.ErrFlush)) && b.noteGone(ctx, a) {
+		err = b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
+	}
 	if err == nil {
 		b.tidyAfter(SessionOf(a), maps)
 	}
@@ -104,6 +107,21 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 			"The kernel is still working on it; `srpinit status` and dmesg show its progress.")
 	}
 	return err
+}
+
+// noteGone keeps the LUNs that the target has unmapped from blocking a's logout, and reports whether there are any.
+func (b *Backend) noteGone(ctx context.Context, a backend.Attachment) (found bool) {
+	if ctx.Err() != nil {
+		return false
+	}
+	l := b.lookAt(ctx, []backend.Attachment{a}, false)[0]
+	for _, d := range l.disks {
+		if l.survey.Findings[d.Number].Gone {
+			b.flushes.NoteGone(l.Session, d)
+			found = true
+		}
+	}
+	return found
 }
 
 // tidyAfter removes what a session that has been logged out leaves behind: its notes, and maps with no other path.

@@ -42,6 +42,11 @@ func (r *refresh) followWithMaps(ctx context.Context, looks []*look) {
 			r.failures = append(r.failures, err)
 		}
 	}
+	for _, l := range looks {
+		if err := r.driver.ProtectMaps(l.Session); err != nil {
+			r.failures = append(r.failures, err)
+		}
+	}
 	for _, m := range r.driver.MapsOn(r.changes.protection) {
 		if err := r.protectMap(ctx, m); err != nil {
 			r.failures = append(r.failures, err)

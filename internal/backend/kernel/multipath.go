@@ -47,6 +47,11 @@ func (b *Backend) AwaitMaps(ctx context.Context, attached []backend.Attachment) 
 		b.log.Warn().Msg("multipathd has not added every path yet, so the others keep the timers of a single path; " +
 			"`srpinit rescan` or the daemon adjusts them later")
 	}
+	for _, a := range fresh {
+		if err := b.driver.ProtectMaps(SessionOf(a)); err != nil {
+			b.log.Warn().Err(err).Msg("a read-only disk's multipath map is writable")
+		}
+	}
 	b.Tune(ctx)
 }
 

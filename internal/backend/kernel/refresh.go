@@ -89,13 +89,18 @@ func (b *Backend) RescanAll(
 	return after, append(failures, r.failures...)
 }
 
-// run reports whether it has changed anything. It leaves alone a session that is down, or has not answered in full.
+// answers reports whether more commands may be sent on the path. One disk's failure does not say that they may not.
+func (l *look) answers() bool {
+	return l.running && !errors.Is(l.err, errNoAnswer) && (l.err == nil || len(l.survey.Findings) > 0)
+}
+
+// run reports whether it has changed anything.
 func (r *refresh) run(ctx context.Context) bool {
-	looks := slices.DeleteFunc(slices.Clone(r.looks), func(l *look) bool { return !l.running || l.err != nil })
+	looks := slices.DeleteFunc(slices.Clone(r.looks), func(l *look) bool { return !l.answers() })
 	r.removeFaulty(ctx, looks)
 	fanout.Map(resolve.ParallelHosts, looks, func(l *look) bool {
 		rereadErr := r.reread(ctx, l)
-		l.err = errors.Join(rereadErr, r.add(ctx, l))
+		l.err = errors.Join(l.err, rereadErr, r.add(ctx, l))
 		return true
 	})
 	r.followWithMaps(ctx, looks)

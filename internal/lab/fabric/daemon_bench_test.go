@@ -24,15 +24,18 @@ func number(b *testing.B, text string) float64 {
 	return n
 }
 
-// BenchmarkIdleDaemon measures both of its processes, with four paths and a mount, over two periods of its scan.
+// BenchmarkIdleDaemon measures its three processes, with four paths and a mount, over two periods of its scan.
 func BenchmarkIdleDaemon(b *testing.B) {
 	begin(b)
 	format(b, 1, "one")
 	startDaemon(b, configure(b, oneMount))
 	await(b, "the mount", func() bool { return mountedOn(b, "/mnt/a") != "" })
 	for b.Loop() {
-		out := on(b, "client", `busy() { cat /proc/{$(cat /tmp/daemon.pid),$(cat /run/srpinit/daemon.lock)}/task/*/schedstat |
-				awk '{s += $1} END {printf "%.0f", s}'; }
+		out := on(b, "client", `busy() {
+				for pid in $(cat /tmp/daemon.pid) $(cat /run/srpinit/daemon.lock) $(pidof ib_srp-login); do
+					cat /proc/$pid/task/*/schedstat
+				done | awk '{s += $1} END {printf "%.0f", s}'
+			}
 			sleep 30; before=$(busy); sleep 120; echo $(($(busy) - before))`)
 		b.ReportMetric(number(b, out)/120e9*100, "%core")
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/session"
@@ -124,6 +125,23 @@ func (d Driver) Protect(s Session, disks []Disk) error {
 		disks[i].ReadOnly = true
 	}
 	return nil
+}
+
+// ProtectMaps makes the maps of a read-only session's disks read-only too, unless they have a writable path.
+// A map would pass writes on to a path that only this host has protected.
+func (d Driver) ProtectMaps(s Session) (err error) {
+	if !s.ReadOnly() {
+		return nil
+	}
+	writable := func(path string) bool { return d.Block(path).Sysfs().Number("ro") == 0 }
+	disks, _ := d.Disks(s)
+	for _, disk := range disks {
+		m, mapped := multipath.MapOn(d.Block(disk.Device))
+		if mapped && m.Ready() && !m.ReadOnly() && !slices.ContainsFunc(m.Paths(), writable) {
+			err = errors.Join(err, m.Protect())
+		}
+	}
+	return err
 }
 
 // notYetOpenable reports whether the disk has a device node that cannot be opened yet.

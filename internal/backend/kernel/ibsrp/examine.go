@@ -243,9 +243,3 @@ func accessOf(page, portGroups []byte) string {
 	}
 	return ""
 }
-
-// present returns the disks whose LUNs the target has not unmapped. The others have nothing left to lose.
-func (d Driver) present(ctx context.Context, s Session, disks []Disk) []Disk {
-	survey, _ := d.Examine(ctx, s, disks) // a disk that does not answer counts as present
-	return slices.DeleteFunc(disks, func(disk Disk) bool { return survey.Findings[disk.Number].Gone })
-}

@@ -32,6 +32,23 @@ type Flushes struct {
 
 	mu   sync.Mutex
 	done []diskPath
+	gone []diskPath
+}
+
+// NoteGone says that the target has unmapped a disk. It has nothing left to lose, so a logout neither claims nor
+// flushes it.
+func (f *Flushes) NoteGone(s Session, disk Disk) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.gone = append(f.gone, diskPath{s, disk})
+}
+
+func (f *Flushes) withoutGone(s Session, disks []Disk) []Disk {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.DeleteFunc(disks, func(disk Disk) bool {
+		return slices.ContainsFunc(f.gone, func(p diskPath) bool { return p.session.Is(s) && p.Device == disk.Device })
+	})
 }
 
 func (f *Flushes) add(p diskPath) {

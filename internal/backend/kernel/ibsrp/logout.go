@@ -31,9 +31,7 @@ func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flus
 	}
 	var devices []string
 	disks, _ := d.Disks(s)
-	if !force {
-		disks = d.present(ctx, s, disks)
-	}
+	disks = flushes.withoutGone(s, disks)
 	for _, disk := range disks {
 		devices = append(devices, disk.Device)
 	}

@@ -66,7 +66,11 @@ func isWanted(lun uint64, luns, retired []uint64) bool {
 // Lacks returns those of the target's LUNs that a session is to have, and has not.
 func (d Driver) Lacks(s Session, listed []uint64) []uint64 {
 	numbers, _ := d.units(s)
+	// These are read afterwards, as whoever removes a LUN has changed them before.
 	retired := d.Retired(s)
+	if stored, _ := d.load(s); stored != nil {
+		s.record = stored
+	}
 	return slices.DeleteFunc(slices.Clone(listed), func(n uint64) bool {
 		return slices.Contains(numbers, n) || !isWanted(n, s.LUNs(), retired)
 	})
