@@ -83,6 +83,9 @@ lasts until "srpinit login PORT" or a reboot.`,
 				return a.drain(cmd.Context(), f.drain[0], f.force)
 			}
 			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
+				if len(f.LUNs) > 0 {
+					return a.retire(ctx, host, args, f)
+				}
 				return a.logout(ctx, host, args, f)
 			})
 		},
@@ -92,6 +95,7 @@ lasts until "srpinit login PORT" or a reboot.`,
 	addIDExtFlag(flags, &f.Options)
 	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, and of no other")
 	flags.BoolVar(&f.force, "force", false, "log out even if that loses data")
+	addLUNFlag(flags, &f.Options, "retire only the LUN with this `NUMBER`, and keep the sessions")
 	flags.StringArrayVar(&f.drain, "drain", nil, "take this target `PORT` or local port out of use until its next login")
 	_ = cmd.RegisterFlagCompletionFunc("drain", a.completePorts) // the flag exists
 	return cmd
