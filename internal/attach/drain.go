@@ -71,7 +71,7 @@ func (d *drain) run(ctx context.Context) []error {
 	if err != nil && !d.force {
 		return []error{err}
 	}
-	all = d.Kernel.CheckPaths(ctx, all)
+	all = d.Kernel.Check(ctx, all)
 	var leaving, moving, staying []backend.Attachment
 	for _, a := range all {
 		_, drained := d.table.Covers(a.Port, a.Address)

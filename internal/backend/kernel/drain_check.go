@@ -10,13 +10,14 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
-// probeTime is our choice: how long udev or a check may have a path open without counting as its user.
+// probeTime is our choice: how long a program such as blkid may have a path open without counting as its user.
 const probeTime = 3 * time.Second
 
 // diskPath is a disk as one session has it.
@@ -80,7 +81,7 @@ func checkDirectUse(ctx context.Context, paths []blockdev.Device) error {
 		}
 	}
 	for began := time.Now(); ; ctxtime.Sleep(ctx, probeTime/20) {
-		openers := blockdev.OpenersOf(paths...)
+		openers := blockdev.Openers(paths, ibsrp.HelperName)
 		paths = slices.DeleteFunc(paths, func(path blockdev.Device) bool { return len(openers[path]) == 0 })
 		if len(paths) == 0 {
 			return nil

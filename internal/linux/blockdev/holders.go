@@ -1,12 +1,10 @@
 package blockdev
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -49,7 +47,7 @@ func (uses Uses) Describe(d Device) string {
 func (d Device) Held() error {
 	uses := d.Uses()
 	if len(uses) == 0 {
-		uses = d.Openers()
+		uses = Openers([]Device{d})[d]
 	}
 	if len(uses) == 0 {
 		uses = d.mountsElsewhere()
@@ -183,82 +181,4 @@ func readSwaps(root string) (paths []string) {
 		paths = append(paths, path)
 	}
 	return paths
-}
-
-// Openers returns the loop devices on d and its partitions, and the other processes that have those open.
-// It leaves out multipathd, which keeps every path open only to check it.
-func (d Device) Openers() Uses { return OpenersOf(d)[d] }
-
-// OpenersOf is [Device.Openers] for several devices of one machine, with one look at each process.
-func OpenersOf(disks ...Device) map[Device]Uses {
-	found := make(map[Device]Uses)
-	if len(disks) == 0 {
-		return found
-	}
-	root, diskOf := disks[0].Root, make(map[string]Device)
-	for _, disk := range disks {
-		for _, part := range disk.withPartitions() {
-			diskOf[part.Path] = disk
-		}
-	}
-	note := func(path, how string) {
-		disk, wanted := diskOf[path]
-		use := Use{Device{root, path}, how}
-		if wanted && !slices.Contains(found[disk], use) {
-			found[disk] = append(found[disk], use)
-		}
-	}
-	blocks := sysfs.At(root, "/sys/class/block")
-	for _, loop := range blocks.List("", "loop*") {
-		note(blocks.Text(loop+"/loop/backing_file"), "is beneath /dev/"+loop)
-	}
-	for _, p := range otherProcesses(root) {
-		if p.name == "multipathd" {
-			continue
-		}
-		for _, fd := range p.dir.List("fd", "*") {
-			path, _ := os.Readlink(filepath.Join(p.dir.Path, "fd", fd)) // unlike a stat, it cannot hang
-			note(path, "is open in "+p.String())
-		}
-	}
-	return found
-}
-
-// mountsElsewhere returns the mounts of d and its partitions in other namespaces, such as those of containers.
-func (d Device) mountsElsewhere() (uses Uses) {
-	seen := make(map[string]bool)
-	parts := d.withPartitions()
-	for _, p := range otherProcesses(d.Root) {
-		namespace, err := os.Readlink(filepath.Join(p.dir.Path, "ns/mnt"))
-		if err != nil || seen[namespace] {
-			continue
-		}
-		seen[namespace] = true
-		mounts := readMounts(d.Root, p.id)
-		for _, part := range parts {
-			if m := part.mountIn(mounts); m != nil {
-				uses = append(uses, Use{part, fmt.Sprintf("is mounted on %s in the namespace of %v", m.Mountpoint, p)})
-			}
-		}
-	}
-	return uses
-}
-
-type process struct {
-	id, name string
-	dir      *sysfs.Dir
-}
-
-func (p process) String() string {
-	return fmt.Sprintf("process %s (%s)", p.id, cmp.Or(p.name, "ended"))
-}
-
-func otherProcesses(root string) (processes []process) {
-	for _, id := range sysfs.At(root, "/proc").List("", "[0-9]*") {
-		if id != strconv.Itoa(os.Getpid()) {
-			dir := sysfs.At(root, "/proc", id)
-			processes = append(processes, process{id, dir.Text("comm"), dir})
-		}
-	}
-	return processes
 }

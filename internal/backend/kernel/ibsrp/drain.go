@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
@@ -30,7 +31,8 @@ type Saved struct {
 	Discovered bool           `json:"discovered,omitempty"`
 }
 
-// Save returns how s was made. Of another program's session, that is only what sysfs shows.
+// Save returns how s was made. Of another program's session, that is only what sysfs shows, and what a
+// config file wants of it.
 // It fails if the destination is not known.
 func (s Session) Save() (saved Saved, ok bool) {
 	saved = Saved{PKey: s.PKey, ServiceID: s.ServiceID, Class: ioc.ClassSRP, Timers: autoTimers}
@@ -40,6 +42,9 @@ func (s Session) Save() (saved Saved, ok bool) {
 			return saved, false
 		}
 		saved.Dest = dest
+	}
+	if s.adopted != nil {
+		saved.ReadOnly, saved.LUNs = s.adopted.ReadOnly, s.adopted.LUNs
 	}
 	if !s.Ours() {
 		return saved, true
@@ -113,5 +118,6 @@ func (d Driver) Delete(ctx context.Context, s Session) error {
 		}
 	}
 	_ = os.Remove(d.recordPath(s)) // if there is one
+	_ = d.NoteDown(s, time.Time{}) // left behind, it would match no host
 	return poll(ctx, "the kernel to remove "+s.Name, func() (bool, error) { return !d.exists(s), nil })
 }

@@ -1,0 +1,100 @@
+package blockdev
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+)
+
+// inspectors is the programs that open every disk, but only to look at it.
+var inspectors = []string{"multipathd", "(udev-worker)", "systemd-udevd", "udevd", "scsi_id"}
+
+// Openers returns the loop devices on some disks of one machine and on their partitions, and the other processes that
+// have those open. It leaves out multipathd, udev, and the programs with the ignored names.
+func Openers(disks []Device, ignored ...string) map[Device]Uses {
+	found := make(map[Device]Uses)
+	if len(disks) == 0 {
+		return found
+	}
+	root, diskOf := disks[0].Root, make(map[string]Device)
+	for _, disk := range disks {
+		for _, part := range disk.withPartitions() {
+			diskOf[part.Path] = disk
+		}
+	}
+	note := func(path, how string) {
+		disk, wanted := diskOf[path]
+		use := Use{Device{root, path}, how}
+		if wanted && !slices.Contains(found[disk], use) {
+			found[disk] = append(found[disk], use)
+		}
+	}
+	blocks := sysfs.At(root, "/sys/class/block")
+	for _, loop := range blocks.List("", "loop*") {
+		note(blocks.Text(loop+"/loop/backing_file"), "is beneath /dev/"+loop)
+	}
+	for _, p := range otherProcesses(root) {
+		if slices.Contains(inspectors, p.name) || slices.Contains(ignored, p.name) {
+			continue
+		}
+		for _, fd := range p.dir.List("fd", "*") {
+			path, _ := os.Readlink(filepath.Join(p.dir.Path, "fd", fd)) // unlike a stat, it cannot hang
+			note(path, "is open in "+p.String())
+		}
+	}
+	return found
+}
+
+// mountsElsewhere returns the mounts of d and its partitions in other namespaces, such as those of containers.
+func (d Device) mountsElsewhere() (uses Uses) {
+	seen := make(map[string]bool)
+	parts := d.withPartitions()
+	for _, p := range otherProcesses(d.Root) {
+		namespace, err := os.Readlink(filepath.Join(p.dir.Path, "ns/mnt"))
+		if err != nil || seen[namespace] {
+			continue
+		}
+		seen[namespace] = true
+		mounts := readMounts(d.Root, p.id)
+		for _, part := range parts {
+			if m := part.mountIn(mounts); m != nil {
+				uses = append(uses, Use{part, fmt.Sprintf("is mounted on %s in the namespace of %v", m.Mountpoint, p)})
+			}
+		}
+	}
+	return uses
+}
+
+type process struct {
+	id, name string
+	dir      *sysfs.Dir
+}
+
+func (p process) String() string {
+	return fmt.Sprintf("process %s (%s)", p.id, cmp.Or(p.name, "ended"))
+}
+
+func otherProcesses(root string) (processes []process) {
+	for _, id := range sysfs.At(root, "/proc").List("", "[0-9]*") {
+		if id != strconv.Itoa(os.Getpid()) {
+			dir := sysfs.At(root, "/proc", id)
+			processes = append(processes, process{id, nameOf(dir), dir})
+		}
+	}
+	return processes
+}
+
+// nameOf returns a process's name. One that was started through /proc/self/exe has it only in its arguments.
+func nameOf(dir *sysfs.Dir) string {
+	name := dir.Text("comm")
+	if name == "exe" {
+		name, _, _ = strings.Cut(dir.Text("cmdline"), "\x00")
+	}
+	return name
+}
