@@ -65,6 +65,9 @@ func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 		return badInput(err, "")
 	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up"):
 		a.cfg.Warnings = append(a.cfg.Warnings, "continuing without the config file: "+err.Error())
+		if !errors.Is(err, fs.ErrPermission) {
+			a.broken = err
+		}
 	default:
 		return badInput(err, "")
 	}

@@ -6,12 +6,15 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/doctor"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/health"
+	"github.com/srpinit/srpinit/internal/support/textwrap"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
 )
@@ -19,6 +22,11 @@ import (
 type doctorResult struct {
 	Checkups []checkupJSON `json:"checkups"`
 	Failures []failureJSON `json:"failures"`
+	// Health is left out if a TARGET is neither attached nor in the config file.
+	Health *verdictJSON `json:"health,omitempty"`
+
+	// width is that of the text.
+	width int
 }
 
 type checkupJSON struct {
@@ -34,6 +42,7 @@ type findingJSON struct {
 }
 
 func describeCheckups(checkups []doctor.Checkup) (r doctorResult, failures []error) {
+	r.width = textwrap.MaxWidth
 	for _, c := range checkups {
 		described := checkupJSON{Subject: wire.Printable(c.Subject)}
 		for _, s := range c.Steps {
@@ -55,19 +64,28 @@ func (r doctorResult) writeText(w io.Writer) {
 		if i > 0 {
 			fmt.Fprintln(w)
 		}
-		fmt.Fprintf(w, "%s:\n", c.Subject)
-		width := len(doctor.StepModules)
+		fmt.Fprint(w, textwrap.Fill("", c.Subject+":", r.width))
+		nameWidth := len(doctor.StepModules)
 		for _, s := range c.Steps {
-			width = max(width, len(s.Step))
+			nameWidth = max(nameWidth, len(s.Step))
 		}
 		for _, s := range c.Steps {
-			fmt.Fprintf(w, "  %-*s  %-7s  %s\n", width, s.Step, s.Verdict, s.Detail)
-			label := "Next:"
-			for line := range strings.Lines(s.Next) {
-				fmt.Fprintf(w, "%-5s %s\n", label, wire.Printable(strings.TrimSpace(line)))
-				label = ""
+			prefix := fmt.Sprintf("  %-*s  %-7s  ", nameWidth, s.Step, s.Verdict)
+			paragraphs := []string{s.Detail}
+			if len(prefix)+utf8.RuneCountInString(s.Detail) > r.width { // a step has a finding for each port or disk
+				paragraphs = strings.SplitAfter(s.Detail, "; ")
 			}
+			r.writeParagraphs(w, prefix, paragraphs)
+			r.writeParagraphs(w, "Next: ", slices.Collect(strings.Lines(s.Next)))
 		}
+	}
+}
+
+// writeParagraphs wraps each. The first follows prefix, and the others start below that one.
+func (r doctorResult) writeParagraphs(w io.Writer, prefix string, paragraphs []string) {
+	for _, text := range paragraphs {
+		fmt.Fprint(w, textwrap.Fill(prefix, wire.Printable(strings.TrimSpace(text)), r.width))
+		prefix = strings.Repeat(" ", len(prefix))
 	}
 }
 
@@ -83,6 +101,8 @@ Doctor checks these in order: modules, link, subnet manager (SM), partition (P_K
 management (DM), rules, login, LUNs and multipath. At the first failure it stops, says what to do next, and
 exits with that failure's code.
 
+Its last step, health, is the diagnosis of status --check. If that is degraded or failed, so is doctor.
+
 TARGET is as for login, or a name from the config file. Without a TARGET, doctor checks the local ports, the
 fabric, the attached sessions and every target in the config file. An optional target does not affect the
 exit code.
@@ -94,38 +114,53 @@ way. So where the kernel would run the session, doctor logs in only with --login
   srpinit doctor 192.0.2.2:5555
   srpinit doctor 0002c90300a1b2c0 --login`,
 		Args: cobra.MaximumNArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			exam.Cases, err = a.namedCases(args, &f)
-			if err != nil {
-				return err
-			}
-			var optional []bool // of each of the file's paths, whose checkups come last
-			exam.Local = len(args) == 0
-			if exam.Local {
-				for _, e := range a.cfg.Targets {
-					exam.Cases = append(exam.Cases, f.entryCase(e))
-					optional = append(optional, slices.Repeat([]bool{up.DesiredBy(a.cfg, "").Optional(e)}, len(e.Paths))...)
-				}
-			}
-			return a.withHost(cmd.Context(), func(ctx context.Context, host *attach.Host) error {
-				checkups := doctor.Run(ctx, host, exam)
-				var required []doctor.Checkup
-				for i := range checkups {
-					if n := i - (len(checkups) - len(optional)); n >= 0 && optional[n] {
-						checkups[i].Subject += " (optional)"
-					} else {
-						required = append(required, checkups[i])
-					}
-				}
-				r, _ := describeCheckups(checkups)
-				_, failures := describeCheckups(required)
-				return a.conclude(r, len(failures) == 0, failures)
-			})
-		},
+		RunE: func(cmd *cobra.Command, args []string) error { return a.doctor(cmd.Context(), args, &f, exam) },
 	}
 	a.addCaseFlags(cmd.Flags(), &f)
 	addRulesFlag(cmd.Flags())
 	cmd.Flags().BoolVar(&exam.Login, "login", false,
 		"where the kernel would run the session, load the modules, log in and log out again")
 	return cmd
+}
+
+func (a *app) doctor(ctx context.Context, args []string, f *caseFlags, exam doctor.Exam) (err error) {
+	exam.Cases, err = a.namedCases(args, f)
+	if err != nil {
+		return err
+	}
+	var optional []bool // of each of the file's paths, whose checkups come last
+	exam.Local = len(args) == 0
+	if exam.Local {
+		for _, e := range a.cfg.Targets {
+			exam.Cases = append(exam.Cases, f.entryCase(e))
+			optional = append(optional, slices.Repeat([]bool{up.DesiredBy(a.cfg, "").Optional(e)}, len(e.Paths))...)
+		}
+	}
+	// The diagnosis comes first, so that it sees no session of --login. It has its own deadline, as has the exam.
+	var report health.Report
+	err = a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
+		report = a.diagnoseFor(ctx, host, exam)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return a.withHost(ctx, func(ctx context.Context, host *attach.Host) error {
+		checkups := doctor.Run(ctx, host, exam)
+		var required []doctor.Checkup
+		for i := range checkups {
+			if n := i - (len(checkups) - len(optional)); n >= 0 && optional[n] {
+				checkups[i].Subject += " (optional)"
+			} else {
+				required = append(required, checkups[i])
+			}
+		}
+		r, _ := describeCheckups(checkups)
+		r.width = textwrap.Width(a.stdout)
+		_, failures := describeCheckups(required)
+		if exam.Local || len(report.Targets) > 0 {
+			failures = append(failures, a.addHealth(&r, report, exam)...)
+		}
+		return a.conclude(r, len(failures) == 0, failures)
+	})
 }

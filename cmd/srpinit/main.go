@@ -58,7 +58,7 @@ type app struct {
 	isInit, forRoot bool
 	// origins is where the tunables have come from, as far as they could be read.
 	origins []config.Origin
-	// broken says why daemon, down or report has no config file.
+	// broken says why a command that can do without the config file has none.
 	broken error
 	// started says that the command line was good, so a later error is not one of usage.
 	started bool

@@ -30,6 +30,8 @@ const (
 	StepLUNs    StepName = probe.StepLUNs
 	// StepMultipath is only for the kernel's disks.
 	StepMultipath StepName = "multipath"
+	// StepHealth is no part of [Run]. It is the diagnosis of package health.
+	StepHealth StepName = "health"
 )
 
 // Verdict is the outcome of a step.

@@ -5,6 +5,7 @@ package lab
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,7 +22,7 @@ func onBothPaths(t *testing.T, test func(t *testing.T, kernel bool)) {
 }
 
 // wantDiagnosis runs doctor in the client, and checks its exit code and its last step.
-// A skipped multipath step does not count, since these tests use one path.
+// A skipped multipath step does not count, since these tests use one path. Nor does a health step that is sound.
 func wantDiagnosis(t *testing.T, code int, args, last string, parts ...string) {
 	t.Helper()
 	out := inClient(t, code, "doctor "+args, parts...)
@@ -30,8 +31,8 @@ func wantDiagnosis(t *testing.T, code int, args, last string, parts ...string) {
 	var verdict string
 	for line := range strings.Lines(steps) {
 		fields := strings.Fields(line)
-		isStep := strings.HasPrefix(line, "  ") && len(fields) >= 2
-		if isStep && fields[0]+" "+fields[1] != "multipath skipped" {
+		isStep := strings.HasPrefix(line, "  ") && !strings.HasPrefix(line, "   ") && len(fields) >= 2
+		if isStep && !slices.Contains([]string{"multipath skipped", "health ok"}, fields[0]+" "+fields[1]) {
 			verdict = fields[0] + " " + fields[1]
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -53,11 +54,14 @@ func On(t testing.TB, guest, script string) string {
 	return Run(t, "srplab", "on", guest, "set -eo pipefail\n"+script)
 }
 
-// WantText fails the test unless out has all the parts.
+// wrapped matches a line break of doctor's, with the indent after it.
+var wrapped = regexp.MustCompile(`\n {6,}`)
+
+// WantText fails the test unless out has all the parts. A part may span the lines of a wrapped message.
 func WantText(t testing.TB, out string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
-		if !strings.Contains(out, part) {
+		if !strings.Contains(out, part) && !strings.Contains(wrapped.ReplaceAllString(out, " "), part) {
 			t.Errorf("%q is missing from:\n%s", part, out)
 		}
 	}
