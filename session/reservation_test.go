@@ -103,11 +103,12 @@ func TestAReservationPostponesTheFenceOfALostWrite(t *testing.T) {
 	}
 }
 
-// reserve lets another initiator make a persistent reservation.
-func (a *array) reserve(kind scsi.ReservationType) (release func()) {
-	t := a.t
-	const key = 7
-	conn, err := login.Dial(t.Context(), a.bed.Initiator.CM(), login.Identity{GUID: key}, testbed.Entry, login.Config{})
+var otherHost = login.Identity{GUID: 7}
+
+// reserveAs makes a persistent reservation, on a further channel of an initiator.
+func reserveAs(t *testing.T, b *testbed.Bed, id login.Identity, kind scsi.ReservationType) (release func()) {
+	key := scsi.ReservationKey(id.GUID)
+	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, testbed.Entry, login.Config{Multichannel: true})
 	check.NoError(t, err)
 	statuses := make(chan scsi.Status, 1)
 	conn.Receive(func(iu []byte) {
@@ -134,7 +135,7 @@ func (a *array) reserve(kind scsi.ReservationType) (release func()) {
 func TestADiskWorksOnceAnotherHostReleasesIt(t *testing.T) {
 	for _, kind := range []scsi.ReservationType{scsi.WriteExclusive, scsi.ExclusiveAccess} {
 		runFence(t, target.Config{Vendor: "ACME"}, nil, func(t *testing.T, r *fenceRig) {
-			release := r.reserve(kind)
+			release := reserveAs(t, r.bed, otherHost, kind)
 			_, lun := r.open(session.Config{}, r.recovery(false))
 			check.Equal(t, readBlock(lun) == nil, kind.AdmitsReaders())
 			wantConflict(t, <-startWrite(lun))

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/target"
@@ -38,6 +39,7 @@ func TestAStoppingDaemonFailsNoRequest(t *testing.T) {
 	for _, client := range clients {
 		client.wantNoReply()
 	}
+	check.That(t, !strings.Contains(h.log.String(), "I/O failed"), "the log has\n%s", h.log)
 }
 
 func TestAForcedLogoutDisconnectsOnlyItsOwnClients(t *testing.T) {

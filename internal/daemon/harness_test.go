@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"io"
@@ -41,6 +42,10 @@ type harness struct {
 	socket string
 	// stop stops the daemon and waits for it. It may be called twice.
 	stop func()
+	// followPeriod is that of the next daemon.
+	followPeriod time.Duration
+	// log has the events of all its daemons. Read it only after stop.
+	log *bytes.Buffer
 }
 
 // newHarness starts a daemon that has no sessions.
@@ -53,13 +58,15 @@ func newHarness(t *testing.T) *harness {
 	settings := []string{"recovery.packet_lifetime=1ms"}
 	h.client = client.Client{Dir: h.dir, Settings: settings, Log: io.Discard, Supervised: true}
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
+	h.log = new(bytes.Buffer)
 	h.start()
 	return h
 }
 
 // start starts the daemon, and returns when it listens.
 func (h *harness) start() {
-	cfg := Config{Dir: h.dir, Env: localport.Env{Root: h.root, Log: zerolog.Nop()}}
+	log := zerolog.New(zerolog.SyncWriter(h.log))
+	cfg := Config{Dir: h.dir, Env: localport.Env{Root: h.root, Log: log}, FollowPeriod: h.followPeriod}
 	ctx, cancel := context.WithCancel(context.Background())
 	result := make(chan error, 1)
 	go func() { result <- Run(ctx, cfg) }()

@@ -3,12 +3,15 @@ package ublk
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"math/bits"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"unsafe"
 
+	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/aio"
@@ -132,4 +135,12 @@ func TestDataMovesWithoutAllocation(t *testing.T) {
 	_, err := file.ReadAt(got, 0x8400_0000)
 	check.NoError(t, err)
 	check.DeepEqual(t, got, data)
+}
+
+func TestAFailedFlushIsLoggedWithoutAnOffset(t *testing.T) {
+	w, disk, _ := newWorker(t, nil)
+	var log bytes.Buffer
+	w.Log, disk.err = zerolog.New(&log), unix.EIO
+	w.answer(t.Context(), 1, ioDesc{opFlags: opFlush, startSector: math.MaxUint64}) // as the kernel sends it
+	check.That(t, strings.Contains(log.String(), "flush") && !strings.Contains(log.String(), "offset"), "got %s", &log)
 }

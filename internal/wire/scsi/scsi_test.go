@@ -130,6 +130,22 @@ func TestReservations(t *testing.T) {
 	wiretest.Exact(t, []byte{3: 9, 7: 0}, 8, scsi.Reservation{Generation: 9})
 	held := scsi.Reservation{Generation: 9, Type: scsi.WriteExclusiveRegistrantsOnly, Key: 7}
 	wiretest.Exact(t, []byte{3: 9, 7: 16, 15: 7, 21: 5, 23: 0}, 24, held)
+
+	const srpProtocol = 4
+	full := []byte{3: 9, 7: 48, 15: 7, 20: 3, 26: 1, 2, 31: 24, srpProtocol, 40: 0xaa, 55: 0xbb}
+	wiretest.Exact(t, full, len(full), scsi.FullStatus{Generation: 9, Registrants: []scsi.Registrant{
+		{Key: 7, Holder: true, AllPorts: true, Port: 0x0102, Initiator: [16]byte{0xaa, 15: 0xbb}},
+	}})
+	full[31]++ // a transport ID that runs past the end
+	check.ErrorIs(t, new(scsi.FullStatus).Parse(full), wire.ErrTruncated)
+}
+
+func TestTargetPort(t *testing.T) {
+	page := []byte{1, 0x05, 0, 4, 7: 9, 1, 0x94, 0, 4, 15: 3, 1, 0x95, 0, 4, 22: 1, 2} // the first is not the port's
+	check.Equal(t, scsi.ParseTargetPort(page), scsi.TargetPort{Relative: 3, Grouped: true, Group: 0x0102})
+	for n := range page {
+		check.Equal(t, scsi.ParseTargetPort(page[:n]).Grouped, false)
+	}
 }
 
 func FuzzData(f *testing.F) {
@@ -151,6 +167,8 @@ func FuzzData(f *testing.F) {
 		wiretest.Stable[scsi.ReserveParameters](t, b)
 		wiretest.Stable[scsi.RegisteredKeys](t, b)
 		wiretest.Stable[scsi.Reservation](t, b)
+		wiretest.Stable[scsi.FullStatus](t, b)
+		_ = scsi.ParseTargetPort(b)
 		_ = new(scsi.Versions).Parse(b)
 		var inquiry scsi.InquiryData
 		_ = inquiry.Parse(b)
