@@ -21,9 +21,10 @@ type Options struct {
 	RequireAll bool           `json:"RequireAll"`
 	Rules      config.Rules   `json:"Rules,omitempty"`
 	// Suppressed is the directory that lists the sessions that are to stay logged out.
-	Suppressed string     `json:"Holds,omitempty"`
-	Fabric     bool       `json:"Fabric,omitempty"`
-	Except     []mad.GUID `json:"Except,omitempty"`
+	Suppressed   string     `json:"Holds,omitempty"`
+	Fabric       bool       `json:"Fabric,omitempty"`
+	Except       []mad.GUID `json:"Except,omitempty"`
+	IgnoreDrains bool       `json:"IgnoreDrains,omitempty"`
 }
 
 // AttachOptions says how a login presents its disks.

@@ -35,6 +35,7 @@ func EncodeOptions(o resolve.Options) api.Options {
 	return api.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
 		Rules: o.Rules, Suppressed: string(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
+		IgnoreDrains: o.IgnoreDrains,
 	}
 }
 
@@ -43,6 +44,7 @@ func DecodeOptions(o api.Options) resolve.Options {
 	return resolve.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
 		Rules: o.Rules, Suppressed: resolve.Suppressed(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
+		IgnoreDrains: o.IgnoreDrains,
 	}
 }
 

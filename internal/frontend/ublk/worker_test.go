@@ -141,6 +141,6 @@ func TestAFailedFlushIsLoggedWithoutAnOffset(t *testing.T) {
 	w, disk, _ := newWorker(t, nil)
 	var log bytes.Buffer
 	w.Log, disk.err = zerolog.New(&log), unix.EIO
-	w.answer(t.Context(), 1, ioDesc{opFlags: opFlush, startSector: math.MaxUint64}) // as the kernel sends it
+	w.answer(t.Context(), 1, ioDesc{opFlags: uint32(opFlush), startSector: math.MaxUint64}) // as the kernel sends it
 	check.That(t, strings.Contains(log.String(), "flush") && !strings.Contains(log.String(), "offset"), "got %s", &log)
 }
