@@ -87,7 +87,8 @@ func loginOnBothDrivers(t *testing.T) (both []devices, finish func()) {
 		for lun := range both {
 			out := on(t, "client", fmt.Sprintf("touch /tmp/enough; until [ -e /tmp/load%d.end ]; do sleep 0.1; done; "+
 				"cat /tmp/load%[1]d.out; test -e /tmp/load%[1]d.ran; umount /mnt/%[1]d", lun))
-			wantText(t, out, "err= 0", "READ:", "WRITE:")
+			wantText(t, out, "err= 0", "WRITE:", "issued rwts: total=")
+			check.That(t, !strings.Contains(out, "issued rwts: total=0,"), "fio has read nothing back:\n%s", out)
 		}
 	}
 }
