@@ -69,24 +69,24 @@ func loginOnBothDrivers(t *testing.T) (both []devices, finish func()) {
 	t.Helper()
 	both = []devices{driver("ublk").login(t, openTarget), driver("nbd").login(t, otherACL+" --initiator-ext 1")}
 	t.Cleanup(func() {
-		on(t, "client", "touch /tmp/enough; for m in /mnt/[01]; do while mountpoint -q $m && ! umount $m; "+
-			"do sleep 0.2; done; done; rm -rf /mnt/[01]")
+		on(t, "client", "touch /tmp/enough; for m in /tmp/fs[01]; do while mountpoint -q $m && ! umount $m; "+
+			"do sleep 0.2; done; done; rm -rf /tmp/fs[01]")
 	})
 	on(t, "client", "rm -f /tmp/enough /tmp/load?.*")
 	for lun, d := range both {
-		on(t, "client", fmt.Sprintf(`mkdir /mnt/%d; mkfs.ext4 -qF %s 32M; mount %[2]s /mnt/%[1]d
-			(set +e; fio --name=load --filename=/mnt/%[1]d/file --size=2m --bs=16k --rw=randwrite --direct=1 --fsync=16 \
+		on(t, "client", fmt.Sprintf(`mkdir /tmp/fs%d; mkfs.ext4 -qF %s 32M; mount %[2]s /tmp/fs%[1]d
+			(set +e; fio --name=load --filename=/tmp/fs%[1]d/file --size=2m --bs=16k --rw=randwrite --direct=1 --fsync=16 \
 				--verify=crc32c --verify_backlog=8 --verify_fatal=1 --verify_state_save=0 --rate_iops=20 \
 				--time_based --runtime=300 >/tmp/load%[1]d.out 2>&1 & fio=$!
 			until [ -e /tmp/enough ]; do sleep 1; done; kill -INT $fio && touch /tmp/load%[1]d.ran; wait $fio
 			touch /tmp/load%[1]d.end) >/dev/null 2>&1 &
-			until [ -s /mnt/%[1]d/file ]; do sleep 0.1; done`, lun, d.LUNs[lun].Device))
+			until [ -s /tmp/fs%[1]d/file ]; do sleep 0.1; done`, lun, d.LUNs[lun].Device))
 	}
 	return both, func() {
 		t.Helper()
 		for lun := range both {
 			out := on(t, "client", fmt.Sprintf("touch /tmp/enough; until [ -e /tmp/load%d.end ]; do sleep 0.1; done; "+
-				"cat /tmp/load%[1]d.out; test -e /tmp/load%[1]d.ran; umount /mnt/%[1]d", lun))
+				"cat /tmp/load%[1]d.out; test -e /tmp/load%[1]d.ran; umount /tmp/fs%[1]d", lun))
 			wantText(t, out, "err= 0", "WRITE:", "issued rwts: total=")
 			check.That(t, !strings.Contains(out, "issued rwts: total=0,"), "fio has read nothing back:\n%s", out)
 		}
@@ -186,6 +186,8 @@ func TestRetireALUNOfTheDaemon(t *testing.T) {
 func TestTheDaemonFindsShrunkAndReservedLUNs(t *testing.T) {
 	const forWriting, forAll, shrunk = 2, 3, 4
 	makeLUNs(t, forWriting, forAll, shrunk)
+	// The target saves each registration in one of these, and fails it if it cannot.
+	on(t, "target", "mkdir -p /run/guest/{etc,var}/target/pr")
 	t.Run("another host reserves", func(t *testing.T) {
 		startKernelRDMA(t)
 		s := clientLogin(t, otherACL)

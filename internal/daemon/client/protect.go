@@ -25,6 +25,15 @@ func (b *Backend) hasProtected(device string) bool {
 	return err == nil
 }
 
+// hasModeOf reports whether neither protect nor unprotect has anything to do for a disk.
+func (b *Backend) hasModeOf(d backend.Disk) bool {
+	if !d.ReadOnly {
+		return !b.hasProtected(d.Device)
+	}
+	_, readOnly := b.readDevice(d.Device)
+	return readOnly
+}
+
 // protect makes a device read-only, unless it is.
 func (b *Backend) protect(device string) error {
 	if _, readOnly := b.readDevice(device); readOnly {

@@ -42,9 +42,8 @@ type diskName struct {
 
 // tendedDisk is what the rounds so far have done about one disk.
 type tendedDisk struct {
-	// size and readOnly are those of the LUN when its device was last adjusted.
-	size     int64
-	readOnly bool
+	// size is that of the LUN when its device was last adjusted.
+	size int64
 	// gone counts the rounds in a row that have found the LUN gone.
 	gone int
 	// warning is the last that was logged.
@@ -78,20 +77,21 @@ func (b *Backend) tendOnce(ctx context.Context, last map[diskName]tendedDisk) ma
 func (b *Backend) tendDisk(ctx context.Context, a backend.Attachment, d backend.Disk, t *tendedDisk) error {
 	if d.Fault == backend.FaultGone && a.State == backend.Running {
 		t.gone++
+		t.size = 0 // the LUN may come back on a new device of the same name
 		if t.gone < goneRounds {
 			return nil
 		}
 		return b.prune(ctx, a, d)
 	}
 	t.gone = 0
-	if !isAdjustable(a, d) || t.size == d.Size && t.readOnly == d.ReadOnly {
+	if !isAdjustable(a, d) || t.size == d.Size && b.hasModeOf(d) {
 		return nil
 	}
 	behind, err := b.adjust(ctx, a.Frontend, d)
 	if err != nil {
 		return err
 	}
-	t.size, t.readOnly = d.Size, d.ReadOnly
+	t.size = d.Size
 	return behind
 }
 
