@@ -166,7 +166,7 @@ func TestRetireALUNOfTheDaemon(t *testing.T) {
 		on(t, "target", "head -c 4096 /run/guest/extra2.img | cmp - "+shared+"/image")
 	}
 	on(t, "target", lunTools+"unmap 3")
-	inClient(t, 1, "status --check", "no longer has it")
+	inClient(t, 1, "status --check --json", "no longer has it")
 	for _, d := range both {
 		inClient(t, 0, "logout "+d.Path+" --lun 3")
 	}
@@ -201,7 +201,7 @@ func TestTheDaemonFindsShrunkAndReservedLUNs(t *testing.T) {
 	log := daemonLog(t)
 	driver("ublk").login(t, openTarget)
 	on(t, "target", lunTools+"echo fd_dev_size=$((8 << 20)) >$core/extra4/control")
-	t.Log(inClient(t, 1, "status --check", "reserved it for writing", "it has shrunk", "optimized"))
+	inClient(t, 1, "status --check --json", "reserved it for writing", "it has shrunk", `"optimized"`)
 	check.Equal(t, strings.Count(log(), "another host has reserved it"), 2)
 	inClient(t, 0, "logout --all")
 
@@ -211,7 +211,7 @@ func TestTheDaemonFindsShrunkAndReservedLUNs(t *testing.T) {
 
 	// The target names the holder by its ACL here, so only a write shows that this is the holder.
 	holder := driver("nbd").login(t, otherACL+" --lun 2,3")
-	inClient(t, 1, "status --check", "reserved it for writing")
+	inClient(t, 1, "status --check --json", "reserved it for writing")
 	on(t, "client", "dd if=/dev/zero bs=4k count=1 oflag=direct of="+holder.LUNs[0].Device)
 	inClient(t, 0, "status --check")
 }
