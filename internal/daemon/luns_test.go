@@ -125,9 +125,9 @@ func TestIOIsCountedForThePathThatCarriedIt(t *testing.T) {
 	export.read(4096)
 
 	disks := h.sessions()[0].Disks
-	first, second := disks[0].IO[0], disks[0].IO[1]
-	check.That(t, first.Writes == 1 && first.WriteBytes == 1024 && first.WriteTime > 0 && first.Reads == 0, "%+v", first)
-	check.That(t, second.Reads == 1 && second.ReadBytes == 4096 && second.ReadTime > 0 && second.Writes == 0, "%+v", second)
+	old, now := disks[0].IO[0], disks[0].IO[1]
+	check.That(t, old.Writes == 1 && old.WriteBytes == 1024 && old.WriteTime > 0 && old.Reads == 0, "%+v", old)
+	check.That(t, now.Reads == 1 && now.ReadBytes == 4096 && now.ReadTime > 0 && now.Writes == 0, "%+v", now)
 	check.DeepEqual(t, disks[1].IO, make([]backend.IO, 2))
 }
 

@@ -75,7 +75,8 @@ func (b *Backend) claimReplaceable(a backend.Attachment, claims *blockdev.Claims
 	return unused, held
 }
 
-// lockDevices keeps other processes from claiming a session's devices, as each would take the other's claim for a mount.
+// lockDevices keeps other processes from claiming a session's devices.
+// Without it, each would take the other's claim for a mount.
 func (b *Backend) lockDevices(ctx context.Context, a backend.Attachment) (unlock func(), err error) {
 	if a.Frontend == backend.Socket {
 		return func() {}, nil
