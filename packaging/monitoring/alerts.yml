@@ -13,7 +13,7 @@ groups:
       # A drain also leaves fewer paths than `paths:` asks for. A path that fails meanwhile has a cause of its own.
       - alert: SRPStorageDegraded
         expr: >-
-          srpinit_health_cause{cause!="drained"} == 1
+          srpinit_health_cause{cause!~"drained|config_broken"} == 1
           unless (srpinit_health_cause{cause="too_few_paths"} and ignoring (cause) srpinit_health_cause{cause="drained"})
         for: 5m
         labels: {severity: warning}

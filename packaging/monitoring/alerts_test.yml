@@ -33,6 +33,8 @@ tests:
         values: 1x15
       - series: srpinit_health_cause{instance="drained",cause="too_few_paths",target="a"}
         values: 1x15
+      - series: srpinit_health_cause{instance="has_its_own_alert",cause="config_broken"}
+        values: 1x15
       - series: srpinit_health_cause{instance="failed",cause="lun_gone",target="a"}
         values: 2x15
     alert_rule_test:

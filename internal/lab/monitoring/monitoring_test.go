@@ -61,7 +61,7 @@ run_dir: `+dir+`/run
 via: `+loopback(t)+`
 recovery.packet_lifetime: 1ms
 targets: [{name: a, address: ["`+first+`:5555", "`+h.spare+`"], frontend: socket}]
-mounts: [{source: a/9, path: `+dir+`/mnt, optional: true}]`)
+mounts: [{source: LABEL=absent, path: `+dir+`/mnt, optional: true}]`)
 	match, stop := start(t, `(?s)serving metrics address=(\S+).*up: `, h.program, "daemon", "--config", h.config)
 	h.metrics, h.stopDaemon = match[1], stop
 	return h
