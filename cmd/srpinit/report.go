@@ -146,6 +146,9 @@ func (a *app) collectReport(ctx context.Context, limit time.Duration) []report.O
 	return outcomes
 }
 
+// bootWord matches a kernel command line that has words for srpinit.
+var bootWord = regexp.MustCompile(`(?i)\bsrp\.|ib_srp:`)
+
 // commandParts returns the output of srpinit's other commands, with the settings that report has been given.
 func (a *app) commandParts(limit time.Duration) []report.Part {
 	var given []string
@@ -182,7 +185,7 @@ func (a *app) commandParts(limit time.Duration) []report.Part {
 		part("settings.txt", "config show", given, ""),
 		part("settings.json", "config show --json", given, ""),
 	}
-	if strings.Contains(strings.ToLower(sysfs.At(env.Root, "proc").Text("cmdline")), "srp") {
+	if bootWord.MatchString(sysfs.At(env.Root, "proc").Text("cmdline")) {
 		parts = append(parts, part("settings-boot.txt", "config show --boot", given, ""))
 	}
 	return parts

@@ -163,9 +163,12 @@ func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
 		c.fail(StepLUNs, errcode.Wrap(kind, err, next+" `srpinit rescan` picks up new ones."))
 	}
 	for _, d := range a.Disks {
-		if d.Unfenced() {
+		switch {
+		case d.Unfenced():
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
-		} else if d.Problem != "" {
+		case d.Fault == backend.FaultReserved || d.Fault == backend.FaultExport: // the health step has the advice
+			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d: %s", d.Number, d.Problem), ""))
+		case d.Problem != "":
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem),
 				"Unmount it, and run `srpinit rescan`."))
 		}

@@ -58,8 +58,7 @@ type doctor struct {
 func Run(ctx context.Context, h *attach.Host, e Exam) []Checkup {
 	d := &doctor{Host: h, login: e.Login}
 	d.scan = sync.OnceValues(func() ([]ioc.Target, []error) { return h.Resolver.SharedScan(ctx) })
-	d.attached, d.unseen = h.Attached(ctx)
-	d.attached = h.Kernel.CheckPaths(ctx, d.attached)
+	d.attached, d.unseen = h.Checked(ctx)
 	var jobs []func() []Checkup
 	if e.Local {
 		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -60,7 +61,7 @@ func tree(name, dir string, patterns ...string) Part {
 		found, unlisted := glob(dir, patterns)
 		failures := []error{unlisted}
 		copied := 0
-		for _, relative := range found {
+		for _, relative := range slices.DeleteFunc(found, isLock) {
 			content, err := readTail(filepath.Join(dir, relative))
 			_, absent := errors.AsType[absentError](err)
 			switch {
@@ -82,6 +83,9 @@ func tree(name, dir string, patterns ...string) Part {
 		return err
 	}}
 }
+
+// isLock reports whether a file is there only to be locked.
+func isLock(name string) bool { return strings.HasSuffix(name, ".lock") }
 
 // glob returns the paths below dir that match, relative to it. Unlike [filepath.Glob], it says what it may not list.
 func glob(dir string, patterns []string) (found []string, err error) {

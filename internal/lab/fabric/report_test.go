@@ -68,20 +68,24 @@ func wantWidth(t *testing.T, text string, columns int) {
 	}
 }
 
-// wantOneDiagnosis checks that a report's doctor prints each finding of its status.
-func wantOneDiagnosis(t *testing.T, files map[string]string, level string) {
+// wantOneDiagnosis checks that a report's doctor names each path that its status finds at fault.
+func wantOneDiagnosis(t *testing.T, files map[string]string, level string, lost int) {
 	t.Helper()
 	var status struct {
 		Health struct {
 			Level    string
-			Findings []struct{ Level, Text string }
+			Findings []struct {
+				Level      string
+				LocalPort  string `json:"local_port"`
+				TargetPort string `json:"target_port"`
+			}
 		}
 	}
 	check.NoError(t, json.Unmarshal([]byte(files["status.json"]), &status))
 	check.Equal(t, status.Health.Level, level)
+	check.Equal(t, len(status.Health.Findings), lost)
 	for _, f := range status.Health.Findings {
-		subject, _, _ := strings.Cut(f.Text, ": ") // the rest may say for how long
-		wantText(t, files["doctor.txt"], f.Level+": "+subject)
+		wantText(t, files["doctor.txt"], f.Level+": target t: the path from "+f.LocalPort+" to "+f.TargetPort)
 	}
 }
 
@@ -89,7 +93,7 @@ func TestReport(t *testing.T) {
 	begin(t)
 	format(t, 1, "one")
 	startMultipathd(t, "")
-	config := configure(t, oneMount+"queue_depth: 32")
+	config := configure(t, oneMount+"queue_depth: 32\n"+likeHardware)
 	srpinit(t, 0, "up"+config)
 	log := startDaemon(t, config)
 	await(t, "the daemon", func() bool { return strings.Contains(log(), "the daemon is ready") })
@@ -117,7 +121,7 @@ func TestReport(t *testing.T) {
 		"multipath/topology.txt": {lun1WWID[4:], "active ready running"},
 		"multipath/paths.txt":    {"hcil", "ready"},
 	})
-	wantOneDiagnosis(t, files, "ok")
+	wantOneDiagnosis(t, files, "ok", 0)
 	wantWidth(t, files["doctor.txt"], 100)
 	check.That(t, !strings.Contains(files["index.txt"], " failed "), "a part has failed")
 	check.Equal(t, on(t, "client", "ls /sys/class/scsi_host"), hosts)
@@ -139,9 +143,8 @@ func TestReport(t *testing.T) {
 		"ports/rdma.txt":         {"softib1/ports/1\n  state: 1: DOWN"},
 		"multipath/topology.txt": {lun1WWID[4:]},
 	})
-	wantOneDiagnosis(t, files, "degraded")
+	wantOneDiagnosis(t, files, "degraded", 2)
 	wantWidth(t, files["doctor.txt"], 100)
 	wantWidth(t, on(t, "client", "mkdir -p /dev/pts; mountpoint -q /dev/pts || mount -t devpts pts /dev/pts\n"+
 		"! script -qec 'stty cols 72; "+program+" doctor t"+config+"' /dev/null </dev/null"), 72)
-	on(t, "client", "echo kept >/mnt/a/file; sync /mnt/a/file")
 }
