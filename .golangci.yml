@@ -106,10 +106,12 @@ linters:
           allow:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/aio
+            - github.com/srpinit/srpinit/internal/lunstat
             - github.com/srpinit/srpinit/internal/support/bufpool
+            - github.com/srpinit/srpinit/internal/support/ctxtime
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/support/fanout
-            - github.com/srpinit/srpinit/internal/support/ctxtime
+            - github.com/srpinit/srpinit/internal/wire$
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/login
         root:
@@ -142,7 +144,7 @@ linters:
             - github.com/srpinit/srpinit/session
         # The packages of internal/, from the bottom up. A name without $ also allows the packages beneath it.
         support:
-          files: ["**/internal/support/**", "**/internal/aio/**", "!$test"]
+          files: ["**/internal/support/**", "**/internal/aio/**", "**/internal/lunstat/**", "!$test"]
           list-mode: lax
           deny: *project
           allow:
@@ -299,6 +301,7 @@ linters:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/backend$
             - github.com/srpinit/srpinit/internal/backend/user$
+            - github.com/srpinit/srpinit/internal/backend/user/trial
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/wire/
         frontend:
@@ -371,6 +374,7 @@ linters:
             - github.com/srpinit/srpinit/internal/frontend/
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/lunstat
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/wire
@@ -421,6 +425,7 @@ linters:
           allow:
             - github.com/srpinit/srpinit/config
             - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/backend/kernel$
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/frontend/nbd$
             - github.com/srpinit/srpinit/internal/linux/
@@ -428,6 +433,24 @@ linters:
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/volume
             - github.com/srpinit/srpinit/internal/wire
+        stats:
+          files: ["**/internal/stats/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/backend$
+            - github.com/srpinit/srpinit/internal/health
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire$
+        report:
+          files: ["**/internal/report/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/daemon/rundir
+            - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire$
         doctor:
           files: ["**/internal/doctor/*.go", "**/internal/doctor/identity/**", "!$test"]
           list-mode: lax
@@ -480,6 +503,7 @@ linters:
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/health
             - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/stats
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/up
             - github.com/srpinit/srpinit/internal/volume
