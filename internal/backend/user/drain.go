@@ -37,7 +37,7 @@ func (s *Session) CanDrain(ctx context.Context, selects func(backend.Path) bool,
 		return nil
 	case state != session.Running:
 		return errNoOtherPath(fmt.Errorf("the session is %v: %w", state, why))
-	case !selects(n.Paths[n.Active]):
+	case !selects(n.Paths[n.Active]) && s.dialer.conditions.of(n.Active).lossy == nil:
 		return nil
 	}
 	_, conn, err := s.findSpare(ctx, selects, disks)
@@ -134,7 +134,7 @@ func describeFailures(paths []backend.Path, failures []error) error {
 		}
 	}
 	if len(parts) == 0 {
-		return errors.New("the session has none")
+		return errors.New("the session has none to spare")
 	}
 	return errors.New(strings.Join(parts, "; "))
 }

@@ -97,6 +97,15 @@ func TestDrainIsRefusedUnlessAnotherPathServesTheDisk(t *testing.T) {
 	}
 }
 
+func TestSpareOfAStalledSessionCannotBeDrained(t *testing.T) {
+	a := newArray(t, 2)
+	s := a.open(a.recovery())
+	check.NoError(t, s.CanDrain(t.Context(), a.ports[1].selects, disksOf(s)))
+	a.ports[0].losesLargeIn.Store(true)
+	s.CheckPaths(t.Context())
+	check.ErrorHas(t, s.CanDrain(t.Context(), a.ports[1].selects, disksOf(s)), "no other path works")
+}
+
 func TestDrainedPathIsNeverUsed(t *testing.T) {
 	a := newArray(t, 2)
 	drained, other := a.ports[0], a.ports[1]
