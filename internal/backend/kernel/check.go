@@ -30,7 +30,8 @@ var errNoAnswer = errors.New("the target has not answered for its disks in time"
 // Check is [Backend.CheckPaths], and then asks the target about the disks of each path that has passed.
 func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) []backend.Attachment {
 	history := sync.OnceValue(b.driver.History)
-	return fanout.Map(resolve.ParallelHosts, b.CheckPaths(ctx, attachments), func(a backend.Attachment) backend.Attachment {
+	attachments = b.CheckPaths(ctx, attachments)
+	return fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) backend.Attachment {
 		if a.Frontend != backend.Kernel || a.State != backend.Running || a.Unchecked != "" {
 			return a
 		}

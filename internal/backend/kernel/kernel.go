@@ -1,7 +1,7 @@
 // Package kernel is the backend that hands sessions to Linux's ib_srp.
 //
-// It chooses the initiator IDs and the order of logins, keeps the timers fit for dm-multipath, and checks paths and LUNs
-// without disturbing them. Package ibsrp beneath it speaks to sysfs.
+// It chooses the initiator IDs and the order of logins, keeps the timers fit for dm-multipath, and checks paths and
+// LUNs without disturbing them. Package ibsrp beneath it speaks to sysfs.
 package kernel
 
 import (
@@ -100,7 +100,7 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 		err = b.driver.Logout(ctx, SessionOf(a), force, &b.flushes)
 	}
 	if err == nil {
-		b.tidyAfter(SessionOf(a), maps)
+		b.tidyAfter(ctx, SessionOf(a), maps)
 	}
 	if errcode.Of(err) == errcode.TimedOut && !errors.Is(err, blockdev.ErrFlush) {
 		err = errcode.Wrap(errcode.TimedOut, err,
@@ -125,14 +125,17 @@ func (b *Backend) noteGone(ctx context.Context, a backend.Attachment) (found boo
 }
 
 // tidyAfter removes what a session that has been logged out leaves behind: its notes, and maps with no other path.
-func (b *Backend) tidyAfter(s ibsrp.Session, maps []multipath.Map) {
+func (b *Backend) tidyAfter(ctx context.Context, s ibsrp.Session, maps []multipath.Map) {
 	if err := b.driver.Forget(s); err != nil {
 		b.log.Warn().Err(err).Str("path", s.Name).Msg("cannot remove the notes of a session")
 	}
 	for _, m := range maps {
 		exists := func(path string) bool { return b.driver.Block(path).Sysfs().Has("") }
-		if _, isMap := multipath.MapUnder(m.Device); isMap && !slices.ContainsFunc(m.Paths(), exists) && m.Idle() {
-			_ = m.Remove() // multipathd may be quicker
+		if _, isMap := multipath.MapUnder(m.Device); !isMap || slices.ContainsFunc(m.Paths(), exists) {
+			continue
+		}
+		if b.Multipathd().AwaitIdle(ctx, m, true) == nil {
+			_ = m.RemoveIdle(ctx) // multipathd may be quicker
 		}
 	}
 }

@@ -120,6 +120,9 @@ func (b *Backend) attachPath(ctx context.Context, p *Path, w backend.AttachOptio
 		if err == nil && reused {
 			err = b.reuse(ctx, s, r, w)
 		}
+		if err == nil && w.Adopt && !s.Ours() {
+			err = b.driver.Adopt(ctx, &s, r.LUNs, r.ReadOnly)
+		}
 		if err == nil {
 			disks, err = b.wantedDisks(ctx, s, reused, p.LUNs)
 			initiator, _, _ := r.Identity.PortIDs(r.Target) // they have logged in
@@ -209,22 +212,20 @@ func (b *Backend) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w
 	case len(r.Options) > 0:
 		b.log.Info().Str("path", s.Name).Msg("the session keeps the tuning keys that it was made with")
 	}
-	if !s.Ours() && w.Adopt {
-		return b.driver.Adopt(ctx, s, r.LUNs, r.ReadOnly)
-	} else if !s.Ours() {
+	if !s.Ours() {
 		return nil
 	}
 	return b.driver.Retime(ctx, s, r.Timers)
 }
 
-// wantedDisks returns the wanted disks that a session has. Only a session of ours is changed.
+// wantedDisks returns the wanted disks that a session has. Only a session of ours, or an adopted one, is changed.
 func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64) ([]ibsrp.Disk, error) {
 	var err error
 	if reused && s.Ours() && s.State == backend.Running {
 		err = b.driver.Want(ctx, s, luns)
-		if err == nil {
-			err = b.driver.Scan(ctx, s, luns)
-		}
+	}
+	if err == nil && reused && (s.Ours() || s.Tended()) && s.State == backend.Running {
+		err = b.driver.Scan(ctx, s, luns)
 	}
 	disks, late := b.driver.AwaitDisks(ctx, s)
 	if late != nil {

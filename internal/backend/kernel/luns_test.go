@@ -124,13 +124,15 @@ func TestOnlyAdoptedSessionsAreTended(t *testing.T) {
 		adopted, _ := h.Attach(t.Context(), fakehost.Parse(t, fakehost.Controller), resolve.Options{LUNs: []uint64{1, 2}},
 			backend.AttachOptions{Adopt: true})
 		check.That(t, attach.Tended(listed(t, h)[0]), "rescan would leave it out")
-		tend(t, h, time.Minute)
 		wantDisks(t, h, "1:1 2:1")
+		m.Map(2, fakesys.Unit{Size: 2 * mebibyte})
+		tend(t, h, time.Minute)
+		wantDisks(t, h, "1:1 2:2")
 
 		h.Kernel.Disown(adopted...)
 		m.Unmap(2)
 		tend(t, h, time.Minute)
-		wantDisks(t, h, "1:1 2:1")
+		wantDisks(t, h, "1:1 2:2")
 	})
 }
 

@@ -14,7 +14,7 @@ import (
 )
 
 // followTime is our choice: how long udev and multipathd get to pass a path's write protection on to its map.
-const followTime = 15 * time.Second
+const followTime = 30 * time.Second
 
 // mapsOf returns the maps on some LUNs of a session, or on all if none is named.
 func (b *Backend) mapsOf(a backend.Attachment, luns ...uint64) []multipath.Map {
@@ -80,24 +80,28 @@ func (b *Backend) growMap(ctx context.Context, m multipath.Map) error {
 	return nil
 }
 
-// protectMap waits until a map is read-only if one of its paths is, and writable if none is.
-// multipathd sees to that when udev tells it of the paths, but only later releases do so in both directions.
-func (b *Backend) protectMap(ctx context.Context, m multipath.Map) error {
+// protectMap sees that a map is read-only if one of its paths is, and writable if none is. multipathd does the first
+// when udev tells it of the paths, which only a rescan waits for.
+func (r *refresh) protectMap(ctx context.Context, m multipath.Map) (err error) {
 	protected := slices.ContainsFunc(m.Paths(), func(path string) bool {
-		return b.driver.Block(path).Sysfs().Number("ro") != 0
+		return r.driver.Block(path).Sysfs().Number("ro") != 0
 	})
-	if m.ReadOnly() == protected {
-		return nil
-	}
 	ctx, cancel := context.WithTimeout(ctx, followTime)
 	defer cancel()
-	err := b.Multipathd().Reload(ctx, m)
-	for !multipath.Final(err) && m.ReadOnly() != protected && ctx.Err() == nil {
-		ctxtime.Sleep(ctx, mapPoll)
+	switch {
+	case m.ReadOnly() == protected:
+	case !protected:
+		err = r.Multipathd().Reload(ctx, m)
+	case !r.Multipathd().Running(ctx):
+		err = multipath.ErrNotRunning
 	}
-	if m.ReadOnly() == protected {
+	for err == nil && r.thorough && m.ReadOnly() != protected {
+		ctxtime.Sleep(ctx, mapPoll)
+		err = context.Cause(ctx)
+	}
+	if err == nil || m.ReadOnly() == protected {
 		return nil
 	}
-	return errcode.Wrap(errcode.Failed, fmt.Errorf("the map %s has not followed the write protection of its paths", m.Name()),
-		"See that multipathd is running, and run `multipathd reload map "+m.Name()+"`.")
+	err = fmt.Errorf("the map %s has not followed the write protection of its paths: %w", m.Name(), err)
+	return errcode.Wrap(errcode.Failed, err, "`multipath -ll` and multipathd's log may say why.")
 }

@@ -107,9 +107,9 @@ func (w *lunWatch) noteFaults(looks []*look) (begun bool) {
 				fault = w.faults[key]
 			}
 			faults[key] = fault
-			switch {
-			case fault == w.faults[key]:
-			case fault == "":
+			switch fault {
+			case w.faults[key]:
+			case "":
 				better.add(l.Session, d, "a disk works again")
 			default:
 				worse.add(l.Session, d, "a disk has failed: "+problem)

@@ -135,6 +135,7 @@ func TestKernelLUNFaults(t *testing.T) {
 	srpinit(t, 0, "up"+config)
 	expect(t, 0, "status --check"+config, "optimized")
 
+	on(t, "target", "mkdir -p /run/guest/{etc,var}/target/pr") // it writes each reservation there
 	// To the target, each path is an initiator of its own.
 	first := "set -- " + lun.devices() + "; first=/dev/$1; shift\n"
 	on(t, "client", first+"sg_persist -no -I -S 0xa $first; sg_persist -no -R -K 0xa -T 5 $first")
@@ -185,7 +186,7 @@ func TestRefusedKernelPath(t *testing.T) {
 	offset, err := strconv.ParseInt(strings.TrimSpace(on(t, "client", "rm /run/srpinit/kernel/*.down; date +%s")), 10, 64)
 	check.NoError(t, err)
 	skew := time.Until(time.Unix(offset, 0))
-	check.NoError(t, json.Unmarshal([]byte(expect(t, 0, "status --json 2>/dev/null")), &status))
+	check.NoError(t, json.Unmarshal([]byte(srpinit(t, 0, "status --json 2>/dev/null")), &status))
 	refused := 0
 	for _, p := range status.Health.Disks[0].Paths {
 		if since := p.DownSince.Add(-skew); strings.Contains(p.Reason, "refuses each reconnect") {
@@ -216,7 +217,7 @@ func TestDaemonFollowsKernelLUNs(t *testing.T) {
 	startMultipathd(t, mapEveryDisk)
 	// The file does not name the LUNs, so only the daemon's own look finds the changes.
 	sessions(t, "login --timeout 170s --lun 2,3,4 "+targetGUID)
-	expect(t, 3, "login --lun 5 "+targetGUID, "no disk at LUN 5")
+	srpinit(t, 3, "login --lun 5 "+targetGUID, "no disk at LUN 5")
 	protected.awaitShown(t, time.Now(), "4 paths of 16 rw, map of 16 rw")
 	on(t, "client", "mkdir -p /mnt/a; mount /dev/mapper/"+grown.mapName()+" /mnt/a")
 	finish := verifyThroughout(t)
@@ -241,6 +242,7 @@ func TestDaemonFollowsKernelLUNs(t *testing.T) {
 	finish()
 	await(t, "the last line", func() bool { return strings.Contains(log(), "writable again") })
 	t.Log(log())
+	wantLogged(t, log(), 0, "stays", "has not followed")
 	wantLogged(t, log(), 1, "a disk has grown", "resized a multipath map", "now write-protected", "writable again",
 		"added a disk", "removed a disk")
 }

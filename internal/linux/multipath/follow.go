@@ -11,17 +11,6 @@ func (m Map) Size() int64 { return 512 * int64(m.Sysfs().Number("size")) }
 // ReadOnly reports whether the map refuses writes.
 func (m Map) ReadOnly() bool { return m.Sysfs().Number("ro") != 0 }
 
-// Mounted reports whether the map or a partition is mounted or held. Unlike an open descriptor, that does not pass.
-func (m Map) Mounted() bool {
-	parts := m.Mappers("part")
-	for _, part := range parts {
-		if part.Claimed() {
-			return true
-		}
-	}
-	return len(parts) == 0 && m.Claimed()
-}
-
 // Resize gives a map the size of its paths, which must all have the same.
 func (d Daemon) Resize(ctx context.Context, m Map) error { return d.tell(ctx, "resize", m) }
 

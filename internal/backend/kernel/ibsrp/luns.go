@@ -53,10 +53,10 @@ func (d Driver) release(ctx context.Context, disk Disk) bool {
 	if !mapped {
 		return !d.Block(disk.Device).Claimed()
 	}
-	if awaitIdle(ctx, m, m.Paths()) != nil {
+	if d.multipathd().AwaitIdle(ctx, m, false) != nil {
 		return false
 	}
-	return !m.Within([]string{disk.Device}) || m.Remove() == nil
+	return !m.Within([]string{disk.Device}) || m.RemoveIdle(ctx) == nil
 }
 
 func isWanted(lun uint64, luns, retired []uint64) bool {

@@ -63,17 +63,17 @@ func removeNote(path string) error {
 }
 
 // Adopt has the daemon and a rescan look after the LUNs of another program's session. No luns means all.
-func (d Driver) Adopt(ctx context.Context, s Session, luns []uint64, readOnly bool) error {
-	wish := &adoption{ReadOnly: readOnly, LUNs: luns}
+func (d Driver) Adopt(ctx context.Context, s *Session, luns []uint64, readOnly bool) error {
 	if s.adopted != nil && s.adopted.ReadOnly == readOnly && slices.Equal(s.adopted.LUNs, luns) {
 		return nil
 	}
+	s.adopted = &adoption{ReadOnly: readOnly, LUNs: luns}
 	lock, err := d.lock(ctx, recordsLock)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	return jsonfile.Write(d.adoptionPath(s), wish)
+	return jsonfile.Write(d.adoptionPath(*s), s.adopted)
 }
 
 // Disown undoes [Driver.Adopt].

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
-	"time"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
@@ -19,9 +18,6 @@ type Leaving struct {
 	// Flush is false where the path or the LUN would refuse it.
 	Flush bool
 }
-
-// udevTime is our choice: how long udev may keep a device open to probe it.
-const udevTime = 3 * time.Second
 
 // Remove takes the paths of one LUN from their sessions, with their multipath map. Unless forced, it changes nothing
 // if the LUN is in use or cannot be flushed. It calls commit just before it deletes the devices.
@@ -36,7 +32,7 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 	}
 	maps := d.MapsOn(devices)
 	for _, m := range maps {
-		if err := awaitIdle(ctx, m, devices); err != nil && !force {
+		if err := d.awaitIdle(ctx, m, devices, len(flushed) == 0); err != nil && !force {
 			return err
 		}
 	}
@@ -57,11 +53,13 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 	var claims blockdev.Claims // or multipathd could make the map again
 	defer claims.Release()
 	for _, m := range maps {
-		err := d.dissolve(m, devices, &claims)
-		if err != nil && !force {
+		if !m.Within(devices) { // only if forced
+			continue
+		}
+		if force && !m.Idle() {
+			_ = d.multipathd().StopQueueing(ctx, m) // so that its I/O fails instead of waiting; force never fails
+		} else if err := d.dissolve(ctx, m, &claims); err != nil && !force {
 			return err
-		} else if err != nil { // its I/O must fail instead of waiting for the paths
-			_ = multipath.Daemon{Root: d.Root}.StopQueueing(ctx, m) // force never fails
 		}
 	}
 	if err := commit(); err != nil {
@@ -83,28 +81,21 @@ func (d Driver) MapsOn(devices []string) (maps []multipath.Map) {
 	return maps
 }
 
-// awaitIdle fails if a map is in use, or has a path beside devices. It waits for a use that may be udev's.
-func awaitIdle(ctx context.Context, m multipath.Map, devices []string) error {
+func (d Driver) multipathd() multipath.Daemon { return multipath.Daemon{Root: d.Root} }
+
+// awaitIdle fails if a map is in use, or has a path beside devices.
+func (d Driver) awaitIdle(ctx context.Context, m multipath.Map, devices []string, dead bool) error {
 	if !m.Within(devices) {
 		return fmt.Errorf("%s %w: it has paths that would stay", m.Name(), blockdev.ErrHeld)
 	}
-	ctx, cancel := context.WithTimeout(ctx, udevTime)
-	defer cancel()
-	_ = poll(ctx, "udev", func() (bool, error) { return m.Idle() || m.Mounted(), nil }) // the next look decides
-	if !m.Idle() {
-		return m.Held()
-	}
-	return nil
+	return d.multipathd().AwaitIdle(ctx, m, dead)
 }
 
-// dissolve removes a map on some of devices, and claims its paths.
-func (d Driver) dissolve(m multipath.Map, devices []string, claims *blockdev.Claims) error {
-	if !m.Within(devices) {
-		return nil
-	}
+// dissolve removes an idle map, and claims its paths.
+func (d Driver) dissolve(ctx context.Context, m multipath.Map, claims *blockdev.Claims) error {
 	paths := m.Paths()
-	if err := m.Remove(); err != nil {
-		return fmt.Errorf("%w: %w", m.Held(), err)
+	if err := m.RemoveIdle(ctx); err != nil {
+		return err
 	}
 	for _, path := range paths {
 		if err := claims.Add(d.Block(path)); err != nil {
