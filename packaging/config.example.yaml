@@ -8,6 +8,7 @@ targets:
   # An InfiniBand target. `srpinit list` shows its IOC GUID. srpinit logs in on every path to it.
   - name: scratch
     address: 0002c90300a1b2c0
+    paths: 2                      # `up` waits for this many working paths, and fails with fewer
 
   # An Ethernet (RoCEv2) target, as HOST:PORT with its RDMA-CM port. Each address is one path.
   - name: archive

@@ -131,7 +131,7 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	defer cancel()
 	steps, err := b.Attach(limited)
 	if len(steps) > 0 {
-		_ = a.printSteps(steps, false) // a boot goes on without a console
+		_ = a.printResult(stepsResult{}, steps) // a boot goes on without a console
 	} else if err != nil {
 		a.report(err)
 	}

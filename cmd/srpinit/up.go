@@ -17,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/health"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -27,6 +28,8 @@ type stepsResult struct {
 	DryRun bool       `json:"dry_run"`
 	Steps  []stepJSON `json:"steps"`
 	sessionsResult
+	// Health is absent if the command has made no diagnosis.
+	Health *verdictJSON `json:"health,omitempty"`
 }
 
 type stepJSON struct {
@@ -36,6 +39,7 @@ type stepJSON struct {
 	Source   string    `json:"source"`
 	Devices  []string  `json:"devices"`
 	Optional bool      `json:"optional"`
+	Degraded bool      `json:"degraded,omitempty"`
 	Reason   string    `json:"reason,omitempty"`
 }
 
@@ -43,6 +47,7 @@ type stepJSON struct {
 var verbs = map[up.Action][2]string{
 	up.LogIn: {"logged in", "would log in"}, up.LogOut: {"logged out", "would log out"},
 	up.Mount: {"mounted", "would mount"}, up.Unmount: {"unmounted", "would unmount"},
+	up.Attach: {"attached", "would attach"}, up.Retire: {"retired", "would retire"},
 	up.Keep: {"already up", "already up"}, up.Skip: {"skipped", "would skip"}, up.Fail: {"failed", "would fail"},
 }
 
@@ -57,10 +62,13 @@ func (r stepsResult) writeText(w io.Writer) {
 		if r.DryRun {
 			verb = verbs[s.Action][1]
 		}
-		if s.Action == up.Fail && s.Optional {
+		switch {
+		case s.Action == up.Fail && s.Optional:
 			verb += " (optional)"
-		} else if s.Action == up.Skip {
+		case s.Action == up.Skip:
 			last = "none: " + s.Reason
+		case s.Degraded:
+			verb += " (degraded)"
 		}
 		fmt.Fprintf(w, "%s %s\t%s\t%s\t%s\n", s.Kind, wire.Printable(s.Name), verb, wire.Printable(cmp.Or(s.Source, "-")),
 			wire.Line(last))
@@ -68,7 +76,7 @@ func (r stepsResult) writeText(w io.Writer) {
 }
 
 func (a *app) upCommand() *cobra.Command {
-	var dry, requireAll bool
+	var dry, requireAll, forgetLost bool
 	cmd := &cobra.Command{
 		Use:   "up",
 		Short: "Attach and mount what the config file names",
@@ -78,13 +86,17 @@ Up logs in to all the file's targets at once, and to the services that its rules
 directories before their children. It waits until --timeout for the required targets and mounts, and logs
 what it is waiting for.
 
-Up does not change what is already attached or mounted. If you have removed a target or a mount from the file
-since an earlier up, up takes it down, unless it is in use.`,
+If you have removed a target, a LUN or a mount from the file since an earlier up, or added a deny rule, up takes
+that down, unless it is in use. It leaves a drained port drained.
+
+Up ends with the same diagnosis as "srpinit status --check". It fails if something required does not work. If
+that is only degraded, it warns. It exits with code 7 instead under --require-all, or if a target has fewer
+working paths than its key "paths" says.`,
 		Example: "  srpinit up --dry-run\n  srpinit up --config scratch.yaml",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withReconciler(cmd.Context(), dry, func(ctx context.Context, m *up.Reconciler) ([]up.Step, error) {
-				m.RequireAll = requireAll
+				m.RequireAll, m.ForgetLost = requireAll, forgetLost
 				if dry {
 					return m.Plan(ctx)
 				}
@@ -99,6 +111,8 @@ since an earlier up, up takes it down, unless it is in use.`,
 	flags.BoolVar(&dry, "dry-run", false, "print the plan, and change nothing")
 	flags.BoolVar(&requireAll, "require-all", false,
 		"wait for every path and LUN of each required target, and exit 7 if one is missing")
+	flags.BoolVar(&forgetLost, "forget-lost", false,
+		"stop expecting the paths that an earlier up had, and that this one cannot bring back")
 	return cmd
 }
 
@@ -149,11 +163,13 @@ func (a *app) runSteps(
 	}
 	ctx, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
+	var diagnosis *verdictJSON
+	m.Diagnosed = func(report health.Report) { diagnosis = new(describeVerdict(report)) }
 	steps, err := do(ctx, m)
 	if err != nil && len(steps) == 0 {
 		return err
 	}
-	printErr := a.printSteps(steps, dry)
+	printErr := a.printResult(stepsResult{DryRun: dry, Health: diagnosis}, steps)
 	err = cmp.Or(printErr, err)
 	if err != nil {
 		return err
@@ -163,15 +179,15 @@ func (a *app) runSteps(
 	return nil
 }
 
-// printSteps also reports their failures.
-func (a *app) printSteps(steps []up.Step, dry bool) error {
-	r := stepsResult{DryRun: dry, Steps: []stepJSON{}}
+// printResult prints r with the steps, and reports their failures.
+func (a *app) printResult(r stepsResult, steps []up.Step) error {
+	r.Steps = []stepJSON{}
 	var sessions []backend.Attachment
 	var failures []error
 	for _, s := range steps {
 		step := stepJSON{
 			Kind: "target", Name: s.Name, Action: s.Action, Source: s.Source, Devices: append([]string{}, s.Devices...),
-			Optional: s.Optional,
+			Optional: s.Optional, Degraded: s.Degraded,
 		}
 		if s.IsMount {
 			step.Kind = "mount"

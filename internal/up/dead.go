@@ -100,6 +100,7 @@ func (s *survey) clearDead(m *mount) error {
 
 // forget notes an unmount.
 func (s *survey) forget(path string) {
+	s.unmounted = append(s.unmounted, s.record.Mounts[path].Device)
 	delete(s.record.Mounts, path)
 	delete(s.table, volume.Canonical(path))
 }

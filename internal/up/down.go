@@ -13,12 +13,21 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
 // Down unmounts and logs out of all that the file names or has brought up, but for other programs' sessions.
 // A daemon leaves the file down until the next Up.
-func (rc *Reconciler) Down(ctx context.Context, force, dry bool) (steps []Step, err error) {
+func (rc *Reconciler) Down(ctx context.Context, force, dry bool) ([]Step, error) {
+	steps, err := rc.bringDown(ctx, force, dry)
+	for _, port := range rc.drainedPorts() {
+		rc.log().Info().Msg(staysDrained(port))
+	}
+	return explainInterruption(ctx, steps, err)
+}
+
+func (rc *Reconciler) bringDown(ctx context.Context, force, dry bool) (steps []Step, err error) {
 	if dry {
 		err = rc.look(ctx, func(s *survey) error {
 			s.dry = true
@@ -167,7 +176,7 @@ func (s *survey) spare(
 			_, shared := other.Sessions[a.Key()]
 			if shared {
 				delete(s.record.Sessions, a.Key())
-				steps = append(steps, Step{Name: a.Name, Action: Skip, Source: a.Address, Errs: reason})
+				steps = append(steps, Step{Name: a.Name, Action: Skip, Source: a.Address, Errs: reason, session: a.Name})
 			}
 			return shared
 		})
@@ -193,6 +202,7 @@ func (s *survey) takeDown(
 			sessions = slices.DeleteFunc(sessions, func(b backend.Attachment) bool { return b.Name == a.Name })
 			steps = append(steps, Step{
 				Name: a.Name, Action: Skip, Source: a.Address, Errs: []error{errors.New("the root file system is on it")},
+				session: a.Name,
 			})
 		}
 	}
@@ -238,18 +248,17 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 func (s *survey) logOut(
 	ctx context.Context, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool,
 ) (steps []Step) {
-	removed, failures := sessions, []error(nil)
-	if !s.dry && len(sessions) > 0 {
+	var removed []backend.Attachment
+	var failures []error
+	if s.dry {
+		removed, failures = s.planLogout(sessions, force)
+	} else if len(sessions) > 0 {
 		s.removeMaps(ctx, sessions, force)
 		removed, failures = s.host.Logout(ctx, sessions, force)
 	}
 	for _, a := range sessions {
-		step := Step{Name: a.Name, Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}}
-		for _, e := range s.Desired.Targets {
-			if hasSession(named[e.Name], a.Name) {
-				step.Name = e.Name
-			}
-		}
+		step := Step{Action: LogOut, Source: a.Address, Sessions: []backend.Attachment{a}, session: a.Name}
+		step.Name, _ = s.nameOf(a, named)
 		step.Devices = devicesOf(step.Sessions)
 		if hasSession(removed, a.Name) {
 			delete(s.record.Sessions, a.Key())
@@ -260,4 +269,30 @@ func (s *survey) logOut(
 		steps = append(steps, step)
 	}
 	return steps
+}
+
+// planLogout returns what a logout would, as far as that can be told without one.
+func (s *survey) planLogout(sessions []backend.Attachment, force bool) (removed []backend.Attachment, failures []error) {
+	for _, a := range sessions {
+		err := s.held(a.Disks)
+		if err == nil && !hasSession(s.unmapped, a.Name) && !s.mapsWithin(a, devicesOf(sessions)) {
+			err = fmt.Errorf("its disk %w by a dm-multipath device that has other paths", blockdev.ErrHeld)
+		}
+		if err == nil || force {
+			removed = append(removed, a)
+		} else {
+			failures = append(failures, fmt.Errorf("log out of %s: %w", a.Name, err))
+		}
+	}
+	return removed, failures
+}
+
+// nameOf returns the name of the file's target that has a, or else a's own.
+func (s *survey) nameOf(a backend.Attachment, named map[string][]backend.Attachment) (name string, isNamed bool) {
+	for _, e := range s.Desired.Targets {
+		if hasSession(named[e.Name], a.Name) {
+			return e.Name, true
+		}
+	}
+	return a.Name, false
 }

@@ -17,6 +17,8 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -87,6 +89,7 @@ func (n *node) machineOf(name, text string, set ...string) *Reconciler {
 		Console: n, NewHost: func(log io.Writer) (*attach.Host, error) {
 			return attach.NewHost(cfg, attach.Env{
 				Driver: n.Driver(), Shared: ports, Log: zerolog.New(log),
+				Daemon: client.Client{Dir: rundir.Dir(filepath.Join(root, "run")), Supervised: true},
 				OpenPort: func(umad.Info, mad.GID) (localport.Device, error) {
 					n.mu.Lock()
 					defer n.mu.Unlock()

@@ -23,18 +23,23 @@ const lookUpTime = 2 * time.Second
 // and with what any other config file has brought up. It takes no lock and changes nothing, so it may run beside
 // any other method.
 func (rc *Reconciler) Health(ctx context.Context) (health.Report, []backend.Attachment) {
-	in := rc.gather(ctx, (*attach.Host).Attached)
+	in := rc.gather(ctx, checked)
 	return health.Diagnose(in), in.Sessions
 }
 
 // Unchecked is [Reconciler.Health] without the checks that ask a target or the fabric.
 func (rc *Reconciler) Unchecked(ctx context.Context) (health.Report, []backend.Attachment) {
-	in := rc.gather(ctx, (*attach.Host).Attached)
+	in := rc.gather(ctx, unchecked)
 	return health.Diagnose(in), in.Sessions
 }
 
-// lister is a way to read a host's sessions.
-type lister func(*attach.Host, context.Context) ([]backend.Attachment, error)
+// depth says whether a diagnosis makes the checks that ask a target, the fabric or the kernel's log.
+type depth bool
+
+const (
+	checked   depth = true
+	unchecked depth = false
+)
 
 // gatherer fills an input in.
 type gatherer struct {
@@ -45,7 +50,7 @@ type gatherer struct {
 	anywhere []backend.Attachment
 }
 
-func (rc *Reconciler) gather(ctx context.Context, list lister) health.Input {
+func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
 	g := &gatherer{Reconciler: rc, Input: health.Input{Root: rc.Root}}
 	host, err := rc.NewHost(rc.Console)
 	if err != nil {
@@ -60,11 +65,16 @@ func (rc *Reconciler) gather(ctx context.Context, list lister) health.Input {
 		own = newRecord(rc.Desired.Name)
 	}
 	records := rc.otherRecords()
-	g.Sessions, err = list(host, ctx)
+	if d == checked {
+		g.KernelLog = func() []string { return host.Driver.Log(true)() }
+		g.Sessions, err = host.Checked(ctx)
+	} else {
+		g.Sessions, err = host.Attached(ctx)
+	}
 	g.Unreadable = errors.Join(err, recordErr)
 	g.anywhere = g.Sessions
 	if rc.Config.Via != "" {
-		g.anywhere, _ = host.AttachedAnywhere(ctx) // list has met the same failure
+		g.anywhere, _ = host.AttachedAnywhere(ctx) // Unreadable has the same failure
 	}
 	if rc.Desired.isEmpty() {
 		records = slices.Insert(records, 0, own)
@@ -183,17 +193,17 @@ func (p pathRecord) matcher(key string) func(backend.Attachment) bool {
 // addFabric adds each service that the rules have attached.
 // One that has gone is required only if the file names no target, and no other service is left.
 func (g *gatherer) addFabric(paths map[string]pathRecord, optional bool) {
-	services := make(map[service]map[string]pathRecord)
+	services := make(map[string]map[string]pathRecord)
 	for key, p := range paths {
-		id := service{IOCGUID: p.Service.IOCGUID, IDExt: p.Service.IDExt}
-		if services[id] == nil {
-			services[id] = make(map[string]pathRecord)
+		name := p.Service.IOCGUID.String() + "-" + p.Service.IDExt.String()
+		if services[name] == nil {
+			services[name] = make(map[string]pathRecord)
 		}
-		services[id][key] = p
+		services[name][key] = p
 		optional = optional || hasKey(g.anywhere, key)
 	}
-	for _, own := range services { // the diagnosis sorts them
-		w := health.WantedTarget{NeedsAdapter: true}
+	for name, own := range services { // the diagnosis sorts them
+		w := health.WantedTarget{Name: name, NeedsAdapter: true}
 		g.addPaths(&w, own)
 		w.Optional = optional && len(w.Sessions) == 0
 		g.addUnlessKnown(w, "")
@@ -256,7 +266,7 @@ func (g *gatherer) addUnlessKnown(w health.WantedTarget, file string) {
 	i := slices.IndexFunc(g.Targets, func(other health.WantedTarget) bool { return overlap(keys, keysOf(other)) })
 	if i < 0 {
 		sameName := func(other health.WantedTarget) bool { return other.Name == w.Name }
-		if w.Name != "" && slices.ContainsFunc(g.Targets, sameName) {
+		if slices.ContainsFunc(g.Targets, sameName) {
 			w.Name += "@" + filepath.Base(file)
 		}
 		g.Targets = append(g.Targets, w)

@@ -27,6 +27,8 @@ type mount struct {
 	mapDue   time.Time
 	reviewed bool
 	said     string
+	// routine says that it only waits for its turn.
+	routine bool
 }
 
 // mounts returns the file's, parents first.
@@ -59,7 +61,7 @@ func (rc *Reconciler) rootSteps() (steps []Step) {
 }
 
 func (m *mount) set(action Action, err error) {
-	m.Action, m.Errs = action, nil
+	m.Action, m.Errs, m.routine = action, nil, errors.Is(err, errUntried)
 	if err != nil {
 		m.Errs, m.Devices = []error{fmt.Errorf("mount %s: %w", m.Name, err)}, nil
 	}
@@ -117,8 +119,9 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 	}
 	// A parent that was too busy to change must not cost the mounts in it.
 	if parent != nil && !parent.IsUp() && s.stateOf(parent.Name) != alive && present == "" {
-		m.set(parent.Action, errcode.Wrap(errcode.NotFound, fmt.Errorf("it lies in %s, which is not mounted", parent.Name),
-			""))
+		err := fmt.Errorf("it lies in %s, which is not mounted", parent.Name)
+		m.set(parent.Action, errcode.Wrap(errcode.NotFound, err, ""))
+		m.routine = parent.routine
 		return
 	}
 	v, err := find()

@@ -32,11 +32,7 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 	if len(maps) == 0 {
 		return
 	}
-	busy := func(m multipath.Map) bool { return !m.Idle() }
-	began := time.Now()
-	for slices.ContainsFunc(maps, busy) && time.Since(began) < udevTime && ctx.Err() == nil {
-		time.Sleep(udevTime / 20)
-	}
+	s.awaitIdle(ctx, maps)
 	all := devicesOf(sessions)
 	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
 		return !force && !s.canLeave(a, all)
@@ -47,6 +43,35 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 				s.log().Warn().Err(err).Msg("a dm-multipath device stays")
 			}
 		}
+	}
+}
+
+// leaveIdleMaps takes those of sessions that nothing uses out of the maps that keep other paths.
+func (s *survey) leaveIdleMaps(ctx context.Context, sessions []backend.Attachment) {
+	s.awaitIdle(ctx, s.mapsOn(sessions...))
+	idle := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool { return s.held(a.Disks) != nil })
+	devices := devicesOf(idle)
+	leaving := slices.DeleteFunc(idle, func(a backend.Attachment) bool { return s.mapsWithin(a, devices) })
+	s.unmapped = append(s.unmapped, leaving...)
+	if s.dry || len(leaving) == 0 {
+		return
+	}
+	if err := s.host.LeaveMaps(ctx, leaving); err != nil {
+		s.log().Warn().Err(err).Msg("a path stays in its dm-multipath device")
+	}
+}
+
+// mapsWithin reports whether a's maps have no paths but those devices.
+func (s *survey) mapsWithin(a backend.Attachment, devices []string) bool {
+	return !slices.ContainsFunc(s.mapsOn(a), func(m multipath.Map) bool { return !m.Within(devices) })
+}
+
+// awaitIdle gives udev a moment to close the maps.
+func (s *survey) awaitIdle(ctx context.Context, maps []multipath.Map) {
+	busy := func(m multipath.Map) bool { return !m.Idle() }
+	began := time.Now()
+	for slices.ContainsFunc(maps, busy) && time.Since(began) < udevTime && ctx.Err() == nil {
+		time.Sleep(udevTime / 20)
 	}
 }
 

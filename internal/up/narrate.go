@@ -1,8 +1,6 @@
 package up
 
 import (
-	"cmp"
-	"fmt"
 	"strings"
 	"time"
 
@@ -30,16 +28,21 @@ func (r *run) quiet() time.Duration {
 func (r *run) narrate() {
 	r.narrateSkips()
 	for _, t := range r.targets {
-		r.say("target", t.Step, &t.said)
+		r.say("target", t.Step, t.awaited, &t.said)
 	}
 	for _, m := range r.mounts {
-		r.say("mount", m.Step, &m.said)
+		if !m.routine {
+			r.say("mount", m.Step, nil, &m.said)
+		}
 	}
 }
 
 func (r *run) narrateSkips() {
 	for _, t := range r.targets {
 		for _, err := range t.skipped {
+			if isDrain(err) { // Up has a step for it, and a daemon logs each port once
+				continue
+			}
 			log := r.log().Output(t.log)
 			if errcode.SkipOf(err) == errcode.Denied {
 				log = log.Output(t.denials)
@@ -49,16 +52,18 @@ func (r *run) narrateSkips() {
 	}
 }
 
-func (r *run) say(noun string, s Step, said *string) {
+func (r *run) say(noun string, s Step, awaited []error, said *string) {
 	level, text := zerolog.InfoLevel, ""
 	switch {
 	case s.Action == Skip && s.IsMount:
 		text = "leaving it: " + r.causes(s.Errs)
 	case s.Action == Skip:
-	case s.Action == "" && time.Since(r.began) < r.quiet():
+	case s.Action == "" && (time.Since(r.began) < r.quiet() || len(s.Errs) == 0):
 		return
 	case s.Action == "":
-		text = "waiting: " + cmp.Or(r.causes(s.Errs), "no answer yet from "+cmp.Or(s.Source, "the fabric"))
+		text = "waiting: " + r.causes(s.Errs)
+	case len(awaited) > 0:
+		level, text = zerolog.WarnLevel, "waiting: "+r.causes(awaited)
 	case s.failed():
 		level, text = zerolog.WarnLevel, "waiting: "+r.causes(s.Errs)
 		if !r.continuous && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient) { // its result says so
@@ -76,8 +81,8 @@ func (r *run) say(noun string, s Step, said *string) {
 }
 
 // command is what the reader of the log can change: the flags that up and daemon share, or in a boot none.
-func (r *run) command() advice.Command {
-	if r.Patient {
+func (rc *Reconciler) command() advice.Command {
+	if rc.Patient {
 		return advice.Command{}
 	}
 	flags := []string{"timeout", "via", "rules", "initiator-ext", "initiator-guid"}
@@ -86,35 +91,33 @@ func (r *run) command() advice.Command {
 
 // causes names the first few failures, and the next step for the first.
 func (r *run) causes(errs []error) string {
-	const most = 3
-	var texts []string
-	for _, err := range errs[:min(len(errs), most)] {
-		texts = append(texts, strings.Join(strings.Fields(err.Error()), " "))
-	}
-	if len(errs) > most {
-		texts = append(texts, fmt.Sprint(len(errs)-most, " more"))
-	}
 	if len(errs) == 0 {
 		return ""
 	}
+	var texts []string
+	for _, err := range errs {
+		texts = append(texts, strings.Join(strings.Fields(err.Error()), " "))
+	}
 	next := errcode.Hint(errs[0])
-	return strings.TrimSpace(strings.Join(texts, "; ") + ". " + r.command().Fit(next))
+	return strings.TrimSpace(firstFew(texts, "; ") + ". " + r.command().Fit(next))
 }
 
 // noteDropped logs what a daemon has taken down, and each new reason why it could not.
 func (r *run) noteDropped(steps []Step) {
 	known := make(map[string]bool)
 	for _, s := range r.dropped {
-		known[r.causes(s.Errs)] = s.failed()
+		known[r.causes(s.Errs)] = len(s.Errs) > 0
 	}
 	for _, s := range steps {
 		switch {
 		case !r.continuous || known[r.causes(s.Errs)]:
 		case s.failed():
-			r.log().Warn().Msg(wire.Line("the config file no longer names this, but it stays: " + r.causes(s.Errs)))
+			r.log().Warn().Msg(wire.Line("the config file no longer asks for this, but it stays: " + r.causes(s.Errs)))
+		case s.Action == Skip:
+			r.log().Info().Str("name", s.Name).Msg(wire.Line("leaving it: " + r.causes(s.Errs)))
 		default:
-			r.log().Info().Str("name", s.Name).Str("action", string(s.Action)).
-				Msg("the config file no longer names this")
+			r.log().Info().Str("name", s.Name).Str("source", s.Source).Str("action", string(s.Action)).
+				Msg("the config file no longer asks for this")
 		}
 	}
 	r.dropped = steps

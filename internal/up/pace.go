@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/linux/hotplug"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // Our choices, for the longest time between a daemon's passes.
@@ -25,7 +26,7 @@ type pacer struct {
 	devices *hotplug.Watcher
 	// bell is nil if there is none, as for a tree of files.
 	bell *hotplug.Bell
-	// dirs is where suppressed sessions and records are written.
+	// modified has a time for each of dirs.
 	dirs     []string
 	modified []time.Time
 	attempts int
@@ -34,8 +35,13 @@ type pacer struct {
 	changed, passed time.Time
 }
 
+// watchedDirs returns where suppressed sessions, records and drains are written.
+func (rc *Reconciler) watchedDirs() []string {
+	return []string{string(SuppressedIn(rc.RunDir)), filepath.Dir(rc.recordFile()), string(resolve.DrainsIn(rc.RunDir))}
+}
+
 func newPacer(m *Reconciler) *pacer {
-	p := &pacer{devices: hotplug.New(m.Root), dirs: []string{string(SuppressedIn(m.RunDir)), filepath.Dir(m.recordFile())}}
+	p := &pacer{devices: hotplug.New(m.Root), dirs: m.watchedDirs()}
 	if m.Root == "/" {
 		p.bell, _ = hotplug.NewBell(reactionTime, p.dirs...) // without one, the daemon wakes more often
 	}

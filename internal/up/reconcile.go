@@ -75,8 +75,10 @@ func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step))
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(string(SuppressedIn(rc.RunDir)), 0o755); err != nil {
-		return err
+	for _, dir := range rc.watchedDirs() {
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return err
+		}
 	}
 	ctx, stop := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
@@ -113,7 +115,7 @@ func (rc *Reconciler) reconcileUntilDown(ctx context.Context, seen func([]Step))
 
 // Tend looks after the kernel's sessions until ctx ends, whichever file or command has made them.
 func (rc *Reconciler) Tend(ctx context.Context) {
-	if err := rc.withHost(func(h *attach.Host) error { h.Kernel.Tend(ctx); return nil }); err != nil {
+	if err := rc.withHost(func(h *attach.Host) error { h.Tend(ctx); return nil }); err != nil {
 		rc.log().Error().Err(err).Msg("cannot monitor the kernel's sessions")
 	}
 }
@@ -157,7 +159,8 @@ func (r *run) noticeDisks(s *survey, t *target) (lost bool) {
 		}
 		now := s.sessions[n]
 		for _, d := range before.Disks {
-			if !slices.ContainsFunc(now.Disks, func(kept backend.Disk) bool { return kept.Number == d.Number }) {
+			kept := slices.ContainsFunc(now.Disks, func(kept backend.Disk) bool { return kept.Number == d.Number })
+			if !kept && !slices.Contains(now.Retired, d.Number) {
 				r.log().Warn().Str("target", t.Name).Str("path", now.Name).Uint64("lun", d.Number).Str("device",
 					d.Device).Msg("a disk has gone")
 				lost = lost || now.Ours

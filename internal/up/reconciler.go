@@ -16,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/health"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
@@ -38,6 +39,8 @@ type Reconciler struct {
 	ForgetLost bool
 	// Patient waits even after a refusal that a person must mend.
 	Patient bool
+	// Diagnosed, if set, gets the diagnosis that Up or Plan ends with.
+	Diagnosed func(health.Report)
 	// Outdated, if set, is called by Reconcile when an up has begun with another configuration. It must not block.
 	Outdated func()
 }
@@ -56,6 +59,23 @@ type Step struct {
 	Sessions []backend.Attachment
 	// Errs says why it has failed or was skipped, or else what is missing from it.
 	Errs []error
+	// Degraded says that the diagnosis has found something missing from it, although it works.
+	Degraded bool
+
+	// short says that what is missing was required, and diagnosed that only the diagnosis has failed it.
+	short, diagnosed bool
+	// aside tells a step that takes something down, or is about one LUN or path, from the one for a target or mount.
+	aside bool
+	// session is the name of the one that it is about, if it logs out.
+	session string
+}
+
+// title names the step in a message.
+func (s Step) title() string {
+	if s.IsMount {
+		return "mount " + s.Name
+	}
+	return "target " + s.Name
 }
 
 // IsUp reports whether it is attached or mounted.
@@ -72,6 +92,8 @@ const (
 	LogOut  Action = "logout"
 	Mount   Action = "mount"
 	Unmount Action = "unmount"
+	Attach  Action = "attach"
+	Retire  Action = "retire"
 	Keep    Action = "keep"
 	Skip    Action = "skip"
 	Fail    Action = "fail"

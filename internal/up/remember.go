@@ -149,7 +149,32 @@ func (s *survey) rememberTargets(targets []*target) {
 	for _, t := range targets {
 		records = append(records, s.recordOf(t))
 	}
+	before := s.record.remembered(s.all)
 	s.record.Targets = records
+	s.disown(before)
+}
+
+// remembered returns those of sessions that a target has.
+func (r *record) remembered(sessions []backend.Attachment) []backend.Attachment {
+	return slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool { return !r.remembers(a) })
+}
+
+func (r *record) remembers(a backend.Attachment) bool {
+	key := a.Key()
+	return slices.ContainsFunc(r.Targets, func(t *targetRecord) bool {
+		_, has := t.Paths[key]
+		return has
+	})
+}
+
+// disown ends the care for the LUNs of other programs' sessions, once no file has them.
+func (s *survey) disown(had []backend.Attachment) {
+	for _, a := range had {
+		has := func(r *record) bool { return r.remembers(a) }
+		if !s.dry && !a.Ours && !has(s.record) && !slices.ContainsFunc(s.otherRecords(), has) {
+			s.host.Kernel.Disown(a)
+		}
+	}
 }
 
 func (s *survey) recordOf(t *target) *targetRecord {
@@ -278,14 +303,14 @@ func mentions(text, name string) bool {
 // brief returns err as one line of bounded length.
 func brief(err error) string { return fmt.Sprintf("%.400s", wire.Line(err.Error())) }
 
-// forgetLost drops the remembered paths that have no session, and returns them.
+// forgetLost drops the remembered paths that have no session and are not drained, and returns them.
 func (s *survey) forgetLost() (forgotten []ends) {
 	if s.partial != nil {
 		return nil
 	}
 	for _, t := range s.record.Targets {
 		for _, key := range slices.Sorted(maps.Keys(t.Paths)) {
-			if !hasKey(s.all, key) {
+			if !hasKey(s.all, key) && !slices.ContainsFunc(t.Paths[key].Ends, s.isDrained) {
 				forgotten = append(forgotten, t.Paths[key].Ends...)
 				delete(t.Paths, key)
 			}
@@ -296,6 +321,7 @@ func (s *survey) forgetLost() (forgotten []ends) {
 
 // forgetTakenDown drops all but the sessions that a down has failed to end.
 func (s *survey) forgetTakenDown() {
+	defer s.disown(s.record.remembered(s.all))
 	s.record.Targets = slices.DeleteFunc(s.record.Targets, func(t *targetRecord) bool {
 		t.Unreached, t.MinPaths = nil, 0
 		maps.DeleteFunc(t.Paths, func(key string, _ pathRecord) bool {

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/volume"
+	"github.com/srpinit/srpinit/internal/wire"
 )
 
 // run brings a file up. One goroutine owns it, and starts another for each login.
@@ -42,6 +43,11 @@ type run struct {
 	// unanswered is set if the last pass has timed out on the list of sessions.
 	unanswered error
 
+	// review and progressDue are Up's. drained is the ports that a daemon last saw drained.
+	review      review
+	progressDue time.Time
+	drained     []string
+
 	results chan attempt
 	logins  sync.WaitGroup
 }
@@ -53,7 +59,7 @@ const answerShare = 3
 func (rc *Reconciler) newRun(ctx context.Context, continuous bool) (r *run, err error) {
 	r = &run{
 		Reconciler: rc, continuous: continuous, digest: rc.digest(), began: time.Now(),
-		patience: rc.Config.Timeout / answerShare, mounts: rc.mounts(),
+		patience: rc.Config.Timeout / answerShare, mounts: rc.mounts(), progressDue: time.Now().Add(firstProgress),
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		r.patience = min(r.patience, time.Until(deadline)/answerShare)
@@ -90,7 +96,9 @@ func (r *run) start(ctx context.Context) {
 			limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
 			a := r.try(limited, t, o)
-			a.cutShort = ctx.Err() != nil
+			failed := len(a.failures)
+			a.failures = slices.DeleteFunc(a.failures, func(err error) bool { return echoes(ctx, err) })
+			a.cutShort, a.interrupted = ctx.Err() != nil, len(a.failures) < failed
 			r.results <- a
 		})
 	}
@@ -138,7 +146,7 @@ func (r *run) finish(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 	defer cancel()
 	return r.change(ctx, func(s *survey) {
-		r.adopt(s)
+		r.adoptAndForget(s)
 		// A login that was cut short may still end in the kernel.
 		s.record.Scanning = s.record.Scanning && slices.ContainsFunc(r.targets, func(t *target) bool { return t.cutShort })
 	})
@@ -164,9 +172,40 @@ func (r *run) adopt(s *survey) {
 			}
 		}
 	}
-	if s.record.Digest == r.digest {
+	if s.record.Digest == r.digest && !r.Desired.isEmpty() {
 		s.rememberTargets(r.targets)
 	}
+}
+
+// adoptAndForget is adopt for the end of Up. If asked to, it forgets the paths that no login has brought back.
+func (r *run) adoptAndForget(s *survey) {
+	r.adopt(s)
+	if !r.ForgetLost || slices.ContainsFunc(r.targets, func(t *target) bool { return !t.tried }) {
+		return
+	}
+	for _, e := range s.forgetLost() {
+		r.log().Info().Msg(wire.Line(fmt.Sprintf("no longer expecting the path to %s from %s", e.Target, e.Local)))
+	}
+}
+
+// prepare does what comes before the first login: it takes down what the file no longer has.
+func (s *survey) prepare(ctx context.Context, targets []*target) []Step {
+	s.noteBefore(targets)
+	return s.dropUnwanted(ctx, targets, true)
+}
+
+// dropUnwanted takes down the mounts, sessions and LUNs that the file has had, and no longer has or now denies.
+func (s *survey) dropUnwanted(ctx context.Context, targets []*target, thorough bool) []Step {
+	steps := s.prune(ctx, thorough)
+	if !s.Desired.isEmpty() { // which is a mistake, and must not cost the record
+		steps = append(steps, s.takeDownDenied(ctx, steps)...)
+		s.rememberTargets(targets)
+		steps = append(steps, s.retireDropped(ctx)...)
+	}
+	for i := range steps {
+		steps[i].aside = true
+	}
+	return steps
 }
 
 // pass does all that needs no login.
@@ -178,10 +217,14 @@ func (r *run) pass(ctx context.Context) error {
 		if failure != nil {
 			return
 		}
+		if r.pruned.IsZero() {
+			r.noteDropped(s.prepare(ctx, r.targets))
+			r.pruned = time.Now()
+		}
 		r.adopt(s)
-		if r.pruned.IsZero() || r.continuous && time.Since(r.pruned) > permanentPause &&
-			slices.ContainsFunc(r.dropped, Step.failed) {
-			r.noteDropped(s.prune(ctx, r.pruned.IsZero()))
+		if r.continuous && time.Since(r.pruned) > permanentPause &&
+			(slices.ContainsFunc(r.dropped, Step.failed) || s.record.hasDroppedLUNs(s.sessions)) {
+			r.noteDropped(s.dropUnwanted(ctx, r.targets, false))
 			r.pruned = time.Now()
 		}
 		s.record.Scanning = slices.ContainsFunc(r.targets, func(t *target) bool { return t.Name == fabricName })
@@ -193,6 +236,7 @@ func (r *run) pass(ctx context.Context) error {
 		}
 		if r.continuous {
 			r.notice(s)
+			r.noticeDrains()
 		}
 		r.mountAll(ctx, s)
 		if r.rescan(ctx, s) {
@@ -233,14 +277,15 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 					return v, err
 				}
 			}
-			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("target %s has not answered yet", t.Name),
-				"")
+			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w %s", errUntried, t.title()), "")
 		})
 		if m.failed() {
 			m.retry = time.Now().Add(permanentPause)
 		}
 	}
 }
+
+var errUntried = errors.New("it has waited for the login to")
 
 // untried returns a target that may have another disk or path for m, so that the order of their answers decides
 // nothing.
@@ -262,9 +307,8 @@ func (r *run) rescan(ctx context.Context, s *survey) bool {
 	}
 	ctx, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 	defer cancel()
-	_, failures := s.host.Rescan(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
-		_, ours := s.record.Sessions[a.Key()]
-		return !ours || a.State != backend.Running || a.Frontend == backend.Socket ||
+	_, failures := s.host.Refresh(ctx, slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
+		return !s.record.remembers(a) || a.State != backend.Running || a.Frontend == backend.Socket ||
 			slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.Problem != "" })
 	}))
 	if len(failures) > 0 {

@@ -23,8 +23,11 @@ type survey struct {
 	partial error
 	table   volume.Table
 	record  *record
-	// dry makes no change.
-	dry bool
+	// dry makes no change. unmounted is the devices that it has unmounted, or would have.
+	dry       bool
+	unmounted []string
+	// unmapped is the sessions that it has taken out of their maps, or would have.
+	unmapped []backend.Attachment
 }
 
 func (rc *Reconciler) look(ctx context.Context, use func(*survey) error) error {

@@ -3,6 +3,7 @@ package up
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -29,6 +30,11 @@ type target struct {
 
 	// leads is that of the last attempt.
 	leads leads
+	// before is all sessions as they were before the first attempt. hadAllLUNs says that luns had not limited t's.
+	before     []backend.Attachment
+	hadAllLUNs bool
+	// awaited is what a diagnosis has found of the paths that Up waits for.
+	awaited []error
 
 	busy, tried bool
 	// cutShort says that the last attempt was ended from outside.
@@ -94,7 +100,8 @@ type attempt struct {
 	attached []backend.Attachment
 	failures []error
 	leads    leads
-	cutShort bool
+	// cutShort says that it was ended from outside, and interrupted that this has cost it a path.
+	cutShort, interrupted bool
 }
 
 func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) resolve.Options {
@@ -124,7 +131,7 @@ func (rc *Reconciler) try(ctx context.Context, t *target, o resolve.Options) att
 }
 
 func (rc *Reconciler) attachOptions(e config.Entry) backend.AttachOptions {
-	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly}
+	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly, Adopt: true}
 	if w.Frontend == backend.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(rc.RunDir, e.Name+".sock")
 	}
@@ -153,17 +160,43 @@ func (t *target) step() Step {
 	if t.denied() {
 		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...),
 			"Change the rule, or make the target optional.")}
+	} else if t.drainedOff() {
+		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...), "")}
 	} else if t.Action == Skip {
 		step.Errs = t.skipped
 	}
 	return step
 }
 
+// report returns t's steps for a result: its own, and then those of its new LUNs and drained paths.
+func (t *target) report(planned bool) []Step {
+	step := t.step()
+	if step.Action != Skip && step.Name != step.Source && step.Name != fabricName {
+		step.Errs = slices.Clone(step.Errs)
+		for i, err := range step.Errs {
+			step.Errs[i] = fmt.Errorf("target %s: %w", step.Name, err)
+		}
+	}
+	return slices.Concat([]Step{step}, t.addedLUNSteps(planned), t.drainSteps())
+}
+
+// gainedPaths reports whether a login has added an address to a userspace session that t already had.
+func (t *target) gainedPaths() bool {
+	return slices.ContainsFunc(t.earlier(), func(before backend.Attachment) bool {
+		return slices.ContainsFunc(t.Sessions, func(a backend.Attachment) bool {
+			return a.Key() == before.Key() && len(a.Paths) > len(before.Paths)
+		})
+	})
+}
+
 // note records the outcome of an attempt. One that the deadline has cut short does not replace the one before.
 func (t *target) note(a attempt) {
 	t.busy, t.cutShort = false, a.cutShort
-	if a.cutShort && t.tried && len(a.attached) == 0 {
+	if a.cutShort && len(a.attached) == 0 && (t.tried || a.interrupted && len(a.failures) == 0) {
 		return
+	}
+	if a.interrupted && len(a.failures) == 0 && len(t.Errs) > 0 { // it has not shown that they are over
+		a.failures = slices.Concat(t.Errs, t.skipped)
 	}
 	t.tried, t.Sessions, t.Devices = true, a.attached, devicesOf(a.attached)
 	t.leads = a.leads

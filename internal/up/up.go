@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 )
 
@@ -16,53 +15,64 @@ import (
 const pollTime = 250 * time.Millisecond
 
 // Up attaches and mounts what the file names, and takes down what it no longer does.
-// It waits for what is required until ctx ends. Each step says how it went.
+// It waits for what is required until ctx ends, and ends with a diagnosis. Each step says how it went.
 func (rc *Reconciler) Up(ctx context.Context) ([]Step, error) {
 	leave, err := rc.lockState(ctx, flock.Shared)
 	if err != nil {
-		return nil, err
+		return explainInterruption(ctx, nil, err)
 	}
 	defer leave()
 	r, err := rc.newRun(ctx, false)
 	if err != nil {
 		return nil, err
 	}
-	logins, stop := context.WithCancel(ctx)
-	defer stop()
-	for {
-		if r.pruned.IsZero() || slices.ContainsFunc(r.mounts, r.mayMount) {
-			err = r.pass(ctx)
-		}
-		if err != nil || r.settled() || ctx.Err() != nil {
-			break
-		}
-		r.start(logins)
-		r.narrate()
-		r.await(ctx, pollTime, nil, nil)
-		if rc.downWaits() {
-			err = errInterrupted
-			break
-		}
+	ctx, interrupt := context.WithCancelCause(ctx)
+	defer interrupt(nil)
+	logins, stop := context.WithCancelCause(ctx)
+	err = r.bringUp(ctx, logins)
+	if errors.Is(err, errInterrupted) {
+		interrupt(err)
 	}
-	stop()
+	stop(errUnawaited)
 	if ctx.Err() != nil {
-		err = nil
+		err = interruption(ctx)
 	}
 	finishErr := r.finish(ctx)
 	r.narrateSkips()
 	mapsErr := r.awaitMaps(ctx)
 	err = cmp.Or(err, finishErr, mapsErr)
-	ended := context.Cause(ctx)
-	steps := r.conclude(cmp.Or(r.unanswered, ended, err, context.Canceled))
-	return append(steps, rc.rootSteps()...), err
+	steps := r.conclude(cmp.Or(r.unanswered, interruption(ctx), context.Cause(ctx), err, errUnawaited))
+	if err == nil && r.unanswered == nil {
+		r.diagnose(ctx, steps)
+	}
+	return explainInterruption(ctx, append(steps, rc.rootSteps()...), err)
+}
+
+// bringUp returns when there is nothing more to wait for, or ctx ends. The logins that it starts may outlast it.
+func (r *run) bringUp(ctx, logins context.Context) error {
+	for {
+		if r.pruned.IsZero() || slices.ContainsFunc(r.mounts, r.mayMount) {
+			if err := r.pass(ctx); err != nil {
+				return err
+			}
+		}
+		if ctx.Err() != nil || r.settled() && !r.awaitsPaths(ctx) {
+			return nil
+		}
+		r.start(logins)
+		r.narrate()
+		r.showProgress(ctx)
+		r.await(ctx, pollTime, nil, nil)
+		if r.downWaits() {
+			return errInterrupted
+		}
+	}
 }
 
 // mayMount reports whether a look at the machine could decide m.
 func (r *run) mayMount(m *mount) bool {
 	return m.Action == "" && (r.untried(m) == nil || time.Since(r.began) >= r.patience)
 }
-
-var errInterrupted = errors.New("`srpinit down` has interrupted it")
 
 // settled reports whether there is nothing more to wait for. What is optional gets one attempt.
 func (r *run) settled() bool {
@@ -71,7 +81,7 @@ func (r *run) settled() bool {
 		switch {
 		case !t.tried || t.busy && len(t.Errs) == 0: // a rescan may be in the middle of a login
 			return false
-		case t.denied():
+		case t.denied() || t.drainedOff():
 			doomed = true
 		case t.Optional || len(t.Errs) == 0 || !t.failed() && !r.RequireAll:
 		case t.permanent() && !r.Patient:
@@ -107,39 +117,26 @@ func (r *run) needs(m *mount) bool {
 	})
 }
 
-// conclude fails what is still awaited.
+// conclude returns the steps, and fails what is still awaited.
 func (r *run) conclude(cause error) []Step {
-	steps := r.steps()
-	for i := range steps {
-		s := &steps[i]
-		if s.Action == "" {
-			s.Action = Fail
-			if len(s.Errs) == 0 {
-				s.Errs = []error{fmt.Errorf("%s: %w", s.Name, cause)}
-			}
+	steps := slices.Clone(r.dropped)
+	for _, t := range r.targets {
+		if t.Action == Keep && t.gainedPaths() {
+			t.Action = LogIn
 		}
-		if s.IsMount || s.Name == s.Source || s.Name == fabricName {
+		steps = append(steps, t.report(false)...)
+	}
+	for _, m := range r.mounts {
+		steps = append(steps, m.Step)
+	}
+	for i, s := range steps {
+		if s.Action != "" {
 			continue
 		}
-		s.Errs = slices.Clone(s.Errs)
-		for j, err := range s.Errs {
-			s.Errs[j] = fmt.Errorf("target %s: %w", s.Name, err)
+		steps[i].Action = Fail
+		if len(s.Errs) == 0 {
+			steps[i].Errs = []error{fmt.Errorf("%s: %w", s.title(), cause)}
 		}
 	}
 	return steps
-}
-
-// Verdict returns the failure that decides the exit code, or nil.
-func (rc *Reconciler) Verdict(steps []Step) error {
-	for _, s := range steps {
-		if s.failed() && !s.Optional {
-			return s.Errs[0]
-		}
-	}
-	for _, s := range steps {
-		if rc.RequireAll && !s.Optional && s.Action != Skip && len(s.Errs) > 0 {
-			return errcode.Wrap(errcode.Partial, s.Errs[0], "")
-		}
-	}
-	return nil
 }
