@@ -163,6 +163,19 @@ func TestRetiredLUNStaysAway(t *testing.T) {
 	})
 }
 
+func TestOpenDiskIsRetiredOnlyByForce(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		check.NoError(t, m.Put("proc/77", "comm database", "fd/0"))
+		check.NoError(t, os.Symlink("/dev/sdb", filepath.Join(string(m.Tree), "proc/77/fd/3")))
+		_, failures := h.Retire(t.Context(), listed(t, h), []uint64{1}, false)
+		check.ErrorHas(t, errors.Join(failures...), "open in process 77 (database)")
+		wantDisks(t, h, "1:1")
+		_, failures = h.Retire(t.Context(), listed(t, h), []uint64{1}, true)
+		check.NoError(t, errors.Join(failures...))
+		wantDisks(t, h, "")
+	})
+}
+
 func TestRetirementEndsWithTheLastSession(t *testing.T) {
 	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
 		_, failures := h.Retire(t.Context(), listed(t, h), []uint64{1}, false)

@@ -3,6 +3,8 @@
 package fabric
 
 import (
+	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -75,7 +77,9 @@ func TestDaemonRestoresADeletedDisk(t *testing.T) {
 	for lun := range 2 {
 		disk := sessions(t, "status")[0].LUNs[lun].Device
 		on(t, "client", "echo 1 >/sys/block/"+strings.TrimPrefix(disk, "/dev/")+"/device/delete")
-		await(t, "the loss to be logged", func() bool { return strings.Count(log(), "a disk has gone") == lun+1 })
+		// The daemon's regular look at the LUNs may come first.
+		noticed := regexp.MustCompile(fmt.Sprintf(`(a disk has gone|added a disk).* lun=%d `, lun))
+		await(t, "the loss to be logged", func() bool { return noticed.MatchString(log()) })
 		await(t, "the disk", func() bool { return len(sessions(t, "status")[0].LUNs) == 2 && timers(t) == patient })
 	}
 	await(t, "the mount again", func() bool { return mountedOn(t, "/mnt/a") == sessions(t, "status")[0].LUNs[1].Device })

@@ -30,6 +30,9 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 			flushed = append(flushed, p.Disk.Device)
 		}
 	}
+	if err := d.checkClosed(devices); err != nil && !force {
+		return err
+	}
 	maps := d.MapsOn(devices)
 	for _, m := range maps {
 		if err := d.awaitIdle(ctx, m, devices, len(flushed) == 0); err != nil && !force {
@@ -79,6 +82,21 @@ func (d Driver) MapsOn(devices []string) (maps []multipath.Map) {
 		}
 	}
 	return maps
+}
+
+// checkClosed fails if a process has one of the devices open. A claim would not notice that.
+func (d Driver) checkClosed(devices []string) error {
+	var disks []blockdev.Device
+	for _, device := range devices {
+		disks = append(disks, d.Block(device))
+	}
+	openers := blockdev.Openers(disks, HelperName)
+	for _, disk := range disks {
+		if uses := openers[disk]; len(uses) > 0 {
+			return fmt.Errorf("%s %w: %s", disk.Path, blockdev.ErrHeld, uses.Describe(disk))
+		}
+	}
+	return nil
 }
 
 func (d Driver) multipathd() multipath.Daemon { return multipath.Daemon{Root: d.Root} }
