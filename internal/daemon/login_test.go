@@ -1,6 +1,8 @@
 package daemon
 
 import (
+	"fmt"
+	"os"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/backend"
@@ -37,7 +39,7 @@ func TestLogoutRefusesAnExportInUse(t *testing.T) {
 	h := newHarness(t)
 	a := h.login(h.newArray(1, target.Config{}).address)
 	h.connect(a.Disks[0]).read(512)
-	check.ErrorHas(t, h.client.Logout(h.context(), a.Name, false), "by a client")
+	check.ErrorHas(t, h.client.Logout(h.context(), a.Name, false), fmt.Sprintf("by a client, process %d (", os.Getpid()))
 
 	check.NoError(t, h.client.Logout(h.context(), a.Name, true))
 	check.Equal(t, len(h.sessions()), 0)

@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/lunstat"
+	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -76,8 +79,14 @@ func (m *managedSession) checkIdle() error {
 	return nil
 }
 
+// errExportHeld names the processes that have an export open.
 func errExportHeld(d *disk) error {
-	return fmt.Errorf("export %s %w by a client", d.nbdExport.Names[0], blockdev.ErrHeld)
+	var users string
+	for _, pid := range d.nbdExport.Users() {
+		name := sysfs.At("/proc", strconv.Itoa(pid)).Text("comm")
+		users += fmt.Sprintf(", process %d (%s)", pid, wire.Printable(name))
+	}
+	return fmt.Errorf("export %s %w by a client%s", d.nbdExport.Names[0], blockdev.ErrHeld, users)
 }
 
 // syncDisks flushes the cache of each disk that needs it.

@@ -2,7 +2,11 @@ package nbd
 
 import (
 	"net"
+	"slices"
 	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 // connSet is the connections of one export's clients. Its zero value is empty.
@@ -36,6 +40,38 @@ func (s *connSet) empty() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return len(s.conns) == 0
+}
+
+// processes returns the IDs of the clients' processes, as far as the kernel tells them.
+func (s *connSet) processes() (pids []int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for conn := range s.conns {
+		if pid := peerProcess(conn); pid > 0 {
+			pids = append(pids, pid)
+		}
+	}
+	slices.Sort(pids)
+	return slices.Compact(pids)
+}
+
+// peerProcess returns the process that has made a connection, or 0.
+func peerProcess(conn net.Conn) (pid int) {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return 0
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return 0
+	}
+	_ = raw.Control(func(fd uintptr) { // a closed connection has no process
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil {
+			pid = int(peer.Pid)
+		}
+	})
+	return pid
 }
 
 // close closes every connection, and refuses further ones.

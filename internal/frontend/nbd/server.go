@@ -63,6 +63,9 @@ func (e *Export) Len() int64 { return max(e.Size, e.grown.Load()) }
 // InUse reports whether a client has the export open.
 func (e *Export) InUse() bool { return !e.clients.empty() }
 
+// Users returns the process IDs of the clients that have the export open.
+func (e *Export) Users() []int { return e.clients.processes() }
+
 // Changed reports whether any client has asked to write or trim.
 func (e *Export) Changed() bool { return e.order.used.Load() }
 
