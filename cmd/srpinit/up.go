@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -120,8 +121,13 @@ working paths than its key "paths" says.`,
 func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 	file, _ := a.configPath()
 	dir, ports := rundir.For(cfg, env.Root), new(localport.Shared)
+	var rootsDir rundir.Dir
+	if cfg.Service.RunDir == "" {
+		rootsDir = rundir.Dir(filepath.Join(env.Root, "run/srpinit"))
+	}
 	return &up.Reconciler{
-		Config: cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: a.console(a.stderr),
+		RootRunDir: string(rootsDir),
+		Config:     cfg, Desired: up.DesiredBy(cfg, file), Root: env.Root, RunDir: string(dir), Console: a.console(a.stderr),
 		NewHost: func(log io.Writer) (*attach.Host, error) {
 			m := env
 			m.Shared, m.Log = ports, jsonLog(log, cfg.LogLevel)

@@ -10,7 +10,7 @@ import (
 // labFile names the target with some LUNs, and mounts LUN 1.
 func labFile(luns string) string {
 	return "targets: [{name: lab, address: '" + openTarget + "', luns: " + luns + "}]\n" +
-		"mounts: [{source: lab/1, path: /mnt/a}]\n"
+		"mounts: [{source: WWID=" + lun1WWID + ", path: /mnt/a}]\n"
 }
 
 func TestUpAppliesChangesAndNamesADeadMount(t *testing.T) {

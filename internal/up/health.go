@@ -13,7 +13,9 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/health"
+	"github.com/srpinit/srpinit/internal/resolve"
 )
 
 // lookUpTime is our choice: how long a diagnosis may spend on the host names that the record does not know.
@@ -51,6 +53,7 @@ type gatherer struct {
 }
 
 func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
+	rc, asRoot := rc.owner()
 	g := &gatherer{Reconciler: rc, Input: health.Input{Root: rc.Root}}
 	host, err := rc.NewHost(rc.Console)
 	if err != nil {
@@ -58,7 +61,7 @@ func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
 		return g.Input
 	}
 	defer host.Close()
-	g.host, g.Drains = host, host.Drains.List()
+	g.host, g.Drains = host, resolve.DrainsIn(rc.RunDir).List()
 	// Records come first: a session is recorded only after its login, and so will not seem lost.
 	own, recordErr := rc.readRecord()
 	if recordErr != nil {
@@ -72,6 +75,10 @@ func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
 		g.Sessions, err = host.Attached(ctx)
 	}
 	g.Unreadable = errors.Join(err, recordErr)
+	if asRoot && own.hasUserSessions() {
+		g.Unreadable = errors.Join(g.Unreadable, errRootsDaemon)
+		return g.Input // which would otherwise call them lost
+	}
 	g.anywhere = g.Sessions
 	if rc.Config.Via != "" {
 		g.anywhere, _ = host.AttachedAnywhere(ctx) // Unreadable has the same failure
@@ -85,6 +92,30 @@ func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
 		g.addRecorded(r)
 	}
 	return g.Input
+}
+
+var errRootsDaemon = errcode.Wrap(errcode.Failed, errors.New("root's daemon runs those of the config file"),
+	"Run it as root.")
+
+// owner returns rc as the user who has brought the file up has it. asRoot says that this is root, and not rc's user.
+func (rc *Reconciler) owner() (_ *Reconciler, asRoot bool) {
+	roots := *rc
+	roots.RunDir = rc.RootRunDir
+	if rc.HasRecord() || !roots.HasRecord() {
+		return rc, false
+	}
+	return &roots, true
+}
+
+func (r *record) hasUserSessions() bool {
+	for _, t := range r.Targets {
+		for _, p := range t.Paths {
+			if !p.Kernel {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // addDesired adds all that the file asks for. r is its record.

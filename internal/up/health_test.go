@@ -122,6 +122,16 @@ func TestOnlyTheFileInUseCountsWhatIsNotUp(t *testing.T) {
 	})
 }
 
+func TestAnotherUserSeesWhatRootHasLost(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, n array) {
+		n.up(named)
+		n.lose(further)
+		m := n.machine(named)
+		m.RunDir, m.RootRunDir = t.TempDir(), m.RunDir
+		n.wantHealth(m, "degraded path_lost 1/2")
+	})
+}
+
 func TestTwoFilesCountASharedPathOnce(t *testing.T) {
 	onTwoPaths(t, func(t *testing.T, n array) {
 		n.up(named)

@@ -27,6 +27,7 @@ type mount struct {
 	mapDue   time.Time
 	reviewed bool
 	said     string
+	saidAt   time.Time
 	// routine says that it only waits for its turn.
 	routine bool
 }
@@ -77,6 +78,9 @@ func (m *mount) keep(device string) {
 func (m *mount) missing() bool {
 	return m.Action == "" && len(m.Errs) > 0 && errors.Is(m.Errs[0], volume.ErrMissing)
 }
+
+// awaitsMap reports whether m has its disk, and waits for multipathd. The reason then changes with each path.
+func (m *mount) awaitsMap() bool { return m.Action == "" && !m.found.IsZero() }
 
 // parentOf returns the nearest of the mounts that m lies in, or nil.
 func parentOf(m *mount, mounts []*mount) *mount {

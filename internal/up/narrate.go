@@ -31,8 +31,13 @@ func (r *run) narrate() {
 		r.say("target", t.Step, t.awaited, &t.said)
 	}
 	for _, m := range r.mounts {
-		if !m.routine {
-			r.say("mount", m.Step, nil, &m.said)
+		if m.routine || m.awaitsMap() && (time.Since(m.found) < firstProgress || time.Since(m.saidAt) < progressTime) {
+			continue
+		}
+		before := m.said
+		r.say("mount", m.Step, nil, &m.said)
+		if m.said != before {
+			m.saidAt = time.Now()
 		}
 	}
 }

@@ -28,6 +28,8 @@ type Reconciler struct {
 	Config config.Config
 	// Root has sys and dev, and RunDir is the daemon's directory.
 	Root, RunDir string
+	// RootRunDir is that of root's daemon, if this process has another. A diagnosis reads the file's record there.
+	RootRunDir string
 	// NewHost returns the local ports as they are now. Its events go to log, in zerolog's JSON.
 	NewHost func(log io.Writer) (*attach.Host, error)
 	// Console takes that JSON.

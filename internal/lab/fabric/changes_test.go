@@ -10,6 +10,11 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
+const (
+	allLUNs  = "targets: [{name: t, address: " + targetGUID + "}]\n"
+	mountOne = "mounts: [{source: WWID=" + lun1WWID + ", path: /mnt/a}]\n"
+)
+
 // upActions runs an up, and returns its steps' actions and its level of health.
 func upActions(t *testing.T, code int, args string) string {
 	t.Helper()
@@ -18,13 +23,14 @@ func upActions(t *testing.T, code int, args string) string {
 		Steps  []struct{ Action string }
 		Health struct{ Level string }
 	}
-	check.NoError(t, json.Unmarshal([]byte(out), &result))
+	stderr := on(t, "client", "cat /tmp/stderr")
+	check.That(t, json.Unmarshal([]byte(out), &result) == nil, "up %s prints no JSON:\n%s%s", args, out, stderr)
 	var words []string
 	for _, s := range result.Steps {
 		words = append(words, s.Action)
 	}
 	actions := strings.Join(words, " ")
-	t.Logf("up %s: %s; %s\n%s", args, actions, result.Health.Level, on(t, "client", "cat /tmp/stderr"))
+	t.Logf("up %s: %s; %s\n%s", args, actions, result.Health.Level, stderr)
 	if got != code {
 		t.Errorf("up %s: exit %d, want %d", args, got, code)
 	}
@@ -57,7 +63,7 @@ func twoMaps(t *testing.T) {
 	format(t, 1, "one")
 	startMultipathd(t, queueForever)
 	out := srpinit(t, 0, "up"+configure(t, "targets: [{name: t, address: "+targetGUID+", paths: 4}]\n"+
-		"mounts: [{source: t/1, path: /mnt/a}, {source: t/0, path: /mnt/b}]"))
+		"mounts: [{source: WWID="+lun1WWID+", path: /mnt/a}, {source: t/0, path: /mnt/b}]"))
 	t.Log(out)
 	check.That(t, !strings.Contains(out, "no answer") && !strings.Contains(out, "degraded"), "up is alarmed")
 	wantPathsPerMap(t, "4 4")
@@ -65,8 +71,7 @@ func twoMaps(t *testing.T) {
 
 func TestUpFollowsChangedLUNsAndDenyRules(t *testing.T) {
 	twoMaps(t)
-	const mountOne = "mounts: [{source: t/1, path: /mnt/a}]\n"
-	withLUNs := func(luns string) string { return "targets: [{name: t, address: " + targetGUID + ", luns: " + luns + "}]\n" }
+	withLUNs := func(luns string) string { return strings.Replace(allLUNs, "}", ", luns: "+luns+"}", 1) }
 	wantPlanAndUp(t, 0, configure(t, withLUNs("[1]")+mountOne), "unmount retire keep keep")
 	wantPathsPerMap(t, "4")
 	wantPlanAndUp(t, 0, configure(t, withLUNs("[0, 1]")+mountOne), "keep attach keep")
@@ -86,7 +91,7 @@ func TestUpFollowsChangedLUNsAndDenyRules(t *testing.T) {
 
 func TestUpLeavesADrainAndRemembersLostPaths(t *testing.T) {
 	twoMaps(t)
-	config := configure(t, oneMount)
+	config := configure(t, allLUNs+mountOne)
 	srpinit(t, 0, "logout --drain "+highGID)
 	wantPlanAndUp(t, 0, config, "unmount keep skip skip keep")
 	wantPlanAndUp(t, 7, " --require-all"+config, "keep skip skip keep")
@@ -109,8 +114,9 @@ func TestUpLeavesADrainAndRemembersLostPaths(t *testing.T) {
 
 func TestTheDaemonLeavesWhatIsRetiredOrDrained(t *testing.T) {
 	twoMaps(t)
-	log := startDaemon(t, configure(t, oneMount))
+	log := startDaemon(t, configure(t, allLUNs+mountOne))
 	await(t, "the daemon", func() bool { return strings.Contains(log(), "up: /dev/sd") })
+	on(t, "client", udevadm+"settle") // udev probes the map that the daemon has unmounted
 	srpinit(t, 0, "logout t --lun 0 --config /tmp/config.yaml")
 	srpinit(t, 0, "logout --drain "+highGID)
 	await(t, "the drain to be logged", func() bool { return strings.Contains(log(), "is drained, and stays so") })
