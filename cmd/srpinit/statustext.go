@@ -81,10 +81,19 @@ func (d diskHealthJSON) block() statusBlock {
 		b.title = append(b.title, cell{text: "read-only"})
 	}
 	b.title = append(b.title, d.count(), levelCell(d.Level))
+	if d.unjoined() {
+		b.details = append(b.details, cell{text: "(no multipath map)"})
+	}
 	for _, mount := range d.Mounts {
 		b.details = append(b.details, cell{text: "on " + mount})
 	}
 	return b
+}
+
+// unjoined reports whether the disk's device is only one of several paths.
+func (d diskHealthJSON) unjoined() bool {
+	return slices.ContainsFunc(d.Paths, func(p pathHealthJSON) bool { return p.Device == d.Device }) &&
+		slices.ContainsFunc(d.Paths, func(p pathHealthJSON) bool { return p.Device != d.Device && p.Device != "" })
 }
 
 func (t targetHealthJSON) block(paths []pathHealthJSON) statusBlock {

@@ -61,13 +61,10 @@ var troubles = map[string]trouble{
 	string(backend.AccessUnavailable): {
 		CauseUnavailable, "is unavailable", "Check the controller that has that port on the target.", false,
 	},
-	failing: {CauseDiskFailing, "fails all I/O", "Unmount it, and run `srpinit rescan`.", false},
+	Broken: {CauseDiskFailing, "fails all I/O", "Unmount it, and run `srpinit rescan`.", false},
 }
 
 const afterRetired = "To have it back instead, run `srpinit login TARGET --lun N`."
-
-// failing is the state of a path whose disk has a problem of no known kind.
-const failing = "failing"
 
 // label names a disk in a finding.
 func (g *group) label() string {
@@ -99,7 +96,7 @@ func (d *diagnosis) judgeDisk(g *group) {
 	}
 
 	explained := d.noteTroubles(g, troubled, active)
-	down := !slices.ContainsFunc(g.targets, func(t *target) bool { return t.Running > 0 })
+	down := !slices.ContainsFunc(g.targets, func(t *target) bool { return t.has(backend.Running) })
 	enough := !slices.ContainsFunc(g.targets, func(t *target) bool { return t.Running < t.asked.MinPaths })
 	switch {
 	case explained || down:
@@ -250,7 +247,7 @@ func (g *group) stateOf(m *member, failed []string) string {
 	case m.Unfenced():
 		return string(backend.FaultUnfenced)
 	case m.Problem != "" || m.Fault != "":
-		return failing
+		return Broken
 	case m.Access == backend.AccessUnavailable || m.Access == backend.AccessOffline:
 		return string(backend.AccessUnavailable)
 	case m.passive(): // multipathd may fail a standby path, or leave it out because it shows no size

@@ -131,6 +131,8 @@ const (
 	Retired = "retired"
 	// Faulty is one that dm-multipath has failed.
 	Faulty = "faulty"
+	// Broken has a disk with a problem of no known kind.
+	Broken = "broken"
 	// Unused is not in its disk's multipath map.
 	Unused = "unused"
 )

@@ -35,11 +35,12 @@ func (d *diagnosis) judgeMounts() (mounts []Mount) {
 		log = sync.OnceValue(d.KernelLog)
 	}
 	for _, m := range d.findMounts(table) {
-		for _, g := range m.disks {
-			g.addMount(m)
-		}
 		f := d.judgeMount(m, log)
 		f.Level = limit(f.Level, m.optional())
+		for _, g := range m.disks {
+			g.addMount(m)
+			g.Level = max(g.Level, f.Level)
+		}
 		mounts = append(mounts, Mount{Path: m.Path, Level: f.Level})
 		if f.Cause == "" {
 			continue
@@ -113,6 +114,11 @@ func (m mount) reaches(g *group) bool {
 	})
 }
 
+// onRAID reports whether the mount may work without one of its disks.
+func (m mount) onRAID() bool {
+	return slices.ContainsFunc(m.Stack, func(device string) bool { return strings.HasPrefix(device, "/dev/md") })
+}
+
 // judgeMount returns what is wrong with a mount. The finding is zero if nothing is.
 func (d *diagnosis) judgeMount(m mount, log func() []string) Finding {
 	if len(m.disks) == 0 {
@@ -130,7 +136,7 @@ func (d *diagnosis) judgeMount(m mount, log func() []string) Finding {
 			Level: Failed, Cause: CauseMountDead, Text: "the mount on " + m.Path + " is dead: " + death,
 			Next: afterDeadMount,
 		}
-	case cut >= 0:
+	case cut >= 0 && !m.onRAID():
 		return m.cutOff(m.disks[cut])
 	case protected && !m.ReadOnly:
 		return Finding{

@@ -45,9 +45,10 @@ func pathsOf(a *backend.Attachment) []Path {
 		} else if i != active {
 			p.Reconnects = 0
 		}
-		// A session that is down has tried its spares too, so they share its state unless they have a worse one.
-		down := own.State == backend.Refused || own.State == backend.Unreachable || own.State == backend.Drained
-		if i != active && (down || a.State == backend.Running) || down && !inUse.Works && inUse.State != Stalled {
+		// A session that is down has tried its spares too, so they share its state unless they know why they fail.
+		explained := own.State == backend.Refused || own.State == backend.Unreachable || own.State == backend.Drained
+		idle := a.State == backend.Running && i != active
+		if idle || explained && a.State != backend.Running && (i != active || p.State != Stalled) {
 			p.State, p.Reason, p.DownSince = own.State, wire.Line(own.Reason), own.DownSince
 			p.Works = own.State == backend.Spare
 		}
@@ -124,13 +125,10 @@ func (d *diagnosis) judgePath(t *target, p Path) Finding {
 	f := p.finding(Degraded, CausePathDown)
 	f.Text = because(t.subject(p)+" is "+p.State, p.Reason)
 	switch p.State {
-	case backend.Stopped:
-		f.Level, f.Cause = Failed, CauseDaemonStopped
-		f.Next = "The daemon is not running, and I/O waits. Start it with `srpinit daemon`."
 	case Stalled:
 		f.Cause = CauseStalled
 		f.Next = "Check that both ends and every switch between them pass packets of the same MTU."
-		if t.Running == 0 {
+		if !t.has(backend.Running) {
 			f.Level = Failed
 		}
 	case backend.Drained:

@@ -117,13 +117,19 @@ func (d *diagnosis) judgeTarget(t *target) {
 		return
 	}
 	for _, p := range t.Paths {
-		if !p.Works {
+		if !p.Works && p.State != backend.Stopped {
 			d.addToTarget(t, d.judgePath(t, p))
 		}
 	}
-	explained := slices.ContainsFunc(t.Paths, func(p Path) bool { return p.State == Stalled || p.State == backend.Stopped })
+	stopped := slices.IndexFunc(t.sessions, func(a *backend.Attachment) bool { return a.State == backend.Stopped })
 	switch {
-	case t.Running == 0 && !explained:
+	case stopped >= 0:
+		a := t.sessions[stopped]
+		d.addToTarget(t, Finding{
+			Level: Failed, Cause: CauseDaemonStopped, Text: because(t.label()+": "+a.Name+" is stopped", a.Reason),
+			Next: "I/O waits until a daemon takes the session over. `srpinit daemon` starts one.",
+		})
+	case !t.has(backend.Running) && !t.has(Stalled):
 		d.addToTarget(t, Finding{
 			Level: Failed, Cause: CauseNoPath, Text: t.label() + " has no working path",
 			Next: "I/O waits or fails until a path is back. `srpinit doctor` tests each step.",
@@ -132,6 +138,11 @@ func (d *diagnosis) judgeTarget(t *target) {
 		d.addToTarget(t, tooFewPaths(t.label(), t.Running, t.asked.MinPaths))
 	}
 	d.judgeLUNs(t)
+}
+
+// has reports whether one of t's paths is in a state.
+func (t *target) has(state string) bool {
+	return slices.ContainsFunc(t.Paths, func(p Path) bool { return p.State == state })
 }
 
 func tooFewPaths(subject string, running, wanted int) Finding {

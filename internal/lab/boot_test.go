@@ -33,7 +33,7 @@ func TestSmokeBootOnTheUserspacePath(t *testing.T) {
 	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; "+
 		"/bin/srpinit logout --all || echo logout exits with $?; hostname")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
-	n.expect("REAL INIT", "is running", lun0WWID+` +/dev/(nbd|ublkb)0`, "is mounted or held",
+	n.expect("REAL INIT", lun0WWID+` +/dev/(nbd|ublkb)0 +on /\s`, "running", `Health: \S*ok`, "is mounted or held",
 		"logout exits with 6", "node")
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
@@ -54,7 +54,7 @@ func TestBootOnTheKernelPath(t *testing.T) {
 	n := powerOn(t, image(t),
 		nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin srp.target="+openTarget+
 			" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script splash")
-	n.expect("REAL INIT", "on rxe0:1 is running", lun0WWID+` +/dev/sd`, `\n33 44 vt220 splash`)
+	n.expect("REAL INIT", lun0WWID+` +/dev/sd`, "rxe0:1 .*running", `Health: \S*ok`, `\n33 44 vt220 splash`)
 	n.wantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
@@ -130,10 +130,10 @@ func serveRoot(t *testing.T, job string) (token string) {
 
 func TestBootFromAnSBFT(t *testing.T) {
 	const initiator = "1111222233334444aaaabbbbccccdddd"
-	token := serveRoot(t, "/bin/srpinit status")
+	token := serveRoot(t, "/bin/srpinit status --json")
 	writeShared(t, "sbft", sbft(t, initiator))
 	n := powerOn(t, image(t), nodeIP+"rw", "-acpitable", "file=sbft")
-	n.expect("REAL INIT", "as initiator "+initiator)
+	n.expect("REAL INIT", `"initiator_id": "`+initiator)
 	n.wantPowerOff()
 	wantCleanRoot(t, "root.img", token)
 }
@@ -216,7 +216,7 @@ func TestBootDebian(t *testing.T) {
 			makeDisk(t, size)
 			store(t, 0, "root.img")
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")
-			n.expect("switching root", `(\bactive\s+){3}`, "is running", lun0WWID)
+			n.expect("switching root", `(\bactive\s+){3}`, lun0WWID, "running", `Health: \S*ok`)
 			n.wantPowerOff()
 			wantCleanLUN(t, size, token)
 		})

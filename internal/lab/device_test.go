@@ -181,8 +181,8 @@ func TestAFailedTakeoverKeepsAMountedDisk(t *testing.T) {
 	on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; sync -f /mnt; mv %s /dev/away; kill -9 %s",
 		device, node, daemonPID))
 	await(t, "the takeover to fail", func() bool {
-		out, _ := try(t, "srplab", "on", "client", clientProgram+" status")
-		return strings.Contains(out, "take "+device+" over") && strings.Contains(out, "is running")
+		out, _ := try(t, "srplab", "on", "client", clientProgram+" status --json")
+		return strings.Contains(out, "take "+device+" over") && strings.Contains(out, `"state": "running"`)
 	})
 	inClient(t, 6, "logout --all", "is mounted or held")
 	inClient(t, 6, "rescan", "is mounted or held")
@@ -295,7 +295,7 @@ func TestAnotherDiskIsRefused(t *testing.T) {
 						"then exit 1; fi",
 					d.LUNs[1].Device, d.LUNs[0].Device))
 				check.Equal(t, on(t, "target", "stat -c %b /run/guest/other.img"), "0\n")
-				inClient(t, 1, "status --check", "LUN 0 fails all I/O: the disk behind the LUN has changed")
+				inClient(t, 1, "status --check", "LUN 0 of", "has been replaced: the disk behind the LUN has changed")
 				check.Equal(t, d.status().Reconnects > 0, name == "after a reconnect")
 			})
 		})

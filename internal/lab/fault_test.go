@@ -65,7 +65,7 @@ func TestDeviceThroughAPartition(t *testing.T) {
 	filter(t, dropAll)
 	time.Sleep(20 * time.Second) // the length of the fault
 	both.wantWaiting("paused")
-	inClient(t, 1, "status --check", "is paused", "no answer")
+	inClient(t, 1, "status --check --json", "is paused", "no answer")
 	heal(t)
 	finish()
 }
@@ -81,7 +81,7 @@ func TestDeviceThroughADisabledPort(t *testing.T) {
 	setPort(t, 0)
 	time.Sleep(20 * time.Second) // the kernel fails I/O after 15
 	both.wantWaiting("paused")
-	inClient(t, 0, "status", "is paused", "0x00010001")
+	inClient(t, 0, "status --json", `"state": "paused"`, "0x00010001")
 	setPort(t, 1)
 	finish()
 }

@@ -155,7 +155,7 @@ func TestKernelPaths(t *testing.T) {
 
 	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s", ids, openTarget, addTarget))
 	inClient(t, 0, "logout --all", ours.Path)
-	inClient(t, 0, "status", "host0 on rxe0:1 is running: "+openTarget, "made by another program")
+	inClient(t, 0, "status", "rxe0:1      "+openTarget+"  running", "made by another program: host0")
 	wantHosts(t, 1)
 }
 
@@ -189,7 +189,7 @@ func TestSinglePathOutlastsAnOutage(t *testing.T) {
 	on(t, "target", "echo 0 >"+portGroup+"/enable")
 	on(t, "client", fmt.Sprintf(`(set +e; dd if=%s/image of=%s bs=4k oflag=direct; echo exit $? >/tmp/dd) >/dev/null 2>&1 &
 		until [ $(cat %s/failed_reconnects) -ge 4 ]; do sleep 0.2; done`, shared, s.LUNs[0].Device, s.remote()))
-	inClient(t, 1, "status --check", "is blocked")
+	inClient(t, 1, "status --check", "  blocked", "has no working path")
 	inClient(t, 6, "logout --all", "writes may be waiting")
 	on(t, "target", "echo 1 >"+portGroup+"/enable")
 	wantText(t, on(t, "client", "until [ -s /tmp/dd ]; do sleep 0.1; done; cat /tmp/dd"), "exit 0")

@@ -77,7 +77,7 @@ func TestASessionIsManagedWithAFullRun(t *testing.T) {
 	on(t, "client", "pid="+daemonPID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done")
 	on(t, "client", "ls /run/srpinit/sessions/*.clean")
 	inClient(t, 0, "rescan")
-	inClient(t, 0, "status --check", "fails over between")
+	inClient(t, 0, "status --check", "2 of 2 paths", "  spare")
 	on(t, "client", "dd if=/dev/urandom bs=4k count=1 oflag=direct,dsync of="+d.status().LUNs[1].Device)
 	inClient(t, 0, "logout --all")
 	check.Equal(t, on(t, "client", "ls /run/srpinit/sessions"), "")

@@ -31,7 +31,7 @@ func TestStatusFindsASilentTarget(t *testing.T) {
 	clientLogin(t, openTarget)
 	inClient(t, 0, "status --check")
 	filter(t, "udp dport 4791 drop")
-	inClient(t, 1, "status --check", "is unreachable", "the target does not answer")
+	inClient(t, 1, "status --check --json", "is unreachable", "the target does not answer")
 	heal(t)
 	inClient(t, 0, "status --check")
 	inClient(t, 0, "logout --all")

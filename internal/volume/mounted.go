@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // Mounted is a file system in the table of mounts.
@@ -124,12 +125,12 @@ func (m Mounted) Death(log func() []string) string {
 // aborted reports whether the journal on a device has been aborted since it was last mounted.
 // ext4 itself does not notice that until the next write.
 func aborted(device string, log []string) bool {
-	abort, mounted := "Aborting journal on device "+device+"-", "-fs ("+device+"): mounted filesystem"
+	own := "-fs (" + device + "): "
 	for _, line := range slices.Backward(log) {
-		if strings.Contains(line, mounted) {
+		if strings.Contains(line, own+"mounted filesystem") {
 			return false
 		}
-		if strings.Contains(line, abort) {
+		if strings.Contains(line, "Aborting journal on device "+device+"-") || strings.Contains(line, own+"shut down") {
 			return true
 		}
 	}
@@ -137,14 +138,15 @@ func aborted(device string, log []string) bool {
 }
 
 // Probe is like [Mounted.Death], but asks the file system, for those that show a shutdown in no other way.
-// The answer comes from memory, except that ext4 may read the attributes of its root. So call it only if I/O works.
+// The answer comes from memory, except that an ext4 that has had errors and still works may read the attributes of
+// its root. So call it only while the disk does I/O.
 func (m Mounted) Probe() string {
 	var err error
 	path := filepath.Join(m.root, m.Path)
-	switch m.Type {
-	case "xfs":
+	switch {
+	case m.Type == "xfs":
 		err = unix.Stat(path, new(unix.Stat_t))
-	case "ext3", "ext4":
+	case sysfs.At(m.root, "sys/fs/ext4", filepath.Base(m.Device)).Number("errors_count") > 0:
 		_, err = unix.Getxattr(path, "user.srpinit", nil)
 	}
 	if errors.Is(err, unix.EIO) {
