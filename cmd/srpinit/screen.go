@@ -34,6 +34,9 @@ type cell struct {
 	width int
 }
 
+// cellGap is the blanks between two cells.
+const cellGap = 2
+
 // The styles. They use the terminal's own palette, which suits its background.
 var (
 	styleName     = termenv.String().Bold()
@@ -56,7 +59,7 @@ func (s screen) paint(c cell) string {
 // row writes cells with two blanks between them, and leaves out those without text or width.
 // What does not fit goes on in a line that is indented further. No cell is cut, even if it is wider than the screen.
 func (s screen) row(w io.Writer, indent int, cells ...cell) {
-	const gap, hanging = 2, 4
+	const hanging = 4
 	var line strings.Builder
 	at, end := indent, 0 // where the next cell starts, and where the line's text ends
 	for _, c := range cells {
@@ -75,7 +78,7 @@ func (s screen) row(w io.Writer, indent int, cells ...cell) {
 			line.WriteString(strings.Repeat(" ", at-end) + s.paint(c))
 			end = at + c.length()
 		}
-		at += width + gap
+		at += width + cellGap
 	}
 	if end > 0 {
 		fmt.Fprintln(w, line.String())

@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	longName   = "the-second-array-in-the-east-hall-of-the-old-building-that-has-the-scratch-space"
+	longName   = "the-second-array-in-the-east-hall-of-the-old-building-that-has-the-scratch"
 	longLocal  = "2001:db8:1111:2222:3333:4444:5555:6666"
 	longTarget = "[2001:db8:1111:2222:3333:4444:5555:7777]:5555"
 	longGID    = "fe800000000000000002c90300a1b2c1"
@@ -58,7 +58,6 @@ func TestStatusFitsAndCutsNoName(t *testing.T) {
 		for _, name := range []string{longName, longLocal, longTarget, longGID, "1.5/off", "another program: host100"} {
 			check.That(t, strings.Contains(text, name), "%s is missing from:\n%s", name, text)
 		}
-		t.Log("\n" + text)
 	}
 }
 

@@ -32,10 +32,14 @@ type statusBlock struct {
 
 func (r statusResult) writeText(w io.Writer) {
 	blocks := r.Health.blocks()
-	table := newPathTable(blocks)
+	shared := newPathTable(blocks...)
 	for _, b := range blocks {
+		table := shared
+		if table.width() > r.screen.width { // one disk's long names need not wrap another's rows
+			table = newPathTable(b)
+		}
 		r.screen.row(w, 0, b.title...)
-		r.screen.row(w, 2, b.details...)
+		r.screen.row(w, cellGap, b.details...)
 		table.write(w, r.screen, b.paths)
 		fmt.Fprintln(w)
 	}
@@ -115,10 +119,10 @@ func (p pathsJSON) count() cell {
 	return cell{text: fmt.Sprintf("%d of %d paths", p.Running, p.Wanted)}
 }
 
-// pathTable has the widths of the columns, which are the same beneath every disk. One that no path fills has none.
+// pathTable has the widths of the columns. One that no path fills has none.
 type pathTable []int
 
-var pathHeadings = []string{"PATH", "DEVICE", "LOCAL PORT", "TARGET PORT", "STATE", "ALUA", "TIMERS"}
+var pathHeadings = []string{"PATH", "DEV", "LOCAL", "TARGET", "STATE", "ALUA", "TIMERS"}
 
 func (p pathHealthJSON) cells() []cell {
 	state := cell{text: p.State, style: styleFailed}
@@ -142,7 +146,7 @@ func (p pathHealthJSON) cells() []cell {
 	}
 }
 
-func newPathTable(blocks []statusBlock) pathTable {
+func newPathTable(blocks ...statusBlock) pathTable {
 	widths := make(pathTable, len(pathHeadings))
 	for _, b := range blocks {
 		for _, p := range b.paths {
@@ -154,6 +158,16 @@ func newPathTable(blocks []statusBlock) pathTable {
 		}
 	}
 	return widths
+}
+
+// width returns that of a row, with its indent.
+func (t pathTable) width() (total int) {
+	for _, width := range t {
+		if width > 0 {
+			total += cellGap + width
+		}
+	}
+	return total
 }
 
 func (t pathTable) write(w io.Writer, s screen, paths []pathHealthJSON) {
@@ -177,7 +191,7 @@ func (t pathTable) writeRow(w io.Writer, s screen, cells []cell) {
 			row = append(row, cell{text: cmp.Or(c.text, "-"), style: c.style, width: t[i]})
 		}
 	}
-	s.row(w, 2, row...)
+	s.row(w, cellGap, row...)
 }
 
 // notes returns the sentences between the disks and the verdict.

@@ -189,8 +189,9 @@ func (g *group) belongs(t *target, p Path) bool {
 
 // expectedOn reports whether a session of t that leads to g's service has been asked to show g.
 func (g *group) expectedOn(t *target, a *backend.Attachment) bool {
-	named := slices.Contains(t.asked.LUNs, g.LUN)
-	return a.Frontend == backend.Kernel && (named || kernel.SessionOf(*a).AskedFor(g.LUN))
+	own := kernel.SessionOf(*a).LUNs()
+	asked := len(own) == 0 || slices.Contains(own, g.LUN) || slices.Contains(t.asked.LUNs, g.LUN)
+	return a.Frontend == backend.Kernel && asked
 }
 
 // onPath returns one of the target's paths as it is for g. failed is the devices that g's map has failed.

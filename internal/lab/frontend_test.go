@@ -155,7 +155,7 @@ func TestKernelPaths(t *testing.T) {
 
 	on(t, "client", fmt.Sprintf("echo %s,dest=%s >%s", ids, openTarget, addTarget))
 	inClient(t, 0, "logout --all", ours.Path)
-	inClient(t, 0, "status", "rxe0:1      "+openTarget+"  running", "made by another program: host0")
+	inClient(t, 0, "status", "rxe0:1  "+openTarget+"  running", "made by another program: host0")
 	wantHosts(t, 1)
 }
 
