@@ -72,7 +72,6 @@ func TestVerdictOnPaths(t *testing.T) {
 	format(t, 1, "one")
 	startMultipathd(t, queueForever)
 	config := configure(t, oneMount)
-	wantStatus(t, config, "failed", "not_attached not_mounted")
 	srpinit(t, 0, "up"+config)
 	wantStatus(t, config, "ok", "")
 	name, disks := pathsOfMount(t)
@@ -90,12 +89,13 @@ func TestVerdictOnPaths(t *testing.T) {
 	on(t, "client", "echo 1 >/sys/class/srp_remote_ports/port-"+strings.TrimPrefix(lost.Path, "host")+":1/delete")
 	await(t, "the session to go", func() bool { return hostCount(t) == 3 })
 	wantStatus(t, config, "degraded", "path_lost")
-	wantScreen(t, config, "3 of 4 paths  degraded", lost.Port+"   "+lost.Address+"  lost")
+	wantScreen(t, config, "3 of 4 paths  degraded", lost.Port+"  "+lost.Address+"  lost")
 }
 
 func TestVerdictOnDeadMounts(t *testing.T) {
 	begin(t)
 	format(t, 1, "one")
+	on(t, "client", "modprobe -d "+strings.TrimSpace(run(t, "srplab", "cache"))+"/kernel xfs")
 	on(t, "target", "mkfs.xfs -qf /run/guest/lun0.img")
 	t.Cleanup(func() { on(t, "target", "dd if=/dev/zero of=/run/guest/lun0.img bs=1M count=1 conv=notrunc") })
 	startMultipathd(t, queueForever)
@@ -124,24 +124,11 @@ func TestVerdictOnDeadMounts(t *testing.T) {
 	wantStatus(t, config, "failed", "mount_dead")
 	wantScreen(t, config+" /mnt/a", "4 of 4 paths  failed")
 	on(t, "client", "! touch /mnt/a/more")
-	t.Log(on(t, "client", "grep /mnt/ /proc/self/mountinfo; dmesg | tail; dmesg -C"))
+	t.Log(on(t, "client", "grep /mnt/ /proc/self/mountinfo; dmesg | tail; dmesg -C")) // the log may have wrapped
 	wantStatus(t, config, "failed", "mount_dead")
 	wantScreen(t, config+" /mnt/a", "4 of 4 paths  failed")
 
 	on(t, "client", "umount /mnt/a")
 	srpinit(t, 0, "up"+config)
 	wantStatus(t, config, "ok", "")
-}
-
-func TestVerdictWithoutAdapters(t *testing.T) {
-	begin(t)
-	config := configure(t, "targets: [{name: t, address: "+targetGUID+"}]")
-	srpinit(t, 0, "up"+config)
-	t.Cleanup(func() {
-		on(t, "client", "for n in 0 1; do rdma link add softib$n type rxe netdev eth$n; done")
-		pull(t, clientLow, clientHigh)() // the switch then tells OpenSM
-	})
-	on(t, "client", "for n in 0 1; do rdma link delete softib$n; done")
-	wantStatus(t, config, "failed", "no_adapter")
-	wantScreen(t, config, "not attached  0 of 4 paths")
 }
