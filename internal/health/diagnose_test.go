@@ -83,6 +83,9 @@ func TestPaths(t *testing.T) {
 			h.forgetConfig()
 			h.Sessions[1].State = "blocked"
 		}, "degraded: path_down | degraded 3/4 | degraded 3/4"},
+		{"refused", func(h *host) {
+			h.Sessions[1].State, h.Sessions[1].Reason = "fail-fast", backend.RefusedReconnects+": its port is disabled"
+		}, "degraded: refused | degraded 3/4 | degraded 3/4"},
 		{"all down", func(h *host) {
 			for i := range h.Sessions {
 				h.Sessions[i].State = "fail-fast"

@@ -124,34 +124,30 @@ func (p Path) finding(level Level, cause Cause) Finding {
 func (d *diagnosis) judgePath(t *target, p Path) Finding {
 	f := p.finding(Degraded, CausePathDown)
 	f.Text = because(t.subject(p)+" is "+p.State, p.Reason)
-	switch p.State {
-	case Stalled:
+	switch {
+	case p.State == Stalled:
 		f.Cause = CauseStalled
 		f.Next = "Check that both ends and every switch between them pass packets of the same MTU."
 		if !t.has(backend.Running) {
 			f.Level = Failed
 		}
-	case backend.Drained:
+	case p.State == backend.Drained:
 		f.Cause = CauseDrained
 		f.Next = fmt.Sprintf("`srpinit login %s` ends the drain.", d.drainedPort(p))
-	case Lost:
+	case p.State == Lost && p.id.key == "":
 		f.Cause = CausePathLost
-		if p.id.key == "" {
-			f.Text = because(t.subject(p)+" is not attached", p.Reason)
-			f.Next = "`srpinit up` logs in, or says why it cannot."
-			break
-		}
+		f.Text = because(t.subject(p)+" is not attached", p.Reason)
+		f.Next = "`srpinit up` logs in, or says why it cannot."
+	case p.State == Lost:
+		f.Cause = CausePathLost
 		f.Next = "`srpinit up` logs in again. If the path has gone for good, run `srpinit up --forget-lost`."
-	case backend.Refused:
+	case backend.IsRefusal(p.State, p.Reason):
 		f.Cause = CauseRefused
 		f.Next = "Check that the target's port is enabled, and that its ACL has the ID that `srpinit identity` prints."
-	case backend.Unreachable:
+	case p.State == backend.Unreachable:
 		f.Next = "Check the cables and the switch ports at both ends. The path is used again once it is back."
 	default:
-		f.Next = "The session reconnects by itself once the target accepts it."
-		if p.Reason == "" {
-			f.Next += " dmesg says why it cannot yet."
-		}
+		f.Next = "The session reconnects by itself once it reaches the target. `srpinit doctor` tests each step."
 	}
 	return f
 }

@@ -55,6 +55,7 @@ func wantUp(t *testing.T, args string, want int, level, cause string) {
 // startMonitored starts a daemon for a config file, and waits for its metrics.
 func startMonitored(t *testing.T, text string) (config string) {
 	t.Helper()
+	on(t, "client", "ip link set lo up")
 	config = configure(t, text+withMetrics)
 	log := startDaemon(t, config)
 	await(t, "the metrics", func() bool { return strings.Contains(log(), "serving metrics") })
