@@ -64,6 +64,9 @@ func TestTargets(t *testing.T) {
 		{"a named LUN is missing", func(h *host) {
 			h.Targets[0].LUNs = []uint64{0, 1, 7}
 		}, "failed: no_disk | ok 4/4 | ok 4/4"},
+		{"a named LUN has never been there", func(h *host) {
+			h.Targets[0].LUNs, h.Targets[0].Unseen = []uint64{0, 1, 7}, []uint64{7}
+		}, "degraded: no_disk | ok 4/4 | ok 4/4"},
 		{"a named LUN is retired", func(h *host) {
 			h.Targets[0].LUNs, h.Sessions[0].Retired = []uint64{0, 1, 7}, []uint64{7}
 		}, "degraded: lun_retired | ok 4/4 | ok 4/4"},

@@ -32,6 +32,8 @@ type WantedTarget struct {
 	MinPaths int
 	// LUNs is those that the file names. All are wanted if it is empty.
 	LUNs []uint64
+	// Unseen is those of LUNs that up has never found. Without them the target is only degraded, if it has a disk.
+	Unseen []uint64
 	// Sessions has the Key of each of its sessions in [Input.Sessions].
 	Sessions []string
 	// Missing is the paths that up has brought up, or that the file names, and that no session has.

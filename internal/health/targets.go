@@ -185,6 +185,7 @@ func (d *diagnosis) judgeLUNs(t *target) {
 	if t.Running == 0 {
 		return
 	}
+	hasDisk := slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return len(a.Disks) > 0 })
 	for _, lun := range slices.Compact(slices.Sorted(slices.Values(t.asked.LUNs))) {
 		switch {
 		case slices.ContainsFunc(t.sessions, func(a *backend.Attachment) bool { return shows(a, lun) }):
@@ -195,8 +196,12 @@ func (d *diagnosis) judgeLUNs(t *target) {
 				Next: "Take it out of the target's `luns`. " + afterRetired,
 			})
 		default:
-			text := fmt.Sprintf("%s shows no disk at LUN %d", t.label(), lun)
-			d.addToTarget(t, Finding{Level: Failed, Cause: CauseNoDisk, Text: text, Next: afterNoDisk})
+			f := Finding{Level: Failed, Cause: CauseNoDisk, Next: afterNoDisk}
+			f.Text = fmt.Sprintf("%s shows no disk at LUN %d", t.label(), lun)
+			if hasDisk && slices.Contains(t.asked.Unseen, lun) {
+				f.Level = Degraded
+			}
+			d.addToTarget(t, f)
 		}
 	}
 	if len(t.asked.LUNs) == 0 {
