@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"time"
@@ -107,6 +108,9 @@ func (d *drain) run(ctx context.Context) []error {
 		return []error{errors.Join(err, d.undo(ctx, before, moved))}
 	}
 	ended, failures := d.Kernel.Drain(ctx, leaving)
+	if len(ended) == 0 && len(failures) > 0 && errors.Is(failures[0], fs.ErrPermission) { // only force gets this far
+		return []error{errors.Join(failures[0], d.undo(ctx, before, moved))}
+	}
 	d.warnOfOthers(ended)
 	d.result = Drained{Port: d.port, Ended: append(d.result.Ended, ended...), Moved: moved}
 	return append(errcode.Split(err), failures...)
@@ -155,7 +159,8 @@ func (d *drain) record(leaving, all []backend.Attachment) error {
 	for _, a := range leaving {
 		entry.Paths = append(entry.Paths, kernel.Remember(a, all))
 	}
-	d.table = append(table, entry)
+	table = append(table, entry)
+	d.table = table
 	return d.Drains.Write(d.table)
 }
 

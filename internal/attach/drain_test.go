@@ -112,7 +112,8 @@ func (f fourPaths) host(set ...string) *attach.Host {
 }
 
 func (f fourPaths) login(o resolve.Options, set ...string) (failures []error) {
-	_, failures = f.host(set...).Attach(f.t.Context(), fakehost.Parse(f.t, fakehost.Controller), o, backend.AttachOptions{})
+	targets := fakehost.Parse(f.t, fakehost.Controller)
+	_, failures = f.host(set...).Attach(f.t.Context(), targets, o, backend.AttachOptions{})
 	return failures
 }
 

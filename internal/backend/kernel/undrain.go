@@ -39,6 +39,7 @@ func (b *Backend) Restore(
 	}
 	restored, err := login.Each(ctx, b.cfg.Retry, paths, func(ctx context.Context, p *Path) (backend.Attachment, error) {
 		a, err := b.attachPath(ctx, p, backend.AttachOptions{ReadOnly: p.Requests[0].ReadOnly})
+		a.Reused = false // a daemon may have been quicker, and its map is to be waited for all the same
 		if len(a.Disks) > 0 && err != nil {
 			b.log.Warn().Err(err).Str("path", a.Name).Msg("the path is back, but not with all its disks")
 			return a, nil

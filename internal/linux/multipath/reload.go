@@ -35,7 +35,7 @@ func (m Map) read(flags uint32) (t mapText, err error) {
 		_, err = binary.Decode(data, binary.NativeEndian, &t.spec)
 	}
 	if err != nil {
-		return t, fmt.Errorf("read the table of %s: %w", m.Name(), err)
+		return t, fmt.Errorf("read the state of %s: %w", m.Path, err)
 	}
 	t.text = unix.ByteSliceToString(data[unix.SizeofDmTargetSpec:])
 	t.readOnly = head.Flags&unix.DM_READONLY_FLAG != 0
