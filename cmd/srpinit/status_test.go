@@ -43,7 +43,8 @@ func wideStatus(t *testing.T, s screen) string {
 		Targets: []health.WantedTarget{{Name: longName, Sessions: []string{sessions[0].Key()}}},
 	})
 	var text strings.Builder
-	statusResult{sessionsResult: describeSessions(sessions, nil), Health: describeHealth(report), screen: s}.writeText(&text)
+	result := statusResult{sessionsResult: describeSessions(sessions, nil), Health: describeHealth(report), screen: s}
+	result.writeText(&text)
 	return text.String()
 }
 

@@ -80,7 +80,9 @@ func (h healthJSON) blocks() (blocks []statusBlock) {
 
 func (d diskHealthJSON) block() statusBlock {
 	b := statusBlock{paths: d.Paths, details: []cell{{text: cmp.Or(d.WWID, "no WWID")}, {text: d.Device}}}
-	b.title = []cell{{text: d.Target, style: styleName}, {text: fmt.Sprint("LUN ", d.LUN)}, {text: bytesize.Format(d.Size)}}
+	b.title = []cell{
+		{text: d.Target, style: styleName}, {text: fmt.Sprint("LUN ", d.LUN)}, {text: bytesize.Format(d.Size)},
+	}
 	if d.ReadOnly {
 		b.title = append(b.title, cell{text: "read-only"})
 	}

@@ -127,12 +127,11 @@ func (g *group) noActivePath() Finding {
 // noteTroubles makes one finding of a state that all of a disk's sessions share, and otherwise one for each path.
 // It reports whether one of them has failed the disk.
 func (d *diagnosis) noteTroubles(g *group, troubled []Path, active bool) (failed bool) {
+	running := slices.ContainsFunc(g.Paths, func(p Path) bool { return p.State == backend.Running })
 	for i, p := range troubled {
 		t := troubles[p.State]
 		alike := func(other Path) bool { return other.State == p.State }
-		everywhere := !active && p.State != Absent && p.State != Retired && !slices.ContainsFunc(g.Paths, func(other Path) bool {
-			return other.State == backend.Running
-		})
+		everywhere := !active && !running && p.State != Absent && p.State != Retired
 		switch {
 		case !everywhere && !t.fatal:
 			f := p.finding(Degraded, t.cause)

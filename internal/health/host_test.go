@@ -95,7 +95,8 @@ func (h *host) attach(a backend.Attachment) {
 func (h *host) lose(i int) backend.Attachment {
 	a := h.Sessions[i]
 	h.Sessions = slices.Delete(h.Sessions, i, i+1)
-	h.Targets[0].Missing = append(h.Targets[0].Missing, MissingPath{Key: a.Key(), LocalPort: a.Port, TargetPort: a.Address})
+	missing := MissingPath{Key: a.Key(), LocalPort: a.Port, TargetPort: a.Address}
+	h.Targets[0].Missing = append(h.Targets[0].Missing, missing)
 	for lun, d := range a.Disks {
 		h.remove(fmt.Sprintf("sys/class/block/dm-%d/slaves/%s", lun, filepath.Base(d.Device)))
 	}

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -59,8 +60,9 @@ func (s *Selection) size() int {
 
 // AddLUN selects the disk that a session shows at a LUN, with all its paths.
 func (s *Selection) AddLUN(r Report, session string, lun uint64) {
+	wanted := func(m *member) bool { return m.session.Name == session && m.Number == lun }
 	for _, d := range r.Disks {
-		if slices.ContainsFunc(d.group.members, func(m *member) bool { return m.session.Name == session && m.Number == lun }) {
+		if slices.ContainsFunc(d.group.members, wanted) {
 			s.disks = append(s.disks, d.group)
 		}
 	}
@@ -83,7 +85,8 @@ func (d Disk) isNamed(name string) bool {
 	isDevice := func(device string) bool {
 		return device != "" && (device == name || strings.HasPrefix(device, "/") && filepath.Base(device) == name)
 	}
-	return name != "" && strings.EqualFold(d.WWID, name) || isDevice(d.Device) || isDevice(d.group.mapped.Path) ||
+	return name != "" && strings.EqualFold(d.WWID, name) || name == fmt.Sprint(d.Target, "/", d.LUN) ||
+		isDevice(d.Device) || isDevice(d.group.mapped.Path) ||
 		slices.ContainsFunc(d.Paths, func(p Path) bool { return isDevice(p.Device) }) ||
 		slices.ContainsFunc(d.Mounts, func(path string) bool { return filepath.Clean(path) == filepath.Clean(name) })
 }

@@ -28,6 +28,7 @@ func TestNarrow(t *testing.T) {
 		"backup mpathb":      "failed: not_attached path_lost | degraded 3/4",
 		"NAA.6000":           lun0,
 		"sda":                lun0,
+		"array/1":            lun1,
 		"/data/":             lun1,
 		"/dev/mapper/mpathb": lun1,
 		"/dev/dm-1":          lun1,
