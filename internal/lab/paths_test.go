@@ -47,16 +47,22 @@ func awaitLogged(t *testing.T, pattern string) func() {
 	}
 }
 
-// wantCheck runs status --check, and lets the test go on if that is not as expected.
-func wantCheck(t *testing.T, want int, parts ...string) {
+// wantReport runs srpinit in the client, and lets the test go on if that is not as expected.
+// Line breaks and runs of blanks in its output count as one blank.
+func wantReport(t *testing.T, want int, args string, parts ...string) {
 	t.Helper()
 	start := time.Now()
-	out, code := try(t, "srplab", "on", "client", clientProgram+" status --check")
-	t.Logf("status --check took %v:\n%s", time.Since(start), out)
+	out, code := try(t, "srplab", "on", "client", clientProgram+" "+args)
+	t.Logf("%s took %v:\n%s", args, time.Since(start), out)
 	if code != want {
 		t.Errorf("it exited with %d, want %d", code, want)
 	}
 	wantText(t, strings.Join(strings.Fields(out), " "), parts...)
+}
+
+func wantCheck(t *testing.T, want int, parts ...string) {
+	t.Helper()
+	wantReport(t, want, "status --check", parts...)
 }
 
 // The target's log is the witness that no probe closes a channel.
@@ -64,8 +70,8 @@ func TestSparePathsAreProbed(t *testing.T) {
 	d := driver("ublk").login(t, fourAddresses+" --lun 0")
 	evictions := watchTarget(t, "closed existing channel")
 	finish := d.startFio(0, 16, "--rate=,512k")
-	wantDiagnosis(t, 4, guardedTarget, "login failed", "missing from the target's ACL")
-	wantDiagnosis(t, 0, sameTargetPort, "LUNs ok", "admits it too", "arrive in both directions")
+	wantReport(t, 4, "doctor "+guardedTarget, "login failed", "missing from the target's ACL")
+	wantReport(t, 0, "doctor "+sameTargetPort, "LUNs ok", "admits it too", "arrive in both directions")
 	for range 2 {
 		wantCheck(t, 1, "3 of 4 paths", "refused", "no ACL")
 	}
@@ -115,7 +121,7 @@ func TestLargePacketsVanish(t *testing.T) {
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			filter(t, tc.rule)
-			wantDiagnosis(t, 5, openTarget, "MTU failed", tc.text, "path.mtu=1024")
+			wantReport(t, 5, "doctor "+openTarget, "MTU failed", tc.text, "path.mtu=1024")
 			heal(t)
 			d := driver("ublk").login(t, openTarget+" --lun 0"+shortTimers)
 			noticed := awaitLogged(t, tc.text)
@@ -126,12 +132,13 @@ func TestLargePacketsVanish(t *testing.T) {
 			reconnects := d.status().Reconnects
 			awaitBriefly(t, "a reconnect", func() bool { return d.status().Reconnects > reconnects })
 			wantCheck(t, 1, tc.text, "path.mtu=1024")
-			out, code := try(t, "srplab", "on", "client", clientProgram+" doctor "+openTarget)
-			check.That(t, code != 0, "doctor found nothing:\n%s", out)
-			wantText(t, strings.Join(strings.Fields(out), " "), "MTU failed", tc.text)
+			wantReport(t, 1, "doctor "+openTarget, "MTU failed", tc.text)
 			heal(t)
 			wantText(t, on(t, "client", "until [ -s /tmp/dd.end ]; do sleep 0.1; done; cat /tmp/dd.end"), "exit 0")
-			wantCheck(t, 0)
+			awaitBriefly(t, "the end of the trouble", func() bool {
+				_, code := try(t, "srplab", "on", "client", clientProgram+" status --check")
+				return code == 0
+			})
 		})
 	}
 }

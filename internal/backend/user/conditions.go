@@ -170,9 +170,7 @@ func (c *conditions) describe(a *backend.Attachment, active int, drains resolve.
 		path := c.pathLocked(i)
 		a.PathStates[i] = path.asSpare()
 		if drain, drained := drainOf(drains, p); drained {
-			a.PathStates[i] = backend.PathState{
-				State: backend.Drained, Reason: errDrained.Error(), DownSince: drain.Since, Reconnects: path.reconnects,
-			}
+			a.PathStates[i] = backend.PathState{State: backend.Drained, DownSince: drain.Since, Reconnects: path.reconnects}
 		} else if path.refused() && (i == active || last == nil || errcode.Of(last) != errcode.Refused) {
 			last = path.failure // a refusal says more than silence
 		}

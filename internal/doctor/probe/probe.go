@@ -49,7 +49,8 @@ func Run(ctx context.Context, b *user.Backend, p backend.Path) Result {
 	switch {
 	case trial.LostLargePackets(err):
 		found.Failed, found.Err = StepMTU, errcode.Wrap(errcode.Of(err), err,
-			"Give the local port, the switches and the target the same MTU, or log in with --set path.mtu=1024.")
+			"The target's link or a switch probably has a smaller MTU than the local port. "+
+				"Give them all the same MTU, or log in with --set path.mtu=1024.")
 		return found
 	case err == nil:
 		found.Disks, found.Others, err = s.Survey(ctx, ib.MTU4096.Bytes())
