@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -52,13 +51,18 @@ func (b *Backend) Checked(ctx context.Context) ([]backend.Attachment, error) {
 func (b *Backend) Attach(
 	ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions,
 ) ([]backend.Attachment, []error) {
-	attached, failures := b.client.Attach(ctx, targets, o, w)
-	for _, a := range attached {
+	sessions, failures := b.client.Attach(ctx, targets, o, w)
+	var attached []backend.Attachment
+	for _, a := range sessions {
+		if err := checkSocket(a); err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
+			continue
+		}
 		behind, err := b.awaitDevices(ctx, a)
 		if behind != nil {
 			b.log.Warn().Err(behind).Str("path", a.Name).Msg("log out and in again to use the whole disk")
 		}
-		if err := cmp.Or(err, checkSocket(a)); err != nil {
+		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
 		}
 		if a.State != backend.Running {
@@ -73,8 +77,9 @@ func (b *Backend) Attach(
 			}
 			b.explainNoLink(a, d)
 		}
+		attached = append(attached, b.asDevicesAre(a))
 	}
-	return convert.Each(attached, b.asDevicesAre), failures
+	return attached, failures
 }
 
 // checkSocket fails if a session's socket has been deleted. A daemon of the first release does not make it again.

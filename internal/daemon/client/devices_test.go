@@ -77,8 +77,8 @@ func TestWhatAReleasedDaemonCannotDoIsExplained(t *testing.T) {
 	})
 	b := NewBackend(c, ibsrp.Driver{}, zerolog.Nop())
 	attached, failures := b.Attach(t.Context(), nil, resolve.Options{}, backend.AttachOptions{Frontend: backend.Socket})
-	check.That(t, len(failures) == 1, "got the failures %v", failures)
+	check.That(t, len(attached) == 0 && len(failures) == 1, "got %v and %v", attached, failures)
 	check.ErrorHas(t, failures[0], "has been deleted")
-	_, err := b.Retire(t.Context(), attached[0], []uint64{0}, false)
+	_, err := b.Retire(t.Context(), backend.Attachment{Name: "srp0"}, []uint64{0}, false)
 	check.That(t, strings.Contains(errcode.Hint(err), "earlier release"), "got %v: %s", err, errcode.Hint(err))
 }
