@@ -148,7 +148,7 @@ func (g *gatherer) wantedBy(ctx context.Context, t *target, r *record) health.Wa
 		reason, failed := before.Unreached[address]
 		known := slices.Contains(before.Addresses, address)
 		var reached []backend.Attachment
-		if !known || !isHostName(e.Paths[i].Host) {
+		if !known || len(paths) == 0 || !isHostName(e.Paths[i].Host) {
 			reached = reachedBy(ctx, g.host, e, address, g.Sessions)
 		}
 		reached = append(reached, g.recordedAt(r, e, address)...)

@@ -216,8 +216,9 @@ func (s *survey) warn(m *mount, device string, err error) {
 func (r *run) awaitMaps(ctx context.Context) error {
 	var sessions []backend.Attachment
 	for _, t := range r.targets {
+		fresh := t.Action == LogIn || len(t.addedLUNSteps(false)) > 0
 		for _, a := range t.Sessions {
-			a.Reused = t.Action != LogIn // a second attempt reuses the paths of the first
+			a.Reused = !fresh // a second attempt reuses the paths of the first
 			sessions = append(sessions, a)
 		}
 	}

@@ -123,7 +123,7 @@ func (r *run) diagnose(ctx context.Context, steps []Step) {
 		return
 	}
 	report := r.review.report
-	if !r.review.final || slices.ContainsFunc(steps, func(s Step) bool { return s.Action == LogIn }) {
+	if !r.review.final || slices.ContainsFunc(steps, func(s Step) bool { return s.Action == LogIn || s.Action == Attach }) {
 		ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), min(diagnosisTime, max(r.Config.Timeout, time.Second)))
 		defer cancel()
 		report, _ = r.Health(probing(ctx, steps))
