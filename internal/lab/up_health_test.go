@@ -26,7 +26,7 @@ func TestUpAppliesChangesAndNamesADeadMount(t *testing.T) {
 		inClient(t, 0, "up"+config)
 		both(0, labFile("[1]"), "would retire", "retired")
 		both(0, labFile("[0, 1]"), "would attach", "attached")
-		both(6, labFile("[0]"), "/mnt/a", "LUN 1, but it stays")
+		both(6, labFile("[0]"), "/mnt/a", "cannot retire LUN 1")
 		deny := "deny: [{ioc_guid: " + targetGUID + "}]\n"
 		both(6, labFile("[0, 1]")+deny, "but it stays", "but it stays")
 		both(0, labFile("[0, 1]"), "already up", "already up")

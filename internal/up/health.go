@@ -140,6 +140,7 @@ func (g *gatherer) addDesired(ctx context.Context, r *record) {
 func (g *gatherer) wantedBy(ctx context.Context, t *target, r *record) health.WantedTarget {
 	e, paths := t.entry, r.pathsOf(t.entry, g.Desired.Rules)
 	w := health.WantedTarget{Name: e.Name, Optional: t.Optional, MinPaths: e.MinPaths, LUNs: lunsOf(e)}
+	w.Unseen = r.unseen(w.LUNs, paths, nil)
 	w.NeedsAdapter = e.Frontend == string(backend.Kernel) ||
 		!slices.ContainsFunc(e.Paths, func(p config.Target) bool { return p.Form != config.FormIOCGUID })
 	var unreached []health.MissingPath
@@ -269,7 +270,7 @@ func (g *gatherer) addRecorded(r *record) {
 }
 
 func (g *gatherer) wantedByRecord(t *targetRecord) health.WantedTarget {
-	w := health.WantedTarget{Name: t.Name, Optional: t.Optional, MinPaths: t.MinPaths, LUNs: t.LUNs}
+	w := health.WantedTarget{Name: t.Name, Optional: t.Optional, MinPaths: t.MinPaths, LUNs: t.LUNs, Unseen: t.Unseen}
 	g.addPaths(&w, t.Paths)
 	for _, address := range slices.Sorted(maps.Keys(t.Unreached)) {
 		if !remembers(t.Paths, address) && !g.hasAddress(w, address) {

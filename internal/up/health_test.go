@@ -213,6 +213,18 @@ func TestUpFailsOnADiskThatDoesNotWork(t *testing.T) {
 	}, first, second, third)
 }
 
+func TestANamedLUNFailsOnlyOnceItHasBeenThere(t *testing.T) {
+	onFabric(t, func(t *testing.T, n *node) {
+		const file = "timeout: 3s\ntargets: [{name: t, address: 0000000000000a00, luns: [1, 9]}]"
+		n.up(file)
+		m := n.machine(file)
+		n.wantHealth(m, "degraded no_disk 1/1")
+		check.NoError(t, n.DeleteDisk("host0"))
+		report, _ := m.Health(t.Context())
+		check.Equal(t, report.Level.String()+": "+report.Findings[0].Text, "failed: target t shows no disk at LUN 1")
+	}, first, second, third)
+}
+
 func TestASlowUpShowsProgressAndNoAlarm(t *testing.T) {
 	onTwoPaths(t, func(t *testing.T, n array) {
 		n.Refuse = func(context.Context, string) ([]string, error) {

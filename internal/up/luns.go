@@ -228,7 +228,7 @@ func (s *survey) dropLUN(sessions []backend.Attachment, lun uint64) {
 }
 
 func explainStay(target string, lun uint64, cause error) error {
-	err := fmt.Errorf("target %s: luns no longer has LUN %d, but it stays: %w", target, lun, cause)
+	err := fmt.Errorf("target %s: cannot retire LUN %d: %w", target, lun, cause)
 	if errors.Is(cause, blockdev.ErrHeld) {
 		return errcode.Wrap(errcode.InUse, err, "Release it, and run `srpinit up` again.")
 	}

@@ -117,12 +117,12 @@ func (r *run) noteDropped(steps []Step) {
 		switch {
 		case !r.continuous || known[r.causes(s.Errs)]:
 		case s.failed():
-			r.log().Warn().Msg(wire.Line("the config file no longer asks for this, but it stays: " + r.causes(s.Errs)))
+			r.log().Warn().Msg(wire.Line("the config file no longer names this, but it stays: " + r.causes(s.Errs)))
 		case s.Action == Skip:
 			r.log().Info().Str("name", s.Name).Msg(wire.Line("leaving it: " + r.causes(s.Errs)))
 		default:
 			r.log().Info().Str("name", s.Name).Str("source", s.Source).Str("action", string(s.Action)).
-				Msg("the config file no longer asks for this")
+				Msg("the config file no longer names this")
 		}
 	}
 	r.dropped = steps

@@ -23,6 +23,8 @@ type targetRecord struct {
 	Optional  bool     `json:"optional,omitempty"`
 	MinPaths  int      `json:"min_paths,omitempty"`
 	LUNs      []uint64 `json:"luns,omitempty"`
+	// Unseen is those of LUNs that no session has shown since the file named them.
+	Unseen []uint64 `json:"unseen,omitempty"`
 	// Paths has each session that the target has had, by its key. One that has gone stays until it is forgotten.
 	Paths map[string]pathRecord `json:"paths,omitempty"`
 	// Unreached has the addresses that led to no session at the last attempt, each with the reason.
@@ -183,6 +185,7 @@ func (s *survey) recordOf(t *target) *targetRecord {
 		Name: e.Name, Addresses: e.Addresses, Optional: t.Optional, MinPaths: e.MinPaths, LUNs: lunsOf(e),
 		Paths: s.record.pathsOf(e, s.Desired.Rules),
 	}
+	made.Unseen = s.record.unseen(made.LUNs, made.Paths, t.Sessions)
 	if !t.tried {
 		before := s.record.named(e.Name)
 		if slices.Equal(before.Addresses, e.Addresses) {
@@ -217,6 +220,26 @@ func (s *survey) recordOf(t *target) *targetRecord {
 		}
 	}
 	return made
+}
+
+// unseen returns those of luns that neither the sessions nor, by the record, the paths have shown.
+func (r *record) unseen(luns []uint64, paths map[string]pathRecord, sessions []backend.Attachment) []uint64 {
+	if len(luns) == 0 {
+		return nil
+	}
+	seen := make(map[uint64]bool)
+	for _, lun := range lunsIn(sessions) {
+		seen[lun] = true
+	}
+	for _, t := range r.Targets {
+		if !overlap(slices.Collect(maps.Keys(t.Paths)), slices.Collect(maps.Keys(paths))) {
+			continue
+		}
+		for _, lun := range t.LUNs {
+			seen[lun] = seen[lun] || !slices.Contains(t.Unseen, lun)
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(luns), func(lun uint64) bool { return seen[lun] })
 }
 
 // askedOf returns the LUNs that the file has asked of a session, or else otherwise.
