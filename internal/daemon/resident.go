@@ -37,6 +37,8 @@ func (r *Resident) awaitTurn(ctx context.Context, log zerolog.Logger) error {
 		pid := r.Dir.Daemon()
 		pause := turnPoll
 		switch {
+		case !stopped && r.Dir.HasSessions() && r.Dir.Starter() != "" && r.isOnDemand(sysfs.At("/proc", pid)):
+			// The up or login that has made them is about to judge them, and would find them reconnecting.
 		case pid != other: // only a second look is believed, as a daemon writes its ID after it has the lock
 			other, said = pid, false
 			stopped = r.stop(pid)

@@ -42,8 +42,8 @@ func (c Client) callOrStart(ctx context.Context, r api.Request) (answer api.Resp
 	return answer, err
 }
 
-// call sends a request to a running daemon, and copies the events in its answer to the log.
-func (c Client) call(ctx context.Context, r api.Request) (api.Response, error) {
+// callOnce sends a request to a running daemon, and copies the events in its answer to the log.
+func (c Client) callOnce(ctx context.Context, r api.Request) (api.Response, error) {
 	if c.Dir == "" {
 		return api.Response{}, errNotRunning
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
 	"os/exec"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
@@ -28,10 +30,16 @@ const (
 	exitInUse = int(errcode.InUse)
 	// startPoll is our choice: how often Await looks for the daemon.
 	startPoll = 5 * time.Millisecond
+	// changeTime is our choice. A daemon that stops waits up to 5 s for its writes.
+	changeTime = 10 * time.Second
 )
 
 // starting lets one goroutine at a time start a daemon, as all the targets of a config file need the same one.
-var starting sync.Mutex
+var starting struct {
+	sync.Mutex
+	// locks stay until the process ends. A resident process waits for that before it takes the sessions over.
+	locks []io.Closer
+}
 
 // Await returns when a daemon listens. Unless the client is Supervised, it starts one if nothing else will.
 func (c Client) Await(ctx context.Context) error {
@@ -59,6 +67,21 @@ func (c Client) Await(ctx context.Context) error {
 	}
 	defer child.Release() //nolint:errcheck // it only closes a descriptor
 	return c.awaitSocket(ctx, child)
+}
+
+// call is callOnce, but waits out a change of daemons. So no command takes the moment between two for a stopped one.
+func (c Client) call(ctx context.Context, r api.Request) (api.Response, error) {
+	answer, err := c.callOnce(ctx, r)
+	if !errors.Is(err, errNotRunning) || c.Supervised || c.Dir == "" {
+		return answer, err
+	}
+	limited, cancel := context.WithTimeout(ctx, changeTime)
+	defer cancel()
+	for errors.Is(err, errNotRunning) && c.Dir.Resident() != "" && limited.Err() == nil {
+		ctxtime.Sleep(limited, startPoll)
+		answer, err = c.callOnce(ctx, r)
+	}
+	return answer, err
 }
 
 // awaitResident returns when a daemon listens, or no resident process is about to start one.
@@ -152,6 +175,10 @@ func (c Client) spawn() (*os.Process, error) {
 		return nil, err
 	}
 	defer log.Close()
+	lock, err := c.Dir.LockStarter()
+	if err == nil { // otherwise an earlier start has it
+		starting.locks = append(starting.locks, lock)
+	}
 	// Before Linux 5.11 this fails, and the daemon inherits a shell's extra descriptors.
 	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	program, err := os.Executable()

@@ -17,6 +17,7 @@ const (
 	daemonLock     = "daemon.lock"
 	rootLock       = "root.lock"
 	reconcilerLock = "keeper.lock"
+	starterLock    = "starter.lock"
 )
 
 // UnknownOwner stands for the process ID of a lock's owner that had no space to write it.
@@ -43,6 +44,12 @@ func (d Dir) LockReconciler() (io.Closer, error) {
 	lock, err := acquire(d.join(reconcilerLock))
 	return lock, d.ExplainFull(err)
 }
+
+// LockStarter marks this process as the command that has started a daemon on demand, and is still using it.
+func (d Dir) LockStarter() (io.Closer, error) { return acquire(d.join(starterLock)) }
+
+// Starter returns the process ID of that command, or "" if it has ended.
+func (d Dir) Starter() string { return lockOwner(d.join(starterLock)) }
 
 // Daemon returns the process ID of the daemon, or "" if there is none.
 func (d Dir) Daemon() string { return lockOwner(d.join(daemonLock)) }
