@@ -110,3 +110,9 @@ func TestAChosenPathStaysSoAfterANewLogin(t *testing.T) {
 	check.That(t, len(got) == 1 && got[0].WWID == "w" && len(got[0].Paths) == 1 && got[0].Paths[0].Session == "host3",
 		"got %+v", got)
 }
+
+func TestADiskWithoutAConfigNameTakesOneLine(t *testing.T) {
+	disks := []health.Disk{{Target: "505400fffe000002-505400fffe000002", Device: "/dev/mapper/mpatha"}}
+	table := new(Meter).Sample(disks, time.Now()).Table()
+	check.That(t, strings.Count(table, "\n") == 2 && strings.Contains(table, "0002/0 mpatha "), "got\n%s", table)
+}

@@ -3,6 +3,7 @@ package stats
 import (
 	"cmp"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -57,8 +58,12 @@ func (s Sample) Table() string {
 
 func diskName(d health.Disk) string {
 	name := fmt.Sprintf("%s/%d", d.Target, d.LUN)
-	if strings.HasPrefix(d.Device, "/") { // an export's URI is too long to repeat
+	switch {
+	case !strings.HasPrefix(d.Device, "/"): // an export's URI is too long to repeat
+	case len(name+" "+d.Device) <= nameWidth:
 		name += " " + d.Device
+	default:
+		name += " " + filepath.Base(d.Device)
 	}
 	return wire.Printable(name)
 }
