@@ -36,7 +36,8 @@ R/S and W/S are reads and writes a second, RMIB/S and WMIB/S their MiB a second,
 latency in milliseconds. Those are for one interval. ERRORS and RECONN count all failed commands and reconnects.
 
 WHAT is as for status. Stats only reads counters, and sends nothing to a target.`,
-		Example: "  srpinit stats\n  srpinit stats /dev/mapper/mpatha --watch\n  srpinit stats --interval 10s --count 6 --json",
+		Example: "  srpinit stats\n  srpinit stats /dev/mapper/mpatha --watch\n" +
+			"  srpinit stats --interval 10s --count 6 --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
 			case f.interval < minInterval:

@@ -69,22 +69,24 @@ func TestStatsAndMetricsOnFourPaths(t *testing.T) {
 	on(t, "client", "ip link set lo up")
 	config := configure(t, oneMount+"metrics: 127.0.0.1:9479\ntimeout: 170s")
 	srpinit(t, 0, "up --require-all"+config)
-	log := startDaemon(t, config)
-	await(t, "the metrics", func() bool { return strings.Contains(log(), "serving metrics") })
-	awaitSeries(t, scraped{"health": 0, running: 4, "disk_paths_running" + disk: 4, `mount_up{mount="/mnt/a"}`: 1})
 
 	t.Run("stats", func(t *testing.T) {
 		device := mountedOn(t, "/mnt/a")
-		on(t, "client", "umount /mnt/a")
+		// udev reads a disk after each change, and stats would count that too.
+		on(t, "client", "umount /mnt/a; "+udevadm+"settle; "+udevadm+"control --stop-exec-queue")
+		t.Cleanup(func() { on(t, "client", udevadm+"control --start-exec-queue; "+udevadm+"settle") })
 		labtest.CompareStatsWithFio(t, program, device, 4)
-		table := srpinit(t, 0, "stats"+config, "t/1 /dev/mapper/", "softib1:1 "+highGID)
+		table := srpinit(t, 0, "stats"+config, "\nt/1 ", "softib1:1 "+highGID)
 		t.Log("\n" + table)
 		check.That(t, !regexp.MustCompile(`.{101}`).MatchString(table), "it is too wide")
-		t.Log("20 samples took", on(t, "client", "time "+program+" stats --count 20 --interval 200ms >/dev/null"+config))
 	})
 	format(t, 1, "one")
 	srpinit(t, 0, "up"+config)
-	before := awaitSeries(t, scraped{"health": 0})
+	log := startDaemon(t, config)
+	await(t, "the metrics", func() bool { return strings.Contains(log(), "serving metrics") })
+	before := awaitSeries(t, scraped{
+		"health": 0, running: 4, "disk_paths_running" + disk: 4, `mount_up{mount="/mnt/a"}`: 1,
+	})
 
 	// The kernel removes the session, as it does after dev_loss_tmo.
 	found := sessions(t, "status")
