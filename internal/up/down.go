@@ -272,7 +272,9 @@ func (s *survey) logOut(
 }
 
 // planLogout returns what a logout would, as far as that can be told without one.
-func (s *survey) planLogout(sessions []backend.Attachment, force bool) (removed []backend.Attachment, failures []error) {
+func (s *survey) planLogout(
+	sessions []backend.Attachment, force bool,
+) (removed []backend.Attachment, failures []error) {
 	for _, a := range sessions {
 		err := s.held(a.Disks)
 		if err == nil && !hasSession(s.unmapped, a.Name) && !s.mapsWithin(a, devicesOf(sessions)) {

@@ -43,18 +43,17 @@ func onTwoPaths(t *testing.T, test func(*testing.T, array)) {
 	})
 }
 
-// lose ends the session to a target port behind srpinit's back, and returns it.
-func (n *node) lose(port fakefabric.Node) (lost backend.Attachment) {
+// lose ends the session to a target port behind srpinit's back.
+func (n *node) lose(port fakefabric.Node) {
 	n.t.Helper()
 	check.NoError(n.t, n.machineOf("unused.yaml", "").withHost(func(h *attach.Host) error {
 		all, err := h.Attached(n.t.Context())
 		i := slices.IndexFunc(all, func(a backend.Attachment) bool { return a.Address == port.GID().String() })
 		check.That(n.t, i >= 0, "there is no session to %v", port.GID())
-		lost = all[i]
+		lost := all[i]
 		return errors.Join(err, n.Store(n.t.Context(),
 			fmt.Sprintf("%s/sys/class/srp_remote_ports/port-%s:1/delete", n.Tree, lost.Name[len("host"):]), "1"))
 	}))
-	return lost
 }
 
 // wantHealth checks the level and the causes of m's diagnosis, and each target's running and wanted paths.
@@ -189,7 +188,7 @@ func (n array) setState(state string) {
 }
 
 func TestUpFailsWhileNoPathWorks(t *testing.T) {
-	onTwoPaths(t, func(t *testing.T, n array) {
+	onTwoPaths(t, func(_ *testing.T, n array) {
 		n.up(named)
 		n.setState("blocked")
 		n.wantFailure(n.machine(named), errcode.TimedOut, "no working path")

@@ -71,7 +71,7 @@ func (r *run) say(noun string, s Step, awaited []error, said *string) {
 		level, text = zerolog.WarnLevel, "waiting: "+r.causes(awaited)
 	case s.failed():
 		level, text = zerolog.WarnLevel, "waiting: "+r.causes(s.Errs)
-		if !r.continuous && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient) { // its result says so
+		if r.givesUp(s) { // its result says so
 			return
 		}
 	case len(s.Errs) > 0 && (r.continuous || r.RequireAll):
@@ -83,6 +83,11 @@ func (r *run) say(noun string, s Step, awaited []error, said *string) {
 		r.log().WithLevel(level).Str(noun, s.Name).Msg(wire.Line(text))
 	}
 	*said = text
+}
+
+// givesUp reports whether a step that has failed will not be waited for.
+func (r *run) givesUp(s Step) bool {
+	return !r.continuous && (s.IsMount || !errcode.Retryable(s.Errs[0]) && !r.Patient)
 }
 
 // command is what the reader of the log can change: the flags that up and daemon share, or in a boot none.

@@ -40,11 +40,13 @@ func (s *survey) planMounts(ctx context.Context, named map[string][]backend.Atta
 	mounts := s.mounts()
 	for _, m := range mounts {
 		s.mountIfPossible(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
-		if m.Action == "" && s.obstacle(m) != nil {
-			m.set(Fail, s.obstacle(m))
-		} else if m.Action == "" && s.stateOf(m.Name) == pathless { // a login gives its map the paths
+		switch {
+		case m.Action != "":
+		case s.stateOf(m.Name) == pathless: // a login gives its map the paths
 			m.keep(s.table.At(m.Name))
-		} else if m.Action == "" { // its disk may come with a login
+		case s.obstacle(m) != nil:
+			m.set(Fail, s.obstacle(m))
+		default: // its disk may come with a login
 			m.set(Mount, nil)
 		}
 		steps = append(steps, m.Step)

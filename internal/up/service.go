@@ -4,21 +4,19 @@ import (
 	"net/netip"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // service is all that a rule can match of a path.
 type service struct {
-	IOCGUID mad.GUID             `json:"ioc_guid,string"`
-	IDExt   ioc.Extension        `json:"id_ext,string"`
-	ID      connection.ServiceID `json:"service_id,string"`
-	DGID    netip.Addr           `json:"dgid"`
-	PKey    mad.PKey             `json:"pkey"`
+	IOCGUID ib.GUID       `json:"ioc_guid,string"`
+	IDExt   ioc.Extension `json:"id_ext,string"`
+	ID      ib.ServiceID  `json:"service_id,string"`
+	DGID    netip.Addr    `json:"dgid"`
+	PKey    ib.PKey       `json:"pkey"`
 }
 
 func (s service) target() config.Target {

@@ -157,12 +157,13 @@ func (t *target) denied() bool { return t.allDenied() && !t.Optional }
 // step returns t as it is reported.
 func (t *target) step() Step {
 	step := t.Step
-	if t.denied() {
+	switch {
+	case t.denied():
 		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...),
 			"Change the rule, or make the target optional.")}
-	} else if t.drainedOff() {
+	case t.drainedOff():
 		step.Action, step.Errs = Fail, []error{errcode.Wrap(errcode.NotFound, errors.Join(t.skipped...), "")}
-	} else if t.Action == Skip {
+	case t.Action == Skip:
 		step.Errs = t.skipped
 	}
 	return step

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/daemon/client"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/health"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -124,7 +124,8 @@ func (r *run) diagnose(ctx context.Context, steps []Step) {
 	}
 	report := r.review.report
 	if !r.review.final || slices.ContainsFunc(steps, func(s Step) bool { return s.Action == LogIn || s.Action == Attach }) {
-		ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), min(diagnosisTime, max(r.Config.Timeout, time.Second)))
+		limit := min(diagnosisTime, max(r.Config.Timeout, time.Second))
+		ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), limit)
 		defer cancel()
 		report, _ = r.Health(probing(ctx, steps))
 	}
@@ -138,7 +139,7 @@ func probing(ctx context.Context, steps []Step) context.Context {
 	if slices.ContainsFunc(steps, func(s Step) bool { return slices.ContainsFunc(s.Sessions, hasSpare) }) {
 		return ctx
 	}
-	return client.WithRecentProbes(ctx)
+	return attach.WithRecentProbes(ctx)
 }
 
 // judge gives the steps what a diagnosis has found of them, and logs the rest as warnings.
