@@ -80,7 +80,9 @@ func TestOnlyATerminalGetsColour(t *testing.T) {
 		term, noColour string
 		want           bool
 	}{
-		{terminal, "xterm", "", true}, {terminal, "dumb", "", false}, {terminal, "xterm", "1", false},
+		{terminal, "xterm", "", true},
+		{terminal, "dumb", "", false},
+		{terminal, "xterm", "1", false},
 		{file, "xterm", "", false},
 	} {
 		t.Setenv("TERM", tc.term)

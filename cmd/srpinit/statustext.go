@@ -50,7 +50,7 @@ func (r statusResult) writeText(w io.Writer) {
 	if len(notes) > 0 && len(blocks) > 0 {
 		fmt.Fprintln(w)
 	}
-	r.Health.verdictJSON.write(w, r.screen)
+	r.Health.write(w, r.screen)
 }
 
 // blocks returns each target's disks, and then its other paths.
@@ -143,8 +143,13 @@ func (p pathHealthJSON) cells() []cell {
 		}
 	}
 	return []cell{
-		{text: p.Session}, {text: strings.TrimPrefix(p.Device, "/dev/")}, {text: p.LocalPort}, {text: p.TargetPort},
-		state, {text: string(p.ALUA)}, {text: strings.Join(timers, "/")},
+		{text: p.Session},
+		{text: strings.TrimPrefix(p.Device, "/dev/")},
+		{text: p.LocalPort},
+		{text: p.TargetPort},
+		state,
+		{text: string(p.ALUA)},
+		{text: strings.Join(timers, "/")},
 	}
 }
 

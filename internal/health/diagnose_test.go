@@ -234,7 +234,7 @@ func TestGrouping(t *testing.T) {
 
 func TestMounts(t *testing.T) {
 	remount := func(options, own string) func(*host) {
-		return func(h *host) { h.table = nil; h.mount("/data", "dm-1", options, own) }
+		return func(h *host) { h.table = nil; h.mount("dm-1", options, own) }
 	}
 	logged := func(lines ...string) func(*host) {
 		return func(h *host) { h.KernelLog = func() []string { return lines } }
@@ -247,7 +247,7 @@ func TestMounts(t *testing.T) {
 	)
 	play(t, fourPaths, []scene{
 		{"missing", func(h *host) { h.table = nil }, "failed: not_mounted | ok 4/4 | ok 4/4"},
-		{"covered", func(h *host) { h.mount("/data", "vda", "rw", "rw") }, "failed: not_mounted | ok 4/4 | ok 4/4"},
+		{"covered", func(h *host) { h.mount("vda", "rw", "rw") }, "failed: not_mounted | ok 4/4 | ok 4/4"},
 		{"read-only after errors", remount("rw", "ro"), dead},
 		{"the same on a later kernel", remount("rw", "rw,emergency_ro"), dead},
 		{"shut down", remount("rw", "rw,shutdown"), dead},
@@ -267,19 +267,19 @@ func TestMounts(t *testing.T) {
 		{"its device has gone", func(h *host) { h.remove("sys/dev/block") }, "failed: mount_dead | ok 4/4 | ok 4/4"},
 		{"on a volume group", func(h *host) {
 			h.put("sys/class/block/dm-5", "slaves/dm-0 ", "slaves/dm-1 ")
-			h.mount("/data", "dm-5", "rw", "rw")
+			h.mount("dm-5", "rw", "rw")
 			h.everyPath(0, fault(backend.FaultGone))
 		}, "failed: lun_gone mount_no_path | failed 0/4 | failed 4/4"},
 		{"on a RAID", func(h *host) {
 			h.put("sys/class/block/md0", "slaves/dm-0 ", "slaves/dm-1 ")
-			h.mount("/data", "md0", "rw", "rw")
+			h.mount("md0", "rw", "rw")
 			h.everyPath(0, fault(backend.FaultGone))
 		}, "failed: lun_gone | failed 0/4 | ok 4/4"},
 		{"on a partition of the one path that is down", func(h *host) {
 			h.removeMaps()
 			h.put("sys/class/block/sdf/sdf1", "partition 1")
 			check.NoError(h.t, os.Symlink("sdf/sdf1", filepath.Join(h.Root, "sys/class/block/sdf1")))
-			h.mount("/data", "sdf1", "rw", "rw")
+			h.mount("sdf1", "rw", "rw")
 			h.Sessions[1].State = "blocked"
 		}, "failed: mount_no_path path_down | degraded 3/4 | failed 3/4"},
 	})

@@ -56,7 +56,7 @@ func fourPaths(t *testing.T) *host {
 	h.put("sys/class/block/dm-0", "dm/uuid mpath-a", "dm/name mpatha", "size 2048")
 	h.put("sys/class/block/dm-1", "dm/uuid mpath-b", "dm/name mpathb", "size 2048")
 	h.Mounts = []WantedMount{{Path: "/data", Device: "/dev/dm-1"}}
-	h.mount("/data", "dm-1", "rw", "rw")
+	h.mount("dm-1", "rw", "rw")
 	return h
 }
 
@@ -127,14 +127,14 @@ func (h *host) removeMaps() {
 	h.table = nil
 }
 
-// mount adds an ext4 to the table, with the options of the mount and those of the file system.
-func (h *host) mount(path, device, options, own string) {
+// mount adds an ext4 on /data, with the options of the mount and those of the file system.
+func (h *host) mount(device, options, own string) {
 	minor := len(h.table)
 	link := filepath.Join(h.Root, fmt.Sprint("sys/dev/block/8:", minor))
 	check.NoError(h.t, os.RemoveAll(link))
 	check.NoError(h.t, os.MkdirAll(filepath.Dir(link), 0o755))
 	check.NoError(h.t, os.Symlink("../../class/block/"+device, link))
-	h.table = append(h.table, fmt.Sprintf("%d 1 8:%[1]d / %s %s - ext4 /dev/%s %s", minor, path, options, device, own))
+	h.table = append(h.table, fmt.Sprintf("%d 1 8:%[1]d / /data %s - ext4 /dev/%s %s", minor, options, device, own))
 }
 
 // everyPath changes a LUN as each session shows it.

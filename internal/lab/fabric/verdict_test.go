@@ -111,7 +111,8 @@ func TestVerdictOnDeadMounts(t *testing.T) {
 	wantStatus(t, config+" /mnt/b", "failed", "not_mounted")
 	srpinit(t, 0, "up"+config)
 
-	// While a write waits for a path, status must not.
+	// While a write waits for a path, status must not. The file exists, so that only the journal needs the disk.
+	on(t, "client", "touch /mnt/a/file; sync /mnt/a/file")
 	name, disks := pathsOfMount(t)
 	each := "for disk in " + strings.Join(disks, " ") + "; do multipathd "
 	on(t, "client", each+`fail path $disk; done; rm -f /tmp/wrote
@@ -123,8 +124,8 @@ func TestVerdictOnDeadMounts(t *testing.T) {
 		each+"reinstate path $disk; done")
 	wantStatus(t, config, "failed", "mount_dead")
 	wantScreen(t, config+" /mnt/a", "4 of 4 paths  failed")
-	on(t, "client", "! touch /mnt/a/more")
-	t.Log(on(t, "client", "grep /mnt/ /proc/self/mountinfo; dmesg | tail; dmesg -C")) // the log may have wrapped
+	t.Log(on(t, "client", "grep /mnt/ /proc/self/mountinfo; dmesg | tail"))
+	on(t, "client", "dmesg -C; ! touch /mnt/a/more") // after a write, it must show without the log
 	wantStatus(t, config, "failed", "mount_dead")
 	wantScreen(t, config+" /mnt/a", "4 of 4 paths  failed")
 
