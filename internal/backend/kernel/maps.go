@@ -16,6 +16,9 @@ import (
 // followTime is our choice: how long udev and multipathd get to pass a path's write protection on to its map.
 const followTime = 30 * time.Second
 
+// resizeTime is our choice: how long multipathd may refuse to resize a map, as it can amid other changes to it.
+const resizeTime = 10 * time.Second
+
 // mapsOf returns the maps on some LUNs of a session, or on all if none is named.
 func (b *Backend) mapsOf(a backend.Attachment, luns ...uint64) []multipath.Map {
 	var devices []string
@@ -37,11 +40,6 @@ func (r *refresh) followWithMaps(ctx context.Context, looks []*look) {
 			}
 		}
 	}
-	for _, m := range r.driver.MapsOn(sound) {
-		if err := r.growMap(ctx, m); err != nil {
-			r.failures = append(r.failures, err)
-		}
-	}
 	for _, l := range looks {
 		if err := r.driver.ProtectMaps(l.Session); err != nil {
 			r.failures = append(r.failures, err)
@@ -49,6 +47,11 @@ func (r *refresh) followWithMaps(ctx context.Context, looks []*look) {
 	}
 	for _, m := range r.driver.MapsOn(r.changes.protection) {
 		if err := r.protectMap(ctx, m); err != nil {
+			r.failures = append(r.failures, err)
+		}
+	}
+	for _, m := range r.driver.MapsOn(sound) {
+		if err := r.growMap(ctx, m); err != nil {
 			r.failures = append(r.failures, err)
 		}
 	}
@@ -72,7 +75,12 @@ func (b *Backend) growMap(ctx context.Context, m multipath.Map) error {
 		return errcode.Wrap(errcode.Failed, fmt.Errorf("%s, as its path %s has not grown", keeps, behind[0]),
 			"Run `srpinit rescan` for all its paths when they are running. The daemon does that by itself.")
 	}
-	if err := b.Multipathd().Resize(ctx, m); err != nil {
+	err := b.Multipathd().Resize(ctx, m)
+	for began := time.Now(); err != nil && !multipath.Final(err) && time.Since(began) < resizeTime && ctx.Err() == nil; {
+		ctxtime.Sleep(ctx, resizeTime/10)
+		err = b.Multipathd().Resize(ctx, m)
+	}
+	if err != nil {
 		return errcode.Wrap(errcode.Failed, fmt.Errorf("%s: %w", keeps, err),
 			"See that multipathd is running, and rescan again.")
 	}

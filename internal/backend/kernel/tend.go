@@ -9,13 +9,13 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/linux/hotplug"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
 // Our choices.
 const (
 	// calmTick is how often Tend looks while all paths are up, and outageTick while one is down.
-	// An outage lasts for one reconnect delay at least, which is longer than calmTick.
-	calmTick   = 4 * time.Second
+	calmTick   = 10 * time.Second
 	outageTick = time.Second
 	// tuneTime bounds how late a use of a path is seen that the kernel does not announce.
 	tuneTime = 5 * time.Minute
@@ -42,6 +42,8 @@ func (b *Backend) Tend(ctx context.Context) {
 	defer watcher.Wait()
 	luns := &lunWatch{Backend: b, paths: paths}
 	watcher.Go(func() { luns.run(ctx) })
+	logged := make(chan struct{}, 1) // an outage may be shorter than calmTick
+	watcher.Go(func() { b.driver.Follow(ctx, logged) })
 	changes := hotplug.New(b.driver.Root)
 	defer changes.Close()
 	var tuned time.Time
@@ -64,6 +66,8 @@ func (b *Backend) Tend(ctx context.Context) {
 		}
 		select {
 		case <-time.After(tick):
+		case <-logged:
+			ctxtime.Sleep(ctx, outageTick) // the session's state changes after the message
 		case <-ctx.Done():
 			return
 		}

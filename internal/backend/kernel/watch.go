@@ -12,13 +12,14 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/wire"
+	"github.com/srpinit/srpinit/mad"
 )
 
 // Our choices. Together they remove an unmapped LUN within a minute, but not one that is mapped again at once.
 const (
-	lunTick = 30 * time.Second
+	lunTick = 45 * time.Second
 	// goneTick follows a look that has found a new fault.
-	goneTick = 10 * time.Second
+	goneTick = 5 * time.Second
 	// roundTime bounds what is done about one look.
 	roundTime = time.Minute
 )
@@ -32,14 +33,17 @@ type lunOnPath struct {
 // lunWatch is what the daemon remembers from its last look at the LUNs.
 type lunWatch struct {
 	*Backend
-	paths  *pathLog
-	faults map[lunOnPath]backend.Fault
+	paths *pathLog
+	// checker has the local ports that have served the last look, if they can serve the next.
+	checker *Backend
+	faults  map[lunOnPath]backend.Fault
 	// reported is the failures that have been logged, and still last.
 	reported []string
 }
 
 // run keeps the tended sessions' disks in line with their targets until ctx ends.
 func (w *lunWatch) run(ctx context.Context) {
+	defer w.closePorts()
 	for pause := goneTick; ; {
 		ctxtime.Sleep(ctx, pause)
 		if ctx.Err() != nil {
@@ -61,16 +65,15 @@ func (w *lunWatch) round(ctx context.Context) (worse bool) {
 		sessions = append(sessions, w.newAttachment(s, nil))
 	}
 	if len(sessions) == 0 {
+		w.closePorts()
 		w.paths.checked(nil)
 		return false
 	}
-	ports, err := w.ports.Renewed() // an adapter may have come, or changed its address
+	looks, err := w.look(limited, sessions)
 	if err != nil {
 		w.report([]error{fmt.Errorf("cannot look after the LUNs: %w", err)})
 		return false
 	}
-	defer ports.Close()
-	looks := New(w.cfg, w.driver, ports, w.log).lookAt(limited, sessions, false)
 	if ctx.Err() != nil {
 		return false
 	}
@@ -93,6 +96,35 @@ func (w *lunWatch) round(ctx context.Context) (worse bool) {
 		w.report(r.failures)
 	}
 	return worse
+}
+
+// look keeps InfiniBand ports open while all is well, as opening them is much of its cost.
+// It trusts a failure only from ports that it has just read: an adapter may have come, or changed its address.
+func (w *lunWatch) look(ctx context.Context, sessions []backend.Attachment) ([]*look, error) {
+	failed := func(l *look) bool { return !l.running || l.err != nil }
+	if w.checker != nil {
+		if looks := w.checker.lookAt(ctx, sessions, false); !slices.ContainsFunc(looks, failed) {
+			return looks, nil
+		}
+		w.closePorts()
+	}
+	ports, err := w.ports.Renewed()
+	if err != nil {
+		return nil, err
+	}
+	w.checker = New(w.cfg, w.driver, ports, w.log)
+	looks := w.checker.lookAt(ctx, sessions, false)
+	if slices.ContainsFunc(looks, func(l *look) bool { return failed(l) || l.DGID == mad.GID{} }) {
+		w.closePorts()
+	}
+	return looks, nil
+}
+
+func (w *lunWatch) closePorts() {
+	if w.checker != nil {
+		_ = w.checker.ports.Close() // they have only carried queries
+		w.checker = nil
+	}
 }
 
 // noteFaults logs the faults that have begun or ended, and reports whether one has begun.

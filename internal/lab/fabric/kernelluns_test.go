@@ -93,6 +93,18 @@ func (n spareLUN) wantShown(t *testing.T, want string) {
 	n.awaitShown(t, time.Time{}, want)
 }
 
+// mapEveryDiskFromNow starts multipathd. It could make a map again while it is being stopped, which is removed then.
+func mapEveryDiskFromNow(t *testing.T) {
+	t.Cleanup(func() { on(t, "client", "dmsetup remove_all --noudevsync") })
+	startMultipathd(t, mapEveryDisk)
+}
+
+// awaitAllMapped waits until udev is idle, and each path is in its map.
+func awaitAllMapped(t *testing.T) {
+	on(t, "client", `for disk in /sys/block/sd*; do until compgen -G "$disk/holders/*"; do sleep 0.5; done; done
+		`+udevadm+"settle")
+}
+
 // expect is like srpinit, but logs the output, and lets the test go on after a wrong exit code.
 func expect(t *testing.T, want int, args string, parts ...string) string {
 	t.Helper()
@@ -214,7 +226,7 @@ func TestDaemonFollowsKernelLUNs(t *testing.T) {
 	unwanted.unmap(t)
 	begin(t)
 	format(t, 2, "two")
-	startMultipathd(t, mapEveryDisk)
+	mapEveryDiskFromNow(t)
 	// The file does not name the LUNs, so only the daemon's own look finds the changes.
 	sessions(t, "login --timeout 170s --lun 2,3,4 "+targetGUID)
 	srpinit(t, 3, "login --lun 5 "+targetGUID, "no disk at LUN 5")
@@ -251,9 +263,10 @@ func TestRescanOfReusedSessions(t *testing.T) {
 	const grown, added, unwanted spareLUN = 2, 3, 4
 	grown.create(t, 64)
 	begin(t)
-	startMultipathd(t, mapEveryDisk)
+	mapEveryDiskFromNow(t)
 	on(t, "client", `modprobe ib_srp; for ca in softib0 softib1; do srp_daemon -e -o -n -i $ca -p 1 >/dev/null; done`)
 	grown.awaitShown(t, time.Now(), "4 paths of 64 rw, map of 64 rw")
+	awaitAllMapped(t)
 	grown.resize(t, 96)
 	expect(t, 0, "rescan")
 	grown.wantShown(t, "4 paths of 64 rw, map of 64 rw") // nobody has named those sessions
@@ -263,6 +276,7 @@ func TestRescanOfReusedSessions(t *testing.T) {
 	config := configure(t, "timeout: 170s\ntargets: [{name: t, address: "+targetGUID+", luns: [2, 3]}]")
 	expect(t, 0, "up"+config)
 	check.Equal(t, hostCount(t), 4)
+	awaitAllMapped(t)
 	grown.protect(t, 1)
 	expect(t, 0, "rescan", "96 MiB")
 	grown.wantShown(t, "4 paths of 96 ro, map of 96 ro")
@@ -280,14 +294,16 @@ func TestRetireKernelLUN(t *testing.T) {
 	late.create(t, 16)
 	begin(t)
 	format(t, 1, "one")
-	startMultipathd(t, mapEveryDisk)
+	mapEveryDiskFromNow(t)
 	withLUNs := func(luns string) string {
 		return configure(t, "timeout: 170s\ntargets: [{name: t, address: "+targetGUID+", luns: ["+luns+
 			"]}]\nmounts: [{source: t/1, path: /mnt/a}]")
 	}
 	config := withLUNs("1, 2, 3")
+	sessions(t, "login --timeout 170s --lun 1,2,3 "+targetGUID)
+	awaitAllMapped(t)
 	srpinit(t, 0, "up"+config)
-	early.awaitShown(t, time.Now(), attached)
+	early.wantShown(t, attached)
 	finish := verifyThroughout(t)
 
 	expect(t, 6, "logout t --lun 1"+config, "/mnt/a")

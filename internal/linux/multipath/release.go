@@ -52,7 +52,12 @@ func (d Daemon) AwaitIdle(ctx context.Context, m Map, dead bool) error {
 
 // RemoveIdle is [Map.Remove] for a map that has just been idle, and that udev may have opened again.
 func (m Map) RemoveIdle(ctx context.Context) (err error) {
+	uuid := m.Sysfs().Text("dm/uuid")
 	whileUdevProbes(ctx, func() bool {
+		if m.Sysfs().Text("dm/uuid") != uuid { // it has gone, and its number may be another map's
+			err = nil
+			return false
+		}
 		err = m.Remove()
 		return errors.Is(err, unix.EBUSY)
 	})

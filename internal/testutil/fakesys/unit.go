@@ -68,6 +68,9 @@ func (k *Kernel) Messages() []ibsrp.Message {
 	return slices.Clone(k.log)
 }
 
+// Follow implements [ibsrp.Kernel], as on a machine whose log cannot be followed.
+func (*Kernel) Follow(context.Context, chan<- struct{}) {}
+
 // Batches returns all that has been sent to disks.
 func (k *Kernel) Batches() []ibsrp.Batch {
 	k.mu.Lock()

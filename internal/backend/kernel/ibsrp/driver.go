@@ -33,6 +33,8 @@ type Kernel interface {
 	Log(oldest bool) (read func() []string)
 	// Messages returns what the log has about SRP and failed I/O, from the oldest.
 	Messages() []Message
+	// Follow sends on logged, unless that is full, for each new message of ib_srp. It returns when ctx ends, or sooner.
+	Follow(ctx context.Context, logged chan<- struct{})
 	// Send returns one reply for each command. If ctx ends first, the commands may go on, and so does the lock.
 	Send(ctx context.Context, b Batch, lock *os.File) ([]Reply, error)
 	// Peers returns the destinations of ib_srp's RDMA-CM connections on a port.

@@ -1,8 +1,11 @@
 package ibsrp
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"io"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,6 +34,30 @@ func (Linux) Log(oldest bool) func() []string {
 // Messages implements Kernel. A log that cannot be read is empty.
 func (Linux) Messages() []Message {
 	return openLog(true, "scsi host", " error, dev sd", "Attached SCSI")()
+}
+
+// Follow implements Kernel.
+func (Linux) Follow(ctx context.Context, logged chan<- struct{}) {
+	log, err := os.Open("/dev/kmsg")
+	if err != nil {
+		return
+	}
+	defer log.Close()
+	if log.SetReadDeadline(time.Time{}) != nil { // then ctx could not end a read
+		return
+	}
+	stop := context.AfterFunc(ctx, func() { _ = log.SetReadDeadline(time.Now()) })
+	defer stop()
+	_, _ = log.Seek(0, io.SeekEnd) // at worst there is more to read
+	for buf := make([]byte, 8192); ; {
+		n, err := log.Read(buf)
+		if err != nil && !errors.Is(err, unix.EPIPE) { // that says that some were overwritten
+			return
+		}
+		if bytes.Contains(buf[:n], []byte("ib_srp: ")) && len(logged) == 0 {
+			logged <- struct{}{}
+		}
+	}
 }
 
 // openLog returns a function that reads the messages that have any of some parts. It must be called.
