@@ -21,6 +21,10 @@ const (
 	FaultUnfenced Fault = "unfenced"
 	// FaultExport is a disk whose socket or device can no longer be opened.
 	FaultExport Fault = "export"
+	// FaultRefusing is a LUN that fails every command, for another reason than its ALUA state, a start or a reservation.
+	FaultRefusing Fault = "refusing"
+	// FaultWriteLost is a disk that fails every flush, because the target has lost a write that had succeeded.
+	FaultWriteLost Fault = "write_lost"
 )
 
 // Lost reports whether the disk is no longer behind its LUN, so that there is nothing to flush.
