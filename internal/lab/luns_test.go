@@ -159,10 +159,12 @@ func TestRetireALUNOfTheDaemon(t *testing.T) {
 	writeShared(t, "image", data)
 	for mounted, d := range both {
 		inClient(t, 6, fmt.Sprintf("logout %s --lun %d", d.Path, mounted), "is mounted")
-		// The write stays in the page cache, because the device stays open.
+		// The write stays in the page cache, because the device stays open. For that reason, the logout needs force.
 		on(t, "target", "dd if=/dev/zero of=/run/guest/extra2.img bs=4k count=1 conv=notrunc")
-		on(t, "client", fmt.Sprintf("exec 3>%s; cat %s/image >&3; %s logout %s --lun 2 3>&-",
-			d.LUNs[2].Device, shared, clientProgram, d.Path))
+		out := on(t, "client", fmt.Sprintf(`exec 3>%s; cat %s/image >&3
+			%s logout %s --lun 2 3>&- 2>&1 || echo exit $?
+			%[3]s logout %[4]s --lun 2 --force 3>&-`, d.LUNs[2].Device, shared, clientProgram, d.Path))
+		wantText(t, out, "is open in", "exit 6")
 		on(t, "target", "head -c 4096 /run/guest/extra2.img | cmp - "+shared+"/image")
 	}
 	on(t, "target", lunTools+"unmap 3")

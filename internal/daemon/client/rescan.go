@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 )
@@ -63,7 +64,7 @@ func (b *Backend) claimReplaceable(a backend.Attachment, claims *blockdev.Claims
 		}
 		failure := fmt.Errorf("export %s %w", d.Export, blockdev.ErrHeld) // or the daemon would have removed it
 		if d.Device != "" {
-			failure = claims.Add(b.driver.Block(d.Device))
+			failure = b.claimUnused(claims, d.Device)
 		}
 		if failure == nil {
 			unused = append(unused, d.Device)
@@ -73,6 +74,24 @@ func (b *Backend) claimReplaceable(a backend.Attachment, claims *blockdev.Claims
 		held = errors.Join(held, errcode.Wrap(errcode.InUse, failure, "Unmount or release it, and rescan again."))
 	}
 	return unused, held
+}
+
+// claimUnused adds a device to claims, and fails if it is in use.
+func (b *Backend) claimUnused(claims *blockdev.Claims, device string) error {
+	if err := b.checkClosed(device); err != nil {
+		return err
+	}
+	return claims.Add(b.driver.Block(device))
+}
+
+// checkClosed fails if a process has a device open, or a loop device is on it. A claim would not notice that.
+func (b *Backend) checkClosed(device string) error {
+	disk := b.driver.Block(device)
+	uses := blockdev.Openers([]blockdev.Device{disk}, ibsrp.HelperName)[disk]
+	if len(uses) > 0 {
+		return fmt.Errorf("%s %w: %s", device, blockdev.ErrHeld, uses.Describe(disk))
+	}
+	return nil
 }
 
 // lockDevices keeps other processes from claiming a session's devices.

@@ -80,10 +80,15 @@ func (b *Backend) removeDisks(
 	return b.asDevicesAre(after), errors.Join(append(failures, explainOldDaemon(err))...)
 }
 
-// quiesce claims a disk's device until release, and flushes it.
+// quiesce claims a disk's device until release, and flushes it. Unless forced, it fails if that is in use.
 func (b *Backend) quiesce(
 	ctx context.Context, a backend.Attachment, d backend.Disk, force bool,
 ) (release func(), err error) {
+	if !force {
+		if err := b.checkClosed(d.Device); err != nil {
+			return nil, err
+		}
+	}
 	var flushed []string
 	if b.needsFlush(a, d) {
 		flushed = []string{d.Device}

@@ -107,7 +107,7 @@ func (b *Backend) prune(ctx context.Context, a backend.Attachment, d backend.Dis
 		defer b.unprotectRemoved(ctx, a)
 		var claims blockdev.Claims
 		defer claims.Release()
-		err = claims.Add(b.driver.Block(d.Device))
+		err = b.claimUnused(&claims, d.Device)
 		if errors.Is(err, blockdev.ErrHeld) {
 			return nil // the daemon has logged the loss, and status shows it
 		}
