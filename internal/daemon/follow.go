@@ -61,7 +61,7 @@ func (r *registry) follow(ctx context.Context, m *managedSession) {
 		return
 	}
 	failures := m.refreshDisks(round, outdated)
-	failures = append(failures, m.addMissing(round, listed)...)
+	failures = append(failures, m.addMissing(round, listed, true)...)
 	if ctx.Err() == nil {
 		m.logNewFailures(failures)
 	}

@@ -26,7 +26,8 @@ type loginRequest struct {
 	host *initiator
 	cfg  config.Config
 	how  backend.AttachOptions
-	// unattended says that the daemon of a config file asks, and no person. It brings no retired LUN back.
+	// unattended says that the daemon of a config file asks, and no person. It brings no retired LUN back,
+	// and replaces no pruned disk by another.
 	unattended bool
 	// recordedSettings is the tunables that a new session keeps.
 	recordedSettings []string
@@ -100,14 +101,14 @@ func (l *loginRequest) reuse(ctx context.Context, m *managedSession, asked *back
 	}
 	m.logFaults()
 	if !l.unattended {
-		return m.reuse(ctx, asked)
+		return m.reuse(ctx, asked, false)
 	}
 	retired := m.listRetired()
 	narrowed := *asked
 	narrowed.LUNs = without(asked.LUNs, retired)
 	allRetired := len(narrowed.LUNs) == 0 && len(retired) > 0 && (len(asked.LUNs) > 0 || len(m.listDisks()) == 0)
 	if !allRetired {
-		return m.reuse(ctx, &narrowed)
+		return m.reuse(ctx, &narrowed, true)
 	}
 	a := m.attachment()
 	a.Disks, a.Reused = nil, true
@@ -146,10 +147,10 @@ func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginRes
 
 // reuse serves a login to what is already attached. The login may name further addresses and LUNs,
 // which the session keeps only if the login gets a disk.
-func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus) (loginResult, error) {
+func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unattended bool) (loginResult, error) {
 	var failures []error
-	if m.lacksLUNsOf(asked) || m.lacksDisksOf(asked) {
-		failures = m.extend(ctx, asked)
+	if m.lacksLUNsOf(asked) || m.lacksDisksOf(asked, unattended) {
+		failures = m.extend(ctx, asked, unattended)
 	}
 	a := m.attachment()
 	disks := slices.DeleteFunc(a.Disks, func(d backend.Disk) bool {
@@ -216,19 +217,19 @@ func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
 }
 
 // lacksDisksOf reports whether a scan may now find a disk that a login asks for, and that an earlier scan left out.
-func (m *managedSession) lacksDisksOf(asked *backend.Nexus) bool {
+func (m *managedSession) lacksDisksOf(asked *backend.Nexus, unattended bool) bool {
 	if m.state() != session.Running {
 		return false
 	}
 	if len(asked.LUNs) == 0 {
-		return m.Incomplete()
+		return m.Incomplete() || !unattended && m.hasPruned()
 	}
 	return slices.ContainsFunc(asked.LUNs, func(number uint64) bool { return m.diskAt(number) == nil })
 }
 
 // extend adds those LUNs of a login that have no disk yet, and touches no other.
 // It does not make the session want them: the caller does that with merge, if the login succeeds.
-func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []error {
+func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus, unattended bool) []error {
 	if m.state() != session.Running {
 		// A new address may be the only way to the target, so the session needs it before the scan.
 		onlyPaths := m.Nexus()
@@ -247,6 +248,10 @@ func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus) []err
 		number := l.Info().Number
 		return m.diskAt(number) != nil || slices.Contains(retired, number)
 	})
+	if unattended {
+		allowed, refusals := m.splitReplacements(luns)
+		luns, failures = allowed, append(failures, refusals...)
+	}
 	if len(luns) == 0 {
 		return failures
 	}

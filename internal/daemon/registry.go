@@ -196,13 +196,14 @@ func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Conf
 		r.avoidExportNamesLocked(rec.Socket, nexus)
 	}
 	r.names[rec.Name] = exportNames{socket: rec.Socket, prefix: nexus.Name, bare: nexus.First}
-	retired := rec.Retired
-	rec.Nexus, rec.Disks, rec.Retired = nil, nil, nil
+	retired, pruned := rec.Retired, rec.Pruned
+	rec.Nexus, rec.Disks, rec.Retired, rec.Pruned = nil, nil, nil, nil
 	return &managedSession{
 		dir:      r.dir,
 		cfg:      cfg,
 		record:   rec,
 		retired:  retired,
+		pruned:   pruned,
 		carrying: nexus.Active,
 		checking: semaphore.NewWeighted(1),
 		frontend: r.frontends[backend.Frontend(rec.Frontend)],

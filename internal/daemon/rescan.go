@@ -52,7 +52,7 @@ func (m *managedSession) rescan(ctx context.Context, unused []string) (failures 
 		}
 	}
 	failures = append(failures, m.refreshDisks(ctx, kept)...)
-	return append(failures, m.addMissing(ctx, listed)...)
+	return append(failures, m.addMissing(ctx, listed, false)...)
 }
 
 // restoreExports makes the session's socket again, if it has one and that has been deleted.
@@ -121,9 +121,13 @@ func (m *managedSession) missingLUNs(listed []uint64) []uint64 {
 	})
 }
 
-// addMissing adds a disk for each of the missingLUNs.
-func (m *managedSession) addMissing(ctx context.Context, listed []uint64) []error {
+// addMissing adds a disk for each of the missingLUNs. If unattended, it replaces no pruned disk by another.
+func (m *managedSession) addMissing(ctx context.Context, listed []uint64, unattended bool) []error {
 	luns, failures := m.OpenMissing(ctx, m.missingLUNs(listed))
+	if unattended {
+		allowed, refusals := m.splitReplacements(luns)
+		luns, failures = allowed, append(failures, refusals...)
+	}
 	if len(luns) == 0 {
 		return failures
 	}

@@ -81,20 +81,6 @@ func (m *managedSession) limit(ctx context.Context, r *api.Request) (failures []
 	return append(failures, m.save())
 }
 
-// prune removes those of the request's LUNs that the target still does not have, unless they are in use.
-func (m *managedSession) prune(ctx context.Context, r *api.Request) (failures []error) {
-	if _, err := m.check(ctx); err != nil {
-		return []error{err}
-	}
-	for _, d := range m.listDisks() {
-		now := m.describe(d)
-		if now.Fault == backend.FaultGone && slices.Contains(r.LUNs, now.Number) && m.checkUnused(d, r.Unused) == nil {
-			failures = append(failures, m.removeDisk(d, now.Problem))
-		}
-	}
-	return failures
-}
-
 // prepareRemoval flushes a disk. Unless the request is forced, it fails if to remove the disk could lose data.
 // Even force needs a path: I/O that waits for one would outlive its device, and could land after a newer write.
 func (m *managedSession) prepareRemoval(ctx context.Context, d *disk, r *api.Request) error {

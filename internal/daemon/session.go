@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 
@@ -30,7 +31,7 @@ type managedSession struct {
 	pool     *bufpool.Bounded // shared by its block devices
 	log      zerolog.Logger
 	work     sync.WaitGroup // flushes and checks, which end with the session
-	record   api.Record     // the part that never changes, so without Nexus, Disks and Retired
+	record   api.Record     // the part that never changes, so without Nexus, Disks, Retired and Pruned
 
 	checking *semaphore.Weighted // held during a check
 
@@ -38,12 +39,13 @@ type managedSession struct {
 	followFailures []string   // of the last round
 
 	mu        sync.Mutex
-	disks     []*disk        // in the order of their LUNs
-	saved     *api.Record    // what the record's file holds; nil before the first save
-	requested *backend.Nexus // the paths and LUNs of a login that is adding disks, or nil
-	removed   bool           // it has been logged out, and must never write its record again
-	retired   []uint64       // sorted; it is replaced, never changed
-	carrying  int            // the index of the path that I/O is counted for
+	disks     []*disk           // in the order of their LUNs
+	saved     *api.Record       // what the record's file holds; nil before the first save
+	requested *backend.Nexus    // the paths and LUNs of a login that is adding disks, or nil
+	removed   bool              // it has been logged out, and must never write its record again
+	retired   []uint64          // sorted; it is replaced, never changed
+	pruned    map[uint64]string // as in the record
+	carrying  int               // the index of the path that I/O is counted for
 }
 
 // recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
@@ -110,7 +112,7 @@ func (m *managedSession) save() error {
 
 func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r := m.record
-	r.Nexus, r.Retired = convert.EncodeNexus(nexus), m.retired
+	r.Nexus, r.Retired, r.Pruned = convert.EncodeNexus(nexus), m.retired, maps.Clone(m.pruned)
 	for _, d := range m.disks {
 		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
 	}
@@ -179,6 +181,7 @@ func (m *managedSession) insertDisks(luns []*session.LUN) (added []*disk) {
 	defer m.mu.Unlock()
 	for _, d := range added {
 		m.reviveLocked(d.number())
+		delete(m.pruned, d.number())
 	}
 	m.disks = append(m.disks, added...)
 	slices.SortFunc(m.disks, func(a, b *disk) int { return cmp.Compare(a.number(), b.number()) })

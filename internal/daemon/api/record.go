@@ -18,6 +18,8 @@ type Record struct {
 	Disks    []DiskRecord `json:"disks"`
 	// Retired is the LUNs that stay out, even if they are wanted, until a login names them.
 	Retired []uint64 `json:"retired,omitempty"`
+	// Pruned has, by LUN, the WWID of each disk that the daemon has removed by itself and that nothing has replaced.
+	Pruned map[uint64]string `json:"pruned,omitempty"`
 }
 
 // DiskRecord is what a record knows of a disk. It converts to and from a session.Info.
