@@ -1,6 +1,7 @@
 package session
 
 import (
+	"fmt"
 	"sync/atomic"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -21,6 +22,15 @@ func (c *cacheState) note(sense scsi.Sense) {
 	if failed || dropped {
 		c.lost.Store(new(sense))
 	}
+}
+
+// err returns the loss of a write, or nil.
+func (c *cacheState) err() error {
+	lost := c.lost.Load()
+	if lost == nil {
+		return nil
+	}
+	return fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code)
 }
 
 // bindCache gives l the cache state of the disk with that WWID. A disk that is new behind the unit starts with

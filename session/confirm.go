@@ -107,7 +107,7 @@ func (l *LUN) Refresh(ctx context.Context) error {
 // reread replaces the disk's description. Unless grow is set, the size stays.
 // If it finds another disk, it sets [LUN.Err] and returns nil.
 func (l *LUN) reread(ctx context.Context, grow bool) error {
-	d, err := l.describe(ctx)
+	d, err := l.describe(ctx, true)
 	if err != nil {
 		return err
 	}

@@ -33,6 +33,7 @@ func (s *Session) Examine(ctx context.Context, luns []*LUN) (lunstat.Findings, e
 		if _, listed := slices.BinarySearch(found.Listed, l.addr.Number()); listed {
 			c = l.examine(ctx)
 		}
+		c.WriteLost = l.cache.err()
 		if c.Gone {
 			l.missing.Store(true)
 			l.attentions.Add(1)
@@ -48,9 +49,9 @@ func (l *LUN) examine(ctx context.Context) (c lunstat.Condition) {
 	was := l.known.Load() // before the answers, as a Refresh may meanwhile find a larger size than theirs
 	var inquiry scsi.InquiryData
 	if err := u.report(ctx, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse); err != nil {
-		return lunstat.Condition{Gone: noSuchLUN(err)}
+		return lunstat.Condition{Gone: noSuchLUN(err), Refusal: lastingRefusal(err)}
 	}
-	if inquiry.Peripheral != scsi.PeripheralDisk {
+	if !inquiry.Peripheral.MayBeDisk() {
 		return lunstat.Condition{Gone: true}
 	}
 	l.missing.Store(false)
@@ -62,7 +63,7 @@ func (l *LUN) examine(ctx context.Context) (c lunstat.Condition) {
 		l.compare(was.id, now)
 		c.Outdated = now.capacity.LastLBA > was.id.capacity.LastLBA
 	} else if !reserved(err) {
-		c.Gone = noSuchLUN(err)
+		c.Gone, c.Refusal = noSuchLUN(err), lastingRefusal(err)
 		return c
 	}
 
@@ -80,6 +81,19 @@ func (l *LUN) examine(ctx context.Context) (c lunstat.Condition) {
 func noSuchLUN(err error) bool {
 	e, ok := errors.AsType[*CommandError](err)
 	return ok && e.code() == scsi.LUNNotSupported
+}
+
+// lastingRefusal returns err if it says that the unit is there but does not work, and otherwise nil.
+// A unit that is busy, reserved, starting or served by another port does work.
+func lastingRefusal(err error) error {
+	e, ok := errors.AsType[*CommandError](err)
+	if !ok || scsi.Status(e.Status) != scsi.CheckCondition || noSuchLUN(err) {
+		return nil
+	}
+	if e.key() == scsi.UnitAttention || onStandby(e.key(), e.code()) || becomingReady(e.key(), e.code()) {
+		return nil
+	}
+	return err
 }
 
 // refused reports whether the target has answered a command with a failure.

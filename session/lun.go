@@ -64,8 +64,8 @@ func (l *LUN) Err() error {
 func (l *LUN) Sync() error {
 	written := l.cache.written.Load()
 	_, err := l.run(&request{cdb: scsi.SyncCache()})
-	if lost := l.cache.lost.Load(); lost != nil {
-		return l.result(fmt.Errorf("the target has lost an earlier write: %v, %v", lost.Key, lost.Code))
+	if lost := l.cache.err(); lost != nil {
+		return l.result(lost)
 	}
 	if unsupported(err) && l.known.Load().mode.WriteThrough {
 		return nil

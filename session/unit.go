@@ -187,7 +187,7 @@ func (u unit) newLUN() *LUN { return &LUN{unit: u, unitState: u.state(), checkin
 func (u unit) open(ctx context.Context) (*LUN, error) {
 	l := u.newLUN()
 	l.checked.Store(l.attentions.Load())
-	d, err := u.describe(ctx)
+	d, err := u.describe(ctx, false)
 	if err != nil {
 		return nil, err
 	}
@@ -205,13 +205,14 @@ func (u unit) open(ctx context.Context) (*LUN, error) {
 }
 
 // describe reads all that a session needs to know about a disk. For any other unit it returns errNotADisk.
-func (u unit) describe(ctx context.Context) (*description, error) {
+// A unit that the port cannot reach counts as a disk only if it is known to be one.
+func (u unit) describe(ctx context.Context, known bool) (*description, error) {
 	var inquiry scsi.InquiryData
 	err := u.report(ctx, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse)
 	if err != nil {
 		return nil, err
 	}
-	if inquiry.Peripheral != scsi.PeripheralDisk {
+	if !inquiry.Peripheral.MayBeDisk() || !known && inquiry.Peripheral != scsi.PeripheralDisk {
 		return nil, errNotADisk
 	}
 	u.state().missing.Store(false)

@@ -30,6 +30,9 @@ const (
 // Lost reports whether the disk is no longer behind its LUN, so that there is nothing to flush.
 func (f Fault) Lost() bool { return f == FaultGone || f == FaultShrunk || f == FaultChanged }
 
+// Barred reports whether the disk is still behind its LUN, but the target refuses to flush it for now.
+func (f Fault) Barred() bool { return f == FaultReserved || f == FaultRefusing }
+
 // Access is a LUN's ALUA state on one path. It is empty if the target has no ALUA, or the state is not known.
 type Access string
 

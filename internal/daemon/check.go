@@ -67,6 +67,9 @@ func (m *managedSession) check(ctx context.Context) (listed []uint64, err error)
 func (d *disk) noteLocked(now lunstat.Condition) {
 	if !now.Described && !now.Gone {
 		now.Barred = d.condition.Barred
+		if now.Refusal == nil && now.Access == nil {
+			now.Refusal = d.condition.Refusal
+		}
 	}
 	d.condition = now
 }

@@ -59,12 +59,16 @@ func (d *disk) faultLocked() (backend.Fault, string) {
 		return backend.FaultShrunk, changed.Error()
 	case changed != nil:
 		return backend.FaultChanged, changed.Error()
+	case d.condition.Refusal != nil:
+		return backend.FaultRefusing, d.condition.Refusal.Error()
 	case d.condition.Barred == lunstat.BarredAll:
 		return backend.FaultReserved, "another host has reserved it"
 	case unfenced != nil:
 		return backend.FaultUnfenced, backend.UnfencedProblem(unfenced)
 	case d.condition.Barred == lunstat.BarredWrites && d.nbdExport.Writable():
 		return backend.FaultReserved, "another host has reserved it for writing"
+	case d.condition.WriteLost != nil:
+		return backend.FaultWriteLost, d.condition.WriteLost.Error()
 	}
 	return "", ""
 }

@@ -29,7 +29,7 @@ func (s *server) drain(ctx context.Context, r *api.Request) api.Response {
 // servedDisks returns the disks that the path in use can read, and that another path must therefore serve too.
 func (m *managedSession) servedDisks() (disks []session.Info) {
 	for _, d := range m.attachment().Disks {
-		readable := d.Problem == "" || d.Unfenced() || d.Fault == backend.FaultExport
+		readable := d.Problem == "" || d.Unfenced() || d.Fault == backend.FaultExport || d.Fault == backend.FaultWriteLost
 		if readable && !d.Standby {
 			disks = append(disks, d.Info)
 		}

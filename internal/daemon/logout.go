@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"strconv"
 
@@ -96,7 +97,7 @@ func (m *managedSession) syncDisks(ctx context.Context, disks []*disk) error {
 			continue
 		}
 		err := d.lun.Sync()
-		if err == nil {
+		if err == nil || errors.Is(err, fs.ErrPermission) { // some targets flush no write-protected LUN
 			continue
 		}
 		m.checkBriefly(ctx) // the LUN may have just gone
@@ -107,15 +108,15 @@ func (m *managedSession) syncDisks(ctx context.Context, disks []*disk) error {
 	return nil
 }
 
-// needsSync reports whether a disk is writable and still there.
-// One that another host has reserved refuses a flush, and needs none unless this session may have written to it.
+// needsSync reports whether a disk is still there, and may have writes in its cache. One that is write-protected,
+// reserved by another host or out of order needs no flush unless this session may have written to it.
 func (m *managedSession) needsSync(d *disk) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	fault, _ := d.faultLocked()
 	d.collectLocked(m.carrying)
 	written := d.inherited || slices.ContainsFunc(d.io, func(io lunstat.IO) bool { return io.Writes > 0 })
-	return d.nbdExport.Writable() && !fault.Lost() && (written || fault != backend.FaultReserved)
+	return !d.nbdExport.ReadOnly && !fault.Lost() && (written || d.nbdExport.Writable() && !fault.Barred())
 }
 
 // remove logs out, and removes the session's exports and its record. It goes on after a failure.

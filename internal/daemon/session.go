@@ -128,7 +128,7 @@ func (m *managedSession) moved(active int) error {
 	defer m.mu.Unlock()
 	for _, d := range m.disks {
 		d.collectLocked(m.carrying)
-		d.condition.Access = nil // it was that of the old port
+		d.condition.Access, d.condition.Refusal = nil, nil // they were those of the old port
 	}
 	m.carrying = active
 	return nil

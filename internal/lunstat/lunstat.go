@@ -59,6 +59,10 @@ type Condition struct {
 	Gone bool
 	// Access is the ALUA state on the port in use. It is nil if that is not known.
 	Access *scsi.AccessState
+	// Refusal is the failure of a command that every working disk serves, or nil.
+	Refusal error
+	// WriteLost is why every flush fails, or nil.
+	WriteLost error
 	// Described says that the target has answered the questions behind the fields below.
 	Described bool
 	// Outdated says that the disk has grown, or that its write protection has changed.

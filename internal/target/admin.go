@@ -17,6 +17,12 @@ func (d *Disk) Resize(size int64) { d.blocks.Store(uint64(size / int64(d.BlockSi
 // Rename gives the disk another WWID, as if another disk had taken its LUNs.
 func (d *Disk) Rename() { d.naa.Add(1) }
 
+// Refuse fails every command but INQUIRY and REPORT LUNS with sense, or with nil ends that.
+func (d *Disk) Refuse(sense *scsi.Sense) { d.refusal.Store(sense) }
+
+// ShowUnreachable makes INQUIRY give the qualifier 001b on an unavailable port.
+func (d *Disk) ShowUnreachable() { d.unreachable.Store(true) }
+
 func (d *Disk) mappedToLUNs() bool { return d != nil && !d.unmapped.Load() }
 
 func (d *Disk) writeProtected() bool { return d.ReadOnly || d.protected.Load() }

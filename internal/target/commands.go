@@ -1,6 +1,7 @@
 package target
 
 import (
+	"cmp"
 	"encoding/hex"
 	"math"
 	"slices"
@@ -45,7 +46,7 @@ func (t *task) execute() {
 func (t *task) executeIfAllowed(d *Disk) {
 	sense := t.ch.attentions[t.cmd.LUN.Number()].take()
 	if sense == nil {
-		sense = t.accessRefusal(d)
+		sense = cmp.Or(d.refusal.Load(), t.accessRefusal(d))
 	}
 	switch {
 	case sense != nil:
@@ -142,6 +143,8 @@ func (t *task) inquire(d *Disk) []byte {
 		switch {
 		case d == nil:
 			return t.ch.t.cfg.inquiryData(scsi.PeripheralNone, 0)
+		case t.ch.portGroup != 0 && d.unreachable.Load() && d.groups.state(t.ch.portGroup) == scsi.AccessUnavailable:
+			return t.ch.t.cfg.inquiryData(scsi.PeripheralUnreachable, scsi.TPGSImplicit)
 		case t.ch.portGroup != 0:
 			return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, scsi.TPGSImplicit)
 		}

@@ -33,6 +33,8 @@ type Disk struct {
 
 	blocks, naa         atomic.Uint64
 	unmapped, protected atomic.Bool
+	unreachable         atomic.Bool
+	refusal             atomic.Pointer[scsi.Sense]
 
 	groups       portGroups
 	reservations reservations

@@ -137,8 +137,8 @@ func (b *Backend) Logout(ctx context.Context, a backend.Attachment, force bool) 
 
 // needsFlush reports whether a disk's device may hold writes that can still be made durable.
 func (b *Backend) needsFlush(a backend.Attachment, d backend.Disk) bool {
-	reserved := d.Fault == backend.FaultReserved && !b.driver.Block(d.Device).Unwritten()
-	return a.State == backend.Running && (d.Problem == "" || reserved)
+	barred := d.Fault.Barred() && !b.driver.Block(d.Device).Unwritten()
+	return a.State == backend.Running && (d.Problem == "" || d.Fault == backend.FaultWriteLost || barred)
 }
 
 // LeadsTo implements [backend.Backend].

@@ -53,7 +53,7 @@ func (b *Backend) awaitDevices(ctx context.Context, a backend.Attachment) (behin
 
 // isAdjustable reports whether a disk has a device that answers. Work on any other could wait for ever.
 func isAdjustable(a backend.Attachment, d backend.Disk) bool {
-	answers := d.Problem == "" || d.Fault == backend.FaultReserved
+	answers := d.Problem == "" || d.Fault == backend.FaultReserved || d.Fault == backend.FaultWriteLost
 	return d.Device != "" && answers && a.State == backend.Running
 }
 

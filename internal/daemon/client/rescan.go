@@ -53,7 +53,8 @@ func (b *Backend) Rescan(ctx context.Context, a backend.Attachment) (backend.Att
 // isReplaceable reports whether a disk has a problem that its removal ends.
 func isReplaceable(d backend.Disk) bool {
 	socketIsMissing := d.Fault == backend.FaultExport && d.Export != ""
-	return d.Problem != "" && !d.Unfenced() && d.Fault != backend.FaultReserved && !socketIsMissing
+	outlastsRemoval := d.Unfenced() || d.Fault.Barred() || d.Fault == backend.FaultWriteLost
+	return d.Problem != "" && !outlastsRemoval && !socketIsMissing
 }
 
 // claimReplaceable claims the devices of the disks that are to go, and returns them. held is about those in use.

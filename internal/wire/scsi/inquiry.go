@@ -9,11 +9,15 @@ import (
 // Peripheral is INQUIRY's first byte: a qualifier and a device type.
 type Peripheral uint8
 
-// A connected disk, and an address with nothing behind it.
+// A connected disk, one that the port cannot reach now, and an address with nothing behind it.
 const (
-	PeripheralDisk Peripheral = 0x00
-	PeripheralNone Peripheral = 0x7f
+	PeripheralDisk        Peripheral = 0x00
+	PeripheralUnreachable Peripheral = 0x20
+	PeripheralNone        Peripheral = 0x7f
 )
+
+// MayBeDisk reports whether the unit is a disk, even one that the port cannot reach now (qualifier 001b).
+func (p Peripheral) MayBeDisk() bool { return p == PeripheralDisk || p == PeripheralUnreachable }
 
 // InquiryLen covers all of InquiryData.
 const InquiryLen = 36
