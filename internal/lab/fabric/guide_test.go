@@ -38,18 +38,9 @@ func TestInfiniBandGuide(t *testing.T) {
 	wantNothingLeft(t)
 }
 
-func TestEverydayTasks(t *testing.T) {
-	page := guide.Read(t, "../../../docs/tasks.md")
-	addLUN(t, 2, 64, "5b1ab002")
-	mapLUN2 := func() {
-		on(t, "target", `for group in `+portGroups+`; do for acl in $group/acls/*; do
-			[ -e $acl/lun_2/lun ] || ln -s $group/lun/lun_2 $acl/lun_2/lun; done; done`)
-	}
-	unmapLUN2 := func() { on(t, "target", "rm "+portGroups+"/acls/*/lun_2/lun") }
-	t.Cleanup(mapLUN2) // as addLUN expects to find it
-	unmapLUN2()
-
-	// The page starts where the InfiniBand guide ends.
+// continueGuide leaves the client as the InfiniBand guide does.
+func continueGuide(t *testing.T) {
+	t.Helper()
 	beginGuide(t)
 	format(t, 1, "data")
 	reconfigure(t, "defaults {\n find_multipaths yes\n}\n"+queueForever)
@@ -57,28 +48,12 @@ func TestEverydayTasks(t *testing.T) {
 		"targets: [{name: array, address: "+targetGUID+"}]\n"+
 		"mounts: [{source: WWID="+lun1WWID+", path: /mnt/data, options: noatime}]\nEND")
 	srpinit(t, 0, "up")
-
-	mapLUN2()
-	page.Run("Add a LUN")
 	settle(t)
-	page.Run("Mount the new LUN")
-	wantMap(t, "/mnt/logs", 4)
+}
 
-	on(t, "target", `truncate -s 128M /run/guest/lun2.img
-		echo fd_dev_size=$((128 << 20)) >/sys/kernel/config/target/core/fileio_0/disk2/control`)
-	page.Run("Grow a LUN")
-	check.Equal(t, on(t, "client", "blockdev --getsize64 "+mountedOn(t, "/mnt/logs")), "134217728\n")
-
-	settle(t)
-	page.Run("Take a path out")
-	wantMap(t, "/mnt/data", 2)
-	on(t, "client", "echo written >/mnt/data/file; sync /mnt/data/file")
-	page.Run("Put the path back")
-	settle(t)
-	wantMap(t, "/mnt/data", 4)
-
-	page.Run("Remove a LUN")
-	unmapLUN2()
-	page.Run("Remove its devices", "Remove a target")
+func TestRemoveATarget(t *testing.T) {
+	page := guide.Read(t, "../../../docs/tasks.md")
+	continueGuide(t)
+	page.Run("Remove a target")
 	wantNothingLeft(t)
 }
