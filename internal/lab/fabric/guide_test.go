@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/lab/guide"
-	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // beginGuide gives a test a client with multipathd, and removes the config file that a guide writes.
