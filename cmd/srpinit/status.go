@@ -19,8 +19,8 @@ type statusResult struct {
 	Health healthJSON `json:"health,omitzero"`
 
 	screen screen
-	// named says that the command has a WHAT. The text then describes the sessions too.
-	named bool
+	// whats is the command's arguments. The text describes each session that one of them names.
+	whats []string
 }
 
 func (a *app) statusCommand() *cobra.Command {
@@ -34,8 +34,8 @@ Status compares what is attached with the config file, and with what up has brou
 degraded (I/O works, but a path or something optional is missing) or failed. Each finding has a cause and a
 next step. Status also shows the kernel sessions that other programs made.
 
-WHAT limits the output and the verdict, and adds the details of the sessions. It is any name that status
-prints or that logout takes: a config name, a WWID, a device or map, a mount, a session or a port.
+WHAT limits the output and the verdict. It is any name that status prints or that logout takes: a config
+name, a WWID, a device or map, a mount, a session or a port. A session's name also shows its details.
 
 For monitoring, use --check: status then exits with 1 unless the verdict is ok.`,
 		Example: "  srpinit status\n  srpinit status mpathb\n  srpinit status --check /mnt/data\n" +
@@ -70,7 +70,7 @@ func (a *app) status(ctx context.Context, host *attach.Host, whats []string, che
 	}
 	result := statusResult{
 		sessionsResult: describeSessions(sessions, failures), Health: describeHealth(report),
-		screen: screenOf(a.stdout), named: len(whats) > 0,
+		screen: screenOf(a.stdout), whats: whats,
 	}
 	return a.conclude(result, len(failures) == 0, failures)
 }

@@ -206,13 +206,13 @@ func (r statusResult) notes(blocks []statusBlock) (notes []string) {
 	unreadable := slices.ContainsFunc(r.Health.Findings, func(f healthFindingJSON) bool {
 		return f.Cause == health.CauseUnreadable
 	})
-	if len(r.Sessions) == 0 && !unreadable && !r.named {
+	if len(r.Sessions) == 0 && !unreadable && len(r.whats) == 0 {
 		notes = append(notes, noSession)
 	}
 	notes = append(notes, timerLegends(blocks)...)
 	var foreign []string
 	for _, s := range r.Sessions {
-		if r.named {
+		if slices.Contains(r.whats, s.Path) {
 			notes = append(notes, s.summary()...)
 		} else if !s.Ours {
 			foreign = append(foreign, s.Path)
