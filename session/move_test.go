@@ -47,7 +47,8 @@ func TestMoveNeedsNoBarrier(t *testing.T) {
 			_, err := r.lun.WriteAt(newer, 0)
 			later <- err
 		}()
-		check.Equal(t, len(r.received())+len(moved), 0)
+		check.DeepEqual(t, opcodes(r.received()), []scsi.Opcode{scsi.OpSyncCache10})
+		check.Equal(t, len(moved), 0)
 
 		held.execute()
 		check.NoError(t, errors.Join(<-written, <-moved, <-later, r.lun.WriteErr()))
@@ -57,6 +58,23 @@ func TestMoveNeedsNoBarrier(t *testing.T) {
 		check.That(t, commands[len(commands)-1].ch.Login.Multichannel, "the write went on the old channel")
 		check.That(t, held.ch.Err() != nil, "the old channel is open")
 		check.Equal(t, r.Stats().Reconnects, 0)
+	})
+}
+
+func TestMoveFlushesOnTheOldChannel(t *testing.T) {
+	run(t, setup{recovers: true}, func(t *testing.T, r *rig) {
+		conn := r.further(t)
+		held, written := r.startHeld(r.write)
+		time.AfterFunc(time.Second, held.execute)
+		check.NoError(t, r.Move(t.Context(), conn, commitNothing))
+		check.NoError(t, <-written)
+		flushed := func(c *command) bool { return c.CDB.Opcode() == scsi.OpSyncCache10 && c.ch == held.ch }
+		check.That(t, slices.ContainsFunc(r.received(), flushed), "the old port keeps the write in its cache")
+
+		r.setFault(func(c *command) bool { return c.fail(scsi.MediumError, 0) })
+		check.ErrorHas(t, r.Move(t.Context(), r.further(t), commitNothing), "LUN 0")
+		r.setFault(nil)
+		check.ErrorHas(t, r.lun.Sync(), "lost an earlier write")
 	})
 }
 
@@ -118,8 +136,8 @@ func TestSenseFromAnotherChannel(t *testing.T) {
 	run(t, setup{recovers: true}, func(t *testing.T, r *rig) {
 		check.NoError(t, r.write(512))
 		r.received()
-		r.NoteSense(scsi.LUN{}, scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOn})
-		check.NoError(t, r.lun.Sync()) // the controller that has the write is still running
+		r.NoteSense(scsi.LUN{}, scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOn + 1})
+		check.NoError(t, r.lun.Sync())
 		check.That(t, slices.Contains(opcodes(r.received()), scsi.OpInquiry), "the disk's identity was not checked")
 
 		r.NoteSense(scsi.LUN{}, scsi.Sense{Key: scsi.MediumError, Deferred: true})

@@ -21,10 +21,13 @@ func (r *registry) checkAll(ctx context.Context, probes bool) {
 	var checks sync.WaitGroup
 	defer checks.Wait()
 	for _, m := range r.list() {
-		checks.Go(func() { m.checkBriefly(ctx) })
-		if probes {
-			checks.Go(func() { m.CheckPaths(ctx) })
-		}
+		checks.Go(func() {
+			m.checkBriefly(ctx) // first, so that no spare path is blamed for a LUN that has gone from all
+			if probes {
+				r.leaveStandby(ctx, m)
+				m.CheckPaths(ctx)
+			}
+		})
 	}
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/fakehost"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
@@ -98,4 +99,49 @@ func TestDoctorTriesASpareAddress(t *testing.T) {
 	fakehost.WantSteps(t, h.examine(spare), spare+" admits it too")
 	fakehost.WantLast(t, h.examine(guarded), doctor.StepLogin, errcode.Refused, "missing from the target's ACL")
 	check.Equal(t, h.sessions()[0].Reconnects, 0)
+}
+
+// loginToPortGroups logs in to an array of two LUNs through two ALUA port groups. The second has only that many LUNs.
+func (h *harness) loginToPortGroups(luns int) *array {
+	a := h.newArray(2, target.Config{})
+	for i, n := range []int{2, luns} {
+		controller := a.cfg.Controllers[0]
+		service := controller.Services[0]
+		service.PortGroup, service.Disks = uint16(i+1), service.Disks[:n]
+		controller.Services = []target.Service{service}
+		port := *a
+		port.cfg.Controllers = []target.Controller{controller}
+		h.login(h.addPort(&port))
+	}
+	return a
+}
+
+func (h *harness) checkedPaths() string {
+	sessions, err := h.client.Checked(h.context())
+	check.NoError(h.t, err)
+	return pathStates(sessions[0])
+}
+
+func TestSpareMustOfferTheDisks(t *testing.T) {
+	h := newHarness(t)
+	h.loginToPortGroups(1)
+	check.Equal(t, h.checkedPaths(), "running unreachable")
+
+	h = newHarness(t)
+	a := h.loginToPortGroups(2)
+	a.disk(0).SetAccess(2, scsi.AccessUnavailable)
+	check.Equal(t, h.checkedPaths(), "running unreachable")
+	a.disk(0).SetAccess(2, scsi.AccessStandby)
+	check.Equal(t, h.checkedPaths(), "running spare")
+}
+
+func TestIdleSessionLeavesAStandbyPort(t *testing.T) {
+	h := newHarness(t)
+	a := h.loginToPortGroups(2)
+	a.disk(0).SetAccess(1, scsi.AccessStandby)
+	a.disk(1).SetAccess(2, scsi.AccessStandby)
+	check.Equal(t, h.checkedPaths(), "running spare") // the other port is no better
+	a.disk(1).SetAccess(2, scsi.AccessOptimized)
+	check.Equal(t, h.checkedPaths(), "spare running")
+	check.Equal(t, h.sessions()[0].Disks[0].Access, backend.AccessOptimized)
 }

@@ -51,7 +51,7 @@ type managedSession struct {
 // recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
 func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 	return user.RecoveryOptions{
-		Recover: true, Persist: true, Log: m.log, OwnLog: true, Probe: true,
+		Recover: true, Persist: true, Log: m.log, OwnLog: true, Probe: true, Disks: m.wantedDisks,
 		Moved:   m.moved,
 		Resumed: func() { m.work.Go(m.confirmDisks) },
 	}

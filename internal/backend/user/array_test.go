@@ -28,6 +28,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
@@ -37,6 +38,8 @@ type port struct {
 	address string
 
 	silent, losesLargeIn, losesLargeOut atomic.Bool
+	// poweredOn makes the next command on any channel report that.
+	poweredOn atomic.Bool
 	// refusal, unless it is zero, answers each login. With onlyFurther, it answers only those for a further channel.
 	refusal     atomic.Uint32
 	onlyFurther atomic.Bool
@@ -75,11 +78,17 @@ func (p *port) screen(req *srp.LoginReq) *connection.RejectError {
 	return nil
 }
 
-func (p *port) intercept(ch *target.Channel, _ []byte) bool {
+func (p *port) intercept(ch *target.Channel, iu []byte) bool {
 	if !ch.Login.Multichannel {
 		p.channel.Store(ch)
 	}
-	return false
+	var cmd srp.Cmd
+	if cmd.Parse(iu) != nil || cmd.CDB.Opcode() == scsi.OpInquiry || !p.poweredOn.Swap(false) {
+		return false
+	}
+	sense := scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOn}
+	rsp := srp.Rsp{Tag: cmd.Tag, Credits: 1, Status: scsi.CheckCondition, Sense: sense.Append(nil)}
+	return ch.Send(rsp.Append(nil), nil) == nil
 }
 
 func (p *port) refuse(reason srp.RejectReason) { p.refusal.Store(uint32(reason)) }

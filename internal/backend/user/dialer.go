@@ -67,7 +67,7 @@ func (d *dialer) isDrained(i int) bool {
 func (d *dialer) redialPath(ctx context.Context, i int) (*login.Conn, error) {
 	p := d.snapshot().Paths[i]
 	if d.conditions.suspect() {
-		probe, err := d.try(ctx, i, nil)
+		probe, err := d.try(ctx, i, nil, trial.Offered)
 		if err == nil {
 			_ = probe.Close() // no command is left on it
 		}
@@ -84,18 +84,18 @@ func (d *dialer) redialPath(ctx context.Context, i int) (*login.Conn, error) {
 
 // try logs in on path i as a further channel, which disturbs no other even if two addresses are one target port.
 // It returns that channel if it carries full-size packets and serves disks.
-func (d *dialer) try(ctx context.Context, i int, disks []session.Info) (*login.Conn, error) {
+func (d *dialer) try(ctx context.Context, i int, disks []session.Info, need trial.Need) (*login.Conn, error) {
 	conn, err := d.dial(ctx, i, true)
 	if err != nil {
 		return nil, err
 	}
-	channel := trial.New(conn, d.noteSense)
+	channel := trial.New(conn, func(lun scsi.LUN, sense scsi.Sense) { d.noteSense(i, lun, sense) })
 	moved, err := channel.Packets(ctx)
 	if err == nil && !moved.Received {
 		err = channel.Read(ctx, d.snapshot().LUNs)
 	}
 	if err == nil {
-		err = channel.Disks(ctx, disks)
+		err = channel.Disks(ctx, disks, need)
 	}
 	if err != nil {
 		_ = conn.Close() // the trial's failure is the one to report
@@ -104,10 +104,17 @@ func (d *dialer) try(ctx context.Context, i int, disks []session.Info) (*login.C
 	return conn, nil
 }
 
-func (d *dialer) noteSense(lun scsi.LUN, sense scsi.Sense) {
-	if s := d.session.Load(); s != nil {
-		s.NoteSense(lun, sense)
+// noteSense gives the session what a probe of path i has been told.
+func (d *dialer) noteSense(i int, lun scsi.LUN, sense scsi.Sense) {
+	s := d.session.Load()
+	if s == nil {
+		return
 	}
+	state, _ := s.State()
+	if sense.Code == scsi.PowerOn && state == session.Running && i != d.redial.Active() {
+		sense.Code = 0 // another controller has started, and the one with the session's writes still runs
+	}
+	s.NoteSense(lun, sense)
 }
 
 // LacksMultichannel reports whether a login was refused only because it was for a further channel.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user/trial"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/login"
@@ -55,7 +56,7 @@ func (s *Session) ApplyDrains(ctx context.Context, disks []session.Info, force b
 		s.CheckPaths(ctx) // a drain may have ended
 		return nil
 	}
-	err := s.moveToSpare(ctx, disks)
+	err := s.moveToSpare(ctx, disks, errDrained)
 	if err == nil || !force {
 		return err
 	}
@@ -65,7 +66,13 @@ func (s *Session) ApplyDrains(ctx context.Context, disks []session.Info, force b
 	return nil
 }
 
-func (s *Session) moveToSpare(ctx context.Context, disks []session.Info) error {
+// LeaveStandby moves the session to a path on which all the disks are ready, and reports whether there was one.
+// I/O does that by itself, but an idle session would stay on a port that has gone on standby.
+func (s *Session) LeaveStandby(ctx context.Context, disks []session.Info) bool {
+	return s.moveToSpare(ctx, disks, session.ErrStandby) == nil
+}
+
+func (s *Session) moveToSpare(ctx context.Context, disks []session.Info, why error) error {
 	if state, why := s.State(); state != session.Running {
 		return errNoOtherPath(fmt.Errorf("the session is %v: %w", state, why))
 	}
@@ -82,7 +89,8 @@ func (s *Session) moveToSpare(ctx context.Context, disks []session.Info) error {
 		return errcode.Wrap(errcode.InUse, fmt.Errorf("move from %s: %w", from, err),
 			"Try again once `srpinit status` shows that the session works.")
 	}
-	s.log.Info().Str("address", s.dialer.address()).Str("drained", from).Msg("moved to another path")
+	s.log.Info().Str("address", s.dialer.address()).Str("from", from).Str("because", why.Error()).
+		Msg("moved to another path")
 	if s.resumed != nil {
 		s.resumed()
 	}
@@ -105,7 +113,7 @@ func (s *Session) findSpare(
 			continue
 		}
 		trials.Go(func() {
-			conns[i], failures[i] = s.dialer.try(round, i, disks)
+			conns[i], failures[i] = s.dialer.try(round, i, disks, trial.Ready)
 			if conns[i] != nil {
 				stop()
 			}

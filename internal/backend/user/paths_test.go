@@ -130,3 +130,18 @@ func TestSessionLeavesAPathThatLosesLargeWrites(t *testing.T) {
 	check.Equal(t, states(after), "unreachable running")
 	check.Equal(t, after.Trouble, "")
 }
+
+func TestProbePassesOnAPowerOnOfThePathInUse(t *testing.T) {
+	a := newArray(t, 2, "recovery.keepalive=1h")
+	s := a.open(a.recovery())
+	flushAfterPowerOn := func(p *port) error {
+		_, err := s.Disks[0].WriteAt(make([]byte, 512), 0)
+		check.NoError(t, err)
+		p.poweredOn.Store(true)
+		s.CheckPaths(t.Context())
+		check.That(t, !p.poweredOn.Load(), "no probe has taken the attention")
+		return s.Disks[0].Sync()
+	}
+	check.NoError(t, flushAfterPowerOn(a.ports[1]))
+	check.ErrorHas(t, flushAfterPowerOn(a.ports[0]), "lost an earlier write")
+}

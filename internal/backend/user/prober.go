@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend/user/trial"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/session"
 )
 
 // Our choices.
@@ -26,7 +27,9 @@ const (
 // prober tests the paths of a running session, beside its channel.
 type prober struct {
 	dialer *dialer
-	work   sync.WaitGroup
+	// disks is [RecoveryOptions.Disks].
+	disks func() []session.Info
+	work  sync.WaitGroup
 	// reconnected asks for a probe of every path. It has capacity 1.
 	reconnected chan struct{}
 	stop        context.CancelFunc // ends run
@@ -42,8 +45,10 @@ type runningProbe struct {
 	done   chan struct{}
 }
 
-func newProber(d *dialer) *prober {
-	return &prober{dialer: d, reconnected: make(chan struct{}, 1), probes: make(map[int]*runningProbe), stop: func() {}}
+func newProber(d *dialer, disks func() []session.Info) *prober {
+	return &prober{
+		dialer: d, disks: disks, reconnected: make(chan struct{}, 1), probes: make(map[int]*runningProbe), stop: func() {},
+	}
 }
 
 // startSchedule probes from now on without being asked.
@@ -122,7 +127,11 @@ func (p *prober) start(i int) <-chan struct{} {
 	p.probes[i] = probe
 	p.work.Go(func() {
 		defer cancel()
-		conn, err := p.dialer.try(ctx, i, nil)
+		var disks []session.Info
+		if p.disks != nil && i != p.dialer.redial.Active() {
+			disks = p.disks()
+		}
+		conn, err := p.dialer.try(ctx, i, disks, trial.Offered)
 		p.finish(i, probe, err)
 		if err == nil {
 			_ = conn.Close() // no command is left on it

@@ -26,6 +26,8 @@ type RecoveryOptions struct {
 	Resumed func()
 	// Probe makes it probe its spare paths at intervals.
 	Probe bool
+	// Disks, if set, returns the disks that a spare path must offer.
+	Disks func() []session.Info
 	// Log is for the session's lifetime. OwnLog says that it is not the backend's, which the caller of a login reads.
 	Log    zerolog.Logger
 	OwnLog bool
@@ -58,7 +60,7 @@ func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
 		Paths: len(n.Paths), Active: n.Active, Dial: d.redialPath, Moved: ro.Moved, Avoid: d.isDrained,
 	})
 	opened := &Session{
-		dialer: d, prober: newProber(d), log: ro.Log, resumed: ro.Resumed, timers: b.timers(ro),
+		dialer: d, prober: newProber(d, ro.Disks), log: ro.Log, resumed: ro.Resumed, timers: b.timers(ro),
 		maxTransfer: b.sessionConfig(n.Paths[n.Active], n.Paths).MaxTransfer,
 	}
 	opened.close = sync.OnceValue(func() error {

@@ -9,20 +9,40 @@ import (
 	"github.com/srpinit/srpinit/session"
 )
 
-// Disks fails unless the channel's target port has each of the disks at its LUN, ready for I/O.
-func (c *Channel) Disks(ctx context.Context, disks []session.Info) error {
+// Need is what a target port must do for a disk.
+type Need int
+
+const (
+	// Offered is to have the disk at its LUN, in a state from which it can take over. Standby is such a state.
+	Offered Need = iota
+	// Ready is to have it there, ready for I/O.
+	Ready
+)
+
+// allows reports whether a port may refuse TEST UNIT READY in that way.
+func (n Need) allows(refusal *session.CommandError) bool {
+	code := scsi.SenseCode(refusal.ASC)<<8 | scsi.SenseCode(refusal.ASCQ)
+	return n == Offered && code != scsi.LUNNotSupported && code != scsi.ALUAUnavailable && code != scsi.ALUAOffline
+}
+
+// Disks fails unless the channel's target port meets a need for each of the disks.
+func (c *Channel) Disks(ctx context.Context, disks []session.Info, need Need) error {
 	for _, disk := range disks {
-		if err := c.disk(ctx, disk); err != nil {
+		if err := c.disk(ctx, disk, need); err != nil {
 			return fmt.Errorf("LUN %d: %w", disk.Number, err)
 		}
 	}
 	return nil
 }
 
-func (c *Channel) disk(ctx context.Context, disk session.Info) error {
+func (c *Channel) disk(ctx context.Context, disk session.Info, need Need) error {
 	lun := scsi.NewLUN(disk.Number)
-	if _, err := c.ask(ctx, command{lun: lun, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}}); err != nil {
+	r, err := c.run(ctx, command{lun: lun, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}})
+	if err != nil {
 		return err
+	}
+	if r.refusal != nil && !need.allows(r.refusal) {
+		return r.refusal
 	}
 	if disk.WWID == "" {
 		return nil
