@@ -67,6 +67,8 @@ type diskJSON struct {
 	Problem   string `json:"problem,omitempty"`
 	Export    string `json:"export,omitempty"`
 	URI       string `json:"uri,omitempty"`
+
+	fault backend.Fault
 }
 
 func describeSessions(attachments []backend.Attachment, failures []error) sessionsResult {
@@ -87,6 +89,7 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 			disk := diskJSON{
 				LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize, WWID: d.WWID, Vendor: d.Vendor, Product: d.Product,
 				ReadOnly: d.ReadOnly, Device: d.Device, Link: d.Link, Problem: d.Problem, Export: d.Export,
+				fault: d.Fault,
 			}
 			if d.Export != "" {
 				disk.URI = nbd.URI(d.Export, a.Socket)
@@ -153,6 +156,8 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 	for _, d := range s.LUNs {
 		if (backend.Disk{Problem: d.Problem}).Unfenced() {
 			fmt.Fprintf(w, "LUN %d fails writes: %s.\n", d.LUN, wire.Printable(d.Problem))
+		} else if d.fault == backend.FaultWriteLost {
+			fmt.Fprintf(w, "LUN %d fails flushes: %s.\n", d.LUN, wire.Line(d.Problem))
 		} else if d.Problem != "" {
 			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Line(d.Problem))
 		}

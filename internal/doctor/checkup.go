@@ -166,7 +166,8 @@ func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
 		switch {
 		case d.Unfenced():
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails writes: %s", d.Number, d.Problem), ""))
-		case d.Fault == backend.FaultReserved || d.Fault == backend.FaultExport: // the health step has the advice
+		case d.Fault.Barred() || d.Fault == backend.FaultExport || d.Fault == backend.FaultWriteLost:
+			// The health step has the advice.
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d: %s", d.Number, d.Problem), ""))
 		case d.Problem != "":
 			c.fail(StepLUNs, errcode.Wrap(errcode.Failed, fmt.Errorf("LUN %d fails all I/O: %s", d.Number, d.Problem),

@@ -35,6 +35,8 @@ const (
 	CauseLUNShrunk    Cause = "lun_shrunk"
 	CauseLUNChanged   Cause = "lun_changed"
 	CauseLUNReserved  Cause = "lun_reserved"
+	CauseLUNRefusing  Cause = "lun_refusing"
+	CauseWriteLost    Cause = "write_lost"
 	CauseOffline      Cause = "disk_offline"
 	CauseUnfenced     Cause = "disk_unfenced"
 	CauseExportGone   Cause = "export_gone"
@@ -50,8 +52,9 @@ const (
 // Causes is all of them. Among findings of one level, it is their order.
 var Causes = []Cause{
 	CauseUnreadable, CauseNoAdapter, CauseNotAttached, CauseDaemonStopped, CauseStalled, CauseNoPath, CauseNoDisk,
-	CauseLUNGone, CauseLUNShrunk, CauseLUNChanged, CauseLUNReserved, CauseOffline, CauseUnfenced, CauseExportGone,
-	CauseDiskFailing, CauseNoActivePath, CauseNotMounted, CauseMountDead, CauseMountNoPath, CauseMountReadOnly,
+	CauseLUNGone, CauseLUNShrunk, CauseLUNChanged, CauseLUNReserved, CauseLUNRefusing, CauseWriteLost,
+	CauseOffline, CauseUnfenced, CauseExportGone, CauseDiskFailing, CauseNoActivePath,
+	CauseNotMounted, CauseMountDead, CauseMountNoPath, CauseMountReadOnly,
 	CauseTooFewPaths, CauseRefused, CausePathDown, CausePathLost, CauseLUNAbsent, CauseMapFailed, CauseMapLacks,
 	CauseUnavailable, CauseLUNRetired, CauseDrained, CauseConfigBroken,
 }

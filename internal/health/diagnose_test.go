@@ -139,6 +139,8 @@ func TestFaults(t *testing.T) {
 		{"gone on one path", once(backend.FaultGone), "degraded: lun_gone | degraded 3/4 | ok 4/4"},
 		{"shrunk", once(backend.FaultShrunk), "failed: lun_shrunk | failed 3/4 | ok 4/4"},
 		{"changed", once(backend.FaultChanged), "failed: lun_changed | failed 3/4 | ok 4/4"},
+		{"refusing", everywhere(backend.FaultRefusing), "failed: lun_refusing | failed 0/4 | ok 4/4"},
+		{"a lost write", everywhere(backend.FaultWriteLost), "failed: write_lost | failed 0/4 | ok 4/4"},
 		{"reserved", everywhere(backend.FaultReserved), "failed: lun_reserved | failed 0/4 | ok 4/4"},
 		{"offline", everywhere(backend.FaultOffline), "failed: disk_offline | failed 0/4 | ok 4/4"},
 		{"offline on one path", once(backend.FaultOffline), "degraded: disk_offline | degraded 3/4 | ok 4/4"},

@@ -38,6 +38,11 @@ var troubles = map[string]trouble{
 		CauseLUNReserved, "is reserved by another host",
 		"Release the reservation on the host that holds it, or register this host with it.", true,
 	},
+	string(backend.FaultRefusing): {CauseLUNRefusing, "refuses commands", "Check the LUN on the target.", false},
+	string(backend.FaultWriteLost): {
+		CauseWriteLost, "fails every flush",
+		"Unmount it, run `srpinit logout --force WHAT`, log in again, and check its data.", true,
+	},
 	string(backend.FaultOffline): {
 		CauseOffline, "is offline", "dmesg says why. Unmount it, and run `srpinit rescan`.", false,
 	},
