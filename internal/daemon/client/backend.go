@@ -2,11 +2,8 @@ package client
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/rs/zerolog"
@@ -15,7 +12,6 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
-	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
 )
@@ -80,15 +76,6 @@ func (b *Backend) Attach(
 		attached = append(attached, b.asDevicesAre(a))
 	}
 	return attached, failures
-}
-
-// checkSocket fails if a session's socket has been deleted. A daemon of the first release does not make it again.
-func checkSocket(a backend.Attachment) error {
-	_, err := os.Lstat(a.Socket)
-	if a.Frontend != backend.Socket || !errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return errcode.Wrap(errcode.Failed, fmt.Errorf("its socket %q has been deleted", a.Socket), afterOldDaemon)
 }
 
 // explainNoLink logs why a device has no link in /dev/disk/by-id, if it has none.

@@ -81,7 +81,11 @@ func (c Client) list(ctx context.Context, check bool) ([]backend.Attachment, err
 	if err != nil {
 		return nil, err
 	}
-	return convert.Each(answer.Attachments, convert.DecodeAttachment), joinFailures(answer)
+	attached := convert.Each(answer.Attachments, convert.DecodeAttachment)
+	for i := range attached {
+		completeOldListing(&attached[i], check)
+	}
+	return attached, joinFailures(answer)
 }
 
 // stopped describes the recorded sessions.
@@ -159,7 +163,7 @@ func (c Client) callSession(ctx context.Context, r api.Request) (backend.Attachm
 		return backend.Attachment{}, err
 	}
 	if len(answer.Attachments) == 0 {
-		return backend.Attachment{}, joinFailures(answer)
+		return backend.Attachment{}, explainOldDaemon(joinFailures(answer))
 	}
 	return convert.DecodeAttachment(answer.Attachments[0]), joinFailures(answer)
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -68,17 +69,40 @@ func TestOnlyALUNThatStaysGoneIsRemoved(t *testing.T) {
 
 func TestWhatAReleasedDaemonCannotDoIsExplained(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "deleted")
-	answer := listing(t, api.Attachment{Frontend: "socket", Socket: socket})
+	answer := listing(t, api.Attachment{Frontend: "socket", Socket: socket, Disks: []api.Disk{{Export: "0"}}})
 	c := fakeDaemon(t, func(r api.Request) string {
-		if r.Operation == api.OpRetire {
-			return `{"Failures": [{"Text": "the running daemon has no operation \"retire\"", "Kind": 1}]}`
+		if slices.Contains([]api.Operation{api.OpAttach, api.OpAttached, api.OpSettle}, r.Operation) {
+			return answer
 		}
-		return answer
+		return `{"Failures": [{"Text": "the running service has no operation \"` + string(r.Operation) + `\"", "Kind": 1}]}`
 	})
 	b := NewBackend(c, ibsrp.Driver{}, zerolog.Nop())
 	attached, failures := b.Attach(t.Context(), nil, resolve.Options{}, backend.AttachOptions{Frontend: backend.Socket})
 	check.That(t, len(attached) == 0 && len(failures) == 1, "got %v and %v", attached, failures)
 	check.ErrorHas(t, failures[0], "has been deleted")
-	_, err := b.Retire(t.Context(), backend.Attachment{Name: "srp0"}, []uint64{0}, false)
-	check.That(t, strings.Contains(errcode.Hint(err), "earlier release"), "got %v: %s", err, errcode.Hint(err))
+	_, retireErr := b.Retire(t.Context(), backend.Attachment{Name: "srp0"}, []uint64{0}, false)
+	_, limitErr := b.Limit(t.Context(), backend.Attachment{Name: "srp0"}, []uint64{1})
+	for _, err := range []error{retireErr, limitErr, c.CanDrain(t.Context(), "srp0", "192.0.2.2:5555")} {
+		check.That(t, strings.Contains(errcode.Hint(err), "earlier release"), "got %v: %s", err, errcode.Hint(err))
+	}
+}
+
+func TestTheClientChecksTheSocketOfAReleasedDaemon(t *testing.T) {
+	listener, owner := listenAsDaemon(t)
+	defer listener.Close()
+	socket := owner.Dir.Socket()
+	answer := listing(t, api.Attachment{Frontend: "socket", Socket: socket, Disks: []api.Disk{{Export: "0"}}})
+	c := fakeDaemon(t, func(api.Request) string { return answer })
+	wantFault := func(want backend.Fault) {
+		t.Helper()
+		attached, err := c.Checked(t.Context())
+		check.NoError(t, err)
+		check.Equal(t, attached[0].Disks[0].Fault, want)
+		check.That(t, strings.Contains(attached[0].Unchecked, "earlier release"), "got %q", attached[0].Unchecked)
+	}
+	wantFault("")
+	check.NoError(t, os.Remove(socket))
+	wantFault(backend.FaultExport)
+	check.NoError(t, os.WriteFile(socket, nil, 0o600))
+	wantFault(backend.FaultExport)
 }

@@ -2,12 +2,9 @@ package client
 
 import (
 	"context"
-	"fmt"
-	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
-	"github.com/srpinit/srpinit/internal/errcode"
 )
 
 // CanDrain fails unless a session works without a local port or a target port. It changes nothing.
@@ -29,10 +26,5 @@ func (c Client) ForceDrains(ctx context.Context, name string) (backend.Attachmen
 
 func (c Client) drain(ctx context.Context, r api.Request) (backend.Attachment, error) {
 	r.Operation = api.OpDrain
-	a, err := c.callSession(ctx, r)
-	if err != nil && strings.Contains(err.Error(), fmt.Sprintf("has no operation %q", api.OpDrain)) {
-		err = errcode.Wrap(errcode.Failed, err,
-			"The daemon is of an older release. Stop it, and run `srpinit daemon`. The disks stay.")
-	}
-	return a, err
+	return c.callSession(ctx, r)
 }

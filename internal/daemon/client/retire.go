@@ -5,16 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 )
-
-// afterOldDaemon is the next step when the running daemon lacks something that this release has.
-const afterOldDaemon = "The daemon is of an earlier release. Stop it, and run the command again. The disks stay."
 
 // Retire flushes and removes the disks of some LUNs, and keeps them out until a login names them. A LUN needs no disk.
 // Unless forced, it leaves those that are in use. It returns the session as it then is.
@@ -77,7 +73,7 @@ func (b *Backend) removeDisks(
 	if after.Name == "" {
 		after = before
 	}
-	return b.asDevicesAre(after), errors.Join(append(failures, explainOldDaemon(err))...)
+	return b.asDevicesAre(after), errors.Join(append(failures, err)...)
 }
 
 // quiesce claims a disk's device until release, and flushes it. Unless forced, it fails if that is in use.
@@ -102,12 +98,4 @@ func keeping(r api.Request, lun uint64) []uint64 {
 		return slices.Concat(r.LUNs, []uint64{lun})
 	}
 	return slices.DeleteFunc(slices.Clone(r.LUNs), func(n uint64) bool { return n == lun })
-}
-
-// explainOldDaemon gives a next step to the first release's refusal of a newer operation, which has only its text.
-func explainOldDaemon(err error) error {
-	if err != nil && strings.HasPrefix(err.Error(), "the running daemon has no operation") {
-		return errcode.Wrap(errcode.Failed, err, afterOldDaemon)
-	}
-	return err
 }
