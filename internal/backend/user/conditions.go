@@ -38,6 +38,8 @@ type condition struct {
 	lossy      error
 	downSince  time.Time
 	reconnects uint64
+	// untried is set from a drain until the next login or probe. What was known before the drain proves nothing.
+	untried bool
 }
 
 func (c *condition) works() bool { return c.failure == nil && c.lossy == nil }
@@ -48,7 +50,7 @@ func (c *condition) refused() bool {
 
 // set replaces the findings, and keeps the time of the first.
 func (c *condition) set(failure, lossy error) {
-	c.failure, c.lossy = failure, lossy
+	c.failure, c.lossy, c.untried = failure, lossy, false
 	if c.works() {
 		c.downSince = time.Time{}
 	} else if c.downSince.IsZero() {
@@ -66,6 +68,8 @@ func (c *condition) asSpare() backend.PathState {
 		state.Reason = c.failure.Error()
 	case c.lossy != nil:
 		state.Reason = c.trouble()
+	case c.untried:
+		state.Reason = "it has not answered since its drain"
 	default:
 		state.State = backend.Spare
 	}
@@ -98,6 +102,13 @@ func (c *conditions) seed(i int, failure error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.pathLocked(i).set(failure, nil)
+}
+
+// distrust records that a path is drained.
+func (c *conditions) distrust(i int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pathLocked(i).untried = true
 }
 
 // record takes the result of a probe, or a failed login.

@@ -52,6 +52,7 @@ func (s *Session) CanDrain(ctx context.Context, selects func(backend.Path) bool,
 // ApplyDrains moves the session off a drained path, to one that has just shown that it serves disks.
 // If there is none, it fails and changes nothing. With force it leaves the path all the same, and I/O waits.
 func (s *Session) ApplyDrains(ctx context.Context, disks []session.Info, force bool) error {
+	defer s.dialer.distrustDrained()
 	if !s.dialer.isDrained(s.dialer.redial.Active()) {
 		s.CheckPaths(ctx) // a drain may have ended
 		return nil
@@ -64,6 +65,16 @@ func (s *Session) ApplyDrains(ctx context.Context, disks []session.Info, force b
 	defer cancel()
 	s.Leave(quiet, errDrained)
 	return nil
+}
+
+// distrustDrained keeps the drained paths from counting as spares until they have answered again.
+func (d *dialer) distrustDrained() {
+	n := d.snapshot()
+	for i := range n.Paths {
+		if i != n.Active && d.isDrained(i) {
+			d.conditions.distrust(i)
+		}
+	}
 }
 
 // LeaveStandby moves the session to a path on which all the disks are ready, and reports whether there was one.

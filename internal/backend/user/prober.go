@@ -55,6 +55,7 @@ func newProber(d *dialer, disks func() []session.Info) *prober {
 func (p *prober) startSchedule() {
 	ctx, stop := context.WithCancel(context.Background())
 	p.stop = stop
+	p.dialer.distrustDrained() // an earlier daemon may have applied the drain
 	p.work.Go(func() { p.run(ctx) })
 }
 
