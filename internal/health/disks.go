@@ -108,7 +108,7 @@ func (d *diagnosis) judgeDisk(g *group) {
 	case !active:
 		d.addToDisk(g, g.noActivePath())
 	case g.Running < minPaths && enough:
-		d.addToDisk(g, tooFewPaths(g.label(), g.Running, minPaths))
+		d.addToDisk(g, d.tooFewPaths(g.label(), g.Paths, minPaths))
 	}
 }
 

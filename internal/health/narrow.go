@@ -22,8 +22,9 @@ type Selection struct {
 // Add selects what a name means, if it is one that the report has: a target, a disk's WWID, device or map, a mount,
 // a session or a port. It reports whether there is such a thing.
 func (s *Selection) Add(r Report, name string) bool {
-	if slices.ContainsFunc(r.Targets, func(t Target) bool { return t.Name == name && t.Configured }) {
-		s.targets = append(s.targets, name)
+	i := slices.IndexFunc(r.Targets, func(t Target) bool { return t.Configured && strings.EqualFold(t.Name, name) })
+	if i >= 0 {
+		s.targets = append(s.targets, r.Targets[i].Name)
 		return true
 	}
 	before := s.size()
@@ -85,7 +86,7 @@ func (d Disk) isNamed(name string) bool {
 	isDevice := func(device string) bool {
 		return device != "" && (device == name || strings.HasPrefix(device, "/") && filepath.Base(device) == name)
 	}
-	return name != "" && strings.EqualFold(d.WWID, name) || name == fmt.Sprint(d.Target, "/", d.LUN) ||
+	return name != "" && strings.EqualFold(d.WWID, name) || strings.EqualFold(name, fmt.Sprint(d.Target, "/", d.LUN)) ||
 		isDevice(d.Device) || isDevice(d.group.mapped.Path) ||
 		slices.ContainsFunc(d.Paths, func(p Path) bool { return isDevice(p.Device) }) ||
 		slices.ContainsFunc(d.Mounts, func(path string) bool { return filepath.Clean(path) == filepath.Clean(name) })

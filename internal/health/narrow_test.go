@@ -23,6 +23,8 @@ func TestNarrow(t *testing.T) {
 	)
 	for names, want := range map[string]string{
 		"array":              array,
+		"Array":              array,
+		"ARRAY/1":            lun1,
 		"backup":             "failed: not_attached",
 		"/backup":            "failed: not_mounted",
 		"backup mpathb":      "failed: not_attached path_lost | degraded 3/4",
@@ -47,7 +49,7 @@ func TestNarrow(t *testing.T) {
 			t.Errorf("%s: got %s, want %s", names, got, want)
 		}
 	}
-	for _, name := range []string{"", "host1", "/", "mapper", "Array"} {
+	for _, name := range []string{"", "host1", "/", "mapper", "aray"} {
 		check.That(t, !new(Selection).Add(r, name), "%q names something", name)
 	}
 }

@@ -135,7 +135,7 @@ func (d *diagnosis) judgeTarget(t *target) {
 			Next: "I/O waits or fails until a path is back. `srpinit doctor` tests each step.",
 		})
 	case t.Running > 0 && t.Running < t.asked.MinPaths:
-		d.addToTarget(t, tooFewPaths(t.label(), t.Running, t.asked.MinPaths))
+		d.addToTarget(t, d.tooFewPaths(t.label(), t.Paths, t.asked.MinPaths))
 	}
 	d.judgeLUNs(t)
 }
@@ -145,11 +145,21 @@ func (t *target) has(state string) bool {
 	return slices.ContainsFunc(t.Paths, func(p Path) bool { return p.State == state })
 }
 
-func tooFewPaths(subject string, running, wanted int) Finding {
+func (d *diagnosis) tooFewPaths(subject string, paths []Path, wanted int) Finding {
+	running := countWorking(paths)
+	drained := keep(paths, func(p Path) bool { return p.State == backend.Drained })
+	var steps []string
+	for _, drain := range d.Drains {
+		if slices.ContainsFunc(drained, func(p Path) bool { return drain.Covers(p.LocalPort, p.TargetPort) }) {
+			steps = append(steps, "`srpinit login "+drain.Port+"` ends the drain of that port.")
+		}
+	}
+	if len(steps) == 0 || running+len(drained) < wanted {
+		steps = append(steps, "`srpinit list` shows the paths that answer, and `srpinit up` logs in to those not drained.")
+	}
 	return Finding{
-		Level: Degraded, Cause: CauseTooFewPaths,
+		Level: Degraded, Cause: CauseTooFewPaths, Next: strings.Join(steps, " "),
 		Text: fmt.Sprintf("%s has %d of the %d working paths that the config file asks for", subject, running, wanted),
-		Next: "`srpinit list` shows the paths that answer, and `srpinit up` logs in to them.",
 	}
 }
 
@@ -193,7 +203,8 @@ func (d *diagnosis) judgeLUNs(t *target) {
 			d.addToTarget(t, Finding{
 				Level: Degraded, Cause: CauseLUNRetired,
 				Text: fmt.Sprintf("LUN %d of %s is retired, but the config file names it", lun, t.label()),
-				Next: "Take it out of the target's `luns`. " + afterRetired,
+				Next: "Take it out of the target's `luns`. " +
+					fmt.Sprintf("To have it back instead, run `srpinit login %s --lun %d`.", t.Name, lun),
 			})
 		default:
 			f := Finding{Level: Failed, Cause: CauseNoDisk, Next: afterNoDisk}
