@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -63,6 +65,10 @@ func selectAsLogout(
 		}
 	}
 	found, err := host.Find(ctx, candidates, what)
+	if errors.Is(err, attach.ErrUnknownName) {
+		err = fmt.Errorf("no target, disk, mount, session or port has the name %.200q", what)
+		return errcode.Wrap(errcode.NotFound, err, "`srpinit status` shows their names.")
+	}
 	if err != nil {
 		return err
 	}

@@ -111,8 +111,7 @@ func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what st
 	case isAddr:
 		t = config.Target{Form: config.FormHost, Host: addr.String()}
 	case err != nil:
-		return nil, errcode.Wrap(errcode.BadInput, err,
-			"Name a TARGET as for login, a device such as /dev/sdb, or a path from `srpinit status` such as host3.")
+		return nil, h.explainName(what, err)
 	case t.Form == config.FormIOCGUID:
 		return nil, backend.NotAttached(what)
 	case t.Port != 0:
