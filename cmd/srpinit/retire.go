@@ -32,7 +32,7 @@ func (r retireResult) writeText(w io.Writer) {
 			cmp.Or(d.Device, "export "+d.Export))
 	}
 	if len(r.Retired) == 0 && len(r.Failures) == 0 {
-		fmt.Fprintln(w, "No disk was left to remove.")
+		fmt.Fprintln(w, "Retired. The disk had been removed already.")
 	}
 }
 
@@ -47,7 +47,7 @@ func (a *app) retire(ctx context.Context, host *attach.Host, args []string, f lo
 	var after []backend.Attachment
 	if len(chosen) > 0 {
 		var refused []error
-		after, refused = host.Retire(ctx, chosen, f.LUNs, f.force)
+		after, refused = host.RetireKnown(ctx, chosen, before, f.LUNs, f.force)
 		failures = slices.Concat(refused, failures)
 	}
 	a.report(failures...)

@@ -69,6 +69,8 @@ type Attachment struct {
 	Trouble string
 	// Retired is the LUNs that stay out until a login names them.
 	Retired []uint64
+	// Removed is the LUNs at which a userspace session has had a disk, and removed it. One may have a disk again.
+	Removed []uint64
 
 	// Handle is what the backend that has listed the session needs to act on it.
 	Handle any

@@ -196,14 +196,15 @@ func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Conf
 		r.avoidExportNamesLocked(rec.Socket, nexus)
 	}
 	r.names[rec.Name] = exportNames{socket: rec.Socket, prefix: nexus.Name, bare: nexus.First}
-	retired, pruned := rec.Retired, rec.Pruned
-	rec.Nexus, rec.Disks, rec.Retired, rec.Pruned = nil, nil, nil, nil
+	retired, pruned, former := rec.Retired, rec.Pruned, rec.Removed
+	rec.Nexus, rec.Disks, rec.Retired, rec.Pruned, rec.Removed = nil, nil, nil, nil, nil
 	return &managedSession{
 		dir:      r.dir,
 		cfg:      cfg,
 		record:   rec,
 		retired:  retired,
 		pruned:   pruned,
+		former:   former,
 		carrying: nexus.Active,
 		checking: semaphore.NewWeighted(1),
 		frontend: r.frontends[backend.Frontend(rec.Frontend)],

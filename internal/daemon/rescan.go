@@ -147,6 +147,9 @@ func (m *managedSession) removeDisk(d *disk, why string) error {
 	m.log.Warn().Uint64("lun", d.number()).Str("wwid", d.lun.Info().WWID).Str("because", why).Msg("removing a disk")
 	err := d.export.remove()
 	d.export.wait()
+	m.withLock(func() {
+		m.former = slices.Compact(slices.Sorted(slices.Values(slices.Concat(m.former, []uint64{d.number()}))))
+	})
 	m.dropDisk(d)
 	return err
 }

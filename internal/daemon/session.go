@@ -31,7 +31,7 @@ type managedSession struct {
 	pool     *bufpool.Bounded // shared by its block devices
 	log      zerolog.Logger
 	work     sync.WaitGroup // flushes and checks, which end with the session
-	record   api.Record     // the part that never changes, so without Nexus, Disks, Retired and Pruned
+	record   api.Record     // the part that never changes, so without Nexus, Disks, Retired, Pruned and Removed
 
 	checking *semaphore.Weighted // held during a check
 
@@ -45,6 +45,7 @@ type managedSession struct {
 	removed   bool              // it has been logged out, and must never write its record again
 	retired   []uint64          // sorted; it is replaced, never changed
 	pruned    map[uint64]string // as in the record
+	former    []uint64          // the record's Removed; it is replaced, never changed
 	carrying  int               // the index of the path that I/O is counted for
 }
 
@@ -113,6 +114,7 @@ func (m *managedSession) save() error {
 func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r := m.record
 	r.Nexus, r.Retired, r.Pruned = convert.EncodeNexus(nexus), m.retired, maps.Clone(m.pruned)
+	r.Removed = m.former
 	for _, d := range m.disks {
 		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
 	}
@@ -244,7 +246,7 @@ func (m *managedSession) attachment() backend.Attachment {
 	a.Frontend, a.Socket, a.Name = backend.Frontend(m.record.Frontend), m.record.Socket, m.record.Name
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	a.Retired = m.retired
+	a.Retired, a.Removed = m.retired, m.former
 	for _, d := range m.disks {
 		if d.export == nil {
 			continue

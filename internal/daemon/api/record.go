@@ -20,6 +20,8 @@ type Record struct {
 	Retired []uint64 `json:"retired,omitempty"`
 	// Pruned has, by LUN, the WWID of each disk that the daemon has removed by itself and that nothing has replaced.
 	Pruned map[uint64]string `json:"pruned,omitempty"`
+	// Removed is the LUNs at which the session has removed a disk. They can still be retired.
+	Removed []uint64 `json:"removed,omitempty"`
 }
 
 // DiskRecord is what a record knows of a disk. It converts to and from a session.Info.

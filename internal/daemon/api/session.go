@@ -95,6 +95,7 @@ type Attachment struct {
 	Trouble    string        `json:"Trouble,omitempty"`
 	Timers     []Timer       `json:"Timers,omitempty"`
 	Retired    []uint64      `json:"Retired,omitempty"`
+	Removed    []uint64      `json:"Removed,omitempty"`
 }
 
 // Timer is one of the times that rule a session's recovery. Its Length is negative if it is off.

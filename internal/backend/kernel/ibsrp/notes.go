@@ -129,8 +129,8 @@ func (d Driver) NotedDown(s Session) time.Time {
 // Forget removes the notes of a session that has been logged out. The retired LUNs go with the service's last session.
 func (d Driver) Forget(s Session) error {
 	err := errors.Join(d.Disown(s), d.NoteDown(s, time.Time{}))
-	if len(d.Retired(s)) == 0 || slices.ContainsFunc(d.SessionsInSysfs(), s.SameService) {
+	if len(d.Retired(s))+len(d.Removed(s)) == 0 || slices.ContainsFunc(d.SessionsInSysfs(), s.SameService) {
 		return err
 	}
-	return errors.Join(err, removeNote(d.retirementPath(s)))
+	return errors.Join(err, removeNote(d.retirementPath(s)), removeNote(d.removalPath(s)))
 }

@@ -71,6 +71,9 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 	for _, p := range paths {
 		err = errors.Join(err, d.deleteUnit(ctx, p.Session, p.Disk.Number))
 	}
+	for _, p := range paths {
+		_ = d.noteRemoved(ctx, p.Session, p.Disk.Number) // without the note, a retirement finds no such LUN
+	}
 	return err
 }
 
