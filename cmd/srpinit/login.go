@@ -74,6 +74,7 @@ TARGET is one of these:
   - HOST:PORT
   - an add_target line
   - an iPXE ib_srp: root path
+  - by itself, the name of a target in the config file, whose keys then stand in for missing flags
 
 On an InfiniBand or RoCE port that the kernel owns, the kernel's ib_srp driver runs every path. On other ports,
 the srpinit daemon runs the session, and login starts the daemon if necessary. The daemon makes each LUN a
@@ -133,6 +134,13 @@ func inUse(err error) bool {
 }
 
 func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
+	named, err := a.takeConfigName(args, f)
+	if err != nil {
+		return err
+	}
+	if named != nil { // a name ends no drain
+		args = nil
+	}
 	how, err := f.attachOptions()
 	var u undrained
 	if f.foreground { // it would log out again, so it ends no drain
@@ -144,7 +152,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 	case err != nil:
 		return err
 	case how.Frontend == backend.Socket && f.foreground:
-		return a.serveSocket(ctx, u.rest, f)
+		return a.serveSocket(ctx, append(u.rest, named...), f)
 	}
 	return a.withHost(ctx, func(limited context.Context, host *attach.Host) error {
 		if !f.foreground {
@@ -152,6 +160,10 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			if err != nil {
 				return err
 			}
+		}
+		u.rest = append(u.rest, named...)
+		if path := socketOfRetired(limited, host, args, f); path != "" {
+			how.Frontend, how.Socket = backend.Socket, path
 		}
 		attached, failures := host.Attach(limited, u.rest, f.Options, how)
 		sessions := u.with(attached)

@@ -28,6 +28,9 @@ func readLoginArguments(ctx context.Context, host *attach.Host, args []string) (
 		}
 		argument := loginArgument{text: text, drained: port}
 		targets, err := resolve.ParseTargets([]string{text})
+		if err != nil && len(host.Config.Targets) > 0 {
+			err = badInput(err, errcode.Hint(err)+" No target of the config file has that name either.")
+		}
 		if local := host.CheckNotLocal(text); local != nil {
 			err = local
 		}

@@ -27,7 +27,7 @@ func (s *survey) predict(ctx context.Context, t *target, sessions []backend.Atta
 		return
 	}
 	var p prediction
-	o, how := s.options(t.entry, ""), s.attachOptions(t.entry)
+	o, how := s.options(t.entry, ""), s.AttachOptions(t.entry)
 	byKernel, byUser := s.host.Divide(ctx, t.entry.Paths, how.Frontend)
 	if len(byKernel) > 0 {
 		rounds, failures := s.host.Kernel.Predict(ctx, byKernel, o)

@@ -126,11 +126,12 @@ func (rc *Reconciler) try(ctx context.Context, t *target, o resolve.Options) att
 		return attempt{target: t, failures: []error{err}}
 	}
 	defer host.Close()
-	attached, failures := host.Attach(ctx, t.entry.Paths, o, rc.attachOptions(t.entry))
+	attached, failures := host.Attach(ctx, t.entry.Paths, o, rc.AttachOptions(t.entry))
 	return attempt{target: t, attached: attached, failures: failures, leads: leadsOf(ctx, host, t.entry, attached)}
 }
 
-func (rc *Reconciler) attachOptions(e config.Entry) backend.AttachOptions {
+// AttachOptions returns how a target of the config file presents its disks.
+func (rc *Reconciler) AttachOptions(e config.Entry) backend.AttachOptions {
 	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly, Adopt: true}
 	if w.Frontend == backend.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(rc.RunDir, e.Name+".sock")
