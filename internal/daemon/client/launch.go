@@ -52,6 +52,9 @@ func (c Client) Await(ctx context.Context) error {
 	}
 	starting.Lock()
 	defer starting.Unlock()
+	if !c.ForRoot && !c.listens(ctx) {
+		c.awaitStarting(ctx)
+	}
 	if err := c.awaitResident(ctx); err != nil {
 		return err
 	}
