@@ -46,7 +46,7 @@ func (s *Session) writing() bool {
 // its disk.
 func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 	s := newSession(cfg, r.withDefaults())
-	s.err = errors.New("taking over")
+	s.err = errors.New("the process that ran the session has stopped")
 	s.hasDisk.Store(len(disks) > 0)
 	var luns []*LUN
 	for _, info := range disks {

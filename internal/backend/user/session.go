@@ -51,6 +51,7 @@ type Session struct {
 	maxTransfer int
 	// incomplete is set while a wanted LUN may have been left out.
 	incomplete atomic.Bool
+	handOver   handOver
 }
 
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
@@ -113,6 +114,9 @@ func (b *Backend) recovery(s *Session, ro RecoveryOptions, lost func(error)) ses
 	r.NotifyStall = func() { s.prober.start(d.redial.Active()) }
 	r.Notify = func(state session.State, why error) {
 		d.redial.Notify(state, why)
+		if s.noteHandOver(state) {
+			return
+		}
 		address := d.address()
 		switch state {
 		case session.Running:
@@ -142,6 +146,8 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 	opened := b.newSession(n, ro)
 	recovery := b.recovery(opened, ro, nil)
 	recovery.Clean = clean
+	opened.handOver.happened = len(clean) == len(disks)
+	opened.handOver.pending.Store(opened.handOver.happened)
 	cfg := b.sessionConfig(n.Paths[n.Active], n.Paths)
 	disks = slices.Clone(disks)
 	for i := range disks { // a path may have been added since they were opened
@@ -180,7 +186,7 @@ func (s *Session) Attachment() backend.Attachment {
 	n := s.Nexus()
 	a := n.Attachment()
 	state, why := s.State()
-	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.Stats().Reconnects, s.Stats().Retried
+	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.reconnects(), s.Stats().Retried
 	a.Counters, a.Timers = s.dialer.lease.Counters(n.Paths[n.Active].Local), s.timers
 	s.dialer.conditions.describe(&a, n.Active, s.dialer.drains.List(), why, s.dialer.redial.Failure())
 	return a
