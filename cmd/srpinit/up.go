@@ -49,7 +49,8 @@ var verbs = map[up.Action][2]string{
 	up.LogIn: {"logged in", "would log in"}, up.LogOut: {"logged out", "would log out"},
 	up.Mount: {"mounted", "would mount"}, up.Unmount: {"unmounted", "would unmount"},
 	up.Attach: {"attached", "would attach"}, up.Retire: {"retired", "would retire"},
-	up.Keep: {"already up", "already up"}, up.Skip: {"skipped", "would skip"}, up.Fail: {"failed", "would fail"},
+	up.Restore: {"restored", "would restore"},
+	up.Keep:    {"already up", "already up"}, up.Skip: {"skipped", "would skip"}, up.Fail: {"failed", "would fail"},
 }
 
 func (r stepsResult) writeText(w io.Writer) {

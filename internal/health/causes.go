@@ -16,6 +16,7 @@ const (
 	CauseNoPath        Cause = "no_path"
 	CauseTooFewPaths   Cause = "too_few_paths"
 	CauseNoDisk        Cause = "no_disk"
+	CauseWritable      Cause = "writable"
 
 	// Of a path.
 	CausePathLost Cause = "path_lost"
@@ -56,5 +57,5 @@ var Causes = []Cause{
 	CauseOffline, CauseUnfenced, CauseExportGone, CauseDiskFailing, CauseNoActivePath,
 	CauseNotMounted, CauseMountDead, CauseMountNoPath, CauseMountReadOnly,
 	CauseTooFewPaths, CauseRefused, CausePathDown, CausePathLost, CauseLUNAbsent, CauseMapFailed, CauseMapLacks,
-	CauseUnavailable, CauseLUNRetired, CauseDrained, CauseConfigBroken,
+	CauseUnavailable, CauseWritable, CauseLUNRetired, CauseDrained, CauseConfigBroken,
 }

@@ -32,9 +32,13 @@ func diagnose(in Input, failedPaths func(multipath.Map) ([]string, error)) Repor
 		})
 	}
 	d.findTargets()
+	for _, t := range d.targets {
+		t.dropRemovedPaths()
+	}
 	d.findDisks()
 	for _, t := range d.targets {
 		d.judgeTarget(t)
+		d.judgeProtection(t)
 	}
 	for _, g := range d.groups {
 		d.judgeDisk(g)

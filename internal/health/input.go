@@ -34,6 +34,11 @@ type WantedTarget struct {
 	LUNs []uint64
 	// Unseen is those of LUNs that up has never found. Without them the target is only degraded, if it has a disk.
 	Unseen []uint64
+	// ReadOnly is the file's read_only.
+	ReadOnly bool
+	// Removed has, by the Key of a userspace session, the target ports whose addresses the file no longer has.
+	// Such a path counts only while the session runs on it.
+	Removed map[string][]string
 	// Sessions has the Key of each of its sessions in [Input.Sessions].
 	Sessions []string
 	// Missing is the paths that up has brought up, or that the file names, and that no session has.

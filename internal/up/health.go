@@ -140,7 +140,8 @@ func (g *gatherer) addDesired(ctx context.Context, r *record) {
 func (g *gatherer) wantedBy(ctx context.Context, t *target, r *record) health.WantedTarget {
 	e, paths := t.entry, r.pathsOf(t.entry, g.Desired.Rules)
 	w := health.WantedTarget{Name: e.Name, Optional: t.Optional, MinPaths: e.MinPaths, LUNs: lunsOf(e)}
-	w.Unseen = r.unseen(w.LUNs, paths, nil)
+	w.Unseen, w.ReadOnly = r.unseen(w.LUNs, paths, nil), e.ReadOnly
+	w.Removed = removedPorts(ctx, g.host, e, paths, g.Sessions)
 	w.NeedsAdapter = e.Frontend == string(backend.Kernel) ||
 		!slices.ContainsFunc(e.Paths, func(p config.Target) bool { return p.Form != config.FormIOCGUID })
 	var unreached []health.MissingPath
@@ -271,6 +272,10 @@ func (g *gatherer) addRecorded(r *record) {
 
 func (g *gatherer) wantedByRecord(t *targetRecord) health.WantedTarget {
 	w := health.WantedTarget{Name: t.Name, Optional: t.Optional, MinPaths: t.MinPaths, LUNs: t.LUNs, Unseen: t.Unseen}
+	w.ReadOnly, w.Removed = t.ReadOnly, make(map[string][]string)
+	for key, p := range t.Paths {
+		w.Removed[key] = p.Ports.removed(t.Addresses)
+	}
 	g.addPaths(&w, t.Paths)
 	for _, address := range slices.Sorted(maps.Keys(t.Unreached)) {
 		if !remembers(t.Paths, address) && !g.hasAddress(w, address) {
@@ -306,6 +311,12 @@ func (g *gatherer) addUnlessKnown(w health.WantedTarget, file string) {
 	}
 	known := &g.Targets[i]
 	has := keysOf(*known)
+	known.ReadOnly = known.ReadOnly || w.ReadOnly
+	for key, ports := range known.Removed { // the other file may still have the address
+		known.Removed[key] = slices.DeleteFunc(ports, func(port string) bool {
+			return slices.Contains(keys, key) && !slices.Contains(w.Removed[key], port)
+		})
+	}
 	for _, key := range w.Sessions {
 		if !slices.Contains(has, key) {
 			known.Sessions = append(known.Sessions, key)

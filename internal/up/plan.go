@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/health"
 	"github.com/srpinit/srpinit/internal/support/fanout"
@@ -126,8 +127,14 @@ func (s *survey) planVerdict(ctx context.Context, steps []Step) {
 			return true
 		case f.Cause == health.CauseTooFewPaths && step.Action == LogIn:
 			return true // predict has counted them
-		case slices.Contains(mendedByReuse, f.Cause):
+		case f.Cause == health.CauseDaemonStopped:
 			return true
+		case f.Cause == health.CauseExportGone:
+			return changes(step.Name, Restore)
+		case f.Cause == health.CauseLUNRetired: // a login that names a LUN brings it back
+			return slices.ContainsFunc(s.Desired.Targets, func(e config.Entry) bool {
+				return e.Name == step.Name && len(lunsOf(e)) > 0
+			})
 		case changes(step.Name, Attach) && f.Cause == health.CauseNoDisk:
 			return true
 		}
@@ -135,13 +142,10 @@ func (s *survey) planVerdict(ctx context.Context, steps []Step) {
 	})
 }
 
-// The causes that a login to a new path mends, and those that any login does.
-var (
-	mendedByLogin = []health.Cause{
-		health.CauseNoAdapter, health.CauseNotAttached, health.CauseNoPath, health.CausePathLost, health.CauseNoActivePath,
-	}
-	mendedByReuse = []health.Cause{health.CauseDaemonStopped, health.CauseExportGone}
-)
+// mendedByLogin is the causes that a login to a new path mends.
+var mendedByLogin = []health.Cause{
+	health.CauseNoAdapter, health.CauseNotAttached, health.CauseNoPath, health.CausePathLost, health.CauseNoActivePath,
+}
 
 // asPlanned returns sessions without those that the plan logs out, and without the LUNs that it retires.
 func (s *survey) asPlanned(sessions []backend.Attachment) (left []backend.Attachment) {

@@ -96,6 +96,7 @@ const (
 	Unmount Action = "unmount"
 	Attach  Action = "attach"
 	Retire  Action = "retire"
+	Restore Action = "restore"
 	Keep    Action = "keep"
 	Skip    Action = "skip"
 	Fail    Action = "fail"

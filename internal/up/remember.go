@@ -23,6 +23,7 @@ type targetRecord struct {
 	Optional  bool     `json:"optional,omitempty"`
 	MinPaths  int      `json:"min_paths,omitempty"`
 	LUNs      []uint64 `json:"luns,omitempty"`
+	ReadOnly  bool     `json:"read_only,omitempty"`
 	// Unseen is those of LUNs that no session has shown since the file named them.
 	Unseen []uint64 `json:"unseen,omitempty"`
 	// Paths has each session that the target has had, by its key. One that has gone stays until it is forgotten.
@@ -41,6 +42,8 @@ type pathRecord struct {
 	// Ends has one item for a kernel session, and one for each path of a userspace session.
 	Ends   []ends `json:"ends"`
 	Kernel bool   `json:"kernel,omitempty"`
+	// Ports is for a userspace session. It also has the addresses that have been removed from the file since.
+	Ports portsByAddress `json:"ports,omitempty"`
 	// LUNs is those that the file has asked of the session, and has not retired since. None means all.
 	LUNs []uint64 `json:"luns,omitempty"`
 	// Lost is when it was found to have gone, and Reason why the last attempt did not bring it back.
@@ -183,7 +186,7 @@ func (s *survey) recordOf(t *target) *targetRecord {
 	e := t.entry
 	made := &targetRecord{
 		Name: e.Name, Addresses: e.Addresses, Optional: t.Optional, MinPaths: e.MinPaths, LUNs: lunsOf(e),
-		Paths: s.record.pathsOf(e, s.Desired.Rules),
+		ReadOnly: e.ReadOnly, Paths: s.record.pathsOf(e, s.Desired.Rules),
 	}
 	made.Unseen = s.record.unseen(made.LUNs, made.Paths, t.Sessions)
 	if !t.tried {
@@ -216,7 +219,7 @@ func (s *survey) recordOf(t *target) *targetRecord {
 		luns := resolve.MergeLUNs(s.record.askedOf(a.Key(), made.LUNs), made.LUNs)
 		made.Paths[a.Key()] = pathRecord{
 			Addresses: addresses, Service: serviceOf(a), Ends: endsOf(a), Kernel: a.Frontend == backend.Kernel,
-			LUNs: luns,
+			LUNs: luns, Ports: made.Paths[a.Key()].Ports.with(t.ports[a.Key()], endsOf(a)),
 		}
 	}
 	return made
@@ -346,7 +349,7 @@ func (s *survey) forgetLost() (forgotten []ends) {
 func (s *survey) forgetTakenDown() {
 	defer s.disown(s.record.remembered(s.all))
 	s.record.Targets = slices.DeleteFunc(s.record.Targets, func(t *targetRecord) bool {
-		t.Unreached, t.MinPaths = nil, 0
+		t.Unreached, t.MinPaths, t.ReadOnly = nil, 0, false
 		maps.DeleteFunc(t.Paths, func(key string, _ pathRecord) bool {
 			_, stays := s.record.Sessions[key]
 			return !stays

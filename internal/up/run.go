@@ -191,6 +191,10 @@ func (r *run) adoptAndForget(s *survey) {
 // prepare does what comes before the first login: it takes down what the file no longer has.
 func (s *survey) prepare(ctx context.Context, targets []*target) []Step {
 	s.noteBefore(targets)
+	sockets := deletedSockets(s.sessions)
+	for _, t := range targets {
+		t.deletedSockets = sockets
+	}
 	return s.dropUnwanted(ctx, targets, true)
 }
 
@@ -200,7 +204,7 @@ func (s *survey) dropUnwanted(ctx context.Context, targets []*target, thorough b
 	if !s.Desired.isEmpty() { // which is a mistake, and must not cost the record
 		steps = append(steps, s.takeDownDenied(ctx, steps)...)
 		s.rememberTargets(targets)
-		steps = append(steps, s.retireDropped(ctx)...)
+		steps = slices.Concat(steps, s.retireDropped(ctx), s.removedSteps(ctx))
 	}
 	for i := range steps {
 		steps[i].aside = true

@@ -30,6 +30,10 @@ type target struct {
 
 	// leads is that of the last attempt.
 	leads leads
+	// ports is that of the last attempt too, for each session's key.
+	ports map[string]portsByAddress
+	// deletedSockets is those that were gone before the first attempt.
+	deletedSockets []string
 	// before is all sessions as they were before the first attempt. hadAllLUNs says that luns had not limited t's.
 	before     []backend.Attachment
 	hadAllLUNs bool
@@ -100,6 +104,7 @@ type attempt struct {
 	attached []backend.Attachment
 	failures []error
 	leads    leads
+	ports    map[string]portsByAddress
 	// cutShort says that it was ended from outside, and interrupted that this has cost it a path.
 	cutShort, interrupted bool
 }
@@ -127,7 +132,10 @@ func (rc *Reconciler) try(ctx context.Context, t *target, o resolve.Options) att
 	}
 	defer host.Close()
 	attached, failures := host.Attach(ctx, t.entry.Paths, o, rc.AttachOptions(t.entry))
-	return attempt{target: t, attached: attached, failures: failures, leads: leadsOf(ctx, host, t.entry, attached)}
+	return attempt{
+		target: t, attached: attached, failures: failures,
+		leads: leadsOf(ctx, host, t.entry, attached), ports: portsOfEach(ctx, host, t.entry, attached),
+	}
 }
 
 // AttachOptions returns how a target of the config file presents its disks.
@@ -170,7 +178,7 @@ func (t *target) step() Step {
 	return step
 }
 
-// report returns t's steps for a result: its own, and then those of its new LUNs and drained paths.
+// report returns t's steps for a result: its own, and then those of its sockets, new LUNs and drained paths.
 func (t *target) report(planned bool) []Step {
 	step := t.step()
 	if step.Action != Skip && step.Name != step.Source && step.Name != fabricName {
@@ -179,7 +187,7 @@ func (t *target) report(planned bool) []Step {
 			step.Errs[i] = fmt.Errorf("target %s: %w", step.Name, err)
 		}
 	}
-	return slices.Concat([]Step{step}, t.addedLUNSteps(planned), t.drainSteps())
+	return slices.Concat([]Step{step}, t.socketSteps(), t.addedLUNSteps(planned), t.drainSteps())
 }
 
 // gainedPaths reports whether a login has added an address to a userspace session that t already had.
@@ -201,7 +209,7 @@ func (t *target) note(a attempt) {
 		a.failures = slices.Concat(t.Errs, t.skipped)
 	}
 	t.tried, t.Sessions, t.Devices = true, a.attached, devicesOf(a.attached)
-	t.leads = a.leads
+	t.leads, t.ports = a.leads, a.ports
 	t.skipped = slices.DeleteFunc(slices.Clone(a.failures), func(err error) bool { return !isSkip(err) })
 	t.Errs = slices.DeleteFunc(a.failures, isSkip)
 	switch {
