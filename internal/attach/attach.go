@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -63,7 +64,16 @@ func (h *Host) Attach(
 		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
 	}
 	both.Wait()
-	return append(attached, more...), append(failures, moreFailures...)
+	failures = append(failures, moreFailures...)
+	for _, a := range more {
+		if len(a.Disks) > 0 || len(a.Retired) == 0 || w.Adopt { // up only wants the session to be there
+			attached = append(attached, a)
+			continue
+		}
+		err := fmt.Errorf("%s has no disk left, and LUN %d is retired", a.Name, a.Retired[0])
+		failures = append(failures, errcode.Wrap(errcode.NotFound, err, "A login that names a LUN brings it back."))
+	}
+	return attached, failures
 }
 
 // PlanUser is [user.Backend.Plan]. It asks the daemon if that runs, because the daemon may have the local port,

@@ -43,6 +43,7 @@ type AttachOptions struct {
 	// Exclusive refuses a path that is already attached.
 	Exclusive bool
 	// Adopt has the daemon and a rescan look after the LUNs of a kernel session that another program has made.
+	// It is for a config file, and so also accepts a session whose LUNs have all been retired.
 	Adopt bool
 }
 

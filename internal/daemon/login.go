@@ -158,16 +158,13 @@ func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unatte
 	})
 	disks, unserved := splitUnserved(disks)
 	failures = append(failures, unserved...)
-	if len(disks) == 0 && len(asked.LUNs) == 0 && len(a.Retired) > 0 {
-		err := fmt.Errorf("%s has no disk left, and LUN %d is retired", a.Name, a.Retired[0])
-		failures = append(failures, errcode.Wrap(errcode.NotFound, err, "A login that names a LUN brings it back."))
-	}
 	missing := errors.Join(failures...)
-	if missing == nil { // otherwise the failures say better why a disk is absent
+	emptied := missing == nil && len(disks) == 0 && len(asked.LUNs) == 0 && len(a.Retired) > 0 // the client judges that
+	if missing == nil && !emptied {                                                            // otherwise the failures say better why a disk is absent
 		missing = backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
 		failures = []error{missing}
 	}
-	if len(disks) == 0 {
+	if len(disks) == 0 && !emptied {
 		return loginResult{}, missing
 	}
 

@@ -217,8 +217,8 @@ func TestASessionOutlivesItsLastLUN(t *testing.T) {
 	h.stop()
 	h.start()
 	check.DeepEqual(t, h.sessions()[0].Retired, []uint64{0})
-	_, failures := h.tryLogin(array.address)
-	check.ErrorHas(t, failures[0], "LUN 0 is retired")
+	emptied := h.login(array.address)
+	check.That(t, len(emptied.Disks) == 0 && len(emptied.Retired) == 1, "got %+v", emptied)
 	h.connect(h.login(array.address, 0).Disks[0]).read(512)
 }
 

@@ -157,7 +157,12 @@ func errNotRunning(a backend.Attachment) error {
 
 func (c *Checkup) judgeDisks(a backend.Attachment, wanted []uint64) {
 	initiator := cmp.Or(a.Initiator, "ID of "+a.Name)
-	err := backend.CheckLUNs(wanted, a.Disks, func(d backend.Disk) uint64 { return d.Number }, initiator)
+	expected := slices.DeleteFunc(slices.Clone(wanted), func(n uint64) bool { return slices.Contains(a.Retired, n) })
+	if len(a.Disks)+len(expected) == 0 && len(a.Retired) > 0 { // the health step says if that is against the file
+		c.skip(StepLUNs, "%s has no disk left; its retired LUNs are %s", a.Name, list(a.Retired))
+		return
+	}
+	err := backend.CheckLUNs(expected, a.Disks, func(d backend.Disk) uint64 { return d.Number }, initiator)
 	if err != nil {
 		kind, next := errcode.Classify(err)
 		c.fail(StepLUNs, errcode.Wrap(kind, err, next+" `srpinit rescan` picks up new ones."))

@@ -123,12 +123,13 @@ func (b *Backend) attachPath(ctx context.Context, p *Path, w backend.AttachOptio
 		if err == nil && w.Adopt && !s.Ours() {
 			err = b.driver.Adopt(ctx, &s, r.LUNs, r.ReadOnly)
 		}
+		emptied := w.Adopt && allRetired(p.LUNs, b.driver.Retired(s))
 		if err == nil {
-			disks, err = b.wantedDisks(ctx, s, reused, p.LUNs)
+			disks, err = b.wantedDisks(ctx, s, reused, p.LUNs, emptied)
 			initiator, _, _ := r.Identity.PortIDs(r.Target) // they have logged in
 			err = acl.ExplainNoDisk(err, initiator, b.Origin(r))
 		}
-		if len(disks) == 0 && !reused {
+		if len(disks) == 0 && !reused && (err != nil || !emptied) {
 			ctx, cancel := backend.CleanupContext(ctx)
 			defer cancel()
 			if failure := b.driver.Logout(ctx, s, true, &b.flushes); failure != nil {
@@ -219,7 +220,10 @@ func (b *Backend) reuse(ctx context.Context, s ibsrp.Session, r ibsrp.Request, w
 }
 
 // wantedDisks returns the wanted disks that a session has. Only a session of ours, or an adopted one, is changed.
-func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool, luns []uint64) ([]ibsrp.Disk, error) {
+// mayBeEmpty says that it is no failure if there is none.
+func (b *Backend) wantedDisks(
+	ctx context.Context, s ibsrp.Session, reused bool, luns []uint64, mayBeEmpty bool,
+) ([]ibsrp.Disk, error) {
 	var err error
 	if reused && s.Ours() && s.State == backend.Running {
 		err = b.driver.Want(ctx, s, luns)
@@ -233,11 +237,19 @@ func (b *Backend) wantedDisks(ctx context.Context, s ibsrp.Session, reused bool,
 	}
 	failure := b.driver.Protect(s, disks)
 	disks = slices.DeleteFunc(disks, func(d ibsrp.Disk) bool { return len(luns) > 0 && !slices.Contains(luns, d.Number) })
+	if mayBeEmpty {
+		return disks, cmp.Or(err, late, failure)
+	}
 	initiator := cmp.Or(s.Initiator, "ID of "+s.Name)
 	retired := b.driver.Retired(s)
 	expected := slices.DeleteFunc(slices.Clone(luns), func(n uint64) bool { return slices.Contains(retired, n) })
 	missing := backend.CheckLUNs(expected, disks, func(d ibsrp.Disk) uint64 { return d.Number }, initiator)
 	return disks, cmp.Or(err, late, failure, missing)
+}
+
+// allRetired reports whether retirements account for a session that has no disk at any of luns, or none at all.
+func allRetired(luns, retired []uint64) bool {
+	return len(retired) > 0 && !slices.ContainsFunc(luns, func(n uint64) bool { return !slices.Contains(retired, n) })
 }
 
 // TryLogin logs in on a path from [Backend.Predict] only to look, and fails if the path is attached.

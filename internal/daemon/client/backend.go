@@ -50,7 +50,7 @@ func (b *Backend) Attach(
 	sessions, failures := b.client.Attach(ctx, targets, o, w)
 	var attached []backend.Attachment
 	for _, a := range sessions {
-		if err := checkSocket(a); err != nil {
+		if err := checkSocket(a); err != nil && len(a.Disks) > 0 { // the socket goes with the last disk
 			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
 			continue
 		}
