@@ -248,6 +248,9 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 func (s *survey) logOut(
 	ctx context.Context, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool,
 ) (steps []Step) {
+	if s.keepsOpened {
+		sessions, steps = s.keepOpened(sessions, named)
+	}
 	var removed []backend.Attachment
 	var failures []error
 	if s.dry {

@@ -1,13 +1,52 @@
 package up
 
 import (
+	"fmt"
 	"os"
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
+
+// opened fails if a process has one of the disks open, or a loop device is on it. A logout would not notice that.
+func (s *survey) opened(disks []backend.Disk) error {
+	var devices []blockdev.Device
+	for _, d := range disks {
+		if d.Device != "" {
+			devices = append(devices, s.block(d.Device))
+		}
+	}
+	openers := blockdev.Openers(devices, ibsrp.HelperName)
+	for _, device := range devices {
+		if uses := openers[device]; len(uses) > 0 {
+			return fmt.Errorf("%s %w: %s", device.Path, blockdev.ErrHeld, uses.Describe(device))
+		}
+	}
+	return nil
+}
+
+// keepOpened returns those of sessions that no process has a disk of open, and a failed step for each of the others.
+func (s *survey) keepOpened(
+	sessions []backend.Attachment, named map[string][]backend.Attachment,
+) (closed []backend.Attachment, steps []Step) {
+	for _, a := range sessions {
+		err := s.opened(a.Disks)
+		if err == nil {
+			closed = append(closed, a)
+			continue
+		}
+		err = fmt.Errorf("log out of %s: %w", a.Name, err)
+		step := Step{Action: Fail, Source: a.Address, Devices: devicesOf([]backend.Attachment{a}), session: a.Name}
+		step.Name, _ = s.nameOf(a, named)
+		step.Errs = []error{errcode.Wrap(errcode.InUse, err, "Release its disks, and run `srpinit up` again.")}
+		steps = append(steps, step)
+	}
+	return closed, steps
+}
 
 // held fails if one of the disks is in use, once this survey's unmounts are done. An idle multipath map is no use.
 // It claims no device, and so suits a dry run. It does not see a socket's clients, or another namespace's mounts.

@@ -1,6 +1,7 @@
 package up
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -187,7 +188,8 @@ func (s *survey) limit(
 	stays = make(map[uint64]error)
 	if s.dry {
 		for _, lun := range leaving {
-			if err := s.held(disksAt(sessions, lun)); err != nil {
+			disks := disksAt(sessions, lun)
+			if err := cmp.Or(s.held(disks), s.opened(disks)); err != nil {
 				stays[lun] = err
 			} else {
 				s.dropLUN(sessions, lun)

@@ -49,7 +49,9 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 // leaveIdleMaps takes those of sessions that nothing uses out of the maps that keep other paths.
 func (s *survey) leaveIdleMaps(ctx context.Context, sessions []backend.Attachment) {
 	s.awaitIdle(ctx, s.mapsOn(sessions...))
-	idle := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool { return s.held(a.Disks) != nil })
+	idle := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
+		return s.held(a.Disks) != nil || s.opened(a.Disks) != nil
+	})
 	devices := devicesOf(idle)
 	leaving := slices.DeleteFunc(idle, func(a backend.Attachment) bool { return s.mapsWithin(a, devices) })
 	s.unmapped = append(s.unmapped, leaving...)

@@ -200,6 +200,7 @@ func (s *survey) prepare(ctx context.Context, targets []*target) []Step {
 
 // dropUnwanted takes down the mounts, sessions and LUNs that the file has had, and no longer has or now denies.
 func (s *survey) dropUnwanted(ctx context.Context, targets []*target, thorough bool) []Step {
+	s.keepsOpened = true
 	steps := s.prune(ctx, thorough)
 	if !s.Desired.isEmpty() { // which is a mistake, and must not cost the record
 		steps = append(steps, s.takeDownDenied(ctx, steps)...)

@@ -26,6 +26,8 @@ type survey struct {
 	// dry makes no change. unmounted is the devices that it has unmounted, or would have.
 	dry       bool
 	unmounted []string
+	// keepsOpened leaves a session with a disk that a process has open, as nobody has asked for its logout by name.
+	keepsOpened bool
 	// unmapped is the sessions that it has taken out of their maps, or would have.
 	unmapped []backend.Attachment
 }
