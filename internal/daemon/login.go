@@ -159,8 +159,9 @@ func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unatte
 	disks, unserved := splitUnserved(disks)
 	failures = append(failures, unserved...)
 	missing := errors.Join(failures...)
-	emptied := missing == nil && len(disks) == 0 && len(asked.LUNs) == 0 && len(a.Retired) > 0 // the client judges that
-	if missing == nil && !emptied {                                                            // otherwise the failures say better why a disk is absent
+	// Whether a session without disks will do is for the client to say.
+	emptied := missing == nil && len(disks) == 0 && len(asked.LUNs) == 0 && len(a.Retired) > 0
+	if missing == nil && !emptied { // otherwise the failures say better why a disk is absent
 		missing = backend.CheckLUNs(asked.LUNs, disks, func(d backend.Disk) uint64 { return d.Number }, a.Initiator)
 		failures = []error{missing}
 	}
