@@ -90,7 +90,14 @@ leaves drained paths out, and says so.`,
 		Args: needs("a TARGET, such as 192.0.2.2:5555"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			f.via, _ = cmd.Flags().GetString("via") // the flag exists
-			return a.login(cmd.Context(), args, &f)
+			named, err := a.takeConfigName(args, &f)
+			if err != nil {
+				return err
+			}
+			if named != nil { // a name ends no drain
+				args = nil
+			}
+			return a.login(cmd.Context(), args, named, &f)
 		},
 		ValidArgsFunction: a.completeDrained,
 	}
@@ -133,14 +140,8 @@ func inUse(err error) bool {
 	return errcode.Of(err) == errcode.InUse
 }
 
-func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
-	named, err := a.takeConfigName(args, f)
-	if err != nil {
-		return err
-	}
-	if named != nil { // a name ends no drain
-		args = nil
-	}
+// login logs in to args, and to the addresses that a config name stands for.
+func (a *app) login(ctx context.Context, args []string, named []config.Target, f *loginFlags) error {
 	how, err := f.attachOptions()
 	var u undrained
 	if f.foreground { // it would log out again, so it ends no drain
@@ -162,9 +163,7 @@ func (a *app) login(ctx context.Context, args []string, f *loginFlags) error {
 			}
 		}
 		u.rest = append(u.rest, named...)
-		if path := socketOfRetired(limited, host, args, f); path != "" {
-			how.Frontend, how.Socket = backend.Socket, path
-		}
+		how = withSocketOfRetired(limited, host, args, f, how)
 		attached, failures := host.Attach(limited, u.rest, f.Options, how)
 		sessions := u.with(attached)
 		failures = slices.Concat(u.failures, failures)

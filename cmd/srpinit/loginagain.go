@@ -43,18 +43,20 @@ func (f *loginFlags) statesFrontend() bool {
 	return f.socket != "" || !strings.EqualFold(strings.TrimSpace(f.frontend), string(backend.Auto))
 }
 
-// socketOfRetired returns the socket from which a LUN that the login names has been retired, if there is just one.
-// The LUN goes back there, unless the flags say otherwise.
-func socketOfRetired(ctx context.Context, host *attach.Host, args []string, f *loginFlags) string {
+// withSocketOfRetired returns how with the socket from which a LUN that the login names has been retired, if there is
+// just one. The LUN goes back there, unless the flags say otherwise.
+func withSocketOfRetired(
+	ctx context.Context, host *attach.Host, args []string, f *loginFlags, how backend.AttachOptions,
+) backend.AttachOptions {
 	if len(f.LUNs) == 0 || f.statesFrontend() || f.foreground {
-		return ""
+		return how
 	}
 	all, _ := host.Sessions(ctx) // the login reports a daemon that does not answer
 	all = slices.DeleteFunc(all, func(s backend.Attachment) bool {
 		return !slices.ContainsFunc(s.Retired, func(n uint64) bool { return slices.Contains(f.LUNs, n) })
 	})
 	if len(all) == 0 {
-		return ""
+		return how
 	}
 	var sockets []string
 	for _, text := range args {
@@ -64,8 +66,8 @@ func socketOfRetired(ctx context.Context, host *attach.Host, args []string, f *l
 		}
 	}
 	sockets = slices.Compact(sockets)
-	if len(sockets) != 1 {
-		return ""
+	if len(sockets) == 1 && sockets[0] != "" {
+		how.Frontend, how.Socket = backend.Socket, sockets[0]
 	}
-	return sockets[0]
+	return how
 }
