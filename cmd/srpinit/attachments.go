@@ -154,11 +154,12 @@ func (s sessionJSON) writeDisks(w io.Writer) {
 			cmp.Or(d.Device, d.URI, "-"))
 	}
 	for _, d := range s.LUNs {
-		if (backend.Disk{Problem: d.Problem}).Unfenced() {
+		switch {
+		case backend.Disk{Problem: d.Problem}.Unfenced():
 			fmt.Fprintf(w, "LUN %d fails writes: %s.\n", d.LUN, wire.Printable(d.Problem))
-		} else if d.fault == backend.FaultWriteLost {
+		case d.fault == backend.FaultWriteLost:
 			fmt.Fprintf(w, "LUN %d fails flushes: %s.\n", d.LUN, wire.Line(d.Problem))
-		} else if d.Problem != "" {
+		case d.Problem != "":
 			fmt.Fprintf(w, "LUN %d fails all I/O: %s.\n", d.LUN, wire.Line(d.Problem))
 		}
 	}
