@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
@@ -14,19 +13,13 @@ import (
 
 // opened fails if a process has one of the disks open, or a loop device is on it. A logout would not notice that.
 func (s *survey) opened(disks []backend.Disk) error {
-	var devices []blockdev.Device
+	var devices []string
 	for _, d := range disks {
 		if d.Device != "" {
-			devices = append(devices, s.block(d.Device))
+			devices = append(devices, d.Device)
 		}
 	}
-	openers := blockdev.Openers(devices, ibsrp.HelperName)
-	for _, device := range devices {
-		if uses := openers[device]; len(uses) > 0 {
-			return fmt.Errorf("%s %w: %s", device.Path, blockdev.ErrHeld, uses.Describe(device))
-		}
-	}
-	return nil
+	return s.host.Driver.CheckClosed(devices)
 }
 
 // keepOpened returns those of sessions that no process has a disk of open, and a failed step for each of the others.

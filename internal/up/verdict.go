@@ -123,7 +123,8 @@ func (r *run) diagnose(ctx context.Context, steps []Step) {
 		return
 	}
 	report := r.review.report
-	if !r.review.final || slices.ContainsFunc(steps, func(s Step) bool { return s.Action == LogIn || s.Action == Attach }) {
+	addsDisks := func(s Step) bool { return s.Action == LogIn || s.Action == Attach }
+	if !r.review.final || slices.ContainsFunc(steps, addsDisks) {
 		limit := min(diagnosisTime, max(r.Config.Timeout, time.Second))
 		ctx, cancel := errcode.WithTimeout(context.WithoutCancel(ctx), limit)
 		defer cancel()

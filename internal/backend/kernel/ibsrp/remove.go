@@ -30,7 +30,7 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 			flushed = append(flushed, p.Disk.Device)
 		}
 	}
-	if err := d.checkClosed(devices); err != nil && !force {
+	if err := d.CheckClosed(devices); err != nil && !force {
 		return err
 	}
 	maps := d.MapsOn(devices)
@@ -87,8 +87,8 @@ func (d Driver) MapsOn(devices []string) (maps []multipath.Map) {
 	return maps
 }
 
-// checkClosed fails if a process has one of the devices open. A claim would not notice that.
-func (d Driver) checkClosed(devices []string) error {
+// CheckClosed fails if a process has one of the devices open. A claim would not notice that.
+func (d Driver) CheckClosed(devices []string) error {
 	var disks []blockdev.Device
 	for _, device := range devices {
 		disks = append(disks, d.Block(device))
