@@ -287,6 +287,26 @@ func TestRescanOfReusedSessions(t *testing.T) {
 	grown.wantShown(t, "4 paths of 96 rw, map of 96 rw")
 }
 
+// The login removes LUN 0 from each path, while udev is behind and multipathd makes a map of every disk.
+func TestUpMountsOneOfSomeLUNs(t *testing.T) {
+	spareLUN(2).create(t, 16)
+	spareLUN(3).create(t, 16)
+	begin(t)
+	format(t, 1, "one")
+	mapEveryDiskFromNow(t)
+	defer func() {
+		if t.Failed() {
+			t.Log(on(t, "client", "set +e; dmsetup table; ls /sys/block/dm-*/slaves; cat /run/multipathd.log"))
+		}
+	}()
+	config := configure(t, "timeout: 170s\ntargets: [{name: t, address: "+targetGUID+
+		", luns: [1, 2, 3]}]\nmounts: [{source: t/1, path: /mnt/a}]")
+	expect(t, 0, "up"+config)
+	spareLUN(1).awaitShown(t, time.Now(), "4 paths of 256 rw, map of 256 rw")
+	name := on(t, "client", "cat /sys/dev/block/$(mountpoint -d /mnt/a)/dm/name")
+	check.Equal(t, strings.TrimSpace(name), spareLUN(1).mapName())
+}
+
 func TestRetireKernelLUN(t *testing.T) {
 	const early, late spareLUN = 2, 3
 	const attached = "4 paths of 16 rw, map of 16 rw"

@@ -9,7 +9,6 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
-	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // Why a disk gets no map, however long one waits.
@@ -38,11 +37,14 @@ func (d Daemon) Seen(ctx context.Context, paths []blockdev.Device) (wwids map[st
 	blacklisted := 0
 	for _, path := range paths {
 		name := filepath.Base(path.Path)
+		if isAnothers(wwids[name], path) {
+			return nil, AwaitsUdev{path.Path}
+		}
 		if wwids[name] != "" {
 			continue
 		}
 		// Told of a path before udev has its WWID, multipathd puts it aside for 10 s.
-		if !sysfs.At(d.Root, "run/udev/data").Has("b" + path.Sysfs().Text("dev")) {
+		if !udevKnows(path) {
 			return nil, AwaitsUdev{path.Path}
 		}
 		answer, err := d.ask(ctx, "add path "+name)

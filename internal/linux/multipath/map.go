@@ -48,9 +48,14 @@ func (m Map) Paths() (paths []string) {
 }
 
 // Ready reports whether it takes I/O. A map holds its paths a moment before it does.
+// One with another disk as a path is not ready: multipathd takes that path away when udev has caught up.
 func (m Map) Ready() bool {
 	dir := m.Sysfs()
-	return dir.Number("size") > 0 && dir.Text("dm/suspended") == "0"
+	wwid := strings.TrimPrefix(dir.Text("dm/uuid"), "mpath-")
+	mistaken := slices.ContainsFunc(m.Paths(), func(path string) bool {
+		return isAnothers(wwid, blockdev.Device{Root: m.Root, Path: path})
+	})
+	return dir.Number("size") > 0 && dir.Text("dm/suspended") == "0" && !mistaken
 }
 
 // Within reports whether all of its paths are among some devices.
