@@ -39,7 +39,7 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 	}))
 	for _, m := range maps {
 		if m.Within(leaving) && m.Idle() {
-			if err := m.Remove(); err != nil {
+			if err := m.RemoveIdle(ctx); err != nil {
 				s.log().Warn().Err(err).Msg("a dm-multipath device stays")
 			}
 		}

@@ -2,14 +2,17 @@ package blockdev
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
 // inspectors is the programs that open every disk, but only to look at it.
@@ -49,6 +52,23 @@ func Openers(disks []Device, ignored ...string) map[Device]Uses {
 		}
 	}
 	return found
+}
+
+// Our choices: how long a program may keep a device open just to look at it, and how often that is checked.
+const (
+	lookTime = 2 * time.Second
+	lookPoll = 200 * time.Millisecond
+)
+
+// StaysOpen reports whether open is still true after a short wait. The programs that udev's rules start open a device
+// for a moment after each unmount or write.
+func StaysOpen(ctx context.Context, open func() bool) bool {
+	for began := time.Now(); open(); ctxtime.Sleep(ctx, lookPoll) {
+		if ctx.Err() != nil || time.Since(began) >= lookTime {
+			return true
+		}
+	}
+	return false
 }
 
 // mountsElsewhere returns the mounts of d and its partitions in other namespaces, such as those of containers.

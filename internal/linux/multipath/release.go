@@ -18,17 +18,19 @@ const (
 	udevPoll = 50 * time.Millisecond
 )
 
-// inUse reports whether the map or a partition is mounted or held, or is open in a process other than udev's.
-func (m Map) inUse() bool {
+// inUse reports whether the map or a partition is mounted or held, or stays open in a process other than udev's.
+func (m Map) inUse(ctx context.Context) bool {
 	parts := m.Mappers("part")
 	tops := parts
 	if len(parts) == 0 {
 		tops = []blockdev.Device{m.Device}
 	}
-	var claims blockdev.Claims // which also finds a mount in another namespace
-	defer claims.Release()
-	return slices.ContainsFunc(tops, func(d blockdev.Device) bool { return d.Claimed() || claims.Add(d) != nil }) ||
-		len(blockdev.Openers(append(parts, m.Device))) > 0
+	return slices.ContainsFunc(tops, blockdev.Device.Claimed) || blockdev.StaysOpen(ctx, func() bool {
+		var claims blockdev.Claims // which also finds a mount in another namespace
+		defer claims.Release()
+		return slices.ContainsFunc(tops, func(d blockdev.Device) bool { return claims.Add(d) != nil }) ||
+			len(blockdev.Openers(append(parts, m.Device))) > 0
+	})
 }
 
 // AwaitIdle fails if a map is in use. It waits while only udev has it open. If no path will ever work again,
@@ -38,7 +40,7 @@ func (d Daemon) AwaitIdle(ctx context.Context, m Map, dead bool) error {
 	if !busy() {
 		return nil
 	}
-	if m.inUse() {
+	if m.inUse(ctx) {
 		return m.Held()
 	}
 	if dead {

@@ -30,7 +30,7 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 			flushed = append(flushed, p.Disk.Device)
 		}
 	}
-	if err := d.CheckClosed(devices); err != nil && !force {
+	if err := d.AwaitClosed(ctx, devices); err != nil && !force {
 		return err
 	}
 	maps := d.MapsOn(devices)
@@ -100,6 +100,15 @@ func (d Driver) CheckClosed(devices []string) error {
 		}
 	}
 	return nil
+}
+
+// AwaitClosed is [Driver.CheckClosed], but waits for a program that only looks at a device.
+func (d Driver) AwaitClosed(ctx context.Context, devices []string) (err error) {
+	blockdev.StaysOpen(ctx, func() bool {
+		err = d.CheckClosed(devices)
+		return err != nil
+	})
+	return err
 }
 
 func (d Driver) multipathd() multipath.Daemon { return multipath.Daemon{Root: d.Root} }
