@@ -49,7 +49,11 @@ func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) [
 			a.Trouble = "logins work, but its commands do not complete; large packets may be getting lost, " +
 				"so check the MTU of every port between this host and the target"
 		}
-		return b.withFindings(a, disks, survey)
+		a = b.withFindings(a, disks, survey)
+		if errors.Is(err, errNoAnswer) && a.Trouble == "" {
+			return b.withSilence(ctx, a, disks)
+		}
+		return a
 	})
 }
 
@@ -77,19 +81,20 @@ func (b *Backend) withFindings(a backend.Attachment, disks []ibsrp.Disk, survey 
 	return a
 }
 
+func (b *Backend) countIO(s ibsrp.Session, disks []ibsrp.Disk) (inFlight, completed uint64) {
+	for _, d := range disks {
+		c := b.driver.Counters(s, d)
+		inFlight += c.InFlight
+		completed += c.Reads + c.Writes
+	}
+	return inFlight, completed
+}
+
 // stalls reports whether a session has requests in flight for all of stallTime, and completes none.
 func (b *Backend) stalls(ctx context.Context, s ibsrp.Session, disks []ibsrp.Disk) bool {
-	count := func() (inFlight, completed uint64) {
-		for _, d := range disks {
-			c := b.driver.Counters(s, d)
-			inFlight += c.InFlight
-			completed += c.Reads + c.Writes
-		}
-		return inFlight, completed
-	}
-	_, before := count()
+	_, before := b.countIO(s, disks)
 	for began := time.Now(); ctx.Err() == nil; ctxtime.Sleep(ctx, stallTime/30) {
-		if inFlight, completed := count(); inFlight == 0 || completed != before {
+		if inFlight, completed := b.countIO(s, disks); inFlight == 0 || completed != before {
 			return false
 		}
 		if time.Since(began) >= stallTime {

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
 	"time"
@@ -116,6 +117,8 @@ func (b *Backend) faultOf(s ibsrp.Session, d ibsrp.Disk, found *ibsrp.Finding) (
 		return backend.FaultGone, "the target no longer has the LUN"
 	case found.Swapped || wwid != "" && d.WWID != "" && wwid != d.WWID:
 		return backend.FaultChanged, "the target has another disk behind the LUN"
+	case found.Refusal.Key != 0 && !ibsrp.IsStandby(cmp.Or(found.Access, d.Access)):
+		return backend.FaultRefusing, fmt.Sprintf("the target answers %v, %v", found.Refusal.Key, found.Refusal.Code)
 	case found.Size > 0 && found.Size < size:
 		return backend.FaultShrunk,
 			fmt.Sprintf("the target gives it %s instead of %s", bytesize.Format(found.Size), bytesize.Format(size))

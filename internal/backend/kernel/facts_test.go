@@ -26,6 +26,10 @@ func checked(t *testing.T, h *attach.Host) backend.Attachment {
 	return h.Kernel.Check(t.Context(), sessions)[0]
 }
 
+func refusing(key scsi.SenseKey, code scsi.SenseCode) *fakesys.Unit {
+	return &fakesys.Unit{Size: mebibyte, Refusal: scsi.Sense{Key: key, Code: code}}
+}
+
 func TestFaults(t *testing.T) {
 	for name, tc := range map[string]struct {
 		unit  *fakesys.Unit // nil is unmapped
@@ -42,6 +46,14 @@ func TestFaults(t *testing.T) {
 		"swapped":                               {unit: &fakesys.Unit{Size: mebibyte, Serial: 1}, want: backend.FaultChanged},
 		"swapped, and read again by the kernel": {&fakesys.DefaultUnit, []string{"wwid eui.1"}, backend.FaultChanged},
 		"offline":                               {&fakesys.DefaultUnit, []string{"state offline"}, backend.FaultOffline},
+		"not ready":                             {unit: refusing(scsi.NotReady, 0x0403), want: backend.FaultRefusing},
+		"hardware error":                        {unit: refusing(scsi.HardwareError, 0x4400), want: backend.FaultRefusing},
+		"not ready, on a standby port": {
+			unit: refusing(scsi.NotReady, 0x0403), sysfs: []string{"access_state standby"},
+		},
+		"ALUA standby":    {unit: refusing(scsi.NotReady, scsi.ALUAStandby)},
+		"ALUA transition": {unit: refusing(scsi.NotReady, scsi.ALUATransition)},
+		"becoming ready":  {unit: refusing(scsi.NotReady, scsi.BecomingReady)},
 		"exclusive access": {
 			unit: &fakesys.Unit{Size: mebibyte, Reservation: scsi.ExclusiveAccess}, want: backend.FaultReserved,
 		},
@@ -68,6 +80,19 @@ func TestFaults(t *testing.T) {
 			})
 		})
 	}
+}
+
+// SCST raises a unit attention for other hosts after each MODE SELECT that it does not reject.
+func TestReservationProbeCannotSucceed(t *testing.T) {
+	const modeSelect6, pageFormatAndSave, headerLen = 0x15, 0x11, 4
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		m.Map(1, fakesys.Unit{Size: mebibyte, Reservation: scsi.WriteExclusive, Registered: true})
+		checked(t, h)
+		probe := m.Batches()[1].Commands[0]
+		check.Equal(t, probe.CDB[0], modeSelect6)
+		check.Equal(t, probe.CDB[1]&pageFormatAndSave, 0)
+		check.That(t, probe.Out && probe.Len > 0 && probe.Len < headerLen, "Linux's target would accept %+v", probe)
+	})
 }
 
 func TestSysfsAloneShowsAnUnmappedLUN(t *testing.T) {

@@ -19,6 +19,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakehost"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
 const mebibyte = 1 << 20
@@ -173,6 +174,27 @@ func TestOpenDiskIsRetiredOnlyByForce(t *testing.T) {
 		_, failures = h.Retire(t.Context(), listed(t, h), []uint64{1}, true)
 		check.NoError(t, errors.Join(failures...))
 		wantDisks(t, h, "")
+	})
+}
+
+func TestRetireWaitsForAPassingOpener(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		check.NoError(t, m.Put("proc/77", "comm kpartx", "fd/0"))
+		descriptor := filepath.Join(string(m.Tree), "proc/77/fd/3")
+		check.NoError(t, os.Symlink("/dev/sdb", descriptor))
+		time.AfterFunc(time.Second, func() { _ = os.Remove(descriptor) })
+		_, failures := h.Retire(t.Context(), listed(t, h), []uint64{1}, false)
+		check.NoError(t, errors.Join(failures...))
+		wantDisks(t, h, "")
+	})
+}
+
+func TestRefusingLUNIsNotRetiredWithoutAFlush(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		m.Map(1, *refusing(scsi.HardwareError, 0))
+		m.FlushErrors = map[string]error{"sda": errors.New("input/output error")}
+		_, failures := h.Retire(t.Context(), listed(t, h), []uint64{1}, false)
+		check.ErrorIs(t, errors.Join(failures...), blockdev.ErrFlush)
 	})
 }
 

@@ -120,7 +120,7 @@ func (r *refresh) removeFaulty(ctx context.Context, looks []*look) {
 			} else if !r.removable(l.Session, d, fault) {
 				continue
 			}
-			leaving = append(leaving, ibsrp.Leaving{Session: l.Session, Disk: d, Flush: fault == ""})
+			leaving = append(leaving, ibsrp.Leaving{Session: l.Session, Disk: d, Flush: mayHaveCache(fault)})
 			reasons[d.Device] = problem
 		}
 	}

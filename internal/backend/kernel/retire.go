@@ -142,11 +142,14 @@ func (b *Backend) leaving(looks []*look, force bool, chosen func(uint64) bool) (
 				continue
 			}
 			fault, _ := b.faultOf(l.Session, d, findingOf(l.survey, d.Number))
-			paths = append(paths, ibsrp.Leaving{Session: l.Session, Disk: d, Flush: l.running && fault == ""})
+			paths = append(paths, ibsrp.Leaving{Session: l.Session, Disk: d, Flush: l.running && mayHaveCache(fault)})
 		}
 	}
 	return paths, nil
 }
+
+// mayHaveCache reports whether a disk may still have writes to flush, even if it refuses to for now.
+func mayHaveCache(fault backend.Fault) bool { return fault == "" || fault.Barred() }
 
 // byDisk puts together the paths that have the same LUN of one service, or the same map.
 func (b *Backend) byDisk(paths []ibsrp.Leaving) (groups [][]ibsrp.Leaving) {

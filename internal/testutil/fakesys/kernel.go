@@ -30,6 +30,9 @@ type Kernel struct {
 	FlushErrors map[string]error
 	// Silent leaves the commands of Send unanswered.
 	Silent bool
+	stuck  []*os.File
+	// AnswerTime is how long Send takes otherwise.
+	AnswerTime time.Duration
 
 	mu             sync.Mutex
 	units          map[uint64]Unit // nil until they are changed

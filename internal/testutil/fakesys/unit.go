@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
@@ -26,6 +27,8 @@ type Unit struct {
 	// Reservation is the type of its reservation. Registered says that this host is one of those that it admits.
 	Reservation scsi.ReservationType
 	Registered  bool
+	// Refusal is its answer to all but INQUIRY and REPORT LUNS, unless it is zero.
+	Refusal scsi.Sense
 }
 
 // DefaultUnit is the disk that a new session has at LUN 1.
@@ -79,11 +82,15 @@ func (k *Kernel) Batches() []ibsrp.Batch {
 }
 
 // Send implements [ibsrp.Kernel].
-func (k *Kernel) Send(ctx context.Context, b ibsrp.Batch, _ *os.File) (replies []ibsrp.Reply, err error) {
+func (k *Kernel) Send(ctx context.Context, b ibsrp.Batch, lock *os.File) (replies []ibsrp.Reply, err error) {
 	if k.Silent {
+		if err := k.keep(lock); err != nil {
+			return nil, err
+		}
 		<-ctx.Done()
 		return nil, context.Cause(ctx)
 	}
+	time.Sleep(k.AnswerTime)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.batches = append(k.batches, b)
@@ -98,6 +105,28 @@ func (k *Kernel) Send(ctx context.Context, b ibsrp.Batch, _ *os.File) (replies [
 	return replies, nil
 }
 
+// keep holds a lock until [Kernel.Answer], as the helper does while a command is stuck.
+func (k *Kernel) keep(lock *os.File) error {
+	fd, err := syscall.Dup(int(lock.Fd()))
+	if err != nil {
+		return err
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.stuck = append(k.stuck, os.NewFile(uintptr(fd), "lock"))
+	return nil
+}
+
+// Answer ends the commands that Silent has left unanswered.
+func (k *Kernel) Answer() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, lock := range k.stuck {
+		_ = lock.Close() // nothing was written
+	}
+	k.stuck = nil
+}
+
 func lunOf(dir string) uint64 {
 	lun, _ := strconv.ParseUint(dir[strings.LastIndex(dir, ":")+1:], 10, 64) // addUnit has named it
 	return lun
@@ -110,6 +139,9 @@ func (k *Kernel) answerLocked(lun uint64, cdb scsi.CDB) ibsrp.Reply {
 	u, mapped := k.unitsLocked()[lun]
 	if !mapped {
 		return refuse(scsi.LUNNotSupported)
+	}
+	if u.Refusal.Key != 0 && cdb.Opcode() != scsi.OpInquiry && cdb.Opcode() != scsi.OpReportLUNs {
+		return ibsrp.Reply{Status: scsi.CheckCondition, Sense: u.Refusal}
 	}
 	excluded := u.Reservation != 0 && !u.Registered
 	switch cdb.Opcode() {

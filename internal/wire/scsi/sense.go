@@ -43,6 +43,7 @@ const (
 	RecoveredError SenseKey = 0x1
 	NotReady       SenseKey = 0x2
 	MediumError    SenseKey = 0x3
+	HardwareError  SenseKey = 0x4
 	IllegalRequest SenseKey = 0x5
 	UnitAttention  SenseKey = 0x6
 	DataProtect    SenseKey = 0x7

@@ -17,6 +17,8 @@ import (
 type Finding struct {
 	// Gone says that the LUN is unmapped, and Swapped that it has another disk behind it.
 	Gone, Swapped bool
+	// Refusal is zero unless the LUN is there, but does not work.
+	Refusal scsi.Sense
 	// Size is zero if the target does not tell, as on a standby port.
 	Size int64
 	// Protected is nil if the target does not tell.
@@ -63,7 +65,7 @@ func (d Driver) Examine(ctx context.Context, s Session, disks []Disk) (Survey, e
 	if len(disks) == 0 {
 		return survey, nil
 	}
-	lock, err := d.lock(ctx, s.Name+".commands")
+	lock, err := d.lock(ctx, commandsLock(s))
 	if err != nil && ctx.Err() != nil {
 		return survey, context.Cause(ctx)
 	} else if err != nil {
@@ -97,6 +99,9 @@ func (d Driver) Examine(ctx context.Context, s Session, disks []Disk) (Survey, e
 func (e examination) send(ctx context.Context, disk Disk, commands ...Command) ([]Reply, error) {
 	own := time.Duration(e.unit(e.session, disk.Number).Number("timeout")) * time.Second
 	batch := Batch{Device: filepath.Join(e.Root, disk.Device), Timeout: max(own, e.wait), Commands: commands}
+	if err := e.noteQuestion(disk); err != nil {
+		return nil, err
+	}
 	return e.Send(ctx, batch, e.lock)
 }
 
@@ -150,9 +155,13 @@ func (e examination) ask(ctx context.Context, disk Disk) (found Finding, err err
 	if now, before := wwidIn(names.Data), wwidIn(rawAttribute(unit, "vpd_pg83")); now != "" && before != "" {
 		found.Swapped = now != before
 	}
-	found.Size, err = e.sizeOf(ctx, disk, capacity)
+	found.Size, capacity, err = e.sizeOf(ctx, disk, capacity)
 	if err != nil {
 		return found, err
+	}
+	if saysBroken(capacity.Sense) {
+		found.Refusal = capacity.Sense
+		return found, nil
 	}
 	var mode scsi.Mode
 	if mode.Parse(settings.Data) == nil {
@@ -178,30 +187,49 @@ func saysGone(r Reply) bool {
 	return r.Sense.Code == scsi.LUNNotSupported || len(r.Data) > 0 && r.Data[0]&typeMask == noType
 }
 
+// saysBroken reports whether a refusal says that a unit does not work. One that is starting, or that ALUA has given to
+// another port, does work.
+func saysBroken(sense scsi.Sense) bool {
+	passing := []scsi.SenseCode{
+		scsi.BecomingReady, scsi.ALUATransition, scsi.ALUAStandby, scsi.ALUAUnavailable, scsi.ALUAOffline,
+	}
+	switch {
+	case sense.Deferred:
+		return false
+	case sense.Key == scsi.NotReady:
+		return !slices.Contains(passing, sense.Code)
+	}
+	return sense.Key == scsi.HardwareError || sense.Key == scsi.MediumError
+}
+
 // sizeOf reads an answer to the long READ CAPACITY, and asks a disk that does not know that for the short one.
-func (e examination) sizeOf(ctx context.Context, disk Disk, long Reply) (int64, error) {
+// It also returns the last answer.
+func (e examination) sizeOf(ctx context.Context, disk Disk, answer Reply) (int64, Reply, error) {
 	var capacity scsi.Capacity
-	err := capacity.Parse(long.Data)
-	if long.Sense.Key == scsi.IllegalRequest {
+	err := capacity.Parse(answer.Data)
+	if answer.Sense.Key == scsi.IllegalRequest {
 		replies, failure := e.send(ctx, disk, Command{CDB: scsi.ReadCapacity10(), Len: scsi.Capacity10Len})
 		if failure != nil {
-			return 0, failure
+			return 0, answer, failure
 		}
-		err = (*scsi.Capacity10)(&capacity).Parse(replies[0].Data)
+		answer = replies[0]
+		err = (*scsi.Capacity10)(&capacity).Parse(answer.Data)
 	}
 	blockSize := int64(capacity.BlockSize)
 	if err == nil && blockSize > 0 && uint64(capacity.LastLBA) < uint64(math.MaxInt64/blockSize) {
-		return (int64(capacity.LastLBA) + 1) * blockSize, nil
+		return (int64(capacity.LastLBA) + 1) * blockSize, answer, nil
 	}
-	return 0, nil
+	return 0, answer, nil
 }
 
 // refusesWrites reports whether a reservation keeps this path from writing. The target does not say which
-// registration is ours. But it refuses MODE SELECT to all who may not write, and it can never carry out one whose
-// data ends inside the header.
+// registration is ours. But it refuses MODE SELECT to all who may not write, before it looks at the command.
+//
+// The command must then fail, because SCST tells all other initiators of each MODE SELECT that succeeds. Linux's target
+// rejects data that ends inside the header. SCST does not check that, but rejects a command without the PF bit.
 func (e examination) refusesWrites(ctx context.Context, disk Disk) (bool, error) {
-	const modeSelect6, pageFormat, halfHeader = 0x15, 0x10, 2
-	probe := Command{CDB: scsi.CDB{modeSelect6, pageFormat, 0, 0, halfHeader}, Len: halfHeader, Out: true}
+	const modeSelect6, halfHeader = 0x15, 2
+	probe := Command{CDB: scsi.CDB{modeSelect6, 0, 0, 0, halfHeader}, Len: halfHeader, Out: true}
 	replies, err := e.send(ctx, disk, probe)
 	return err == nil && replies[0].Status == scsi.ReservationConflict, err
 }
