@@ -81,7 +81,7 @@ func (b *Backend) quiesce(
 	ctx context.Context, a backend.Attachment, d backend.Disk, force bool,
 ) (release func(), err error) {
 	if !force {
-		if err := b.checkClosed(d.Device); err != nil {
+		if err := b.driver.AwaitClosed(ctx, []string{d.Device}); err != nil {
 			return nil, err
 		}
 	}
