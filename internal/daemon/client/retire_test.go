@@ -21,7 +21,7 @@ func TestADeviceThatAProcessHasOpenStays(t *testing.T) {
 	answer := listing(t, api.Attachment{Frontend: "nbd", Disks: []api.Disk{gone}})
 	a := backend.Attachment{Name: "srp0"}
 	for name, remove := range map[string]func(*Backend) error{
-		"prune": func(b *Backend) error {
+		"prune": func(b *Backend) error { //nolint:unparam // the table needs this signature
 			var tended map[diskName]tendedDisk
 			for range goneRounds {
 				tended = b.tendOnce(t.Context(), tended)
