@@ -209,6 +209,15 @@ func TestRetirementEndsWithTheLastSession(t *testing.T) {
 	})
 }
 
+func TestLogoutRemovesTheRecordOfALostSession(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		check.NoError(t, h.Driver.Store(t.Context(), filepath.Join(string(m.Tree), firstRemote, "delete"), "1"))
+		check.Equal(t, len(listed(t, h)), 1)
+		check.NoError(t, h.Kernel.Logout(t.Context(), listed(t, h)[0], false))
+		check.Equal(t, h.Driver.HasRecords(), false)
+	})
+}
+
 func TestLimit(t *testing.T) {
 	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
 		m.Map(2, fakesys.DefaultUnit)

@@ -334,7 +334,8 @@ func TestRetireKernelLUN(t *testing.T) {
 	late.wantShown(t, "0 paths")
 	late.remap(t)
 	expect(t, 0, "rescan")
-	expect(t, 0, "status --check"+config)
+	expect(t, 1, "status --check"+config, "4 of 4 paths ok", "LUN 2 of target t is retired, but the config file names it",
+		"LUN 3 of target t is retired")
 
 	// The daemon logs in again on a path that the kernel has given up.
 	on(t, "client", "set -- /sys/class/srp_remote_ports/port-*; echo 1 >$1/delete")

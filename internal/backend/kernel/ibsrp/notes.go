@@ -128,6 +128,7 @@ func (d Driver) NotedDown(s Session) time.Time {
 
 // Forget removes the notes of a session that has been logged out. The retired LUNs go with the service's last session.
 func (d Driver) Forget(s Session) error {
+	d.removeOldRecords()
 	err := errors.Join(d.Disown(s), d.NoteDown(s, time.Time{}))
 	if len(d.Retired(s))+len(d.Removed(s)) == 0 || slices.ContainsFunc(d.SessionsInSysfs(), s.SameService) {
 		return err

@@ -102,7 +102,7 @@ func (d Driver) FinishLogin(ctx context.Context, port Port) (Session, error) {
 		disks, late := d.AwaitDisks(ctx, s)
 		err = errors.Join(err, late, d.Protect(s, disks))
 	}
-	d.removeOldRecords(s)
+	d.removeOldRecords()
 	if failure := os.Rename(d.pendingPath(port), d.recordPath(s)); failure != nil { // unlike a write, it needs no space
 		return s, errors.Join(err, failure)
 	}
@@ -110,10 +110,14 @@ func (d Driver) FinishLogin(ctx context.Context, port Port) (Session, error) {
 	return s, errors.Join(err, d.tune(ctx, func(other Session) bool { return other.inode == s.inode }))
 }
 
-// removeOldRecords removes the records of earlier hosts with the name of s, which another program has logged out.
-func (d Driver) removeOldRecords(s Session) {
-	for _, name := range sysfs.At(d.runDir()).List("", s.Name+".*.json") {
-		_ = os.Remove(filepath.Join(d.runDir(), name)) // left behind, it would match no host
+// removeOldRecords removes the records and notes of the hosts that the kernel or another program has removed.
+func (d Driver) removeOldRecords() {
+	for _, name := range sysfs.At(d.runDir()).List("", "host*.*.*") {
+		parts := strings.Split(name, ".")
+		inode, err := strconv.ParseUint(parts[1], 10, 64)
+		if err == nil && !d.exists(Session{Name: parts[0], inode: inode}) {
+			_ = os.Remove(filepath.Join(d.runDir(), name)) // left behind, it would match no host
+		}
 	}
 }
 
