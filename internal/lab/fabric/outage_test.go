@@ -35,7 +35,7 @@ func TestOnePathOutlastsFiveMinutes(t *testing.T) {
 	plug := pull(t, clientLow, clientHigh)
 	writes := []func() string{startWrite(t, "alone", alone.LUNs[0].Device), startWrite(t, "tended", tended.LUNs[0].Device)}
 	outage(5 * time.Minute)
-	check.Equal(t, on(t, "client", "ls /tmp/*.exit 2>/dev/null || true"), "")
+	check.Equal(t, on(t, "client", "ls /tmp/{alone,tended}.exit 2>/dev/null || true"), "")
 	retries := on(t, "client",
 		"cat /sys/class/srp_remote_ports/port-"+strings.TrimPrefix(tended.Path, "host")+":1/failed_reconnects")
 	plugged := time.Now()
