@@ -69,7 +69,12 @@ func (rc *Reconciler) gather(ctx context.Context, d depth) health.Input {
 	}
 	records := rc.otherRecords()
 	if d == checked {
-		g.KernelLog = func() []string { return host.Driver.Log(true)() }
+		g.KernelLog = func() (texts []string) {
+			for _, m := range host.Driver.Messages() {
+				texts = append(texts, m.Text)
+			}
+			return texts
+		}
 		g.Sessions, err = host.Checked(ctx)
 	} else {
 		g.Sessions, err = host.Attached(ctx)

@@ -31,7 +31,7 @@ type Kernel interface {
 	Flush(ctx context.Context, path string) error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
 	Log(oldest bool) (read func() []string)
-	// Messages returns what the log has about SRP and failed I/O, from the oldest.
+	// Messages returns what the log has about SRP, failed I/O and ext file systems, from the oldest.
 	Messages() []Message
 	// Follow sends on logged, unless that is full, for each new message of ib_srp. It returns when ctx ends, or sooner.
 	Follow(ctx context.Context, logged chan<- struct{})

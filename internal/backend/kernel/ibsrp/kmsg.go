@@ -33,7 +33,7 @@ func (Linux) Log(oldest bool) func() []string {
 
 // Messages implements Kernel. A log that cannot be read is empty.
 func (Linux) Messages() []Message {
-	return openLog(true, "scsi host", " error, dev sd", "Attached SCSI")()
+	return openLog(true, "scsi host", " error, dev sd", "Attached SCSI", "-fs (", "Aborting journal")()
 }
 
 // Follow implements Kernel.
