@@ -31,6 +31,17 @@ func LeaveConsole() {
 	}
 }
 
+// awaitConsole waits until a serial console has sent what was written, as a new kernel would discard that.
+// Unlike tcdrain, it gives up on a console that flow control has stopped.
+func awaitConsole() {
+	const patience = 2 * time.Second
+	for end := time.Now().Add(patience); time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
+		if unsent, err := unix.IoctlGetUint32(unix.Stderr, unix.TIOCOUTQ); err != nil || unsent == 0 {
+			return
+		}
+	}
+}
+
 // Pause waits before another attempt. If the image has a shell and somebody presses Enter meanwhile, it runs that.
 func Pause(console io.Writer, pause time.Duration) {
 	shell, end := Shell(), time.Now().Add(pause)

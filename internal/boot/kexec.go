@@ -36,6 +36,7 @@ func (b *Boot) Execute(ctx context.Context, steps []up.Step) error {
 		b.Log.Warn().Err(err).Msg("a target may not have noticed the logout")
 	}
 	b.Log.Info().Msg("starting the kernel")
+	awaitConsole()
 	return kexec.Reboot()
 }
 
