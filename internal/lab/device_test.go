@@ -190,6 +190,26 @@ func TestAFailedTakeoverKeepsAMountedDisk(t *testing.T) {
 	check.Equal(t, on(t, "target", "debugfs -R 'cat file' /run/guest/lun1.img 2>/dev/null"), "kept\n")
 }
 
+// udev reads a new device at once. With a real-time priority, it does so before the daemon takes its next step.
+func TestLoginWhileUdevReadsTheNewDevices(t *testing.T) {
+	run(t, "srplab", "multipathd", "on")
+	t.Cleanup(func() {
+		run(t, "srplab", "multipathd", "off")
+		on(t, "client", "rmmod scsi_dh_alua")
+	})
+	on(t, "client", "chrt -f -p 1 $(pgrep -x systemd-udevd)")
+	onEachDriver(t, func(t *testing.T, driver driver) {
+		for range 3 {
+			d := driver.login(t, openTarget)
+			check.Equal(t, on(t, "client", "blockdev --getsize64 "+d.LUNs[1].Device), "268435456\n")
+			if driver == "nbd" {
+				check.Equal(t, on(t, "client", "cat "+sysBlock(d.LUNs[1].Device)+"/queue/io_timeout"), "5000\n")
+			}
+			inClient(t, 0, "logout --all")
+		}
+	})
+}
+
 func TestForcedLogoutOfAMountedDisk(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		device := driver.login(t, openTarget+" --lun 1").LUNs[0].Device

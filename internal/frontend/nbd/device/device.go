@@ -64,7 +64,7 @@ func Load(ctx context.Context) error {
 func Create(cfg Config) (*Device, error) {
 	const year = 365 * 24 * time.Hour
 	conn, index, err := callWithSocket(cmdConnect, func(a *netlink.AttributeEncoder) {
-		a.Uint64(attrSize, uint64(cfg.Export.Len()))
+		a.Uint64(attrSize, 0) // see finish
 		a.Uint64(attrBlockSize, uint64(cfg.Export.BlockSize))
 		a.Uint64(attrServerFlags, uint64(cfg.Export.Flags()))
 		a.Uint64(attrTimeout, 0) // any other would drop the socket during an outage
@@ -74,10 +74,25 @@ func Create(cfg Config) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make an NBD device with blocks of %d bytes: %w", cfg.Export.BlockSize, err)
 	}
+	return start(cfg, index, conn).finish()
+}
+
+// finish tunes a device that has no size yet, and then gives it its size. It removes the device if that fails.
+// Each of those steps waits for I/O in flight, and udev reads a new device at once. An empty device gets no I/O.
+func (d *Device) finish() (*Device, error) {
+	dir := directory(d.index)
+	if dir.Number("size") > 0 {
+		return d, nil
+	}
 	// Both only add speed. The kernel repeats what a dead process had in flight when this timer fires.
-	_ = directory(index).Write("queue/io_timeout", "5000")
-	_ = directory(index).Write("queue/max_sectors_kb", strconv.Itoa(max(cfg.MaxTransfer, os.Getpagesize())/1024))
-	return start(cfg, index, conn), nil
+	_ = dir.Write("queue/io_timeout", "5000")
+	_ = dir.Write("queue/max_sectors_kb", strconv.Itoa(max(d.cfg.MaxTransfer, os.Getpagesize())/1024))
+	if err := Resize(d.Path(), d.cfg.Export.Len()); err != nil {
+		removeErr := d.Remove()
+		d.Wait()
+		return nil, errors.Join(fmt.Errorf("set the size of %s: %w", d.Path(), err), removeErr)
+	}
+	return d, nil
 }
 
 // TakeOver serves the device that a predecessor has left.
@@ -86,7 +101,7 @@ func TakeOver(cfg Config) (*Device, error) {
 		d := Device{cfg: cfg, index: indexOf(path)}
 		conn, err := d.reconnect()
 		if err == nil {
-			return start(cfg, d.index, conn), nil
+			return start(cfg, d.index, conn).finish() // the predecessor may have died before it did
 		}
 		if !errors.Is(err, ErrGone) {
 			return nil, fmt.Errorf("take %s over: %w", path, err)
@@ -195,7 +210,8 @@ func (d *Device) Remove() (err error) {
 	return err
 }
 
-// Resize sets a device's size. It waits for I/O in flight, so the process that serves the device must not call it.
+// Resize raises a device's size. It waits for I/O in flight, so the process that serves the device may call it only
+// while the device is empty.
 func Resize(path string, size int64) error {
 	index := indexOf(path)
 	dir := directory(index)
