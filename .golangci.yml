@@ -137,6 +137,7 @@ linters:
             - github.com/srpinit/srpinit/internal/support/bytesize
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/support/hexid
+            - github.com/srpinit/srpinit/internal/support/kernelargs
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/ioc
             - github.com/srpinit/srpinit/login

@@ -2,13 +2,13 @@ package config
 
 import (
 	"cmp"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
-	"unicode"
+
+	"github.com/srpinit/srpinit/internal/support/kernelargs"
 )
 
 // Cmdline is what a kernel command line says about a boot.
@@ -31,35 +31,20 @@ type Cmdline struct {
 // BootName is the name of the target that the boot is from.
 const BootName = "boot"
 
-// maxCmdline bounds a command line. It is our choice, far above what kernels take.
-const maxCmdline = 64 << 10
-
-// words splits a command line as the kernel does. u-root's parser drops repeated keys, and panics on a lone quote.
-func words(line string) (found []string, err error) {
-	quoted := false
-	found = strings.FieldsFunc(line, func(r rune) bool {
-		quoted = quoted != (r == '"')
-		return !quoted && unicode.IsSpace(r)
-	})
-	if quoted {
-		err = fmt.Errorf("the quote in %.64q is not closed", found[len(found)-1])
-	}
-	if i := slices.Index(found, "--"); i >= 0 { // the rest is init's
-		return found[:i], nil
-	}
-	return found, err
-}
-
 // ParseCmdline reads a kernel command line. It ignores the words that are not its own.
+// It refuses any of its own that it cannot follow, whether or not a boot would need that word.
 func ParseCmdline(line string) (c Cmdline, err error) {
-	if len(line) > maxCmdline {
-		return c, fmt.Errorf("the kernel command line has %d bytes, and the limit is %d", len(line), maxCmdline)
+	all, err := kernelargs.Split(line)
+	if err != nil {
+		return c, err
+	}
+	if i := slices.IndexFunc(all, kernelargs.Word.Unclosed); i >= 0 {
+		err = fmt.Errorf("the quote in %.64q is not closed", all[i])
 	}
 	c.Target = Entry{Name: BootName, Frontend: "auto"}
-	all, err := words(line)
 	mode := "ro"
 	for i := 0; i < len(all) && err == nil; i++ {
-		key, value, keyed := strings.Cut(strings.ReplaceAll(all[i], `"`, ""), "=")
+		key, value, keyed := all[i].Cut()
 		if !keyed && (key == "ro" || key == "rw") {
 			mode = key
 			continue
@@ -131,7 +116,7 @@ func (c *Cmdline) setOwn(key, value string) (err error) {
 		return c.Target.addLUNs(value)
 	case "rxe":
 		c.RXE = append(c.RXE, value)
-		return checkInterface(value)
+		return kernelargs.CheckInterface(value)
 	case "kexec":
 		c.Kexec, err = parseBool(cmp.Or(value, "on"))
 	default:
@@ -143,30 +128,13 @@ func (c *Cmdline) setOwn(key, value string) (err error) {
 	return err
 }
 
-var (
-	udevLink   = regexp.MustCompile(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/`)
-	udevID     = regexp.MustCompile(`^/dev/disk/by-id/(?:wwn|scsi)-`)
-	udevEscape = regexp.MustCompile(`\\x[0-9a-fA-F]{2}`)
-	blockNode  = regexp.MustCompile(`^/dev/[a-z][a-z0-9-]*$`)
-)
-
 func (c *Cmdline) setRoot(value string) (err error) {
 	c.Root.Source = Source{}
 	switch {
 	case strings.HasPrefix(strings.ToLower(value), rootPathScheme):
 		return c.Target.addAddress(value)
-	case value == "dhcp":
-	case blockNode.MatchString(value):
-		c.Root.Source = Source{Kind: "DEVICE", Value: value}
-	case udevLink.MatchString(value):
-		source := udevLink.ReplaceAllString(value, "$1=")
-		source = udevEscape.ReplaceAllStringFunc(source, func(escape string) string {
-			b, _ := hex.DecodeString(escape[2:])
-			return string(b)
-		})
-		c.Root.Source, err = parseSource(source)
-	default:
-		c.Root.Source, err = parseSource(udevID.ReplaceAllString(value, "WWID="))
+	case value != "dhcp":
+		c.Root.Source, err = parseSource(strings.TrimPrefix(value, "block:")) // dracut's prefix
 	}
 	return err
 }

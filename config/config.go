@@ -64,7 +64,7 @@ type Config struct {
 	// Settings is what the sources state about sessions, as items for [Sources.Set].
 	// Another process can load the same from them.
 	Settings []string
-	// Warnings says which values were out of range, and which variables are unknown.
+	// Warnings says which values were out of range, which variables are unknown, and which sources are unstable.
 	Warnings []string
 }
 
@@ -156,6 +156,7 @@ func (src Sources) load(note func(Origin)) (Config, error) {
 		return Config{}, err
 	}
 	c := Config{Targets: f.targets, Mounts: f.mounts, Rules: slices.Concat(f.deny, f.allow)}
+	c.warnOfUnstableSources()
 	for _, t := range c.tunables() {
 		value := t.initial
 		if v.IsSet(t.key) {

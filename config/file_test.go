@@ -142,7 +142,7 @@ func TestBadFileNamesThePlace(t *testing.T) {
 		{"c.yaml", "targets: [{name: ../a, address: 'h:1'}]", "targets[0].name: "},
 		{"c.yaml", target + "mounts: [{source: b/1, path: /a}]", "no target has the name"},
 		{"c.yaml", target + "mounts: [{source: a/0, path: /a}]", "leave LUN 0 out"},
-		{"c.yaml", target + "mounts: [{source: /dev/sda, path: /a}]", "mounts[0].source: "},
+		{"c.yaml", target + "mounts: [{source: /srv/disk, path: /a}]", "mounts[0].source: "},
 		{"c.yaml", target + "mounts: [{source: a/1, path: a}]", "not an absolute path"},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a, optional: maybe}]", "mounts[0].optional: "},
 		{"c.yaml", target + "mounts: [{source: a/1, path: /a}, {source: a/1, path: /a/}]", "another mount has the path /a"},
@@ -169,19 +169,6 @@ func TestBadFileNamesThePlace(t *testing.T) {
 		_, err := loadText(t, c[0], c[1])
 		check.ErrorHas(t, err, c[2])
 		check.ErrorHas(t, err, c[0])
-	}
-}
-
-func TestSourceSpellings(t *testing.T) {
-	for text, want := range map[string]string{
-		`uuid="1234-ABCD"`:                   "UUID=1234-ABCD",
-		"/dev/disk/by-id/srp-naa.6001-part3": "WWID=naa.6001-part3",
-		"a/01":                               "a/1",
-		"PARTLABEL=x-part1":                  "PARTLABEL=x-part1",
-	} {
-		s, err := parseSource(text)
-		check.NoError(t, err)
-		check.That(t, fmt.Sprint(s) == want && (s.Partition != 0) == (s.Kind == "WWID"), "%s: got %#v", text, s)
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode"
 )
@@ -20,71 +19,6 @@ type Mount struct {
 	Type, Options string
 	// Optional says that the machine is up without it.
 	Optional bool
-}
-
-// Source names a file system's place on an SRP disk.
-type Source struct {
-	// Kind is WWID, UUID, LABEL, PARTUUID, PARTLABEL, or in a boot DEVICE or SOLE.
-	// If it is empty, Value is a target's name, and LUN counts.
-	Kind, Value string
-	LUN         uint64
-	// Partition is the number of one on the disk that a WWID or a LUN names, or zero.
-	Partition int
-}
-
-func (s Source) String() (text string) {
-	switch s.Kind {
-	case "":
-		text = fmt.Sprintf("%s/%d", s.Value, s.LUN)
-	case "DEVICE":
-		text = s.Value
-	case "SOLE":
-		text = fmt.Sprintf("the one file system on %s/%d", s.Value, s.LUN)
-	default:
-		text = s.Kind + "=" + s.Value
-	}
-	if s.Partition != 0 {
-		text += fmt.Sprint("-part", s.Partition)
-	}
-	return text
-}
-
-var (
-	sourceKinds = []string{"WWID", "UUID", "LABEL", "PARTUUID", "PARTLABEL"}
-	// partitioned is udev's notation.
-	partitioned = regexp.MustCompile(`(?i)^(.+)-part([1-9]\d{0,2})$`)
-	uuid        = regexp.MustCompile(`^[[:xdigit:]][[:xdigit:]-]{7,35}$`)
-)
-
-const linkPrefix = "/dev/disk/by-id/srp-"
-
-func parseSource(text string) (s Source, err error) {
-	text = strings.Replace(text, linkPrefix, "WWID=", 1)
-	kind, value, keyed := strings.Cut(text, "=")
-	s.Value = text
-	if keyed {
-		s.Kind = strings.ToUpper(strings.TrimSpace(kind))
-		s.Value = strings.TrimSpace(value)
-	}
-	if n := len(s.Value); n >= 2 && s.Value[0] == '"' && s.Value[n-1] == '"' { // as blkid prints it
-		s.Value = s.Value[1 : n-1]
-	}
-	if m := partitioned.FindStringSubmatch(s.Value); m != nil && (!keyed || s.Kind == "WWID") {
-		s.Value = m[1]
-		s.Partition, _ = strconv.Atoi(m[2]) // three digits
-	}
-	if !keyed {
-		var number string
-		s.Value, number, _ = strings.Cut(s.Value, "/")
-		s.LUN, err = strconv.ParseUint(number, 10, 64)
-	}
-	switch {
-	case err != nil || s.Value == "" || keyed && !slices.Contains(sourceKinds, s.Kind) || len(s.Value) > 256:
-		return s, fmt.Errorf("%.64q is not WWID=, UUID=, LABEL=, PARTUUID= or PARTLABEL= with a value, nor TARGET/LUN", text)
-	case strings.HasSuffix(s.Kind, "UUID") && !uuid.MatchString(s.Value):
-		return s, fmt.Errorf("%.64q is not a UUID as blkid prints it", s.Value)
-	}
-	return s, plainText(s.Value)
 }
 
 func plainText(s string) error {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/advice"
 	"github.com/srpinit/srpinit/internal/boot"
 	"github.com/srpinit/srpinit/internal/doctor"
@@ -66,7 +65,7 @@ that kernel.`,
 
 // planBoot makes the command line's tunables those of a, below any --set.
 func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
-	line, err := config.ParseCmdline(f.cmdline)
+	line, err := boot.ParseCmdline(f.cmdline)
 	if err != nil {
 		return nil, badInput(err, "")
 	}

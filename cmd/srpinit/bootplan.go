@@ -4,22 +4,29 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"maps"
+	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/boot"
+	"github.com/srpinit/srpinit/internal/support/kernelargs"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
 // bootPlan is the result of boot --dry-run.
 type bootPlan struct {
-	Timeout float64          `json:"timeout_seconds"`
-	Network []interfaceJSON  `json:"network"`
-	RXE     []string         `json:"rxe"`
-	Origin  boot.Origin      `json:"origin"`
-	Targets []bootTargetJSON `json:"targets"`
-	Mounts  []bootMountJSON  `json:"mounts"`
-	Kexec   bool             `json:"kexec"`
-	Init    []string         `json:"init"`
+	Timeout float64           `json:"timeout_seconds"`
+	Network []interfaceJSON   `json:"network"`
+	Names   map[string]string `json:"interface_names,omitempty"`
+	Links   []linkJSON        `json:"links,omitempty"`
+	Routes  []routeJSON       `json:"routes,omitempty"`
+	RXE     []string          `json:"rxe"`
+	Origin  boot.Origin       `json:"origin"`
+	Targets []bootTargetJSON  `json:"targets"`
+	Mounts  []bootMountJSON   `json:"mounts"`
+	Kexec   bool              `json:"kexec"`
+	Init    []string          `json:"init"`
 }
 
 type interfaceJSON struct {
@@ -28,6 +35,22 @@ type interfaceJSON struct {
 	Address string `json:"address,omitempty"`
 	Gateway string `json:"gateway,omitempty"`
 	MTU     int    `json:"mtu,omitempty"`
+}
+
+// linkJSON is a bond, a bridge or a VLAN.
+type linkJSON struct {
+	Name    string              `json:"name"`
+	Kind    kernelargs.LinkKind `json:"kind"`
+	Lower   []string            `json:"lower"`
+	Tag     int                 `json:"vlan_id,omitempty"`
+	Options []string            `json:"options,omitempty"`
+	MTU     int                 `json:"mtu,omitempty"`
+}
+
+type routeJSON struct {
+	To      netip.Prefix `json:"to"`
+	Gateway netip.Addr   `json:"gateway,omitzero"`
+	Device  string       `json:"device,omitempty"`
 }
 
 type bootTargetJSON struct {
@@ -48,18 +71,7 @@ func describeBoot(p *boot.Plan) bootPlan {
 		Timeout: p.Config.Timeout.Seconds(), Origin: p.Origin, Kexec: p.Kexec, RXE: append([]string{}, p.RXE...),
 		Network: []interfaceJSON{}, Targets: []bootTargetJSON{}, Mounts: []bootMountJSON{}, Init: []string{},
 	}
-	for _, ip := range p.IPs {
-		i := interfaceJSON{Device: cmp.Or(ip.Device, p.BootMAC), DHCP: ip.DHCP, MTU: ip.MTU}
-		if ip.Address.IsValid() {
-			i.Address = ip.Address.String()
-		}
-		if ip.Gateway.IsValid() {
-			i.Gateway = ip.Gateway.String()
-		}
-		if i.DHCP || i.Address != "" {
-			r.Network = append(r.Network, i)
-		}
-	}
+	describeNetwork(&r, &p.Net)
 	for _, e := range p.Entries() {
 		r.Targets = append(r.Targets, bootTargetJSON{e.Name, e.Addresses, e.Frontend})
 	}
@@ -72,23 +84,87 @@ func describeBoot(p *boot.Plan) bootPlan {
 	return r
 }
 
-func (r bootPlan) writeText(w io.Writer) {
-	line := func(step, format string, args ...any) {
-		fmt.Fprintf(w, "%s\t%s\n", step, wire.Printable(fmt.Sprintf(format, args...)))
+func describeNetwork(r *bootPlan, n *kernelargs.Network) {
+	r.Names = make(map[string]string)
+	for name, addr := range n.Names {
+		r.Names[name] = addr.String()
 	}
-	line("wait", "%g s for all of this, and then try again", r.Timeout)
+	for _, l := range n.Links {
+		link := linkJSON{Name: l.Name, Kind: l.Kind, Lower: l.Lower, Tag: l.Tag, MTU: l.MTU}
+		for _, o := range l.Options {
+			link.Options = append(link.Options, o.Key+"="+o.Value)
+		}
+		r.Links = append(r.Links, link)
+	}
+	for _, ip := range n.IPs {
+		i := interfaceJSON{Device: ip.Device, DHCP: ip.DHCP, MTU: ip.MTU}
+		if i.Device == "" || i.Device == kernelargs.BootIf {
+			i.Device = n.BootAddr.String()
+		}
+		if ip.Address.IsValid() {
+			i.Address = ip.Address.String()
+		}
+		if ip.Gateway.IsValid() {
+			i.Gateway = ip.Gateway.String()
+		}
+		if ip.Addresses() {
+			r.Network = append(r.Network, i)
+		}
+	}
+	for _, route := range n.Routes {
+		r.Routes = append(r.Routes, routeJSON(route))
+	}
+}
+
+// networkSteps returns one line for each.
+func (r bootPlan) networkSteps() (steps []string) {
+	for _, name := range slices.Sorted(maps.Keys(r.Names)) {
+		steps = append(steps, name+" is the interface with the address "+r.Names[name])
+	}
+	for _, l := range r.Links {
+		text := fmt.Sprintf("%s is a %s of %s", l.Name, l.Kind, strings.Join(l.Lower, " and "))
+		if l.Kind == kernelargs.VLAN {
+			text = fmt.Sprintf("%s is VLAN %d on %s", l.Name, l.Tag, l.Lower[0])
+		}
+		steps = append(steps, strings.Join(append([]string{text}, l.Options...), ", ")+mtuClause(l.MTU))
+	}
 	for _, i := range r.Network {
 		text := cmp.Or(i.Address, "DHCP") + " on " + cmp.Or(i.Device, "the first interface")
 		if i.Gateway != "" {
 			text += ", gateway " + i.Gateway
 		}
-		if i.MTU != 0 {
-			text += fmt.Sprint(", MTU ", i.MTU)
+		steps = append(steps, text+mtuClause(i.MTU))
+	}
+	for _, route := range r.Routes {
+		text := fmt.Sprint("a route to ", route.To)
+		if route.Gateway.IsValid() {
+			text += fmt.Sprint(" through ", route.Gateway)
 		}
-		line("network", "%s", text)
+		if route.Device != "" {
+			text += " on " + route.Device
+		}
+		steps = append(steps, text)
 	}
 	for _, name := range r.RXE {
-		line("network", "soft RoCE on %s", name)
+		steps = append(steps, "soft RoCE on "+name)
+	}
+	return steps
+}
+
+func mtuClause(mtu int) string {
+	if mtu == 0 {
+		return ""
+	}
+	return fmt.Sprint(", MTU ", mtu)
+}
+
+func (r bootPlan) writeText(w io.Writer) {
+	line := func(step, format string, args ...any) {
+		fmt.Fprintf(w, "%s\t%s\n", step, wire.Printable(fmt.Sprintf(format, args...)))
+	}
+	line("wait", "%g s for all of this, and then try again", r.Timeout)
+	for _, step := range r.networkSteps() {
+		line("network", "%s", step)
 	}
 	if r.Origin == boot.FromDHCP {
 		line("log in", "boot: the DHCP root path")

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/boot"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/wire"
@@ -128,7 +129,7 @@ func (a *app) showConfig(forBoot bool) error {
 	if !forBoot {
 		return a.print(a.describeConfig(a.cfg, a.origins))
 	}
-	line, err := config.ParseCmdline(sysfs.At(env.Root, "proc").Text("cmdline"))
+	line, err := boot.ParseCmdline(sysfs.At(env.Root, "proc").Text("cmdline"))
 	if err != nil {
 		return badInput(err, "")
 	}

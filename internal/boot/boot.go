@@ -27,6 +27,11 @@ type Boot struct {
 
 	mu         sync.Mutex
 	interfaces []configured
+
+	// linking is held while interfaces are renamed, made or switched on. It guards the rest.
+	linking sync.Mutex
+	// built is the names of the interfaces that have been made, and warned the warnings so far.
+	built, warned []string
 }
 
 // Attach waits for the network, the targets and the mounts, until ctx ends.
@@ -57,7 +62,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		return nil, err
 	}
 	for i, name := range b.RXE {
-		if err := b.await(ctx, func() error { return addRXE(ctx, name, i) }); err != nil {
+		if err := b.await(ctx, func() error { return b.addRXE(ctx, name, i) }); err != nil {
 			return nil, err
 		}
 	}

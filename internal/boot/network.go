@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -21,6 +22,8 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/kernelargs"
+	"github.com/srpinit/srpinit/internal/wire"
 )
 
 // configured is an interface that is up.
@@ -40,9 +43,12 @@ func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 		_ = netlink.LinkSetUp(lo) // nothing of ours needs it
 	}
 	var missing []int
-	for word, ip := range b.IPs {
-		if (ip.DHCP || ip.Address.IsValid()) &&
-			!slices.ContainsFunc(b.interfaces, func(c configured) bool { return c.word == word }) {
+	for word, ip := range b.Net.IPs {
+		if !ip.Addresses() { // it may set the MTU for what lies on it, so it goes first
+			if _, err := b.links(ctx, ip); err != nil {
+				b.Log.Warn().Msg(wire.Line(fmt.Sprintf("ignoring the ip= of %s: %v", ip.Device, err)))
+			}
+		} else if !slices.ContainsFunc(b.interfaces, func(c configured) bool { return c.word == word }) {
 			missing = append(missing, word)
 		}
 	}
@@ -87,50 +93,9 @@ func (b *Boot) connected() bool {
 	})
 }
 
-// links returns the interfaces that ip may mean, switched on.
-func (b *Boot) links(ip config.IP) (links []netlink.Link, err error) {
-	all, err := netlink.LinkList()
-	var names []string
-	for _, l := range all {
-		a := l.Attrs()
-		if a.Flags&net.FlagLoopback == 0 {
-			names = append(names, a.Name)
-		}
-		ethernet := l.Type() == "device" && a.EncapType == "ether"
-		bootMAC := b.BootMAC == "" || b.BootMAC == a.HardwareAddr.String()
-		if a.Name == ip.Device || ip.Device == "" && ethernet && bootMAC {
-			links = append(links, l)
-		}
-	}
-	if len(links) == 0 && err != nil {
-		return nil, err
-	}
-	if len(links) == 0 {
-		present := cmp.Or(strings.Join(names, ", "), "none")
-		err := fmt.Errorf("there is no interface %s", cmp.Or(ip.Device, b.BootMAC, "for Ethernet"))
-		return nil, errcode.Wrap(errcode.NotFound, err,
-			fmt.Sprintf("There are: %s. Check ip=, and that the image has the adapter's module.", present))
-	}
-	if !ip.DHCP {
-		links = links[:1]
-	}
-	for _, l := range links {
-		if ip.MTU != 0 && l.Attrs().MTU != ip.MTU {
-			err = errors.Join(err, netlink.LinkSetMTU(l, ip.MTU))
-		}
-		if l.Attrs().Flags&net.FlagUp == 0 {
-			err = errors.Join(err, netlink.LinkSetUp(l))
-		}
-	}
-	return links, err
-}
-
 func (b *Boot) configure(ctx context.Context, word int) error {
-	ip := b.IPs[word]
-	if strings.HasPrefix(ip.Device, "ib") && !sysfs.At("/sys/class/net").Has(ip.Device) {
-		_ = kmod.Load(ctx, "ib_ipoib") // links says that the interface is missing
-	}
-	links, err := b.links(ip)
+	ip := b.Net.IPs[word]
+	links, err := b.links(ctx, ip)
 	if err == nil && !ip.DHCP {
 		err = setAddress(links[0], ip)
 	}
@@ -138,10 +103,10 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 		return fmt.Errorf("set the network up: %w", err)
 	}
 	live := slices.DeleteFunc(slices.Clone(links), func(l netlink.Link) bool {
-		return sysfs.At("/sys/class/net", l.Attrs().Name).Text("carrier") != "1"
+		return sysfs.At(netClass, l.Attrs().Name).Text("carrier") != "1"
 	})
 	if len(live) == 0 {
-		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%s has no link", linkNames(links)),
+		return errcode.Wrap(errcode.TimedOut, fmt.Errorf("%s has no link", linkNames(links, " or ")),
 			"Check the cable and the switch port.")
 	}
 	link := live[0]
@@ -154,21 +119,17 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.interfaces = append(b.interfaces, configured{word, link})
+	b.addRoutes(link)
+	if err := setNameServers(slices.Concat(ip.DNS, b.Net.DNS)); err != nil {
+		b.Log.Warn().Err(err).Msg("the name servers are not set")
+	}
 	if ip.Hostname != "" {
 		return unix.Sethostname([]byte(ip.Hostname))
 	}
 	return nil
 }
 
-func linkNames(links []netlink.Link) string {
-	var names []string
-	for _, l := range links {
-		names = append(names, l.Attrs().Name)
-	}
-	return strings.Join(names, " or ")
-}
-
-func setAddress(link netlink.Link, ip config.IP) error {
+func setAddress(link netlink.Link, ip kernelargs.IP) error {
 	addr := ip.Address.Addr()
 	err := netlink.AddrReplace(link, &netlink.Addr{
 		IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(ip.Address.Bits(), addr.BitLen())},
@@ -177,12 +138,33 @@ func setAddress(link netlink.Link, ip config.IP) error {
 	if err == nil && ip.Gateway.IsValid() {
 		err = netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()})
 	}
-	var servers []net.IP
-	for _, server := range ip.DNS {
-		servers = append(servers, server.AsSlice())
+	return err
+}
+
+// addRoutes adds the rd.route= words that lead through link.
+func (b *Boot) addRoutes(link netlink.Link) {
+	for _, r := range b.Net.Routes {
+		if r.Device != "" && !b.means(r.Device, link) {
+			continue
+		}
+		to := r.To.Addr()
+		err := netlink.RouteReplace(&netlink.Route{
+			LinkIndex: link.Attrs().Index, Gw: r.Gateway.AsSlice(),
+			Dst: &net.IPNet{IP: to.AsSlice(), Mask: net.CIDRMask(r.To.Bits(), to.BitLen())},
+		})
+		if err != nil && (r.Device != "" || len(b.Net.IPs) == 1) { // otherwise another interface may have the gateway
+			b.Log.Warn().Err(err).Msgf("ignoring the route to %v", r.To)
+		}
 	}
-	if err != nil || len(servers) == 0 {
-		return err
+}
+
+func setNameServers(addrs []netip.Addr) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	var servers []net.IP
+	for _, addr := range addrs {
+		servers = append(servers, addr.AsSlice())
 	}
 	if err := os.MkdirAll("/etc", 0o755); err != nil {
 		return err
@@ -204,7 +186,7 @@ func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, e
 		for range results { //nolint:revive // it is closed when the requests have ended
 		}
 	}()
-	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links)),
+	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links, " or ")),
 		"Check that the DHCP server knows this machine, or give a static ip=.")
 	for r := range results {
 		if r.Err == nil {
@@ -228,7 +210,7 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 		}
 	}
 	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, message.Options); err == nil && mtu >= 576 {
-		_ = netlink.LinkSetMTU(lease.Link(), int(mtu)) // a smaller one works too
+		_ = setMTU(lease.Link(), int(mtu)) // a smaller one works too
 	}
 	if name, _ := os.Hostname(); name == "(none)" || name == "" {
 		if host, _, err := config.ParseHost(message.HostName()); err == nil {
@@ -244,20 +226,17 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 }
 
 // addRXE puts soft RoCE on an interface, unless it has an RDMA device.
-func addRXE(ctx context.Context, name string, index int) error {
+func (b *Boot) addRXE(ctx context.Context, name string, index int) error {
 	device := fmt.Sprint("rxe", index)
 	if sysfs.At("/sys/class/infiniband").Has(device) {
 		return nil
 	}
-	link, err := netlink.LinkByName(name)
-	if err == nil {
-		err = netlink.LinkSetUp(link)
-	}
+	links, err := b.links(ctx, kernelargs.IP{Device: name})
 	if err == nil {
 		err = kmod.Load(ctx, "rdma_rxe")
 	}
 	if err == nil {
-		err = netlink.RdmaLinkAdd(device, "rxe", name)
+		err = netlink.RdmaLinkAdd(device, "rxe", rxeParent(links[0]).Attrs().Name)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return errcode.Wrap(errcode.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err),
@@ -266,22 +245,12 @@ func addRXE(ctx context.Context, name string, index int) error {
 	return nil
 }
 
-// keepNetwork tells systemd-networkd not to take the addresses away from under the root. It takes a lease over.
-func (b *Boot) keepNetwork() (err error) {
-	const dir = "/run/systemd/network"
-	for _, i := range b.interfaces {
-		text := fmt.Sprintf("# The root file system is behind this interface.\n"+
-			"[Match]\nMACAddress=%v\nType=!bridge bond vlan\n\n[Network]\nKeepConfiguration=yes\n",
-			i.link.Attrs().HardwareAddr)
-		if b.IPs[i.word].DHCP {
-			text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
+// rxeParent returns the interface that soft RoCE goes on. It refuses a VLAN, but serves those of its interface.
+func rxeParent(link netlink.Link) netlink.Link {
+	if link.Type() == string(kernelargs.VLAN) {
+		if parent, err := netlink.LinkByIndex(link.Attrs().ParentIndex); err == nil {
+			return parent
 		}
-		if err := os.MkdirAll(dir, 0o755); err != nil {
-			return err
-		}
-		path := fmt.Sprintf("%s/00-srpinit-%s.network", dir, i.link.Attrs().Name)
-		writeErr := os.WriteFile(path, []byte(text), 0o644)
-		err = cmp.Or(err, writeErr)
 	}
-	return err
+	return link
 }

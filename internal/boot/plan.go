@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/kernelargs"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -34,7 +35,7 @@ const (
 
 // Plan is all that can be known of a boot beforehand.
 type Plan struct {
-	config.Cmdline
+	Cmdline
 	// Config has the file, and the command line's tunables.
 	Config config.Config
 	Origin Origin
@@ -71,8 +72,9 @@ func readTable(file string) (string, error) {
 }
 
 // NewPlan joins the sources. With mayDHCP, a network that is needed and not described comes from DHCP.
-func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot, mayDHCP bool) (*Plan, error) {
+func NewPlan(line Cmdline, cfg config.Config, tables []string, switchRoot, mayDHCP bool) (*Plan, error) {
 	p := &Plan{Cmdline: line, Config: cfg, Switch: switchRoot && !line.Kexec, Origin: FromCmdline}
+	p.Warnings = slices.Clone(line.Ignored)
 	if _, taken := cfg.Entry(config.BootName); taken && len(p.Target.Paths) > 0 {
 		return nil, badInput(fmt.Errorf("the config file has a target named %s, which is also the name of srp.target",
 			config.BootName), "Rename it.")
@@ -88,10 +90,11 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 	default:
 		p.Origin = FromDHCP
 	}
-	if len(p.IPs) == 0 && mayDHCP && p.needsIP() {
-		p.IPs = []config.IP{{DHCP: true}}
+	if err := p.planNetwork(mayDHCP); err != nil {
+		return nil, err
 	}
-	if p.Origin == FromDHCP && (broken != nil || !slices.ContainsFunc(p.IPs, func(ip config.IP) bool { return ip.DHCP })) {
+	leases := slices.ContainsFunc(p.Net.IPs, func(ip kernelargs.IP) bool { return ip.DHCP })
+	if p.Origin == FromDHCP && (broken != nil || !leases) {
 		if broken == nil {
 			broken = errors.New("no boot target is configured")
 		}
@@ -99,7 +102,59 @@ func NewPlan(line config.Cmdline, cfg config.Config, tables []string, switchRoot
 	} else if broken != nil {
 		p.Warnings = append(p.Warnings, "ignoring the firmware's sBFT: "+broken.Error())
 	}
-	return p, p.chooseRoot()
+	if err := p.chooseRoot(); err != nil {
+		return nil, err
+	}
+	return p, p.checkSources()
+}
+
+// planNetwork refuses a line only if the boot needs an address, and every word that would give one is ignored.
+func (p *Plan) planNetwork(mayDHCP bool) error {
+	n := &p.Net
+	addressed := func() bool { return slices.ContainsFunc(n.IPs, kernelargs.IP.Addresses) }
+	if mayDHCP && p.needsIP() && len(n.IPs) == 0 && !n.Off && !n.LostAddress {
+		n.AddDHCP()
+	}
+	if mayDHCP && p.needsIP() && n.LostAddress && !addressed() {
+		return badInput(fmt.Errorf("the kernel command line: %w", errors.Join(n.Ignored...)), "")
+	}
+	for _, reason := range n.Ignored {
+		p.Warnings = append(p.Warnings, "ignoring "+reason.Error())
+	}
+	if p.Switch && p.needsIP() && !addressed() {
+		p.Warnings = append(p.Warnings, "no ip= gives an address, and a target needs IP")
+	}
+	for _, device := range p.devices() {
+		if p.Switch && n.NeedsUdev(device) {
+			p.Warnings = append(p.Warnings,
+				fmt.Sprintf("%s is a name that udev gives, and the image has no udev; add ifname=%[1]s:MAC", device))
+		}
+	}
+	return nil
+}
+
+// devices returns the interfaces that the line uses by name.
+func (p *Plan) devices() []string {
+	devices := slices.Clone(p.RXE)
+	for _, ip := range p.Net.IPs {
+		devices = append(devices, ip.Device)
+	}
+	for _, l := range p.Net.Links {
+		devices = append(devices, l.Lower...)
+	}
+	slices.Sort(devices)
+	return slices.Compact(devices)
+}
+
+// checkSources refuses a required mount that /init would wait for in vain.
+func (p *Plan) checkSources() error {
+	for _, m := range p.Mounts() {
+		if p.Switch && !m.Optional && m.Source.Kind == "DEVICE" && filepath.Dir(m.Source.Value) != "/dev" {
+			return badInput(fmt.Errorf("%v is a name that udev or multipathd gives, and the image has neither", m.Source),
+				"Name it by its WWID, UUID or label.")
+		}
+	}
+	return nil
 }
 
 func badInput(err error, next string) error { return errcode.Wrap(errcode.BadInput, err, next) }

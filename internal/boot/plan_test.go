@@ -21,7 +21,7 @@ func entry(t *testing.T, address string, optional bool) config.Entry {
 }
 
 func plan(t *testing.T, cmdline string, entries ...config.Entry) *Plan {
-	line, err := config.ParseCmdline(cmdline)
+	line, err := ParseCmdline(cmdline)
 	check.NoError(t, err)
 	p, err := NewPlan(line, config.Config{Targets: entries}, nil, true, true)
 	check.NoError(t, err)
@@ -42,7 +42,7 @@ func TestOnlyARequiredTargetOnIPWaitsForTheNetwork(t *testing.T) {
 		{plan(t, ""), true},
 	} {
 		b := &Boot{Plan: c.plan}
-		check.That(t, len(b.IPs) == 1 && b.connected() != c.waits, "%v: want waiting to be %v", c.plan.Entries(), c.waits)
+		check.That(t, len(b.Net.IPs) == 1 && b.connected() != c.waits, "%v: want waiting to be %v", c.plan.Entries(), c.waits)
 	}
 }
 

@@ -191,34 +191,44 @@ func TestBootByKexec(t *testing.T) {
 	check.Equal(t, evictions(), "0")
 }
 
-// systemd has networkd ready to replace the address, and kills every process that it can before it powers off.
+const debianRoot = 400 // MiB
+
+// storeDebian puts a root on LUN 0 that runs job, checks the units and the health, and writes a token to a file.
+// It has networkd ready to replace the address.
+func storeDebian(t *testing.T, target, job string) (token string) {
+	t.Helper()
+	token = fmt.Sprintf("%x", random(8))
+	units, _ := filepath.Abs("../../packaging")
+	run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin
+		cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
+		printf '[Match]\nType=ether\n[Network]\nAddress=198.18.0.4/24\n' >root/etc/systemd/network/50-other.network
+		echo 'targets: [{address: "`+target+`", luns: 0}]' >root/etc/srpinit/config.yaml
+		printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
+			[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' \
+			>root/etc/systemd/system/job.service
+		systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`,
+		cache(t), units)
+	writeShared(t, "root/job",
+		[]byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; "+
+			"srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
+	makeDisk(t, debianRoot)
+	store(t, 0, "root.img")
+	return token
+}
+
+// systemd kills every process that it can before it powers off.
 func TestBootDebian(t *testing.T) {
-	const size = 400
 	for name, option := range map[string]string{"userspace": "", "kernel": "srp.rxe=eth0 "} {
 		t.Run(name, func(t *testing.T) {
-			token, job := fmt.Sprintf("%x", random(8)), "srpinit up --config /dev/null\n"
+			job := "srpinit up --config /dev/null\n"
 			if option == "" {
 				job += killDaemon
 			}
-			units, _ := filepath.Abs("../../packaging")
-			run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin
-				cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
-				printf '[Match]\nType=ether\n[Network]\nAddress=198.51.100.4/24\n' >root/etc/systemd/network/50-other.network
-				echo 'targets: [{address: "`+openTarget+`", luns: 0}]' >root/etc/srpinit/config.yaml
-				printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
-					[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' \
-					>root/etc/systemd/system/job.service
-				systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`,
-				cache(t), units)
-			writeShared(t, "root/job",
-				[]byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; "+
-					"srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
-			makeDisk(t, size)
-			store(t, 0, "root.img")
+			token := storeDebian(t, openTarget, job)
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")
 			n.expect("switching root", `(\bactive\s+){3}`, lun0WWID, "running", `Health: \S*ok`)
 			n.wantPowerOff()
-			wantCleanLUN(t, size, token)
+			wantCleanLUN(t, debianRoot, token)
 		})
 	}
 }

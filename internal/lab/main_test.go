@@ -54,7 +54,11 @@ func enterLab() error {
 			return fmt.Errorf("fetch u-root's builder: %w\n%s", err, out)
 		}
 		pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-		if wanted, _ := regexp.MatchString(pattern, "TestBootDebian"); wanted {
+		selects := func(test string) bool {
+			selected, _ := regexp.MatchString(pattern, test)
+			return selected
+		}
+		if selects("TestBootDebian") || selects("TestBootDebianOnABond") {
 			if out, err := exec.CommandContext(context.Background(), "./srplab", "debian").CombinedOutput(); err != nil {
 				return fmt.Errorf("make a Debian root: %w\n%s", err, out)
 			}

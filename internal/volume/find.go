@@ -146,6 +146,23 @@ func (v Volume) partitions() map[int]Volume {
 	return found
 }
 
+// partitionAt reports whether a node or link in /dev leads to v, or to one of its partitions.
+// number is that partition's, or zero.
+func (v Volume) partitionAt(name string) (number int, found bool) {
+	target, err := filepath.EvalSymlinks(filepath.Join(v.Root, name))
+	if err != nil {
+		target = name // without udev, a map has no link
+	}
+	devices := v.partitions()
+	devices[0] = v
+	for number, d := range devices {
+		if slices.Contains([]string{d.Path, filepath.Join(v.Root, d.Path), d.Name()}, target) {
+			return number, true
+		}
+	}
+	return 0, false
+}
+
 func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 	lun := whole(paths, source)
 	candidates := lun.partitions()
@@ -159,8 +176,14 @@ func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 	}
 	if source.Kind == "DEVICE" {
 		candidates[0] = lun
-		all := slices.Collect(maps.Values(candidates))
-		return slices.DeleteFunc(all, func(v Volume) bool { return v.Path != source.Value }), nil
+		number, onDisk := lun.partitionAt(source.Value)
+		for i := 0; i < len(paths) && !onDisk; i++ { // a path's name stands for the map
+			number, onDisk = Volume{Device: paths[i].Device}.partitionAt(source.Value)
+		}
+		if v, ok := candidates[number]; ok && onDisk {
+			found = append(found, v)
+		}
+		return found, nil
 	}
 	if source.Kind == Sole && !named {
 		return nil, nil
@@ -192,8 +215,12 @@ func search(source config.Source, lun Volume, candidates map[int]Volume) (found 
 }
 
 func (d Disk) namedBy(source config.Source) bool {
-	if source.Kind == "WWID" {
+	switch source.Kind {
+	case "WWID":
 		return sameWWID(source.Value, d.WWID)
+	case "DEVICE":
+		_, found := Volume{Device: d.Device}.partitionAt(source.Value)
+		return found
 	}
 	return d.LUN == source.LUN && slices.Contains(d.Targets, source.Value)
 }

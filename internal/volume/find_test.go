@@ -2,6 +2,8 @@ package volume
 
 import (
 	"bytes"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -53,6 +55,29 @@ func TestTwoDisksAreAnErrorAndTwoPathsAreNot(t *testing.T) {
 	wantVolume(t, label, []Disk{a, b}, "/dev/dm-2", false)
 	check.NoError(t, tree.Put("sys/class/block", "dm-2/holders/dm-3", "dm-3/dm/uuid part12-mpath-36001"))
 	wantVolume(t, config.Source{Kind: "WWID", Value: "36001", Partition: 12}, []Disk{a, b}, "/dev/dm-3", false)
+}
+
+func TestADeviceNameLeadsToTheMap(t *testing.T) {
+	tree := fakesys.Tree(t.TempDir())
+	disks := []Disk{disk(t, tree, "sda", "naa.6001"), disk(t, tree, "sdb", "naa.6001"), disk(t, tree, "sdc", "naa.6002")}
+	disk(t, tree, "sdb2", "")
+	disk(t, tree, "vda", "")
+	check.NoError(t, tree.Put("sys/class/block", "sdb/holders/dm-2", "sdb/sdb2/partition 2", "dm-2/dm/uuid mpath-36001",
+		"dm-2/dm/name mpatha", "dm-2/holders/dm-3", "dm-3/dm/uuid part2-mpath-36001", "dm-3/dm/name mpatha2"))
+	check.NoError(t, os.Symlink("sdb2", filepath.Join(string(tree), "dev/link")))
+	for name, want := range map[string]string{
+		"/dev/mapper/mpatha": "/dev/dm-2", "/dev/dm-2": "/dev/dm-2", "/dev/sda": "/dev/dm-2", "/dev/sdc": "/dev/sdc",
+		"/dev/mapper/mpatha2": "/dev/dm-3", "/dev/sdb2": "/dev/dm-3", "/dev/link": "/dev/dm-3",
+	} {
+		wantVolume(t, config.Source{Kind: "DEVICE", Value: name}, disks, want, false)
+	}
+	for _, name := range []string{"/dev/vda", "/dev/mapper/mpathb", "/dev/sdc1"} {
+		_, err := Find(config.Source{Kind: "DEVICE", Value: name}, disks)
+		check.ErrorIs(t, err, ErrMissing)
+	}
+	clone := disk(t, tree, "sdd", "naa.6002")
+	clone.Controller = "another"
+	wantVolume(t, config.Source{Kind: "DEVICE", Value: "/dev/sdd"}, append(disks, clone), "/dev/sdd", true)
 }
 
 func TestAnUnreadDiskMayBeATwin(t *testing.T) {

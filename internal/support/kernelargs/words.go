@@ -1,0 +1,43 @@
+// Package kernelargs splits a kernel command line, and reads the words that describe the network.
+// It takes the syntax of the kernel, klibc and dracut.
+package kernelargs
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// maxLine is our choice, far above what kernels take.
+const maxLine = 64 << 10
+
+// Word is one parameter, as it was written.
+type Word string
+
+// Cut returns the word's key and value without quotes. keyed says that it has an equals sign.
+func (w Word) Cut() (key, value string, keyed bool) {
+	return strings.Cut(strings.ReplaceAll(string(w), `"`, ""), "=")
+}
+
+// Unclosed reports whether the word opens a quote that it does not close. It then runs to the end of the line.
+func (w Word) Unclosed() bool { return strings.Count(string(w), `"`)%2 == 1 }
+
+// Split splits a line as the kernel does, and leaves out the words that are init's.
+// u-root's parser drops repeated keys, and panics on a lone quote.
+func Split(line string) (words []Word, err error) {
+	if len(line) > maxLine {
+		return nil, fmt.Errorf("the kernel command line has %d bytes, and the limit is %d", len(line), maxLine)
+	}
+	quoted := false
+	for _, field := range strings.FieldsFunc(strings.TrimSpace(line), func(r rune) bool {
+		quoted = quoted != (r == '"')
+		return !quoted && unicode.IsSpace(r)
+	}) {
+		words = append(words, Word(field))
+	}
+	if i := slices.Index(words, "--"); i >= 0 {
+		words = words[:i]
+	}
+	return words, nil
+}
