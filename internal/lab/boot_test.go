@@ -193,24 +193,29 @@ func TestBootByKexec(t *testing.T) {
 
 const debianRoot = 400 // MiB
 
+// debianRootWith fills the directory root. Its systemd runs job, and then powers off.
+func debianRootWith(t *testing.T, job string) {
+	t.Helper()
+	run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; mkdir root/etc/srpinit
+		printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
+			[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' \
+			>root/etc/systemd/system/job.service
+		systemctl --root=root enable job; systemctl --root=root mask getty.target`, cache(t))
+	writeShared(t, "root/job", []byte(job))
+}
+
 // storeDebian puts a root on LUN 0 that runs job, checks the units and the health, and writes a token to a file.
 // It has networkd ready to replace the address.
 func storeDebian(t *testing.T, target, job string) (token string) {
 	t.Helper()
 	token = fmt.Sprintf("%x", random(8))
+	debianRootWith(t, job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; "+
+		"srpinit status --check; echo "+token+" >/token; echo JOB DONE")
 	units, _ := filepath.Abs("../../packaging")
-	run(t, "sh", "-ec", `rm -rf root; cp -a "$0"/debian root; cp srpinit root/usr/bin
-		cp "$1"/*.service root/etc/systemd/system; mkdir root/etc/srpinit
+	run(t, "sh", "-ec", `cp srpinit root/usr/bin; cp "$0"/*.service root/etc/systemd/system
 		printf '[Match]\nType=ether\n[Network]\nAddress=198.18.0.4/24\n' >root/etc/systemd/network/50-other.network
 		echo 'targets: [{address: "`+target+`", luns: 0}]' >root/etc/srpinit/config.yaml
-		printf '[Unit]\nAfter=multi-user.target remote-fs.target\nSuccessAction=poweroff\nFailureAction=poweroff
-			[Service]\nType=oneshot\nExecStart=sh -e /job\nStandardOutput=tty\n[Install]\nWantedBy=graphical.target\n' \
-			>root/etc/systemd/system/job.service
-		systemctl --root=root enable job srpinit srpinit-up systemd-networkd; systemctl --root=root mask getty.target`,
-		cache(t), units)
-	writeShared(t, "root/job",
-		[]byte(job+"for unit in srpinit srpinit-up systemd-networkd; do systemctl is-active $unit; done; "+
-			"srpinit status --check; echo "+token+" >/token; echo JOB DONE"))
+		systemctl --root=root enable srpinit srpinit-up systemd-networkd`, units)
 	makeDisk(t, debianRoot)
 	store(t, 0, "root.img")
 	return token

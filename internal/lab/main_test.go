@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -49,19 +50,8 @@ func enterLab() error {
 	shared = os.Getenv("SRPLAB_DIR")
 	if shared == "" {
 		flag.Parse()
-		// These need the network that the lab has not. The second takes minutes at first.
-		if out, err := exec.CommandContext(context.Background(), "go", "mod", "download").CombinedOutput(); err != nil {
-			return fmt.Errorf("fetch u-root's builder: %w\n%s", err, out)
-		}
-		pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-		selects := func(test string) bool {
-			selected, _ := regexp.MatchString(pattern, test)
-			return selected
-		}
-		if selects("TestBootDebian") || selects("TestBootDebianOnABond") {
-			if out, err := exec.CommandContext(context.Background(), "./srplab", "debian").CombinedOutput(); err != nil {
-				return fmt.Errorf("make a Debian root: %w\n%s", err, out)
-			}
+		if err := fetch(); err != nil {
+			return err
 		}
 		return syscall.Exec("./srplab", append([]string{"srplab", "run", "--client"}, os.Args...), os.Environ())
 	}
@@ -73,4 +63,28 @@ func enterLab() error {
 		return err
 	}
 	return exec.CommandContext(context.Background(), "srplab", "on", "client", "cp", program, clientProgram).Run()
+}
+
+// fetch gets what the selected tests need from the network, which the lab has not.
+func fetch() error {
+	pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
+	selected := func(tests ...string) bool {
+		return slices.ContainsFunc(tests, func(test string) bool {
+			matches, _ := regexp.MatchString(pattern, test)
+			return matches
+		})
+	}
+	const upgrade = "TestUpgradeFromTheFirstReleaseKeepsAMountedDisk"
+	script := "go mod download" // for u-root's builder
+	if selected("TestBootDebian", "TestBootDebianOnABond", upgrade) {
+		script += "; ./srplab debian" // it takes minutes at first
+	}
+	if selected("TestBootAnImageOfTheInstalledPackage", upgrade) {
+		script += "; go -C ../../packaging/tools mod download; old=$(mktemp -d); trap 'rm -r $old' EXIT" +
+			"; git -C ../.. archive " + firstRelease + " go.mod go.sum | tar -xC $old; go -C $old mod download"
+	}
+	if out, err := exec.CommandContext(context.Background(), "sh", "-ec", script).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", script, err, out)
+	}
+	return nil
 }

@@ -17,11 +17,11 @@ import (
 
 const (
 	repository = "../../.."
-	buildDeb   = repository + "/packaging/build-deb"
+	builder    = repository + "/packaging/build"
 )
 
-// packages holds the file of each architecture.
-var packages = make(map[string]string)
+// packages holds the Debian package of each architecture, and rpms the RPM.
+var packages, rpms = make(map[string]string), make(map[string]string)
 
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "deb-test-")
@@ -29,13 +29,15 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(dir)
-	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; "$0" -o "$1"`, buildDeb, dir)
+	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; "$0" -o "$1"`, builder, dir)
 	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}
-	for _, arch := range []string{"amd64", "arm64"} {
+	for arch, rpmArch := range map[string]string{"amd64": "x86_64", "arm64": "aarch64"} {
 		files, _ := filepath.Glob(filepath.Join(dir, "srpinit_*_"+arch+".deb"))
 		packages[arch] = files[0]
+		files, _ = filepath.Glob(filepath.Join(dir, "srpinit-*."+rpmArch+".rpm"))
+		rpms[arch] = files[0]
 	}
 	m.Run()
 }
@@ -97,6 +99,11 @@ func (r root) dpkg(args ...string) []string {
 		r.path("dpkg.log"),
 		"--force-script-chrootless", "--force-architecture", "--path-include=*",
 	}, args...)...)
+	return r.calls()
+}
+
+func (r root) calls() []string {
+	r.t.Helper()
 	calls, err := os.ReadFile(r.path("calls"))
 	check.NoError(r.t, err)
 	return strings.FieldsFunc(string(calls), func(c rune) bool { return c == '\n' })

@@ -4,6 +4,7 @@ package deb
 
 import (
 	"debug/elf"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -129,7 +130,12 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 	build := func(dir string) string { return strings.TrimSpace(quiet(t, dir+"/packaging/build-deb", "amd64")) }
 	dir := clone()
 	files := []string{build(dir)}
-	run(t, "cmp", files[0], build(clone()))
+	second := clone()
+	run(t, "cmp", files[0], build(second))
+	buildRPM := func(dir string) string {
+		return strings.TrimSpace(quiet(t, dir+"/packaging/build", "-f", "rpm", "amd64"))
+	}
+	run(t, "cmp", buildRPM(dir), buildRPM(second))
 
 	for _, step := range []string{
 		"tag v1.0.0-rc1", "commit --allow-empty -m next", "commit --allow-empty -m last", "tag v1.0.0",
@@ -141,6 +147,17 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 	version := func(file string) string { return regexp.MustCompile(`srpinit_(.*)_amd64`).FindStringSubmatch(file)[1] }
 	for i, file := range files[1:] {
 		run(t, "dpkg", "--compare-versions", version(files[i]), "lt", version(file))
+		order := quiet(t, "rpm", "--eval", fmt.Sprintf("%%{lua: print(rpm.vercmp('%s', '%s'))}", version(files[i]),
+			version(file)))
+		check.Equal(t, order, "-1\n")
 	}
 	check.Equal(t, version(files[len(files)-1]), "1.0.0")
+}
+
+func TestLintianFindsNoError(t *testing.T) {
+	run(t, "./setup", "lintian")
+	for _, file := range packages {
+		report, _ := run(t, "lintian", "--fail-on", "error", "--show-overrides", file)
+		check.That(t, strings.Contains(report, "O: srpinit: statically-linked-binary"), "lintian says\n%s", report)
+	}
 }
