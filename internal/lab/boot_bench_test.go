@@ -55,8 +55,8 @@ func timeBoots(b *testing.B, cpus string, boots []contestant) {
 		for i, boot := range boots {
 			dropSessions(b) // or this connection would be a stale one
 			n := powerOn(b, boot.image, boot.cmdline, "-smp", cpus)
-			stamps := n.expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
-			n.wantPowerOff()
+			stamps := n.Expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
+			n.WantPowerOff()
 			from, err := strconv.ParseFloat(stamps[1], 64)
 			check.NoError(b, err)
 			to, err := strconv.ParseFloat(stamps[2], 64)

@@ -70,10 +70,10 @@ func TestBootOnAVLANOnABond(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			token := storeRoot(t, outlastTheCable+"/bin/srpinit status --check")
 			n := powerOn(t, networkImage(t), option+onABond+nodeRoot, twoCards(t)...)
-			n.expect("REAL INIT", "members 2 mtu 9000 PULL left")
+			n.Expect("REAL INIT", "members 2 mtu 9000 PULL left")
 			pullFirstCable(t)
-			n.expect(lun0WWID, `Health: \S*ok`)
-			n.wantPowerOff()
+			n.Expect(lun0WWID, `Health: \S*ok`)
+			n.WantPowerOff()
 			wantCleanLUN(t, smallRoot, token)
 		})
 	}
@@ -84,10 +84,10 @@ func TestBootDebianOnABond(t *testing.T) {
 	serveVLAN(t)
 	token := storeDebian(t, vlanTarget, "udevadm settle\n"+outlastTheCable)
 	n := powerOn(t, networkImage(t), onABond+nodeRoot+" systemd.show_status=error", twoCards(t)...)
-	n.expect("switching root", "members 2 mtu 9000 PULL")
+	n.Expect("switching root", "members 2 mtu 9000 PULL")
 	pullFirstCable(t)
-	n.expect(`(\bactive\s+){3}`, `Health: \S*ok`)
-	n.wantPowerOff()
+	n.Expect(`(\bactive\s+){3}`, `Health: \S*ok`)
+	n.WantPowerOff()
 	wantCleanLUN(t, debianRoot, token)
 }
 
@@ -98,9 +98,9 @@ func TestBootOnThePXEInterface(t *testing.T) {
 	n := powerOn(t, image(t), "ip=::::n1:BOOTIF:dhcp BOOTIF=01-52-54-00-00-01-04 ip=ib0:dhcp srp.hca=mlx4_0 "+
 		"rd.route=203.0.113.0/24:192.0.2.2 srp.target="+openTarget+" rw root=/dev/disk/by-id/wwn-0x"+
 		strings.TrimPrefix(lun0WWID, "naa.")+"-part1", twoCards(t)...)
-	n.expect("ignoring srp.hca", "ignoring ip=ib0:dhcp", "REAL INIT", `n1\s`, "eth1 +inet 192.0.2.5/",
+	n.Expect("ignoring srp.hca", "ignoring ip=ib0:dhcp", "REAL INIT", `n1\s`, "eth1 +inet 192.0.2.5/",
 		"203.0.113.0/24 via 192.0.2.2 dev eth1")
-	n.wantPowerOff()
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
@@ -108,7 +108,7 @@ func TestBootLeasesOnABridge(t *testing.T) {
 	token := storeRoot(t, "ip -o -4 address show; cat /sys/class/net/eth0/mtu")
 	serveDHCP(t)
 	n := powerOn(t, networkImage(t), "bridge=br0:eth0,eth7 ip=dhcp srp.target="+openTarget+nodeRoot)
-	n.expect("br0 lacks a member", "REAL INIT", "br0 +inet 192.0.2.4/", `\n9000`)
-	n.wantPowerOff()
+	n.Expect("br0 lacks a member", "REAL INIT", "br0 +inet 192.0.2.4/", `\n9000`)
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }

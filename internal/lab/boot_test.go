@@ -3,14 +3,13 @@
 package lab
 
 import (
-	"encoding/binary"
-	"encoding/hex"
 	"fmt"
 	"io"
 	"path/filepath"
 	"regexp"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -33,9 +32,9 @@ func TestSmokeBootOnTheUserspacePath(t *testing.T) {
 	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; "+
 		"/bin/srpinit logout --all || echo logout exits with $?; hostname")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
-	n.expect("REAL INIT", lun0WWID+` +/dev/(nbd|ublkb)0 +on /\s`, "running", `Health: \S*ok`, "is mounted or held",
+	n.Expect("REAL INIT", lun0WWID+` +/dev/(nbd|ublkb)0 +on /\s`, "running", `Health: \S*ok`, "is mounted or held",
 		"logout exits with 6", "node")
-	n.wantPowerOff()
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
@@ -54,8 +53,8 @@ func TestBootOnTheKernelPath(t *testing.T) {
 	n := powerOn(t, image(t),
 		nodeIP+"srp.rxe=eth0 ib_srp.cmd_sg_entries=33 scsi_mod.max_luns=44 TERM=vt220 PATH=/bin srp.target="+openTarget+
 			" root=boot/0-part1 rootfstype=ext4 rootflags=noatime rw init=/bin/script splash")
-	n.expect("REAL INIT", lun0WWID+` +/dev/sd`, "rxe0:1 .*running", `Health: \S*ok`, `\n33 44 vt220 splash`)
-	n.wantPowerOff()
+	n.Expect("REAL INIT", lun0WWID+` +/dev/sd`, "rxe0:1 .*running", `Health: \S*ok`, `\n33 44 vt220 splash`)
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
@@ -63,33 +62,33 @@ func TestBootWaitsForALateTarget(t *testing.T) {
 	token := storeRoot(t, "true")
 	filter(t, "udp dport 4791 drop")
 	n := powerOn(t, image(t), nodeIP+"ip=eth7:dhcp srp.target="+openTarget+" rw")
-	n.expect("there is no interface eth7", "continuing, although", "waiting: ")
+	n.Expect("there is no interface eth7", "continuing, although", "waiting: ")
 	run(t, "sleep", "15") // the fault's length
 	heal(t)
-	n.expect("no answer from 192.0.2.2", "REAL INIT")
-	n.wantPowerOff()
+	n.Expect("no answer from 192.0.2.2", "REAL INIT")
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
 func TestBootGivesTheVerdictAndKeepsTrying(t *testing.T) {
 	token := storeRoot(t, "true")
 	n := powerOn(t, image(t), nodeIP+"srp.timeout=5 srp.initiator_ext=b007 srp.target="+guardedTarget+nodeRoot)
-	id := n.expect("report of srpinit doctor", `login +failed`, `0x(0+b007[0-9a-f]{16})`)[1]
-	n.expect("Trying again")
+	id := n.Expect("report of srpinit doctor", `login +failed`, `0x(0+b007[0-9a-f]{16})`)[1]
+	n.Expect("Trying again")
 	run(t, "srplab", "allow", id)
-	n.wantPowerOff()
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
 func TestBootSurvivesBadInputAndOffersAShell(t *testing.T) {
 	n := powerOn(t, image(t, "-s"), `srp.target=`+openTarget+` list a="`)
-	n.expect("the quote in .* is not closed", "Press Enter for a shell")
-	_, err := io.WriteString(n.keyboard, "\n")
+	n.Expect("the quote in .* is not closed", "Press Enter for a shell")
+	_, err := io.WriteString(n.Keyboard, "\n")
 	check.NoError(t, err)
-	n.expect(`\$ `)
-	_, err = io.WriteString(n.keyboard, "cat /proc/1/cmdline /proc/version\r")
+	n.Expect(`\$ `)
+	_, err = io.WriteString(n.Keyboard, "cat /proc/1/cmdline /proc/version\r")
 	check.NoError(t, err)
-	n.expect("/init.*Linux version")
+	n.Expect("/init.*Linux version")
 }
 
 func TestBootLeavesARootAloneWhoseInitDoesNotStart(t *testing.T) {
@@ -98,27 +97,9 @@ func TestBootLeavesARootAloneWhoseInitDoesNotStart(t *testing.T) {
 	makeDisk(t, smallRoot)
 	store(t, 0, "root.img")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot+" rootflags=noexec")
-	n.expect("init does not start: /sbin/init: permission denied", "reset the machine")
+	n.Expect("init does not start: /sbin/init: permission denied", "reset the machine")
 	wantCleanLUN(t, smallRoot, token)
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	check.That(t, !regexp.MustCompile("(?i)trying again|Kernel panic").Match(n.screen), "it has not stayed put")
-}
-
-// sbft returns a table as iPXE writes it, for LUN 0 of the embedded target at 192.0.2.1.
-func sbft(t *testing.T, initiator string) []byte {
-	const ids, v4 = "00000000000000a100000000000000a2", "00000000000000000000ffffc00002"
-	body, err := hex.DecodeString(fmt.Sprintf("300038005800%028d%032s%s%s04%[4]s01%sffff%012d", 0, initiator, ids, v4,
-		ids[16:], 0))
-	check.NoError(t, err)
-	table := append(binary.LittleEndian.AppendUint32([]byte("sBFT"), 136), "\x01\x00FENSYSiPXE\x00\x00\x00\x00"...)
-	table = append(append(table, make([]byte, 12)...), body...)
-	var sum byte
-	for _, b := range table {
-		sum += b
-	}
-	table[9] = -sum
-	return table
+	check.That(t, !regexp.MustCompile("(?i)trying again|Kernel panic").MatchString(n.Screen()), "it has not stayed put")
 }
 
 func serveRoot(t *testing.T, job string) (token string) {
@@ -131,10 +112,14 @@ func serveRoot(t *testing.T, job string) (token string) {
 func TestBootFromAnSBFT(t *testing.T) {
 	const initiator = "1111222233334444aaaabbbbccccdddd"
 	token := serveRoot(t, "/bin/srpinit status --json")
-	writeShared(t, "sbft", sbft(t, initiator))
-	n := powerOn(t, image(t), nodeIP+"rw", "-acpitable", "file=sbft")
-	n.expect("REAL INIT", `"initiator_id": "`+initiator)
-	n.wantPowerOff()
+	const v4 = "00000000000000000000ffffc00002"
+	table := labtest.SBFT{
+		InitiatorID: initiator, TargetID: "00000000000000a100000000000000a2", SGID: v4 + "04", DGID: v4 + "01",
+		ServiceID: "00000000000000a2",
+	}
+	n := powerOn(t, image(t), nodeIP+"rw", table.Options(t)...)
+	n.Expect("REAL INIT", `"initiator_id": "`+initiator)
+	n.WantPowerOff()
 	wantCleanRoot(t, "root.img", token)
 }
 
@@ -154,11 +139,11 @@ func serveDHCP(t *testing.T, options ...string) {
 func TestBootFromADHCPRootPath(t *testing.T) {
 	token := serveRoot(t, "hostname; cat /sys/class/net/eth0/mtu")
 	n := powerOn(t, image(t), "rw")
-	n.expect("waiting: no DHCP server answers on eth0")
+	n.Expect("waiting: no DHCP server answers on eth0")
 	serveDHCP(t, "--dhcp-option=option:root-path,"+
 		"ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2")
-	n.expect("REAL INIT", `leased\s+9000`)
-	n.wantPowerOff()
+	n.Expect("REAL INIT", `leased\s+9000`)
+	n.WantPowerOff()
 	wantCleanRoot(t, "root.img", token)
 }
 
@@ -166,10 +151,10 @@ func TestBootUnderAnotherInitFromAConfigFile(t *testing.T) {
 	storeRoot(t, "")
 	writeShared(t, "image.yaml", []byte("targets: ['"+openTarget+"']\nmounts: [{source: PARTLABEL=root, path: /mnt}]"))
 	n := powerOn(t, image(t, "-s", "-u", "boot", "-c", "image.yaml"), nodeIP)
-	n.expect(`mount /mnt +mounted`, `\$ `)
-	_, err := io.WriteString(n.keyboard, "ls /mnt/bin\r")
+	n.Expect(`mount /mnt +mounted`, `\$ `)
+	_, err := io.WriteString(n.Keyboard, "ls /mnt/bin\r")
 	check.NoError(t, err)
-	n.expect("busybox")
+	n.Expect("busybox")
 }
 
 // The first stage is LinuxBoot's: u-root's init. The kernel on the LUN boots its root from there, too.
@@ -185,8 +170,8 @@ func TestBootByKexec(t *testing.T) {
 	store(t, 0, "root.img")
 	evictions := watchTarget(t, "Relogin") // as the target calls that of a session that was left open
 	n := powerOn(t, image(t, "-u", "boot --kexec"), nodeIP+target)
-	n.expect("loaded On the LUN", "starting the kernel", "switching root", " second ")
-	n.wantPowerOff()
+	n.Expect("loaded On the LUN", "starting the kernel", "switching root", " second ")
+	n.WantPowerOff()
 	wantCleanLUN(t, 2*smallRoot, token)
 	check.Equal(t, evictions(), "0")
 }
@@ -231,8 +216,8 @@ func TestBootDebian(t *testing.T) {
 			}
 			token := storeDebian(t, openTarget, job)
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")
-			n.expect("switching root", `(\bactive\s+){3}`, lun0WWID, "running", `Health: \S*ok`)
-			n.wantPowerOff()
+			n.Expect("switching root", `(\bactive\s+){3}`, lun0WWID, "running", `Health: \S*ok`)
+			n.WantPowerOff()
 			wantCleanLUN(t, debianRoot, token)
 		})
 	}

@@ -43,8 +43,8 @@ func TestBootAnImageOfTheInstalledPackage(t *testing.T) {
 	run(t, "env", "PATH=/usr/bin:/bin", "installed/usr/bin/srpinit-initramfs", "-d", kernel,
 		"-k", strings.TrimSpace(run(t, "ls", kernel+"/lib/modules")), "-n", "-m", "virtio_net", "-c", "image.yaml", "stock.gz")
 	n := powerOn(t, "stock.gz", nodeIP+"rw")
-	n.expect("REAL INIT", lun0WWID, `Health: \S*ok`)
-	n.wantPowerOff()
+	n.Expect("REAL INIT", lun0WWID, `Health: \S*ok`)
+	n.WantPowerOff()
 	wantCleanLUN(t, smallRoot, token)
 }
 
@@ -88,7 +88,7 @@ func TestUpgradeFromTheFirstReleaseKeepsAMountedDisk(t *testing.T) {
 		[]byte("targets: [{name: t, address: '"+openTarget+"', luns: 1}]\nmounts: [{source: t/1, path: /mnt}]"))
 	makeDisk(t, debianRoot)
 	n := powerOn(t, localImage(t), "systemd.show_status=error", "-drive", "file=root.img,format=raw,if=virtio")
-	n.expect(`Unpacking srpinit \(.*\) over`, `\bactive\s`, lun1WWID+` +/dev/ublkb0 +on /mnt`, `Health: \S*ok`)
-	n.wantPowerOff()
+	n.Expect(`Unpacking srpinit \(.*\) over`, `\bactive\s`, lun1WWID+` +/dev/ublkb0 +on /mnt`, `Health: \S*ok`)
+	n.WantPowerOff()
 	wantText(t, on(t, "target", "e2fsck -fn /run/guest/lun1.img && debugfs -R 'cat token' /run/guest/lun1.img"), "KEPT")
 }

@@ -26,14 +26,6 @@ func withEachDevice(t *testing.T, test func(t *testing.T, device string)) {
 	})
 }
 
-// store has the target put the data of a sparse image at the start of a LUN.
-func store(t testing.TB, lun int, image string) {
-	t.Helper()
-	on(t, "target", fmt.Sprintf(
-		"f=/run/guest/lun%d.img; fallocate -p -l $(stat -c %%s $f) $f; "+
-			"dd if=%s/%s of=$f bs=1M conv=sparse,notrunc status=none", lun, shared, image))
-}
-
 // format gives LUN 0 a GPT with one file system, and LUN 1 a bare one.
 func format(t *testing.T) {
 	run(t, "sh", "-ec", `rm -f 0.img 1.img; truncate -s 24M 0.img 1.img

@@ -69,6 +69,10 @@ func enterLab() error {
 	}
 	if labtest.Dir() == "" {
 		flag.Parse()
+		// The lab has no network, and a boot image needs u-root's builder.
+		if out, err := exec.CommandContext(context.Background(), "go", "mod", "download").CombinedOutput(); err != nil {
+			return fmt.Errorf("fetch the modules: %w\n%s", err, out)
+		}
 		env := os.Environ()
 		if flag.Lookup("test.bench").Value.String() == "" { // these checks show a use of freed memory, and slow the kernel
 			env = append(env, "SRPLAB_CMDLINE=slub_debug=FZP,kmalloc-*")
