@@ -21,6 +21,8 @@ func TestSourceAndRootTakeTheSameNames(t *testing.T) {
 		"/dev/disk/by-id/srp-naa.6001-part3":        {Kind: "WWID", Value: "naa.6001", Partition: 3},
 		"/dev/disk/by-id/scsi-3" + naa:              {Kind: "WWID", Value: "3" + naa},
 		"/dev/disk/by-id/wwn-0x" + naa + "-part2":   {Kind: "WWID", Value: "0x" + naa, Partition: 2},
+		"/dev/disk/by-id/wwn-" + naa:                {Kind: "WWID", Value: naa},
+		"/dev/disk/by-id/scsi-naa." + naa:           {Kind: "WWID", Value: "naa." + naa},
 		"wwn-0x" + naa:                              {Kind: "WWID", Value: "0x" + naa},
 		"WWID=wwn-0x" + naa:                         {Kind: "WWID", Value: "0x" + naa},
 		"WWID=/dev/disk/by-id/scsi-3" + naa:         {Kind: "WWID", Value: "3" + naa},

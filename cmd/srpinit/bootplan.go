@@ -128,8 +128,12 @@ func (r bootPlan) networkSteps() (steps []string) {
 		}
 		steps = append(steps, strings.Join(append([]string{text}, l.Options...), ", ")+mtuClause(l.MTU))
 	}
+	unnamed := "the first interface"
+	if len(r.Links) > 0 {
+		unnamed += ", or the bond, bridge or VLAN on it"
+	}
 	for _, i := range r.Network {
-		text := cmp.Or(i.Address, "DHCP") + " on " + cmp.Or(i.Device, "the first interface")
+		text := cmp.Or(i.Address, "DHCP") + " on " + cmp.Or(i.Device, unnamed)
 		if i.Gateway != "" {
 			text += ", gateway " + i.Gateway
 		}

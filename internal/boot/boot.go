@@ -27,6 +27,7 @@ type Boot struct {
 
 	mu         sync.Mutex
 	interfaces []configured
+	leased     bool
 
 	// linking is held while interfaces are renamed, made or switched on. It guards the rest.
 	linking sync.Mutex

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agnivade/levenshtein"
+
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
 )
@@ -46,11 +48,14 @@ var (
 	separators = strings.NewReplacer(".", "_", "-", "_")
 )
 
-// isForeign reports whether a word starts as ours do, and is none of them.
+// isForeign reports whether a word starts as ours do, and is neither one of them nor a misspelling of one.
+// To pass a misspelling over could boot another LUN.
 func isForeign(w kernelargs.Word) bool {
+	const mostTypos = 2
 	key, _, _ := w.Cut()
 	key, ours := strings.CutPrefix(strings.ToLower(key), "srp.")
 	return ours && !slices.ContainsFunc(slices.Concat(parameters, config.Keys()), func(known string) bool {
-		return separators.Replace(known) == separators.Replace(key)
+		return strings.HasPrefix(key, known[:1]) &&
+			levenshtein.ComputeDistance(separators.Replace(known), separators.Replace(key)) <= mostTypos
 	})
 }

@@ -22,13 +22,26 @@ import (
 const netClass = "/sys/class/net"
 
 // links returns the interfaces that ip may mean, switched on.
-func (b *Boot) links(ctx context.Context, ip kernelargs.IP) (links []netlink.Link, err error) {
+func (b *Boot) links(ctx context.Context, ip kernelargs.IP) ([]netlink.Link, error) {
 	b.linking.Lock()
 	defer b.linking.Unlock()
-	devices := []string{ip.Device}
-	if ip.Device == "" {
-		devices, err = b.candidates(ctx)
+	if ip.Device != "" {
+		return b.prepareAny(ctx, []string{ip.Device}, ip)
 	}
+	devices, adapters, err := b.candidates(ctx)
+	if err != nil {
+		return nil, err
+	}
+	links, err := b.prepareAny(ctx, devices, ip)
+	if err != nil && !slices.Equal(devices, adapters) {
+		b.warnOnce(fmt.Sprintf("using the adapters themselves: %v", err))
+		return b.prepareAny(ctx, adapters, ip)
+	}
+	return links, err
+}
+
+// prepareAny fails only if no device works. For a static address, it stops at the first that does.
+func (b *Boot) prepareAny(ctx context.Context, devices []string, ip kernelargs.IP) (links []netlink.Link, err error) {
 	for _, device := range devices {
 		link, failure := b.prepare(ctx, device, ip)
 		if failure != nil {
@@ -178,10 +191,11 @@ func linkNames(links []netlink.Link, separator string) string {
 
 // candidates returns the devices for an ip= that names none: each Ethernet adapter, or only that of BOOTIF=.
 // What the command line builds on an adapter takes its place, unless another ip= has that.
-func (b *Boot) candidates(ctx context.Context) (devices []string, err error) {
+// adapters has them without that replacement.
+func (b *Boot) candidates(ctx context.Context) (devices, adapters []string, err error) {
 	if b.Net.BootAddr != nil {
 		if _, err := b.find(ctx, kernelargs.BootIf); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 	}
 	all, err := netlink.LinkList()
@@ -195,6 +209,7 @@ func (b *Boot) candidates(ctx context.Context) (devices []string, err error) {
 				name = given
 			}
 		}
+		adapters = append(adapters, name)
 		for _, device := range b.Net.Tops(name, func(device string) bool { return b.means(device, l) }) {
 			if !slices.Contains(devices, device) {
 				devices = append(devices, device)
@@ -202,7 +217,7 @@ func (b *Boot) candidates(ctx context.Context) (devices []string, err error) {
 		}
 	}
 	if len(devices) == 0 {
-		return nil, cmp.Or(err, missing("for Ethernet", all))
+		return nil, nil, cmp.Or(err, missing("for Ethernet", all))
 	}
-	return devices, nil
+	return devices, adapters, nil
 }

@@ -85,12 +85,7 @@ func (b *Boot) network(ctx context.Context) (stop func(), err error) {
 func (b *Boot) connected() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.awaitsRootPath() {
-		return false
-	}
-	return len(b.interfaces) > 0 || !slices.ContainsFunc(b.Entries(), func(e config.Entry) bool {
-		return !e.Optional && !slices.ContainsFunc(e.Paths, func(t config.Target) bool { return !overIP(t) })
-	})
+	return !b.requiresIP() || len(b.interfaces) > 0 && !b.awaitsRootPath()
 }
 
 func (b *Boot) configure(ctx context.Context, word int) error {
@@ -112,6 +107,9 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	link := live[0]
 	if ip.DHCP {
 		link, err = b.lease(ctx, live)
+		if parents := vlanParents(live); err != nil && ip.Device == "" && len(parents) > 0 {
+			link, err = b.lease(ctx, parents)
+		}
 		if err != nil {
 			return err
 		}
@@ -120,7 +118,7 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	defer b.mu.Unlock()
 	b.interfaces = append(b.interfaces, configured{word, link})
 	b.addRoutes(link)
-	if err := setNameServers(slices.Concat(ip.DNS, b.Net.DNS)); err != nil {
+	if err := setNameServers(slices.Concat(ip.DNS, b.Net.DNS), b.leased); err != nil {
 		b.Log.Warn().Err(err).Msg("the name servers are not set")
 	}
 	if ip.Hostname != "" {
@@ -158,18 +156,25 @@ func (b *Boot) addRoutes(link netlink.Link) {
 	}
 }
 
-func setNameServers(addrs []netip.Addr) error {
-	if len(addrs) == 0 {
+// setNameServers replaces the name servers. After a lease, it adds to those of the lease.
+func setNameServers(addrs []netip.Addr, leased bool) error {
+	var lines []byte
+	for _, addr := range addrs {
+		if !addr.IsUnspecified() {
+			lines = fmt.Appendln(lines, "nameserver", addr)
+		}
+	}
+	if len(lines) == 0 {
 		return nil
 	}
-	var servers []net.IP
-	for _, addr := range addrs {
-		servers = append(servers, addr.AsSlice())
+	if leased {
+		present, _ := os.ReadFile(dhclient.ResolvConfPath) // the lease may have had none
+		lines = append(present, lines...)
 	}
 	if err := os.MkdirAll("/etc", 0o755); err != nil {
 		return err
 	}
-	return dhclient.WriteDNSSettings(servers, nil, "", dhclient.ResolvConfPath)
+	return os.WriteFile(dhclient.ResolvConfPath, lines, 0o644) //nolint:gosec // every program reads it
 }
 
 // lease takes the first DHCP lease that comes, or the first with a root path if that is needed.
@@ -222,6 +227,7 @@ func (b *Boot) accept(lease dhclient.Lease) error {
 	if err := os.MkdirAll("/etc", 0o755); err != nil {
 		return err
 	}
+	b.leased = true
 	return lease.Configure()
 }
 
@@ -236,7 +242,8 @@ func (b *Boot) addRXE(ctx context.Context, name string, index int) error {
 		err = kmod.Load(ctx, "rdma_rxe")
 	}
 	if err == nil {
-		err = netlink.RdmaLinkAdd(device, "rxe", rxeParent(links[0]).Attrs().Name)
+		// Soft RoCE refuses a VLAN, but serves those of its interface.
+		err = netlink.RdmaLinkAdd(device, "rxe", append(vlanParents(links), links[0])[0].Attrs().Name)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return errcode.Wrap(errcode.Failed, fmt.Errorf("add soft RoCE to %s: %w", name, err),
@@ -245,12 +252,17 @@ func (b *Boot) addRXE(ctx context.Context, name string, index int) error {
 	return nil
 }
 
-// rxeParent returns the interface that soft RoCE goes on. It refuses a VLAN, but serves those of its interface.
-func rxeParent(link netlink.Link) netlink.Link {
-	if link.Type() == string(kernelargs.VLAN) {
-		if parent, err := netlink.LinkByIndex(link.Attrs().ParentIndex); err == nil {
-			return parent
+// vlanParents returns the interfaces that the VLANs among links lie on.
+func vlanParents(links []netlink.Link) (parents []netlink.Link) {
+	for _, l := range links {
+		index := l.Attrs().ParentIndex
+		known := slices.ContainsFunc(parents, func(p netlink.Link) bool { return p.Attrs().Index == index })
+		if l.Type() != string(kernelargs.VLAN) || known {
+			continue
+		}
+		if parent, err := netlink.LinkByIndex(index); err == nil {
+			parents = append(parents, parent)
 		}
 	}
-	return link
+	return parents
 }

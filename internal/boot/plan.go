@@ -115,7 +115,7 @@ func (p *Plan) planNetwork(mayDHCP bool) error {
 	if mayDHCP && p.needsIP() && len(n.IPs) == 0 && !n.Off && !n.LostAddress {
 		n.AddDHCP()
 	}
-	if mayDHCP && p.needsIP() && n.LostAddress && !addressed() {
+	if mayDHCP && p.requiresIP() && n.LostAddress && !addressed() {
 		return badInput(fmt.Errorf("the kernel command line: %w", errors.Join(n.Ignored...)), "")
 	}
 	for _, reason := range n.Ignored {
@@ -124,26 +124,33 @@ func (p *Plan) planNetwork(mayDHCP bool) error {
 	if p.Switch && p.needsIP() && !addressed() {
 		p.Warnings = append(p.Warnings, "no ip= gives an address, and a target needs IP")
 	}
-	for _, device := range p.devices() {
-		if p.Switch && n.NeedsUdev(device) {
-			p.Warnings = append(p.Warnings,
-				fmt.Sprintf("%s is a name that udev gives, and the image has no udev; add ifname=%[1]s:MAC", device))
-		}
+	if p.Switch {
+		p.warnOfDevices()
 	}
 	return nil
 }
 
-// devices returns the interfaces that the line uses by name.
-func (p *Plan) devices() []string {
+// warnOfDevices names the interfaces that the boot will not find, or will not make.
+func (p *Plan) warnOfDevices() {
+	warn := func(format, name string) { p.Warnings = append(p.Warnings, fmt.Sprintf(format, name)) }
 	devices := slices.Clone(p.RXE)
 	for _, ip := range p.Net.IPs {
 		devices = append(devices, ip.Device)
+	}
+	for _, l := range p.Net.Unused(devices) {
+		warn("no ip= uses %s, so it is not made", l.Name)
 	}
 	for _, l := range p.Net.Links {
 		devices = append(devices, l.Lower...)
 	}
 	slices.Sort(devices)
-	return slices.Compact(devices)
+	for _, device := range slices.Compact(devices) {
+		if p.Net.NeedsUdev(device) {
+			warn("%s is a name that udev gives, and the image has no udev; add ifname=%[1]s:MAC", device)
+		} else if p.Net.IsIPoIB(device) && strings.Contains(device, ".") {
+			warn("%s is a child interface of IPoIB, which srpinit does not make", device)
+		}
+	}
 }
 
 // checkSources refuses a required mount that /init would wait for in vain.
@@ -207,6 +214,13 @@ func (p *Plan) awaitsRootPath() bool { return p.Origin == FromDHCP && len(p.Targ
 func (p *Plan) needsIP() bool {
 	return p.Origin == FromDHCP ||
 		slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
+}
+
+// requiresIP reports whether the boot cannot succeed without an address.
+func (p *Plan) requiresIP() bool {
+	return p.awaitsRootPath() || slices.ContainsFunc(p.Entries(), func(e config.Entry) bool {
+		return !e.Optional && !slices.ContainsFunc(e.Paths, func(t config.Target) bool { return !overIP(t) })
+	})
 }
 
 // overIP reports whether t is surely behind an IP address. Any other GID may be InfiniBand's.

@@ -104,6 +104,19 @@ func TestBootOnThePXEInterface(t *testing.T) {
 	wantCleanLUN(t, smallRoot, token)
 }
 
+func TestBootLeasesOnTheAdapterIfItsVLANFails(t *testing.T) {
+	serveDHCP(t)
+	for name, initramfs := range map[string]string{"no lease": networkImage(t), "no module": image(t)} {
+		t.Run(name, func(t *testing.T) {
+			token := storeRoot(t, "ip -o -4 address show")
+			n := powerOn(t, initramfs, "vlan=eth0.5:eth0 ip=dhcp srp.target="+openTarget+nodeRoot)
+			n.Expect("REAL INIT", "eth0 +inet 192.0.2.4/")
+			n.WantPowerOff()
+			wantCleanLUN(t, smallRoot, token)
+		})
+	}
+}
+
 func TestBootLeasesOnABridge(t *testing.T) {
 	token := storeRoot(t, "ip -o -4 address show; cat /sys/class/net/eth0/mtu")
 	serveDHCP(t)

@@ -111,6 +111,11 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 		}) {
 			sources[fmt.Sprintf("%s/%d", e.Source.Value, e.Source.LUN)] = true
 		}
+		for _, d := range paths {
+			if e.Source.Kind == "DEVICE" && d.NamedBy(e.Source) {
+				sources[fmt.Sprintf("%s/%d", slices.Concat(d.Targets, []string{d.Controller})[0], d.LUN)] = true
+			}
+		}
 	}
 	if len(sources) > 1 {
 		names := strings.Join(slices.Sorted(maps.Keys(sources)), " and ")

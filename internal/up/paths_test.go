@@ -32,8 +32,11 @@ func TestMapOverTwoMountedTargetsIsRefused(t *testing.T) {
 		n.clone()
 		check.NoError(t, n.Put("sys/class/block",
 			"sda/holders/dm-0", "sdb/holders/dm-0", "dm-0/dm/uuid mpath-36001", "dm-0/size 2048", "dm-0/dm/suspended 0"))
-		mounts := fmt.Sprintf("mounts: [{source: a/1, path: %s}, {source: b/1, path: %s}]", t.TempDir(), t.TempDir())
-		_, err := n.try(n.machine(targets + mounts))
-		check.ErrorHas(t, err, "the map /dev/dm-0 joins a/1 and b/1")
+		for _, sources := range [][2]string{{"a/1", "b/1"}, {"/dev/sda", "/dev/sdb"}, {"a/1", "/dev/sdb"}} {
+			mounts := fmt.Sprintf("mounts: [{source: %s, path: %s}, {source: %s, path: %s}]",
+				sources[0], t.TempDir(), sources[1], t.TempDir())
+			_, err := n.try(n.machine(targets + mounts))
+			check.ErrorHas(t, err, "the map /dev/dm-0 joins a/1 and b/1")
+		}
 	}, first, second, third)
 }

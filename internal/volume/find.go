@@ -101,11 +101,11 @@ func Find(source config.Source, disks []Disk) (Volume, error) {
 // because mounting a file system through two devices corrupts it.
 func whole(paths []Disk, source config.Source) Volume {
 	usable := paths
-	named := slices.IndexFunc(paths, func(d Disk) bool { return d.namedBy(source) })
+	named := slices.IndexFunc(paths, func(d Disk) bool { return d.NamedBy(source) })
 	if named >= 0 && source.Kind != "WWID" {
 		// Another LUN or target may have a clone.
 		usable = slices.DeleteFunc(slices.Clone(paths), func(d Disk) bool {
-			return !d.namedBy(source) && !d.sameLUN(paths[named])
+			return !d.NamedBy(source) && !d.sameLUN(paths[named])
 		})
 	}
 	chosen := usable[0]
@@ -166,7 +166,13 @@ func (v Volume) partitionAt(name string) (number int, found bool) {
 func matches(source config.Source, paths []Disk) (found []Volume, err error) {
 	lun := whole(paths, source)
 	candidates := lun.partitions()
-	named := slices.ContainsFunc(paths, func(d Disk) bool { return d.namedBy(source) })
+	named := slices.ContainsFunc(paths, func(d Disk) bool { return d.NamedBy(source) })
+	if source.Kind == "WWID" && !named { // udev has a link for each of a disk's designators, and WWID is only the best
+		named = slices.ContainsFunc(append([]Disk{{Device: lun.Device}}, paths...), func(d Disk) bool {
+			number, found := Volume{Device: d.Device}.partitionAt("/dev/disk/by-id/scsi-" + source.Value)
+			return found && number == 0
+		})
+	}
 	if source.Kind == "" || source.Kind == "WWID" {
 		candidates[0] = lun
 		if v, ok := candidates[source.Partition]; ok && named {
@@ -214,7 +220,8 @@ func search(source config.Source, lun Volume, candidates map[int]Volume) (found 
 	return found, err
 }
 
-func (d Disk) namedBy(source config.Source) bool {
+// NamedBy reports whether a source is this path's WWID, device, or target and LUN.
+func (d Disk) NamedBy(source config.Source) bool {
 	switch source.Kind {
 	case "WWID":
 		return sameWWID(source.Value, d.WWID)

@@ -75,6 +75,10 @@ func TestADeviceNameLeadsToTheMap(t *testing.T) {
 		_, err := Find(config.Source{Kind: "DEVICE", Value: name}, disks)
 		check.ErrorIs(t, err, ErrMissing)
 	}
+	byID := filepath.Join(string(tree), "dev/disk/by-id")
+	check.NoError(t, os.MkdirAll(byID, 0o755))
+	check.NoError(t, os.Symlink("../../sdc", filepath.Join(byID, "scsi-1LIO-ORG_lun2")))
+	wantVolume(t, config.Source{Kind: "WWID", Value: "1LIO-ORG_lun2"}, disks, "/dev/sdc", false)
 	clone := disk(t, tree, "sdd", "naa.6002")
 	clone.Controller = "another"
 	wantVolume(t, config.Source{Kind: "DEVICE", Value: "/dev/sdd"}, append(disks, clone), "/dev/sdd", true)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -79,6 +80,9 @@ func (n *Network) AddrOf(device string) net.HardwareAddr {
 func (n *Network) IsIPoIB(device string) bool {
 	if addr := n.AddrOf(device); addr != nil {
 		return len(addr) != ethernetSize
+	}
+	if l, made := n.Link(device); made {
+		return slices.ContainsFunc(l.Lower, n.IsIPoIB)
 	}
 	return ipoibName.MatchString(device)
 }

@@ -74,11 +74,12 @@ func (l *Link) setTag() error {
 
 var (
 	trailingMTU = regexp.MustCompile(`^(.*):(\d*)$`)
+	trailingMAC = regexp.MustCompile(`=[[:xdigit:]]{2}(?::[[:xdigit:]]{2}){5}$`)
 	bondOption  = regexp.MustCompile(`^([a-z0-9_]{1,32})=([\w.:;+-]{1,256})$`)
 )
 
 func (l *Link) setBondOptions(text string) (err error) {
-	if m := trailingMTU.FindStringSubmatch(text); m != nil {
+	if m := trailingMTU.FindStringSubmatch(text); m != nil && !trailingMAC.MatchString(text) {
 		text = m[1]
 		if m[2] != "" {
 			l.MTU, err = parseMTU(m[2])
@@ -120,6 +121,21 @@ func (n *Network) Tops(adapter string, is func(device string) bool) (tops []stri
 		tops = append(tops, adapter)
 	}
 	return tops
+}
+
+// Unused returns the links that lie under none of the devices. An empty device may mean any link.
+func (n *Network) Unused(devices []string) (unused []Link) {
+	if slices.Contains(devices, "") {
+		return nil
+	}
+	for _, l := range slices.Backward(n.Links) {
+		if slices.Contains(devices, l.Name) {
+			devices = slices.Concat(devices, l.Lower)
+		} else {
+			unused = append(unused, l)
+		}
+	}
+	return unused
 }
 
 func (l Link) liesOn(lower Link) bool { return slices.Contains(l.Lower, lower.Name) }

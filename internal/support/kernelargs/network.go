@@ -66,6 +66,10 @@ func ParseNetwork(words []Word) (n Network, rest []Word) {
 		n.BootAddr = nil
 	}
 	n.sortLinks()
+	if err := n.checkBootDevice(); err != nil {
+		n.ignore(Word("bootdev="+n.bootDevice), err)
+		n.bootDevice = ""
+	}
 	for _, w := range addresses {
 		_, value, _ := w.Cut()
 		err := n.addIP(value)
@@ -73,6 +77,20 @@ func ParseNetwork(words []Word) (n Network, rest []Word) {
 		n.LostAddress = n.LostAddress || err != nil
 	}
 	return n, rest
+}
+
+// checkBootDevice fails unless the image can find that interface. bootdev= only states a preference.
+func (n *Network) checkBootDevice() error {
+	_, made := n.Link(n.bootDevice)
+	switch {
+	case n.bootDevice == "":
+		return nil
+	case n.IsIPoIB(n.bootDevice):
+		return errors.New("an IPoIB interface must be named in ip=")
+	case !made && n.AddrOf(n.bootDevice) == nil && !kernelInterface.MatchString(n.bootDevice):
+		return errors.New("no word says which interface that is")
+	}
+	return nil
 }
 
 func (n *Network) ignore(w Word, reason error) {
@@ -192,7 +210,7 @@ func (n *Network) checkUsable(device string) error {
 	switch {
 	case device == BootIf && n.BootAddr == nil:
 		return errors.New("no BOOTIF= says which interface that is")
-	case device != "" && slices.Contains(n.unusable, device):
+	case device != "" && slices.Contains(n.unusable, device) && !kernelInterface.MatchString(device):
 		return fmt.Errorf("the word that defines %s is ignored", device)
 	}
 	return nil

@@ -95,31 +95,52 @@ func TestAnIgnoredWordIsNamed(t *testing.T) {
 		fmt.Fprintf(&many, "bond=b%d:eth0 ", i)
 	}
 	for line, want := range map[string]string{
-		"ip=eth0:static": "needs an address",
-		"ip=ib0:dhcp":    "IPoIB",
+		"bond=b:ib0,ib1 ip=b:dhcp":                  "IPoIB",
+		"ip=eth0:static":                            "needs an address",
+		"ip=ib0:dhcp":                               "IPoIB",
 		"ip=dhcp BOOTIF=20-00-02-c9-03-00-a1-b2-c1": "IPoIB",
-		"ip=eth0:dhcp6":                      "not supported",
-		"ip=ibft":                            "not supported",
-		"ip=BOOTIF:dhcp":                     "no BOOTIF=",
-		"BOOTIF=01-zz":                       "not a hardware address",
-		"ifname=a:zz ip=a:dhcp":              "the word that defines a is ignored",
-		"team=t:eth0 vlan=t.5:t ip=t.5:dhcp": "the word that defines t.5 is ignored",
-		"vlan=storage:eth0":                  "IFACE.ID",
-		"vlan=eth0.4095:eth0":                "1 to 4094",
-		"vlan=eth0.5":                        "IFACE.ID",
-		"bond=a:b bond=b:a":                  "b cannot be made first",
-		"bond=..:eth0":                       "not the name",
-		"bond=a:eth0:../mtu=1":               "KEY=VALUE",
-		"bond=a:eth0::5":                     "not an MTU",
-		"rd.route=10.0.0.0/8":                "GATEWAY",
-		"nameserver=a":                       "not an address",
-		"rd.net.timeout.dhcp=9":              "srp.timeout",
-		"ib.pkey=ib0.8001":                   "does not support",
-		many.String():                        "the limit is",
+		"ip=eth0:dhcp6":                             "not supported",
+		"ip=ibft":                                   "not supported",
+		"ip=BOOTIF:dhcp":                            "no BOOTIF=",
+		"BOOTIF=01-zz":                              "not a hardware address",
+		"ifname=a:zz ip=a:dhcp":                     "the word that defines a is ignored",
+		"team=t:eth0 vlan=t.5:t ip=t.5:dhcp":        "the word that defines t.5 is ignored",
+		"vlan=storage:eth0":                         "IFACE.ID",
+		"vlan=eth0.4095:eth0":                       "1 to 4094",
+		"vlan=eth0.5":                               "IFACE.ID",
+		"bond=a:b bond=b:a":                         "b cannot be made first",
+		"bond=..:eth0":                              "not the name",
+		"bond=a:eth0:../mtu=1":                      "KEY=VALUE",
+		"bond=a:eth0::5":                            "not an MTU",
+		"rd.route=10.0.0.0/8":                       "GATEWAY",
+		"nameserver=a":                              "not an address",
+		"rd.net.timeout.dhcp=9":                     "srp.timeout",
+		"ib.pkey=ib0.8001":                          "does not support",
+		many.String():                               "the limit is",
 	} {
 		n, rest := parse(t, line)
 		check.ErrorHas(t, errors.Join(n.Ignored...), want)
 		check.That(t, len(rest)+len(n.IPs) == 0 && n.LostAddress == strings.Contains(line, "ip="), "%s: got %+v", line, n)
+	}
+}
+
+func TestABadWordLeavesTheAddressThatDoesNotNeedIt(t *testing.T) {
+	for line, device := range map[string]string{
+		"ip=dhcp bootdev=ens3":                               "",
+		"ip=dhcp bootdev=bootif BOOTIF=01-52-54-00-00-00-03": "",
+		"ip=dhcp bootdev=BOOTIF":                             "",
+		"ip=dhcp bootdev=ib0":                                "",
+		"ip=eth0:dhcp vlan=eth0:100":                         "eth0",
+	} {
+		n, _ := parse(t, line)
+		check.That(t, len(n.Ignored) == 1 && len(n.IPs) == 1 && n.IPs[0].Device == device, "%s: got %+v", line, n)
+	}
+}
+
+func TestABondOptionMayEndInAHardwareAddress(t *testing.T) {
+	for suffix, mtu := range map[string]int{"": 0, ":9000": 9000} {
+		l := follow(t, "bond=b:eth0:ad_actor_system=02:00:00:00:00:01"+suffix).Links[0]
+		check.That(t, l.Options[0].Value == "02:00:00:00:00:01" && l.MTU == mtu, "got %+v", l)
 	}
 }
 
