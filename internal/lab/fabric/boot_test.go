@@ -48,7 +48,7 @@ func TestBootFromARootPath(t *testing.T) {
 // The low port has only its usual ACLs. The high one admits the node only by iPXE's ID.
 func TestBootFromAnSBFT(t *testing.T) {
 	begin(t)
-	const initiator = "1111222233334444aaaabbbbccccdddd"
+	const initiator = "1111222233334444" + nodeGUID // iPXE takes the port's GUID, as the kernel must
 	on(t, "target", `cd /sys/kernel/config/target/srpt; rm 5054:00ff:fe00:0102/tpgt_1/acls/*0004/lun_?/lun
 		rmdir 5054:00ff:fe00:0102/tpgt_1/acls/*0004/lun_? 5054:00ff:fe00:0102/tpgt_1/acls/*0004
 		mkdir -p 0x`+highGID+`/tpgt_1/lun/lun_0; cd 0x`+highGID+`/tpgt_1
