@@ -18,9 +18,10 @@ func TestSourcesAgreeWithUdev(t *testing.T) {
 	startMultipathd(t, "defaults {\n user_friendly_names yes\n}")
 	srpinit(t, 0, "up"+configure(t, oneMount))
 	whole := mountedOn(t, "/mnt/a")
-	part := strings.TrimSpace(on(t, "client", `umount /mnt/a; wipefs -qa `+whole+`
+	part := strings.TrimSpace(on(t, "client", `umount /mnt/a; `+udevadm+`settle; wipefs -qa `+whole+`
 		printf 'label: gpt\nsize=32M,name="a part"\n' | sfdisk -q --no-tell-kernel `+whole+`
-		map=/dev/mapper/$(cat /sys/block/$(basename `+whole+`)/dm/name); kpartx -as -p -part $map
+		map=/dev/mapper/$(cat /sys/block/$(basename `+whole+`)/dm/name)
+		`+udevadm+`settle; kpartx -as -p -part $map; `+udevadm+`settle
 		mkfs.ext4 -qF -L 'my data' $map-part1; `+udevadm+`trigger --settle $map-part1 $map; realpath $map-part1`))
 	t.Cleanup(func() { on(t, "client", "umount -q /mnt/a || true; wipefs -qaf "+whole+"; sync "+whole) })
 
