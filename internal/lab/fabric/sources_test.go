@@ -14,11 +14,14 @@ import (
 // Every link that udev and multipath make for a disk, a path or a partition leads to the map, or to its partition.
 func TestSourcesAgreeWithUdev(t *testing.T) {
 	begin(t)
-	format(t, 1, "one")
-	startMultipathd(t, "defaults {\n user_friendly_names yes\n}")
-	srpinit(t, 0, "up"+configure(t, oneMount))
-	whole := mountedOn(t, "/mnt/a")
-	part := strings.TrimSpace(on(t, "client", `umount /mnt/a; `+udevadm+`settle; wipefs -qa `+whole+`
+	// udev would keep the links of an earlier file system.
+	on(t, "target", "dd if=/dev/zero of=/run/guest/lun1.img bs=1M count=2 conv=notrunc status=none")
+	startMultipathd(t, "defaults {\n user_friendly_names yes\n find_multipaths yes\n}")
+	targets, _, _ := strings.Cut(oneMount, "mounts:")
+	srpinit(t, 0, "up"+configure(t, targets))
+	whole := strings.TrimSpace(on(t, "client", "link=/dev/disk/by-id/dm-uuid-mpath-3"+strings.TrimPrefix(lun1WWID, "naa.")+
+		"; until [ -e $link ]; do sleep 0.2; done; realpath $link"))
+	part := strings.TrimSpace(on(t, "client", udevadm+`settle
 		printf 'label: gpt\nsize=32M,name="a part"\n' | sfdisk -q --no-tell-kernel `+whole+`
 		map=/dev/mapper/$(cat /sys/block/$(basename `+whole+`)/dm/name)
 		`+udevadm+`settle; kpartx -as -p -part $map; `+udevadm+`settle
@@ -44,7 +47,6 @@ func TestSourcesAgreeWithUdev(t *testing.T) {
 			Devices      []string
 		}
 	}
-	targets, _, _ := strings.Cut(oneMount, "mounts:")
 	out := srpinit(t, 0, "up --dry-run --json"+configure(t, targets+file)+" 2>/dev/null")
 	check.NoError(t, json.Unmarshal([]byte(out), &plan))
 	for _, step := range plan.Steps {
