@@ -128,8 +128,9 @@ func sourceOfPath(name string) Source {
 }
 
 // linkWithWWID has the names in by-id of the daemon, udev and multipath. After scsi-, a digit is the WWID's type.
-var linkWithWWID = regexp.MustCompile(
-	`^(?:srp-(.+)|wwn-(.+)|scsi-((?:[123]|(?i:naa|eui|t10)\.|0x|6[[:xdigit:]]{31}).*)|dm-uuid-(?:part([1-9]\d{0,2})-)?mpath-([123].+))$`)
+var linkWithWWID = regexp.MustCompile(`^(?:srp-(.+)|wwn-(.+)|` +
+	`scsi-((?:[123]|(?i:naa|eui|t10)\.|0x|6[[:xdigit:]]{31}).*)|` +
+	`dm-uuid-(?:part([1-9]\d{0,2})-)?mpath-([123].+))$`)
 
 // wwidOfLink returns the WWID in a link's name, with any partition in udev's notation.
 func wwidOfLink(name string) (string, bool) {

@@ -41,7 +41,8 @@ func TestBootAnImageOfTheInstalledPackage(t *testing.T) {
 	run(t, "dpkg-deb", "--extract", buildPackage(t, ""), "installed")
 	writeShared(t, "image.yaml", []byte("targets: ['"+openTarget+"']\nmounts: [{source: PARTLABEL=root, path: /}]"))
 	run(t, "env", "PATH=/usr/bin:/bin", "installed/usr/bin/srpinit-initramfs", "-d", kernel,
-		"-k", strings.TrimSpace(run(t, "ls", kernel+"/lib/modules")), "-n", "-m", "virtio_net", "-c", "image.yaml", "stock.gz")
+		"-k", strings.TrimSpace(run(t, "ls", kernel+"/lib/modules")), "-n", "-m", "virtio_net",
+		"-c", "image.yaml", "stock.gz")
 	n := powerOn(t, "stock.gz", nodeIP+"rw")
 	n.Expect("REAL INIT", lun0WWID, `Health: \S*ok`)
 	n.WantPowerOff()

@@ -53,7 +53,7 @@ func ipFields(value string) (fields []string) {
 	}
 }
 
-// ParseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length, the MTU and the MAC.
+// ParseIP reads the kernel's syntax, and dracut's additions: IFACE:dhcp, brackets, a prefix length, MTU and MAC.
 func ParseIP(value string) (ip IP, err error) {
 	if mac := dracutMAC.FindString(value); mac != "" {
 		value = strings.TrimSuffix(value, mac)
