@@ -185,9 +185,20 @@ func TestRetireALUNOfTheDaemon(t *testing.T) {
 	inClient(t, 0, "logout --all")
 }
 
+// reserveInTheTarget takes exclusive access to a disk of makeLUNs, through a SCSI host of the target's own.
+func reserveInTheTarget(t *testing.T, lun int) {
+	t.Helper()
+	const group = "/sys/kernel/config/target/loopback/naa.5001405000000001/tpgt_1"
+	on(t, "target", lunTools+fmt.Sprintf(`modprobe -d %s/kernel -a tcm_loop sg
+		mkdir -p %s/lun/lun_0; echo naa.5001405000000002 >%[2]s/nexus; ln -s $core/extra%d %[2]s/lun/lun_0/disk`,
+		cache(t), group, lun))
+	t.Cleanup(func() { on(t, "target", "g="+group+"; rm $g/lun/lun_0/disk; rmdir $g/lun/lun_0 $g ${g%/*}") })
+	on(t, "target", "sg_persist -n -o -G -S 7 /dev/sg0; sg_persist -n -o -R -K 7 -T 3 /dev/sg0")
+}
+
 func TestTheDaemonFindsShrunkAndReservedLUNs(t *testing.T) {
-	const forWriting, forAll, shrunk = 2, 3, 4
-	makeLUNs(t, forWriting, forAll, shrunk)
+	const forWriting, forAll, shrunk, takenLater = 2, 3, 4, 5
+	makeLUNs(t, forWriting, forAll, shrunk, takenLater)
 	// The target saves each registration in one of these, and fails it if it cannot.
 	on(t, "target", "mkdir -p /run/guest/{etc,var}/target/pr")
 	t.Run("another host reserves", func(t *testing.T) {
@@ -202,8 +213,11 @@ func TestTheDaemonFindsShrunkAndReservedLUNs(t *testing.T) {
 
 	log := daemonLog(t)
 	driver("ublk").login(t, openTarget)
+	// Under exclusive access, Linux's target refuses even READ CAPACITY. So that LUN gets no disk.
+	inClient(t, 1, fmt.Sprint("login ", openTarget, " --lun ", forAll), "RESERVATION CONFLICT")
+	reserveInTheTarget(t, takenLater)
 	on(t, "target", lunTools+"echo fd_dev_size=$((8 << 20)) >$core/extra4/control")
-	inClient(t, 1, "status --check --json", "reserved it for writing", "it has shrunk", `"optimized"`)
+	inClient(t, 1, "status --check --json", "reserved it for writing", `reserved it"`, "it has shrunk", `"optimized"`)
 	check.Equal(t, strings.Count(log(), "another host has reserved it"), 2)
 	inClient(t, 0, "logout --all")
 
