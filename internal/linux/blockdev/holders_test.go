@@ -37,9 +37,13 @@ func TestHeldNamesThePartitionAndTheHolder(t *testing.T) {
 			block + "dm-1/dev 254:1", "proc/self/mountinfo 30 1 254:1 / /srv rw - xfs /dev/mapper/mpathb1 rw",
 		}},
 		": /dev/sdb2 is open in process 4194399 (qemu)": {
-			files: []string{"proc/4194399/comm qemu", "proc/4194398/comm multipathd", "proc/4194397/comm (udev-worker)"},
+			files: []string{
+				"proc/4194399/comm qemu", "proc/4194398/comm multipathd", "proc/4194397/comm (udev-worker)",
+				"proc/4194396/comm multipath", "proc/4194396/status Name:\tmultipath\nPPid:\t4194397\nTracerPid:\t0",
+			},
 			links: map[string]string{
 				"proc/4194399/fd/3": "/dev/sdb2", "proc/4194398/fd/3": "/dev/sdb", "proc/4194397/fd/3": "/dev/sdb",
+				"proc/4194396/fd/3": "/dev/sdb",
 			},
 		},
 		": it is beneath /dev/loop3": {files: []string{block + "loop3/loop/backing_file /dev/sdb"}},

@@ -19,7 +19,7 @@ import (
 var inspectors = []string{"multipathd", "(udev-worker)", "systemd-udevd", "udevd", "scsi_id"}
 
 // Openers returns the loop devices on some disks of one machine and on their partitions, and the other processes that
-// have those open. It leaves out multipathd, udev, and the programs with the ignored names.
+// have those open. It leaves out multipathd, udev and the programs of its rules, and those with the ignored names.
 func Openers(disks []Device, ignored ...string) map[Device]Uses {
 	found := make(map[Device]Uses)
 	if len(disks) == 0 {
@@ -48,7 +48,9 @@ func Openers(disks []Device, ignored ...string) map[Device]Uses {
 		}
 		for _, fd := range p.dir.List("fd", "*") {
 			path, _ := os.Readlink(filepath.Join(p.dir.Path, "fd", fd)) // unlike a stat, it cannot hang
-			note(path, "is open in "+p.String())
+			if _, wanted := diskOf[path]; wanted && !slices.Contains(inspectors, p.parentName(root)) {
+				note(path, "is open in "+p.String())
+			}
 		}
 	}
 	return found
@@ -98,6 +100,13 @@ type process struct {
 
 func (p process) String() string {
 	return fmt.Sprintf("process %s (%s)", p.id, cmp.Or(p.name, "ended"))
+}
+
+// parentName is empty if the process has ended.
+func (p process) parentName(root string) string {
+	_, rest, _ := strings.Cut(p.dir.Text("status"), "\nPPid:")
+	id, _, _ := strings.Cut(rest, "\n")
+	return nameOf(sysfs.At(root, "/proc", strings.TrimSpace(id)))
 }
 
 func otherProcesses(root string) (processes []process) {
