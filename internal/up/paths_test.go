@@ -28,6 +28,7 @@ func TestNoMapIsAskedOverUnrelatedTargets(t *testing.T) {
 func TestMapOverTwoMountedTargetsIsRefused(t *testing.T) {
 	onFabric(t, func(t *testing.T, n *node) {
 		const targets = "targets: [{name: a, address: 0000000000000a00}, {name: b, address: 0000000000000b00}]\n"
+		n.up("targets: [{name: a, address: 0000000000000a00}]\n") // so that a has sda
 		n.up(targets)
 		n.clone()
 		check.NoError(t, n.Put("sys/class/block",
