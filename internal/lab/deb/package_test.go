@@ -157,7 +157,9 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 func TestLintianFindsNoError(t *testing.T) {
 	run(t, "./setup", "lintian")
 	for _, file := range packages {
-		report, _ := run(t, "lintian", "--fail-on", "error", "--show-overrides", file)
+		run(t, "lintian", "--fail-on", "error", file)
+		// When it shows overrides, lintian 2.116 fails on those too.
+		report, _ := run(t, "lintian", "--fail-on", "none", "--show-overrides", file)
 		check.That(t, strings.Contains(report, "O: srpinit: statically-linked-binary"), "lintian says\n%s", report)
 	}
 }
