@@ -127,12 +127,12 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	return nil
 }
 
+func ipNet(p netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
+}
+
 func setAddress(link netlink.Link, ip kernelargs.IP) error {
-	addr := ip.Address.Addr()
-	err := netlink.AddrReplace(link, &netlink.Addr{
-		IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(ip.Address.Bits(), addr.BitLen())},
-		Flags: unix.IFA_F_NODAD,
-	})
+	err := netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(ip.Address), Flags: unix.IFA_F_NODAD})
 	if err == nil && ip.Gateway.IsValid() {
 		err = netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()})
 	}
@@ -145,11 +145,7 @@ func (b *Boot) addRoutes(link netlink.Link) {
 		if r.Device != "" && !b.means(r.Device, link) {
 			continue
 		}
-		to := r.To.Addr()
-		err := netlink.RouteReplace(&netlink.Route{
-			LinkIndex: link.Attrs().Index, Gw: r.Gateway.AsSlice(),
-			Dst: &net.IPNet{IP: to.AsSlice(), Mask: net.CIDRMask(r.To.Bits(), to.BitLen())},
-		})
+		err := netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: r.Gateway.AsSlice(), Dst: ipNet(r.To)})
 		if err != nil && (r.Device != "" || len(b.Net.IPs) == 1) { // otherwise another interface may have the gateway
 			b.Log.Warn().Err(err).Msgf("ignoring the route to %v", r.To)
 		}

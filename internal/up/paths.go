@@ -106,13 +106,11 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 	}
 	sources := make(map[string]bool)
 	for _, e := range s.Desired.Mounts {
-		if e.Source.Kind == "" && slices.ContainsFunc(paths, func(d volume.Disk) bool {
-			return d.LUN == e.Source.LUN && slices.Contains(d.Targets, e.Source.Value)
-		}) {
-			sources[fmt.Sprintf("%s/%d", e.Source.Value, e.Source.LUN)] = true
-		}
 		for _, d := range paths {
-			if e.Source.Kind == "DEVICE" && d.NamedBy(e.Source) {
+			switch {
+			case e.Source.Kind == "" && d.NamedBy(e.Source):
+				sources[fmt.Sprintf("%s/%d", e.Source.Value, d.LUN)] = true
+			case e.Source.Kind == "DEVICE" && d.NamedBy(e.Source):
 				sources[fmt.Sprintf("%s/%d", slices.Concat(d.Targets, []string{d.Controller})[0], d.LUN)] = true
 			}
 		}
