@@ -9,6 +9,7 @@ import (
 	"net"
 	"path/filepath"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -181,7 +182,7 @@ func TestUblkLoginGivesUpOnAnUnreadableDisk(t *testing.T) {
 // other port stops it.
 func TestSmokeFailoverFencesAHeldWrite(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
-		d := driver.login(t, openTarget+" --set recovery.keepalive=1h") // a probe must not go first
+		d := driver.login(t, openTarget)
 		// Its first channel has immediate data, which lets the held write land without any answer from us.
 		inClient(t, 0, "login "+secondPort, "Already logged in")
 		older := random(4096)
@@ -212,15 +213,26 @@ func TestFailoverUnderLoad(t *testing.T) {
 	}
 }
 
-// holdUp cuts an address of the target off, and keeps the data packets that the client
-// sends there. The result mends the cut and delivers them, after checking that they hold a write.
+// holdUp cuts an address of the target off, starting with the next FUA write. An earlier cut could catch one of the
+// daemon's own commands instead, and the write would never be sent. holdUp keeps the data packets that the client sends
+// there. The result mends the cut and delivers them, after checking that they hold a write.
 func holdUp(t *testing.T, addr string) (release func(write []byte)) {
 	t.Helper()
 	take := keepPackets(t, addr)
-	filter(t, "ip daddr "+addr+" "+dropAll, "ip saddr "+addr+" "+dropAll)
+	run(t, "nft", fmt.Sprintf(`table bridge hold {
+		set cut { type ipv4_addr; flags dynamic; }
+		chain postrouting {
+			type filter hook postrouting priority 0
+			ip daddr %s %s add @cut { ip daddr }
+			ip daddr @cut %s
+			ip saddr @cut %[3]s
+		}
+	}`, addr, fuaWrite, dropAll))
+	mend := sync.OnceFunc(func() { run(t, "nft", "delete table bridge hold") })
+	t.Cleanup(mend)
 	return func(write []byte) {
 		t.Helper()
-		heal(t)
+		mend()
 		deliver(t, "tap-target", take(write))
 	}
 }
