@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
@@ -37,9 +36,6 @@ func ParseCmdline(line string) (c Cmdline, err error) {
 	all, err := kernelargs.Split(line)
 	if err != nil {
 		return c, err
-	}
-	if i := slices.IndexFunc(all, kernelargs.Word.Unclosed); i >= 0 {
-		err = fmt.Errorf("the quote in %.64q is not closed", all[i])
 	}
 	c.Target = Entry{Name: BootName, Frontend: "auto"}
 	mode := "ro"

@@ -22,9 +22,31 @@ import (
 )
 
 type bootFlags struct {
-	cmdline    string
-	tables     []string
-	dry, kexec bool
+	cmdline           string
+	tables            []string
+	dry, kexec        bool
+	loginOnly, follow bool
+}
+
+func (f *bootFlags) checkUsage(cmd *cobra.Command, args []string) error {
+	ofPlan := []string{"cmdline", "sbft", "config", "dry-run", "kexec", "login-only"}
+	switch {
+	case f.loginOnly && f.kexec:
+		return errors.New("give either --login-only or --kexec")
+	case f.follow && slices.ContainsFunc(ofPlan, cmd.Flags().Changed):
+		return errors.New("--follow repeats the plan of --login-only, so it goes without the other flags of boot")
+	}
+	return cobra.NoArgs(cmd, args)
+}
+
+func (f *bootFlags) task() boot.Task {
+	switch {
+	case f.loginOnly:
+		return boot.LogIn
+	case f.kexec:
+		return boot.Kexec
+	}
+	return boot.Mount
 }
 
 func (a *app) bootCommand() *cobra.Command {
@@ -42,15 +64,25 @@ Boot takes its targets from srp.target= on the kernel command line, iPXE's boot 
 the config file, or a DHCP root path.
 
 With --kexec, boot finds a boot configuration on the disks and loads its kernel. It then logs out and starts
-that kernel.`,
+that kernel.
+
+With --login-only, boot makes one attempt to attach the targets, and leaves the network and the root to the
+initramfs. Down and logout --all leave those sessions alone. In the booted system, boot --follow adds the
+paths that were missing.`,
 		Example: `  srpinit boot --dry-run --cmdline 'ip=dhcp srp.target=192.0.2.2:5555 root=PARTLABEL=root rw'`,
-		Args:    cobra.NoArgs,
+		Args:    f.checkUsage,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if !cmd.Flags().Changed("cmdline") {
 				f.cmdline = sysfs.At(env.Root, "proc").Text("cmdline")
 			}
 			if !cmd.Flags().Changed("sbft") {
 				f.tables = boot.Tables(env.Root)
+			}
+			switch {
+			case f.follow:
+				return a.followRoot(cmd.Context())
+			case f.loginOnly:
+				return a.logInForRoot(cmd.Context(), f)
 			}
 			return a.boot(cmd.Context(), f)
 		},
@@ -60,17 +92,20 @@ that kernel.`,
 	flags.StringArrayVar(&f.tables, "sbft", nil, "read this `FILE` instead of the firmware's sBFT")
 	flags.BoolVar(&f.dry, "dry-run", false, "print the plan that /init would follow, and change nothing")
 	flags.BoolVar(&f.kexec, "kexec", false, "start a kernel from the disks; srp.kexec on the command line does the same")
+	flags.BoolVar(&f.loginOnly, "login-only", false, "only attach the targets (dracut and initramfs-tools use this)")
+	flags.BoolVar(&f.follow, "follow", false,
+		"keep all paths of an earlier --login-only attached, until stopped (srpinit-root.service uses this)")
 	return cmd
 }
 
 // planBoot makes the command line's tunables those of a, below any --set.
 func (a *app) planBoot(f bootFlags) (*boot.Plan, error) {
-	line, err := boot.ParseCmdline(f.cmdline)
+	line, err := boot.ParseCmdline(f.cmdline, f.task())
 	if err != nil {
 		return nil, badInput(err, "")
 	}
-	line.Kexec, a.sources.Set = line.Kexec || f.kexec, slices.Concat(line.Set, a.sources.Set)
-	a.cfg, err = a.load(true)
+	a.sources.Set = slices.Concat(line.Set, a.sources.Set)
+	a.cfg, err = a.load(!f.follow || a.sources.File != "") // the booted system's own file is not the boot's
 	if err != nil {
 		return nil, badInput(err, "")
 	}
@@ -98,7 +133,7 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 	case f.dry:
 		return a.print(describeBoot(p))
 	case os.Geteuid() != 0:
-		return badInput(errors.New("a boot needs root"), "--dry-run does not.")
+		return errBootNeedsRoot
 	}
 	stdlog.SetOutput(io.Discard) // u-root's packages narrate there
 	a.forRoot = p.Switch
@@ -117,6 +152,8 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 	}
 	return err
 }
+
+var errBootNeedsRoot = badInput(errors.New("a boot needs root"), "--dry-run does not.")
 
 // Our choices.
 const (

@@ -14,6 +14,8 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
+const noBootTarget = "No SRP target is configured for the boot, so there is nothing to attach."
+
 // bootPlan is the result of boot --dry-run.
 type bootPlan struct {
 	Timeout float64           `json:"timeout_seconds"`
@@ -27,6 +29,9 @@ type bootPlan struct {
 	Mounts  []bootMountJSON   `json:"mounts"`
 	Kexec   bool              `json:"kexec"`
 	Init    []string          `json:"init"`
+	// LoginOnly leaves the network to the initramfs. NeedsIP says whether a target needs one.
+	LoginOnly bool `json:"login_only,omitempty"`
+	NeedsIP   bool `json:"needs_ip,omitempty"`
 }
 
 type interfaceJSON struct {
@@ -71,6 +76,7 @@ func describeBoot(p *boot.Plan) bootPlan {
 		Timeout: p.Config.Timeout.Seconds(), Origin: p.Origin, Kexec: p.Kexec, RXE: append([]string{}, p.RXE...),
 		Network: []interfaceJSON{}, Targets: []bootTargetJSON{}, Mounts: []bootMountJSON{}, Init: []string{},
 	}
+	r.LoginOnly, r.NeedsIP = p.LoginOnly, p.NeedsIP()
 	describeNetwork(&r, &p.Net)
 	for _, e := range p.Entries() {
 		r.Targets = append(r.Targets, bootTargetJSON{e.Name, e.Addresses, e.Frontend})
@@ -166,7 +172,18 @@ func (r bootPlan) writeText(w io.Writer) {
 	line := func(step, format string, args ...any) {
 		fmt.Fprintf(w, "%s\t%s\n", step, wire.Printable(fmt.Sprintf(format, args...)))
 	}
-	line("wait", "%g s for all of this, and then try again", r.Timeout)
+	switch {
+	case r.Origin == boot.FromNowhere:
+		fmt.Fprintln(w, noBootTarget)
+		return
+	case r.LoginOnly:
+		line("wait", "%g s for all of this", r.Timeout)
+	default:
+		line("wait", "%g s for all of this, and then try again", r.Timeout)
+	}
+	if r.LoginOnly && r.NeedsIP {
+		line("network", "an IP address, which the initramfs must set")
+	}
 	for _, step := range r.networkSteps() {
 		line("network", "%s", step)
 	}
@@ -185,7 +202,7 @@ func (r bootPlan) writeText(w io.Writer) {
 	}
 	if r.Kexec {
 		line("kexec", "the first kernel that the disks' boot configuration names, after logging out")
-	} else {
+	} else if !r.LoginOnly {
 		line("switch root", "to %s, and run %s", boot.NewRoot, strings.Join(r.Init, " or "))
 	}
 }

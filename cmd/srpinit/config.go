@@ -129,7 +129,7 @@ func (a *app) showConfig(forBoot bool) error {
 	if !forBoot {
 		return a.print(a.describeConfig(a.cfg, a.origins))
 	}
-	line, err := boot.ParseCmdline(sysfs.At(env.Root, "proc").Text("cmdline"))
+	line, err := boot.ParseCmdline(sysfs.At(env.Root, "proc").Text("cmdline"), boot.Mount)
 	if err != nil {
 		return badInput(err, "")
 	}

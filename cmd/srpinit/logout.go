@@ -93,7 +93,7 @@ lasts until "srpinit login PORT" or a reboot.`,
 	flags := cmd.Flags()
 	addPortFlags(flags)
 	addIDExtFlag(flags, &f.Options)
-	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, and of no other")
+	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, except those of a boot --login-only")
 	flags.BoolVar(&f.force, "force", false, "log out even if that loses data")
 	addLUNFlag(flags, &f.Options, "retire only the LUN with this `NUMBER`, and keep the sessions")
 	flags.StringArrayVar(&f.drain, "drain", nil, "take this target `PORT` or local port out of use until its next login")
@@ -107,7 +107,9 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 	if err != nil {
 		return err
 	}
-	chosen = slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return f.all && !a.Ours })
+	if f.all {
+		chosen = a.withoutRoots(slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return !a.Ours }))
+	}
 	a.suppress(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
 	a.suppress(slices.DeleteFunc(chosen, func(s backend.Attachment) bool {

@@ -17,29 +17,60 @@ type Cmdline struct {
 	Net kernelargs.Network
 	// Ignored has a warning for each srp. word that is another program's.
 	Ignored []string
+	// LoginOnly says that the task is [LogIn].
+	LoginOnly bool
 }
 
-// ParseCmdline is more lenient than [config.ParseCmdline]. It leaves it to the plan whether the boot needs a word.
-func ParseCmdline(line string) (c Cmdline, err error) {
+func (c Cmdline) mountsRoot() bool { return !c.Kexec && !c.LoginOnly }
+
+// Task is how far a boot goes.
+type Task int
+
+// The tasks.
+const (
+	// Mount ends with the root mounted, unless the command line asks for Kexec.
+	Mount Task = iota
+	// Kexec starts a kernel from the disks.
+	Kexec
+	// LogIn only attaches the disks, for an initramfs that does the rest.
+	LogIn
+)
+
+// ParseCmdline is more lenient than [config.ParseCmdline]. It leaves it to the plan whether the boot needs a word,
+// and does not read the root's words unless the task mounts it.
+func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	words, err := kernelargs.Split(line)
 	if err != nil {
 		return c, err
 	}
-	// Such a word may have swallowed others, so it is never passed over.
-	if i := slices.IndexFunc(words, kernelargs.Word.Unclosed); i >= 0 {
-		return c, fmt.Errorf("the kernel command line: the quote in %.64q is not closed", words[i])
-	}
 	c.Net, words = kernelargs.ParseNetwork(words)
-	var kept []string
+	var withoutRoot, all []string
 	for _, w := range words {
-		if isForeign(w) {
+		switch {
+		case isForeign(w):
 			c.Ignored = append(c.Ignored, fmt.Sprintf("ignoring %.100s: srpinit has no such parameter or tunable", w))
-		} else {
-			kept = append(kept, string(w))
+			continue
+		case !isAboutRoot(w):
+			withoutRoot = append(withoutRoot, string(w))
 		}
+		all = append(all, string(w))
 	}
-	c.Cmdline, err = config.ParseCmdline(strings.Join(kept, " "))
+	c.Cmdline, err = config.ParseCmdline(strings.Join(withoutRoot, " "))
+	if err == nil && task == Mount && !c.Kexec {
+		c.Cmdline, err = config.ParseCmdline(strings.Join(all, " "))
+	}
+	c.LoginOnly = task == LogIn
+	c.Kexec = task == Kexec || task == Mount && c.Kexec
 	return c, err
+}
+
+// isAboutRoot reports whether only the mount of the root, or its init, needs a word.
+func isAboutRoot(w kernelargs.Word) bool {
+	key, value, _ := w.Cut()
+	if key == "root" {
+		return !strings.HasPrefix(strings.ToLower(value), "ib_srp:")
+	}
+	return key == "rootfstype" || key == "rootflags" || key == "init"
 }
 
 var (

@@ -3,30 +3,65 @@ package boot
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"os"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
 )
 
-// keepNetwork tells systemd-networkd not to take the addresses away from under the root, nor the members from a bond
-// or a bridge. It takes a lease over.
+// keepNetwork protects the interfaces that the boot has set up.
 func (b *Boot) keepNetwork() error {
+	err := keepMembers()
+	for _, i := range b.interfaces {
+		err = cmp.Or(keepAddresses(i.link, b.Net.IPs[i.word].DHCP), err)
+	}
+	return err
+}
+
+// KeepForeignNetwork protects the interfaces that the initramfs has set up, if a target needs them.
+// An address that the command line does not state counts as leased.
+func (b *Boot) KeepForeignNetwork() error {
+	if !b.NeedsIP() {
+		return nil
+	}
+	all, err := netlink.LinkList()
+	for _, link := range all {
+		addrs, failure := netlink.AddrList(link, netlink.FAMILY_ALL)
+		err = cmp.Or(err, failure)
+		addrs = slices.DeleteFunc(addrs, func(a netlink.Addr) bool { return !a.IP.IsGlobalUnicast() })
+		if len(addrs) > 0 {
+			err = cmp.Or(err, keepAddresses(link, slices.ContainsFunc(addrs, b.isLeased)))
+		}
+	}
+	return cmp.Or(err, keepMembers())
+}
+
+func (b *Boot) isLeased(a netlink.Addr) bool {
+	addr, isIPv4 := netip.AddrFromSlice(a.IP.To4())
+	return isIPv4 && !slices.Contains(b.static, addr)
+}
+
+// keepMembers tells systemd-networkd not to take the members from a bond or a bridge.
+func keepMembers() error {
 	all, err := netlink.LinkList()
 	for _, l := range all {
 		if l.Attrs().MasterIndex != 0 {
 			err = cmp.Or(writeNetworkd(l, "[Link]\nUnmanaged=yes\n"), err)
 		}
 	}
-	for _, i := range b.interfaces {
-		text := "[Network]\nKeepConfiguration=yes\n"
-		if b.Net.IPs[i.word].DHCP {
-			text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
-		}
-		err = cmp.Or(writeNetworkd(i.link, text), err)
-	}
 	return err
+}
+
+// keepAddresses tells systemd-networkd not to take the addresses away from under the root. It takes a lease over.
+func keepAddresses(link netlink.Link, leased bool) error {
+	text := "[Network]\nKeepConfiguration=yes\n"
+	if leased {
+		text += "DHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\n"
+	}
+	return writeNetworkd(link, text)
 }
 
 // writeNetworkd matches an adapter by its address, because udev may rename it.

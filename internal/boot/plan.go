@@ -31,6 +31,8 @@ const (
 	FromSBFT    Origin = "sbft"
 	FromFile    Origin = "config"
 	FromDHCP    Origin = "dhcp"
+	// FromNowhere is for a plan that only logs in, and has no target.
+	FromNowhere Origin = "none"
 )
 
 // Plan is all that can be known of a boot beforehand.
@@ -42,6 +44,9 @@ type Plan struct {
 	// Switch says that the root is to become this process's.
 	Switch   bool
 	Warnings []string
+
+	// static is the addresses that the command line has another program set.
+	static []netip.Addr
 }
 
 // Tables returns the files of the firmware's sBFTs, on the machine at root.
@@ -73,7 +78,7 @@ func readTable(file string) (string, error) {
 
 // NewPlan joins the sources. With mayDHCP, a network that is needed and not described comes from DHCP.
 func NewPlan(line Cmdline, cfg config.Config, tables []string, switchRoot, mayDHCP bool) (*Plan, error) {
-	p := &Plan{Cmdline: line, Config: cfg, Switch: switchRoot && !line.Kexec, Origin: FromCmdline}
+	p := &Plan{Cmdline: line, Config: cfg, Switch: switchRoot && line.mountsRoot(), Origin: FromCmdline}
 	p.Warnings = slices.Clone(line.Ignored)
 	if _, taken := cfg.Entry(config.BootName); taken && len(p.Target.Paths) > 0 {
 		return nil, badInput(fmt.Errorf("the config file has a target named %s, which is also the name of srp.target",
@@ -89,6 +94,9 @@ func NewPlan(line Cmdline, cfg config.Config, tables []string, switchRoot, mayDH
 		}
 	default:
 		p.Origin = FromDHCP
+	}
+	if p.LoginOnly {
+		return p, p.planLogin(broken)
 	}
 	if err := p.planNetwork(mayDHCP); err != nil {
 		return nil, err
@@ -112,7 +120,7 @@ func NewPlan(line Cmdline, cfg config.Config, tables []string, switchRoot, mayDH
 func (p *Plan) planNetwork(mayDHCP bool) error {
 	n := &p.Net
 	addressed := func() bool { return slices.ContainsFunc(n.IPs, kernelargs.IP.Addresses) }
-	if mayDHCP && p.needsIP() && len(n.IPs) == 0 && !n.Off && !n.LostAddress {
+	if mayDHCP && p.NeedsIP() && len(n.IPs) == 0 && !n.Off && !n.LostAddress {
 		n.AddDHCP()
 	}
 	if mayDHCP && p.requiresIP() && n.LostAddress && !addressed() {
@@ -121,7 +129,7 @@ func (p *Plan) planNetwork(mayDHCP bool) error {
 	for _, reason := range n.Ignored {
 		p.Warnings = append(p.Warnings, "ignoring "+reason.Error())
 	}
-	if p.Switch && p.needsIP() && !addressed() {
+	if p.Switch && p.NeedsIP() && !addressed() {
 		p.Warnings = append(p.Warnings, "no ip= gives an address, and a target needs IP")
 	}
 	if p.Switch {
@@ -211,7 +219,8 @@ func (p *Plan) addRootPath(path string) error {
 
 func (p *Plan) awaitsRootPath() bool { return p.Origin == FromDHCP && len(p.Target.Paths) == 0 }
 
-func (p *Plan) needsIP() bool {
+// NeedsIP reports whether a path of a target, or the name of the target itself, comes over IP.
+func (p *Plan) NeedsIP() bool {
 	return p.Origin == FromDHCP ||
 		slices.ContainsFunc(p.Entries(), func(e config.Entry) bool { return slices.ContainsFunc(e.Paths, overIP) })
 }
@@ -265,7 +274,7 @@ func (p *Plan) chooseRoot() error {
 
 // Mounts returns the root, if there is one, and then the file's mounts, which lie in it if it is switched to.
 func (p *Plan) Mounts() (mounts []config.Mount) {
-	if p.Kexec {
+	if !p.mountsRoot() {
 		return nil
 	}
 	if root := p.Root; root.Source != (config.Source{}) {

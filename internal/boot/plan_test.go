@@ -21,7 +21,7 @@ func entry(t *testing.T, address string, optional bool) config.Entry {
 }
 
 func plan(t *testing.T, cmdline string, entries ...config.Entry) *Plan {
-	line, err := ParseCmdline(cmdline)
+	line, err := ParseCmdline(cmdline, Mount)
 	check.NoError(t, err)
 	p, err := NewPlan(line, config.Config{Targets: entries}, nil, true, true)
 	check.NoError(t, err)

@@ -20,10 +20,11 @@ func (w Word) Cut() (key, value string, keyed bool) {
 	return strings.Cut(strings.ReplaceAll(string(w), `"`, ""), "=")
 }
 
-// Unclosed reports whether the word opens a quote that it does not close. It then runs to the end of the line.
-func (w Word) Unclosed() bool { return strings.Count(string(w), `"`)%2 == 1 }
+// isUnclosed reports whether the word opens a quote that it does not close. It then runs to the end of the line.
+func (w Word) isUnclosed() bool { return strings.Count(string(w), `"`)%2 == 1 }
 
 // Split splits a line as the kernel does, and leaves out the words that are init's.
+// It refuses a quote that is not closed, as that may have swallowed other words.
 // u-root's parser drops repeated keys, and panics on a lone quote.
 func Split(line string) (words []Word, err error) {
 	if len(line) > maxLine {
@@ -38,6 +39,9 @@ func Split(line string) (words []Word, err error) {
 	}
 	if i := slices.Index(words, "--"); i >= 0 {
 		words = words[:i]
+	}
+	if i := slices.IndexFunc(words, Word.isUnclosed); i >= 0 {
+		return nil, fmt.Errorf("the kernel command line: the quote in %.64q is not closed", words[i])
 	}
 	return words, nil
 }

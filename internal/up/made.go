@@ -1,0 +1,15 @@
+package up
+
+import "github.com/srpinit/srpinit/internal/backend"
+
+// BroughtUp returns a test for the sessions that the desired state of that name has brought up.
+func BroughtUp(runDir, name string) func(backend.Attachment) bool {
+	r, err := (&Reconciler{RunDir: runDir, Desired: Desired{Name: name}}).readRecord()
+	return func(a backend.Attachment) bool {
+		if err != nil {
+			return false
+		}
+		_, made := r.Sessions[a.Key()]
+		return made
+	}
+}
