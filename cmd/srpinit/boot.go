@@ -179,7 +179,10 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 		err = b.Execute(limited, steps)
 	case b.Switch:
 		err = b.SwitchRoot(initArgs())
-	default:
+	case b.LoginOnly && b.SoleRoot:
+		err = b.NameRoot(limited, steps)
+	}
+	if err == nil {
 		return nil
 	}
 	a.report(err)

@@ -27,6 +27,9 @@ func (a *app) logInForRoot(ctx context.Context, f bootFlags) error {
 	case os.Geteuid() != 0 && env.Root == "/":
 		return errBootNeedsRoot
 	}
+	if rules := a.cfg.RulesFile; rules != "" { // the copy of the config file will not lie beside it
+		handover.Set = append(slices.Clip(handover.Set), "rules="+rules)
+	}
 	a.forRoot = boot.InInitramfs()
 	b := &boot.Boot{Plan: p, Reconciler: a.rootReconciler(p, true), Log: a.log}
 	if err := handover.Save(b.Reconciler.RunDir); err != nil {

@@ -56,6 +56,9 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 			b.Log.Warn().Err(err).Msg("an adapter has no driver")
 		}
 	}
+	if b.LoginOnly {
+		loadRDMADrivers(ctx)
+	}
 	b.Reconciler.Desired.Targets = b.Entries() // for doctor
 	stop, err := b.network(ctx)
 	defer stop()

@@ -19,6 +19,8 @@ type Cmdline struct {
 	Ignored []string
 	// LoginOnly says that the task is [LogIn].
 	LoginOnly bool
+	// SoleRoot says that root= is a root path or dhcp, and so means the one file system on the boot's LUN.
+	SoleRoot bool
 }
 
 func (c Cmdline) mountsRoot() bool { return !c.Kexec && !c.LoginOnly }
@@ -46,6 +48,9 @@ func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	c.Net, words = kernelargs.ParseNetwork(words)
 	var withoutRoot, all []string
 	for _, w := range words {
+		if key, value, _ := w.Cut(); key == "root" {
+			c.SoleRoot = value == "dhcp" || isRootPath(value)
+		}
 		switch {
 		case isForeign(w):
 			c.Ignored = append(c.Ignored, fmt.Sprintf("ignoring %.100s: srpinit has no such parameter or tunable", w))
@@ -64,11 +69,13 @@ func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	return c, err
 }
 
+func isRootPath(value string) bool { return strings.HasPrefix(strings.ToLower(value), "ib_srp:") }
+
 // isAboutRoot reports whether only the mount of the root, or its init, needs a word.
 func isAboutRoot(w kernelargs.Word) bool {
 	key, value, _ := w.Cut()
 	if key == "root" {
-		return !strings.HasPrefix(strings.ToLower(value), "ib_srp:")
+		return !isRootPath(value)
 	}
 	return key == "rootfstype" || key == "rootflags" || key == "init"
 }

@@ -1,16 +1,17 @@
 package boot
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
+	"context"
 	"os"
 	"path/filepath"
 
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/support/jsonfile"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
+	"github.com/srpinit/srpinit/internal/up"
+	"github.com/srpinit/srpinit/internal/volume"
 )
 
 // planLogin ends the plan of a [LogIn]. broken is what is wrong with the firmware's tables.
@@ -30,49 +31,36 @@ func (p *Plan) planLogin(broken error) error {
 	return nil
 }
 
-// Handover is what a [LogIn] has made its plan from, so that the booted system can make the same one.
-// That may run a later release.
-type Handover struct {
-	Cmdline string   `json:"cmdline"`
-	Tables  []string `json:"sbft,omitempty"`
-	// Set is the tunables from flags.
-	Set []string `json:"set,omitempty"`
-	// Config is the path of the config file, or empty.
-	Config string `json:"config,omitempty"`
+// loadRDMADrivers loads those that udev may not, as older kernels give them no alias.
+func loadRDMADrivers(ctx context.Context) {
+	for _, family := range []string{"mlx4", "mlx5"} {
+		if sysfs.At("/sys/module").Has(family + "_core") {
+			_ = kmod.Load(ctx, family+"_ib") // a login that needs it says that there is no adapter
+		}
+	}
 }
 
-// HandoverFile returns the path of the handover in a run directory. It also names the root's desired state.
-func HandoverFile(runDir string) string { return filepath.Join(runDir, "boot-root.json") }
-
-// Save stores h with a copy of its config file, as the initramfs will be deleted.
-func (h Handover) Save(runDir string) error {
-	if err := os.MkdirAll(runDir, 0o755); err != nil {
-		return err
+// NameRoot waits for the one file system on the boot's LUN, and leaves its UUID in a file for the initramfs.
+// A device's name would not do, as the paths may be yet to get a multipath map.
+func (b *Boot) NameRoot(ctx context.Context, steps []up.Step) error {
+	var disks []volume.Disk
+	for _, s := range steps {
+		for _, d := range backend.Volumes(b.Reconciler.Root, s.Sessions...) {
+			d.Targets = []string{s.Name}
+			disks = append(disks, d)
+		}
 	}
-	if h.Config != "" {
-		text, err := os.ReadFile(h.Config)
+	return b.await(ctx, func() error {
+		v, err := volume.Find(b.soleSource(), disks)
+		if err != nil {
+			return errcode.Wrap(errcode.NotFound, err,
+				"Name the root itself, as in root=UUID=, and give a root path as netroot=. LVM and LUKS need that.")
+		}
+		uuid, err := v.UUID()
 		if err != nil {
 			return err
 		}
-		h.Config = filepath.Join(runDir, "boot-config"+filepath.Ext(h.Config)) // the extension gives the syntax
-		if err := os.WriteFile(h.Config, text, 0o600); err != nil {            //nolint:gosec // root names both files
-			return err
-		}
-	}
-	return jsonfile.Write(HandoverFile(runDir), &h)
-}
-
-// LoadHandover returns what [Handover.Save] has stored.
-func LoadHandover(runDir string) (h Handover, err error) {
-	text, err := os.ReadFile(HandoverFile(runDir))
-	if errors.Is(err, fs.ErrNotExist) {
-		return h, errcode.Wrap(errcode.NotFound, errors.New("no `srpinit boot --login-only` has run since the start"), "")
-	}
-	if err == nil {
-		err = json.Unmarshal(text, &h)
-	}
-	if err != nil {
-		return h, fmt.Errorf("%s: %w", HandoverFile(runDir), err)
-	}
-	return h, nil
+		path := filepath.Join(b.Reconciler.RunDir, "boot-root.uuid")
+		return os.WriteFile(path, []byte(uuid+"\n"), 0o600)
+	})
 }

@@ -165,8 +165,8 @@ func (p *Plan) warnOfDevices() {
 func (p *Plan) checkSources() error {
 	for _, m := range p.Mounts() {
 		if p.Switch && !m.Optional && m.Source.Kind == "DEVICE" && filepath.Dir(m.Source.Value) != "/dev" {
-			return badInput(fmt.Errorf("%v is a name that udev or multipathd gives, and the image has neither", m.Source),
-				"Name it by its WWID, UUID or label.")
+			return badInput(fmt.Errorf("%v is a name that udev, multipathd, lvm or cryptsetup gives, and the image has none",
+				m.Source), "Name it by its WWID, UUID or label. For LVM, LUKS or multipath, use dracut or initramfs-tools.")
 		}
 	}
 	return nil
@@ -264,12 +264,24 @@ func (p *Plan) chooseRoot() error {
 			Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ","),
 		}
 	case p.Origin != FromFile:
-		*source = config.Source{Kind: volume.Sole, Value: config.BootName}
+		*source = p.soleSource()
 	case p.Switch:
 		return badInput(errors.New("no root file system is configured"),
 			"Add root= to the kernel command line, or a mount with the path / to the config file.")
 	}
 	return nil
+}
+
+// soleSource names the one file system on the boot's LUN. DHCP may be yet to say which LUN that is.
+func (p *Plan) soleSource() config.Source {
+	source := config.Source{Kind: volume.Sole, Value: config.BootName}
+	if len(p.Target.Paths) == 0 {
+		return source
+	}
+	if luns := slices.Concat(p.Target.LUNs, p.Target.Paths[0].LUNs); len(luns) > 0 {
+		source.LUN = luns[0]
+	}
+	return source
 }
 
 // Mounts returns the root, if there is one, and then the file's mounts, which lie in it if it is switched to.
@@ -279,10 +291,8 @@ func (p *Plan) Mounts() (mounts []config.Mount) {
 	}
 	if root := p.Root; root.Source != (config.Source{}) {
 		root.Path = NewRoot
-		if root.Source.Kind == volume.Sole && len(p.Target.Paths) > 0 {
-			if luns := slices.Concat(p.Target.LUNs, p.Target.Paths[0].LUNs); len(luns) > 0 {
-				root.Source.LUN = luns[0]
-			}
+		if root.Source.Kind == volume.Sole {
+			root.Source = p.soleSource()
 		}
 		mounts = append(mounts, root)
 	}

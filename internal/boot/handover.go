@@ -1,0 +1,60 @@
+package boot
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/support/jsonfile"
+)
+
+// Handover is what a [LogIn] has made its plan from, so that the booted system can make the same one.
+// That may run a later release.
+type Handover struct {
+	Cmdline string   `json:"cmdline"`
+	Tables  []string `json:"sbft,omitempty"`
+	// Set is the tunables from flags.
+	Set []string `json:"set,omitempty"`
+	// Config is the path of the config file, or empty.
+	Config string `json:"config,omitempty"`
+}
+
+// HandoverFile returns the path of the handover in a run directory. It also names the root's desired state.
+func HandoverFile(runDir string) string { return filepath.Join(runDir, "boot-root.json") }
+
+// Save stores h with a copy of its config file, as the initramfs will be deleted.
+func (h Handover) Save(runDir string) error {
+	if err := os.MkdirAll(runDir, 0o755); err != nil {
+		return err
+	}
+	if h.Config != "" {
+		text, err := os.ReadFile(h.Config)
+		if err != nil {
+			return err
+		}
+		h.Config = filepath.Join(runDir, "boot-config"+filepath.Ext(h.Config)) // the extension gives the syntax
+		if err := os.WriteFile(h.Config, text, 0o600); err != nil {            //nolint:gosec // root names both files
+			return err
+		}
+	}
+	return jsonfile.Write(HandoverFile(runDir), &h)
+}
+
+// LoadHandover returns what [Handover.Save] has stored.
+func LoadHandover(runDir string) (h Handover, err error) {
+	text, err := os.ReadFile(HandoverFile(runDir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return h, errcode.Wrap(errcode.NotFound, errors.New("no `srpinit boot --login-only` has run since the start"), "")
+	}
+	if err == nil {
+		err = json.Unmarshal(text, &h)
+	}
+	if err != nil {
+		return h, fmt.Errorf("%s: %w", HandoverFile(runDir), err)
+	}
+	return h, nil
+}
