@@ -74,10 +74,17 @@ func (l layout) store(t *testing.T) {
 }
 
 // wantClean checks that the file system in the target's backing file was unmounted, and has the job's token.
+// It then removes the token, for the next boot.
 func (l layout) wantClean(t *testing.T) {
 	t.Helper()
-	out := l.onTarget(t, l.open, `fs=$file?offset=$((offset << 20))
-		e2fsck -fn $fs; dumpe2fs -h $fs; debugfs -R 'cat token' $fs`)
+	wantCleanReport(t, l.onTarget(t, l.open, "fs=$file?offset=$((offset << 20))\n"+inspect))
+}
+
+// inspect reports on the file system $fs, for [wantCleanReport].
+const inspect = "e2fsck -fn $fs; dumpe2fs -h $fs; debugfs -R 'cat token' $fs; debugfs -w -R 'rm token' $fs"
+
+func wantCleanReport(t *testing.T, out string) {
+	t.Helper()
 	check.That(t, !strings.Contains(out, "needs_recovery"), "the journal was left open:\n%s", out)
 	labtest.WantText(t, out, token)
 }

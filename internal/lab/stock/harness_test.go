@@ -25,6 +25,7 @@ const (
 	highCable = "12"
 	// openTarget is the target on Ethernet.
 	openTarget = "192.0.2.2:5555"
+	nodeIP     = "ip=192.0.2.4:::24::eth0:none:9000"
 	lun0WWID   = "naa.60014055b1ab00000000000000000000"
 )
 

@@ -81,5 +81,5 @@ func (s system) setJob(script string) {
 func (s system) useMultipath() {
 	s.t.Helper()
 	s.write("/etc/multipath.conf", "defaults {\n\tfind_multipaths greedy\n\tpolling_interval 2\n}\n"+
-		"overrides {\n\tno_path_retry queue\n\tpath_grouping_policy multibus\n}\n")
+		"overrides {\n\tno_path_retry queue\n\tpath_grouping_policy multibus\n\tpath_selector \"round-robin 0\"\n}\n")
 }
