@@ -37,6 +37,7 @@ contents:
 
   - {packager: deb, dst: /lib/systemd/system/, src: packaging/*.service, file_info: *plain}
   - {packager: deb, dst: /lib/systemd/system-generators/, src: packaging/srpinit-generator, file_info: {mode: 0o755}}
+  - {packager: deb, dst: /lib/udev/rules.d/, src: packaging/udev/*.rules, file_info: *plain}
   - {packager: deb, dst: /usr/share/zsh/vendor-completions/_srpinit, src: "${BUILT}/completion.zsh", expand: true}
   - {packager: deb, dst: /usr/share/doc/srpinit/copyright, src: LICENSE, file_info: *plain}
   - {packager: deb, dst: /usr/share/doc/srpinit/changelog.gz, src: "${BUILT}/changelog.gz", expand: true}
@@ -44,6 +45,7 @@ contents:
 
   - {packager: rpm, dst: /usr/lib/systemd/system/, src: packaging/*.service, file_info: *plain}
   - {packager: rpm, dst: /usr/lib/systemd/system-generators/, src: packaging/srpinit-generator, file_info: {mode: 0o755}}
+  - {packager: rpm, dst: /usr/lib/udev/rules.d/, src: packaging/udev/*.rules, file_info: *plain}
   - {packager: rpm, dst: /usr/share/zsh/site-functions/_srpinit, src: "${BUILT}/completion.zsh", expand: true}
   - {packager: rpm, dst: /usr/share/licenses/srpinit, type: dir}
   - {packager: rpm, dst: /usr/share/licenses/srpinit/LICENSE, src: LICENSE, type: license, file_info: *plain}

@@ -79,7 +79,7 @@ func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, 
 	if err != nil {
 		return nil, err
 	}
-	if err := f.links.add(info, opened.Path(), takeOver); err != nil {
+	if err := f.links.add(info, opened.Path(), takeOver, m.otherRecordedDisks(info.Number)); err != nil {
 		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
 	}
 	return deviceExport{blockDevice: opened, links: f.links, wwid: info.WWID}, nil

@@ -8,30 +8,37 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
+
+	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/session"
 )
 
-// links is the names in /dev/disk/by-id that the daemon has made, for devices of any driver.
+// links is the names that the daemon's devices have in /dev/disk/by-id, with any driver. It makes one link for each
+// itself. udev makes further ones, for the same devices, from the properties that links publishes.
 type links struct {
 	root string
+	log  zerolog.Logger
 
 	mu     sync.Mutex
-	claims map[string][]*linkClaim // by link
+	claims []*linkClaim
 }
 
-// linkClaim is a device that has a link's WWID.
+// linkClaim is a device, and its claim to the link of its WWID.
 type linkClaim struct {
 	node string
+	link string
 	disk session.Info
-	// linked says that the link leads to it.
-	linked bool
+	udev udevEntry
+	// linked says that the link leads to it, and duplicate that another device had the WWID first.
+	linked, duplicate bool
 }
 
-func newLinks(root string) *links { return &links{root: root, claims: make(map[string][]*linkClaim)} }
+func newLinks(root string, log zerolog.Logger) *links { return &links{root: root, log: log} }
 
 var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
 
@@ -43,26 +50,54 @@ func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.Replace
 // nodeOf returns a device as its link spells it.
 func nodeOf(device string) string { return "../../" + filepath.Base(device) }
 
-// add gives a device its link, or says why not. Of two devices for one disk, the first has the link, and keeps it in
-// a takeover. Of two different disks that share a WWID, neither has it, since nobody has chosen between them.
-func (l *links) add(disk session.Info, device string, takeOver bool) error {
-	link := linkOf(disk.WWID)
-	claim := &linkClaim{node: nodeOf(device), disk: disk}
+// otherRecordedDisks returns the disks of all sessions that have or are about to get a block device, but for one LUN.
+func (m *managedSession) otherRecordedDisks(lun uint64) (disks []session.Info) {
+	records, _ := m.dir.Records() // one that cannot be read gets no device
+	for _, r := range records {
+		for _, d := range r.Disks {
+			if backend.Frontend(r.Frontend) != backend.Socket && (r.Name != m.record.Name || d.Number != lun) {
+				disks = append(disks, session.Info(d))
+			}
+		}
+	}
+	return disks
+}
+
+// add gives a device its link, or says why not. Either way, it tells udev of the device.
+// recorded is the other disks, so that one whose clone has no device yet does not get the link for a moment.
+func (l *links) add(disk session.Info, device string, takeOver bool, recorded []session.Info) error {
+	claim := &linkClaim{node: nodeOf(device), link: linkOf(disk.WWID), disk: disk, udev: udevEntryOf(l.root, device)}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.dropOthersTo(claim.node, link)
-	if disk.WWID == "" {
+	// An earlier claim with that node is left over if another program has removed a device.
+	_ = l.removeLocked(func(c *linkClaim) bool { return c.node == claim.node })
+	l.dropOthersTo(claim.node, claim.link)
+	others := l.claimsTo(claim.link)
+	l.claims = append(l.claims, claim)
+	err := l.decide(claim, others, takeOver, recorded)
+
+	event, duplicate := ueventAdd, len(others) > 0
+	if takeOver { // the order of the devices is not that of their arrival
+		event, duplicate = ueventChange, strings.Contains(claim.udev.read(), duplicateProperty)
+	}
+	claim.duplicate = duplicate && !claim.linked
+	l.publish(claim, event)
+	return err
+}
+
+// decide makes a new claim's link, or says why not. Of two devices for one disk, the first has the link, and keeps it
+// in a takeover. Of two different disks that share a WWID, neither has it, since nobody has chosen between them.
+func (l *links) decide(claim *linkClaim, others []*linkClaim, takeOver bool, recorded []session.Info) error {
+	if claim.disk.WWID == "" {
 		return errors.New("it has no WWID")
 	}
-	others := l.claims[link]
-	l.claims[link] = append(others, claim)
-	clash := slices.IndexFunc(others, func(c *linkClaim) bool { return backend.WWIDClash(c.disk, disk) })
-	if clash >= 0 {
+	link := claim.link
+	if clone := claim.cloneAmong(others, recorded); clone != "" {
 		for _, c := range others {
 			c.linked = false
+			l.publish(c, ueventChange)
 		}
-		other := filepath.Base(others[clash].node)
-		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", other, link)
+		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", clone, link)
 		return errors.Join(err, l.unlink(link))
 	}
 	if slices.ContainsFunc(others, (*linkClaim).isLinked) || takeOver && l.leadsElsewhere(link, claim.node) {
@@ -73,6 +108,38 @@ func (l *links) add(disk session.Info, device string, takeOver bool) error {
 	}
 	claim.linked = true
 	return nil
+}
+
+// cloneAmong names a different disk with the WWID of c, or returns "".
+func (c *linkClaim) cloneAmong(others []*linkClaim, recorded []session.Info) string {
+	for _, other := range others {
+		if backend.WWIDClash(c.disk, other.disk) {
+			return filepath.Base(other.node)
+		}
+	}
+	for _, other := range recorded {
+		if backend.WWIDClash(c.disk, other) {
+			return fmt.Sprint("LUN ", other.Number)
+		}
+	}
+	return ""
+}
+
+// publish only logs a failure, as the device works without udev.
+func (l *links) publish(c *linkClaim, event uevent) {
+	if err := c.udev.publish(udevProperties(c.disk, c.linked, c.duplicate), event); err != nil {
+		l.log.Warn().Err(err).Str("device", filepath.Base(c.node)).Msg("cannot describe the device to udev")
+	}
+}
+
+// claimsTo returns the devices whose WWIDs give a link.
+func (l *links) claimsTo(link string) (claims []*linkClaim) {
+	for _, c := range l.claims {
+		if c.link == link && c.disk.WWID != "" {
+			claims = append(claims, c)
+		}
+	}
+	return claims
 }
 
 func (c *linkClaim) isLinked() bool { return c.linked }
@@ -96,21 +163,31 @@ func (l *links) leadsElsewhere(link, node string) bool {
 	return err == nil && to != node
 }
 
+// symlinkAttempts is our choice. udev removes the directory with its last link, also just after we have made it.
+const symlinkAttempts = 3
+
 // symlink makes or replaces a link in one step.
 func (l *links) symlink(link, node string) error {
 	file := filepath.Join(l.root, link)
-	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
-		return fmt.Errorf("create the directory of links: %w", err)
+	draft := file + ".new"
+	_ = os.Remove(draft) // a predecessor may have left one
+	err := fs.ErrNotExist
+	for attempt := 0; attempt < symlinkAttempts && errors.Is(err, fs.ErrNotExist); attempt++ {
+		err = os.MkdirAll(filepath.Dir(file), 0o755)
+		if err == nil {
+			err = os.Symlink(node, draft)
+		}
 	}
-	_ = os.Remove(file + ".new") // a predecessor may have left one
-	if err := os.Symlink(node, file+".new"); err != nil {
-		return err
+	if err != nil {
+		return fmt.Errorf("make %s: %w", link, err)
 	}
-	return os.Rename(file+".new", file)
+	return os.Rename(draft, file)
 }
 
-func (l *links) unlink(link string) error {
-	err := os.Remove(filepath.Join(l.root, link))
+func (l *links) unlink(link string) error { return removeIfThere(filepath.Join(l.root, link)) }
+
+func removeIfThere(file string) error {
+	err := os.Remove(file)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -121,40 +198,42 @@ func (l *links) unlink(link string) error {
 func (l *links) of(wwid, device string) string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.ofLocked(wwid, device)
-}
-
-func (l *links) ofLocked(wwid, device string) string {
-	for _, c := range l.claims[linkOf(wwid)] {
+	for _, c := range l.claimsTo(linkOf(wwid)) {
 		if c.linked && c.node == nodeOf(device) {
-			return linkOf(wwid)
+			return c.link
 		}
 	}
 	return ""
 }
 
-// remove forgets a device, and removes its link. No other device inherits that.
+// remove forgets a device, and removes its link and its properties. No other device inherits the link.
 func (l *links) remove(wwid, device string) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	link := linkOf(wwid)
-	linked := l.ofLocked(wwid, device) != ""
-	l.claims[link] = slices.DeleteFunc(l.claims[link], func(c *linkClaim) bool { return c.node == nodeOf(device) })
-	if len(l.claims[link]) == 0 {
-		delete(l.claims, link)
-	}
-	if !linked {
-		return nil
-	}
-	return l.unlink(link)
+	return l.removeLocked(func(c *linkClaim) bool { return c.disk.WWID == wwid && c.node == nodeOf(device) })
 }
 
-// dropOrphan removes a predecessor's link to a device that has gone.
+func (l *links) removeLocked(matches func(*linkClaim) bool) error {
+	i := slices.IndexFunc(l.claims, matches)
+	if i < 0 {
+		return nil
+	}
+	claim := l.claims[i]
+	l.claims = slices.Delete(l.claims, i, i+1)
+	err := claim.udev.remove()
+	if claim.linked {
+		err = errors.Join(err, l.unlink(claim.link))
+	}
+	return err
+}
+
+// dropOrphan removes what a predecessor has made for a device that has gone.
 func (l *links) dropOrphan(wwid string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	dropStaleUdevEntries(l.root)
 	link := linkOf(wwid)
-	if !slices.ContainsFunc(l.claims[link], (*linkClaim).isLinked) {
+	if !slices.ContainsFunc(l.claimsTo(link), (*linkClaim).isLinked) {
 		_ = l.unlink(link) // there need not be one
 	}
 }

@@ -1,10 +1,15 @@
 package daemon
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
 
+	"github.com/rs/zerolog"
+
+	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/session"
@@ -17,9 +22,9 @@ func TestNoLinkOutlivesItsDevice(t *testing.T) {
 		check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), names)
 	}
 	add := func(l *links, wwid, device string) {
-		check.NoError(t, l.add(session.Info{WWID: wwid}, device, false))
+		check.NoError(t, l.add(session.Info{WWID: wwid}, device, false, nil))
 	}
-	old, successor := newLinks(root), newLinks(root)
+	old, successor := newLinks(root, zerolog.Nop()), newLinks(root, zerolog.Nop())
 	add(old, "a", "/dev/ublkb0")
 	add(old, "b", "/dev/ublkb1")
 	add(successor, "c", "/dev/ublkb0")
@@ -34,9 +39,9 @@ func TestNoLinkOutlivesItsDevice(t *testing.T) {
 func TestTwoDisksWithOneWWIDHaveNoLink(t *testing.T) {
 	first := session.Info{WWID: "a", Number: 2, Size: 64}
 	for _, clone := range []session.Info{{WWID: "a", Number: 3, Size: 64}, {WWID: "a", Number: 2, Size: 128}} {
-		l := newLinks(t.TempDir())
-		check.NoError(t, l.add(first, "/dev/nbd0", false))
-		check.ErrorHas(t, l.add(clone, "/dev/nbd1", false), "nbd0 is another disk with the same WWID")
+		l := newLinks(t.TempDir(), zerolog.Nop())
+		check.NoError(t, l.add(first, "/dev/nbd0", false, nil))
+		check.ErrorHas(t, l.add(clone, "/dev/nbd1", false, nil), "nbd0 is another disk with the same WWID")
 		check.NoError(t, l.remove("a", "/dev/nbd1"))
 		check.Equal(t, l.of("a", "/dev/nbd0"), "")
 		check.Equal(t, len(sysfs.At(l.root).List(linkDir, "*")), 0)
@@ -45,10 +50,36 @@ func TestTwoDisksWithOneWWIDHaveNoLink(t *testing.T) {
 
 func TestALinkKeepsItsDeviceInATakeover(t *testing.T) {
 	root, disk := t.TempDir(), session.Info{WWID: "a"}
-	check.NoError(t, newLinks(root).add(disk, "/dev/nbd1", false))
+	check.NoError(t, newLinks(root, zerolog.Nop()).add(disk, "/dev/nbd1", false, nil))
 	check.NoError(t, os.WriteFile(filepath.Join(root, "dev/nbd1"), nil, 0o600))
-	successor := newLinks(root)
-	check.ErrorHas(t, successor.add(disk, "/dev/nbd0", true), "another session's device has")
-	check.NoError(t, successor.add(disk, "/dev/nbd1", true))
+	successor := newLinks(root, zerolog.Nop())
+	check.ErrorHas(t, successor.add(disk, "/dev/nbd0", true, nil), "another session's device has")
+	check.NoError(t, successor.add(disk, "/dev/nbd1", true, nil))
 	check.Equal(t, successor.of("a", "/dev/nbd1"), linkOf("a"))
+}
+
+func TestADiskWhoseCloneHasNoDeviceYetGetsNoLink(t *testing.T) {
+	l := newLinks(t.TempDir(), zerolog.Nop())
+	err := l.add(session.Info{WWID: "a"}, "/dev/nbd0", false, []session.Info{{WWID: "b"}, {WWID: "a", Number: 3}})
+	check.ErrorHas(t, err, "LUN 3 is another disk with the same WWID")
+	check.Equal(t, len(sysfs.At(l.root).List(linkDir, "*")), 0)
+}
+
+func TestOtherRecordedDisksHaveBlockDevices(t *testing.T) {
+	m := &managedSession{dir: rundir.Dir(t.TempDir()), record: api.Record{Name: "ublk"}}
+	check.NoError(t, m.dir.Create())
+	for _, frontend := range []string{"nbd", "socket", "ublk"} {
+		r := api.Record{
+			Version: api.RecordVersion, Name: frontend, Frontend: frontend, Nexus: &api.Nexus{Paths: make([]api.Path, 1)},
+		}
+		for lun := range uint64(2) {
+			r.Disks = append(r.Disks, api.DiskRecord{Number: lun, WWID: frontend, Size: 512, BlockSize: 512, MaxTransfer: 512})
+		}
+		check.NoError(t, m.dir.Save(&r))
+	}
+	var got []string
+	for _, d := range m.otherRecordedDisks(1) {
+		got = append(got, fmt.Sprint(d.WWID, d.Number))
+	}
+	check.DeepEqual(t, got, []string{"nbd0", "nbd1", "ublk0"})
 }

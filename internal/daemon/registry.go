@@ -49,7 +49,7 @@ type exportNames struct {
 
 func newRegistry(cfg Config) *registry {
 	cfg.Env.Shared = new(localport.Shared)
-	byID := newLinks(cfg.Env.Root)
+	byID := newLinks(cfg.Env.Root, cfg.Env.Log)
 	return &registry{
 		dir:      cfg.Dir,
 		env:      cfg.Env,
