@@ -27,7 +27,7 @@ func networkImage(t *testing.T) string {
 func serveVLAN(t *testing.T) {
 	t.Helper()
 	acl := portGroup + "/acls/198.51.100.2"
-	on(t, "target", "modprobe -d "+cache(t)+`/kernel 8021q
+	on(t, "target", "modprobe -d "+targetCache(t)+`/kernel 8021q
 		ip link add link eth0 name eth0.100 up type vlan id 100; ip addr add 198.51.100.2/24 dev eth0.100
 		mkdir -p `+acl+"/lun_0; ln -s "+portGroup+"/lun/lun_0 "+acl+"/lun_0/lun")
 	t.Cleanup(func() {

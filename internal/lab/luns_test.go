@@ -191,7 +191,7 @@ func reserveInTheTarget(t *testing.T, lun int) {
 	const group = "/sys/kernel/config/target/loopback/naa.5001405000000001/tpgt_1"
 	on(t, "target", lunTools+fmt.Sprintf(`modprobe -d %s/kernel -a tcm_loop sg
 		mkdir -p %s/lun/lun_0; echo naa.5001405000000002 >%[2]s/nexus; ln -s $core/extra%d %[2]s/lun/lun_0/disk`,
-		cache(t), group, lun))
+		targetCache(t), group, lun))
 	t.Cleanup(func() { on(t, "target", "g="+group+"; rm $g/lun/lun_0/disk; rmdir $g/lun/lun_0 $g ${g%/*}") })
 	on(t, "target", "sg_persist -n -o -G -S 7 /dev/sg0; sg_persist -n -o -R -K 7 -T 3 /dev/sg0")
 }

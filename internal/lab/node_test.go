@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/lab/labtest"
@@ -16,13 +17,24 @@ const (
 
 var (
 	cache         = labtest.Cache
-	image         = labtest.Image
 	makeDisk      = labtest.MakeDisk
 	busyboxRoot   = labtest.BusyboxRoot
 	wantCleanRoot = labtest.WantCleanRoot
 	wantCleanLUN  = labtest.WantCleanLUN
 	store         = labtest.Store
 )
+
+// image adds a module that not every kernel has built in.
+func image(t testing.TB, options ...string) string {
+	t.Helper()
+	return labtest.Image(t, append(options, "-m", "virtio_pci")...)
+}
+
+// targetCache is cache for the target, whose kernel cannot be selected.
+func targetCache(t testing.TB) string {
+	t.Helper()
+	return strings.TrimSpace(run(t, "env", "-u", "SRPLAB_KERNEL", "srplab", "cache"))
+}
 
 func powerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *labtest.Node {
 	t.Helper()
