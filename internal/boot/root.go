@@ -50,22 +50,9 @@ func (p *Plan) Inits() []string {
 
 // findInit checks all that it can of the new root, as there is no way back from it.
 func (p *Plan) findInit() (string, error) {
-	root, err := os.Open(NewRoot)
-	if err != nil {
-		return "", err
-	}
-	defer root.Close()
 	for _, path := range p.Inits() {
-		fd, err := unix.Openat2(int(root.Fd()), path, &unix.OpenHow{
-			Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
-		})
-		if err != nil {
-			continue
-		}
-		var stat unix.Stat_t
-		err = unix.Fstat(fd, &stat)
-		_ = unix.Close(fd) // it was only a path
-		if err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Mode&0o111 == 0 {
+		info, err := statInRoot(NewRoot, path)
+		if err != nil || !info.Mode().IsRegular() || info.Mode()&0o111 == 0 {
 			continue
 		}
 		for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
