@@ -54,7 +54,7 @@ func ExplainRefusal(err error, from Origin) error {
 	if !ok {
 		return err
 	}
-	return errcode.Wrap(errcode.Refused, err, errcode.Hint(rej)+hintLines(rej.Initiator, from))
+	return errcode.Wrap(errcode.Refused, err, errcode.Hint(err)+hintLines(rej.Initiator, from))
 }
 
 // ExplainNoDisk adds the initiator's names to the hint when a login shows no disk.

@@ -8,10 +8,12 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -63,13 +65,44 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 	if size < defaults.MaxIULen {
 		r = d.fit(r, size)
 	}
-	s, reused, err = d.add(ctx, r, lock)
+	s, reused, err = d.addSized(ctx, r, lock)
 	for _, smaller := range defaults.SmallerIULens() {
-		if rej, ok := errors.AsType[*login.RejectError](err); ok && rej.Reason == srp.RejectIUTooLarge && smaller < size {
-			s, reused, err = d.add(ctx, d.fit(r, smaller), lock)
+		if isTooLarge(err) && smaller < size {
+			s, reused, err = d.addSized(ctx, d.fit(r, smaller), lock)
 		}
 	}
+	if isTooLarge(err) && d.MaxImmediateData() > 0 {
+		err = errcode.Wrap(errcode.Refused, err, "An older ib_srp cannot make its messages smaller while it uses "+
+			"immediate data. Write N to /sys/module/ib_srp/parameters/use_imm_data, and try again. "+
+			"If that does not help, check the target's configuration.")
+	}
 	return s, reused, err
+}
+
+func isTooLarge(err error) bool {
+	rej, ok := errors.AsType[*login.RejectError](err)
+	return ok && rej.Reason == srp.RejectIUTooLarge
+}
+
+// addSized is add. It leaves the size of the messages to a module that refuses the key for it.
+// Some modules have immediate data but not that key, and only a write tells.
+func (d Driver) addSized(ctx context.Context, r Request, lock *os.File) (s Session, reused bool, err error) {
+	s, reused, err = d.add(ctx, r, lock)
+	if !errors.Is(err, errNoSizeKey) {
+		return s, reused, err
+	}
+	r.Options = maps.Clone(r.Options)
+	delete(r.Options, sizeKey)
+	return d.add(ctx, r, lock)
+}
+
+var errNoSizeKey = errors.New("this ib_srp does not know " + sizeKey)
+
+// refusesSizeKey reports whether a write has failed because the module does not know sizeKey.
+func refusesSizeKey(errno unix.Errno, log []string) bool {
+	return errno == unix.EINVAL && slices.ContainsFunc(log, func(line string) bool {
+		return strings.Contains(line, "unknown parameter or missing value '"+sizeKey)
+	})
 }
 
 // fit limits r's messages to size. The kernel would not lower the number of their descriptors to match.
@@ -129,6 +162,9 @@ func (d Driver) create(ctx context.Context, r Request, before []Session, lock *o
 	log := readLog()
 	if errno, refused := err.(unix.Errno); refused { //nolint:errorlint // a bare one is the write's own
 		d.dropPending(r.Port)
+		if refusesSizeKey(errno, log) {
+			return Session{}, errNoSizeKey
+		}
 		return Session{}, explain(r, errno, log)
 	}
 	if err != nil && ctx.Err() == nil { // the helper has failed, before its write or after
