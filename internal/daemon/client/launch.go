@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -182,8 +182,7 @@ func (c Client) spawn() (*os.Process, error) {
 	if err == nil { // otherwise an earlier start has it
 		starting.locks = append(starting.locks, lock)
 	}
-	// Before Linux 5.11 this fails, and the daemon inherits a shell's extra descriptors.
-	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
+	closeExtraOnExec()
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -205,6 +204,15 @@ func (c Client) spawn() (*os.Process, error) {
 		err = cmd.Start()
 	}
 	return cmd.Process, err
+}
+
+// closeExtraOnExec keeps children from inheriting a shell's extra descriptors. Only newer kernels have a call for that.
+func closeExtraOnExec() {
+	for _, name := range sysfs.At("/proc/self/fd").List("", "*") {
+		if fd, _ := strconv.Atoi(name); fd > unix.Stderr {
+			unix.CloseOnExec(fd)
+		}
+	}
 }
 
 // isForCallerOnly reports whether a daemon must not inherit an environment variable.
