@@ -71,6 +71,9 @@ func (b *Backend) adjust(ctx context.Context, frontend backend.Frontend, d backe
 	}
 	ended := context.Cause(ctx)
 	touchErr := b.driver.Block(d.Device).Touch()
+	if touchErr == nil && frontend == backend.NBD {
+		touchErr = device.FindPartitions(d.Device)
+	}
 	if err := cmp.Or(ended, touchErr); err != nil {
 		return behind, err
 	}

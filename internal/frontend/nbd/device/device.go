@@ -74,7 +74,14 @@ func Create(cfg Config) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make an NBD device with blocks of %d bytes: %w", cfg.Export.BlockSize, err)
 	}
-	return start(cfg, index, conn).finish()
+	d := start(cfg, index, conn)
+	if err := machine.keep(nameOf(index), cfg.Backend); err != nil {
+		disconnectErr := d.disconnect()
+		d.Leave()
+		d.Wait()
+		return nil, errors.Join(fmt.Errorf("note whose device %s is: %w", d.Path(), err), disconnectErr)
+	}
+	return d.finish()
 }
 
 // finish tunes a device that has no size yet, and then gives it its size. It removes the device if that fails.
@@ -107,6 +114,7 @@ func TakeOver(cfg Config) (*Device, error) {
 			return nil, fmt.Errorf("take %s over: %w", path, err)
 		}
 	}
+	_ = machine.forget(cfg.Backend) // a note that stays fits no device
 	return nil, ErrGone
 }
 
@@ -117,32 +125,34 @@ func start(cfg Config, index uint32, conn net.Conn) *Device {
 	return d
 }
 
-func directory(index uint32) *sysfs.Dir { return sysfs.At(fmt.Sprint("/sys/block/nbd", index)) }
+func nameOf(index uint32) string { return fmt.Sprint("nbd", index) }
+
+func directory(index uint32) *sysfs.Dir { return sysfs.At(machine.block, nameOf(index)) }
 
 func indexOf(path string) uint32 {
 	n, _ := strconv.ParseUint(strings.TrimPrefix(path, "/dev/nbd"), 10, 32) // the kernel made that name
 	return uint32(n)
 }
 
-// Find returns the paths of the devices that have a backend. One that was removed keeps it for as long as it is open.
+// Find returns the paths of the devices that have a backend. A removed one may keep it for as long as it is open.
 func Find(backend string) (paths []string) {
-	block := sysfs.At("/sys/block")
-	for _, name := range block.List("", "nbd*") {
-		if block.Text(name+"/backend") == backend {
-			paths = append(paths, "/dev/"+name)
-		}
+	for _, name := range machine.find(backend) {
+		paths = append(paths, "/dev/"+name)
 	}
 	return paths
 }
 
 // Path returns the device's node.
-func (d *Device) Path() string { return fmt.Sprint("/dev/nbd", d.index) }
+func (d *Device) Path() string { return "/dev/" + nameOf(d.index) }
 
 // ours reports whether the device at our index is still the one that we serve.
-func (d *Device) ours() bool { return directory(d.index).Text("backend") == d.cfg.Backend }
+func (d *Device) ours() bool { return machine.of(nameOf(d.index)) == d.cfg.Backend }
 
 // reconnect gives the device a new socket, and returns our end.
 func (d *Device) reconnect() (net.Conn, error) {
+	if !machine.keptByKernel(nameOf(d.index)) && !d.ours() { // otherwise the kernel checks that
+		return nil, ErrGone
+	}
 	conn, _, err := callWithSocket(cmdReconfigure, func(a *netlink.AttributeEncoder) {
 		a.Uint32(attrIndex, d.index)
 		a.String(attrBackend, d.cfg.Backend)
@@ -205,8 +215,16 @@ func (d *Device) Wait() { <-d.done }
 func (d *Device) Remove() (err error) {
 	defer d.Leave()
 	if d.ours() {
-		_, err = call(cmdDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, d.index) })
+		err = d.disconnect()
 	}
+	if err != nil {
+		return err
+	}
+	return machine.forget(d.cfg.Backend)
+}
+
+func (d *Device) disconnect() error {
+	_, err := call(cmdDisconnect, func(a *netlink.AttributeEncoder) { a.Uint32(attrIndex, d.index) })
 	return err
 }
 
@@ -220,8 +238,26 @@ func Resize(path string, size int64) error {
 	}
 	_, err := call(cmdReconfigure, func(a *netlink.AttributeEncoder) {
 		a.Uint32(attrIndex, index)
-		a.String(attrBackend, dir.Text("backend"))
+		a.String(attrBackend, machine.of(nameOf(index)))
 		a.Uint64(attrSize, uint64(size))
 	})
 	return err
+}
+
+// FindPartitions has the kernel read the partition table of a device that shows no partition, if it may have skipped
+// that. The kernels that keep no backend do so when udev has the device open as it gets its size.
+// It waits for I/O, so the process that serves the device must not call it.
+func FindPartitions(path string) error {
+	name := nameOf(indexOf(path))
+	if machine.keptByKernel(name) || len(sysfs.At(machine.block).List(name, name+"p*")) > 0 {
+		return nil
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	// It fails if the device is in use as a whole, or if the module allows no partitions. Neither is a fault.
+	_ = unix.IoctlSetInt(int(f.Fd()), unix.BLKRRPART, 0)
+	return nil
 }
