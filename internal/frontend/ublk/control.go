@@ -69,6 +69,10 @@ func (id devID) info() (info devInfo, err error) {
 
 func (id devID) path() string { return fmt.Sprint(blockPrefix, id) }
 
+func (id devID) name() string { return fmt.Sprint("ublkb", id) }
+
+func (id devID) directory() *sysfs.Dir { return sysfs.At("/sys/block", id.name()) }
+
 func parseID(name, prefix string) devID {
 	n, _ := strconv.ParseUint(strings.TrimPrefix(name, prefix), 10, 32) // the kernel made that name
 	return devID(n)
@@ -137,7 +141,7 @@ var ErrFixedSize = errors.New("a ublk device cannot grow before Linux 6.16")
 // It waits for I/O in flight, so the process that serves the device must not call it.
 func Adjust(ctx context.Context, path string, size int64) error {
 	id := parseID(path, blockPrefix)
-	dir := sysfs.At(fmt.Sprint("/sys/block/ublkb", id))
+	dir := id.directory()
 	// When this timer fires, the kernel notices a server that has died with every tag busy. It fails no request.
 	// Both settings only add speed, so errors are ignored.
 	const timer, milliseconds = "queue/io_timeout", "2000"

@@ -1,8 +1,8 @@
 // Package ublk serves a disk to the kernel as /dev/ublkbN. The device outlives
 // the process: its I/O waits, and a successor takes it over by its backend's name.
 //
-// The kernel reads a new device's partition table, and writes a removed one's cache, under a lock that a takeover
-// needs. If the process is killed during either, it cannot exit, and the device stays, until the machine restarts.
+// An older kernel reads a new device's partition table in a thread of this process, under a lock that a takeover
+// needs. If the process is killed meanwhile, it cannot exit, and the device stays, until the machine restarts.
 package ublk
 
 import (
@@ -92,7 +92,7 @@ func newDevice(cfg Config, info devInfo) *Device {
 	return &Device{id: info.dev, backend: cfg.Backend, queue: newQueue(cfg, int(info.depth))}
 }
 
-// Create makes a device, and returns when the kernel has read its partition table. [Load] must have succeeded.
+// Create makes a device, and returns when the kernel has read from it. [Load] must have succeeded.
 // After an error there may still be a device to [Device.Wait] for, as the disk can be holding that read back.
 func Create(ctx context.Context, cfg Config) (*Device, error) {
 	p := cfg.params()
@@ -109,6 +109,9 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 	if err == nil {
 		err = d.serve(cmdStartDev)
 	}
+	if err == nil {
+		d.awaitScan(ctx)
+	}
 	inTime := disarm()
 	if !inTime {
 		err = context.Cause(ctx)
@@ -124,7 +127,7 @@ func (d *Device) serve(op uint32) error {
 	if err := d.queue.open(d.id); err != nil {
 		return err
 	}
-	d.running.Go(d.queue.run)
+	d.running.Go(func() { d.queue.run(d.id.name()) })
 	return control(d.queue.serving, op, ctrlCmd{dev: d.id, data: uint64(os.Getpid())})
 }
 
@@ -208,6 +211,9 @@ func (d *Device) Leave() { d.queue.end(errLeft) }
 func (d *Device) Wait() { d.running.Wait() }
 
 // Remove deletes the device, and stops serving it. What is in flight fails.
+//
+// It lets go of the device first. The kernel's stop waits for the requests in flight, in a thread of this process.
+// A newer kernel takes those back only once the device is closed, which a killed process with such a thread never does.
 func (d *Device) Remove() error {
 	defer d.Leave()
 	_, err := d.info()
@@ -218,8 +224,9 @@ func (d *Device) Remove() error {
 		return err
 	}
 	d.queue.fail()
-	stopErr := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
 	d.Leave()
+	d.queue.awaitRelease()
+	stopErr := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
 	defer cancel()
 	deleteErr := control(ctx, cmdDelDev, ctrlCmd{dev: d.id})

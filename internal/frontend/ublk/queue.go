@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"time"
 	"unsafe"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/frontend/ublk/uring"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // queue carries requests from the kernel to the disk, and results back. The kernel ties it to one thread, and
@@ -34,6 +36,10 @@ type queue struct {
 	ring   *uring.Ring
 	driver *aio.Driver
 	owed   []bool // by tag: the kernel waits for a result from its slot
+	// answered says that a slot has ended a request.
+	answered bool
+	// released is nil until the queue is open. It is closed once the queue has let go of the device.
+	released chan struct{}
 }
 
 func newQueue(cfg Config, depth int) *queue {
@@ -68,20 +74,24 @@ func (q *queue) open(id devID) error {
 	if err != nil {
 		return errors.Join(err, q.ring.Close(), q.node.close())
 	}
+	q.released = make(chan struct{})
 	for t := range tag(depth) {
 		uring.Push(q.ring, q.node.fd, ioFetchReq, uint64(t), ioCmd{tag: t})
 	}
 	return nil
 }
 
-// run serves until the queue ends. It closes the device before it waits for the disk.
+// run serves on a thread of that name until the queue ends. It closes the device before it waits for the disk.
 //
 // The queue's thread must have ended before the ring is closed. On that close, Linux 6.12 takes back the requests that
 // it has delivered, but only once. It may then deliver more to a live thread, and those block the device for ever.
-func (q *queue) run() {
+func (q *queue) run(name string) {
 	var thread sync.WaitGroup
 	thread.Go(func() {
-		runOnOwnThread(func() { q.end(q.loop()) })
+		runOnOwnThread(func() {
+			_ = sysfs.At("/proc/thread-self").Write("comm", name) // only for those who look at the threads
+			q.end(q.loop())
+		})
 	})
 	<-q.serving.Done()
 	q.mu.Lock() // after which nobody pushes
@@ -91,6 +101,7 @@ func (q *queue) run() {
 	if err := errors.Join(q.driver.Close(), q.ring.Close(), q.node.close()); err != nil {
 		q.Log.Warn().Err(err).Msg("cannot release a ublk device")
 	}
+	close(q.released)
 	q.busy.Wait()
 	for _, s := range q.slots {
 		if s != nil {
@@ -98,6 +109,23 @@ func (q *queue) run() {
 		}
 	}
 	q.workers.Wait()
+}
+
+// awaitRelease returns when a queue that has ended has let go of the device. It does not wait for the disk.
+func (q *queue) awaitRelease() {
+	q.mu.Lock()
+	released := q.released
+	q.mu.Unlock()
+	if released != nil {
+		<-released
+	}
+}
+
+// progress reports whether a request has ended, and whether one is running.
+func (q *queue) progress() (answered, busy bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.answered, slices.Contains(q.owed, true)
 }
 
 // loop is the queue's thread. It submits results, dispatches requests and waits for more, until the queue ends.
@@ -147,6 +175,7 @@ func (q *queue) commit(t tag, result int32) {
 	defer q.busy.Done()
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.answered = true
 	if q.owed[t] {
 		q.owed[t] = false
 		q.pushLocked(t, result)
