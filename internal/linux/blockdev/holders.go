@@ -19,7 +19,11 @@ type Use struct {
 	Device Device
 	// How follows the device's name, as in "is mounted on /data".
 	How string
+	// Holder is the device that is built on it, if that is the use.
+	Holder Device
 }
+
+func (use Use) isByHolder() bool { return use.Holder.Path != "" }
 
 // Uses is what keeps a disk in use.
 type Uses []Use
@@ -29,6 +33,10 @@ const mostUses = 4
 
 // Describe names the uses of d in one line that is safe to print.
 func (uses Uses) Describe(d Device) string {
+	if len(uses) > mostUses { // what keeps the holders busy says more than they do
+		uses = slices.Concat(uses[:1], slices.DeleteFunc(slices.Clone(uses[1:]), Use.isByHolder),
+			slices.DeleteFunc(slices.Clone(uses[1:]), func(use Use) bool { return !use.isByHolder() }))
+	}
 	var clauses []string
 	for _, use := range uses[:min(len(uses), mostUses)] {
 		subject := use.Device.Name()
@@ -46,11 +54,10 @@ func (uses Uses) Describe(d Device) string {
 // Held returns [ErrHeld] for d, with the partitions and the holders by the names that an administrator knows.
 func (d Device) Held() error {
 	uses := d.Uses()
-	if len(uses) == 0 {
-		uses = Openers([]Device{d})[d]
-	}
-	if len(uses) == 0 {
-		uses = d.mountsElsewhere()
+	for _, more := range []func() Uses{d.openersOfStack, d.mountsElsewhere} {
+		if !slices.ContainsFunc(uses, func(use Use) bool { return !use.isByHolder() }) {
+			uses = append(uses, more()...)
+		}
 	}
 	if len(uses) == 0 {
 		return fmt.Errorf("%s %w, perhaps after a lazy unmount, or by a driver of the kernel", d.Name(), ErrHeld)
@@ -71,18 +78,19 @@ func (d Device) Name() string {
 func (d Device) Uses() (uses Uses) {
 	mounts := readMounts(d.Root, "self")
 	swaps := readSwaps(d.Root)
-	for _, device := range d.stack() {
+	for _, device := range d.Stack() {
 		for _, holder := range device.holders() {
-			use := Use{device, holder.role()}
-			if use.How != "" && !slices.Contains(uses, use) {
-				uses = append(uses, use)
+			how := holder.role()
+			said := slices.ContainsFunc(uses, func(use Use) bool { return use.Device == device && use.How == how })
+			if how != "" && !said && how != device.role() { // a logical volume may have parts
+				uses = append(uses, Use{device, how, holder})
 			}
 		}
 		if m := device.mountIn(mounts); m != nil {
-			uses = append(uses, Use{device, "is mounted on " + m.Mountpoint})
+			uses = append(uses, Use{Device: device, How: "is mounted on " + m.Mountpoint})
 		}
 		if slices.ContainsFunc(swaps, device.is) {
-			uses = append(uses, Use{device, "is in use as swap"})
+			uses = append(uses, Use{Device: device, How: "is in use as swap"})
 		}
 	}
 	return uses
@@ -104,8 +112,8 @@ func (d Device) holders() (holders []Device) {
 	return holders
 }
 
-// stack returns d, its partitions and all that is built on them, each once and the lowest first.
-func (d Device) stack() []Device {
+// Stack returns d, its partitions and all that is built on them, each once and the lowest first.
+func (d Device) Stack() []Device {
 	devices := d.withPartitions()
 	for i := 0; i < len(devices); i++ {
 		for _, holder := range devices[i].holders() {
@@ -113,6 +121,21 @@ func (d Device) stack() []Device {
 				devices = append(devices, holder.withPartitions()...)
 			}
 		}
+	}
+	return devices
+}
+
+// Foundation returns d and the devices that it lies on: the disk of a partition, and those beneath a mapper or a RAID.
+func (d Device) Foundation() []Device {
+	dir := d.Sysfs()
+	below := dir.List("slaves", "*")
+	if dir.Has("partition") {
+		own, _ := filepath.EvalSymlinks(dir.Path) // if it has just gone, there is no disk to find
+		below = append(below, filepath.Base(filepath.Dir(own)))
+	}
+	devices := []Device{d}
+	for _, name := range below {
+		devices = append(devices, Device{d.Root, "/dev/" + name}.Foundation()...)
 	}
 	return devices
 }

@@ -46,6 +46,13 @@ func TestHeldNamesThePartitionAndTheHolder(t *testing.T) {
 				"proc/4194396/fd/3": "/dev/sdb",
 			},
 		},
+		": it is in the volume group vg; /dev/mapper/vg-lv is open in process 4194399 (qemu)": {
+			files: []string{
+				block + "sdb/holders/dm-1", block + "dm-1/dm/uuid LVM-a-real", block + "dm-1/dm/name vg-lv-real",
+				block + "dm-1/holders/dm-2", block + "dm-2/dm/uuid LVM-a", block + "dm-2/dm/name vg-lv", "proc/4194399/comm qemu",
+			},
+			links: map[string]string{"proc/4194399/fd/3": "/dev/mapper/vg-lv"},
+		},
 		": it is beneath /dev/loop3": {files: []string{block + "loop3/loop/backing_file /dev/sdb"}},
 		": it is mounted on /in in the namespace of process 4194399 (nginx)": {
 			files: []string{"proc/4194399/comm nginx", "proc/4194399/mountinfo 30 1 8:16 / /in rw - ext4 /dev/sdb rw"},

@@ -29,11 +29,12 @@ func Openers(disks []Device, ignored ...string) map[Device]Uses {
 	for _, disk := range disks {
 		for _, part := range disk.withPartitions() {
 			diskOf[part.Path] = disk
+			diskOf[part.Name()] = disk // without udev, that is a node of its own
 		}
 	}
 	note := func(path, how string) {
 		disk, wanted := diskOf[path]
-		use := Use{Device{root, path}, how}
+		use := Use{Device: Device{root, path}, How: how}
 		if wanted && !slices.Contains(found[disk], use) {
 			found[disk] = append(found[disk], use)
 		}
@@ -56,6 +57,16 @@ func Openers(disks []Device, ignored ...string) map[Device]Uses {
 	return found
 }
 
+// openersOfStack returns the openers of d, its partitions and all that is built on them.
+func (d Device) openersOfStack() (uses Uses) {
+	stack := d.Stack()
+	openers := Openers(stack)
+	for _, device := range stack {
+		uses = append(uses, openers[device]...)
+	}
+	return uses
+}
+
 // Our choices: how long a program may keep a device open just to look at it, and how often that is checked.
 const (
 	lookTime = 2 * time.Second
@@ -73,10 +84,10 @@ func StaysOpen(ctx context.Context, open func() bool) bool {
 	return false
 }
 
-// mountsElsewhere returns the mounts of d and its partitions in other namespaces, such as those of containers.
+// mountsElsewhere returns the mounts of d and its stack in other namespaces, such as those of containers.
 func (d Device) mountsElsewhere() (uses Uses) {
 	seen := make(map[string]bool)
-	parts := d.withPartitions()
+	parts := d.Stack()
 	for _, p := range otherProcesses(d.Root) {
 		namespace, err := os.Readlink(filepath.Join(p.dir.Path, "ns/mnt"))
 		if err != nil || seen[namespace] {
@@ -86,7 +97,8 @@ func (d Device) mountsElsewhere() (uses Uses) {
 		mounts := readMounts(d.Root, p.id)
 		for _, part := range parts {
 			if m := part.mountIn(mounts); m != nil {
-				uses = append(uses, Use{part, fmt.Sprintf("is mounted on %s in the namespace of %v", m.Mountpoint, p)})
+				how := fmt.Sprintf("is mounted on %s in the namespace of %v", m.Mountpoint, p)
+				uses = append(uses, Use{Device: part, How: how})
 			}
 		}
 	}

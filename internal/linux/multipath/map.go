@@ -4,15 +4,13 @@ package multipath
 import (
 	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 )
 
 // Map is a dm-multipath device.
@@ -85,19 +83,11 @@ func (m Map) Remove() error {
 	return nil
 }
 
-// mapperCall makes a device-mapper ioctl.
-// It names the device by its UUID, which unlike its number never passes to another.
 func mapperCall(d blockdev.Device, request uintptr) (unix.DmIoctl, error) {
-	call, dir := unix.DmIoctl{Version: [3]uint32{unix.DM_VERSION_MAJOR}, Data_size: unix.SizeofDmIoctl}, d.Sysfs()
-	copy(call.Uuid[:len(call.Uuid)-1], dir.Text("dm/uuid"))
-	control, err := os.OpenFile(filepath.Join(d.Root, "/dev/mapper/control"), os.O_RDWR, 0)
+	dir := d.Sysfs()
+	call, err := devmapper.Call(d.Root, dir.Text("dm/uuid"), request, 0)
 	if err != nil {
-		return call, err
-	}
-	defer control.Close()
-	_, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&call)))
-	if errno != 0 {
-		return call, cmp.Or[error](dir.Err, errno)
+		return call, cmp.Or(dir.Err, err)
 	}
 	return call, nil
 }
