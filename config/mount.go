@@ -19,6 +19,10 @@ type Mount struct {
 	Type, Options string
 	// Optional says that the machine is up without it.
 	Optional bool
+	// LUKS is nil unless the file system lies in containers that srpinit is to open.
+	LUKS *LUKS `json:",omitzero"`
+	// Fsck says that the file system is checked before it is mounted.
+	Fsck bool `json:",omitzero"`
 }
 
 func plainText(s string) error {
@@ -31,12 +35,16 @@ func plainText(s string) error {
 func (f *file) addMount(v value) error {
 	var m Mount
 	var options mountOptions
+	var keyFile string
 	err := v.fields(map[string]reader{
-		"source":   text(func(s string) error { return f.setSource(&m, s) }),
+		"source":   text(func(s string) error { return f.setSource(&m.Source, s) }),
 		"path":     text(m.setPath),
 		"type":     text(m.setType),
 		"options":  list(text(options.add)),
 		"optional": scalar(into(&m.Optional, parseBool)),
+		"fsck":     scalar(into(&m.Fsck, parseBool)),
+		"key_file": keyFileInto(&keyFile),
+		"luks":     list(func(item value) error { return f.addContainer(&m, item) }),
 	})
 	switch {
 	case err != nil:
@@ -50,27 +58,30 @@ func (f *file) addMount(v value) error {
 	case len(f.mounts) == maxEntries:
 		return v.fail(errTooMany)
 	}
+	if err := m.completeContainers(keyFile); err != nil {
+		return v.fail(err)
+	}
 	m.Options = options.String()
 	m.Optional = m.Optional || slices.Contains(strings.Split(m.Options, ","), "nofail")
 	f.mounts = append(f.mounts, m)
 	return nil
 }
 
-func (f *file) setSource(m *Mount, text string) (err error) {
-	m.Source, err = parseSource(text)
-	if err != nil || m.Source.Kind != "" {
+func (f *file) setSource(s *Source, text string) (err error) {
+	*s, err = parseSource(text)
+	if err != nil || s.Kind != "" {
 		return err
 	}
-	e, found := findEntry(f.targets, m.Source.Value)
+	e, found := findEntry(f.targets, s.Value)
 	switch {
 	case !found:
-		return fmt.Errorf("no target has the name %.64q", m.Source.Value)
+		return fmt.Errorf("no target has the name %.64q", s.Value)
 	case e.Frontend == "socket":
 		return fmt.Errorf("%s has the socket frontend, which makes no block devices", e.Name)
-	case len(e.LUNs) > 0 && !slices.Contains(e.LUNs, m.Source.LUN):
-		return fmt.Errorf("the luns of %s leave LUN %d out", e.Name, m.Source.LUN)
+	case len(e.LUNs) > 0 && !slices.Contains(e.LUNs, s.LUN):
+		return fmt.Errorf("the luns of %s leave LUN %d out", e.Name, s.LUN)
 	}
-	m.Source.Value = e.Name
+	s.Value = e.Name
 	return nil
 }
 

@@ -152,9 +152,15 @@ var kernelDeviceName = regexp.MustCompile(`^/dev/[^/]+$`)
 
 func (c *Config) warnOfUnstableSources() {
 	for _, m := range c.Mounts {
-		if m.Source.Kind == "DEVICE" && kernelDeviceName.MatchString(m.Source.Value) {
-			c.Warnings = append(c.Warnings, fmt.Sprintf(
-				"%v may be another disk after each login; name the source of %s by its WWID or UUID", m.Source, m.Path))
+		sources := []Source{m.Source}
+		for _, container := range m.Containers() {
+			sources = append(sources, container.Source)
+		}
+		for _, s := range slices.Compact(sources) {
+			if s.Kind == "DEVICE" && kernelDeviceName.MatchString(s.Value) {
+				c.Warnings = append(c.Warnings, fmt.Sprintf(
+					"%v may be another disk after each login; name the source of %s by its WWID or UUID", s, m.Path))
+			}
 		}
 	}
 }

@@ -30,6 +30,13 @@ mounts:
     path: /mnt/scratch/archive
     optional: true
 
+  # A logical volume whose group is in a LUKS container on LUN 2, with a check before the mount.
+  # - source: /dev/vault/data
+  #   path: /mnt/vault
+  #   luks: scratch/2
+  #   key_file: /etc/srpinit/vault.key
+  #   fsck: true
+
 # On InfiniBand, rules make srpinit scan the fabric and log in to every service that they allow.
 # allow:
 #   - ioc_guid: 0002c90300a1b2d0

@@ -68,16 +68,28 @@ func (t configTargetJSON) cells() []string {
 }
 
 type configMountJSON struct {
-	Path     string `json:"path"`
-	Source   string `json:"source"`
-	Type     string `json:"type,omitempty"`
-	Options  string `json:"options,omitempty"`
-	Optional bool   `json:"optional"`
-	From     string `json:"from"`
+	Path     string                `json:"path"`
+	Source   string                `json:"source"`
+	Type     string                `json:"type,omitempty"`
+	Options  string                `json:"options,omitempty"`
+	Optional bool                  `json:"optional"`
+	Fsck     bool                  `json:"fsck,omitempty"`
+	LUKS     []configContainerJSON `json:"luks,omitempty"`
+	From     string                `json:"from"`
+}
+
+type configContainerJSON struct {
+	Source  string `json:"source"`
+	Name    string `json:"name,omitempty"`
+	KeyFile string `json:"key_file"`
 }
 
 func describeConfigMount(m config.Mount, from string) configMountJSON {
-	return configMountJSON{m.Path, m.Source.String(), m.Type, m.Options, m.Optional, from}
+	var containers []configContainerJSON
+	for _, c := range m.Containers() {
+		containers = append(containers, configContainerJSON{c.Source.String(), c.Name, c.KeyFile})
+	}
+	return configMountJSON{m.Path, m.Source.String(), m.Type, m.Options, m.Optional, m.Fsck, containers, from}
 }
 
 func (m configMountJSON) cells() []string {
@@ -86,6 +98,12 @@ func (m configMountJSON) cells() []string {
 	k.add("type", m.Type)
 	k.add("options", m.Options)
 	k.addIf("optional", m.Optional)
+	k.addIf("fsck", m.Fsck)
+	for _, c := range m.LUKS {
+		k.add("luks", c.Source)
+		k.add("name", c.Name)
+		k.add("key_file", c.KeyFile)
+	}
 	return []string{m.Path, strings.Join(k, " "), m.From}
 }
 
