@@ -405,6 +405,7 @@ linters:
           list-mode: lax
           deny: *project
           allow:
+            - github.com/srpinit/srpinit/internal/volume
             - github.com/srpinit/srpinit/config
             - github.com/srpinit/srpinit/connection
             - github.com/srpinit/srpinit/internal/backend

@@ -16,7 +16,8 @@ func (a *app) downCommand() *cobra.Command {
 		Short: "Unmount and log out of what the config file names",
 		Long: `Unmount the config file's mounts, and log out of its targets.
 
-Down undoes up, in reverse order. It leaves alone whatever is in use, and then exits with code 6.
+Down undoes up, in reverse order. It also releases the logical volumes and LUKS containers on the disks.
+It leaves alone whatever is in use, and then exits with code 6.
 It does not log out sessions that other programs made.
 
 If the config file is broken or missing, down takes down what earlier runs recorded for that file.

@@ -168,6 +168,7 @@ func (a *app) runSteps(
 	if m.RunDir == "" && !dry {
 		return errNoRunDir
 	}
+	m.Interrupt = ctx.Done()
 	ctx, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
 	var diagnosis *verdictJSON

@@ -17,7 +17,7 @@ import (
 func (h *Host) Logout(
 	ctx context.Context, attachments []backend.Attachment, force bool,
 ) (removed []backend.Attachment, failures []error) {
-	removed, failures = h.logOutLocked(ctx, attachments, force)
+	removed, failures = h.logOutReleasing(ctx, attachments, force)
 	if len(removed) == 0 {
 		return removed, failures
 	}

@@ -28,6 +28,8 @@ type group struct {
 	members []*member
 	targets []*target
 	mapped  multipath.Map
+	// layers has the paths of the logical volumes and containers that are mounted from it.
+	layers []string
 }
 
 // sameDisk reports whether two sessions show one disk. An equal WWID is not enough, as a clone may keep that of its

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -39,6 +41,9 @@ func (d *diagnosis) judgeMounts() (mounts []Mount) {
 		f.Level = limit(f.Level, m.optional())
 		for _, g := range m.disks {
 			g.addMount(m)
+			if l, isLayer := devmapper.At(d.block(m.Device)); isLayer {
+				g.layers = append(g.layers, l.Paths()...)
+			}
 			g.Level = max(g.Level, f.Level)
 		}
 		mounts = append(mounts, Mount{Path: m.Path, Level: f.Level})
@@ -114,13 +119,43 @@ func (m mount) reaches(g *group) bool {
 	})
 }
 
-// onRAID reports whether the mount may work without one of its disks.
-func (m mount) onRAID() bool {
-	return slices.ContainsFunc(m.Stack, func(device string) bool { return strings.HasPrefix(device, "/dev/md") })
+// worksWithout reports whether the mount is on a RAID, and may work without the disks that it does not reach.
+func (d *diagnosis) worksWithout(m mount) bool {
+	if slices.ContainsFunc(m.Stack, func(device string) bool { return strings.HasPrefix(device, "/dev/md") }) {
+		return true
+	}
+	l, isLayer := devmapper.At(d.block(m.Device))
+	return isLayer && !l.Lacks(func(base blockdev.Device) bool {
+		return slices.ContainsFunc(m.disks, func(g *group) bool {
+			return !m.reaches(g) && slices.ContainsFunc(base.Foundation(), g.has)
+		})
+	})
+}
+
+func (g *group) has(device blockdev.Device) bool {
+	return slices.ContainsFunc(g.members, func(m *member) bool { return m.Device == device.Path })
+}
+
+// attached reports whether a device is a disk of a session, or may be.
+func (d *diagnosis) attached(device string) bool {
+	return d.Unreadable != nil || slices.ContainsFunc(d.groups, func(g *group) bool { return g.has(d.block(device)) })
+}
+
+// isOurs reports whether up has made the mount.
+func (m mount) isOurs() bool { return m.asked != nil && m.Device != "" && m.Device == m.asked.Device }
+
+func (m mount) lostDisk() Finding {
+	return Finding{
+		Level: Failed, Cause: CauseMountDead, Text: "the mount on " + m.Path + " is dead: its disk has gone",
+		Next: "Stop what uses it. `srpinit up` then mounts it again.",
+	}
 }
 
 // judgeMount returns what is wrong with a mount. The finding is zero if nothing is.
 func (d *diagnosis) judgeMount(m mount, log func() []string) Finding {
+	if m.Device != "" && len(volume.Severed(d.block(m.Device), d.attached)) > 0 && (len(m.disks) > 0 || m.isOurs()) {
+		return m.lostDisk()
+	}
 	if len(m.disks) == 0 {
 		return d.judgeWithoutDisk(m)
 	}
@@ -136,7 +171,7 @@ func (d *diagnosis) judgeMount(m mount, log func() []string) Finding {
 			Level: Failed, Cause: CauseMountDead, Text: "the mount on " + m.Path + " is dead: " + death,
 			Next: afterDeadMount,
 		}
-	case cut >= 0 && !m.onRAID():
+	case cut >= 0 && !d.worksWithout(m):
 		return m.cutOff(m.disks[cut])
 	case protected && !m.ReadOnly:
 		return Finding{
@@ -173,16 +208,14 @@ func (d *diagnosis) judgeWithoutDisk(m mount) Finding {
 		Level: Failed, Cause: CauseNotMounted, Text: "nothing is mounted on " + m.Path,
 		Next: "`srpinit up` mounts it, or says why it cannot.",
 	}
-	ours := m.Device != "" && m.Device == m.asked.Device
+	ours := m.isOurs()
 	switch {
 	case m.Type == "":
 	case d.Unreadable != nil && ours:
 		f.Cause, f.Next = CauseUnreadable, ""
 		f.Text = "the disk of the mount on " + m.Path + " is not among those that can be read"
 	case m.Gone || ours && strings.HasPrefix(m.Device, "/dev/nbd"): // only an NBD device stays when its disk goes
-		f.Cause = CauseMountDead
-		f.Text = "the mount on " + m.Path + " is dead: its disk has gone"
-		f.Next = "Stop what uses it. `srpinit up` then mounts it again."
+		return m.lostDisk()
 	case ours || d.onEmptyMap(m):
 		f.Cause = CauseMountNoPath
 		f.Text = "the mount on " + m.Path + " is on a device that has no path"

@@ -2,13 +2,16 @@ package up
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -32,6 +35,9 @@ func (s *survey) stateOf(path string) mountState {
 	made, ours := s.record.Mounts[path]
 	if !ours || s.table.At(path) != made.Device {
 		return absent
+	}
+	if len(s.severed(made.Device)) > 0 {
+		return dead
 	}
 	var own, working, other bool
 	for _, a := range s.all {
@@ -60,6 +66,12 @@ func (s *survey) stateOf(path string) mountState {
 	return absent
 }
 
+// severed returns the layers that a device is or lies on, if it has outlived a disk beneath it.
+func (s *survey) severed(device string) []devmapper.Layer {
+	attached := func(path string) bool { return s.partial != nil || slices.Contains(devicesOf(s.all), path) }
+	return volume.Severed(s.block(device), attached)
+}
+
 var (
 	errFailing = errcode.Wrap(errcode.Failed, errors.New("its disk fails I/O"),
 		"`srpinit status` says why, and `srpinit doctor` says what to do.")
@@ -82,19 +94,37 @@ func (s *survey) deadIn(m *mount) (paths []string) {
 func childrenFirst(a, b string) int { return cmp.Compare(volume.Canonical(b), volume.Canonical(a)) }
 
 // clearDead unmounts those that are in m's way.
-func (s *survey) clearDead(m *mount) error {
+func (s *survey) clearDead(ctx context.Context, m *mount) error {
 	for _, path := range s.deadIn(m) {
-		if !s.dry {
-			if err := volume.Unmount(path, false); errors.Is(err, syscall.EBUSY) {
-				return errcode.Wrap(errcode.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path),
-					"`fuser -vm` on that directory shows which processes use it.")
-			} else if err != nil {
-				return fmt.Errorf("unmount %s, which has lost its disk: %w", path, err)
-			}
-			s.log().Warn().Str("mount", path).Msg("unmounted it, as it had lost its disk")
+		if err := s.unmountDead(ctx, path); err != nil {
+			return err
 		}
-		s.forget(path)
 	}
+	return nil
+}
+
+// clearSevered unmounts the dead mounts on layers, as those keep the names of their volume groups and containers.
+func (s *survey) clearSevered(ctx context.Context) {
+	for _, path := range slices.SortedFunc(maps.Keys(s.record.Mounts), childrenFirst) {
+		if device := s.record.Mounts[path].Device; s.table.At(path) == device && len(s.severed(device)) > 0 {
+			_ = s.unmountDead(ctx, path) // its own step meets the same failure
+		}
+	}
+}
+
+func (s *survey) unmountDead(ctx context.Context, path string) error {
+	if !s.dry {
+		layers := s.severed(s.record.Mounts[path].Device)
+		if err := volume.Unmount(path, false); errors.Is(err, syscall.EBUSY) {
+			return errcode.Wrap(errcode.InUse, fmt.Errorf("the mount on %s has lost its disk, and is still in use", path),
+				"`fuser -vm` on that directory shows which processes use it.")
+		} else if err != nil {
+			return fmt.Errorf("unmount %s, which has lost its disk: %w", path, err)
+		}
+		s.log().Warn().Str("mount", path).Msg("unmounted it, as it had lost its disk")
+		_ = volume.Discard(ctx, layers) // another mount may still be on them
+	}
+	s.forget(path)
 	return nil
 }
 

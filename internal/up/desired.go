@@ -33,8 +33,10 @@ func (d Desired) isEmpty() bool { return d.Targets == nil && len(d.Mounts)+len(d
 func (d Desired) Optional(e config.Entry) bool {
 	var named, needed bool
 	for _, mount := range d.Mounts {
-		if mount.Source.Kind == "" && mount.Source.Value == e.Name {
-			named, needed = true, needed || !mount.Optional
+		for _, source := range sourcesOf(mount) {
+			if source.Kind == "" && source.Value == e.Name {
+				named, needed = true, needed || !mount.Optional
+			}
 		}
 	}
 	return e.Optional || named && !needed

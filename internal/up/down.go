@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
 	"syscall"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/volume"
 )
 
@@ -60,7 +62,7 @@ func (s *survey) down(ctx context.Context, force bool) (steps []Step) {
 	named := s.named(ctx)
 	for _, m := range s.mounts() { // such as one that was mounted by hand
 		if present := s.table.At(m.Name); present != "" && s.record.Mounts[m.Name].Device != present {
-			if v, _ := s.find(m, named); v.Path == present {
+			if v, _ := volume.FindMount(m.entry, s.disks(s.sessions, named)); v.Path == present {
 				s.remember(m, v)
 			}
 		}
@@ -163,6 +165,9 @@ func (s *survey) spare(
 	}
 	for _, other := range s.otherRecords() {
 		reason := []error{fmt.Errorf("the config file %s uses it too", other.File)}
+		if filepath.Base(other.File) == RootState {
+			reason = []error{errors.New("the root file system may need it")}
+		}
 		paths = slices.DeleteFunc(paths, func(path string) bool {
 			made := s.record.Mounts[path]
 			shared := other.Mounts[path].sameAs(made) && s.table.At(path) == made.Device
@@ -190,7 +195,7 @@ func hasSession(sessions []backend.Attachment, path string) bool {
 
 func isRunning(a backend.Attachment) bool { return a.State == backend.Running }
 
-// takeDown unmounts children before parents, and then logs out.
+// takeDown unmounts children before parents, and then logs out, which releases the layers between.
 func (s *survey) takeDown(
 	ctx context.Context, paths []string, sessions []backend.Attachment, named map[string][]backend.Attachment, force bool,
 ) (steps []Step) {
@@ -210,10 +215,12 @@ func (s *survey) takeDown(
 		early = s.logOut(ctx, slices.DeleteFunc(slices.Clone(sessions), isRunning), named, true)
 		sessions = slices.DeleteFunc(sessions, func(a backend.Attachment) bool { return !isRunning(a) })
 	}
+	var gone []mountRecord
 	for _, path := range paths {
 		made := s.record.Mounts[path]
 		if s.table.At(path) != made.Device {
 			delete(s.record.Mounts, path)
+			gone = append(gone, made)
 			continue
 		}
 		step := Step{IsMount: true, Name: path, Action: Unmount, Source: made.Source, Devices: []string{made.Device}}
@@ -221,10 +228,15 @@ func (s *survey) takeDown(
 			step.Action, step.Errs = Fail, []error{fmt.Errorf("unmount %s: %w", path, err)}
 		} else {
 			s.forget(path)
+			gone = append(gone, made)
 		}
 		steps = append(steps, step)
 	}
-	return slices.Concat(steps, early, s.logOut(ctx, sessions, named, force))
+	steps = slices.Concat(steps, early, s.logOut(ctx, sessions, named, force))
+	for _, made := range gone { // on the disks that stay
+		s.closeContainers(ctx, made)
+	}
+	return steps
 }
 
 func (s *survey) unmount(ctx context.Context, path, device string, force bool) error {
@@ -232,17 +244,33 @@ func (s *survey) unmount(ctx context.Context, path, device string, force bool) e
 	if s.dry {
 		return nil
 	}
-	beneath := s.beneath(device)
-	settlesRunning := func(a backend.Attachment) bool { return isRunning(s.host.Settle(ctx, a)) }
-	if !force && len(beneath) > 0 && !slices.ContainsFunc(beneath, settlesRunning) {
+	if !force && !s.worksBeneath(ctx, device) {
 		return errcode.Wrap(errcode.InUse, errors.New("the path to its disk is down"), "Wait for it to return."+advice)
 	}
+	severed := s.severed(device)
 	err := volume.Unmount(path, force)
+	if err == nil {
+		_ = volume.Discard(ctx, severed) // another mount may still be on them
+	}
 	if errors.Is(err, syscall.EBUSY) {
 		return errcode.Wrap(errcode.InUse, errors.New("it is in use"),
 			"`fuser -vm` on that directory shows which processes use it."+advice)
 	}
 	return err
+}
+
+// worksBeneath reports whether no I/O to a device would wait for a path.
+func (s *survey) worksBeneath(ctx context.Context, device string) bool {
+	works := func(d blockdev.Device) bool {
+		beneath := s.beneath(d.Path)
+		return len(beneath) == 0 || slices.ContainsFunc(beneath, func(a backend.Attachment) bool {
+			return isRunning(s.host.Settle(ctx, a))
+		})
+	}
+	if l, isLayer := devmapper.At(s.block(device)); isLayer { // which may need several disks
+		return !l.Lacks(func(d blockdev.Device) bool { return !works(d) })
+	}
+	return works(s.block(device))
 }
 
 func (s *survey) logOut(

@@ -3,11 +3,10 @@ package up
 import (
 	"fmt"
 	"os"
-	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 )
 
@@ -41,7 +40,7 @@ func (s *survey) keepOpened(
 	return closed, steps
 }
 
-// held fails if one of the disks is in use, once this survey's unmounts are done. An idle multipath map is no use.
+// held fails if one of the disks is in use, once this survey's unmounts are done. Idle maps and layers are no use.
 // It claims no device, and so suits a dry run. It does not see a socket's clients, or another namespace's mounts.
 func (s *survey) held(disks []backend.Disk) error {
 	for _, d := range disks {
@@ -53,10 +52,8 @@ func (s *survey) held(disks []backend.Disk) error {
 		if mapped {
 			device = m.Device
 		}
-		uses := device.Uses()
-		opened := mapped && len(uses) == 0 && os.Geteuid() == 0 && !m.Idle() // only root may ask
-		stays := func(use blockdev.Use) bool { return !slices.Contains(s.unmounted, use.Device.Path) }
-		if opened || slices.ContainsFunc(uses, stays) {
+		opened := mapped && len(device.Uses()) == 0 && os.Geteuid() == 0 && !m.Idle() // only root may ask
+		if opened || devmapper.InUse(device, s.unmounted...) {
 			return device.Held()
 		}
 	}

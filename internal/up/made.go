@@ -2,6 +2,9 @@ package up
 
 import "github.com/srpinit/srpinit/internal/backend"
 
+// RootState is the last element of the name under which an initramfs brings up the sessions of the root.
+const RootState = "boot-root.json"
+
 // BroughtUp returns a test for the sessions that the desired state of that name has brought up.
 func BroughtUp(runDir, name string) func(backend.Attachment) bool {
 	r, err := (&Reconciler{RunDir: runDir, Desired: Desired{Name: name}}).readRecord()

@@ -30,6 +30,11 @@ type mount struct {
 	saidAt   time.Time
 	// routine says that it only waits for its turn.
 	routine bool
+	// search finds its file system. layered says that it has looked into a container or a volume group since found.
+	search  volume.Search
+	layered bool
+	// judged has the bases that this attempt may use as they are, each with any warning.
+	judged map[string]error
 }
 
 // mounts returns the file's, parents first.
@@ -40,6 +45,7 @@ func (rc *Reconciler) mounts() (mounts []*mount) {
 		}
 		mounts = append(mounts, &mount{
 			Step: Step{IsMount: true, Name: e.Path, Source: e.Source.String(), Optional: e.Optional}, entry: e,
+			search: volume.Search{Root: rc.Root},
 		})
 	}
 	slices.SortStableFunc(mounts, func(a, b *mount) int {
@@ -128,8 +134,34 @@ func (s *survey) mountIfPossible(ctx context.Context, m, parent *mount, find fun
 		m.routine = parent.routine
 		return
 	}
-	v, err := find()
-	s.place(ctx, m, present, v, err)
+	s.openAndPlace(ctx, m, present, find)
+	// An optional mount is awaited once its disk has shown. A layer that turns out to lack its source was not that disk.
+	if m.Action != "" || m.layered && (m.missing() || errors.Is(errors.Join(m.Errs...), volume.ErrUnread)) {
+		m.found, m.layered = time.Time{}, false
+	}
+	if m.Action != "" {
+		m.search = volume.Search{Root: s.Root}
+	}
+}
+
+// openAndPlace repeats the search for m after each layer that it has opened.
+func (s *survey) openAndPlace(ctx context.Context, m *mount, present string, find func() (volume.Volume, error)) {
+	m.judged = make(map[string]error)
+	opened := make(map[string]bool)
+	for {
+		v, err := find()
+		closed, isClosed := errors.AsType[*volume.ClosedError](err)
+		if !isClosed || opened[closed.Key()] { // another program may have closed it again
+			s.place(ctx, m, present, v, err)
+			return
+		}
+		opened[closed.Key()] = true
+		proceeds := s.open(ctx, m, closed)
+		m.layered = m.layered || proceeds || closed.PassOver != nil
+		if !proceeds {
+			return
+		}
+	}
 }
 
 // place acts on what the search for m's disk has returned.
@@ -145,9 +177,12 @@ func (s *survey) place(ctx context.Context, m *mount, present string, v volume.V
 	case errors.Is(err, volume.ErrUnread):
 		m.set("", errcode.Wrap(errcode.TimedOut, err,
 			"Repair that disk or log it out, or name the source by its WWID."))
+	case isFinalFailure(err):
+		m.set(Fail, s.explainLayer(err))
 	case errors.Is(err, volume.ErrMissing):
+		_, next := s.adviceOn(err)
 		m.set("", errcode.Wrap(errcode.NotFound, err,
-			"`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs."))
+			cmp.Or(next, "`srpinit status` shows the disks and their WWIDs, and blkid their labels and UUIDs.")))
 	case err != nil:
 		m.set("", err)
 	case s.obstacle(m) != nil:
@@ -172,61 +207,86 @@ func (s *survey) obstacle(m *mount) error {
 }
 
 func (s *survey) mount(ctx context.Context, m *mount, v volume.Volume) {
-	if m.found.IsZero() {
-		m.found, m.mapDue = time.Now(), s.mapDeadline(ctx)
-	}
-	verdict := s.judgePaths(ctx, m, v)
+	verdict := s.judgeBases(ctx, m, v.Bases())
 	switch {
 	case verdict.refusal != nil:
-		m.found = time.Time{}
 		m.set(Fail, verdict.refusal)
 		return
 	case verdict.wait != nil:
 		m.set("", verdict.wait)
 		return
 	}
-	err := s.clearDead(m)
-	if err == nil && !s.dry {
-		err = s.mountAlone(ctx, m, v)
+	if err := v.CheckContent(!s.dry); err != nil {
+		m.set(Fail, s.explainLayer(err))
+		return
 	}
-	if err != nil {
+	err := s.clearDead(ctx, m)
+	if err == nil && s.dry {
+		err = s.check(ctx, m, v)
+	} else if err == nil {
+		err = s.alone(v.Bases(), func() error { return s.checkAndMount(ctx, m, v) })
+	}
+	if errors.Is(err, errBeingChecked) {
+		m.set("", err)
+		return
+	} else if err != nil {
 		m.set(Fail, err)
 		return
 	}
-	m.Devices, m.found = []string{v.Path}, time.Time{}
+	m.Devices = []string{v.Path}
 	m.set(Mount, nil)
 	s.remember(m, v)
-	s.warn(m, v.Path, verdict.warning)
+	for _, base := range v.Bases() {
+		s.warn(m, base.Path, m.judged[base.Path])
+	}
 	m.reviewed = false
 	s.reviewMap(ctx, m, v.Path)
 }
 
-// mountAlone mounts v unless another path to it is in use, as a file system that is mounted through two devices
-// destroys itself.
-func (s *survey) mountAlone(ctx context.Context, m *mount, v volume.Volume) error {
+// alone calls use unless another path to one of the bases is in use, as a file system that is mounted through two
+// devices destroys itself.
+func (s *survey) alone(bases []volume.Volume, use func() error) error {
 	var claims blockdev.Claims
 	defer claims.Release()
-	if err := v.ClaimOtherPaths(s.disks(s.all, nil), &claims); errors.Is(err, blockdev.ErrHeld) {
-		if clash := volume.Clash(v.Disk, s.disks(s.all, nil)); clash != nil {
-			return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), backend.AfterClash)
+	disks := s.disks(s.all, nil)
+	for i, v := range bases {
+		if slices.ContainsFunc(bases[:i], func(earlier volume.Volume) bool { return earlier.Device == v.Device }) {
+			continue
 		}
-		return errcode.Wrap(errcode.InUse, err,
-			"Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
-	} else if err != nil {
-		return explainMount(err)
+		if err := v.ClaimOtherPaths(disks, &claims); errors.Is(err, blockdev.ErrHeld) {
+			if clash := volume.Clash(v.Disk, disks); clash != nil {
+				return errcode.Wrap(errcode.InUse, fmt.Errorf("%w; %w", err, clash), backend.AfterClash)
+			}
+			return errcode.Wrap(errcode.InUse, err,
+				"Release that path first. It may be mounted in a container, or still be in use after a lazy unmount.")
+		} else if err != nil {
+			return explainMount(err)
+		}
 	}
+	return use()
+}
+
+func (s *survey) checkAndMount(ctx context.Context, m *mount, v volume.Volume) error {
+	if err := s.check(ctx, m, v); err != nil {
+		return err
+	}
+	ctx, cancel := s.afterCheck(ctx)
+	defer cancel()
 	if err := v.Mount(ctx, m.entry); err != nil {
 		return explainMount(err)
 	}
 	s.table[volume.Canonical(m.Name)] = v.Path
-	if v.Disk.Kernel {
+	if slices.ContainsFunc(v.Bases(), func(base volume.Volume) bool { return base.Disk.Kernel }) {
 		s.host.Kernel.Tune(ctx)
 	}
 	return nil
 }
 
 func (s *survey) remember(m *mount, v volume.Volume) {
-	s.record.Mounts[m.Name] = mountRecord{m.Source, m.entry.Type, m.entry.Options, v.Path, v.Disk.WWID, m.Optional}
+	s.record.Mounts[m.Name] = mountRecord{
+		Source: m.Source, Type: m.entry.Type, Options: m.entry.Options, Device: v.Path, WWID: v.Disk.WWID,
+		Optional: m.Optional, LUKS: containersOf(m.entry), Opened: openedFor(m.entry, v.Device),
+	}
 }
 
 func explainMount(err error) error {

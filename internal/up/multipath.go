@@ -10,6 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
+	"github.com/srpinit/srpinit/internal/volume"
 )
 
 // udevTime is our choice: how long udev may keep a device open to probe it.
@@ -32,7 +33,11 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 	if len(maps) == 0 {
 		return
 	}
+	s.host.ReleaseVolumes(ctx, sessions)
 	s.awaitIdle(ctx, maps)
+	if s.host.ReleaseVolumes(ctx, sessions) { // udev has activated a volume group meanwhile
+		s.awaitIdle(ctx, maps)
+	}
 	all := devicesOf(sessions)
 	leaving := devicesOf(slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
 		return !force && !s.canLeave(a, all)
@@ -50,7 +55,8 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 func (s *survey) leaveIdleMaps(ctx context.Context, sessions []backend.Attachment) {
 	s.awaitIdle(ctx, s.mapsOn(sessions...))
 	idle := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
-		return s.held(a.Disks) != nil || s.opened(a.Disks) != nil
+		layered := slices.ContainsFunc(backend.Volumes(s.Root, a), volume.Disk.HasLayers) // they outlast one path
+		return layered || s.held(a.Disks) != nil || s.opened(a.Disks) != nil
 	})
 	devices := devicesOf(idle)
 	leaving := slices.DeleteFunc(idle, func(a backend.Attachment) bool { return s.mapsWithin(a, devices) })

@@ -1,6 +1,7 @@
 package up
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ type pathVerdict struct{ refusal, wait, warning error }
 var (
 	errUnvouched = errors.New("only the WWID says that its paths at different targets lead to one disk")
 	errMounted   = errors.New("one of its paths is mounted")
+	errLayered   = errors.New("a logical volume or a container is in use on one of its paths")
 	errNotSCSI   = errors.New("dm-multipath takes only the kernel's disks")
 	errJoining   = errors.New("multipathd has not joined its disk's paths yet")
 )
@@ -40,12 +42,34 @@ func (s *survey) mapDeadline(ctx context.Context) time.Time {
 	return time.Now().Add(left * 2 / 3)
 }
 
+// judgeBases is judgePaths for all the LUNs and partitions beneath a volume. It leaves their warnings in m.
+func (s *survey) judgeBases(ctx context.Context, m *mount, bases []volume.Volume) (all pathVerdict) {
+	if m.found.IsZero() {
+		m.found, m.mapDue = time.Now(), s.mapDeadline(ctx)
+	}
+	for _, v := range bases {
+		if _, judged := m.judged[v.Path]; judged {
+			continue
+		}
+		verdict := s.judgePaths(ctx, m, v)
+		if verdict.refusal != nil {
+			return verdict
+		}
+		if verdict.wait == nil {
+			m.judged[v.Path] = verdict.warning
+		}
+		all.wait = cmp.Or(all.wait, verdict.wait)
+	}
+	return all
+}
+
 // judgePaths asks for the disk's map, if it should have one.
 func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) pathVerdict {
 	paths := s.withItsWWID(v)
 	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
 	required := mode == config.MultipathRequired && v.Disk.Kernel
 	if v.Map != nil {
+		s.leavePaths(ctx, paths)
 		return s.judgeMap(ctx, v, paths, clash)
 	}
 	if mode == config.MultipathOff && clash == nil {
@@ -54,7 +78,7 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 
 	obstacle := clash
 	if obstacle == nil {
-		obstacle = s.askForMap(ctx, v, paths, required)
+		obstacle = s.askForMap(ctx, v, paths, required, required || time.Now().Before(m.mapDue))
 	}
 	switch retryable := !isFinal(obstacle); {
 	case obstacle == nil:
@@ -105,12 +129,16 @@ func (s *survey) judgeUnvouchedMap(ctx context.Context, v volume.Volume) pathVer
 		return pathVerdict{}
 	}
 	sources := make(map[string]bool)
+	var all []config.Source
 	for _, e := range s.Desired.Mounts {
+		all = append(all, sourcesOf(e)...)
+	}
+	for _, source := range all {
 		for _, d := range paths {
 			switch {
-			case e.Source.Kind == "" && d.NamedBy(e.Source):
-				sources[fmt.Sprintf("%s/%d", e.Source.Value, d.LUN)] = true
-			case e.Source.Kind == "DEVICE" && d.NamedBy(e.Source):
+			case source.Kind == "" && d.NamedBy(source):
+				sources[fmt.Sprintf("%s/%d", source.Value, d.LUN)] = true
+			case source.Kind == "DEVICE" && d.NamedBy(source):
 				sources[fmt.Sprintf("%s/%d", slices.Concat(d.Targets, []string{d.Controller})[0], d.LUN)] = true
 			}
 		}
@@ -138,7 +166,8 @@ func (s *survey) withItsWWID(v volume.Volume) []volume.Disk {
 }
 
 // askForMap says why v has no map yet. It returns nil if v needs none, or in a dry run would get one.
-func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.Disk, required bool) error {
+// awaited says that there is still time for the map.
+func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.Disk, required, awaited bool) error {
 	var all, running []blockdev.Device
 	for _, d := range paths {
 		all = append(all, d.Device)
@@ -158,6 +187,14 @@ func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.
 		return multipath.ErrNotRunning
 	case s.dry:
 		return nil
+	case (len(paths) > 1 || required) && len(heldPaths(paths)) > 0:
+		if _, err := daemon.Seen(ctx, running); err != nil {
+			return err
+		}
+		if !awaited || !s.leavePaths(ctx, paths) {
+			return errLayered
+		}
+		return errJoining
 	case len(paths) > 1 || required:
 		if err := daemon.Join(ctx, running, all); err != nil {
 			return err
@@ -174,7 +211,7 @@ func (s *survey) askForMap(ctx context.Context, v volume.Volume, paths []volume.
 
 // isFinal reports whether waiting for a map is no use.
 func isFinal(obstacle error) bool {
-	finals := []error{volume.ErrClash, errUnvouched, errMounted, errNotSCSI}
+	finals := []error{volume.ErrClash, errUnvouched, errMounted, errLayered, errNotSCSI}
 	return multipath.Final(obstacle) || slices.ContainsFunc(finals, func(final error) bool {
 		return errors.Is(obstacle, final)
 	})
@@ -202,8 +239,10 @@ func (s *survey) reviewMap(ctx context.Context, m *mount, device string) {
 		return
 	}
 	m.reviewed = true
-	if under, mapped := multipath.MapUnder(s.block(device)); mapped {
-		s.warn(m, device, s.host.Kernel.CheckMap(ctx, under))
+	for _, d := range s.block(device).Foundation() {
+		if under, mapped := multipath.MapUnder(d); mapped && under.Device == d {
+			s.warn(m, device, s.host.Kernel.CheckMap(ctx, under))
+		}
 	}
 }
 

@@ -40,7 +40,7 @@ func (rc *Reconciler) Plan(ctx context.Context) (steps []Step, err error) {
 func (s *survey) planMounts(ctx context.Context, named map[string][]backend.Attachment) (steps []Step) {
 	mounts := s.mounts()
 	for _, m := range mounts {
-		s.mountIfPossible(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(m, named) })
+		s.mountIfPossible(ctx, m, parentOf(m, mounts), func() (volume.Volume, error) { return s.find(ctx, m, named) })
 		switch {
 		case m.Action != "":
 		case s.stateOf(m.Name) == pathless: // a login gives its map the paths

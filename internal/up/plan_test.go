@@ -62,7 +62,7 @@ func (n *node) setDrains(ports ...fakefabric.Node) {
 // hold puts a device-mapper device on a disk.
 func (n *node) hold(disk string) {
 	check.NoError(n.t, n.Put("sys/class/block/"+disk+"/holders", "dm-0"))
-	check.NoError(n.t, n.Put("sys/class/block/dm-0/dm", "name vg-data", "uuid LVM-1"))
+	check.NoError(n.t, n.Put("sys/class/block/dm-0/dm", "name linear"))
 }
 
 func TestThePlanLogsInToAMissingPath(t *testing.T) {

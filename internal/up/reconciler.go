@@ -41,6 +41,8 @@ type Reconciler struct {
 	ForgetLost bool
 	// Patient waits even after a refusal that a person must mend.
 	Patient bool
+	// Interrupt, if set, is closed by a signal. It ends the wait for a check of a file system, which no deadline does.
+	Interrupt <-chan struct{}
 	// Diagnosed, if set, gets the diagnosis that Up or Plan ends with.
 	Diagnosed func(health.Report)
 	// Outdated, if set, is called by Reconcile when an up has begun with another configuration. It must not block.
@@ -149,7 +151,7 @@ func (rc *Reconciler) lock(ctx context.Context, name string, mode flock.Mode) (u
 	unlock, err = flock.Lock(ctx, filepath.Join(rc.RunDir, "up", name+".lock"), mode)
 	if err != nil && ctx.Err() != nil {
 		err = errcode.Wrap(errcode.TimedOut, fmt.Errorf("wait for another up, down or daemon: %w", err),
-			"It may be stuck on a disk whose path is down; see `srpinit status`.")
+			"It may be checking a file system, or be stuck on a disk whose path is down; see `srpinit status`.")
 	}
 	return unlock, err
 }

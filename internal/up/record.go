@@ -51,6 +51,9 @@ type mountRecord struct {
 	WWID    string `json:"wwid"`
 	// Optional is what the file said of the mount when it was last applied.
 	Optional bool `json:"optional,omitempty"`
+	// LUKS has the sources of its containers, and Opened their device-mapper UUIDs. Blanks part them.
+	LUKS   string `json:"luks,omitempty"`
+	Opened string `json:"opened,omitempty"`
 }
 
 // sameAs reports whether two files have mounted the same thing in the same way.
@@ -60,7 +63,7 @@ func (r mountRecord) sameAs(other mountRecord) bool {
 }
 
 func (r mountRecord) isOf(m config.Mount) bool {
-	return r.Source == m.Source.String() && r.Type == m.Type && r.Options == m.Options
+	return r.Source == m.Source.String() && r.Type == m.Type && r.Options == m.Options && r.LUKS == containersOf(m)
 }
 
 func (rc *Reconciler) recordFile() string { return filepath.Join(rc.RunDir, "up", rc.id()+".json") }

@@ -272,21 +272,27 @@ func (r *run) mountAll(ctx context.Context, s *survey) {
 		}
 	}
 	for _, m := range r.mounts {
-		if ctx.Err() != nil || !r.continuous && m.Action != "" || r.continuous && r.leftAlone(s, m) {
-			continue
-		}
-		s.mountIfPossible(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
-			t := r.untried(m)
-			if t == nil || time.Since(r.began) >= r.patience {
-				if v, err := s.find(m, named); t == nil || !errors.Is(err, volume.ErrMissing) {
-					return v, err
-				}
+		ctx, cancel := s.afterCheck(ctx)
+		r.mountIfDue(ctx, s, m, named)
+		cancel()
+	}
+}
+
+func (r *run) mountIfDue(ctx context.Context, s *survey, m *mount, named map[string][]backend.Attachment) {
+	if ctx.Err() != nil || !r.continuous && m.Action != "" || r.continuous && r.leftAlone(s, m) {
+		return
+	}
+	s.mountIfPossible(ctx, m, parentOf(m, r.mounts), func() (volume.Volume, error) {
+		t := r.untried(m)
+		if t == nil || time.Since(r.began) >= r.patience {
+			if v, err := s.find(ctx, m, named); t == nil || !errors.Is(err, volume.ErrMissing) {
+				return v, err
 			}
-			return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w %s", errUntried, t.title()), "")
-		})
-		if m.failed() {
-			m.retry = time.Now().Add(permanentPause)
 		}
+		return volume.Volume{}, errcode.Wrap(errcode.TimedOut, fmt.Errorf("%w %s", errUntried, t.title()), "")
+	})
+	if m.failed() {
+		m.retry = time.Now().Add(pauseAfter(m.Errs))
 	}
 }
 

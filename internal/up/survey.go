@@ -30,6 +30,8 @@ type survey struct {
 	keepsOpened bool
 	// unmapped is the sessions that it has taken out of their maps, or would have.
 	unmapped []backend.Attachment
+	// checked says that it has run fsck.
+	checked bool
 }
 
 func (rc *Reconciler) look(ctx context.Context, use func(*survey) error) error {
@@ -85,8 +87,10 @@ func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []backend.Attac
 }
 
 // find looks among the disks that --via allows. named has the sessions of each target.
-func (s *survey) find(m *mount, named map[string][]backend.Attachment) (volume.Volume, error) {
-	return volume.Find(m.entry.Source, s.disks(s.sessions, named))
+func (s *survey) find(ctx context.Context, m *mount, named map[string][]backend.Attachment) (volume.Volume, error) {
+	ctx, cancel := errcode.WithTimeout(ctx, s.Config.Timeout)
+	defer cancel()
+	return m.search.Find(ctx, m.entry, s.disks(s.sessions, named))
 }
 
 // disks returns all that have devices.

@@ -123,7 +123,7 @@ func FuzzProbe(f *testing.F) {
 	f.Fuzz(func(t *testing.T, image []byte, number int) {
 		fs, err := probe(bytes.NewReader(image))
 		uuid, label, _ := probePartition(bytes.NewReader(image), 512, number)
-		check.That(t, err == nil && len(fs.label) <= 256 && len(uuid) <= 32 && len(label) <= 108,
+		check.That(t, err == nil && len(fs.label) <= 256 && len(fs.uuid) <= 36 && len(uuid) <= 32 && len(label) <= 108,
 			"got %+v, %v, %q, %q", fs, err, uuid, label)
 	})
 }

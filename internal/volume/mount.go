@@ -23,40 +23,53 @@ import (
 // ErrNoFileSystem says that a volume has none that srpinit can name.
 var ErrNoFileSystem = errors.New("has no file system that srpinit knows")
 
+// TypeFor returns the type of v's file system, unless m states it.
+func (v Volume) TypeFor(m config.Mount) (string, error) {
+	fsType, _, err := v.typeAndFlags(m)
+	return fsType, err
+}
+
+func (v Volume) typeAndFlags(m config.Mount) (fsType string, flags uintptr, err error) {
+	if m.Type != "" {
+		return m.Type, 0, nil
+	}
+	c, err := v.probe()
+	if err != nil || c.fsType != "" {
+		return c.fsType, 0, err
+	}
+	fsType, flags, err = mount.FSFromBlock(filepath.Join(v.Root, v.Path))
+	if err != nil {
+		return "", 0, fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
+	}
+	return fsType, flags, nil
+}
+
 // Mount mounts v as m says, and makes the directory if need be. A disk that is read-only is mounted so.
 func (v Volume) Mount(ctx context.Context, m config.Mount) error {
+	fsType, implied, err := v.typeAndFlags(m)
+	if err != nil {
+		return err
+	}
+	m.Type = fsType
 	flags, data := parseOptions(m.Options)
+	flags |= implied
 	if v.Disk.ReadOnly {
 		flags |= unix.MS_RDONLY
-	}
-	if m.Type == "" {
-		fs, err := v.fileSystem()
-		if err != nil {
-			return err
-		}
-		m.Type = fs.fsType
-	}
-	if m.Type == "" {
-		fsType, extra, err := mount.FSFromBlock(filepath.Join(v.Root, v.Path))
-		if err != nil {
-			return fmt.Errorf("%s %w", v.Path, ErrNoFileSystem)
-		}
-		m.Type = fsType
-		flags |= extra
 	}
 	if err := Need(ctx, m.Type); err != nil {
 		return err
 	}
 	makeDir := func() error { return os.MkdirAll(m.Path, 0o755) }
-	_, err := mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, makeDir)
+	_, err = mount.Mount(filepath.Join(v.Root, v.Path), m.Path, m.Type, data, flags, makeDir)
 	if errno, ok := errors.AsType[unix.Errno](err); ok && strings.HasPrefix(err.Error(), "mount ") {
 		return fmt.Errorf("the kernel refuses %s as %s: %w", v.Path, m.Type, errno)
 	}
 	return err
 }
 
-// ClaimOtherPaths keeps v from being mounted through any other of the disks until the claims are released, and fails
-// if it is. Only the kernel knows: no table shows a mount in another namespace, or one that was lazily unmounted.
+// ClaimOtherPaths keeps v, which is a LUN or a partition, from being mounted through any other of the disks until the
+// claims are released, and fails if it is. Only the kernel knows: no table shows a mount in another namespace, or one
+// that was lazily unmounted.
 func (v Volume) ClaimOtherPaths(disks []Disk, claims *blockdev.Claims) error {
 	for _, d := range disks {
 		if !d.mayBe(v.Disk) || d.Underlies(v.Device) {
@@ -88,7 +101,7 @@ func Readable(ctx context.Context, disk blockdev.Device) (paths []string) {
 		volumes[0] = Volume{Device: disk}
 	}
 	for _, number := range slices.Sorted(maps.Keys(volumes)) {
-		if fs, _ := volumes[number].fileSystem(); fs.fsType != "" && Need(ctx, fs.fsType) == nil {
+		if fs, _ := volumes[number].probe(); fs.fsType != "" && Need(ctx, fs.fsType) == nil {
 			paths = append(paths, volumes[number].Path)
 		}
 	}

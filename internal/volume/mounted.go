@@ -84,24 +84,11 @@ func newMounted(root string, entry *mountinfo.Info) Mounted {
 	m.Gone = err != nil
 	if !m.Gone {
 		m.Device = "/dev/" + filepath.Base(path)
-		m.Stack = stack(blockdev.Device{Root: root, Path: m.Device})
+		for _, d := range (blockdev.Device{Root: root, Path: m.Device}).Foundation() {
+			m.Stack = append(m.Stack, d.Path)
+		}
 	}
 	return m
-}
-
-// stack returns d and the devices that it lies on: the disk of a partition, and those beneath a mapper or a RAID.
-func stack(d blockdev.Device) []string {
-	dir := d.Sysfs()
-	below := dir.List("slaves", "*")
-	if dir.Has("partition") {
-		own, _ := filepath.EvalSymlinks(dir.Path) // if it has just gone, there is no disk to find
-		below = append(below, filepath.Base(filepath.Dir(own)))
-	}
-	devices := []string{d.Path}
-	for _, name := range below {
-		devices = append(devices, stack(blockdev.Device{Root: d.Root, Path: "/dev/" + name})...)
-	}
-	return devices
 }
 
 // writable is the file systems that make themselves read-only after errors. Others may never have been writable.

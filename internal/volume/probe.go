@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf16"
@@ -27,26 +28,74 @@ var superblocks = []superblock{
 	{"ext4", "\x53\xef", 0x438, 0x468, 0x478, 16},
 }
 
-type fileSystem struct{ fsType, uuid, label string }
+// content is what a volume holds. It has a file system's type, or a layer's, or neither.
+type content struct {
+	fsType      string
+	layer       layerType
+	uuid, label string
+}
 
-// probe identifies a file system, and returns zero for one that it does not know. u-root's prober reads no labels.
-func probe(r io.ReaderAt) (fileSystem, error) {
+// layerType is a kind of content that becomes further volumes.
+type layerType int
+
+const (
+	container layerType = 1 + iota
+	physicalVolume
+)
+
+// probe identifies the content of a volume, and returns zero for one that it does not know.
+// u-root's prober reads no labels.
+func probe(r io.ReaderAt) (content, error) {
 	b := make([]byte, 0x11000)
 	if _, err := r.ReadAt(b, 0); err != nil && !errors.Is(err, io.EOF) {
-		return fileSystem{}, err
+		return content{}, err
+	}
+	if bytes.HasPrefix(b, []byte("LUKS\xba\xbe")) {
+		return probeContainer(b), nil
 	}
 	for _, s := range superblocks {
 		if !bytes.HasPrefix(b[s.magicAt:], []byte(s.magic)) {
 			continue
 		}
-		label, _, _ := strings.Cut(string(b[s.labelAt:][:s.labelLen]), "\x00")
+		label := terminated(b[s.labelAt:][:s.labelLen])
 		if s.fsType == "vfat" {
 			serial := fmt.Sprintf("%08x", binary.LittleEndian.Uint32(b[s.uuidAt:]))
-			return fileSystem{s.fsType, serial, strings.TrimRight(label, " ")}, nil
+			return content{fsType: s.fsType, uuid: serial, label: strings.TrimRight(label, " ")}, nil
 		}
-		return fileSystem{s.fsType, fmt.Sprintf("%x", b[s.uuidAt:][:16]), label}, nil
+		return content{fsType: s.fsType, uuid: fmt.Sprintf("%x", b[s.uuidAt:][:16]), label: label}, nil
 	}
-	return fileSystem{}, nil
+	return probePhysicalVolume(b), nil
+}
+
+func terminated(field []byte) string {
+	text, _, _ := strings.Cut(string(field), "\x00")
+	return text
+}
+
+var containerUUID = regexp.MustCompile(`^[[:xdigit:]-]{36}$`)
+
+// probeContainer reads a LUKS header. Both versions have the UUID as text in one place. Only the second has a label.
+func probeContainer(header []byte) content {
+	c := content{layer: container}
+	if uuid := terminated(header[168:][:40]); containerUUID.MatchString(uuid) {
+		c.uuid = uuid
+	}
+	if binary.BigEndian.Uint16(header[6:]) == 2 {
+		c.label = terminated(header[24:][:48])
+	}
+	return c
+}
+
+// probePhysicalVolume reads LVM's label, which is in one of the first four sectors, and points to the UUID.
+func probePhysicalVolume(b []byte) content {
+	const size, idLen = 512, 32
+	for sector := range slices.Chunk(b[:4*size], size) {
+		at := binary.LittleEndian.Uint32(sector[20:])
+		if string(sector[:8]) == "LABELONE" && string(sector[24:32]) == "LVM2 001" && at <= size-idLen {
+			return content{layer: physicalVolume, uuid: string(sector[at:][:idLen])}
+		}
+	}
+	return content{}
 }
 
 var errDamaged = errors.New("its first GPT header is damaged")

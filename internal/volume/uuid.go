@@ -5,7 +5,7 @@ import "fmt"
 // UUID returns that of v's file system, as blkid prints it. FAT has none.
 func (v Volume) UUID() (string, error) {
 	const digits = 32
-	fs, err := v.fileSystem()
+	fs, err := v.probe()
 	if err != nil {
 		return "", fmt.Errorf("read %s: %w", v.Path, err)
 	}
