@@ -33,14 +33,16 @@ func (r logoutResult) writeText(w io.Writer) {
 
 type logoutFlags struct {
 	resolve.Options
-	all, force bool
-	drain      []string
+	all, force, userspace bool
+	drain                 []string
 }
 
 // checkUsage refuses the forms of logout that are mixed, or name nothing.
 func (f *logoutFlags) checkUsage(cmd *cobra.Command, args []string) error {
 	narrowed := cmd.Flags().Changed("via") || f.IDExt != nil || len(f.LUNs) > 0
 	switch {
+	case f.userspace && !f.all:
+		return errors.New("--userspace goes only with --all")
 	case len(f.drain) > 1:
 		return errors.New("drain one port at a time")
 	case len(f.drain) == 1 && (f.all || narrowed || len(args) > 0):
@@ -65,7 +67,8 @@ func (a *app) logoutCommand() *cobra.Command {
 WHAT is a TARGET as for login, a name from the config file, a device, or a path that "srpinit status" shows.
 
 Logout flushes each disk first. It refuses while a disk is mounted or held open. It also refuses while a path
-is down and writes may be waiting for it.
+is down and writes may be waiting for it. It deactivates the logical volumes and closes the LUKS containers on
+the disks, if all of those are idle.
 
 With --lun, it removes only that LUN and its idle multipath map, and the sessions stay.
 
@@ -94,6 +97,7 @@ lasts until "srpinit login PORT" or a reboot.`,
 	addPortFlags(flags)
 	addIDExtFlag(flags, &f.Options)
 	flags.BoolVar(&f.all, "all", false, "log out of every session that srpinit made, except those of a boot --login-only")
+	flags.BoolVar(&f.userspace, "userspace", false, "with --all, leave the kernel's sessions")
 	flags.BoolVar(&f.force, "force", false, "log out even if that loses data")
 	addLUNFlag(flags, &f.Options, "retire only the LUN with this `NUMBER`, and keep the sessions")
 	flags.StringArrayVar(&f.drain, "drain", nil, "take this target `PORT` or local port out of use until its next login")
@@ -108,7 +112,9 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 		return err
 	}
 	if f.all {
-		chosen = a.withoutRoots(slices.DeleteFunc(chosen, func(a backend.Attachment) bool { return !a.Ours }))
+		chosen = a.withoutRoots(slices.DeleteFunc(chosen, func(a backend.Attachment) bool {
+			return !a.Ours || f.userspace && a.Frontend == backend.Kernel
+		}))
 	}
 	a.suppress(chosen, true) // first, or a daemon might be quicker
 	removed, refused := host.Logout(ctx, chosen, f.force)
