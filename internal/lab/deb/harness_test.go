@@ -18,6 +18,8 @@ import (
 const (
 	repository = "../../.."
 	builder    = repository + "/packaging/build"
+	// reloadRules is what the packages' scripts do while udev runs.
+	reloadRules = "udevadm control --reload"
 )
 
 // packages holds the Debian package of each architecture, and rpms the RPM.
@@ -73,7 +75,7 @@ func install(t *testing.T, arch string) root {
 	for _, file := range []string{"var/lib/dpkg/status", "run/systemd/system/.keep", "calls"} {
 		r.write(file, "")
 	}
-	for _, tool := range []string{"systemctl", "deb-systemd-invoke", "deb-systemd-helper", "srpinit"} {
+	for _, tool := range []string{"systemctl", "deb-systemd-invoke", "deb-systemd-helper", "udevadm", "srpinit"} {
 		r.write("recorders/"+tool, "#!/bin/sh\necho "+tool+` "$@" >>"$DPKG_ROOT/calls"`+"\n")
 		check.NoError(t, os.Chmod(r.path("recorders/"+tool), 0o755))
 	}

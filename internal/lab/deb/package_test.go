@@ -63,10 +63,11 @@ func TestSmokeUpgradeAndRemovalLeaveTheDisks(t *testing.T) {
 	run(t, "systemctl", "--root", r.dir, "enable", "srpinit.service", "srpinit-up.service")
 	r.write("etc/srpinit/config.yaml", "")
 	enabled := etc()
+	r.write("run/udev/control", "")
 	check.DeepEqual(t, r.dpkg("--install", packages["amd64"]), []string{
-		"systemctl daemon-reload", "deb-systemd-invoke try-restart srpinit.service",
+		reloadRules, "systemctl daemon-reload", "deb-systemd-invoke try-restart srpinit.service",
 	})
-	check.DeepEqual(t, r.dpkg("--remove", "srpinit"), []string{"systemctl daemon-reload"})
+	check.DeepEqual(t, r.dpkg("--remove", "srpinit"), []string{reloadRules, "systemctl daemon-reload"})
 	check.Equal(t, etc(), enabled)
 	check.DeepEqual(t, r.dpkg("--purge", "srpinit"), nil)
 	check.Equal(t, etc(), "srpinit/config.yaml\n")

@@ -16,8 +16,10 @@ func rpmRoot(t *testing.T) root {
 	t.Helper()
 	r := root{t, t.TempDir()}
 	r.write("run/systemd/system/.keep", "")
-	r.write("bin/systemctl", "#!/bin/sh\necho systemctl \"$@\" >>/calls\n")
-	check.NoError(t, os.Chmod(r.path("bin/systemctl"), 0o755))
+	for _, tool := range []string{"systemctl", "udevadm"} {
+		r.write("bin/"+tool, "#!/bin/sh\necho "+tool+` "$@" >>/calls`+"\n")
+		check.NoError(t, os.Chmod(r.path("bin/"+tool), 0o755))
+	}
 	for _, tool := range []string{"sh", "rm"} {
 		run(t, "cp", "/bin/busybox", r.path("bin/"+tool))
 	}
@@ -54,10 +56,11 @@ func TestSmokeRPMUpgradeAndRemovalLeaveTheDisks(t *testing.T) {
 	run(t, "systemctl", "--root", r.dir, "enable", service, up)
 	r.write("etc/srpinit/config.yaml", "")
 	enabled := etc()
+	r.write("run/udev/control", "")
 	check.DeepEqual(t, r.rpm("--reinstall", rpms["amd64"]), []string{
-		"systemctl daemon-reload", "systemctl try-restart srpinit.service",
+		reloadRules, "systemctl daemon-reload", "systemctl try-restart srpinit.service",
 	})
 	check.Equal(t, etc(), enabled)
-	check.DeepEqual(t, r.rpm("--erase", "srpinit"), []string{"systemctl daemon-reload"})
+	check.DeepEqual(t, r.rpm("--erase", "srpinit"), []string{reloadRules, "systemctl daemon-reload"})
 	check.Equal(t, etc(), "srpinit/config.yaml\n")
 }
