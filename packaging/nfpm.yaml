@@ -19,6 +19,8 @@ contents:
   - {dst: /usr/bin/srpinit, src: "${BUILT}/srpinit", expand: true}
   - {dst: /usr/bin/srpinit-initramfs, src: packaging/initramfs, file_info: {mode: 0o755}}
   - {dst: /etc/srpinit, type: dir}
+  - {dst: /usr/lib/dracut/modules.d/95srpinit, type: dir}
+  - {dst: /usr/lib/dracut/modules.d/95srpinit/, src: packaging/dracut/*.sh, file_info: {mode: 0o755}}
   - {dst: /usr/share/srpinit, type: dir}
   - {dst: /usr/share/srpinit/skeleton.cpio, src: "${BUILT}/skeleton.cpio", expand: true, file_info: &plain {mode: 0o644}}
   - {dst: /usr/share/srpinit/monitoring, type: dir}

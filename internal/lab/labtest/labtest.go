@@ -19,7 +19,11 @@ func Dir() string { return os.Getenv("SRPLAB_DIR") }
 
 // Command returns a command that runs in [Dir], for [Patience] at most.
 func Command(t testing.TB, name string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), Patience) // not t's, which ends before clean-ups
+	return commandFor(t, Patience, name, args...)
+}
+
+func commandFor(t testing.TB, limit time.Duration, name string, args ...string) *exec.Cmd {
+	ctx, cancel := context.WithTimeout(context.Background(), limit) // not t's, which ends before clean-ups
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, name, args...)
 	cmd.Dir = Dir()

@@ -29,11 +29,14 @@ func (n *Node) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
+// nodeLife bounds a node's run. A distribution's boot, job and shutdown may take longer than one step.
+const nodeLife = 2 * Patience
+
 // PowerOn starts the node. It runs until it powers off, or the test ends.
 func PowerOn(t testing.TB, initramfs, cmdline string, qemu ...string) *Node {
 	t.Helper()
 	n := &Node{t: t, ended: make(chan struct{})}
-	cmd := Command(t, "srplab", append([]string{"node", initramfs, cmdline}, qemu...)...)
+	cmd := commandFor(t, nodeLife, "srplab", append([]string{"node", initramfs, cmdline}, qemu...)...)
 	cmd.Stdout = n
 	if testing.Verbose() {
 		cmd.Stdout = io.MultiWriter(n, os.Stdout)
@@ -72,7 +75,7 @@ func (n *Node) Expect(patterns ...string) (match []string) {
 			}
 			check.That(n.t, !ended, "the guest has ended without %q", pattern)
 			select {
-			case <-n.ended: // which Patience bounds
+			case <-n.ended: // which nodeLife bounds
 				ended = true
 			case <-time.After(20 * time.Millisecond):
 			}

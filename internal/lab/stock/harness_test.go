@@ -18,10 +18,8 @@ import (
 const (
 	targetGUID = "505400fffe000002"
 	nodeGUID   = "505400fffe000004"
-	// The target's two InfiniBand ports, and their cables. OpenSM runs behind the low one.
-	lowGID    = "fe80000000000000505400fffe000002"
+	// The target's second InfiniBand port, and its cable. OpenSM runs behind the first.
 	highGID   = "fe80000000000000505400fffe000102"
-	lowCable  = "2"
 	highCable = "12"
 	// openTarget is the target on Ethernet.
 	openTarget = "192.0.2.2:5555"
