@@ -87,8 +87,9 @@ func (c *Cmdline) set(key, value string) error {
 	case "init":
 		c.Init = value
 		return plainText(value)
-	case "BOOTIF":
-		c.BootMAC = strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(value, "01-")), "-", ":")
+	case kernelargs.BootIf:
+		addr, _ := kernelargs.ParseBootIf(value) // a boot loader's bad one names no interface
+		c.BootMAC = addr.String()
 	case "ip":
 		ip, err := parseIP(value)
 		c.IPs = append(c.IPs, ip)
@@ -100,22 +101,22 @@ func (c *Cmdline) set(key, value string) error {
 var bareSeconds = regexp.MustCompile(`^\d+$`)
 
 func (c *Cmdline) setOwn(key, value string) (err error) {
-	switch key {
-	case "target":
+	switch kernelargs.ParameterOf(key) {
+	case kernelargs.Target:
 		return c.Target.addAddress(value)
-	case "frontend":
+	case kernelargs.Frontend:
 		err = c.Target.setFrontend(value)
 		if c.Target.Frontend == "socket" {
 			err = errors.New("a boot needs block devices")
 		}
-	case "lun", "luns":
+	case kernelargs.LUNs:
 		return c.Target.addLUNs(value)
-	case "rxe":
+	case kernelargs.RXE:
 		c.RXE = append(c.RXE, value)
 		return kernelargs.CheckInterface(value)
-	case "kexec":
+	case kernelargs.Kexec:
 		c.Kexec, err = parseBool(cmp.Or(value, "on"))
-	default:
+	case kernelargs.Tunable:
 		if key == "timeout" && bareSeconds.MatchString(value) { // as every other timeout on that line is
 			value += "s"
 		}

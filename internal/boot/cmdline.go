@@ -80,11 +80,7 @@ func isAboutRoot(w kernelargs.Word) bool {
 	return key == "rootfstype" || key == "rootflags" || key == "init"
 }
 
-var (
-	// parameters is the srp. words that are not tunables.
-	parameters = []string{"target", "frontend", "lun", "luns", "rxe", "kexec"}
-	separators = strings.NewReplacer(".", "_", "-", "_")
-)
+var separators = strings.NewReplacer(".", "_", "-", "_")
 
 // isForeign reports whether a word starts as ours do, and is neither one of them nor a misspelling of one.
 // To pass a misspelling over could boot another LUN.
@@ -92,7 +88,8 @@ func isForeign(w kernelargs.Word) bool {
 	const mostTypos = 2
 	key, _, _ := w.Cut()
 	key, ours := strings.CutPrefix(strings.ToLower(key), "srp.")
-	return ours && !slices.ContainsFunc(slices.Concat(parameters, config.Keys()), func(known string) bool {
+	keys := slices.Concat(kernelargs.ParameterKeys(), config.Keys())
+	return ours && !slices.ContainsFunc(keys, func(known string) bool {
 		return strings.HasPrefix(key, known[:1]) &&
 			levenshtein.ComputeDistance(separators.Replace(known), separators.Replace(key)) <= mostTypos
 	})

@@ -1,6 +1,7 @@
 package boot
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -8,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -118,7 +120,7 @@ func (b *Boot) configure(ctx context.Context, word int) error {
 	defer b.mu.Unlock()
 	b.interfaces = append(b.interfaces, configured{word, link})
 	b.addRoutes(link)
-	if err := setNameServers(slices.Concat(ip.DNS, b.Net.DNS), b.leased); err != nil {
+	if err := setNameServers(dhclient.ResolvConfPath, slices.Concat(ip.DNS, b.Net.DNS), b.leased); err != nil {
 		b.Log.Warn().Err(err).Msg("the name servers are not set")
 	}
 	if ip.Hostname != "" {
@@ -153,24 +155,24 @@ func (b *Boot) addRoutes(link netlink.Link) {
 }
 
 // setNameServers replaces the name servers. After a lease, it adds to those of the lease.
-func setNameServers(addrs []netip.Addr, leased bool) error {
-	var lines []byte
-	for _, addr := range addrs {
-		if !addr.IsUnspecified() {
-			lines = fmt.Appendln(lines, "nameserver", addr)
-		}
-	}
-	if len(lines) == 0 {
+func setNameServers(file string, addrs []netip.Addr, leased bool) error {
+	addrs = slices.DeleteFunc(slices.Clone(addrs), netip.Addr.IsUnspecified)
+	if len(addrs) == 0 {
 		return nil
 	}
+	var lines []byte
 	if leased {
-		present, _ := os.ReadFile(dhclient.ResolvConfPath) // the lease may have had none
-		lines = append(present, lines...)
+		lines, _ = os.ReadFile(file) // the lease may have had none
 	}
-	if err := os.MkdirAll("/etc", 0o755); err != nil {
+	for _, addr := range addrs {
+		if line := fmt.Appendln(nil, "nameserver", addr); !bytes.Contains(lines, line) { // a resolver reads only three
+			lines = append(lines, line...)
+		}
+	}
+	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
 		return err
 	}
-	return os.WriteFile(dhclient.ResolvConfPath, lines, 0o644) //nolint:gosec // every program reads it
+	return os.WriteFile(file, lines, 0o644) //nolint:gosec // every program reads it
 }
 
 // lease takes the first DHCP lease that comes, or the first with a root path if that is needed.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -94,7 +95,7 @@ func TestBootDebianOnABond(t *testing.T) {
 // The lease is for the second card, and the line has words of other tools that the boot does not need.
 func TestBootOnThePXEInterface(t *testing.T) {
 	token := storeRoot(t, "hostname; ip -o -4 address show; ip route")
-	serveDHCP(t, "--dhcp-host=52:54:00:00:01:04,192.0.2.5")
+	labtest.ServeDHCP(t, "--dhcp-host=52:54:00:00:01:04,192.0.2.5")
 	n := powerOn(t, image(t), "ip=::::n1:BOOTIF:dhcp BOOTIF=01-52-54-00-00-01-04 ip=ib0:dhcp srp.hca=mlx4_0 "+
 		"rd.route=203.0.113.0/24:192.0.2.2 srp.target="+openTarget+" rw root=/dev/disk/by-id/wwn-0x"+
 		strings.TrimPrefix(lun0WWID, "naa.")+"-part1", twoCards(t)...)
@@ -105,7 +106,7 @@ func TestBootOnThePXEInterface(t *testing.T) {
 }
 
 func TestBootLeasesOnTheAdapterIfItsVLANFails(t *testing.T) {
-	serveDHCP(t)
+	labtest.ServeDHCP(t)
 	for name, initramfs := range map[string]string{"no lease": networkImage(t), "no module": image(t)} {
 		t.Run(name, func(t *testing.T) {
 			token := storeRoot(t, "ip -o -4 address show")
@@ -119,7 +120,7 @@ func TestBootLeasesOnTheAdapterIfItsVLANFails(t *testing.T) {
 
 func TestBootLeasesOnABridge(t *testing.T) {
 	token := storeRoot(t, "ip -o -4 address show; cat /sys/class/net/eth0/mtu")
-	serveDHCP(t)
+	labtest.ServeDHCP(t)
 	n := powerOn(t, networkImage(t), "bridge=br0:eth0,eth7 ip=dhcp srp.target="+openTarget+nodeRoot)
 	n.Expect("br0 lacks a member", "REAL INIT", "br0 +inet 192.0.2.4/", `\n9000`)
 	n.WantPowerOff()

@@ -123,24 +123,11 @@ func TestBootFromAnSBFT(t *testing.T) {
 	wantCleanRoot(t, "root.img", token)
 }
 
-// serveDHCP runs dnsmasq on the lab's bridge.
-func serveDHCP(t *testing.T, options ...string) {
-	server := command(t, "dnsmasq", append(options, "--no-daemon", "--conf-file=/dev/null", "--port=0", "--interface=lab0",
-		"--bind-interfaces", "--leasefile-ro", "--no-ping",
-		"--dhcp-range=192.0.2.0,static", "--dhcp-host=52:54:00:00:00:04,192.0.2.4,leased",
-		"--dhcp-option=option:mtu,9000")...)
-	check.NoError(t, server.Start())
-	t.Cleanup(func() {
-		_ = server.Process.Kill()
-		_ = server.Wait()
-	})
-}
-
 func TestBootFromADHCPRootPath(t *testing.T) {
 	token := serveRoot(t, "hostname; cat /sys/class/net/eth0/mtu")
 	n := powerOn(t, image(t), "rw")
 	n.Expect("waiting: no DHCP server answers on eth0")
-	serveDHCP(t, "--dhcp-option=option:root-path,"+
+	labtest.ServeDHCP(t, "--dhcp-option=option:root-path,"+
 		"ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2")
 	n.Expect("REAL INIT", `leased\s+9000`)
 	n.WantPowerOff()

@@ -50,8 +50,8 @@ func parseHardwareAddr(text string) (net.HardwareAddr, error) {
 	return addr[max(0, len(addr)-guidSize):], nil
 }
 
-// parseBootIf reads PXE's notation, which starts with the type of the hardware. Some tools leave that out.
-func parseBootIf(text string) (net.HardwareAddr, error) {
+// ParseBootIf reads PXE's notation, which starts with the type of the hardware. Some tools leave that out.
+func ParseBootIf(text string) (net.HardwareAddr, error) {
 	if addr, err := parseHardwareAddr(text); err == nil {
 		return addr, nil
 	}

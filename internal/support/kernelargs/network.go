@@ -102,7 +102,7 @@ func (n *Network) ignore(w Word, reason error) {
 func (n *Network) set(key, value string) (known bool, err error) {
 	switch key {
 	case BootIf:
-		n.BootAddr, err = parseBootIf(value)
+		n.BootAddr, err = ParseBootIf(value)
 	case "rd.bootif":
 		n.ignoreBootIf = slices.Contains([]string{"0", "no", "off"}, value)
 	case "bootdev":

@@ -1,0 +1,25 @@
+package boot
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/testutil/check"
+)
+
+func TestNameServersFollowThoseOfALease(t *testing.T) {
+	const ofLease, given = "nameserver 192.0.2.1\n", "nameserver 192.0.2.53\n"
+	file := filepath.Join(t.TempDir(), "resolv.conf")
+	servers := append(plan(t, "nameserver=192.0.2.53").Net.DNS, netip.IPv4Unspecified())
+	for leased, want := range map[bool]string{true: ofLease + given, false: given} {
+		check.NoError(t, os.WriteFile(file, []byte(ofLease), 0o600))
+		for range 2 { // once for each interface
+			check.NoError(t, setNameServers(file, servers, leased))
+		}
+		got, err := os.ReadFile(file)
+		check.NoError(t, err)
+		check.Equal(t, string(got), want)
+	}
+}
