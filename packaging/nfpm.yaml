@@ -36,6 +36,9 @@ contents:
   - {dst: /usr/share/man/man8/, src: "${BUILT}/man/man8/*", expand: true}
   - {dst: /usr/share/bash-completion/completions/srpinit, src: "${BUILT}/completion.bash", expand: true}
   - {dst: /usr/share/fish/vendor_completions.d/srpinit.fish, src: "${BUILT}/completion.fish", expand: true}
+  - {dst: /usr/share/initramfs-tools/hooks/srpinit, src: packaging/initramfs-tools/hook, file_info: &script {mode: 0o755}}
+  - {dst: /usr/share/initramfs-tools/scripts/init-premount/srpinit, src: packaging/initramfs-tools/init-premount, file_info: *script}
+  - {dst: /usr/share/initramfs-tools/scripts/local-bottom/srpinit, src: packaging/initramfs-tools/local-bottom, file_info: *script}
 
   - {packager: deb, dst: /lib/systemd/system/, src: packaging/*.service, file_info: *plain}
   - {packager: deb, dst: /lib/systemd/system-generators/, src: packaging/srpinit-generator, file_info: {mode: 0o755}}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/support/jsonfile"
+	"github.com/srpinit/srpinit/internal/up"
 )
 
 // Handover is what a [LogIn] has made its plan from, so that the booted system can make the same one.
@@ -24,7 +25,7 @@ type Handover struct {
 }
 
 // HandoverFile returns the path of the handover in a run directory. It also names the root's desired state.
-func HandoverFile(runDir string) string { return filepath.Join(runDir, "boot-root.json") }
+func HandoverFile(runDir string) string { return filepath.Join(runDir, up.RootState) }
 
 // Save stores h with a copy of its config file, as the initramfs will be deleted.
 func (h Handover) Save(runDir string) error {

@@ -1,7 +1,6 @@
 package boot
 
 import (
-	"net/netip"
 	"os"
 	"path/filepath"
 	"testing"
@@ -12,7 +11,7 @@ import (
 func TestNameServersFollowThoseOfALease(t *testing.T) {
 	const ofLease, given = "nameserver 192.0.2.1\n", "nameserver 192.0.2.53\n"
 	file := filepath.Join(t.TempDir(), "resolv.conf")
-	servers := append(plan(t, "nameserver=192.0.2.53").Net.DNS, netip.IPv4Unspecified())
+	servers := plan(t, "nameserver=192.0.2.53 nameserver=0.0.0.0").Net.DNS
 	for leased, want := range map[bool]string{true: ofLease + given, false: given} {
 		check.NoError(t, os.WriteFile(file, []byte(ofLease), 0o600))
 		for range 2 { // once for each interface

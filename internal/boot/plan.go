@@ -162,8 +162,13 @@ func (p *Plan) warnOfDevices() {
 }
 
 // checkSources refuses a required mount that /init would wait for in vain.
+// It only warns of a missing program, as the image may have been given that.
 func (p *Plan) checkSources() error {
 	for _, m := range p.Mounts() {
+		if p.Switch && (m.LUKS != nil || m.Fsck) {
+			p.Warnings = append(p.Warnings,
+				fmt.Sprintf("%v needs cryptsetup or fsck, and srpinit's own image has neither", m.Source))
+		}
 		if p.Switch && !m.Optional && m.Source.Kind == "DEVICE" && filepath.Dir(m.Source.Value) != "/dev" {
 			return badInput(fmt.Errorf("%v is a name that udev, multipathd, lvm or cryptsetup gives, and the image has none",
 				m.Source), "Name it by its WWID, UUID or label. For LVM, LUKS or multipath, use dracut or initramfs-tools.")
@@ -261,7 +266,7 @@ func (p *Plan) chooseRoot() error {
 		m := p.Config.Mounts[i]
 		p.Root = config.Mount{
 			Source: m.Source, Type: cmp.Or(p.Root.Type, m.Type),
-			Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ","),
+			Options: strings.TrimSuffix(p.Root.Options+","+m.Options, ","), LUKS: m.LUKS, Fsck: m.Fsck,
 		}
 	case p.Origin != FromFile:
 		*source = p.soleSource()
