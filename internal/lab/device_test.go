@@ -35,6 +35,7 @@ func onEachDriver(t *testing.T, test func(*testing.T, driver)) {
 
 func (f driver) login(t *testing.T, args string) devices {
 	t.Helper()
+	f.need(t)
 	d := loginDevices(t, args+" --frontend "+string(f))
 	d.wantDriver(f)
 	return d
@@ -114,7 +115,8 @@ func TestSmokeFileSystem(t *testing.T) {
 		on(t, "client", "umount /mnt")
 		inClient(t, 0, "logout "+link, "Logged out")
 		check.Equal(t, on(t, "client",
-			"find /dev/disk/by-id /run/srpinit/sessions /sys/block/nbd*/backend /dev/ublk[bc]* ! -type d 2>/dev/null || true"),
+			"find /dev/disk/by-id /run/srpinit/sessions /run/srpinit/nbd /sys/block/nbd*/{backend,pid} /dev/ublk[bc]* "+
+				"! -type d 2>/dev/null || true"),
 			"")
 
 		on(t, "target", "head -c 48M /run/guest/lun1.img >"+shared+"/stored")
@@ -197,11 +199,13 @@ func TestLoginWhileUdevReadsTheNewDevices(t *testing.T) {
 		run(t, "srplab", "multipathd", "off")
 		on(t, "client", "rmmod scsi_dh_alua")
 	})
+	partition(t)
 	on(t, "client", "chrt -f -p 1 $(pgrep -x systemd-udevd)")
 	onEachDriver(t, func(t *testing.T, driver driver) {
 		for range 3 {
 			d := driver.login(t, openTarget)
-			check.Equal(t, on(t, "client", "blockdev --getsize64 "+d.LUNs[1].Device), "268435456\n")
+			check.Equal(t, on(t, "client", "blockdev --getsize64 "+d.LUNs[0].Device+"p1 "+d.LUNs[1].Device),
+				"16777216\n268435456\n")
 			if driver == "nbd" {
 				check.Equal(t, on(t, "client", "cat "+sysBlock(d.LUNs[1].Device)+"/queue/io_timeout"), "5000\n")
 			}
@@ -265,6 +269,7 @@ const lunTools = `core=/sys/kernel/config/target/core/fileio_0; cd ` + portGroup
 func TestRescan(t *testing.T) {
 	for _, frontend := range []string{"ublk", "nbd", "kernel"} {
 		t.Run(frontend, func(t *testing.T) {
+			driver(frontend).need(t)
 			if frontend == "kernel" {
 				startKernelRDMA(t)
 			}
@@ -275,7 +280,7 @@ func TestRescan(t *testing.T) {
 			on(t, "client", fmt.Sprintf("mkfs.ext4 -qF %s; mount %[1]s /mnt", third))
 
 			on(t, "target", lunTools+"echo fd_dev_size=$((32 << 20)) >$core/third/control")
-			if frontend == "ublk" { // the lab's kernel cannot grow one
+			if frontend == "ublk" && !hasNewUblk {
 				inClient(t, 1, "rescan "+third, "LUN 2 has grown, but "+third+" keeps its size", "Log out and in again")
 				inClient(t, 0, "login "+openTarget, "Already logged in", "keeps its size")
 				on(t, "client", "touch /mnt/file; umount /mnt")

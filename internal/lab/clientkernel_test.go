@@ -1,0 +1,132 @@
+//go:build lab
+
+package lab
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/testutil/check"
+)
+
+// This file has what differs between the client's kernels. The suite in kernels runs it on each.
+
+// hasNewUblk says that the client's ublk devices can grow, and that their partitions are read in the background.
+var hasNewUblk = os.Getenv("SRPLAB_KERNEL") == "7.3"
+
+// fallbackChecked says that a test has seen what users get without ublk.
+var fallbackChecked bool
+
+// need skips the test if the client's kernel was built without the driver. It first checks what users get there.
+func (f driver) need(t *testing.T) {
+	t.Helper()
+	if f != "ublk" {
+		return
+	}
+	modules := run(t, "sh", "-c", `cat "$0"/kernel/lib/modules/*/modules.order "$0"/kernel/lib/modules/*/modules.builtin`,
+		cache(t))
+	if strings.Contains(modules, "/ublk_drv.") {
+		return
+	}
+	if !fallbackChecked {
+		inClient(t, 1, "login --frontend ublk "+openTarget, "load the module ublk_drv", "not found", "Use --frontend nbd.")
+		loginDevices(t, openTarget).wantDriver("nbd")
+		fallbackChecked = !t.Failed()
+	}
+	t.Skip("the client's kernel has no ublk")
+}
+
+// endDaemon returns a script that sends the daemon a signal, and fails unless all its threads then end.
+func endDaemon(signal string) string {
+	return fmt.Sprintf(`pid=%s; kill -%s $pid
+		timeout 20 sh -c "while [ -e /proc/$pid ]; do sleep 0.1; done" || { head /proc/$pid/task/*/stack; exit 1; }
+		`, daemonPID, signal)
+}
+
+// partition gives LUN 0 one partition, for the length of the test.
+func partition(t *testing.T) {
+	t.Helper()
+	on(t, "target", "echo 2048,16M | sfdisk -q --wipe always /run/guest/lun0.img")
+	t.Cleanup(func() { on(t, "target", "dd if=/dev/zero of=/run/guest/lun0.img bs=1M count=1 conv=notrunc") })
+}
+
+func TestTheDaemonInheritsNoDescriptor(t *testing.T) {
+	on(t, "client", "while pgrep -x srpinit; do sleep 0.1; done") // so that this login starts a daemon
+	loginDevices(t, openTarget+" --lun 0 77>/tmp/extra")
+	descriptors := on(t, "client", "for pid in $(pgrep -x srpinit); do ls -l /proc/$pid/fd; done")
+	wantText(t, descriptors, "daemon.lock")
+	check.That(t, !strings.Contains(descriptors, "/tmp/extra"), "the daemon has the shell's file:\n%s", descriptors)
+}
+
+// A daemon has the record of a device that has gone. Another device has that name now, and waits for its own server.
+func TestATakeoverLeavesAnotherNBDDeviceAlone(t *testing.T) {
+	nbd := driver("nbd")
+	device := nbd.login(t, openTarget+" --lun 0").LUNs[0].Device
+	on(t, "client", "rm -rf /tmp/old /tmp/new; mkdir /tmp/old /tmp/new; cd /run/srpinit; cp -a sessions /tmp/old; "+
+		"if [ -d nbd ]; then cp -a nbd /tmp/old; fi")
+	inClient(t, 0, "logout --all")
+	on(t, "client", "while [ -e "+sysBlock(device)+"/pid ]; do sleep 0.1; done")
+
+	d := nbd.login(t, openTarget+" --lun 1")
+	check.Equal(t, d.LUNs[0].Device, device)
+	on(t, "client", endDaemon("TERM")+"mv /run/srpinit/sessions /tmp/new; cp -a /tmp/old/* /run/srpinit")
+	log := daemonLog(t)
+	on(t, "client", clientProgram+" rescan || true") // it starts a daemon, which is left with no session
+	wantText(t, log(), "dropping a disk")
+
+	on(t, "client", "while pgrep -x srpinit; do sleep 0.1; done; cp -a /tmp/new/* /run/srpinit")
+	wantText(t, inClient(t, 0, "status --json"), `"state": "stopped"`, device)
+	inClient(t, 0, "rescan")
+	data := random(4096)
+	writeShared(t, "image", data)
+	on(t, "client", fmt.Sprintf("dd if=%s/image of=%s bs=4k oflag=direct", shared, device))
+	wantStored(t, 1, 0, data)
+	inClient(t, 0, "logout --all")
+	check.Equal(t, on(t, "client", "ls /run/srpinit/nbd 2>/dev/null || true"), "")
+}
+
+func TestAKillDuringThePartitionScanOfUblk(t *testing.T) {
+	driver("ublk").need(t)
+	if !hasNewUblk {
+		t.Skip("on this kernel, the daemon could never exit")
+	}
+	partition(t)
+	t.Cleanup(func() { on(t, "client", clientProgram+" logout --all --force") })
+	const read10 = opcode + "4 @th,416,8 0x28 "
+	reads := filter(t, read10+"counter drop")
+	on(t, "client", clientProgram+" login --frontend ublk --lun 0 "+openTarget+" >/dev/null 2>&1 &")
+	await(t, "the first read", func() bool { return reads()[1] > 0 })
+	on(t, "client", endDaemon("KILL"))
+	heal(t)
+
+	d := driver("ublk").login(t, openTarget+" --lun 0")
+	check.That(t, d.Reused, "the new daemon has not taken the session over")
+	on(t, "client", "dd of=/dev/null count=1 iflag=direct if="+d.LUNs[0].Device+"p1")
+}
+
+// The queue's thread is frozen, so that the kernel has a request in flight for as long as the removal lasts.
+func TestAKillDuringTheRemovalOfUblk(t *testing.T) {
+	d := driver("ublk").login(t, openTarget+" --lun 1")
+	device := d.LUNs[0].Device
+	t.Cleanup(func() { on(t, "client", "rmdir /tmp/cgroup/{daemon/queue,daemon} || true; umount /tmp/cgroup") })
+	on(t, "client", fmt.Sprintf(`mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; echo kept >/mnt/kept; sync -f /mnt
+		echo unwritten >/mnt/unwritten
+		mkdir -p /tmp/cgroup; mount -t cgroup2 none /tmp/cgroup; cd /tmp/cgroup; mkdir -p daemon/queue
+		echo threaded >daemon/queue/cgroup.type; pid=%s; echo $pid >daemon/cgroup.procs
+		grep -lx %s /proc/$pid/task/*/comm | cut -d/ -f5 >daemon/queue/cgroup.threads
+		echo 1 >daemon/queue/cgroup.freeze; until grep -q 'frozen 1' daemon/queue/cgroup.events; do sleep 0.05; done
+		cd /; dd if=%[1]s of=/dev/null bs=4k count=1 iflag=direct >/dev/null 2>&1 &
+		until [ $(awk '{print $1}' /sys/block/%[3]s/inflight) -gt 0 ]; do sleep 0.05; done
+		%s logout --all --force >/dev/null 2>&1 &
+		while [ -L /dev/disk/by-id/srp-%s ]; do sleep 0.1; done`,
+		device, daemonPID, filepath.Base(device), clientProgram, d.LUNs[0].WWID))
+	on(t, "client", endDaemon("KILL"))
+
+	inClient(t, 0, "logout --all --force")
+	on(t, "client", "umount /mnt; test ! -e "+device)
+	again := driver("ublk").login(t, openTarget+" --lun 1").LUNs[0].Device
+	check.Equal(t, on(t, "client", "mount "+again+" /mnt; cat /mnt/kept"), "kept\n")
+}
