@@ -11,6 +11,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -207,11 +208,21 @@ func TestLoginWhileUdevReadsTheNewDevices(t *testing.T) {
 			check.Equal(t, on(t, "client", "blockdev --getsize64 "+d.LUNs[0].Device+"p1 "+d.LUNs[1].Device),
 				"16777216\n268435456\n")
 			if driver == "nbd" {
-				check.Equal(t, on(t, "client", "cat "+sysBlock(d.LUNs[1].Device)+"/queue/io_timeout"), "5000\n")
+				d.wantTunedNBD(1)
 			}
 			inClient(t, 0, "logout --all")
 		}
 	})
+}
+
+// wantTunedNBD checks the settings that a device gets before its size.
+func (d devices) wantTunedNBD(lun int) {
+	t := d.t
+	t.Helper()
+	var record api.Record
+	check.NoError(t, json.Unmarshal([]byte(on(t, "client", "cat /run/srpinit/sessions/"+d.Path+".json")), &record))
+	check.Equal(t, on(t, "client", "cat "+sysBlock(d.LUNs[lun].Device)+"/queue/{io_timeout,max_sectors_kb}"),
+		fmt.Sprintf("5000\n%d\n", record.Disks[lun].MaxTransfer/1024))
 }
 
 func TestForcedLogoutOfAMountedDisk(t *testing.T) {
