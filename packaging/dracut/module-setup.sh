@@ -23,6 +23,8 @@ check() {
 	require_binaries srpinit || return 1
 	if [[ -e $dracutsysrootdir$srpinit_config ]]; then
 		return 0
+	elif [[ ! $dracutsysrootdir && -e /run/srpinit/boot-root.json ]]; then # this boot has needed it
+		return 0
 	elif [[ $hostonly || $mount_needs ]]; then
 		for_each_host_dev_and_slaves srpinit_is_disk || return 255
 	elif [[ $dracutsysrootdir ]] || ! check_block_and_slaves srpinit_is_disk "$(find_root_block_device)"; then
@@ -86,6 +88,7 @@ install() {
 	inst_rules 60-rdma-persistent-naming.rules
 	if dracut_module_included multipath; then srpinit_mend_multipath; fi
 
+	inst_script "$moddir/srp-attach.sh" /sbin/srp-attach
 	inst_hook cmdline 90 "$moddir/parse-srp.sh"
 	inst_hook initqueue/settled 99 "$moddir/srp-login.sh" # after the network's job, which has the same number
 	inst_hook pre-mount 90 "$moddir/srp-rescan.sh"

@@ -17,6 +17,13 @@ ib_srp:*)
 	;;
 esac
 
+# srp_has_only_networkd reports whether the network module is systemd-networkd, which ignores rd.neednet and netroot=.
+srp_has_only_networkd() { [ -e /lib/systemd/systemd-networkd ] && [ ! -e /lib/nm-lib.sh ] && [ ! -e /sbin/ifup ]; }
+
+if srp_has_only_networkd && getarg netroot=dhcp; then
+	warn "netroot=dhcp needs dracut's module network-manager or network-legacy. Add one, or write srp.target=."
+fi
+
 if ! srp_plan=$(srpinit boot --login-only --dry-run --json --cmdline "$(getcmdline)" 2>/dev/null); then
 	# The root may be on another disk, so the boot goes on.
 	srpinit boot --login-only --dry-run --cmdline "$(getcmdline)" >/tmp/srp.refused 2>&1
@@ -32,10 +39,19 @@ fi
 : >/tmp/srp.wanted
 echo '[ -e /tmp/srp.attached ]' >"$hookdir/initqueue/finished/srp.sh"
 
+# dracut's own limit must outlast an attempt. Its default suits that of srp.timeout=, 90 s.
+srp_timeout=${srp_plan#*'"timeout_seconds": '}
+srp_timeout=${srp_timeout%%[!0-9]*}
+if [ "$srp_timeout" -gt 90 ] && ! getarg rd.retry >/dev/null; then
+	echo "rd.retry=$((2 * srp_timeout))" >/etc/cmdline.d/90-srp-retry.conf
+fi
+
 if strstr "$srp_plan" '"needs_ip": true'; then
 	echo rd.neednet=1 >/etc/cmdline.d/90-srp.conf
 	if [ ! -e /sbin/netroot ]; then
 		warn "The SRP target needs IP, and the image has no network module. Install dracut-network, and rebuild the image."
+	elif srp_has_only_networkd && ! getarg ip= >/dev/null; then
+		warn "The SRP target needs IP. Add ip=dhcp, or another ip=, to the kernel command line."
 	fi
 fi
 

@@ -8,15 +8,7 @@
 if [ -e /tmp/srp.wanted ] && [ ! -e /tmp/srp.attached ] && [ ! -e /tmp/srp.trying ]; then
 	: >/tmp/srp.trying
 	(
-		if srpinit boot --login-only --cmdline "$(getcmdline)"; then
-			# For root=ib_srp:, the login has found the one file system on the LUN.
-			if [ -e /run/srpinit/boot-root.uuid ]; then
-				ln -sf "/dev/disk/by-uuid/$(cat /run/srpinit/boot-root.uuid)" /dev/root
-			fi
-			: >/tmp/srp.attached
-		else
-			sleep 5 # so that an error that comes at once stays readable
-		fi
+		srp-attach || sleep 5 # so that an error that comes at once stays readable
 		rm /tmp/srp.trying
 	) </dev/null >&2 &
 fi
