@@ -63,6 +63,7 @@ linters:
           allow:
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/support/hexid
+            - github.com/srpinit/srpinit/internal/linux/gidtable
             - github.com/srpinit/srpinit/internal/linux/sysfs
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad

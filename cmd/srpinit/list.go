@@ -42,6 +42,7 @@ type serviceJSON struct {
 	QueueDepth  int     `json:"queue_depth"`
 	AddTarget   string  `json:"add_target"`
 	login       string  // the arguments that log in to a RoCE host
+	bySocket    bool    // they make a socket
 }
 
 func describeService(host *attach.Host, t ioc.Target, options []string) serviceJSON {
@@ -99,7 +100,7 @@ func (r listResult) writeHosts(w io.Writer) {
 	for _, arguments := range slices.Compact(logins) {
 		fmt.Fprintln(w, "  srpinit login", arguments)
 	}
-	if slices.ContainsFunc(r.Services, func(s serviceJSON) bool { return s.Port == "" }) {
+	if slices.ContainsFunc(r.Services, func(s serviceJSON) bool { return s.bySocket }) {
 		fmt.Fprintln(w, "As root, leave the flags out to get block devices.")
 	}
 }
@@ -195,6 +196,11 @@ func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []st
 		if u.Err != nil {
 			failures = append(failures, u.Err)
 		}
+		byKernel := u.Port != ""
+		if d := local.AwaitedDriver(ctx, u); d != nil {
+			byKernel = true
+			local.Log().Info().Msgf("a login to %s will load the RDMA driver %s, and use the kernel", hosts[i], d.Module)
+		}
 		for _, c := range u.Controllers {
 			for _, service := range c.Services {
 				s := r.add(local, ioc.Target{
@@ -204,7 +210,8 @@ func (r *listResult) addHosts(ctx context.Context, local *attach.Host, args []st
 					continue
 				}
 				s.Host, s.login = hosts[i], shellWord(net.JoinHostPort(hosts[i], ports[i]))+r.filter.loginFlags
-				if u.Port == "" {
+				if !byKernel {
+					s.bySocket = true
 					s.login += " --frontend socket --socket disk.sock --foreground"
 				}
 			}

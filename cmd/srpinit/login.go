@@ -76,7 +76,8 @@ TARGET is one of these:
   - an iPXE ib_srp: root path
   - by itself, the name of a target in the config file, whose keys then stand in for missing flags
 
-On an InfiniBand or RoCE port that the kernel owns, the kernel's ib_srp driver runs every path. On other ports,
+On an InfiniBand, RoCE or iWARP port that the kernel owns, the kernel's ib_srp driver runs every path. Login first
+loads the network card's RDMA driver, if it has one. On iWARP, the TARGET must be an add_target line. On other ports,
 the srpinit daemon runs the session, and login starts the daemon if necessary. The daemon makes each LUN a
 /dev/ublkbN, or a /dev/nbdN if it cannot use ublk. It fails over between TARGETs that lead to the same service.
 

@@ -2,7 +2,6 @@ package roce
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -115,8 +114,7 @@ func hostLink(local netip.Addr) (link, error) {
 func macGUID(candidates ...net.HardwareAddr) mad.GUID {
 	for _, mac := range candidates {
 		if len(mac) == 6 && [6]byte(mac) != [6]byte{} {
-			eui64 := []byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
-			return mad.GUID(binary.BigEndian.Uint64(eui64))
+			return ib.MACGUID([6]byte(mac))
 		}
 	}
 	return 0

@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,26 +15,6 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
-
-// UsesKernel reports whether a login to t with that frontend goes through the kernel backend.
-func (h *Host) UsesKernel(ctx context.Context, t config.Target, f backend.Frontend) bool {
-	return f == backend.Kernel || cmp.Or(f, backend.Auto) == backend.Auto && h.Resolver.NeedsAdapter(ctx, t)
-}
-
-// Divide sorts targets by [Host.UsesKernel], and keeps their order.
-func (h *Host) Divide(
-	ctx context.Context, targets []config.Target, f backend.Frontend,
-) (byKernel, byUser []config.Target) {
-	usesKernel := fanout.Map(resolve.ParallelHosts, targets, func(t config.Target) bool { return h.UsesKernel(ctx, t, f) })
-	for i, t := range targets {
-		if usesKernel[i] {
-			byKernel = append(byKernel, t)
-		} else {
-			byUser = append(byUser, t)
-		}
-	}
-	return byKernel, byUser
-}
 
 // backendOf returns the backend that keeps a.
 func (h *Host) backendOf(a backend.Attachment) backend.Backend {
@@ -53,7 +32,7 @@ func (h *Host) Attach(
 	if len(o.Known) > 0 {
 		h.Ports.UseWatched()
 	}
-	byKernel, byUser := h.Divide(ctx, targets, w.Frontend)
+	byKernel, byUser := divide(targets, func(t config.Target) bool { return h.LoadAndChoose(ctx, t, w.Frontend) })
 	var more []backend.Attachment
 	var moreFailures []error
 	var both sync.WaitGroup

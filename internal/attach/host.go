@@ -4,6 +4,8 @@
 package attach
 
 import (
+	"net/netip"
+
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
@@ -36,7 +38,18 @@ type Env struct {
 func (e Env) Ports() localport.Env {
 	return localport.Env{
 		Root: e.Root, LoadModule: e.Load, OpenPort: e.OpenPort, Shared: e.Shared, Trace: e.Trace, Log: e.Log,
+		Reserved: e.recordedAddresses,
 	}
+}
+
+// recordedAddresses returns the local addresses of the daemon's sessions.
+func (e Env) recordedAddresses() (addrs []netip.Addr) {
+	for _, a := range e.Daemon.Recorded() {
+		for _, p := range a.Paths {
+			addrs = append(addrs, p.Local)
+		}
+	}
+	return addrs
 }
 
 // CheckIDs keeps a userspace login from evicting one of the kernel's sessions. It fits [user.Backend.CheckIDs].
@@ -85,3 +98,6 @@ func NewHost(cfg config.Config, env Env) (*Host, error) {
 
 // Close releases the local ports that no session uses.
 func (h *Host) Close() error { return h.Ports.Close() }
+
+// Log returns the logger that the host was made with.
+func (h *Host) Log() *zerolog.Logger { return &h.log }

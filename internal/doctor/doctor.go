@@ -110,9 +110,11 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 	if len(fabric) > 0 {
 		add("InfiniBand", func(c *Checkup) { d.infiniBand(ctx, c, fabric) })
 	}
-	ports := slices.DeleteFunc(d.Ports.Allowed(), func(a localport.Adapter) bool { return !a.RoCE })
-	if len(ports) > 0 {
-		add("the kernel's RoCE", func(c *Checkup) { d.kernelRoCE(ctx, c, ports) })
+	for _, transport := range []localport.Transport{localport.RoCE, localport.RoCEv1, localport.IWARP} {
+		ports := slices.DeleteFunc(d.Ports.Allowed(), func(a localport.Adapter) bool { return a.Transport() != transport })
+		if len(ports) > 0 {
+			add("the kernel's "+string(transport), func(c *Checkup) { d.onEthernet(ctx, c, ports) })
+		}
 	}
 	if own := d.Ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
 		needed := len(checkups) == 0
@@ -167,7 +169,8 @@ func (d *doctor) unnamed(c *Checkup) {
 	c.pass(StepRules, "the rules allow %d of the %d paths that the config file does not name", allowed, len(targets))
 }
 
-func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []localport.Adapter) {
+// onEthernet checks the kernel's ports that are not on InfiniBand.
+func (d *doctor) onEthernet(ctx context.Context, c *Checkup, adapters []localport.Adapter) {
 	var ports []ioc.Port
 	for _, a := range adapters {
 		ports = append(ports, ioc.Port{Name: a.String(), Err: a.Err()})
@@ -177,6 +180,11 @@ func (d *doctor) kernelRoCE(ctx context.Context, c *Checkup, adapters []localpor
 
 // ethernet lists the interfaces for srpinit's own RoCE. It fails only if the machine has no other way to a target.
 func (d *doctor) ethernet(c *Checkup, own []localport.Interface, needed bool) {
+	for _, i := range own {
+		if driver := d.Ports.MissingDriver(i.Addr); driver != nil {
+			c.skip(StepModules, "%v is not loaded; a login will load it, and use the kernel", driver)
+		}
+	}
 	for _, i := range own {
 		if i.Up {
 			c.pass(StepLink, "%s is up with MTU %d", i.Name, i.MTU)

@@ -9,6 +9,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/doctor/probe"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/ping"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
@@ -20,6 +21,10 @@ func (v *visit) checkMTU(ctx context.Context) {
 		return
 	}
 	i, _ := localport.InterfaceOf(v.link.Local)
+	if v.inKernel && v.link.Adapter.IsIWARP() {
+		v.skip(StepMTU, "%s has MTU %d, and TCP chooses the size of the packets", i.Name, i.MTU)
+		return
+	}
 	room := i.MTU - ib.LinkOverhead
 	if !v.inKernel {
 		room = min(room, cmp.Or(v.Config.MTU, room))
@@ -41,13 +46,13 @@ func (v *visit) checkMTU(ctx context.Context) {
 func (v *visit) ping(ctx context.Context, payload int) {
 	const hint = "The target's link or a switch probably has a smaller MTU than the local port. " +
 		"Give them all the same MTU."
-	err := probe.Ping(ctx, v.link.Local, v.link.Peer, payload)
+	err := ping.FullSize(ctx, v.link.Local, v.link.Peer, payload)
 	switch {
 	case err == nil:
 		v.skip(StepMTU, "pings of that size are answered; RoCE packets are not tried")
-	case errors.Is(err, probe.ErrFragmented):
+	case errors.Is(err, ping.ErrFragmented):
 		v.fail(StepMTU, errcode.Wrap(errcode.Failed, fmt.Errorf("packets carry up to %d bytes, but %w", payload, err), hint))
-	case errors.Is(err, probe.ErrLargePingLost): // a firewall may drop only those
+	case errors.Is(err, ping.ErrLargePingLost): // a firewall may drop only those
 		v.warn(StepMTU, errcode.Wrap(errcode.Failed, err, hint))
 	default:
 		v.skip(StepMTU, "they are not tried: %v", err)

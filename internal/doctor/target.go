@@ -26,8 +26,9 @@ type visit struct {
 	target   config.Target
 	inKernel bool
 
-	link  localport.Link // zero if the TARGET has no IP address
-	ports []ioc.Port     // on InfiniBand, those that have passed so far
+	link    localport.Link // zero if the TARGET has no IP address
+	linkErr error
+	ports   []ioc.Port // on InfiniBand, those that have passed so far
 	// The plan is requests for the kernel, or paths of our own. gap says what is missing from it.
 	requests []*kernel.Path
 	paths    []backend.Path
@@ -40,7 +41,18 @@ type visit struct {
 }
 
 func (v *visit) run(ctx context.Context) Checkup {
-	v.inKernel = v.UsesKernel(ctx, v.target, v.Frontend)
+	if v.login {
+		v.inKernel = v.LoadAndChoose(ctx, v.target, v.Frontend)
+	} else {
+		v.inKernel = v.UsesKernel(ctx, v.target, v.Frontend)
+	}
+	if v.target.Form != config.FormIOCGUID && (!v.inKernel || v.target.Port != 0) {
+		v.link, v.linkErr = v.linkTo(ctx, v.target)
+	}
+	if v.inKernel && v.link.Missing != nil {
+		v.checkWithoutDriver(ctx)
+		return v.Checkup
+	}
 	for _, step := range []func(context.Context){
 		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
 		v.checkMultipath,
@@ -65,6 +77,8 @@ func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 func (v *visit) checkModules(ctx context.Context) {
 	const ublkControl = "sys/class/misc/ublk-control"
 	switch {
+	case v.inKernel && v.link.Local.IsValid() && v.link.Adapter == nil && v.Ports.HasDriver(v.link.Local):
+		v.fail(StepModules, v.Ports.NoAdapterError(v.link))
 	case v.inKernel && len(v.Ports.Adapters()) == 0 && v.Ports.Via().Sim == 0:
 		v.fail(StepModules, errcode.Wrap(errcode.NotFound, errors.New("the kernel has no RDMA adapter"),
 			"Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
@@ -89,12 +103,10 @@ func (v *visit) checkLink(ctx context.Context) {
 		v.ports = v.cabled(v.ports)
 		return
 	}
-	var err error
-	v.link, err = v.linkTo(ctx, v.target)
 	switch i, found := localport.InterfaceOf(v.link.Local); {
-	case err != nil && (v.link.Adapter == nil || !errors.Is(err, umad.ErrNoSM)):
-		v.fail(StepLink, err)
-	case v.link.Adapter != nil:
+	case v.linkErr != nil && (v.link.Adapter == nil || !errors.Is(v.linkErr, umad.ErrNoSM)):
+		v.fail(StepLink, v.linkErr)
+	case v.link.Adapter != nil && (v.inKernel || !v.link.Adapter.RoCE):
 		v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local)
 		if !v.link.Adapter.RoCE {
 			v.ports = []ioc.Port{v.Ports.Open(ctx, v.link.Adapter)}
@@ -105,12 +117,42 @@ func (v *visit) checkLink(ctx context.Context) {
 		v.fail(StepLink, errLinkDown(i))
 	default:
 		v.pass(StepLink, "%s is up, and has the address %v", i.Name, i.Addr)
+		if !v.inKernel && !v.link.Peer.IsLoopback() {
+			v.warn(StepLink, v.Ports.CheckOwnRoCE(v.link.Local))
+		}
 	}
+}
+
+// checkWithoutDriver does what it can while the adapter's driver is not loaded.
+func (v *visit) checkWithoutDriver(ctx context.Context) {
+	v.fail(StepModules, v.linkErr)
+	if v.login {
+		v.fail(StepModules, v.Ports.NoAdapterError(v.link))
+	}
+	v.skip(StepModules, "%v is not loaded; a login will load it, and use the kernel", v.link.Missing)
+	v.walk(
+		func() { v.kernelModules(ctx, &v.Checkup) },
+		func() { v.checkLink(ctx) },
+		func() {
+			if !v.stated() && !v.link.Missing.IWARP { // until the driver is loaded, srpinit's own RoCE can ask
+				v.fail(StepPath, v.Discover(ctx, []string{v.link.Peer.String()})[0].Err)
+				v.pass(StepPath, "%v answers discovery", v.link.Peer)
+			}
+		})
+	v.skip(StepLogin, "only --login loads the driver, and tries the adapter")
+}
+
+// transport names the protocol of a TARGET that is not on InfiniBand.
+func (v *visit) transport() localport.Transport {
+	if v.link.Adapter.IsIWARP() {
+		return localport.IWARP
+	}
+	return localport.RoCE
 }
 
 func (v *visit) checkSM(ctx context.Context) {
 	if v.ports == nil {
-		v.skip(StepSM, "RoCE has no subnet manager")
+		v.skip(StepSM, "%s has no subnet manager", v.transport())
 	} else {
 		v.ports = v.managed(ctx, &v.Checkup, v.ports, v.Options.RequireAll)
 	}
@@ -119,7 +161,7 @@ func (v *visit) checkSM(ctx context.Context) {
 func (v *visit) checkPKey(context.Context) {
 	switch {
 	case v.ports == nil:
-		v.skip(StepPKey, "RoCE has no table of partitions")
+		v.skip(StepPKey, "%s has no table of partitions", v.transport())
 	case v.target.Port == 0 && v.stated():
 		v.ports = v.members(v.ports, cmp.Or(v.pkey(), ib.DefaultPKey))
 	default:

@@ -15,6 +15,9 @@ const (
 	// CheckPeer is for a RoCE target that does not answer.
 	CheckPeer = "Check the address, that the target is up with RoCEv2 on that interface, " +
 		"and that no firewall drops UDP port 4791."
+	// StateIDs is for a target that would have to be discovered over iWARP.
+	StateIDs = "iWARP has no discovery, so name the target as id_ext=HEX,ioc_guid=HEX,dest=HOST:PORT. " +
+		"On a Linux target, both IDs are in /sys/module/ib_srpt/parameters/srpt_service_guid."
 	// CheckSM is for a subnet manager that does not answer.
 	CheckSM = "Check that the subnet manager runs and is not overloaded; sminfo shows it."
 	// CheckMTU is for a session that hangs or ends at its first large packet.

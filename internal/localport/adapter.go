@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/mad"
@@ -20,7 +21,10 @@ type ID struct {
 }
 
 // Adapter is an RDMA port that the kernel owns.
-type Adapter struct{ umad.Info }
+type Adapter struct {
+	umad.Info
+	root string
+}
 
 // ID returns the port's name.
 func (a *Adapter) ID() ID { return ID{a.Device, a.Number} }
@@ -38,15 +42,6 @@ func (a *Adapter) Check() error {
 	return nil
 }
 
-// addrs yields its IP addresses, without zones.
-func (a *Adapter) addrs(yield func(netip.Addr) bool) {
-	if !a.RoCE {
-		slices.Values(ipoibAddresses(a.GID.GUID()))(yield)
-		return
-	}
-	a.Addresses()(func(gid mad.GID) bool { return yield(netip.AddrFrom16(gid).Unmap()) })
-}
-
 func (a *Adapter) has(local netip.Addr) bool {
 	for addr := range a.addrs {
 		if addr == local.WithZone("") {
@@ -57,7 +52,10 @@ func (a *Adapter) has(local netip.Addr) bool {
 }
 
 // Adapters returns all the kernel's ports, whatever --via says.
-func (p *Ports) Adapters() []Adapter { return p.adapters() }
+func (p *Ports) Adapters() []Adapter { return (*p.adapters.Load())() }
+
+// forgetAdapters makes the next use read the ports again.
+func (p *Ports) forgetAdapters() { p.adapters.Store(new(sync.OnceValue(p.readAdapters))) }
 
 // Allowed returns the kernel's ports that --via allows.
 func (p *Ports) Allowed() (allowed []Adapter) {
@@ -89,13 +87,17 @@ func (p *Ports) Owner(local netip.Addr) *Adapter {
 	return nil
 }
 
-func (p *Ports) readAdapters() (adapters []Adapter) {
+func (p *Ports) readAdapters() []Adapter {
 	ports, err := umad.Ports(p.env.Root)
 	if err != nil {
 		p.env.Log.Warn().Err(err).Msg("cannot read an RDMA port")
 	}
+	return p.newAdapters(ports)
+}
+
+func (p *Ports) newAdapters(ports []umad.Info) (adapters []Adapter) {
 	for _, info := range ports {
-		adapters = append(adapters, Adapter{info})
+		adapters = append(adapters, Adapter{info, p.env.Root})
 	}
 	return adapters
 }

@@ -34,13 +34,17 @@ func (p *Ports) HasFabric() bool { return p.via.Sim != 0 || p.HasInfiniBand() }
 
 // NoFabricError says why there is no InfiniBand port to scan.
 func (p *Ports) NoFabricError() error {
-	const next = "On RoCE, name the target's host."
+	next := "On RoCE, name the target's host."
 	switch adapters := p.Adapters(); {
 	case p.via.IsSet():
 		return errcode.Wrap(errcode.BadInput, fmt.Errorf("via: %s is not an InfiniBand port", p.cfg.Via), next)
 	case len(adapters) > 0:
+		if adapters[0].IsIWARP() {
+			next = errcode.StateIDs
+		}
 		return errcode.Wrap(errcode.NotFound,
-			fmt.Errorf("this machine has no InfiniBand port: %v is RoCE, which has no fabric to scan", adapters[0].Info), next)
+			fmt.Errorf("this machine has no InfiniBand port: %v is %s, which has no fabric to scan", adapters[0].Info,
+				adapters[0].Transport()), next)
 	default:
 		return errcode.Wrap(errcode.NotFound, errors.New("this machine has no InfiniBand adapter"),
 			"If it should, load the adapter's driver, such as mlx5_ib. "+next)

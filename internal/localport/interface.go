@@ -57,19 +57,25 @@ func NotOursError(addr netip.Addr) error {
 // Interfaces returns the ports for srpinit's own RoCE that --via Allows. Loopback is one only if it is named.
 func (p *Ports) Interfaces() (found []Interface) {
 	if p.via.IsSet() {
-		if i, ok := InterfaceOf(p.via.Addr); ok && p.Owner(i.Addr) == nil {
+		if i, ok := InterfaceOf(p.via.Addr); ok && p.isOwn(i) {
 			found = append(found, i)
 		}
 		return found
 	}
 	seen := make(map[string]bool)
 	for i := range interfaces {
-		if !seen[i.Name] && !i.Addr.IsLoopback() && p.Owner(i.Addr) == nil {
+		if !seen[i.Name] && !i.Addr.IsLoopback() && p.isOwn(i) {
 			found = append(found, i)
 		}
 		seen[i.Name] = true
 	}
 	return found
+}
+
+// isOwn reports whether a login that leaves the choice to srpinit may use its own RoCE on i.
+func (p *Ports) isOwn(i Interface) bool {
+	a := p.Owner(i.Addr)
+	return a == nil || a.IsIWARP()
 }
 
 // NoPortError says why there is no local port of any kind.

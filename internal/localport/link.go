@@ -22,6 +22,8 @@ type Link struct {
 	Pinned bool
 	// Adapter is the kernel's port that has Local, if there is one. Only [Ports.Route] sets it.
 	Adapter *Adapter
+	// Missing is the driver that has yet to provide Adapter, if there is one. Only [Ports.Route] sets it.
+	Missing *Driver
 	// Endpoint is srpinit's own RoCE port on Local. Only [Ports.Bind] sets it.
 	Endpoint *roce.Endpoint
 }
@@ -38,7 +40,8 @@ func (p *Ports) Ends(t config.Target) (local netip.Addr, host string) {
 	return local, netip.AddrFrom16(t.DGID).Unmap().String()
 }
 
-// Route finds the way to host, and the kernel's port on it if there is one. It opens nothing.
+// Route finds the way to host, and the kernel's port on it if there is one. It opens and loads nothing,
+// but waits for a driver that is starting.
 // local may be invalid, to leave the choice open. After an error, the result holds as much as was found.
 func (p *Ports) Route(ctx context.Context, local netip.Addr, host string) (l Link, err error) {
 	if p.via.Sim != 0 {
@@ -62,9 +65,8 @@ func (p *Ports) Route(ctx context.Context, local netip.Addr, host string) (l Lin
 	if err != nil || l.Peer.IsLoopback() {
 		return l, err
 	}
-	l.Adapter = p.Owner(l.Local)
-	if l.Adapter == nil {
-		return l, nil
+	if err := p.findAdapter(ctx, &l); err != nil || l.Adapter == nil {
+		return l, err
 	}
 	return l, l.Adapter.Check()
 }

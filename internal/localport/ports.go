@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
@@ -27,6 +28,8 @@ type Env struct {
 	LoadModule func(ctx context.Context, name string) error
 	// OpenPort opens an adapter's port. If it is nil, [umad.Open] does.
 	OpenPort func(info umad.Info, source mad.GID) (Device, error)
+	// Reserved, if set, returns the local addresses of userspace sessions, even of those that wait for a daemon.
+	Reserved func() []netip.Addr
 	// Shared must be the same for all Ports of a process that may use one IP address. Nil shares nothing.
 	Shared *Shared
 	// Trace, if set, records the management datagrams of every port.
@@ -51,14 +54,19 @@ type Shared struct {
 	watched atomic.Pointer[[]umad.Info]
 }
 
-// Ports is the local ports as one command sees them. It reads the list of adapters once.
+// Ports is the local ports as one command sees them. It reads the list of adapters once, unless it expects a new one.
 type Ports struct {
 	cfg   config.Config
 	env   Env
 	via   Via
 	lease *Lease
 
-	adapters   func() []Adapter
+	adapters atomic.Pointer[func() []Adapter]
+	modules  *kmod.Index
+	// ownEndpoints is read once, before this command opens one for a look.
+	ownEndpoints func() []netip.Addr
+	// loading is held while a driver is loaded.
+	loading    sync.Mutex
 	umadModule struct {
 		sync.Once
 		err error
@@ -67,6 +75,7 @@ type Ports struct {
 	mu       sync.Mutex
 	loopback netip.Addr // the one source for all peers on loopback
 	fabric   map[string]*fabricPort
+	loads    map[string]driverLoad // by module
 }
 
 // New returns the ports that cfg allows. It fails if cfg.Via names no port of this machine.
@@ -77,9 +86,11 @@ func New(cfg config.Config, env Env) (*Ports, error) {
 	if env.OpenPort == nil {
 		env.OpenPort = func(info umad.Info, source mad.GID) (Device, error) { return umad.Open(info, source) }
 	}
-	p := &Ports{cfg: cfg, env: env, fabric: make(map[string]*fabricPort)}
+	p := &Ports{cfg: cfg, env: env, fabric: make(map[string]*fabricPort), loads: make(map[string]driverLoad)}
 	p.lease = p.NewLease(env.Log)
-	p.adapters = sync.OnceValue(p.readAdapters)
+	p.modules = kmod.NewIndex(env.Root)
+	p.ownEndpoints = sync.OnceValue(p.readOwnEndpoints)
+	p.forgetAdapters()
 	via, err := p.parseVia(cfg.Via)
 	if err != nil {
 		return nil, err

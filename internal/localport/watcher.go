@@ -81,9 +81,6 @@ func (p *Ports) UseWatched() {
 	if infos == nil {
 		return
 	}
-	var adapters []Adapter
-	for _, info := range *infos {
-		adapters = append(adapters, Adapter{info})
-	}
-	p.adapters = func() []Adapter { return adapters }
+	adapters := p.newAdapters(*infos)
+	p.adapters.Store(new(func() []Adapter { return adapters }))
 }

@@ -34,7 +34,7 @@ func (r *Resolver) Discover(ctx context.Context, host string) Unit {
 	if err != nil {
 		return Unit{Err: discoveryError(host, err)}
 	}
-	if l.Adapter == nil {
+	if l.Adapter == nil || l.Adapter.IsIWARP() && !r.ports.Via().IsPort() {
 		l, err = r.ports.Bind(ctx, netip.Addr{}, l.Peer.String())
 		if err != nil {
 			return Unit{Peer: l.Peer, Err: discoveryError(host, err)}
@@ -55,6 +55,9 @@ func (r *Resolver) query(ctx context.Context, l localport.Link, host string, pke
 	var err error
 	if l.Adapter == nil {
 		controllers, err = ioc.Query(ctx, l.Endpoint.MAD(), mad.Addr{GID: u.GID(), PKey: pkey})
+		if err != nil && r.ports.UsesIWARP(l.Local) {
+			err = errcode.OnTimeout(err, "Check the address, and that the target is up. "+errcode.StateIDs)
+		}
 	} else {
 		u.Port = l.Adapter.String()
 		controllers, err = r.queryByAdapter(ctx, l)
@@ -81,6 +84,9 @@ func (r *Resolver) queryByAdapter(ctx context.Context, l localport.Link) (contro
 		err := fmt.Errorf("it is behind the InfiniBand port %v, where discovery does not go by IP address", l.Adapter)
 		return nil, errcode.Wrap(errcode.BadInput, err, "Use `srpinit list` without a host. To log in by RDMA CM, "+byIDs)
 	}
+	if l.Adapter.IsIWARP() {
+		return nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("it is behind the iWARP port %v", l.Adapter), errcode.StateIDs)
+	}
 	openErr := r.ports.UseMADs(ctx, l, func(mads *mad.Engine) {
 		controllers, err = ioc.Query(ctx, mads, mad.Addr{GID: l.Peer.As16()})
 	})
@@ -89,7 +95,9 @@ func (r *Resolver) queryByAdapter(ctx context.Context, l localport.Link) (contro
 		return nil, openErr
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.ENODATA):
 		err = fmt.Errorf("no answer from %v: the kernel finds no such neighbour", l.Peer)
-		err = errcode.Wrap(errcode.TimedOut, err, errcode.CheckPeer)
+		err = errcode.Wrap(errcode.TimedOut, err, l.Adapter.CheckPeerHint())
+	case l.Adapter.Transport() == localport.RoCEv1:
+		err = errcode.OnTimeout(err, l.Adapter.CheckPeerHint())
 	case errors.Is(err, mad.ErrTimeout) && l.Peer.Is4():
 		err = errcode.Wrap(errcode.TimedOut, err,
 			errcode.CheckPeer+" Over IPv4 the kernel drops the answers of some targets: use IPv6, or "+byIDs)

@@ -108,13 +108,14 @@ func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, er
 		if err != nil && t.Form == config.FormHost {
 			err = discoveryError(host, err)
 		}
+		if err == nil && !l.Peer.IsLoopback() {
+			p.warnOfAdapter(l)
+		}
 		return l, err
 	}
 	l, err := p.ports.Route(ctx, local, host)
 	if err == nil && l.Adapter == nil {
-		err = errcode.Wrap(errcode.NotFound, fmt.Errorf("the kernel has no RDMA adapter on %v", l.Local),
-			"Load the adapter's driver, add soft RoCE with `rdma link add rxe0 type rxe netdev IFACE`, "+
-				"or use --frontend nbd.")
+		err = p.ports.NoAdapterError(l)
 	}
 	if err != nil {
 		return l, fmt.Errorf("log in to %s: %w", host, err)
@@ -124,6 +125,13 @@ func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, er
 		return l, errcode.Wrap(errcode.BadInput, err, "Leave the P_Key out.")
 	}
 	return l, nil
+}
+
+// warnOfAdapter warns if an adapter may take the packets of srpinit's own RoCE.
+func (p *planner) warnOfAdapter(l localport.Link) {
+	if err := p.ports.CheckOwnRoCE(l.Local); err != nil {
+		p.log.Warn().Msg(err.Error() + ". " + errcode.Hint(err))
+	}
 }
 
 // byScan plans a TARGET that names a controller or a port on InfiniBand.

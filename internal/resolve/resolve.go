@@ -132,6 +132,7 @@ func limitDiscovery(ctx context.Context, targets []config.Target) (context.Conte
 }
 
 // NeedsAdapter reports whether the way to t leads through a port of the kernel's, or would have to.
+// An iWARP port can discover nothing, so it leaves a TARGET without IDs to srpinit's own RoCE.
 func (r *Resolver) NeedsAdapter(ctx context.Context, t config.Target) bool {
 	via, dgid := r.ports.Via(), netip.AddrFrom16(t.DGID)
 	switch {
@@ -139,7 +140,10 @@ func (r *Resolver) NeedsAdapter(ctx context.Context, t config.Target) bool {
 		return true
 	case t.Port != 0:
 		l, _ := r.ports.Route(ctx, t.Source, t.Host) // Resolve reports that error for either kind of port
-		return l.Adapter != nil
+		if l.Adapter.IsIWARP() || l.Missing != nil && l.Missing.IWARP {
+			return t.Form != config.FormHost
+		}
+		return l.Adapter != nil || l.Missing != nil
 	case dgid.Is4In6():
 		return false
 	}
@@ -159,6 +163,11 @@ func (r *Resolver) Identity(t config.Target) login.Identity {
 // ChoosesExt reports whether srpinit may choose the initiator extension for each target port of t.
 // That needs a login by IB CM, where the target port's GUID is known, and no stated extension.
 func (r *Resolver) ChoosesExt(t config.Target) bool {
-	stated := slices.ContainsFunc(r.cfg.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_ext=") })
-	return !stated && t.InitiatorExt == nil && t.Port == 0
+	return !r.StatesExt(t) && t.Port == 0
+}
+
+// StatesExt reports whether t or the tunables state the initiator extension.
+func (r *Resolver) StatesExt(t config.Target) bool {
+	return t.InitiatorExt != nil ||
+		slices.ContainsFunc(r.cfg.Settings, func(s string) bool { return strings.HasPrefix(s, "initiator_ext=") })
 }

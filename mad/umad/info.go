@@ -5,13 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"math"
 	"path/filepath"
 	"strconv"
 	"sync"
 
 	"github.com/mdlayher/netlink"
 
+	"github.com/srpinit/srpinit/internal/linux/gidtable"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/mad"
@@ -29,7 +29,7 @@ type Info struct {
 	Device   string
 	Number   int
 	NodeGUID mad.GUID
-	// RoCE says that the link is Ethernet, which has no LIDs and no subnet manager.
+	// RoCE says that the link is Ethernet, which has no LIDs and no subnet manager. It is also set on iWARP.
 	RoCE bool
 	LID  mad.LID
 	// GID is the first in the port's table. Its low half is the port's GUID.
@@ -76,7 +76,7 @@ func read(root, device string, number int) (Info, error) {
 	i.RoCE = d.Text("link_layer") == "Ethernet"
 	i.LID = mad.LID(d.Number("lid"))
 	i.SM = mad.Addr{LID: mad.LID(d.Number("sm_lid")), SL: uint8(d.Number("sm_sl"))}
-	if d.Has("gids/0") { // iWARP has none
+	if d.Has("gids/0") { // an adapter with RoCE off has none
 		i.GID = sysfs.Parse(d, "gids/0", hexid.GID)
 	}
 	for _, slot := range d.List("pkeys", "*") {
@@ -108,31 +108,30 @@ func (i Info) Err() error {
 // Each slot of the table is a file to read.
 func (i Info) Addresses() iter.Seq[mad.GID] {
 	return func(yield func(mad.GID) bool) {
-		i.addresses(func(_ uint8, gid mad.GID) bool { return yield(gid) })
-	}
-}
-
-// addresses yields as many slots of the GID table as the umad header can name.
-func (i Info) addresses(yield func(slot uint8, gid mad.GID) bool) {
-	for slot := 0; slot <= math.MaxUint8 && i.RoCE; slot++ {
-		d := i.dir()
-		name := strconv.Itoa(slot)
-		if d.Text("gid_attrs/types/"+name) != "RoCE v2" { // reading a free slot's type fails
-			continue
-		}
-		if gid := sysfs.Parse(d, "gids/"+name, hexid.GID); d.Err == nil && !yield(uint8(slot), gid) {
+		if !i.RoCE {
 			return
 		}
+		for entry := range gidtable.Read(i.dir().Path) {
+			if entry.Type == gidtable.RoCEv2 && !yield(entry.GID) {
+				return
+			}
+		}
 	}
 }
 
-func (i Info) slotOf(source mad.GID) (uint8, error) {
-	for slot, gid := range i.addresses {
-		if gid == source {
-			return slot, nil
+// entryOf returns where the GID table has source: for RoCEv2, or else for RoCE v1.
+func (i Info) entryOf(source mad.GID) (found gidtable.Entry, err error) {
+	err = fmt.Errorf("%v is not a RoCE address of %v", mad.Addr{GID: source}, i)
+	for entry := range gidtable.Read(i.dir().Path) {
+		if entry.GID != source {
+			continue
 		}
+		if entry.Type == gidtable.RoCEv2 {
+			return entry, nil
+		}
+		found, err = entry, nil
 	}
-	return 0, fmt.Errorf("%v is not a RoCEv2 address of %v", mad.Addr{GID: source}, i)
+	return found, err
 }
 
 // node returns the path of the port's character device.

@@ -56,4 +56,10 @@ func TestPorts(t *testing.T) {
 	check.NoError(t, tree.Put("sys/class/infiniband_mad", "abi_version 5"))
 	_, err = umad.Open(p, mad.GID{})
 	check.ErrorHas(t, err, "dev/infiniband/umad1")
+
+	check.NoError(t, tree.Put("sys/class/infiniband_mad", "umad2/ibdev mlx5_0", "umad2/port 6"))
+	_, err = umad.Open(ports[4], gid) // which it has only for RoCE v1
+	check.ErrorHas(t, err, "dev/infiniband/umad2")
+	_, err = umad.Open(ports[4], mad.GID{1})
+	check.ErrorHas(t, err, "is not a RoCE address")
 }

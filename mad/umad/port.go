@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/internal/linux/gidtable"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -40,15 +41,18 @@ type agentClass struct {
 	version uint8
 }
 
-// Open opens a port. On RoCE it sends from source, which must be one of [Info.Addresses];
-// on InfiniBand source is ignored. Without the ib_umad module, the error is [ErrNoDevice].
+// Open opens a port. On RoCE it sends from source, which must be one of [Info.Addresses], or an address that
+// the port has only for RoCE v1. On InfiniBand source is ignored.
+// Without the ib_umad module, the error is [ErrNoDevice].
 func Open(info Info, source mad.GID) (*Port, error) {
 	p := &Port{roce: info.RoCE, pkeys: info.PKeys, agents: make(map[agentClass]uint32), pending: make(pendingTable)}
 	p.gid = info.GID
 	path, err := info.node()
 	if err == nil && info.RoCE {
-		p.ipv4 = netip.AddrFrom16(source).Is4In6()
-		p.gidSlot, err = info.slotOf(source)
+		var entry gidtable.Entry
+		entry, err = info.entryOf(source)
+		p.gidSlot = entry.Slot
+		p.ipv4 = entry.Type == gidtable.RoCEv2 && netip.AddrFrom16(source).Is4In6() // RoCE v1 has no IP header
 	}
 	if err != nil {
 		return nil, err

@@ -54,7 +54,7 @@ func ExplainRefusal(err error, from Origin) error {
 	if !ok {
 		return err
 	}
-	return errcode.Wrap(errcode.Refused, err, errcode.Hint(err)+hintLines(rej.Initiator, from))
+	return errcode.Wrap(errcode.Refused, err, errcode.Hint(err)+HintLines(rej.Initiator, from))
 }
 
 // ExplainNoDisk adds the initiator's names to the hint when a login shows no disk.
@@ -67,11 +67,11 @@ func ExplainNoDisk(err error, id login.PortID, from Origin) error {
 	if kind != errcode.NotFound {
 		return err
 	}
-	return errcode.Wrap(kind, err, next+hintLines(id, from))
+	return errcode.Wrap(kind, err, next+HintLines(id, from))
 }
 
-// hintLines returns a line for each name, and starts each with a line break.
-func hintLines(id login.PortID, from Origin) string {
+// HintLines returns a line for each name, and starts each with a line break.
+func HintLines(id login.PortID, from Origin) string {
 	var lines strings.Builder
 	for _, n := range Names(id, from) {
 		lines.WriteString("\nACL name for " + n.Software + ", " + n.Where + ": " + n.Name)

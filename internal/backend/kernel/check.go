@@ -10,6 +10,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/support/fanout"
@@ -48,6 +49,10 @@ func (b *Backend) Check(ctx context.Context, attachments []backend.Attachment) [
 		if (disturbed || errors.Is(err, errNoAnswer)) && b.stalls(ctx, s, disks) {
 			a.Trouble = "logins work, but its commands do not complete; large packets may be getting lost, " +
 				"so check the MTU of every port between this host and the target"
+			if b.ports.Adapter(localport.ID(s.Port)).IsIWARP() { // TCP is slow to notice any loss
+				a.Trouble = "its commands do not complete; check that the target is up, and that no firewall or smaller " +
+					"MTU on the way stops the TCP connection"
+			}
 		}
 		a = b.withFindings(a, disks, survey)
 		if errors.Is(err, errNoAnswer) && a.Trouble == "" {

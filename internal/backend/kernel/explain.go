@@ -9,6 +9,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
@@ -30,10 +31,26 @@ func explainIBLogin(err error) error {
 
 // explainRDMACMLogin gives a failed login to an IP address the hint for its fabric.
 func (b *Backend) explainRDMACMLogin(r ibsrp.Request, err error) error {
-	if a := b.ports.Adapter(localport.ID(r.Port)); a != nil && a.RoCE {
+	a := b.ports.Adapter(localport.ID(r.Port))
+	switch {
+	case a == nil || err == nil:
+		return err
+	case a.Transport() == localport.RoCE:
 		return errcode.OnRoCE(err)
+	case errors.Is(err, ibsrp.ErrIWARPReject):
+		return b.explainIWARPRefusal(r, err, "")
+	case errors.Is(err, ibsrp.ErrIWARPConnect):
+		return b.explainIWARPRefusal(r, err, "Check the port, and that the target has iWARP on that interface. "+
+			"For a target without iWARP, use --frontend nbd. Some adapters report a refused login like this. ")
 	}
-	return explainTimeout(err, "Check the address, and that the target answers a ping over IPoIB.")
+	return explainTimeout(err, a.CheckPeerHint())
+}
+
+// explainIWARPRefusal names the usual causes after first, because the target's reason does not reach ib_srp.
+func (b *Backend) explainIWARPRefusal(r ibsrp.Request, err error, first string) error {
+	initiator, _, _ := r.Identity.PortIDs(r.Target) // the login has checked the class
+	return errcode.Wrap(errcode.Refused, err, first+"The target's log may say why. Check id_ext and ioc_guid, that its "+
+		"port is enabled, and that its ACL has this initiator."+acl.HintLines(initiator, b.Origin(r)))
 }
 
 // explainTimeout gives a timeout on InfiniBand a hint. A missing path keeps its own.

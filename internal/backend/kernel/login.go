@@ -172,7 +172,12 @@ func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ib
 	if theirs, found := othersPath(r, rivals, p.drainedRivals); p.ChoosesExt && found {
 		return theirs, true, nil
 	}
-	attached := slices.ContainsFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
+	own := slices.IndexFunc(rivals, func(s ibsrp.Session) bool { return s.Serves(r) })
+	attached := own >= 0
+	if p.extFromMAC && attached && !rivals[own].Ours() {
+		return rivals[own], true, nil
+	}
+	r.Pinged = !attached && b.answersPings(ctx, r)
 	if !r.Dest.IsValid() && time.Since(p.heardOf) > smTrust && !attached {
 		if err := b.askSM(ctx, &r); err != nil {
 			return s, false, err

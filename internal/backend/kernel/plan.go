@@ -16,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -26,6 +27,8 @@ type Path struct {
 	LUNs     []uint64 // all, if empty
 	// ChoosesExt says that no initiator extension is stated.
 	ChoosesExt bool
+	// extFromMAC says that no extension is stated on iWARP, where other programs have another default.
+	extFromMAC bool
 	// drainedRivals counts the drained paths from its local port to its service.
 	drainedRivals int
 	// heardOf is when the subnet manager has last told of the path, if that is known.
@@ -63,7 +66,7 @@ func (b *Backend) plan(
 			found.Err = err
 		}
 		failures = append(failures, found.Failures()...)
-		for _, r := range requests {
+		for i, r := range requests {
 			if err := o.Suppressed.Check(requestKey(r), &Path{Requests: []ibsrp.Request{r}}); err != nil {
 				failures = append(failures, err)
 				continue
@@ -83,6 +86,7 @@ func (b *Backend) plan(
 			}
 			p := rivals[key][n]
 			p.ChoosesExt = p.ChoosesExt && b.resolver.ChoosesExt(found.Target)
+			p.extFromMAC = b.takesExtFromMAC(found.Routes[i])
 			p.drainedRivals = len(drained)
 			p.add(r, found.LUNs)
 		}
@@ -141,12 +145,19 @@ func (b *Backend) Request(route resolve.Route) (ibsrp.Request, error) {
 	case t.InitiatorGUID != 0: // a boot must go on, and the ACL may admit both
 		b.log.Warn().Stringer("asked", id.GUID).Stringer("using", guid).
 			Msg("the kernel cannot choose the initiator's GUID, so the root path's is ignored")
+	case a.IsIWARP():
+		err := fmt.Errorf("the kernel cannot log in with the GUID %v: the iWARP port %v has none", id.GUID, a)
+		return ibsrp.Request{}, errcode.Wrap(errcode.BadInput, err,
+			"Leave --initiator-guid out. To choose the initiator's ID, use --initiator-ext HEX.")
 	default:
 		err := fmt.Errorf("the kernel cannot log in with the GUID %v: on %v it always uses %v", id.GUID, a, guid)
 		return ibsrp.Request{}, errcode.Wrap(errcode.BadInput, err,
 			"Leave --initiator-guid out, and put that GUID in the target's ACL.")
 	}
 	id.GUID, id.NodeGUID = guid, a.NodeGUID
+	if b.takesExtFromMAC(route) {
+		id.Ext = ioc.Extension(ib.MACGUID([6]byte(a.MAC())))
+	}
 	r := ibsrp.Request{
 		Port: ibsrp.Port(a.ID()), Target: route.Entry, Identity: id, Options: make(map[string]int),
 		Timers: b.cfg.Kernel.Timers, Timeout: b.cfg.Kernel.LoginTimeout,
@@ -161,6 +172,12 @@ func (b *Backend) Request(route resolve.Route) (ibsrp.Request, error) {
 		r.Source = route.Local
 	}
 	return r, nil
+}
+
+// takesExtFromMAC reports whether the initiator extension has to tell this machine from others.
+// On iWARP the kernel's half of the ID is zero, and a target ends a session when another logs in with its ID.
+func (b *Backend) takesExtFromMAC(route resolve.Route) bool {
+	return route.Adapter.IsIWARP() && !b.resolver.StatesExt(route.Target)
 }
 
 // requestKey returns the key that the session of r would have.

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"syscall"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
@@ -23,10 +25,12 @@ import (
 const (
 	pathQueryTime = 1500 * time.Millisecond
 	pingTime      = 3500 * time.Millisecond
+	pingRounds    = 3
 )
 
 // CheckPaths marks the kernel's sessions whose targets cannot be reached. ib_srp has no keepalive, so an idle session
-// stays running without a cable. Only management datagrams are sent: a command that times out can take a disk offline.
+// stays running without a cable. Only management datagrams and pings are sent: a command that times out can take a disk
+// offline.
 func (b *Backend) CheckPaths(ctx context.Context, attachments []backend.Attachment) []backend.Attachment {
 	return fanout.Map(resolve.ParallelHosts, attachments, func(a backend.Attachment) backend.Attachment {
 		if a.Frontend != backend.Kernel || a.State != backend.Running {
@@ -35,6 +39,8 @@ func (b *Backend) CheckPaths(ctx context.Context, attachments []backend.Attachme
 		check := b.checkRoCEPath
 		if SessionOf(a).DGID != (mad.GID{}) {
 			check = b.checkIBPath
+		} else if SessionOf(a).Pinged() {
+			check = b.checkIWARPPath
 		}
 		broken, err := check(ctx, SessionOf(a))
 		if err != nil {
@@ -91,13 +97,9 @@ func (b *Backend) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken st
 	if _, discovered := s.AtLogin(); err != nil || !discovered {
 		return "", nil
 	}
-	host := dest.Addr().String()
-	l, err := b.ports.Route(ctx, s.Source(), host)
+	l, err := b.linkOf(ctx, s.Port, s.Source(), dest.Addr())
 	if err != nil {
 		return "", err
-	}
-	if l.Adapter == nil || l.Adapter.ID() != localport.ID(s.Port) {
-		return "", fmt.Errorf("the route to %s no longer leads through %v", host, s.Port)
 	}
 	limited, cancel := context.WithTimeout(ctx, pingTime)
 	defer cancel()
@@ -106,6 +108,43 @@ func (b *Backend) checkRoCEPath(ctx context.Context, s ibsrp.Session) (broken st
 		return "the target does not answer", context.Cause(ctx)
 	}
 	return "", err
+}
+
+// checkIWARPPath is checkIBPath for a target that answers pings. TCP would take many minutes to give up.
+func (b *Backend) checkIWARPPath(ctx context.Context, s ibsrp.Session) (broken string, err error) {
+	dest, err := netip.ParseAddrPort(s.Address())
+	if err != nil {
+		return "", err
+	}
+	l, err := b.linkOf(ctx, s.Port, s.Source(), dest.Addr())
+	if err != nil {
+		return "", err
+	}
+	for range pingRounds {
+		err = b.driver.Ping(ctx, l.Local, l.Peer)
+		if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, syscall.EHOSTUNREACH) {
+			return "", err
+		}
+	}
+	return "the target no longer answers pings", context.Cause(ctx)
+}
+
+// answersPings reports whether r is on iWARP, and pings can later show whether its target is there.
+func (b *Backend) answersPings(ctx context.Context, r ibsrp.Request) bool {
+	if !b.ports.Adapter(localport.ID(r.Port)).IsIWARP() {
+		return false
+	}
+	l, err := b.linkOf(ctx, r.Port, r.Source, r.Dest.Addr())
+	return err == nil && b.driver.Ping(ctx, l.Local, l.Peer) == nil
+}
+
+// linkOf finds the way to a peer, which must lead through a port. source may be invalid.
+func (b *Backend) linkOf(ctx context.Context, port ibsrp.Port, source, peer netip.Addr) (localport.Link, error) {
+	l, err := b.ports.Route(ctx, source, peer.String())
+	if err == nil && (l.Adapter == nil || l.Adapter.ID() != localport.ID(port)) {
+		err = fmt.Errorf("the route to %v no longer leads through %v", peer, port)
+	}
+	return l, err
 }
 
 func silent(err error) bool {

@@ -102,6 +102,13 @@ func (c Client) stopped() ([]backend.Attachment, error) {
 	return attachments, err
 }
 
+// Recorded returns the sessions that have records, and does not call the daemon.
+// It leaves out what cannot be read, and its states mean nothing.
+func (c Client) Recorded() []backend.Attachment {
+	attachments, _ := c.stopped()
+	return attachments
+}
+
 // Discover asks hosts for their SRP services through the daemon's ports. It returns nil if there is no daemon.
 func (c Client) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 	answer, err := c.call(ctx, api.Request{Operation: api.OpDiscover, Hosts: hosts})

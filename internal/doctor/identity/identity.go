@@ -67,6 +67,9 @@ func Local(h *attach.Host, o resolve.Options) (ids []Identity, failures []error)
 		ids = append(ids, found)
 	}
 	for _, i := range h.Ports.Interfaces() {
+		if d := h.Ports.MissingDriver(i.Addr); d != nil {
+			h.Log().Warn().Msgf("%v is not loaded; a login loads it, and then uses the names of the kernel's port", d)
+		}
 		id := h.Config.Identity
 		guid, err := roce.PortGUID(i.Addr)
 		id.GUID = cmp.Or(id.GUID, guid)
@@ -120,7 +123,7 @@ func For(
 
 // complete fills in the port ID and the ACL names of a login to entry.
 func (i *Identity) complete(id login.Identity, entry login.Target, from acl.Origin) error {
-	if id.GUID == 0 {
+	if id.GUID == 0 && !i.Kernel { // an iWARP port has none
 		return user.ErrNoGUID
 	}
 	initiator, _, err := id.PortIDs(entry)

@@ -10,9 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path"
-	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 
 	"github.com/u-root/u-root/pkg/kmodule"
@@ -37,6 +35,8 @@ func Load(ctx context.Context, name string) error {
 	return nil
 }
 
+var running = NewIndex("/")
+
 // requested is what a module asks the helper for while it runs, and no dependency file shows.
 var requested = map[string][]string{
 	"rdma_rxe":  {"crypto-crc32"},
@@ -52,10 +52,13 @@ var requested = map[string][]string{
 func probe(name string) error {
 	var later []string
 	for _, wanted := range requested[name] {
+		if Blacklisted("/", wanted) {
+			continue
+		}
 		if !strings.HasPrefix(wanted, "crypto-") {
 			later = append(later, wanted)
 		}
-		for _, module := range resolve(wanted) {
+		for _, module := range running.Resolve(wanted) {
 			_ = probeOne(module) // one for another CPU fails, and it may be built in
 		}
 	}
@@ -107,22 +110,3 @@ func insert(file string) error {
 }
 
 func plain(module string) string { return strings.ReplaceAll(module, "-", "_") }
-
-var aliases = sync.OnceValue(func() string {
-	return sysfs.At("/lib/modules", sysfs.At("/proc/sys/kernel").Text("osrelease")).Text("modules.alias")
-})
-
-// resolve returns the modules that have an alias.
-func resolve(alias string) (modules []string) {
-	for line := range strings.Lines(aliases()) {
-		pattern, module, _ := strings.Cut(strings.TrimPrefix(line, "alias "), " ")
-		literal := strings.IndexAny(pattern, "*?[")
-		if literal < 0 && pattern != alias || !strings.HasPrefix(alias, pattern[:max(literal, 0)]) {
-			continue
-		}
-		if ok, _ := path.Match(pattern, alias); ok && !slices.Contains(modules, strings.TrimSpace(module)) {
-			modules = append(modules, strings.TrimSpace(module))
-		}
-	}
-	return modules
-}

@@ -83,6 +83,16 @@ func Parse[T any](d *Dir, name string, parse func(string) (T, error)) T {
 	return value
 }
 
+// Event returns a variable of a device's uevent attribute, or nothing.
+func Event(d *Dir, key string) string {
+	for line := range strings.Lines(d.Text("uevent")) {
+		if value, ok := strings.CutPrefix(line, key+"="); ok {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}
+
 // Write stores value in one write. The attribute must exist.
 func (d *Dir) Write(name, value string) error {
 	f, err := os.OpenFile(filepath.Join(d.Path, name), os.O_WRONLY|os.O_TRUNC, 0)

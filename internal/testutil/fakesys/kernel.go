@@ -24,6 +24,10 @@ type Kernel struct {
 	Tree
 	// Refuse, if set, may fail a login with an error, and messages for the log.
 	Refuse func(ctx context.Context, line string) ([]string, error)
+	// Loaded, if set, stands in for the modules other than ib_srp and sd_mod.
+	Loaded func(module string) error
+	// PingError is the outcome of every ping.
+	PingError error
 	// NoDisks leaves only the controller.
 	NoDisks bool
 	// FlushErrors fails the flushes of some devices, such as sda.
@@ -66,8 +70,14 @@ func (k *Kernel) Load(_ context.Context, module string) error {
 	if class, ok := map[string]string{"ib_srp": "infiniband_srp", "sd_mod": "scsi_disk"}[module]; ok {
 		return k.Put("sys/class/"+class, "loaded")
 	}
+	if k.Loaded != nil {
+		return k.Loaded(module)
+	}
 	return fmt.Errorf("no module %s", module)
 }
+
+// Ping implements [ibsrp.Kernel].
+func (k *Kernel) Ping(context.Context, netip.Addr, netip.Addr) error { return k.PingError }
 
 // Flush implements [ibsrp.Kernel].
 func (k *Kernel) Flush(_ context.Context, path string) error {

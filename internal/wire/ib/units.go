@@ -13,6 +13,11 @@ var be = binary.BigEndian
 // GUID is an EUI-64 that names a node, a port or an I/O controller.
 type GUID uint64
 
+// MACGUID returns the GUID that Linux derives from a MAC address.
+func MACGUID(mac [6]byte) GUID {
+	return GUID(be.Uint64([]byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}))
+}
+
 func (g GUID) String() string { return fmt.Sprintf("%016x", uint64(g)) }
 
 // The vendors whose gateways need special treatment.

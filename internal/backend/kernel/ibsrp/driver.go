@@ -4,6 +4,7 @@ package ibsrp
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/flock"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
+	"github.com/srpinit/srpinit/internal/linux/ping"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
@@ -37,6 +39,8 @@ type Kernel interface {
 	Follow(ctx context.Context, logged chan<- struct{})
 	// Send returns one reply for each command. If ctx ends first, the commands may go on, and so does the lock.
 	Send(ctx context.Context, b Batch, lock *os.File) ([]Reply, error)
+	// Ping is [ping.Small].
+	Ping(ctx context.Context, local, peer netip.Addr) error
 	// Peers returns the destinations of ib_srp's RDMA-CM connections on a port.
 	Peers(port Port) []netip.AddrPort
 }
@@ -44,11 +48,22 @@ type Kernel interface {
 // Linux is the running kernel.
 type Linux struct{}
 
-// Load implements Kernel.
-func (Linux) Load(ctx context.Context, module string) error { return kmod.Load(ctx, module) }
+// Load implements Kernel. Without root, the error is [fs.ErrPermission], which modprobe says only in words.
+func (Linux) Load(ctx context.Context, module string) error {
+	err := kmod.Load(ctx, module)
+	if err != nil && os.Geteuid() != 0 {
+		return fmt.Errorf("load the module %s: %w", module, fs.ErrPermission)
+	}
+	return err
+}
 
 // Flush implements Kernel.
 func (Linux) Flush(ctx context.Context, path string) error { return blockdev.Flush(ctx, path) }
+
+// Ping implements Kernel.
+func (Linux) Ping(ctx context.Context, local, peer netip.Addr) error {
+	return ping.Small(ctx, local, peer)
+}
 
 // Driver is ib_srp on the machine whose sys, dev and run are in Root.
 type Driver struct {

@@ -32,7 +32,7 @@ type Events struct {
 
 var (
 	hostLine     = regexp.MustCompile(`^scsi (host\d+): +(?:ib_srp: )?(.*)`)
-	lossLine     = regexp.MustCompile(`^failed .* status |^DREQ received`)
+	lossLine     = regexp.MustCompile(`^failed .* status |^DREQ received|^received DREQ`)
 	attemptLine  = regexp.MustCompile(`^reconnect attempt (\d+) failed`)
 	ioErrorLine  = regexp.MustCompile(` error, dev (sd[a-z]+), sector `)
 	attachedLine = regexp.MustCompile(`\[(sd[a-z]+)\] Attached SCSI`)
@@ -91,6 +91,8 @@ func (e Events) WhyLost(s Session) string {
 	switch {
 	case strings.Contains(e.failed, "Path record query failed"):
 		return "the subnet manager gives no path to the target, or does not answer"
+	case strings.HasSuffix(e.failed, "(-111)"): // ECONNREFUSED
+		return "the target refuses the TCP connection of each reconnect"
 	case strings.Contains(e.failed, "REJ") || strings.HasSuffix(e.failed, "(-104)"): // ECONNRESET
 		var unknown login.PortID // as that of another program's session is
 		refusal := rejection(portID(s.Initiator), portID(s.Target), e.failed).Error()

@@ -33,6 +33,14 @@ const ErrNoPath = noPath("the subnet manager gives no path to the target")
 // ErrNoSM says that the subnet manager has not answered a query for a path. It is retryable.
 const ErrNoSM = unreachable("the subnet manager does not answer")
 
+// iWARP gives ib_srp only the error of its TCP connection. These failures are retryable, as the target may be starting.
+const (
+	// ErrIWARPReject is a refusal by the target's software.
+	ErrIWARPReject = unreachable("the target refused the login, and iWARP does not say why")
+	// ErrIWARPConnect says that nothing listens. Some adapters also report a refused login so.
+	ErrIWARPConnect = unreachable("the target refused the TCP connection")
+)
+
 var (
 	failedLine   = regexp.MustCompile(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
 	sourceField  = regexp.MustCompile(`(?:LOGIN from|sgid) ([0-9a-f:]{39})`)
@@ -62,10 +70,13 @@ func explain(r Request, err error, log []string) error {
 		return fmt.Errorf("%w the kernel's query for a path", ErrNoSM)
 	case strings.Contains(text, "Path record query failed"):
 		return fmt.Errorf("%w in partition %04x", ErrNoPath, uint16(r.pkey()))
-	case strings.Contains(text, "Sending CM REQ failed"), errors.Is(err, unix.EHOSTUNREACH):
+	case strings.Contains(text, "Sending CM REQ failed"), errors.Is(err, unix.EHOSTUNREACH),
+		errors.Is(err, unix.ETIMEDOUT) && r.Dest.IsValid():
 		return fmt.Errorf("%w from %s", connection.ErrTimeout, r.Address())
 	case errors.Is(err, unix.ENXIO):
 		return unreachable(fmt.Sprintf("no neighbour answers for the address %v", r.Dest.Addr()))
+	case errors.Is(err, unix.ECONNREFUSED):
+		return ErrIWARPConnect
 	case errors.Is(err, unix.ECONNRESET):
 		initiator, target, _ := r.Identity.PortIDs(r.Target) // Line has checked the class
 		return rejection(initiator, target, text)
@@ -85,6 +96,12 @@ func rejection(initiator, target login.PortID, text string) error {
 		reason, _ := strconv.ParseUint(m[1], 16, 16)
 		return &connection.RejectError{Reason: connection.RejectReason(reason)}
 	}
+	if strings.Contains(text, loggedAsReason(unix.ECONNREFUSED)) {
+		return ErrIWARPConnect
+	}
+	if strings.Contains(text, loggedAsReason(unix.ECONNRESET)) {
+		return fmt.Errorf("login of initiator %v: %w", initiator, ErrIWARPReject)
+	}
 	for name, reason := range cmRejections {
 		if strings.Contains(text, name) {
 			return &connection.RejectError{Reason: reason}
@@ -92,6 +109,9 @@ func rejection(initiator, target login.PortID, text string) error {
 	}
 	return fmt.Errorf("login of initiator %v: %w", initiator, ErrRefused)
 }
+
+// loggedAsReason returns how ib_srp logs an error that it takes for the reason of a rejection.
+func loggedAsReason(errno unix.Errno) string { return fmt.Sprintf("REJ reason 0x%x", -uint32(errno)) }
 
 // failedLogin returns the log of the last failed login that can have been r's. Other ports may be logging in
 // too, and only an attempt's last line names its destination. Its host's number is free for the next at once.

@@ -56,6 +56,7 @@ func (d Driver) savePending(r Request, before []Session) error {
 		Version: recordVersion, Dest: r.Dest, Ext: r.Identity.Extension(r.Target), Initiator: s.Initiator, Target: s.Target,
 		ReadOnly: r.ReadOnly, LUNs: slices.Compact(slices.Sorted(slices.Values(r.LUNs))), Timers: r.Timers,
 		Source: r.Source, LID: r.Target.Addr.LID, Discovered: r.Discovered, MessageSize: r.Options[sizeKey],
+		Pinged:  r.Pinged,
 		Applied: new(d.unstatedTimers()), Options: r.Options,
 	}
 	if err := jsonfile.Write(d.pendingPath(r.Port), &p); err != nil {

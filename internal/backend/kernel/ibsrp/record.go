@@ -33,6 +33,8 @@ type record struct {
 	// LID is the target's at the login, and Discovered says that it answered device management.
 	LID        mad.LID `json:"lid,omitempty"`
 	Discovered bool    `json:"discovered,omitempty"`
+	// Pinged says that the target of an iWARP session answered a ping.
+	Pinged bool `json:"pinged,omitempty"`
 	// Source is the stated local address of an RDMA-CM session.
 	Source netip.Addr `json:"src,omitzero"`
 	// MessageSize is the max_it_iu_size that the kernel was given.

@@ -35,6 +35,8 @@ type Request struct {
 	LUNs     []uint64
 	// Discovered says that the target has answered device management.
 	Discovered bool
+	// Pinged says that it has answered a ping, which is tried only on iWARP.
+	Pinged bool
 	// Trial says that the caller will log out at once. If it gives up or dies during the login, [Helper] logs out.
 	Trial bool
 }

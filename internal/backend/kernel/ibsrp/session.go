@@ -113,6 +113,9 @@ func (s Session) AtLogin() (lid mad.LID, discovered bool) {
 	return s.record.LID, s.record.Discovered
 }
 
+// Pinged reports whether the target answered a ping at a login of ours.
+func (s Session) Pinged() bool { return s.Ours() && s.record.Pinged }
+
 // Address returns the destination as a user would name it. It is empty if it is not certain.
 func (s Session) Address() string {
 	switch {

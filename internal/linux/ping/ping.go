@@ -1,4 +1,5 @@
-package probe
+// Package ping tries a path with ICMP echoes, where a lost SCSI command could take a disk offline. It needs root.
+package ping
 
 import (
 	"bytes"
@@ -36,10 +37,19 @@ const (
 // It has a UDP header, a BTH, a RETH and an ICRC.
 const roceOverhead = 8 + 12 + 16 + 4 - 8
 
-// Ping sends a small echo request, and then one as large as a RoCE packet with that payload. It is for paths
-// on which a lost command could take a disk offline. It needs root. Any error but [ErrLargePingLost] and
-// [ErrFragmented] says nothing about the size of packets.
-func Ping(ctx context.Context, local, peer netip.Addr, payload int) error {
+// Small sends small echo requests until one is answered, for about a second. Silence is [os.ErrDeadlineExceeded].
+func Small(ctx context.Context, local, peer netip.Addr) error {
+	p, err := openPinger(ctx, local, peer)
+	if err != nil {
+		return err
+	}
+	defer p.conn.Close()
+	return p.ping(ctx, smallPing)
+}
+
+// FullSize sends a small echo request, and then one as large as a RoCE packet with that payload.
+// Any error but [ErrLargePingLost] and [ErrFragmented] says nothing about the size of packets.
+func FullSize(ctx context.Context, local, peer netip.Addr, payload int) error {
 	p, err := openPinger(ctx, local, peer)
 	if err != nil {
 		return err
