@@ -185,6 +185,7 @@ func storeDebian(t *testing.T, target, job string) (token string) {
 		"srpinit status --check; echo "+token+" >/token; echo JOB DONE")
 	units, _ := filepath.Abs("../../packaging")
 	run(t, "sh", "-ec", `cp srpinit root/usr/bin; cp "$0"/*.service root/etc/systemd/system
+		cp "$0"/udev/*.rules root/etc/udev/rules.d
 		printf '[Match]\nType=ether\n[Network]\nAddress=198.18.0.4/24\n' >root/etc/systemd/network/50-other.network
 		echo 'targets: [{address: "`+target+`", luns: 0}]' >root/etc/srpinit/config.yaml
 		systemctl --root=root enable srpinit srpinit-up systemd-networkd`, units)
@@ -193,13 +194,18 @@ func storeDebian(t *testing.T, target, job string) (token string) {
 	return token
 }
 
+// rootHasItsNames checks that udev has named a disk that is older than udev itself.
+const rootHasItsNames = `udevadm settle; root=$(findmnt -no SOURCE /); test $root -ef /dev/disk/by-partlabel/root
+	test $root -ef /dev/disk/by-id/wwn-0x60014055b1ab00000000000000000000-part1
+	`
+
 // systemd kills every process that it can before it powers off.
 func TestBootDebian(t *testing.T) {
 	for name, option := range map[string]string{"userspace": "", "kernel": "srp.rxe=eth0 "} {
 		t.Run(name, func(t *testing.T) {
 			job := "srpinit up --config /dev/null\n"
 			if option == "" {
-				job += killDaemon
+				job += rootHasItsNames + killDaemon
 			}
 			token := storeDebian(t, openTarget, job)
 			n := powerOn(t, image(t), nodeIP+option+"srp.target="+openTarget+nodeRoot+" systemd.show_status=error")

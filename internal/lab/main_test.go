@@ -76,7 +76,7 @@ func fetch() error {
 	}
 	const upgrade = "TestUpgradeFromTheFirstReleaseKeepsAMountedDisk"
 	script := "go mod download" // for u-root's builder
-	if selected("TestBootDebian", "TestBootDebianOnABond", upgrade) {
+	if selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade) {
 		script += "; ./srplab debian" // it takes minutes at first
 	}
 	if selected("TestBootAnImageOfTheInstalledPackage", upgrade) {

@@ -50,10 +50,10 @@ func TestBootAnImageOfTheInstalledPackage(t *testing.T) {
 }
 
 // localImage returns an initramfs that sets the node's address, and boots from the first partition of its own disk.
-func localImage(t *testing.T) string {
+func localImage(t *testing.T, modules ...string) string {
 	t.Helper()
 	run(t, "sh", "-ec", `rm -rf local; mkdir -p local/bin local/dev local/root; cp /bin/busybox local/bin; cd local
-		modprobe -d "$0" -S $(ls "$0"/lib/modules) --show-depends -a crc32c_generic ext4 virtio_blk virtio_net ublk_drv |
+		modprobe -d "$0" -S $(ls "$0"/lib/modules) --show-depends -a crc32c_generic ext4 virtio_blk virtio_net ublk_drv $1 |
 			awk '$1 == "insmod" && !seen[$2]++ {printf "xz -dc %s >%03d.ko\n", $2, NR}' | sh -e
 		cat >init <<-'END'
 		#!/bin/busybox sh
@@ -62,7 +62,7 @@ func localImage(t *testing.T) string {
 		busybox mount -t devtmpfs dev /dev; until [ -e /dev/vda1 ]; do busybox sleep 0.1; done
 		busybox mount -t ext4 /dev/vda1 /root; exec busybox switch_root /root /sbin/init
 		END
-		chmod +x init; find . | cpio --quiet -o -H newc >../local.cpio`, cache(t)+"/kernel")
+		chmod +x init; find . | cpio --quiet -o -H newc >../local.cpio`, cache(t)+"/kernel", strings.Join(modules, " "))
 	return "local.cpio"
 }
 
