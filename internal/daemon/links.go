@@ -74,15 +74,28 @@ func (l *links) add(disk session.Info, device string, takeOver bool, recorded []
 	l.dropOthersTo(claim.node, claim.link)
 	others := l.claimsTo(claim.link)
 	l.claims = append(l.claims, claim)
+	hadLink, inherited := l.target(claim.link) == claim.node, claim.udev.read()
 	err := l.decide(claim, others, takeOver, recorded)
 
-	event, duplicate := ueventAdd, len(others) > 0
+	duplicate := len(others) > 0
 	if takeOver { // the order of the devices is not that of their arrival
-		event, duplicate = ueventChange, strings.Contains(claim.udev.read(), duplicateProperty)
+		duplicate = strings.Contains(inherited, duplicateProperty)
 	}
 	claim.duplicate = duplicate && !claim.linked
+	// A device that a predecessor has named is not new, even if that was a release which knew nothing of udev.
+	neverNamed := claim.linked && !hadLink && inherited == ""
+	event := ueventChange
+	if !takeOver || neverNamed {
+		event = ueventAdd
+	}
 	l.publish(claim, event)
 	return err
+}
+
+// target returns the node that a link leads to, or "".
+func (l *links) target(link string) string {
+	node, _ := os.Readlink(filepath.Join(l.root, link))
+	return node
 }
 
 // decide makes a new claim's link, or says why not. Of two devices for one disk, the first has the link, and keeps it
@@ -146,10 +159,8 @@ func (c *linkClaim) isLinked() bool { return c.linked }
 
 // dropOthersTo removes all links to a node but one. They are left over if another program has removed a device.
 func (l *links) dropOthersTo(node, keep string) {
-	dir := sysfs.At(l.root, linkDir)
-	for _, name := range dir.List("", "srp-*") {
-		to, _ := os.Readlink(filepath.Join(dir.Path, name))
-		if to == node && linkDir+name != keep {
+	for _, name := range sysfs.At(l.root).List(linkDir, "srp-*") {
+		if l.target(linkDir+name) == node && linkDir+name != keep {
 			_ = l.unlink(linkDir + name) // if this fails, so does the new link
 		}
 	}
@@ -157,10 +168,7 @@ func (l *links) dropOthersTo(node, keep string) {
 
 // leadsElsewhere reports whether a predecessor's link leads to a device other than node.
 func (l *links) leadsElsewhere(link, node string) bool {
-	file := filepath.Join(l.root, link)
-	to, _ := os.Readlink(file)
-	_, err := os.Stat(file)
-	return err == nil && to != node
+	return sysfs.At(l.root).Has(link) && l.target(link) != node
 }
 
 // symlinkAttempts is our choice. udev removes the directory with its last link, also just after we have made it.

@@ -28,7 +28,7 @@ const (
 )
 
 // udevEntry is the file from which udev's rules read the properties of one device.
-// So the rules need no answer from the daemon. None of its methods waits for udev, or for I/O on the device.
+// So they need not ask the daemon. None of its methods waits for udev, or for I/O on the device.
 type udevEntry struct {
 	device *sysfs.Dir
 	file   string

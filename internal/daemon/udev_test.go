@@ -69,11 +69,26 @@ func TestUdevHearsOfNewDevicesAndOfChanges(t *testing.T) {
 	check.DeepEqual(t, sysfs.At(m.root).List(udevDir, "*"), []string{"ublkb0.7"})
 }
 
-func TestATakeoverDescribesWhatAnOlderDaemonHasNot(t *testing.T) {
+func TestATakeoverDescribesWhatAPredecessorHasNot(t *testing.T) {
+	m := ublkMachine{t, t.TempDir()}
+	l := newLinks(m.root, zerolog.Nop())
+	check.NoError(t, l.symlink(linkOf("a"), nodeOf("ublkb0"))) // as the first release has left it
+	m.plug("ublkb0", "7")
+	check.NoError(t, l.add(session.Info{WWID: "a"}, "/dev/ublkb0", true, nil))
+	m.wantEvent("ublkb0", ueventChange)
+	check.That(t, m.has("ublkb0.7", "SRPINIT_LINK=srp-a"), "udev does not know the link")
+
+	m.plug("ublkb1", "8") // the predecessor has died just after making it
+	check.NoError(t, l.add(session.Info{WWID: "b"}, "/dev/ublkb1", true, nil))
+	m.wantEvent("ublkb1", ueventAdd)
+}
+
+func TestADiskWithoutAWWIDIsDescribed(t *testing.T) {
 	m := ublkMachine{t, t.TempDir()}
 	m.plug("ublkb0", "7")
-	check.ErrorHas(t, newLinks(m.root, zerolog.Nop()).add(session.Info{Product: "x"}, "/dev/ublkb0", true, nil), "no WWID")
-	m.wantEvent("ublkb0", ueventChange)
+	err := newLinks(m.root, zerolog.Nop()).add(session.Info{Product: "x"}, "/dev/ublkb0", false, nil)
+	check.ErrorHas(t, err, "no WWID")
+	m.wantEvent("ublkb0", ueventAdd)
 	check.That(t, m.has("ublkb0.7", "ID_MODEL=x"), "udev does not know the model")
 }
 
