@@ -117,7 +117,7 @@ func TestUdevNamesTheDisks(t *testing.T) {
 		paths := on(t, "client", "multipathd show paths raw format %d")
 		check.That(t, !strings.Contains(paths, string(driver)), "multipathd has the paths %s", paths)
 
-		t.Log("a frozen daemon does not keep udev from naming a disk")
+		t.Log("the names by WWID need no answer from the daemon, though a probe would")
 		on(t, "client", fmt.Sprintf(`pid=%s; kill -STOP $pid; trap 'kill -CONT $pid' EXIT
 			echo 'ENV{UDEV_DISABLE_PERSISTENT_STORAGE_BLKID_FLAG}="1"' >/run/udev/rules.d/00-no-probe.rules
 			`+udevadm+`control --reload; rm /dev/disk/by-id/wwn-0x%s; `+udevadm+`trigger --settle %s
