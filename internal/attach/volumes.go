@@ -41,7 +41,7 @@ func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment
 		})
 	}
 	layers := h.layersOn(leaving)
-	if err := volume.Release(ctx, layers); err != nil {
+	if err := volume.Release(ctx, h.topsOf(leaving)...); err != nil {
 		h.log.Warn().Msg(wire.Line("cannot release the volumes on the disks: " + err.Error()))
 	}
 	for _, l := range slices.Backward(layers) {

@@ -209,3 +209,57 @@ func TestVolumesThatAreRefusedOrInUse(t *testing.T) {
 	inClient(t, 0, "down"+config, "released the logical volume vg/data")
 	wantNoDevice(t)
 }
+
+func TestLogoutReleasesAGroupThatLVMCannotRead(t *testing.T) {
+	beginVolumes(t)
+	configure(t, "")
+	withLVM(t, "disk="+clientLogin(t, "--lun 0 "+openTarget).LUNs[0].Device+`
+		vgcreate my-vg $disk; lvcreate -n data -L 4M my-vg; lvcreate -s -n copy -L 4M my-vg/data
+		dd if=/dev/zero of=$disk bs=1M count=1 oflag=direct`)
+	inClient(t, 0, "logout --all", "released the logical volume my-vg/data", "released the logical volume my-vg/copy")
+	wantNoLayer(t)
+	wantNoDevice(t)
+}
+
+func TestFsckBeforeAMount(t *testing.T) {
+	const file = " /run/guest/lun1.img"
+	damage := func(request string) {
+		on(t, "target", "mkfs.ext4 -qF -b 4096"+file+" 8M; printf '"+request+`\nssv state 0\n' | debugfs -w`+file)
+	}
+	mount := func(keys string) string {
+		return configure(t, targetWith("luns: 1")+"\nmounts: [{source: t/1, path: /mnt/a, fsck: true, "+keys+"},"+
+			"{source: t/1, path: /mnt/b, fsck: true, "+keys+"}]")
+	}
+	stored := func() string { return on(t, "target", "head -c 8M"+file+" | sha256sum") }
+
+	damage("sif lost+found links_count 9")
+	before := stored()
+	inClient(t, 1, "up"+mount("options: ro"), "the file system has errors", "fsck.ext4 has exited with code 4")
+	inClient(t, 0, "up --dry-run"+mount(""))
+	check.Equal(t, stored(), before)
+	check.Equal(t, strings.Count(inClient(t, 0, "up"+mount("")), "fsck has repaired"), 1)
+	inClient(t, 0, "down"+mount(""))
+	on(t, "target", "e2fsck -fn"+file)
+
+	damage("clri <2>")
+	inClient(t, 1, "up"+mount(""), "RUN fsck MANUALLY", "Run `fsck.ext4 /dev/")
+	check.Equal(t, mounted(t), "")
+	inClient(t, 0, "down"+mount(""))
+
+	t.Log("a check that takes its time outlasts the timeout, and the end of up")
+	damage("")
+	config := mount("")
+	out := on(t, "client", `mkdir -p /tmp/slow; PATH=/tmp/slow:$PATH; rm -f /tmp/slow/*; mkfifo /tmp/slow/go
+		printf '#!/bin/sh\n[ -e /tmp/slow/done ] && exit\nread x </tmp/slow/go; echo fine; touch /tmp/slow/done' \
+			>/tmp/slow/fsck.ext4; chmod +x /tmp/slow/fsck.ext4
+		await() { until grep -q "$1" /tmp/out; do kill -0 $!; sleep 0.2; done; }
+		for signal in TERM KILL; do
+			: >/tmp/out; `+clientProgram+` up`+config+` >/tmp/out 2>&1 & await 'is still running'
+			kill -$signal $!; wait $! || cat /tmp/out
+			echo >/tmp/slow/go; until rm /tmp/slow/done 2>/dev/null; do sleep 0.1; done
+		done
+		: >/tmp/out; `+clientProgram+` up --timeout 4s`+config+` >/tmp/out 2>&1 & await 'is still running'
+		echo >/tmp/slow/go; wait $!`)
+	wantText(t, out, "interrupted, and fsck.ext4 is still running, as process")
+	check.Equal(t, strings.Count(mounted(t), "\n"), 2)
+}

@@ -138,7 +138,7 @@ func (s *survey) leavePaths(ctx context.Context, paths []volume.Disk) bool {
 	if s.dry || len(layers) == 0 || keyed || !volume.Idle(ctx, held...) {
 		return false
 	}
-	if err := volume.Release(ctx, layers); err != nil {
+	if err := volume.Release(ctx, held...); err != nil {
 		s.log().Warn().Msg(wire.Line("a volume group stays on a single path: " + err.Error()))
 		return false
 	}
@@ -177,7 +177,7 @@ func (s *survey) closeContainers(ctx context.Context, made mountRecord) {
 			!s.worksBeneath(ctx, l.Device.Path) || !volume.Idle(ctx, l.Device) {
 			continue
 		}
-		if err := volume.Release(ctx, devmapper.On(l.Device)); err != nil {
+		if err := volume.Release(ctx, l.Device); err != nil {
 			s.log().Warn().Msg(wire.Line(fmt.Sprintf("%v stays open: %v", l, err)))
 		} else {
 			s.log().Info().Msg("released " + l.String())

@@ -11,7 +11,6 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
-	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/linux/tool"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
@@ -169,7 +168,11 @@ func TestReleaseGoesFromTheTopAndLeavesWhatIsElsewhere(t *testing.T) {
 		check.That(t, !Idle(t.Context(), ours), "%s is no use", use)
 		check.NoError(t, os.Remove(filepath.Join(string(m.Tree), strings.Fields(use)[0])))
 	}
-	check.NoError(t, Release(t.Context(), devmapper.On(ours)))
+	check.NoError(t, m.Put("", "sys/class/block/dm-0/dev 254:0", "run/lvm/pvs_online/a 254:0\nvg:vg",
+		"run/lvm/pvs_online/v 253:0\nvg:vg", "run/lvm/vgs_online/vg"))
+	check.NoError(t, Release(t.Context(), ours))
+	online, _ := filepath.Glob(string(m.Tree) + "/run/lvm/*/*")
+	check.DeepEqual(t, online, []string{string(m.Tree) + "/run/lvm/pvs_online/v"})
 	var names []string
 	for call := range strings.Lines(m.Get("calls")) {
 		_, name, _ := strings.Cut(strings.TrimSpace(call), " -- ")
@@ -179,6 +182,8 @@ func TestReleaseGoesFromTheTopAndLeavesWhatIsElsewhere(t *testing.T) {
 
 	// Without its store, the snapshot of a local volume would miss writes.
 	m.layer("dm-4", "vg-copy-cow", "LVM-"+id("g")+id("4")+"-cow", "sda")
-	m.layer("dm-5", "vg-copy", "LVM-"+id("g")+id("4"), "dm-3", "dm-4")
-	check.ErrorHas(t, Release(t.Context(), devmapper.On(ours)), "vg/copy stays active")
+	m.layer("dm-5", "vg-origin-real", "LVM-"+id("g")+id("5")+"-real", "vda")
+	m.layer("dm-6", "vg-origin", "LVM-"+id("g")+id("5"), "dm-5")
+	m.layer("dm-7", "vg-copy", "LVM-"+id("g")+id("4"), "dm-5", "dm-4")
+	check.ErrorHas(t, Release(t.Context(), ours), "vg/copy stays active")
 }

@@ -24,19 +24,38 @@ func Idle(ctx context.Context, devices ...blockdev.Device) bool {
 		!blockdev.StaysOpen(ctx, func() bool { return slices.ContainsFunc(devices, inUse) })
 }
 
-// Release deactivates and closes layers from the top down. They must include all that lie on any of them.
+// Release deactivates and closes the layers on some devices from the top down, and a device that is a layer itself.
 // It stops at one that is open, which the kernel would not give up.
-func Release(ctx context.Context, layers []devmapper.Layer) error {
-	left := existing(layers)
-	for len(left) > 0 {
-		err := releaseTops(ctx, left)
-		before := len(left)
-		left = existing(left)
-		if len(left) == before {
+func Release(ctx context.Context, devices ...blockdev.Device) error {
+	var stack []blockdev.Device
+	for _, d := range devices {
+		stack = append(stack, d.Stack()...)
+	}
+	online := lvm.OnlineOn(stack)
+	for left := devmapper.On(devices...); len(left) > 0; left = existing(left) {
+		tops := slices.DeleteFunc(slices.Clone(left), func(l devmapper.Layer) bool {
+			return !l.IsTop() || l.IsSnapshot() && l.HasOrigin() // without its snapshot, an origin would outdate that
+		})
+		stuck := func() bool { return len(existing(left)) == len(left) }
+		err := releaseTops(ctx, tops)
+		if stuck() && isRefusal(err) { // lvm cannot read a disk that fails, and systemd needs no cryptsetup
+			for _, l := range tops {
+				_ = l.Remove() // the program's failure says more
+			}
+		}
+		if stuck() {
 			return cmp.Or(err, explainStay(left))
 		}
 	}
+	online.Forget()
 	return nil
+}
+
+// isRefusal reports whether a program is missing, or has ended without doing its work.
+func isRefusal(err error) bool {
+	_, missing := errors.AsType[tool.MissingError](err)
+	_, failed := errors.AsType[*tool.ExitError](err)
+	return missing || failed
 }
 
 func explainStay(left []devmapper.Layer) error {
@@ -50,32 +69,21 @@ func existing(layers []devmapper.Layer) []devmapper.Layer {
 	return slices.DeleteFunc(slices.Clone(layers), func(l devmapper.Layer) bool { return !l.Exists() })
 }
 
-// releaseTops releases those of layers on which no other lies. It goes on after a failure.
-func releaseTops(ctx context.Context, layers []devmapper.Layer) (err error) {
+// releaseTops releases layers on which no other lies. It goes on after a failure.
+func releaseTops(ctx context.Context, tops []devmapper.Layer) (err error) {
 	groups := make(map[string][]devmapper.Layer)
-	for _, l := range layers {
+	for _, l := range tops {
 		switch {
-		case !l.IsTop():
-		case l.Lacks(devmapper.Gone): // the programs would look for its disk
+		case l.Lacks(devmapper.Gone), l.IsPart(), l.IsSnapshot(): // it is what a disk or a volume has left behind
 			err = cmp.Or(err, l.Remove())
 		case l.IsContainer():
-			err = cmp.Or(err, closeContainer(ctx, l))
-		case l.IsPart(): // of a volume that has gone
-			err = cmp.Or(err, l.Remove())
-		case !l.IsSnapshot(): // which goes with its origin, and that may be on another disk
+			err = cmp.Or(err, cryptsetup.Close(ctx, l.Device.Root, l.Name))
+		default:
 			groups[l.GroupID()] = append(groups[l.GroupID()], l)
 		}
 	}
 	for _, volumes := range groups {
 		err = cmp.Or(err, deactivate(ctx, volumes))
-	}
-	return err
-}
-
-func closeContainer(ctx context.Context, l devmapper.Layer) error {
-	err := cryptsetup.Close(ctx, l.Device.Root, l.Name)
-	if _, missing := errors.AsType[tool.MissingError](err); missing { // systemd opens containers without it
-		return l.Remove()
 	}
 	return err
 }

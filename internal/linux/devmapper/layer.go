@@ -135,6 +135,13 @@ func (l Layer) IsSnapshot() bool {
 	})
 }
 
+// HasOrigin reports whether the volume that l is a snapshot of is active. Both lie on the part that has its data.
+func (l Layer) HasOrigin() bool {
+	return slices.ContainsFunc(among(l.Lower()), func(lower Layer) bool {
+		return slices.ContainsFunc(Holding(lower.Device), func(upper Layer) bool { return !upper.IsSnapshot() })
+	})
+}
+
 // IsTop reports whether no device lies on l.
 func (l Layer) IsTop() bool { return len(l.holders()) == 0 }
 
