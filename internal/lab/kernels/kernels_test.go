@@ -17,6 +17,7 @@ import (
 )
 
 // everywhere is the tests in internal/lab that depend on the kernel of the client or the node.
+// The other smoke tests run srpinit on this machine, or not at all.
 var everywhere = []string{
 	"TestSmokeBootOnTheUserspacePath",
 	"TestSmokeFailoverFencesAHeldWrite",
@@ -39,6 +40,8 @@ var onNewUblk = []string{
 	"TestTakeoverOfAFullUblkQueue",
 	"TestUblkLoginGivesUpOnAnUnreadableDisk",
 }
+
+var kernelFault = regexp.MustCompile(`Oops|BUG:|Kernel panic|blocked for more`)
 
 // Linux 6.12 is not here, because the suite in internal/lab runs on it.
 func TestKernels(t *testing.T) {
@@ -64,7 +67,7 @@ func TestKernels(t *testing.T) {
 			for _, skipped := range regexp.MustCompile(`--- SKIP: (\S+)`).FindAllStringSubmatch(log, -1) {
 				check.That(t, regexp.MustCompile(kernel.maySkip).MatchString(skipped[1]), "%s was skipped", skipped[1])
 			}
-			check.That(t, !regexp.MustCompile(`Oops|BUG:`).MatchString(log), "a kernel has reported a fault")
+			check.Equal(t, kernelFault.FindString(log), "")
 		})
 	}
 }
