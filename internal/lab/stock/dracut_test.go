@@ -4,9 +4,11 @@ package stock
 
 import (
 	"fmt"
+	"regexp"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/lab/labtest"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // Options of dracut.
@@ -26,9 +28,16 @@ func (s system) dracut(image, options string) string {
 func bootDracut(t *testing.T, image, cmdline string, qemu ...string) *labtest.Node {
 	t.Helper()
 	t.Cleanup(func() { dropSessions(t) })
+	// QEMU is very slow to clear a page that has held code, as those of the initramfs have.
 	return labtest.PowerOn(t, image,
-		"net.ifnames=0 rd.shell=0 rd.emergency=poweroff "+cmdline, qemu...)
+		"init_on_alloc=0 clearcpuid=erms net.ifnames=0 rd.shell=0 rd.emergency=poweroff "+cmdline, qemu...)
 }
+
+// printModulesWords is a job. dracut prints the words of the modules that it would put in an image.
+// The boot's record is hidden, so that dracut must recognise the disk.
+const printModulesWords = `mv /run/srpinit/boot-root.json /run; echo WORDS $(dracut --print-cmdline --no-hostonly)
+	mv /run/boot-root.json /run/srpinit
+	`
 
 func TestDracutOnInfiniBand(t *testing.T) {
 	inLab(t, infiniBand, func(s system) {
@@ -71,5 +80,59 @@ func TestDracutOnInfiniBand(t *testing.T) {
 			n.Expect("2 of 2 paths", `Health: \S*ok`, `part\s+\S+ mpath\s+sd\w+ disk\s+sd\w+ disk`)
 			plain.wantToOutlastACable(t, n)
 		})
+	})
+}
+
+func TestDracutOnEthernetUnderLVMOnLUKS(t *testing.T) {
+	inLab(t, ethernet, func(s system) {
+		s.setJobs(map[string]string{
+			"check": checkRoot + killDaemon + printModulesWords +
+				"systemctl is-active NetworkManager; systemctl is-active srpinit",
+		})
+		s.run("systemctl enable NetworkManager srpinit")
+		s.dracut("/systemd.img", withModule)
+		s.keep("/systemd.img")
+		s.keepFileSystem()
+	}, func() {
+		lvmOnLUKS.store(t)
+		n := bootDracut(t, "systemd.img", "job=check "+nodeIP+" srp.target="+openTarget+
+			" rd.luks.uuid="+luksUUID+" rd.lvm.lv="+rootVolume+" root=/dev/"+rootVolume)
+		n.Expect("passphrase for")
+		fmt.Fprintln(n.Keyboard, passphrase)
+		n.Expect(lun0WWID, `Health: \S*ok`, `lvm\s+\S+ crypt\s+ublkb0p1 part`)
+		n.WantPowerOff()
+		if !regexp.MustCompile("WORDS .*srp.target=").MatchString(n.Screen()) {
+			t.Error("the next image would lack the module")
+		}
+		lvmOnLUKS.wantClean(t)
+	})
+}
+
+func TestDracutOnEthernet(t *testing.T) {
+	inLab(t, ethernet, func(s system) {
+		s.setJobs(map[string]string{"check": checkRoot + killDaemon})
+		s.dracut("/systemd.img", withModule+" --omit multipath")
+		s.keep("/systemd.img")
+		s.run("cp /usr/bin/srpinit /srpinit")
+		s.keep("/srpinit")
+		s.keepFileSystem()
+	}, func() {
+		// Linux's target takes no root path on Ethernet, so this is srpinit's own.
+		const path = "ib_srp::::00000000000000000000ffffc0000201::00000000000000a2:0:00000000000000a1:00000000000000a2"
+		boot := func(t *testing.T, image, cmdline, disk string) {
+			t.Helper()
+			target := labtest.Command(t, "./srpinit", "target", "--listen", "192.0.2.1", "--id-ext", "a1", "--ioc-guid", "a2",
+				"root.ext4")
+			check.NoError(t, target.Start())
+			t.Cleanup(func() {
+				_ = target.Process.Kill()
+				_ = target.Wait()
+			})
+			n := bootDracut(t, image, "job=check "+cmdline)
+			n.Expect(`Health: \S*ok`, disk+" disk")
+			n.WantPowerOff()
+			wantCleanReport(t, labtest.Run(t, "sh", "-ec", "fs=root.ext4\n"+inspect))
+		}
+		t.Run("root path", func(t *testing.T) { boot(t, "systemd.img", nodeIP+" root="+path, "ublkb0") })
 	})
 }
