@@ -37,7 +37,12 @@ func (h *Host) staysInUserspace(ctx context.Context, t config.Target) bool {
 	if err != nil {
 		sessions = h.Daemon.Recorded()
 	}
-	return slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return h.LeadsTo(a, t, l.Peer) })
+	stays := slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return h.LeadsTo(a, t, l.Peer) })
+	if stays {
+		h.log.Warn().Msgf("the session to %v stays in userspace, but a new one would go through %v; "+
+			"to keep it so after a logout or a reboot, choose the frontend ublk or nbd", l.Peer, l.Adapter)
+	}
+	return stays
 }
 
 // LoadAndChoose is [Host.UsesKernel] for a login. It first loads the RDMA drivers on the way to t,

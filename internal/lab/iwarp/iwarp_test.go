@@ -12,6 +12,13 @@ const (
 	vlanGroup = "/sys/kernel/config/target/srpt/0x52540000050200000000000000000000/tpgt_1"
 )
 
+// siw loses many connections between the target's acceptance and the first command, even without srpinit.
+const (
+	patient = "SRPINIT_LOGIN_ATTEMPTS=12 "
+	// insist repeats the shell function try, which makes one attempt.
+	insist = "for n in $(seq 20); do try && exit; done; exit 1"
+)
+
 // Linux's target listens on an IPv6 socket if it can, and then refuses IPv4 over iWARP.
 const (
 	listener     = "/sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port"
@@ -70,11 +77,12 @@ func TestIWARP(t *testing.T) {
 	step(t, "a RoCE target keeps its userspace session", func(t *testing.T) {
 		wantText(t, on(t, "client", "srpinit login 192.0.2.2:5555"), "/dev/ublkb0")
 		again := on(t, "client", "srpinit login "+ids+",dest=192.0.2.2:5555")
-		wantText(t, again, "/dev/ublkb0")
-		wantNoText(t, again, "WRN")
+		wantText(t, again, "/dev/ublkb0", "stays in userspace")
+		wantNoText(t, again, "may take the packets")
 	})
 	step(t, "up, doctor and down", func(t *testing.T) {
-		wantIWARP(t, on(t, "client", "srpinit doctor --login "+stated), "siw0:1 is up", "admits initiator "+clientID)
+		wantIWARP(t, on(t, "client", "try() { srpinit doctor --login "+stated+"; }; "+insist),
+			"siw0:1 is up", "admits initiator "+clientID)
 		const file = " --config iwarp.yaml"
 		on(t, "client", "echo 'targets: [{name: array, address: \""+stated+"\"}]' >iwarp.yaml; srpinit up"+file)
 		wantIWARP(t, on(t, "client", "srpinit login "+stated+"; srpinit up"+file+"; srpinit status --check"+file+
@@ -84,17 +92,16 @@ func TestIWARP(t *testing.T) {
 	})
 	step(t, "another program's session", func(t *testing.T) {
 		admit(t, portGroup, "00000000000000000000000000000000")
-		// siw now and then loses a connection as it is made.
-		on(t, "client", "add() { echo "+stated+" >/sys/class/infiniband_srp/srp-siw0-1/add_target; }; add || add || add")
+		on(t, "client", "try() { echo "+stated+" >/sys/class/infiniband_srp/srp-siw0-1/add_target; }; "+insist)
 		wantIWARP(t, on(t, "client", "srpinit login "+stated+"; echo hosts $(ls /sys/class/scsi_host | wc -l)"), "hosts 1")
 		on(t, "client", "srpinit logout "+stated+"; test ! -e /dev/sda")
 	})
 	step(t, "outages", func(t *testing.T) {
 		const (
 			writeBehind = "rm -f written; (" + write + "; touch written) >write.log 2>&1 &"
-			awaitWrite  = "timeout 60 sh -c 'until [ -e written ]; do sleep 0.1; done'; srpinit status --check"
+			awaitWrite  = "timeout 150 sh -c 'until [ -e written ]; do sleep 0.1; done'; srpinit status --check"
 		)
-		on(t, "client", "srpinit login --set kernel.reconnect_delay=1 "+stated)
+		on(t, "client", patient+"srpinit login --set kernel.reconnect_delay=1 "+stated)
 
 		run(t, "ip", "link", "set", "tap-second", "down")
 		t.Cleanup(func() { run(t, "ip", "link", "set", "tap-second", "up") })
@@ -119,7 +126,7 @@ func TestIWARP(t *testing.T) {
 		wantIWARP(t, exits(t, 4, "client", "srpinit login"+target), "refused the login", "its GID: 0x"+clientID)
 		wantText(t, on(t, "target", "dmesg | grep Rejected | tail -n 1"), "Rejected login for initiator")
 		admit(t, vlanGroup, clientID)
-		wantIWARP(t, on(t, "client", "srpinit login"+target+"; "+write), "initiator "+clientID, "on siw0:1")
+		wantIWARP(t, on(t, "client", patient+"srpinit login"+target+"; "+write), "initiator "+clientID, "on siw0:1")
 		wantWritten(t)
 	})
 }
