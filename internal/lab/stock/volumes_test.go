@@ -1,0 +1,64 @@
+//go:build lab
+
+package stock
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/lab/labtest"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+)
+
+// The group auto on LUN 0 is udev's to activate, and fstab's to mount. LUN 1 is srpinit's, with LVM on LUKS.
+const (
+	makeVolumes = `export DM_DISABLE_UDEV=1 LVM_SYSTEM_DIR=/tmp/lvm; mkdir -p /tmp/lvm; printf key >/tmp/key
+		modprobe -d $cache/kernel -a loop xts dm_crypt
+		for n in 0 1; do f=/run/guest/lun$n.img; fallocate -p -l $(stat -c %s $f) $f; done
+		zero=$(losetup --find --show /run/guest/lun0.img); one=$(losetup --find --show -b 4096 /run/guest/lun1.img)
+		cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 $one /tmp/key
+		cryptsetup open --key-file /tmp/key $one made; vgcreate auto $zero; vgcreate inner /dev/mapper/made
+		for group in auto inner; do
+			lvcreate -n data -L 8M $group; lvcreate -n idle -L 8M $group; mkfs.ext4 -q /dev/$group/data
+		done
+		vgchange -an auto inner; cryptsetup close made; losetup -D`
+	checkVolumes = `export DM_DISABLE_UDEV=1 LVM_SYSTEM_DIR=/tmp/lvm
+		losetup --find /run/guest/lun0.img
+		cryptsetup open --key-file /tmp/key $(losetup --find --show -b 4096 /run/guest/lun1.img) made
+		vgchange -ay auto inner
+		for fs in /dev/{auto,inner}/data; do e2fsck -fn $fs; dumpe2fs -h $fs; debugfs -R 'cat token' $fs; done
+		vgchange -an auto inner; cryptsetup close made; losetup -D`
+)
+
+func TestShutdownReleasesVolumes(t *testing.T) {
+	inLab(t, ethernet, func(s system) {
+		s.write("/etc/srpinit/key", "key")
+		s.write("/etc/srpinit/config.yaml", "timeout: 150s\ntargets: [{name: t, address: '"+openTarget+"'}]\n"+
+			"mounts: [{source: /dev/inner/data, path: /srv/inner, luks: t/1, key_file: key, fsck: true}]\n")
+		s.write("/etc/fstab", "/dev/auto/data /srv/auto ext4 _netdev,x-systemd.device-timeout=150 0 0\n")
+		s.write("/etc/systemd/network/50-lab.network",
+			"[Match]\nType=ether\n[Link]\nMTUBytes=9000\n[Network]\nAddress=192.0.2.4/24\nLinkLocalAddressing=no\n")
+		for _, unit := range []string{"srpinit", "srpinit-up", "srpinit-down"} {
+			s.write("/etc/systemd/system/"+unit+".service.d/console.conf",
+				"[Service]\nStandardOutput=tty\n")
+		}
+		s.setJob(`mountpoint /srv/auto; mountpoint /srv/inner; test -e /dev/auto/idle; srpinit status --check
+			echo ` + token + ` | tee /srv/{auto,inner}/token`)
+		s.run("systemctl enable srpinit srpinit-up systemd-networkd blk-availability lvm2-monitor; " +
+			"mkinitramfs -c zstd -o /local.img " + s.release)
+		s.keep("/local.img")
+		s.keepFileSystem()
+	}, func() {
+		labtest.On(t, "target", "cache="+labtest.Cache(t)+"\n"+makeVolumes)
+		n := labtest.PowerOn(t, "local.img", "root=/dev/vda rw systemd.show_status=1",
+			"-drive", "file=root.ext4,format=raw,if=virtio")
+		n.WantPowerOff()
+		_, shutdown, _ := strings.Cut(n.Screen(), "JOB DONE")
+		labtest.WantText(t, shutdown, "released the logical volume auto/idle", "released the container luks-", "logged out")
+		check.Equal(t, regexp.MustCompile(`FAILED|ordering cycle|mounted or held`).FindString(n.Screen()), "")
+		out := labtest.On(t, "target", checkVolumes)
+		check.That(t, !strings.Contains(out, "needs_recovery"), "a journal was left open:\n%s", out)
+		check.Equal(t, strings.Count(out, token), 2)
+	})
+}
