@@ -52,7 +52,7 @@ func (h *Host) rescan(
 func (h *Host) Retire(
 	ctx context.Context, sessions []backend.Attachment, luns []uint64, force bool,
 ) (after []backend.Attachment, failures []error) {
-	h.releaseRetired(ctx, sessions, luns)
+	h.releaseRetired(ctx, sessions, luns, force)
 	byKernel, byDaemon := byBackend(sessions)
 	if len(byKernel) > 0 {
 		after, failures = h.Kernel.Retire(ctx, byKernel, luns, force)
@@ -67,7 +67,7 @@ func (h *Host) Retire(
 func (h *Host) Limit(
 	ctx context.Context, sessions []backend.Attachment, luns []uint64,
 ) (after []backend.Attachment, failures []error) {
-	h.releaseLUNs(ctx, sessions, func(a backend.Attachment, lun uint64) bool {
+	h.releaseLUNs(ctx, sessions, false, func(a backend.Attachment, lun uint64) bool {
 		return a.Ours && len(luns) > 0 && !slices.Contains(luns, lun)
 	})
 	byKernel, byDaemon := byBackend(sessions)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
@@ -13,19 +14,27 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
+// forcedRelease is our choice: the longest that a forced logout spends on a release.
+const forcedRelease = 5 * time.Second
+
 // ReleaseVolumes deactivates the logical volumes and closes the containers on the disks of sessions that are about to
 // go. A session that is down, has a disk in use, or shares a map with one that stays, keeps all of them.
 // It reports whether it has released any. The logout names what stays.
-func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment) (released bool) {
+func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment, force bool) (released bool) {
 	if len(h.layersOn(sessions)) == 0 {
 		return false
+	}
+	if deadline, ok := ctx.Deadline(); ok && force { // lvm may wait for a silent target, and the logout must not
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, min(forcedRelease, time.Until(deadline)/4))
+		defer cancel()
 	}
 	leaving := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
 		return h.Settle(ctx, a).State != backend.Running
 	})
 	var judged, busy []blockdev.Device
 	for _, d := range h.topsOf(leaving) {
-		if !slices.Contains(judged, d) && !volume.Idle(ctx, d) {
+		if !slices.Contains(judged, d) && (!volume.Idle(ctx, d) || claimedElsewhere(d)) {
 			busy = append(busy, d)
 		}
 		judged = append(judged, d)
@@ -54,6 +63,18 @@ func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment
 		}
 	}
 	return released
+}
+
+// claimedElsewhere reports whether a process or another namespace has claimed a part of d on which nothing is built.
+func claimedElsewhere(d blockdev.Device) bool {
+	var claims blockdev.Claims
+	return slices.ContainsFunc(d.Stack(), func(part blockdev.Device) bool {
+		defer claims.Release()
+		if len(devmapper.On(part))+len(part.Mappers("")) > 0 {
+			return false
+		}
+		return errors.Is(claims.Add(part), blockdev.ErrHeld)
+	})
 }
 
 func devicePaths(sessions []backend.Attachment) (paths []string) {
@@ -87,7 +108,7 @@ func (h *Host) logOutReleasing(
 	ctx context.Context, sessions []backend.Attachment, force bool,
 ) (removed []backend.Attachment, failures []error) {
 	unmapped := slices.DeleteFunc(slices.Clone(sessions), h.hasMap)
-	h.ReleaseVolumes(ctx, unmapped)
+	h.ReleaseVolumes(ctx, unmapped, force)
 	held := h.layersByPath(unmapped)
 	removed, failures = h.logOutLocked(ctx, sessions, force)
 	h.abandon(held, func(path string) bool { return slices.Contains(devicePaths(removed), path) })
@@ -97,7 +118,7 @@ func (h *Host) logOutReleasing(
 	}
 	// udev may have activated a volume group just now, as it does soon after a login.
 	if errors.Is(errors.Join(failures...), blockdev.ErrHeld) &&
-		h.ReleaseVolumes(ctx, slices.DeleteFunc(unmapped, isRemoved)) {
+		h.ReleaseVolumes(ctx, slices.DeleteFunc(unmapped, isRemoved), force) {
 		var more []backend.Attachment
 		more, failures = h.logOutLocked(ctx, slices.DeleteFunc(slices.Clone(sessions), isRemoved), force)
 		removed = append(removed, more...)
@@ -134,7 +155,7 @@ func (h *Host) abandon(held map[string][]devmapper.Layer, gone func(path string)
 }
 
 // releaseRetired is [Host.ReleaseVolumes] for LUNs that go from sessions, and from our other paths to their services.
-func (h *Host) releaseRetired(ctx context.Context, sessions []backend.Attachment, luns []uint64) {
+func (h *Host) releaseRetired(ctx context.Context, sessions []backend.Attachment, luns []uint64, force bool) {
 	if len(h.layersOn(sessions)) == 0 {
 		return
 	}
@@ -144,14 +165,14 @@ func (h *Host) releaseRetired(ctx context.Context, sessions []backend.Attachment
 			return a.Frontend == backend.Kernel && a.IOCGUID == other.IOCGUID && a.IDExt == other.IDExt
 		})
 	})
-	h.releaseLUNs(ctx, slices.Concat(sessions, others), func(_ backend.Attachment, lun uint64) bool {
+	h.releaseLUNs(ctx, slices.Concat(sessions, others), force, func(_ backend.Attachment, lun uint64) bool {
 		return slices.Contains(luns, lun)
 	})
 }
 
 // releaseLUNs is [Host.ReleaseVolumes] for each disk of sessions whose LUN goes.
 func (h *Host) releaseLUNs(
-	ctx context.Context, sessions []backend.Attachment, goes func(backend.Attachment, uint64) bool,
+	ctx context.Context, sessions []backend.Attachment, force bool, goes func(backend.Attachment, uint64) bool,
 ) {
 	byLUN := make(map[uint64][]backend.Attachment)
 	for _, a := range sessions {
@@ -164,6 +185,6 @@ func (h *Host) releaseLUNs(
 		}
 	}
 	for _, paths := range byLUN {
-		h.ReleaseVolumes(ctx, paths)
+		h.ReleaseVolumes(ctx, paths, force)
 	}
 }

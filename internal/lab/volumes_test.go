@@ -71,7 +71,8 @@ func TestVolumesOnEachDriver(t *testing.T) {
 	withLVM(t, `one=`+luns[0].Device+`p1 two=`+luns[1].Device+`
 		encrypt --uuid `+containerUUID+` $one; cryptsetup open --key-file /tmp/key $one made
 		vgcreate my-vg /dev/mapper/made $two
-		lvcreate -n data -i 2 -L 16M my-vg; lvcreate -n other -L 8M my-vg $two; lvcreate -n locked -L 16M my-vg $two
+		lvcreate -n data -i 2 -L 16M my-vg; lvcreate -n other -L 8M my-vg /dev/mapper/made
+		lvcreate -n locked -L 16M my-vg $two
 		encrypt /dev/my-vg/locked; cryptsetup open --key-file /tmp/key /dev/my-vg/locked secret
 		mkfs.ext4 -q /dev/my-vg/data; mkfs.ext4 -qL found /dev/my-vg/other; mkfs.ext4 -q /dev/mapper/secret
 		lvcreate -s -n copy -L 4M my-vg/other; lvcreate -T my-vg/pool -L 8M -V 8M -n thin`)

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/devmapper"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -48,6 +49,9 @@ func (s *survey) stateOf(path string) mountState {
 			}
 		}
 	}
+	if l, isLayer := devmapper.At(s.block(made.Device)); isLayer && own { // it may need several disks, or any one
+		working = !l.Lacks(s.fails)
+	}
 	switch {
 	case working:
 		return alive
@@ -64,6 +68,12 @@ func (s *survey) stateOf(path string) mountState {
 		return pathless
 	}
 	return absent
+}
+
+// fails reports whether a device lies on attached disks, and all of them have a problem.
+func (s *survey) fails(device blockdev.Device) bool {
+	paths := slices.DeleteFunc(s.disks(s.all, nil), func(d volume.Disk) bool { return !d.Underlies(device) })
+	return len(paths) > 0 && !slices.ContainsFunc(paths, func(d volume.Disk) bool { return !d.Lost })
 }
 
 // severed returns the layers that a device is or lies on, if it has outlived a disk beneath it.

@@ -78,7 +78,7 @@ func (s *survey) open(ctx context.Context, m *mount, closed *volume.ClosedError)
 // isFinalFailure reports whether a search has met something in a layer that only a person can mend.
 func isFinalFailure(err error) bool {
 	_, missing := errors.AsType[tool.MissingError](err)
-	finals := []error{cryptsetup.ErrNoKey, volume.ErrNotContainer, volume.ErrTwins, volume.ErrNoVolume}
+	finals := []error{cryptsetup.ErrNoKey, volume.ErrNotContainer, volume.ErrOutside, volume.ErrTwins, volume.ErrNoVolume}
 	return !errors.Is(err, volume.ErrMissing) &&
 		(missing || slices.ContainsFunc(finals, func(final error) bool { return errors.Is(err, final) }))
 }
@@ -94,6 +94,7 @@ var layerAdvice = []struct {
 	{volume.ErrPartial, errcode.NotFound, "Attach all the disks of the group; srpinit never activates a part of one."},
 	{volume.ErrLocked, errcode.BadInput, "Add a key_file. If its source is inside, list the container in luks."},
 	{volume.ErrNotContainer, errcode.Failed, "srpinit never formats a disk. Name the container in luks, by its own UUID."},
+	{volume.ErrOutside, errcode.Failed, "Correct source or luks. What you wrote there might not be encrypted."},
 	{volume.ErrPhysicalVolume, errcode.BadInput, "Name one of its logical volumes, as /dev/GROUP/VOLUME."},
 	{volume.ErrTwins, errcode.Failed, "Leave one out of luns, or give it a name and UUIDs of its own with vgimportclone."},
 	{volume.ErrNoVolume, errcode.NotFound, "`lvs` shows the volumes."},
@@ -156,13 +157,11 @@ func heldPaths(paths []volume.Disk) (held []blockdev.Device) {
 	return held
 }
 
-// openedFor returns the UUIDs of the containers that m's key files have opened beneath a device, or could have.
-func openedFor(m config.Mount, device blockdev.Device) string {
+// openedFor returns the UUIDs of the containers that m has key files for. No other may be closed with it.
+func openedFor(m *mount) string {
 	var uuids []string
-	for _, l := range devmapper.Beneath(device) {
-		if l.IsContainer() && m.LUKS != nil {
-			uuids = append(uuids, l.UUID)
-		}
+	for _, l := range m.search.Containers {
+		uuids = append(uuids, l.UUID)
 	}
 	return strings.Join(uuids, " ")
 }

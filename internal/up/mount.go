@@ -285,7 +285,7 @@ func (s *survey) checkAndMount(ctx context.Context, m *mount, v volume.Volume) e
 func (s *survey) remember(m *mount, v volume.Volume) {
 	s.record.Mounts[m.Name] = mountRecord{
 		Source: m.Source, Type: m.entry.Type, Options: m.entry.Options, Device: v.Path, WWID: v.Disk.WWID,
-		Optional: m.Optional, LUKS: containersOf(m.entry), Opened: openedFor(m.entry, v.Device),
+		Optional: m.Optional, LUKS: containersOf(m.entry), Opened: openedFor(m),
 	}
 }
 

@@ -33,9 +33,9 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 	if len(maps) == 0 {
 		return
 	}
-	s.host.ReleaseVolumes(ctx, sessions)
+	s.host.ReleaseVolumes(ctx, sessions, force)
 	s.awaitIdle(ctx, maps)
-	if s.host.ReleaseVolumes(ctx, sessions) { // udev has activated a volume group meanwhile
+	if s.host.ReleaseVolumes(ctx, sessions, force) { // udev has activated a volume group meanwhile
 		s.awaitIdle(ctx, maps)
 	}
 	all := devicesOf(sessions)

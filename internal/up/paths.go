@@ -69,7 +69,9 @@ func (s *survey) judgePaths(ctx context.Context, m *mount, v volume.Volume) path
 	clash, mode := volume.Clash(v.Disk, paths), s.Config.Multipath
 	required := mode == config.MultipathRequired && v.Disk.Kernel
 	if v.Map != nil {
-		s.leavePaths(ctx, paths)
+		if clash == nil && !slices.ContainsFunc(paths, func(d volume.Disk) bool { return d.Down }) {
+			s.leavePaths(ctx, v.Paths)
+		}
 		return s.judgeMap(ctx, v, paths, clash)
 	}
 	if mode == config.MultipathOff && clash == nil {

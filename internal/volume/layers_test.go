@@ -133,6 +133,20 @@ func TestASearchActivatesOnlyAWholeGroupOnItsOwnDisks(t *testing.T) {
 	check.That(t, !strings.Contains(m.Get("calls"), "vgchange"), "lvm has got %s", m.Get("calls"))
 }
 
+func TestAMountWithAContainerStaysInsideIt(t *testing.T) {
+	m := newMachine(t)
+	disks := []Disk{m.physical("sda", "a"), m.physical("sdb", "b")}
+	m.layer("dm-0", "secret", "CRYPT-LUKS2-0-secret", "sda")
+	m.layer("dm-1", "in-lv", "LVM-"+id("g")+id("1"), "dm-0")
+	m.layer("dm-2", "out-lv", "LVM-"+id("h")+id("2"), "sdb")
+	luks := &config.LUKS{Containers: []config.Container{{Source: config.Source{Value: "sda", LUN: 1}}}}
+	for path, want := range map[string]error{"/dev/in/lv": nil, "/dev/out/lv": ErrOutside} {
+		mount := config.Mount{Source: config.Source{Kind: "DEVICE", Value: path}, LUKS: luks}
+		_, err := (&Search{Root: string(m.Tree)}).Find(t.Context(), mount, disks)
+		check.That(t, errors.Is(err, want), "%s: got %v", path, err)
+	}
+}
+
 func TestARAIDOutlivesOneDisk(t *testing.T) {
 	m := newMachine(t)
 	m.physical("sda", "a")

@@ -8,6 +8,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/linux/cryptsetup"
+	"github.com/srpinit/srpinit/internal/linux/devmapper"
 )
 
 // Why a source that has been found cannot be mounted.
@@ -15,6 +16,7 @@ var (
 	ErrLocked         = errors.New("is a LUKS container that is not open")
 	ErrNotContainer   = errors.New("is not a LUKS container")
 	ErrPhysicalVolume = errors.New("is a physical volume of LVM, and not a file system")
+	ErrOutside        = errors.New("is in none of the mount's containers")
 	ErrNameTaken      = errors.New("already exists")
 )
 
@@ -48,6 +50,8 @@ func basesOf(volumes []Volume) (bases []Volume) {
 type Search struct {
 	// Root has the machine's programs.
 	Root string
+	// Containers is those of the mount that the last search has found open.
+	Containers []devmapper.Layer
 
 	report groupReport
 }
@@ -55,13 +59,19 @@ type Search struct {
 // Find is [Find] for m, but fails with a [*ClosedError] where a layer has to be opened first.
 // It changes nothing itself.
 func (s *Search) Find(ctx context.Context, m config.Mount, disks []Disk) (Volume, error) {
+	s.Containers = nil
 	for _, c := range m.Containers() {
 		if err := s.findOpen(ctx, c, disks); err != nil {
 			return Volume{}, err
 		}
 	}
 	source := sourceOf(m)
-	return s.locate(ctx, source, disks, func() (Volume, error) { return Find(source, disks) })
+	v, err := s.locate(ctx, source, disks, func() (Volume, error) { return Find(source, disks) })
+	isBeneath := func(l devmapper.Layer) bool { return l.Device.Underlies(v.Device) }
+	if err == nil && m.LUKS != nil && !slices.ContainsFunc(s.Containers, isBeneath) { // it may not be encrypted
+		return Volume{}, fmt.Errorf("%s %w", v.Name(), ErrOutside)
+	}
+	return v, err
 }
 
 // CheckContent fails if v is a container or a physical volume. Without read, it goes by what the search has read.
@@ -101,7 +111,9 @@ func (s *Search) findOpen(ctx context.Context, c config.Container, disks []Disk)
 		}
 		return f.only(c.Source, disks)
 	})
-	if _, open := v.inside(); open && err == nil {
+	if inside, open := v.inside(); open && err == nil {
+		l, _ := devmapper.At(inside.Device)
+		s.Containers = append(s.Containers, l)
 		return nil
 	}
 	if failure := cryptsetup.Ready(s.Root, c.KeyFile); failure != nil { // no disk is worth waiting for

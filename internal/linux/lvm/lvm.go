@@ -97,6 +97,10 @@ func (s Scope) Activate(ctx context.Context, g Group, volume string, readOnly bo
 
 // Autoactivate activates those volumes of g that the machine's own settings would have udev activate.
 func (s Scope) Autoactivate(ctx context.Context, g Group, readOnly bool) error {
+	setting, _ := tool.Run(ctx, s[0].Root, Program, "lvmconfig", "global/event_activation") // it fails if that is unset
+	if strings.TrimSpace(string(setting)) == "event_activation=0" {
+		return fmt.Errorf("lvm.conf turns event_activation off, so %s is not searched", g.Name)
+	}
 	known, err := tool.Run(ctx, s[0].Root, Program, "vgs", "--readonly", "--noheadings", "-o", "vg_uuid")
 	if err != nil {
 		return err
