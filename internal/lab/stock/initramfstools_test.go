@@ -126,6 +126,10 @@ func TestInitramfsToolsOnEthernet(t *testing.T) {
 			n.Expect(`Health: \S*ok`, "nbd0 disk", "DHCP=ipv4")
 			n.WantPowerOff()
 		})
+		t.Run("refused", func(t *testing.T) {
+			n := bootInitramfsTools(t, klibcIP+" srp.target=192.0.2.22:5555 srp.timeout=5 root=LABEL=x")
+			n.Expect("(refused|rejected)", "report of srpinit doctor", "has not attached the SRP disks", "Rebooting")
+		})
 	})
 }
 
