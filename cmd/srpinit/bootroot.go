@@ -27,10 +27,8 @@ func (a *app) logInForRoot(ctx context.Context, f bootFlags) error {
 	case os.Geteuid() != 0 && env.Root == "/":
 		return errBootNeedsRoot
 	}
-	if rules := a.cfg.RulesFile; rules != "" { // the copy of the config file will not lie beside it
-		handover.Set = append(slices.Clip(handover.Set), "rules="+rules)
-	}
-	a.forRoot = boot.InInitramfs()
+	handover.Rules = a.cfg.RulesFile
+	a.forRoot = boot.InAnyInitramfs()
 	b := &boot.Boot{Plan: p, Reconciler: a.rootReconciler(p, true), Log: a.log}
 	if err := handover.Save(b.Reconciler.RunDir); err != nil {
 		return fmt.Errorf("record the boot's targets: %w", err)
@@ -66,6 +64,9 @@ func (a *app) followRoot(ctx context.Context) error {
 	}
 	a.sources.File = handover.Config
 	a.sources.Set = slices.Concat(handover.Set, a.sources.Set)
+	if handover.Rules != "" {
+		a.sources.Set = append(a.sources.Set, "rules="+handover.Rules)
+	}
 	p, err := a.planBoot(bootFlags{cmdline: handover.Cmdline, tables: handover.Tables, loginOnly: true, follow: true})
 	if err != nil {
 		return err

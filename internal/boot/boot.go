@@ -57,7 +57,7 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		}
 	}
 	if b.LoginOnly {
-		loadRDMADrivers(ctx)
+		b.loadRDMADrivers(ctx)
 	}
 	b.Reconciler.Desired.Targets = b.Entries() // for doctor
 	stop, err := b.network(ctx)

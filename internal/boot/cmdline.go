@@ -55,6 +55,8 @@ func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 		case isForeign(w):
 			c.Ignored = append(c.Ignored, fmt.Sprintf("ignoring %.100s: srpinit has no such parameter or tunable", w))
 			continue
+		case task == LogIn && strings.HasPrefix(strings.ToLower(string(w)), "srp.kexec"):
+			continue
 		case !isAboutRoot(w):
 			withoutRoot = append(withoutRoot, string(w))
 		}

@@ -20,29 +20,42 @@ type Handover struct {
 	Tables  []string `json:"sbft,omitempty"`
 	// Set is the tunables from flags.
 	Set []string `json:"set,omitempty"`
-	// Config is the path of the config file, or empty.
+	// Config and Rules are the paths of the config file and the rules file, or empty.
 	Config string `json:"config,omitempty"`
+	Rules  string `json:"rules,omitempty"`
 }
 
 // HandoverFile returns the path of the handover in a run directory. It also names the root's desired state.
 func HandoverFile(runDir string) string { return filepath.Join(runDir, up.RootState) }
 
-// Save stores h with a copy of its config file, as the initramfs will be deleted.
+// Save stores h with copies of its files, as the initramfs will be deleted.
 func (h Handover) Save(runDir string) error {
 	if err := os.MkdirAll(runDir, 0o755); err != nil {
 		return err
 	}
-	if h.Config != "" {
-		text, err := os.ReadFile(h.Config)
-		if err != nil {
-			return err
-		}
-		h.Config = filepath.Join(runDir, "boot-config"+filepath.Ext(h.Config)) // the extension gives the syntax
-		if err := os.WriteFile(h.Config, text, 0o600); err != nil {            //nolint:gosec // root names both files
-			return err
-		}
+	var err error
+	h.Config, err = keepCopy(h.Config, filepath.Join(runDir, "boot-config"))
+	if err != nil {
+		return err
+	}
+	h.Rules, err = keepCopy(h.Rules, filepath.Join(runDir, "boot-rules"))
+	if err != nil {
+		return err
 	}
 	return jsonfile.Write(HandoverFile(runDir), &h)
+}
+
+// keepCopy returns the path of the copy, or "" for no file. It keeps the extension, which gives the syntax.
+func keepCopy(file, stem string) (string, error) {
+	if file == "" {
+		return "", nil
+	}
+	text, err := os.ReadFile(file)
+	if err != nil {
+		return "", err
+	}
+	path := stem + filepath.Ext(file)
+	return path, os.WriteFile(path, text, 0o600) //nolint:gosec // root names both files
 }
 
 // LoadHandover returns what [Handover.Save] has stored.

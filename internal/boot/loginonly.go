@@ -4,7 +4,9 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"slices"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
@@ -31,10 +33,20 @@ func (p *Plan) planLogin(broken error) error {
 	return nil
 }
 
+// InAnyInitramfs also recognises one whose root is not in memory, such as an overlay on a compressed image.
+func InAnyInitramfs() bool { return InInitramfs() || sysfs.At("/etc").Has("initrd-release") }
+
 // loadRDMADrivers loads those that udev may not, as older kernels give them no alias.
-func loadRDMADrivers(ctx context.Context) {
+// A login on an IP address chooses its driver itself.
+func (p *Plan) loadRDMADrivers(ctx context.Context) {
+	mayBeInfiniBand := func(e config.Entry) bool {
+		return slices.ContainsFunc(e.Paths, func(t config.Target) bool { return !overIP(t) })
+	}
+	if len(p.Config.Rules) == 0 && !slices.ContainsFunc(p.Entries(), mayBeInfiniBand) {
+		return
+	}
 	for _, family := range []string{"mlx4", "mlx5"} {
-		if sysfs.At("/sys/module").Has(family + "_core") {
+		if sysfs.At("/sys/module").Has(family+"_core") && !kmod.Blacklisted("/", family+"_ib") {
 			_ = kmod.Load(ctx, family+"_ib") // a login that needs it says that there is no adapter
 		}
 	}

@@ -6,11 +6,12 @@ import "github.com/srpinit/srpinit/internal/backend"
 const RootState = "boot-root.json"
 
 // BroughtUp returns a test for the sessions that the desired state of that name has brought up.
+// If its record cannot be read, any session may be one of them.
 func BroughtUp(runDir, name string) func(backend.Attachment) bool {
 	r, err := (&Reconciler{RunDir: runDir, Desired: Desired{Name: name}}).readRecord()
 	return func(a backend.Attachment) bool {
 		if err != nil {
-			return false
+			return true
 		}
 		_, made := r.Sessions[a.Key()]
 		return made
