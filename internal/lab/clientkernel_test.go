@@ -130,3 +130,44 @@ func TestAKillDuringTheRemovalOfUblk(t *testing.T) {
 	again := driver("ublk").login(t, openTarget+" --lun 1").LUNs[0].Device
 	check.Equal(t, on(t, "client", "mount "+again+" /mnt; cat /mnt/kept"), "kept\n")
 }
+
+// Once the queue's thread has ended, the daemon is in the kernel's stop or in its deletion, which the mount holds up.
+func TestAKillWhileTheKernelRemovesUblk(t *testing.T) {
+	device := driver("ublk").login(t, openTarget+" --lun 1").LUNs[0].Device
+	on(t, "client", fmt.Sprintf(`mkfs.ext4 -qF %s 16M; mount %[1]s /mnt; head -c 4M /dev/urandom >/mnt/unwritten
+		pid=%s; thread=$(grep -lx %s /proc/$pid/task/*/comm)
+		%s logout --all --force >/dev/null 2>&1 &
+		while [ -e $thread ]; do :; done; kill -KILL $pid
+		timeout 20 sh -c "while [ -e /proc/$pid ]; do sleep 0.1; done"`,
+		device, daemonPID, filepath.Base(device), clientProgram))
+
+	inClient(t, 0, "logout --all --force")
+	on(t, "client", "umount /mnt; test ! -e "+device)
+	again := driver("ublk").login(t, openTarget+" --lun 1").LUNs[0].Device
+	on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+again)
+}
+
+// holdNewNBD opens the next NBD device that the kernel reports, as udev does, and closes it once it has a size.
+const holdNewNBD = `
+import os, re, socket, time
+events = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 15)
+events.bind((0, 1))
+print("ready", flush=True)
+while not (found := re.match(rb"change@.*/(nbd\d+)\0", events.recv(8192))): pass
+name = found[1].decode()
+device = os.open("/dev/" + name, os.O_RDONLY)
+size = lambda: int(open(f"/sys/block/{name}/size").read())
+print("opened at size", size(), flush=True)
+while size() == 0: time.sleep(0.01)
+`
+
+// With a real-time priority, the holder runs before the daemon takes its next step.
+func TestAnNBDDeviceThatIsOpenAsItGetsItsSizeHasPartitions(t *testing.T) {
+	partition(t)
+	writeShared(t, "hold.py", []byte(holdNewNBD))
+	on(t, "client", "modprobe nbd; chrt -f 1 /usr/bin/python3 -S "+shared+`/hold.py >/tmp/holder 2>&1 &
+		until grep -qs ready /tmp/holder; do kill -0 $!; sleep 0.1; done`)
+	device := driver("nbd").login(t, openTarget+" --lun 0").LUNs[0].Device
+	wantText(t, on(t, "client", "cat /tmp/holder; rm /tmp/holder"), "opened at size 0")
+	check.Equal(t, on(t, "client", "blockdev --getsize64 "+device+"p1"), "16777216\n")
+}

@@ -27,6 +27,7 @@ var everywhere = []string{
 	"TestSmokeTakeover",
 
 	"TestATakeoverLeavesAnotherNBDDeviceAlone",
+	"TestAnNBDDeviceThatIsOpenAsItGetsItsSizeHasPartitions",
 	"TestBootOnTheKernelPath",
 	"TestForcedLogoutOfAMountedDisk",
 	"TestLoginWhileUdevReadsTheNewDevices",
@@ -37,6 +38,7 @@ var everywhere = []string{
 var onNewUblk = []string{
 	"TestAKillDuringThePartitionScanOfUblk",
 	"TestAKillDuringTheRemovalOfUblk",
+	"TestAKillWhileTheKernelRemovesUblk",
 	"TestTakeoverOfAFullUblkQueue",
 	"TestUblkLoginGivesUpOnAnUnreadableDisk",
 }
