@@ -40,18 +40,7 @@ func (s *survey) stateOf(path string) mountState {
 	if len(s.severed(made.Device)) > 0 {
 		return dead
 	}
-	var own, working, other bool
-	for _, a := range s.all {
-		for _, d := range a.Disks {
-			if d.Device != "" && s.block(d.Device).Underlies(s.block(made.Device)) {
-				same := d.WWID == made.WWID
-				own, working, other = own || same, working || same && d.Problem == "", other || !same
-			}
-		}
-	}
-	if l, isLayer := devmapper.At(s.block(made.Device)); isLayer && own { // it may need several disks, or any one
-		working = !l.Lacks(s.fails)
-	}
+	own, working, other := s.disksBeneath(made)
 	switch {
 	case working:
 		return alive
@@ -68,6 +57,22 @@ func (s *survey) stateOf(path string) mountState {
 		return pathless
 	}
 	return absent
+}
+
+// disksBeneath reports whether a mount lies on its own disk, whether that works, and whether it lies on another.
+func (s *survey) disksBeneath(made mountRecord) (own, working, other bool) {
+	for _, a := range s.all {
+		for _, d := range a.Disks {
+			if d.Device != "" && s.block(d.Device).Underlies(s.block(made.Device)) {
+				same := d.WWID == made.WWID
+				own, working, other = own || same, working || same && d.Problem == "", other || !same
+			}
+		}
+	}
+	if l, isLayer := devmapper.At(s.block(made.Device)); isLayer && own { // it may need several disks, or any one
+		working = !l.Lacks(s.fails)
+	}
+	return own, working, other
 }
 
 // fails reports whether a device lies on attached disks, and all of them have a problem.
