@@ -80,7 +80,7 @@ func (r *reservations) report(action uint8) []byte {
 		}
 		return status.Append(nil)
 	case scsi.ActionReportCapabilities:
-		return scsi.AppendReserveCapabilities(nil)
+		return new(scsi.ReserveCapabilities).Append(nil)
 	}
 	return nil
 }

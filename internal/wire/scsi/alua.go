@@ -42,6 +42,8 @@ func ReportPortGroups(n uint32) CDB {
 type PortGroup struct {
 	ID    uint16
 	State AccessState
+	// Preferred is the PREF bit: the target would rather serve the unit here, whatever the state is now.
+	Preferred bool
 	// Ports are relative target port identifiers.
 	Ports []uint16
 }
@@ -55,6 +57,7 @@ const (
 	portGroupsHeaderLen = 4
 	portGroupLen        = 8
 	portLen             = 4
+	flagPreferred       = 0x80
 	// supportedStates has a bit for each AccessState above.
 	supportedStates = 0xcf
 )
@@ -64,7 +67,7 @@ func (g *PortGroups) Append(b []byte) []byte {
 	start := len(b)
 	b, _ = wire.Extend(b, portGroupsHeaderLen)
 	for _, group := range g.Groups {
-		b = append(b, byte(group.State), supportedStates)
+		b = append(b, byte(group.State)|wire.Bit(group.Preferred, flagPreferred), supportedStates)
 		b = be.AppendUint16(b, group.ID)
 		b = append(b, 0, 0, 0, byte(len(group.Ports)))
 		for _, port := range group.Ports {
@@ -73,6 +76,15 @@ func (g *PortGroups) Append(b []byte) []byte {
 	}
 	be.PutUint32(b[start:], uint32(len(b)-start-portGroupsHeaderLen))
 	return b
+}
+
+// PortGroupsLen returns the size of the whole answer that starts in b, or 0 without a header.
+// Linux's target leaves out the groups that do not fit, so a short answer must be asked for again.
+func PortGroupsLen(b []byte) int64 {
+	if len(b) < portGroupsHeaderLen {
+		return 0
+	}
+	return portGroupsHeaderLen + int64(be.Uint32(b))
 }
 
 // Parse decodes a whole answer.
@@ -93,12 +105,57 @@ func (g *PortGroups) Parse(b []byte) error {
 		if err := wire.Need("port group", body, end); err != nil {
 			return err
 		}
-		group := PortGroup{ID: be.Uint16(body[2:]), State: AccessState(body[0] & 0xf)}
+		group := PortGroup{ID: be.Uint16(body[2:]), State: AccessState(body[0] & 0xf), Preferred: body[0]&flagPreferred != 0}
 		for at := portGroupLen; at < end; at += portLen {
 			group.Ports = append(group.Ports, be.Uint16(body[at+2:]))
 		}
 		g.Groups = append(g.Groups, group)
 		body = body[end:]
+	}
+	return nil
+}
+
+// ActionSetPortGroups is a service action of OpMaintenanceOut.
+const ActionSetPortGroups = 0x0a
+
+// SetPortGroups returns a SET TARGET PORT GROUPS whose data is an [AccessChanges] of n bytes.
+func SetPortGroups(n uint32) CDB {
+	c := CDB{byte(OpMaintenanceOut), ActionSetPortGroups}
+	be.PutUint32(c[6:], n)
+	return c
+}
+
+// AccessChange asks for a state on one group.
+type AccessChange struct {
+	Group uint16
+	State AccessState
+}
+
+// AccessChanges is the parameter list of SET TARGET PORT GROUPS.
+type AccessChanges struct {
+	Changes []AccessChange
+}
+
+const accessChangeLen = 4
+
+// Append encodes c.
+func (c *AccessChanges) Append(b []byte) []byte {
+	b, _ = wire.Extend(b, portGroupsHeaderLen)
+	for _, change := range c.Changes {
+		b = append(b, byte(change.State), 0)
+		b = be.AppendUint16(b, change.Group)
+	}
+	return b
+}
+
+// Parse decodes the whole changes in a parameter list.
+func (c *AccessChanges) Parse(b []byte) error {
+	if err := wire.Need("access changes", b, portGroupsHeaderLen); err != nil {
+		return err
+	}
+	c.Changes = nil
+	for b = b[portGroupsHeaderLen:]; len(b) >= accessChangeLen; b = b[accessChangeLen:] {
+		c.Changes = append(c.Changes, AccessChange{Group: be.Uint16(b[2:]), State: AccessState(b[0] & 0xf)})
 	}
 	return nil
 }

@@ -29,9 +29,11 @@ const (
 	OpRead16          Opcode = 0x88
 	OpWrite16         Opcode = 0x8a
 	OpSyncCache16     Opcode = 0x91
+	OpWriteSame16     Opcode = 0x93
 	OpServiceActionIn Opcode = 0x9e
 	OpReportLUNs      Opcode = 0xa0
 	OpMaintenanceIn   Opcode = 0xa3
+	OpMaintenanceOut  Opcode = 0xa4
 
 	// ActionReadCapacity16 is a service action of OpServiceActionIn.
 	ActionReadCapacity16 = 0x10
@@ -52,9 +54,11 @@ var opcodeNames = map[Opcode]string{
 	OpRead16:          "READ",
 	OpWrite16:         "WRITE",
 	OpSyncCache16:     "SYNCHRONIZE CACHE",
+	OpWriteSame16:     "WRITE SAME",
 	OpServiceActionIn: "READ CAPACITY",
 	OpReportLUNs:      "REPORT LUNS",
 	OpMaintenanceIn:   "REPORT TARGET PORT GROUPS",
+	OpMaintenanceOut:  "SET TARGET PORT GROUPS",
 }
 
 func (o Opcode) String() string {
@@ -76,7 +80,10 @@ type Extent struct {
 // CDB is a command descriptor block, padded with zeroes.
 type CDB [16]byte
 
-const flagFUA = 0x08
+const (
+	flagFUA   = 0x08
+	flagUnmap = 0x08
+)
 
 // Read returns a READ of e.
 func Read(e Extent) CDB { return transfer(OpRead10, OpRead16, e) }
@@ -97,6 +104,15 @@ func transfer(short, long Opcode, e Extent) (c CDB) {
 		return c
 	}
 	c[0] = byte(long)
+	be.PutUint64(c[2:], uint64(e.LBA))
+	be.PutUint32(c[10:], e.Blocks)
+	return c
+}
+
+// WriteSame returns a WRITE SAME (16) of e, whose data is one block. With unmap, the unit may free the blocks if they
+// then read the same. It has no FUA. e must not be empty: some units take that for the rest of the disk.
+func WriteSame(e Extent, unmap bool) CDB {
+	c := CDB{byte(OpWriteSame16), wire.Bit(unmap, flagUnmap)}
 	be.PutUint64(c[2:], uint64(e.LBA))
 	be.PutUint32(c[10:], e.Blocks)
 	return c
@@ -151,15 +167,18 @@ func (c *CDB) ServiceAction() uint8 { return c[1] & 0x1f }
 // FUA reports whether a WRITE must reach the medium before it completes.
 func (c *CDB) FUA() bool { return c[1]&flagFUA != 0 }
 
+// Unmaps reports whether a WRITE SAME may free its blocks.
+func (c *CDB) Unmaps() bool { return c[1]&flagUnmap != 0 }
+
 // VPD returns the page that an INQUIRY asks for, if any.
 func (c *CDB) VPD() (Page, bool) { return Page(c[2]), c[1]&1 != 0 }
 
 // ModePage returns the page that a MODE SENSE asks for.
 func (c *CDB) ModePage() uint8 { return c[2] & 0x3f }
 
-// Extent returns the blocks of a READ or WRITE.
+// Extent returns the blocks of a READ, WRITE or WRITE SAME.
 func (c *CDB) Extent() Extent {
-	if op := c.Opcode(); op == OpRead16 || op == OpWrite16 {
+	if op := c.Opcode(); op == OpRead16 || op == OpWrite16 || op == OpWriteSame16 {
 		return Extent{LBA(be.Uint64(c[2:])), be.Uint32(c[10:])}
 	}
 	return Extent{LBA(be.Uint32(c[2:])), uint32(be.Uint16(c[7:]))}

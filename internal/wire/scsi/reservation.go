@@ -85,6 +85,12 @@ type ReserveParameters struct {
 	Flags uint8
 }
 
+// The flags of a registration: APTPL keeps it through a power loss, and ALL_TG_PT makes it on every target port.
+const (
+	RegisterPersistently = 0x01
+	RegisterOnAllPorts   = 0x04
+)
+
 // Append encodes p.
 func (p *ReserveParameters) Append(b []byte) []byte {
 	b, list := wire.Extend(b, ReserveParametersLen)
@@ -108,6 +114,15 @@ const (
 	keyLen             = 8
 	reservationLen     = 16
 )
+
+// ReserveInLen returns the size of the whole answer to READ KEYS, READ RESERVATION or READ FULL STATUS that starts
+// in b, or 0 without a header.
+func ReserveInLen(b []byte) int64 {
+	if len(b) < reserveInHeaderLen {
+		return 0
+	}
+	return reserveInHeaderLen + int64(be.Uint32(b[4:]))
+}
 
 // reserveInBody returns what follows the header of a whole answer to PERSISTENT RESERVE IN.
 func reserveInBody(what string, b []byte) ([]byte, error) {
@@ -192,8 +207,31 @@ func (r *Reservation) Parse(b []byte) error {
 	return nil
 }
 
-// AppendReserveCapabilities encodes the answer to REPORT CAPABILITIES of a unit that has all six types and no options.
-func AppendReserveCapabilities(b []byte) []byte {
-	const length, typeMaskValid = 8, 0x80
-	return append(b, 0, length, 0, typeMaskValid, 0xea, 0x01, 0, 0)
+// ReserveCapabilitiesLen is the size of the answer to REPORT CAPABILITIES.
+const ReserveCapabilitiesLen = 8
+
+// ReserveCapabilities is the answer to REPORT CAPABILITIES.
+type ReserveCapabilities struct {
+	// AllPorts and CanPersist say that the unit accepts RegisterOnAllPorts and RegisterPersistently.
+	AllPorts, CanPersist bool
+	// Persists says that the last registration asked for the latter.
+	Persists bool
+}
+
+// Append encodes c as from a unit that has all six types.
+func (c *ReserveCapabilities) Append(b []byte) []byte {
+	const typeMaskValid = 0x80
+	options := wire.Bit(c.AllPorts, RegisterOnAllPorts) | wire.Bit(c.CanPersist, RegisterPersistently)
+	return append(b, 0, ReserveCapabilitiesLen, options, typeMaskValid|wire.Bit(c.Persists, 1), 0xea, 0x01, 0, 0)
+}
+
+// Parse decodes the answer.
+func (c *ReserveCapabilities) Parse(b []byte) error {
+	if err := wire.Need("reservation capabilities", b, ReserveCapabilitiesLen); err != nil {
+		return err
+	}
+	*c = ReserveCapabilities{
+		AllPorts: b[2]&RegisterOnAllPorts != 0, CanPersist: b[2]&RegisterPersistently != 0, Persists: b[3]&1 != 0,
+	}
+	return nil
 }

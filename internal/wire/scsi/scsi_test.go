@@ -38,7 +38,8 @@ func TestLinuxAnswers(t *testing.T) {
 	wiretest.Golden(t, answer(t, 0x9e, 0x10), 16, scsi.Capacity{LastLBA: 1<<21 - 1, BlockSize: 512, Thin: true})
 	wiretest.Golden(t, answer(t, 0x1a, 0, 8), 4, scsi.Mode{FUA: true})
 	wiretest.Golden(t, page(t, scsi.PageBlockLimits), 8, scsi.BlockLimits{
-		MaxTransfer: 16384, MaxUnmap: 8192, MaxUnmapExtents: 1,
+		OptimalGranularity: 1, MaxTransfer: 16384, OptimalTransfer: 16384, MaxWriteSame: 4096,
+		MaxUnmap: 8192, MaxUnmapExtents: 1, UnmapGranularity: 1,
 	})
 	wiretest.Golden(t, page(t, scsi.PageProvisioning), 4, scsi.Provisioning{Unmap: true})
 	wwid, err := scsi.ParseWWID(page(t, scsi.PageIdentification))
@@ -109,16 +110,38 @@ func TestPortGroups(t *testing.T) {
 	check.Equal(t, scsi.ReportPortGroups(0x01020304), scsi.CDB{0xa3, 0x0a, 6: 1, 2, 3, 4})
 	data := []byte{
 		0, 0, 0, 28,
-		0x02, 0xcf, 1, 2, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 4, 5,
+		0x82, 0xcf, 1, 2, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 4, 5,
 		0x0f, 0xcf, 0, 6, 0, 0, 0, 1, 0, 0, 0, 7,
 	}
 	wiretest.Exact(t, data, len(data), scsi.PortGroups{Groups: []scsi.PortGroup{
-		{ID: 0x0102, State: scsi.AccessStandby, Ports: []uint16{3, 0x0405}},
+		{ID: 0x0102, State: scsi.AccessStandby, Preferred: true, Ports: []uint16{3, 0x0405}},
 		{ID: 6, State: scsi.AccessTransitioning, Ports: []uint16{7}},
 	}})
+	check.Equal(t, scsi.PortGroupsLen(data[:4]), 32)
 	data[27]++ // a port too many
 	check.ErrorIs(t, new(scsi.PortGroups).Parse(data), wire.ErrTruncated)
 	check.DeepEqual(t, scsi.AppendPortDesignators(nil, 3, 0x0102), []byte{1, 0x14, 0, 4, 7: 3, 1, 0x15, 0, 4, 14: 1, 2})
+}
+
+func TestSetPortGroups(t *testing.T) {
+	check.Equal(t, scsi.SetPortGroups(12), scsi.CDB{0xa4, 0x0a, 9: 12})
+	wiretest.Golden(t, []byte{4: 0, 0, 1, 2, 2, 0, 0, 3}, 4, scsi.AccessChanges{Changes: []scsi.AccessChange{
+		{Group: 0x0102, State: scsi.AccessOptimized}, {Group: 3, State: scsi.AccessStandby},
+	}})
+}
+
+func TestWriteSame(t *testing.T) {
+	extent := scsi.Extent{LBA: 0x0102, Blocks: 0x0304}
+	cdb := scsi.WriteSame(extent, true)
+	check.Equal(t, cdb, scsi.CDB{0x93, 8, 8: 1, 2, 12: 3, 4})
+	check.Equal(t, cdb.Extent(), extent)
+	check.Equal(t, scsi.ReportOpcode(scsi.OpWriteSame16), scsi.CDB{0xa3, 0x0c, 1, 0x93, 9: 4})
+	wiretest.Exact(t, []byte{0, 3, 0, 0}, 4, scsi.CommandSupport{Known: true, Supported: true})
+	wiretest.Exact(t, []byte{0, 1, 0, 0}, 4, scsi.CommandSupport{Known: true})
+	wiretest.Exact(t, []byte{0, 0x44, 2, 0}, 4, scsi.Provisioning{WriteSame: true, ReadsZeroes: true})
+	wiretest.Golden(t, []byte{1, 3: 2, 11: 3, 27: 4, 0x80, 31: 5, 39: 6, 59: 0}, 8, scsi.BlockLimits{
+		OptimalGranularity: 2, OptimalTransfer: 3, UnmapGranularity: 4, UnmapAlignment: 5, MaxWriteSame: 6,
+	})
 }
 
 func TestReservations(t *testing.T) {
@@ -130,6 +153,9 @@ func TestReservations(t *testing.T) {
 	wiretest.Exact(t, []byte{3: 9, 7: 0}, 8, scsi.Reservation{Generation: 9})
 	held := scsi.Reservation{Generation: 9, Type: scsi.WriteExclusiveRegistrantsOnly, Key: 7}
 	wiretest.Exact(t, []byte{3: 9, 7: 16, 15: 7, 21: 5, 23: 0}, 24, held)
+
+	check.Equal(t, scsi.ReserveInLen([]byte{3: 9, 7: 16}), 24)
+	wiretest.Exact(t, []byte{0, 8, 4, 0x81, 0xea, 1, 0, 0}, 8, scsi.ReserveCapabilities{AllPorts: true, Persists: true})
 
 	const srpProtocol = 4
 	full := []byte{3: 9, 7: 48, 15: 7, 20: 3, 26: 1, 2, 31: 24, srpProtocol, 40: 0xaa, 55: 0xbb}
@@ -164,6 +190,9 @@ func FuzzData(f *testing.F) {
 		wiretest.Stable[scsi.UnmapList](t, b)
 		wiretest.Stable[scsi.Control](t, b)
 		wiretest.Stable[scsi.PortGroups](t, b)
+		wiretest.Stable[scsi.AccessChanges](t, b)
+		wiretest.Stable[scsi.CommandSupport](t, b)
+		wiretest.Stable[scsi.ReserveCapabilities](t, b)
 		wiretest.Stable[scsi.ReserveParameters](t, b)
 		wiretest.Stable[scsi.RegisteredKeys](t, b)
 		wiretest.Stable[scsi.Reservation](t, b)

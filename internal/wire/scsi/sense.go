@@ -86,9 +86,11 @@ const (
 	ReservationsReleased   SenseCode = 0x2a04
 	RegistrationsPreempted SenseCode = 0x2a05
 	AccessStateChanged     SenseCode = 0x2a06
+	TransitionFailed       SenseCode = 0x2a07
 	CapacityChanged        SenseCode = 0x2a09
 	LUNsChanged            SenseCode = 0x3f0e
 	TooManyRegistrations   SenseCode = 0x5504
+	SetPortGroupsFailed    SenseCode = 0x670a
 )
 
 var senseText = map[SenseCode]string{
