@@ -17,14 +17,26 @@ type Capacity struct {
 	LastLBA   LBA
 	BlockSize uint32
 	Thin      bool
+	// ReadsZeroes says that an unmapped block reads as zeros.
+	ReadsZeroes bool
+	// A physical block has 2^PhysicalShift blocks. LowestAligned is the first block that starts one.
+	PhysicalShift uint8
+	LowestAligned LBA
 }
+
+const (
+	physicalShiftMask = 0x0f
+	lowestAlignedMask = 0x3fff
+)
 
 // Append encodes c.
 func (c *Capacity) Append(b []byte) []byte {
 	b, p := wire.Extend(b, Capacity16Len)
 	be.PutUint64(p, uint64(c.LastLBA))
 	be.PutUint32(p[8:], c.BlockSize)
-	p[14] = wire.Bit(c.Thin, 0x80)
+	p[13] = c.PhysicalShift & physicalShiftMask
+	be.PutUint16(p[14:], uint16(c.LowestAligned&lowestAlignedMask))
+	p[14] |= wire.Bit(c.Thin, 0x80) | wire.Bit(c.ReadsZeroes, 0x40)
 	return b
 }
 
@@ -33,7 +45,10 @@ func (c *Capacity) Parse(b []byte) error {
 	if err := wire.Need("capacity", b, 16); err != nil {
 		return err
 	}
-	*c = Capacity{LBA(be.Uint64(b)), be.Uint32(b[8:]), b[14]&0x80 != 0}
+	*c = Capacity{
+		LastLBA: LBA(be.Uint64(b)), BlockSize: be.Uint32(b[8:]), Thin: b[14]&0x80 != 0, ReadsZeroes: b[14]&0x40 != 0,
+		PhysicalShift: b[13] & physicalShiftMask, LowestAligned: LBA(be.Uint16(b[14:]) & lowestAlignedMask),
+	}
 	return nil
 }
 

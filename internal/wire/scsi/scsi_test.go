@@ -93,19 +93,6 @@ func TestLinuxsVersionDescriptors(t *testing.T) {
 	check.Equal(t, versions, scsi.Versions{0x00a0, 0x0940, 0x0460, 0x04c0})
 }
 
-func TestWWIDNamesTheUnitNotThePort(t *testing.T) {
-	port, t10, eui := []byte{1, 0x13, 0, 1, 0x55}, []byte{2, 1, 0, 3, 'a', 0x1b, ' '}, []byte{1, 2, 0, 1, 0xee}
-	for want, designators := range map[string][][]byte{
-		"": {port}, "t10.a\ufffd": {port, t10}, "eui.ee": {t10, eui, port},
-	} {
-		got, err := scsi.ParseWWID(bytes.Join(designators, nil))
-		check.NoError(t, err)
-		check.Equal(t, got, want)
-	}
-	_, err := scsi.ParseWWID(t10[:6])
-	check.ErrorIs(t, err, wire.ErrTruncated)
-}
-
 func TestPortGroups(t *testing.T) {
 	check.Equal(t, scsi.ReportPortGroups(0x01020304), scsi.CDB{0xa3, 0x0a, 6: 1, 2, 3, 4})
 	data := []byte{

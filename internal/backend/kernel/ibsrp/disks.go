@@ -89,7 +89,7 @@ func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {
 	block := sysfs.At(unit.Path, "block", names[0])
 	disk := Disk{Device: "/dev/" + names[0], Info: session.Info{
 		Number: number, Size: 512 * int64(block.Number("size")), BlockSize: int(block.Number("queue/logical_block_size")),
-		WWID: wire.Printable(unit.Text("wwid")), Vendor: wire.Printable(unit.Text("vendor")),
+		WWID: wire.Text([]byte(unit.Text("wwid"))), Vendor: wire.Printable(unit.Text("vendor")),
 		Product: wire.Printable(unit.Text("model")), ReadOnly: block.Number("ro") != 0,
 	}}
 	disk.Offline = unit.Text("state") == "offline"
