@@ -36,6 +36,8 @@ type Entry struct {
 	Optional bool
 	// MinPaths is how many paths must work. It is zero if the file states none.
 	MinPaths int `json:",omitzero"`
+	// Join vouches that LUNs with one WWID are one disk, even behind different IOC GUIDs or LUN numbers.
+	Join bool `json:",omitzero"`
 }
 
 // Entry returns the target with a name, in any case.
@@ -71,6 +73,7 @@ func (f *file) addTarget(v value) (err error) {
 			"pkey":      text(into(&e.PKey, hexid.PKey)),
 			"io_class":  text(into(&e.Class, hexid.Class)),
 			"read_only": scalar(into(&e.ReadOnly, parseBool)),
+			"join":      scalar(into(&e.Join, parseBool)),
 			"optional":  scalar(into(&e.Optional, parseBool)),
 		})
 	}

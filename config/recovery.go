@@ -23,6 +23,10 @@ type Service struct {
 	Buffers int
 	// RunDir holds the daemon's socket and state. It is empty for the usual place.
 	RunDir string
+	// PathPolicy says how a disk's I/O is spread over its paths.
+	PathPolicy PathPolicy `json:",omitzero"`
+	// Channels is how many channels each path has. Zero leaves that to srpinit.
+	Channels int `json:",omitzero"`
 }
 
 func (s *Service) tunables() []tunable {
@@ -43,6 +47,8 @@ func (s *Service) tunables() []tunable {
 		duration("recovery.packet_lifetime", &s.Recovery.PacketLifetime, defaults.PacketLifetime, ms, time.Hour),
 		duration("recovery.abort_timeout", &s.Recovery.AbortTimeout, defaults.AbortTimeout, 10*ms, time.Hour),
 		boolean("recovery.lun_reset", false, func(on bool) { s.Recovery.LUNReset = on }),
+		choice("path_policy", string(PathLeastWork), s.setPathPolicy),
+		s.channels(),
 		size("buffers", &s.Buffers, 16<<20, 256<<10, 1<<30),
 		choice("run_dir", "", func(value string) (err error) {
 			if value != "" {

@@ -22,13 +22,14 @@ type configTargetJSON struct {
 	Class     string   `json:"io_class,omitempty"`
 	ReadOnly  bool     `json:"read_only"`
 	Optional  bool     `json:"optional"`
+	Join      bool     `json:"join,omitempty"`
 	From      string   `json:"from"`
 }
 
 func describeEntry(e config.Entry, from string) configTargetJSON {
 	t := configTargetJSON{
 		Name: e.Name, Addresses: e.Addresses, Frontend: e.Frontend, Socket: e.Socket, LUNs: e.LUNs,
-		Paths: e.MinPaths, ReadOnly: e.ReadOnly, Optional: e.Optional, From: from,
+		Paths: e.MinPaths, ReadOnly: e.ReadOnly, Optional: e.Optional, Join: e.Join, From: from,
 	}
 	if e.IDExt != nil {
 		t.IDExt = e.IDExt.String()
@@ -64,6 +65,7 @@ func (t configTargetJSON) cells() []string {
 	k.add("io_class", t.Class)
 	k.addIf("read_only", t.ReadOnly)
 	k.addIf("optional", t.Optional)
+	k.addIf("join", t.Join)
 	return []string{t.Name, strings.Join(k, " "), t.From}
 }
 
