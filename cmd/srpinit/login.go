@@ -49,6 +49,7 @@ type loginFlags struct {
 	resolve.Options
 	frontend, socket     string
 	foreground, readOnly bool
+	join                 bool
 	// via is set only by the flag. The same setting in a file ends no drain.
 	via string
 }
@@ -79,7 +80,8 @@ TARGET is one of these:
 On an InfiniBand, RoCE or iWARP port that the kernel owns, the kernel's ib_srp driver runs every path. Login first
 loads the network card's RDMA driver, if it has one. On iWARP, the TARGET must be an add_target line. On other ports,
 the srpinit daemon runs the session, and login starts the daemon if necessary. The daemon makes each LUN a
-/dev/ublkbN, or a /dev/nbdN if it cannot use ublk. It fails over between TARGETs that lead to the same service.
+/dev/ublkbN, or a /dev/nbdN if it cannot use ublk. A disk that several TARGETs lead to becomes one device, which
+uses all its paths.
 
 With --socket, each LUN is instead an NBD export, named by its LUN number. That needs no root.
 
@@ -110,6 +112,8 @@ leaves drained paths out, and says so.`,
 	flags.BoolVar(&f.foreground, "foreground", false,
 		"stay until interrupted, and then log out; a socket then needs no daemon")
 	flags.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
+	flags.BoolVar(&f.join, "join", false,
+		"take LUNs with one WWID for one disk, even behind different IOC GUIDs or LUN numbers; never for clones")
 	flags.BoolVar(&f.RequireAll, "require-all", false, "log out again and exit 7 unless everything named is attached")
 	return cmd
 }
@@ -117,7 +121,7 @@ leaves drained paths out, and says so.`,
 func (f *loginFlags) attachOptions() (w backend.AttachOptions, err error) {
 	w = backend.AttachOptions{
 		Frontend: backend.Frontend(strings.ToLower(strings.TrimSpace(f.frontend))), ReadOnly: f.readOnly,
-		Exclusive: f.foreground,
+		Exclusive: f.foreground, Join: f.join,
 	}
 	switch kind := w.Frontend; {
 	case !slices.Contains(backend.Frontends, kind):
@@ -221,5 +225,5 @@ func (a *app) serveSocket(ctx context.Context, targets []config.Target, f *login
 		a.log.Info().Str("socket", f.socket).Msg("serving until interrupted")
 		return exports.Serve(ctx, listener, a.log)
 	}
-	return a.withSessions(ctx, targets, inprocess.Options{Resolve: f.Options, Recover: true}, use)
+	return a.withSessions(ctx, targets, inprocess.Options{Resolve: f.Options, Recover: true, Join: f.join}, use)
 }

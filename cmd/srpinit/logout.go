@@ -139,8 +139,10 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 // suppress keeps a daemon from logging in to sessions again, or lets it.
 func (a *app) suppress(sessions []backend.Attachment, suppressed bool) {
 	for _, s := range sessions {
-		if err := up.SuppressedIn(string(rundir.For(a.cfg, env.Root))).Set(s.Key(), suppressed); err != nil {
-			a.log.Warn().Err(err).Msg("cannot record for the daemon whether to log in again")
+		for _, key := range s.Keys() {
+			if err := up.SuppressedIn(string(rundir.For(a.cfg, env.Root))).Set(key, suppressed); err != nil {
+				a.log.Warn().Err(err).Msg("cannot record for the daemon whether to log in again")
+			}
 		}
 	}
 }

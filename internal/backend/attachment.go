@@ -2,6 +2,7 @@ package backend
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,7 +41,7 @@ type Attachment struct {
 	Socket   string
 	// Name, such as srp0 or host3, is the name by which to log out. Port names the local port.
 	Name, Port string
-	// Address is the destination in use. Paths has all of a session that fails over.
+	// Address is a destination in use. Paths has all of a userspace session, whose IDs are those of the first.
 	Address           string
 	Paths             []Path
 	IOCGUID           mad.GUID
@@ -55,7 +56,7 @@ type Attachment struct {
 	// Ours says that srpinit made the session, and Reused that it was there before this login.
 	Ours, Reused bool
 
-	// Channels is known for the kernel's sessions. Unchecked says why a check of its path could not tell.
+	// Channels is those of the path to Address. Unchecked says why a check of its path could not tell.
 	Channels  int
 	Unchecked string
 
@@ -71,6 +72,8 @@ type Attachment struct {
 	Retired []uint64
 	// Removed is the LUNs at which a userspace session has had a disk, and removed it. One may have a disk again.
 	Removed []uint64
+	// Awaited is the addresses of a userspace session's logins that have not answered yet.
+	Awaited []string
 
 	// Handle is what the backend that has listed the session needs to act on it.
 	Handle any
@@ -86,10 +89,20 @@ type Disk struct {
 	Standby bool
 	// Fault is the kind of Problem.
 	Fault Fault
-	// Access is the ALUA state on the path in use.
+	// Access is the ALUA state. A userspace session gives the best of its paths.
 	Access Access
 	// IO has one entry for a kernel session, and one for each of the Paths of a userspace session.
 	IO []IO
+	// Paths has an entry for each of the Paths of a userspace session. Daemons that use one path at a time send none.
+	Paths []DiskPath
+}
+
+// DiskPath is the condition of a disk on one of its session's paths.
+type DiskPath struct {
+	Access Access
+	// Fault and Problem say why the disk does not use a path that runs.
+	Fault   Fault
+	Problem string
 }
 
 // Key names a session in every run. It can be a file's name.
@@ -98,6 +111,17 @@ func (a Attachment) Key() string {
 		return fmt.Sprintf("%v-%v-%s-%s", a.IOCGUID, a.IDExt, a.Port, a.Address)
 	}
 	return fmt.Sprintf("%v-%v-%s", a.IOCGUID, a.IDExt, a.Initiator)
+}
+
+// Keys returns Key, and then those of the other services that a userspace session has joined.
+func (a Attachment) Keys() []string {
+	keys := []string{a.Key()}
+	for _, p := range a.Paths {
+		if key := p.Key(); key != a.Paths[0].Key() && !slices.Contains(keys, key) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
 }
 
 // AfterUnfenced is the next step for a disk that fails writes because it cannot be fenced.

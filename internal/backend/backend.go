@@ -40,6 +40,9 @@ type AttachOptions struct {
 	Frontend Frontend
 	Socket   string // absolute
 	ReadOnly bool
+	// Join vouches that LUNs with one WWID are one disk, even behind different IOC GUIDs or LUN numbers.
+	// It is for userspace sessions.
+	Join bool
 	// Exclusive refuses a path that is already attached.
 	Exclusive bool
 	// Adopt has the daemon and a rescan look after the LUNs of a kernel session that another program has made.

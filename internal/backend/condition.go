@@ -84,4 +84,6 @@ type PathState struct {
 	DownSince time.Time
 	// Reconnects counts the logins on this path that followed a loss.
 	Reconnects uint64
+	// Channels is how many it has while it runs.
+	Channels int
 }

@@ -2,10 +2,13 @@ package backend
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/ioc"
@@ -13,18 +16,44 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// Nexus is the userspace paths between one initiator and one service entry, in the order in which they were named.
-// Only one is used at a time.
+// Nexus is the paths of a userspace session, in the order in which they were named. As planned, all have the same port
+// IDs. Those of other services are added once they have shown the same disks. The first path names the session.
 type Nexus struct {
 	// Name tells it from every other nexus, in every run.
 	Name string
 	// First says that it is the first entry of the first target, whatever else has answered.
 	First bool
 	Paths []Path
-	// Active is the path that was last logged in on.
+	// Active is the path that stands for the session: the first that works, or the last that did.
 	Active int
 	// LUNs is all if it is empty.
 	LUNs []uint64
+	// Aliases has the disks that another service numbers differently.
+	Aliases []Alias
+	// Awaited is the TARGETs of its logins that have not answered yet.
+	Awaited []Awaited
+}
+
+// Alias says that the paths with a [Path.Key] have one of the session's LUNs under another number.
+type Alias struct {
+	Key     string
+	LUN, As uint64
+}
+
+// Awaited is a TARGET that was silent, with the options of its login. It may prove to be a path of the session.
+type Awaited struct {
+	Target config.Target
+	IDExt  *ioc.Extension
+	Class  ioc.Class
+	PKey   mad.PKey
+	Rules  config.Rules
+	// Join is [AttachOptions.Join].
+	Join bool
+}
+
+// Address returns the TARGET as a user would name it.
+func (a Awaited) Address() string {
+	return net.JoinHostPort(a.Target.Host, strconv.Itoa(int(a.Target.Port)))
 }
 
 // Path is one way to a service entry, with all that a login needs.
@@ -77,10 +106,48 @@ func (p Path) Names() (short, full string) {
 	return short, short + "-" + initiator.String()
 }
 
-// Key is equal for nexuses that would evict each other.
-func (n *Nexus) Key() string {
-	_, full := n.Paths[0].Names()
+// Key is equal for paths that could evict each other.
+func (p Path) Key() string {
+	_, full := p.Names()
 	return full
+}
+
+// Key is that of the first path.
+func (n *Nexus) Key() string { return n.Paths[0].Key() }
+
+// HasKey reports whether one of the paths has a key.
+func (n *Nexus) HasKey(key string) bool {
+	return slices.ContainsFunc(n.Paths, func(p Path) bool { return p.Key() == key })
+}
+
+// Clone returns a copy that can be added to.
+func (n *Nexus) Clone() *Nexus {
+	c := *n
+	c.Paths, c.Aliases, c.Awaited = slices.Clone(n.Paths), slices.Clone(n.Aliases), slices.Clone(n.Awaited)
+	return &c
+}
+
+// NumberOn returns the number that one of the session's LUNs has on the paths with a key.
+// It fails if those use the LUN's number for another of the session's disks.
+func (n *Nexus) NumberOn(key string, lun uint64) (number uint64, ok bool) {
+	return renumber(n.Aliases, key, lun, func(a Alias) (from, to uint64) { return a.LUN, a.As })
+}
+
+// NumberFrom is the inverse of [Nexus.NumberOn].
+func (n *Nexus) NumberFrom(key string, number uint64) (lun uint64, ok bool) {
+	return renumber(n.Aliases, key, number, func(a Alias) (from, to uint64) { return a.As, a.LUN })
+}
+
+func renumber(aliases []Alias, key string, number uint64, direction func(Alias) (from, to uint64)) (uint64, bool) {
+	free := true
+	for _, a := range aliases {
+		from, to := direction(a)
+		if a.Key == key && from == number {
+			return to, true
+		}
+		free = free && (a.Key != key || to != number)
+	}
+	return number, free
 }
 
 func (n *Nexus) String() string {
@@ -97,17 +164,36 @@ func (n *Nexus) addresses() (addresses []string) {
 // Add adds a path, unless n has it, and the LUNs that are wanted on it.
 func (n *Nexus) Add(p Path, luns []uint64) {
 	n.LUNs = resolve.MergeLUNs(n.LUNs, luns)
-	same := func(q Path) bool { return q.Address == p.Address && (q.Local == p.Local || p.Peer.IsLoopback()) }
+	same := func(q Path) bool {
+		return q.Address == p.Address && (q.Local == p.Local || p.Peer.IsLoopback()) && q.Key() == p.Key()
+	}
 	if !slices.ContainsFunc(n.Paths, same) {
 		n.Paths = append(n.Paths, p)
 	}
 }
 
-// Merge adds the paths and LUNs of another login to the same service.
+// Merge adds what another login to the same disks has. Its LUNs must be numbered as n's are.
 func (n *Nexus) Merge(other *Nexus) {
 	for _, p := range other.Paths {
 		n.Add(p, other.LUNs)
 	}
+	for _, alias := range other.Aliases {
+		if !slices.Contains(n.Aliases, alias) {
+			n.Aliases = append(n.Aliases, alias)
+		}
+	}
+	for _, a := range other.Awaited {
+		n.StopAwaiting(a.Address())
+		n.Awaited = append(n.Awaited, a)
+	}
+	for _, p := range n.Paths {
+		n.StopAwaiting(p.Address)
+	}
+}
+
+// StopAwaiting forgets the awaited TARGET that has an address.
+func (n *Nexus) StopAwaiting(address string) {
+	n.Awaited = slices.DeleteFunc(n.Awaited, func(a Awaited) bool { return a.Address() == address })
 }
 
 // ExportNames returns a LUN's names. Only those of the first nexus that was named
@@ -122,10 +208,14 @@ func (n *Nexus) ExportNames(lun uint64) []string {
 
 // Attachment describes a session on n, as far as that can be done without it.
 func (n *Nexus) Attachment() Attachment {
-	p := n.Paths[n.Active]
-	initiator, target, _ := p.PortIDs() // they have logged in
-	return Attachment{
-		Port: p.Local.String(), Address: p.Address, Paths: n.Paths, IOCGUID: p.IOCGUID, IDExt: p.IDExt,
+	first, active := n.Paths[0], n.Paths[n.Active]
+	initiator, target, _ := first.PortIDs() // they have logged in
+	a := Attachment{
+		Port: active.Local.String(), Address: active.Address, Paths: n.Paths, IOCGUID: first.IOCGUID, IDExt: first.IDExt,
 		Initiator: initiator.String(), Target: target.String(), Ours: true,
 	}
+	for _, awaited := range n.Awaited {
+		a.Awaited = append(a.Awaited, awaited.Address())
+	}
+	return a
 }

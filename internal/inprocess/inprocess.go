@@ -29,6 +29,8 @@ type Options struct {
 	Resolve resolve.Options
 	// Recover and Persist are as in [user.RecoveryOptions].
 	Recover, Persist bool
+	// Join is [backend.AttachOptions.Join].
+	Join bool
 	// SpareUnknown also refuses a login that may evict a kernel session whose port IDs are not known.
 	SpareUnknown bool
 	// Driver shows the kernel's sessions. Its zero value stands for the running kernel.

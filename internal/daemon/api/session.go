@@ -34,18 +34,43 @@ type AttachOptions struct {
 	ReadOnly bool   `json:"ReadOnly"`
 	// Exclusive refuses a session that is already attached.
 	Exclusive bool `json:"Exclusive"`
+	// Join vouches that LUNs with one WWID are one disk. Earlier releases ignore it.
+	Join bool `json:"Join,omitempty"`
 }
 
-// Nexus is the paths between one initiator and one service entry. A session uses one of them at a time.
+// Nexus is the paths of a session.
 type Nexus struct {
 	// Name and First decide the names of its exports.
 	Name  string `json:"name"`
 	First bool   `json:"first"`
+	// Paths is those with the port IDs that name the session.
 	Paths []Path `json:"paths"`
-	// Active is the index of the path that was last logged in on.
+	// Active is the index of the one to try first.
 	Active int `json:"active"`
 	// LUNs is those that are wanted, or all if it is empty.
 	LUNs []uint64 `json:"luns"`
+
+	// Earlier releases take all Paths for one service. They ignore the rest, and so stay off the other services.
+	Joined  []Path    `json:"joined,omitempty"`
+	Aliases []Alias   `json:"aliases,omitempty"`
+	Awaited []Awaited `json:"awaited,omitempty"`
+}
+
+// Alias says that the joined paths with the port IDs in Key have one of the session's LUNs under another number.
+type Alias struct {
+	Key string `json:"key"`
+	LUN uint64 `json:"lun"`
+	As  uint64 `json:"as"`
+}
+
+// Awaited is a TARGET that has not answered yet, with the options of its login.
+type Awaited struct {
+	Target config.Target  `json:"target"`
+	IDExt  *ioc.Extension `json:"id_ext,omitempty"`
+	Class  ioc.Class      `json:"io_class,omitempty"`
+	PKey   mad.PKey       `json:"pkey,omitempty"`
+	Rules  config.Rules   `json:"rules,omitempty"`
+	Join   bool           `json:"join,omitempty"`
 }
 
 // Path is one way to a service entry, with all that a login needs.
@@ -96,6 +121,7 @@ type Attachment struct {
 	Timers     []Timer       `json:"Timers,omitempty"`
 	Retired    []uint64      `json:"Retired,omitempty"`
 	Removed    []uint64      `json:"Removed,omitempty"`
+	Awaited    []string      `json:"Awaited,omitempty"`
 }
 
 // Timer is one of the times that rule a session's recovery. Its Length is negative if it is off.
@@ -110,19 +136,28 @@ type PathState struct {
 	Reason     string    `json:"Reason,omitempty"`
 	DownSince  time.Time `json:"DownSince,omitzero"`
 	Reconnects uint64    `json:"Reconnects,omitempty"`
+	Channels   int       `json:"Channels,omitempty"`
 }
 
 // Disk is a LUN, and the block device or the export that presents it.
 type Disk struct {
 	session.Info
-	Device  string `json:"Device"`
-	Link    string `json:"Link"`
-	Export  string `json:"Export"`
-	Problem string `json:"Problem"`
-	Standby bool   `json:"Standby,omitempty"`
-	Fault   string `json:"Fault,omitempty"`
+	Device  string     `json:"Device"`
+	Link    string     `json:"Link"`
+	Export  string     `json:"Export"`
+	Problem string     `json:"Problem"`
+	Standby bool       `json:"Standby,omitempty"`
+	Fault   string     `json:"Fault,omitempty"`
+	Access  string     `json:"Access,omitempty"`
+	IO      []IO       `json:"IO,omitempty"`
+	Paths   []DiskPath `json:"Paths,omitempty"`
+}
+
+// DiskPath is the condition of a disk on one path.
+type DiskPath struct {
 	Access  string `json:"Access,omitempty"`
-	IO      []IO   `json:"IO,omitempty"`
+	Fault   string `json:"Fault,omitempty"`
+	Problem string `json:"Problem,omitempty"`
 }
 
 // IO counts a disk's completed requests on one path.

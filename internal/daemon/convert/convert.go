@@ -5,6 +5,7 @@ package convert
 import (
 	"errors"
 	"os"
+	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -50,13 +51,15 @@ func DecodeOptions(o api.Options) resolve.Options {
 
 // EncodeAttachOptions converts the choice of a frontend.
 func EncodeAttachOptions(o backend.AttachOptions) api.AttachOptions {
-	return api.AttachOptions{Frontend: string(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive}
+	return api.AttachOptions{
+		Frontend: string(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive, Join: o.Join,
+	}
 }
 
 // DecodeAttachOptions is the inverse of [EncodeAttachOptions].
 func DecodeAttachOptions(o api.AttachOptions) backend.AttachOptions {
 	return backend.AttachOptions{
-		Frontend: backend.Frontend(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive,
+		Frontend: backend.Frontend(o.Frontend), Socket: o.Socket, ReadOnly: o.ReadOnly, Exclusive: o.Exclusive, Join: o.Join,
 	}
 }
 
@@ -71,15 +74,35 @@ func EncodeNexus(n *backend.Nexus) *api.Nexus {
 	if n == nil {
 		return nil
 	}
-	return &api.Nexus{Name: n.Name, First: n.First, Paths: Each(n.Paths, EncodePath), Active: n.Active, LUNs: n.LUNs}
+	encoded := &api.Nexus{
+		Name: n.Name, First: n.First, LUNs: n.LUNs,
+		Aliases: Each(n.Aliases, func(a backend.Alias) api.Alias { return api.Alias(a) }),
+		Awaited: Each(n.Awaited, func(a backend.Awaited) api.Awaited { return api.Awaited(a) }),
+	}
+	for i, p := range n.Paths {
+		if p.Key() != n.Key() {
+			encoded.Joined = append(encoded.Joined, EncodePath(p))
+			continue
+		}
+		if i == n.Active {
+			encoded.Active = len(encoded.Paths)
+		}
+		encoded.Paths = append(encoded.Paths, EncodePath(p))
+	}
+	return encoded
 }
 
-// DecodeNexus is the inverse of [EncodeNexus].
+// DecodeNexus is the inverse of [EncodeNexus], but the joined paths come last, and none of them is active.
 func DecodeNexus(n *api.Nexus) *backend.Nexus {
 	if n == nil {
 		return nil
 	}
-	return &backend.Nexus{Name: n.Name, First: n.First, Paths: Each(n.Paths, DecodePath), Active: n.Active, LUNs: n.LUNs}
+	return &backend.Nexus{
+		Name: n.Name, First: n.First, Active: n.Active, LUNs: n.LUNs,
+		Paths:   Each(slices.Concat(n.Paths, n.Joined), DecodePath),
+		Aliases: Each(n.Aliases, func(a api.Alias) backend.Alias { return backend.Alias(a) }),
+		Awaited: Each(n.Awaited, func(a api.Awaited) backend.Awaited { return backend.Awaited(a) }),
+	}
 }
 
 // EncodeAttachment converts the description of a session.
@@ -91,7 +114,7 @@ func EncodeAttachment(a backend.Attachment) api.Attachment {
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
 		Disks:     Each(a.Disks, encodeDisk),
-		DownSince: a.DownSince, Trouble: a.Trouble, Retired: a.Retired, Removed: a.Removed,
+		DownSince: a.DownSince, Trouble: a.Trouble, Retired: a.Retired, Removed: a.Removed, Awaited: a.Awaited,
 		PathStates: Each(a.PathStates, func(p backend.PathState) api.PathState { return api.PathState(p) }),
 		Timers:     Each(a.Timers, func(t backend.Timer) api.Timer { return api.Timer(t) }),
 		Ours:       a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
@@ -107,7 +130,7 @@ func DecodeAttachment(a api.Attachment) backend.Attachment {
 		State: a.State, Reason: a.Reason, QueueDepth: a.QueueDepth,
 		Reconnects: a.Reconnects, Retries: a.Retries, Counters: a.Counters,
 		Disks:     Each(a.Disks, decodeDisk),
-		DownSince: a.DownSince, Trouble: a.Trouble, Retired: a.Retired, Removed: a.Removed,
+		DownSince: a.DownSince, Trouble: a.Trouble, Retired: a.Retired, Removed: a.Removed, Awaited: a.Awaited,
 		PathStates: Each(a.PathStates, func(p api.PathState) backend.PathState { return backend.PathState(p) }),
 		Timers:     Each(a.Timers, func(t api.Timer) backend.Timer { return backend.Timer(t) }),
 		Ours:       a.Ours, Reused: a.Reused, Channels: a.Channels, Unchecked: a.Unchecked,
@@ -119,6 +142,9 @@ func encodeDisk(d backend.Disk) api.Disk {
 		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
 		Fault: string(d.Fault), Access: string(d.Access),
 		IO: Each(d.IO, func(io backend.IO) api.IO { return api.IO(io) }),
+		Paths: Each(d.Paths, func(p backend.DiskPath) api.DiskPath {
+			return api.DiskPath{Access: string(p.Access), Fault: string(p.Fault), Problem: p.Problem}
+		}),
 	}
 }
 
@@ -127,6 +153,9 @@ func decodeDisk(d api.Disk) backend.Disk {
 		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
 		Fault: backend.Fault(d.Fault), Access: backend.Access(d.Access),
 		IO: Each(d.IO, func(io api.IO) backend.IO { return backend.IO(io) }),
+		Paths: Each(d.Paths, func(p api.DiskPath) backend.DiskPath {
+			return backend.DiskPath{Access: backend.Access(p.Access), Fault: backend.Fault(p.Fault), Problem: p.Problem}
+		}),
 	}
 }
 

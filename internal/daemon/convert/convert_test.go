@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -57,8 +58,17 @@ func wantRoundTrip[T, Wire any](t *testing.T, encode func(T) Wire, decode func(W
 func TestEveryFieldCrossesTheSocket(t *testing.T) {
 	wantRoundTrip(t, EncodeOptions, DecodeOptions, "Known", "KnownAt", "Drains")
 	wantRoundTrip(t, EncodeAttachOptions, DecodeAttachOptions, "Adopt")
-	wantRoundTrip(t, EncodeNexus, DecodeNexus)
+	wantRoundTrip(t, EncodeNexus, DecodeNexus, "Active") // it must be the index of a path
 	wantRoundTrip(t, EncodeAttachment, DecodeAttachment, "Handle")
 	wantRoundTrip(t, EncodeUnit, DecodeUnit, "Port")
 	wantRoundTrip(t, EncodeProbe, DecodeProbe)
+}
+
+// An earlier release would fail over between all that it finds in Paths.
+func TestJoinedPathsAreKeptFromEarlierReleases(t *testing.T) {
+	own, joined := backend.Path{Address: "a", IDExt: 1}, backend.Path{Address: "b", IDExt: 2}
+	later := backend.Path{Address: "c", IDExt: 1}
+	encoded := EncodeNexus(&backend.Nexus{Paths: []backend.Path{own, joined, later}, Active: 2})
+	check.DeepEqual(t, encoded.Paths, Each([]backend.Path{own, later}, EncodePath))
+	check.DeepEqual(t, DecodeNexus(encoded), &backend.Nexus{Paths: []backend.Path{own, later, joined}, Active: 1})
 }
