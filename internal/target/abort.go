@@ -55,11 +55,10 @@ func (ch *Channel) abortTask(disk *Disk, tag srp.Tag, then func()) {
 // resetDisk aborts the disk's tasks on all channels, and calls then when they have ended.
 // It waits for another channel's task only if that is writing, since its initiator may be gone.
 func (ch *Channel) resetDisk(disk *Disk, then func()) {
-	channels := disk.users.list()
-	for _, user := range channels {
-		user.raise(disk, attentionReset)
+	for _, l := range disk.listeners() {
+		l.pending.raise(attentionReset)
 	}
-	afterTasks(channels, func(t *task) bool {
+	afterTasks(disk.users.list(), func(t *task) bool {
 		if t.ch != ch || t.disk != disk {
 			return t.abortForOther(disk)
 		}

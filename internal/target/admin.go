@@ -17,6 +17,9 @@ func (d *Disk) Resize(size int64) { d.blocks.Store(uint64(size / int64(d.BlockSi
 // Rename gives the disk another WWID, as if another disk had taken its LUNs.
 func (d *Disk) Rename() { d.naa.Add(1) }
 
+// CloneOf gives the disk the WWID of another, as a copy of that disk may have.
+func (d *Disk) CloneOf(original *Disk) { d.naa.Store(original.naa.Load()) }
+
 // Refuse fails every command but INQUIRY and REPORT LUNS with sense, or with nil ends that.
 func (d *Disk) Refuse(sense *scsi.Sense) { d.refusal.Store(sense) }
 

@@ -1,124 +1,132 @@
 package target
 
 import (
-	"maps"
+	"cmp"
 	"slices"
-	"sync"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// portGroups is a disk's ALUA state on each group of ports that serves it.
-type portGroups struct {
-	mu     sync.Mutex
-	states map[uint16]scsi.AccessState
-}
-
-// add makes a group known. A new one is active and optimized.
-func (g *portGroups) add(group uint16) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.states == nil {
-		g.states = make(map[uint16]scsi.AccessState)
-	}
-	if _, known := g.states[group]; !known {
-		g.states[group] = scsi.AccessOptimized
-	}
-}
-
-// set reports whether the group had another state.
-func (g *portGroups) set(group uint16, state scsi.AccessState) (changed bool) {
-	g.add(group)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	changed = g.states[group] != state
-	g.states[group] = state
-	return changed
-}
-
-func (g *portGroups) state(group uint16) scsi.AccessState {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.states[group]
-}
-
-// report returns the answer to REPORT TARGET PORT GROUPS. Each group has one port, with the same number.
-func (g *portGroups) report() *scsi.PortGroups {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	var report scsi.PortGroups
-	for _, id := range slices.Sorted(maps.Keys(g.states)) {
-		report.Groups = append(report.Groups, scsi.PortGroup{ID: id, State: g.states[id], Ports: []uint16{id}})
-	}
-	return &report
-}
-
-// joinPortGroup makes the service's disks report its group.
-func (s *Service) joinPortGroup() {
-	for _, d := range s.Disks {
-		if d != nil && s.PortGroup != 0 {
-			d.groups.add(s.PortGroup)
-		}
-	}
-}
-
 // SetAccess sets the disk's ALUA state on the ports that have that [Service.PortGroup].
-// A change raises unit attention 2A/06 on the open channels of all groups.
-func (d *Disk) SetAccess(group uint16, state scsi.AccessState) {
-	changed := d.groups.set(group, state)
+// A change raises unit attention 2A/06: on the ports of all groups, but with LIO and SCST only on those of that group.
+func (d *Disk) SetAccess(group uint16, state scsi.AccessState) { d.setAccess(group, state, nexus{}) }
+
+// Access returns the disk's ALUA state on a group.
+func (d *Disk) Access(group uint16) scsi.AccessState { return d.ports.state(group) }
+
+// SetPreferred sets the preferred bit of a group.
+func (d *Disk) SetPreferred(group uint16, preferred bool) { d.ports.prefer(group, preferred) }
+
+// setAccess does not tell the nexus that has asked for the change.
+func (d *Disk) setAccess(group uint16, state scsi.AccessState, asker nexus) {
+	changed := d.ports.set(group, state)
 	if !changed {
 		return
 	}
-	for _, ch := range d.users.list() {
-		if ch.portGroup != 0 {
-			ch.raise(d, attentionAccessChanged)
+	for _, l := range d.listeners() {
+		own := l.nexus.port.group
+		switch {
+		case own == 0 || l.nexus == asker:
+		case own != group && l.emulation.isReal():
+		case state == scsi.AccessTransitioning && l.emulation == SCST:
+		default:
+			l.pending.raise(attentionAccessChanged)
 		}
 	}
+}
+
+// tpgs returns who may change the disk's states.
+func (t *task) tpgs(d *Disk) scsi.TPGS {
+	switch {
+	case t.ch.port.group == 0:
+		return 0
+	case t.ch.emulation() == LIO:
+		return cmp.Or(d.TPGS, scsi.TPGSImplicit|scsi.TPGSExplicit)
+	}
+	return cmp.Or(d.TPGS, scsi.TPGSImplicit)
+}
+
+var refusalCodes = map[scsi.AccessState]scsi.SenseCode{
+	scsi.AccessStandby:       scsi.ALUAStandby,
+	scsi.AccessUnavailable:   scsi.ALUAUnavailable,
+	scsi.AccessOffline:       scsi.ALUAOffline,
+	scsi.AccessTransitioning: scsi.ALUATransition,
 }
 
 // accessRefusal returns the sense data with which the port's ALUA state fails the command, or nil.
-// INQUIRY and REPORT LUNS work in every state, and never get here.
 func (t *task) accessRefusal(d *Disk) *scsi.Sense {
-	op := t.cmd.CDB.Opcode()
-	if t.ch.portGroup == 0 || op == scsi.OpMaintenanceIn {
+	if t.ch.port.group == 0 {
 		return nil
 	}
-	var code scsi.SenseCode
-	switch d.groups.state(t.ch.portGroup) {
-	case scsi.AccessStandby:
-		if worksOnStandby(op) {
-			return nil
-		}
-		code = scsi.ALUAStandby
-	case scsi.AccessUnavailable:
-		code = scsi.ALUAUnavailable
-	case scsi.AccessOffline:
-		code = scsi.ALUAOffline
-	case scsi.AccessTransitioning:
-		code = scsi.ALUATransition
-	default:
+	state, emulation := d.ports.state(t.ch.port.group), t.ch.emulation()
+	if state == scsi.AccessOffline && emulation == SCST {
+		state = scsi.AccessUnavailable
+	}
+	if active(state) || worksWhileInactive(&t.cmd.CDB, state, emulation) {
 		return nil
 	}
-	return &scsi.Sense{Key: scsi.NotReady, Code: code}
+	return &scsi.Sense{Key: scsi.NotReady, Code: refusalCodes[state]}
 }
 
-// worksOnStandby lists what SPC requires of a standby port. Like Linux's target, it adds READ CAPACITY.
-func worksOnStandby(op scsi.Opcode) bool {
-	switch op {
-	case scsi.OpModeSense6, scsi.OpLogSelect, scsi.OpReserveIn, scsi.OpReserveOut,
-		scsi.OpReadCapacity10, scsi.OpServiceActionIn:
+func active(state scsi.AccessState) bool {
+	return state == scsi.AccessOptimized || state == scsi.AccessNonOptimized
+}
+
+// worksWhileInactive lists what SPC requires of a port that is not active. Both real targets add READ CAPACITY.
+func worksWhileInactive(cdb *scsi.CDB, state scsi.AccessState, emulation Emulation) bool {
+	if state == scsi.AccessOffline && emulation == LIO {
+		return false
+	}
+	standby := state == scsi.AccessStandby
+	switch cdb.Opcode() {
+	case scsi.OpInquiry, scsi.OpReportLUNs:
 		return true
+	case scsi.OpMaintenanceIn:
+		return cdb.ServiceAction() == scsi.ActionReportPortGroups
+	case scsi.OpMaintenanceOut:
+		return standby || state == scsi.AccessUnavailable
+	case scsi.OpReadCapacity10, scsi.OpServiceActionIn:
+		return standby || emulation == SCST
+	case scsi.OpModeSense6, scsi.OpLogSelect, scsi.OpReserveIn, scsi.OpReserveOut:
+		return standby
 	}
 	return false
 }
 
 func (t *task) reportPortGroups(d *Disk) {
-	switch {
-	case t.ch.portGroup == 0:
+	if t.ch.port.group == 0 {
 		t.finish(invalidOpcode)
-	case t.cmd.CDB.ServiceAction() != scsi.ActionReportPortGroups:
-		t.finish(invalidField)
-	default:
-		t.report(d.groups.report().Append(nil))
+		return
 	}
+	report := scsi.PortGroups{Groups: d.ports.groups()}
+	t.report(report.Append(nil))
+}
+
+// setPortGroups runs SET TARGET PORT GROUPS. It changes nothing unless the whole list is valid.
+func (t *task) setPortGroups(d *Disk) {
+	if t.tpgs(d)&scsi.TPGSExplicit == 0 || t.cmd.CDB.ServiceAction() != scsi.ActionSetPortGroups {
+		t.finish(invalidOpcode)
+		return
+	}
+	var list scsi.AccessChanges
+	err := list.Parse(t.buf.B)
+	groups := d.ports.groups()
+	invalid := func(c scsi.AccessChange) bool {
+		known := slices.ContainsFunc(groups, func(g scsi.PortGroup) bool { return g.ID == c.Group })
+		return !known || c.State > scsi.AccessUnavailable
+	}
+	if err != nil || !t.cmd.Out || slices.ContainsFunc(list.Changes, invalid) {
+		t.finish(invalidParameter)
+		return
+	}
+	for _, c := range list.Changes {
+		for _, other := range groups {
+			if d.ActivePassive && active(c.State) && other.ID != c.Group && active(d.Access(other.ID)) {
+				d.setAccess(other.ID, scsi.AccessStandby, t.ch.nexus())
+			}
+		}
+		d.setAccess(c.Group, c.State, t.ch.nexus())
+	}
+	t.respond(len(t.buf.B), nil)
+	t.release()
 }

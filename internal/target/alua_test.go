@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"testing"
 
-	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
@@ -44,16 +43,20 @@ func (ch channel) fetch(t *testing.T, cdb scsi.CDB, parse func([]byte) error) {
 
 // serveTwoGroups serves two disks on the port groups 1 and 2, and logs in to each.
 func serveTwoGroups(t *testing.T, b *testbed.Bed) (disk *target.Disk, first, second channel) {
-	disk, _ = testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
+	return emulateTwoGroups(t, b, target.Native, target.DiskOptions{BlockSize: 512})
+}
+
+func emulateTwoGroups(
+	t *testing.T, b *testbed.Bed, emulate target.Emulation, options target.DiskOptions,
+) (disk *target.Disk, first, second channel) {
+	disk, _ = testbed.Disk(t, diskSize, options)
 	other, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
-	b.Serve(target.Config{Controllers: testbed.PortGroup(1, disk, other)})
-	addr := testbed.TargetIP.Next()
-	served := target.Serve(b.Endpoint(addr, roce.Config{}), target.Config{Controllers: testbed.PortGroup(2, disk, other)})
-	t.Cleanup(func() { check.NoError(t, served.Close()) })
-	entry := testbed.Entry
-	entry.Addr.GID = addr.As16()
-	first, second = dial(t, b), dialEntry(t, b, testbed.Identity, entry)
+	b.ServePorts(target.Config{Emulate: emulate}, 2, disk, other)
+	first, second = dial(t, b), dialEntry(t, b, testbed.Identity, testbed.PortEntry(1))
 	testbed.Settle() // so that the target has seen both handshakes end
+	for _, ch := range []channel{first, second} {
+		check.Equal(t, ch.attention(t) == scsi.PowerOnReset, emulate == target.SCST)
+	}
 	return disk, first, second
 }
 
@@ -123,5 +126,68 @@ func TestAPortWithoutAGroupHasNoALUA(t *testing.T) {
 		ch.fetch(t, scsi.Inquiry(scsi.InquiryLen), inquiry.Parse)
 		check.Equal(t, inquiry.TPGS, 0)
 		check.Equal(t, senseOf(t, ch.try(t, 0, scsi.ReportPortGroups(64))).Code, scsi.InvalidOpcode)
+	})
+}
+
+func TestRealTargetsTellOnlyTheGroupThatChanges(t *testing.T) {
+	for _, emulate := range []target.Emulation{target.LIO, target.SCST} {
+		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+			disk, first, second := emulateTwoGroups(t, b, emulate, target.DiskOptions{BlockSize: 512})
+			disk.SetAccess(2, scsi.AccessTransitioning)
+			check.Equal(t, second.attention(t) == scsi.AccessStateChanged, emulate == target.LIO)
+			check.Equal(t, second.try(t, 0, scsi.ReadCapacity16()).Status == scsi.Good, emulate == target.SCST)
+			disk.SetAccess(2, scsi.AccessOffline)
+			check.Equal(t, first.attention(t), 0)
+			check.Equal(t, second.attention(t), scsi.AccessStateChanged)
+			check.Equal(t, second.attention(t) == scsi.ALUAOffline, emulate == target.LIO)
+			for _, cdb := range []scsi.CDB{scsi.Inquiry(64), scsi.ReportLUNs(64), scsi.ReportPortGroups(64)} {
+				check.Equal(t, second.try(t, 0, cdb).Status == scsi.Good, emulate == target.SCST)
+			}
+		})
+	}
+}
+
+func TestLIOKeepsOneAttentionForANexus(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		disk, first, _ := emulateTwoGroups(t, b, target.LIO, target.DiskOptions{BlockSize: 512})
+		check.NoError(t, first.Close())
+		testbed.Settle()
+		disk.SetAccess(1, scsi.AccessNonOptimized)
+		again, further := dial(t, b), dialFurther(t, b, testbed.Entry)
+		check.Equal(t, further.attention(t), scsi.AccessStateChanged)
+		check.Equal(t, again.attention(t), 0)
+	})
+}
+
+func (ch channel) setGroups(t *testing.T, changes ...scsi.AccessChange) scsi.SenseCode {
+	t.Helper()
+	list := (&scsi.AccessChanges{Changes: changes}).Append(nil)
+	return senseOf(t, ch.run(t, 0, scsi.SetPortGroups(uint32(len(list))), true, list)).Code
+}
+
+func TestExplicitALUA(t *testing.T) {
+	activate := scsi.AccessChange{Group: 2, State: scsi.AccessOptimized}
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		_, first, _ := serveTwoGroups(t, b)
+		check.Equal(t, first.setGroups(t, activate), scsi.InvalidOpcode)
+	})
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		options := target.DiskOptions{BlockSize: 512, TPGS: scsi.TPGSExplicit, ActivePassive: true}
+		disk, first, second := emulateTwoGroups(t, b, target.LIO, options)
+		disk.SetAccess(2, scsi.AccessStandby)
+		disk.SetPreferred(1, true)
+		check.Equal(t, second.attention(t), scsi.AccessStateChanged)
+		check.Equal(t, second.setGroups(t, activate, scsi.AccessChange{Group: 3}), scsi.InvalidParameter)
+		check.Equal(t, second.attention(t), scsi.ALUAStandby)
+
+		check.Equal(t, second.setGroups(t, activate), 0)
+		check.Equal(t, second.attention(t), 0)
+		check.Equal(t, first.attention(t), scsi.AccessStateChanged)
+		var report scsi.PortGroups
+		first.fetch(t, scsi.ReportPortGroups(64), report.Parse)
+		check.DeepEqual(t, report.Groups, []scsi.PortGroup{
+			{ID: 1, State: scsi.AccessStandby, Preferred: true, Ports: []uint16{1}},
+			{ID: 2, State: scsi.AccessOptimized, Ports: []uint16{2}},
+		})
 	})
 }

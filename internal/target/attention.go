@@ -1,6 +1,7 @@
 package target
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -25,7 +26,7 @@ var attentionCodes = [...]scsi.SenseCode{
 	attentionRegistrationPreempted: scsi.RegistrationsPreempted,
 }
 
-// attentions is the set of conditions that are pending on one LUN of one channel.
+// attentions is the set of conditions that are pending on one LUN of one channel or, with LIO, of one nexus.
 type attentions struct{ bits atomic.Uint32 }
 
 func (p *attentions) raise(a attention) { p.bits.Or(1 << a) }
@@ -45,11 +46,54 @@ func (p *attentions) take() *scsi.Sense {
 	return nil
 }
 
-// raise makes the channel's next command on disk end with a unit attention.
-func (ch *Channel) raise(disk *Disk, a attention) {
-	for n, d := range ch.disks {
-		if d == disk {
-			ch.attentions[n].raise(a)
+// keptAttentions is the conditions that a disk keeps for each nexus that has ever logged in to it through LIO.
+type keptAttentions struct {
+	mu      sync.Mutex
+	byNexus map[nexus]*attentions
+}
+
+// newAttentions returns the set from which a new channel takes the disk's unit attentions.
+func (d *Disk) newAttentions(ch *Channel) *attentions {
+	pending := new(attentions)
+	if ch.emulation() == SCST {
+		pending.raise(attentionReset)
+	}
+	if ch.emulation() != LIO {
+		return pending
+	}
+	d.kept.mu.Lock()
+	defer d.kept.mu.Unlock()
+	if kept := d.kept.byNexus[ch.nexus()]; kept != nil {
+		return kept
+	}
+	if d.kept.byNexus == nil {
+		d.kept.byNexus = make(map[nexus]*attentions)
+	}
+	d.kept.byNexus[ch.nexus()] = pending
+	return pending
+}
+
+// listener is someone who can be given a unit attention.
+type listener struct {
+	nexus     nexus
+	emulation Emulation
+	pending   *attentions
+	// channel is nil with LIO.
+	channel *Channel
+}
+
+func (d *Disk) listeners() (all []listener) {
+	for _, ch := range d.users.list() {
+		for n, disk := range ch.disks {
+			if disk == d && ch.emulation() != LIO {
+				all = append(all, listener{ch.nexus(), ch.emulation(), ch.attentions[n], ch})
+			}
 		}
 	}
+	d.kept.mu.Lock()
+	defer d.kept.mu.Unlock()
+	for n, pending := range d.kept.byNexus {
+		all = append(all, listener{nexus: n, emulation: LIO, pending: pending})
+	}
+	return all
 }

@@ -16,11 +16,14 @@ type Channel struct {
 
 	t          *Target
 	disks      []*Disk
-	portGroup  uint16
-	attentions []attentions // by LUN
-	owed       atomic.Int32 // the credits of aborted tasks, which the next task management response returns
+	port       port
+	attentions []*attentions // by LUN
+	owed       atomic.Int32  // the credits of aborted tasks, which the next task management response returns
 	admission  admission
 }
+
+// PortGroup returns the [Service.PortGroup] of the channel's port.
+func (ch *Channel) PortGroup() uint16 { return ch.port.group }
 
 // disk returns the disk behind a LUN, or nil.
 func (ch *Channel) disk(lun scsi.LUN) *Disk {
@@ -32,17 +35,16 @@ func (ch *Channel) disk(lun scsi.LUN) *Disk {
 
 // useDisks makes the channel's tasks visible to ordering and resets, until it has closed and they have ended.
 func (ch *Channel) useDisks() (leave func()) {
-	ch.attentions = make([]attentions, len(ch.disks))
+	ch.attentions = make([]*attentions, len(ch.disks))
 	var disks []*Disk
 	for n, d := range ch.disks {
-		if d == nil {
-			continue
+		if d != nil {
+			ch.attentions[n] = d.newAttentions(ch)
+			disks = append(disks, d)
 		}
-		if ch.t.cfg.Emulate == SCST {
-			ch.attentions[n].raise(attentionReset)
-		}
+	}
+	for _, d := range disks { // only now, as others then read ch.attentions
 		d.users.add(ch)
-		disks = append(disks, d)
 	}
 	return func() {
 		afterTasks([]*Channel{ch}, func(*task) bool { return true }, func() {

@@ -3,7 +3,6 @@ package target
 import (
 	"cmp"
 	"encoding/hex"
-	"math"
 	"slices"
 	"time"
 
@@ -30,20 +29,31 @@ func (t *task) execute() {
 		return
 	}
 	d := t.disk
-	switch op := t.cmd.CDB.Opcode(); {
+	op := t.cmd.CDB.Opcode()
+	if op != scsi.OpReportLUNs && op != scsi.OpInquiry {
+		t.executeIfAllowed(d)
+		return
+	}
+	var refusal *scsi.Sense
+	if d != nil {
+		refusal = t.accessRefusal(d)
+	}
+	switch {
+	case refusal != nil:
+		t.finish(refusal)
 	case op == scsi.OpReportLUNs:
 		t.report(t.ch.lunList().Append(nil))
-	case op == scsi.OpInquiry:
-		t.report(t.inquire(d))
-	case d == nil:
-		t.finish(noSuchLUN)
 	default:
-		t.executeIfAllowed(d)
+		t.report(t.inquire(d))
 	}
 }
 
 // executeIfAllowed runs the command, unless a unit attention, the port's state or a reservation stops it.
 func (t *task) executeIfAllowed(d *Disk) {
+	if d == nil {
+		t.finish(noSuchLUN)
+		return
+	}
 	sense := t.ch.attentions[t.cmd.LUN.Number()].take()
 	if sense == nil {
 		sense = cmp.Or(d.refusal.Load(), t.accessRefusal(d))
@@ -51,7 +61,7 @@ func (t *task) executeIfAllowed(d *Disk) {
 	switch {
 	case sense != nil:
 		t.finish(sense)
-	case d.reservations.conflicts(t.ch, t.cmd.CDB.Opcode()):
+	case t.conflicts(d):
 		t.rsp.Status = scsi.ReservationConflict
 		t.finish(nil)
 	default:
@@ -60,17 +70,24 @@ func (t *task) executeIfAllowed(d *Disk) {
 }
 
 func (t *task) executeOn(d *Disk) {
-	switch cdb := &t.cmd.CDB; cdb.Opcode() {
+	cdb := &t.cmd.CDB
+	if !t.supports(d, cdb.Opcode()) {
+		t.finish(invalidOpcode)
+		return
+	}
+	switch cdb.Opcode() {
 	case scsi.OpTestUnitReady:
 		t.finish(nil)
 	case scsi.OpRead10, scsi.OpRead16:
 		t.read(d)
 	case scsi.OpWrite10, scsi.OpWrite16:
-		t.startWrite(d)
+		t.afterDelay(d, (*task).write)
+	case scsi.OpWriteSame16:
+		t.afterDelay(d, (*task).writeSame)
 	case scsi.OpSyncCache10, scsi.OpSyncCache16:
 		t.sync(d, 0)
 	case scsi.OpUnmap:
-		t.unmap(d)
+		t.afterDelay(d, (*task).unmap)
 	case scsi.OpReadCapacity10:
 		t.report((*scsi.Capacity10)(d.capacity()).Append(nil))
 	case scsi.OpServiceActionIn:
@@ -82,19 +99,43 @@ func (t *task) executeOn(d *Disk) {
 	case scsi.OpModeSense6:
 		t.report(t.modeData(d))
 	case scsi.OpMaintenanceIn:
-		t.reportPortGroups(d)
+		t.maintenanceIn(d)
+	case scsi.OpMaintenanceOut:
+		t.setPortGroups(d)
 	case scsi.OpReserveIn:
 		t.report(d.reservations.report(cdb.ServiceAction()))
 	case scsi.OpReserveOut:
 		t.reserveOut(d)
-	case scsi.OpLogSelect:
-		if t.ch.t.cfg.Emulate != SCST {
-			t.finish(invalidOpcode)
-			return
-		}
+	default: // SCST's LOG SELECT
 		t.finish(invalidField)
+	}
+}
+
+func (t *task) supports(d *Disk, op scsi.Opcode) bool {
+	switch op {
+	case scsi.OpWriteSame16:
+		return !d.NoWriteSame
+	case scsi.OpLogSelect:
+		return t.ch.emulation() == SCST
+	case scsi.OpTestUnitReady, scsi.OpInquiry, scsi.OpReportLUNs, scsi.OpModeSense6,
+		scsi.OpRead10, scsi.OpRead16, scsi.OpWrite10, scsi.OpWrite16, scsi.OpSyncCache10, scsi.OpSyncCache16, scsi.OpUnmap,
+		scsi.OpReadCapacity10, scsi.OpServiceActionIn, scsi.OpMaintenanceIn, scsi.OpMaintenanceOut,
+		scsi.OpReserveIn, scsi.OpReserveOut:
+		return true
+	}
+	return false
+}
+
+func (t *task) maintenanceIn(d *Disk) {
+	op, single := t.cmd.CDB.ReportedOpcode()
+	switch action := t.cmd.CDB.ServiceAction(); {
+	case action == scsi.ActionReportPortGroups:
+		t.reportPortGroups(d)
+	case action == scsi.ActionReportOpcodes && single:
+		support := scsi.CommandSupport{Known: true, Supported: t.supports(d, op)}
+		t.report(support.Append(nil))
 	default:
-		t.finish(invalidOpcode)
+		t.finish(invalidField)
 	}
 }
 
@@ -143,12 +184,10 @@ func (t *task) inquire(d *Disk) []byte {
 		switch {
 		case d == nil:
 			return t.ch.t.cfg.inquiryData(scsi.PeripheralNone, 0)
-		case t.ch.portGroup != 0 && d.unreachable.Load() && d.groups.state(t.ch.portGroup) == scsi.AccessUnavailable:
-			return t.ch.t.cfg.inquiryData(scsi.PeripheralUnreachable, scsi.TPGSImplicit)
-		case t.ch.portGroup != 0:
-			return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, scsi.TPGSImplicit)
+		case d.unreachable.Load() && d.Access(t.ch.port.group) == scsi.AccessUnavailable:
+			return t.ch.t.cfg.inquiryData(scsi.PeripheralUnreachable, t.tpgs(d))
 		}
-		return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, 0)
+		return t.ch.t.cfg.inquiryData(scsi.PeripheralDisk, t.tpgs(d))
 	}
 	if d == nil || !vital {
 		return nil
@@ -164,29 +203,33 @@ func (t *task) inquire(d *Disk) []byte {
 		body = hex.AppendEncode(nil, d.name())
 	case scsi.PageIdentification:
 		body = scsi.AppendNAA(nil, d.name())
-		if group := t.ch.portGroup; group != 0 {
-			body = scsi.AppendPortDesignators(body, group, group)
+		if port := t.ch.port; port.group != 0 {
+			body = scsi.AppendPortDesignators(body, port.relative, port.group)
 		}
 	case scsi.PageBlockLimits:
-		const extents = 64
-		limits := scsi.BlockLimits{
-			MaxTransfer: uint32(maxTransfer / d.BlockSize), MaxUnmap: math.MaxUint32, MaxUnmapExtents: extents,
-		}
+		limits := d.limits()
 		body = limits.Append(nil)
 	case scsi.PageProvisioning:
-		body = (&scsi.Provisioning{Unmap: true}).Append(nil)
+		body = t.provisioning(d).Append(nil)
 	default:
 		return nil
 	}
 	return (&scsi.VPD{Page: page, Body: body}).Append(nil)
 }
 
+func (t *task) provisioning(d *Disk) *scsi.Provisioning {
+	return &scsi.Provisioning{Unmap: true, WriteSame: !d.NoWriteSame && t.ch.emulation() != LIO}
+}
+
 // blocks returns the part of buf that a READ or WRITE covers, and its place on the disk.
 func (t *task) blocks(d *Disk, out bool) (data []byte, offset int64, sense *scsi.Sense) {
-	offset, length, ok := d.locate(t.cmd.CDB.Extent())
+	extent := t.cmd.CDB.Extent()
+	offset, length, ok := d.locate(extent)
 	switch {
 	case !ok:
 		return nil, 0, outOfRange
+	case d.Limits.MaxTransfer != 0 && extent.Blocks > d.Limits.MaxTransfer:
+		return nil, 0, invalidField
 	case length > int64(len(t.buf.B)) || length > 0 && t.cmd.Out != out:
 		return nil, 0, invalidField
 	}
@@ -205,18 +248,19 @@ func (t *task) read(d *Disk) {
 	t.reply(data)
 }
 
-func (t *task) startWrite(d *Disk) {
+// afterDelay runs a command that changes the disk, once [Config.Delay] has passed.
+func (t *task) afterDelay(d *Disk, run func(*task, *Disk)) {
 	var delay time.Duration
 	if choose := t.ch.t.cfg.Delay; choose != nil {
 		delay = choose(&t.cmd)
 	}
 	if delay <= 0 {
-		t.write(d)
+		run(t, d)
 		return
 	}
 	t.ch.t.slow.Go(func() {
 		time.Sleep(delay)
-		t.write(d)
+		run(t, d)
 	})
 }
 

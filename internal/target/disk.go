@@ -1,12 +1,14 @@
 package target
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"sync/atomic"
@@ -22,6 +24,14 @@ type DiskOptions struct {
 	ReadOnly  bool
 	// NoFUA refuses the FUA bit, as some targets do.
 	NoFUA bool
+	// NoWriteSame refuses WRITE SAME as an unknown command.
+	NoWriteSame bool
+	// Limits replaces the usual block limits where it is not zero. MaxTransfer and MaxWriteSame are enforced.
+	Limits scsi.BlockLimits
+	// TPGS says who may change the ALUA states. The default is implicit, and with LIO also explicit.
+	TPGS scsi.TPGS
+	// ActivePassive puts the other active groups on standby when SET TARGET PORT GROUPS makes one active.
+	ActivePassive bool
 }
 
 // Disk is a file or block device served as a LUN.
@@ -36,7 +46,8 @@ type Disk struct {
 	unreachable         atomic.Bool
 	refusal             atomic.Pointer[scsi.Sense]
 
-	groups       portGroups
+	ports        ports
+	kept         keptAttentions
 	reservations reservations
 }
 
@@ -109,7 +120,22 @@ func (d *Disk) WWID() string { return "naa." + hex.EncodeToString(d.name()) }
 func (d *Disk) name() []byte { return binary.BigEndian.AppendUint64(nil, d.naa.Load()) }
 
 func (d *Disk) capacity() *scsi.Capacity {
-	return &scsi.Capacity{LastLBA: d.blockCount() - 1, BlockSize: uint32(d.BlockSize), Thin: true}
+	return &scsi.Capacity{
+		LastLBA: d.blockCount() - 1, BlockSize: uint32(d.BlockSize), Thin: true,
+	}
+}
+
+func (d *Disk) limits() scsi.BlockLimits {
+	// Our choices. A WRITE SAME holds up the transport's goroutine.
+	const unmapExtents, maxWriteSame = 64, 32 << 20
+	limits := d.Limits
+	limits.MaxTransfer = cmp.Or(limits.MaxTransfer, uint32(maxTransfer/d.BlockSize))
+	limits.MaxUnmap = cmp.Or(limits.MaxUnmap, math.MaxUint32)
+	limits.MaxUnmapExtents = cmp.Or(limits.MaxUnmapExtents, unmapExtents)
+	if !d.NoWriteSame {
+		limits.MaxWriteSame = cmp.Or(limits.MaxWriteSame, uint64(maxWriteSame/d.BlockSize))
+	}
+	return limits
 }
 
 func (d *Disk) locate(e scsi.Extent) (offset, length int64, ok bool) {
@@ -151,12 +177,16 @@ func (d *Disk) unmap(extents []scsi.Extent) *scsi.Sense {
 			continue
 		}
 		// UNMAP promises nothing about the data, so a file system without holes may keep it.
-		err := unix.Fallocate(int(d.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length)
+		err := d.punchHole(offset, length)
 		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 			return writeSense(err)
 		}
 	}
 	return nil
+}
+
+func (d *Disk) punchHole(offset, length int64) error {
+	return unix.Fallocate(int(d.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length)
 }
 
 func writeSense(err error) *scsi.Sense {

@@ -24,7 +24,7 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 		o.Reject(rej)
 		return
 	}
-	ch := &Channel{t: t, Login: *req, disks: service.Disks, portGroup: service.PortGroup}
+	ch := &Channel{t: t, Login: *req, disks: service.Disks, port: service.port(req.Target)}
 	ch.Login.Immediate = req.Immediate && !t.cfg.NoImmediateData && req.ImmediateOffset >= srp.MinImmediateOffset
 	rsp := srp.LoginRsp{
 		Tag: req.Tag, RequestLimit: t.cfg.Credits, MaxITIULen: req.MaxIULen, MaxTIIULen: req.MaxIULen,
@@ -54,7 +54,7 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 func (t *Target) service(port srp.PortID, id *ib.ServiceID) *Service {
 	for _, c := range t.cfg.Controllers {
 		for i, s := range c.Services {
-			own, ok := srp.NewPortID(c.class(), s.IDExt, c.Profile.GUID)
+			own, ok := c.portID(&s)
 			if ok && own == port && (id == nil || *id == s.ID) {
 				return &c.Services[i]
 			}

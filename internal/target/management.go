@@ -4,16 +4,17 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/mad"
 )
 
 // manage answers a device management Get.
-func (t *Target) manage(from mad.Addr, m mad.Message) {
+func (t *Target) manage(endpoint *roce.Endpoint, from mad.Addr, m mad.Message) {
 	// The class header goes back as it came, as with Linux's target: umad on IPv4 depends on that.
 	data, status := t.attribute(m.Data[:ib.ClassHeaderLen(ib.ClassDM)], m)
-	if err := t.endpoint.MAD().Send(from, m.Response(status, data)); err != nil {
+	if err := endpoint.MAD().Send(from, m.Response(status, data)); err != nil {
 		t.cfg.Log.Debug().Err(err).Msg("cannot answer a discovery query")
 	}
 }

@@ -1,7 +1,6 @@
 package target
 
 import (
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -9,31 +8,43 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// users is the channels that may have tasks on a disk. A closed channel stays until its last task has ended.
+// users is the channels that may have tasks on a disk, the oldest first.
+// A closed channel stays until its last task has ended.
 type users struct {
 	mu       sync.Mutex
-	channels map[*Channel]struct{}
+	channels []*Channel
 }
 
 func (u *users) add(ch *Channel) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.channels == nil {
-		u.channels = make(map[*Channel]struct{})
+	if !slices.Contains(u.channels, ch) {
+		u.channels = append(u.channels, ch)
 	}
-	u.channels[ch] = struct{}{}
 }
 
 func (u *users) remove(ch *Channel) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	delete(u.channels, ch)
+	u.channels = slices.DeleteFunc(u.channels, func(each *Channel) bool { return each == ch })
 }
 
 func (u *users) list() []*Channel {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	return slices.Collect(maps.Keys(u.channels))
+	return slices.Clone(u.channels)
+}
+
+// oldest returns the first channel of a nexus, or nil.
+func (u *users) oldest(n nexus) *Channel {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, ch := range u.channels {
+		if ch.nexus() == n {
+			return ch
+		}
+	}
+	return nil
 }
 
 // countdown calls then when a set of tasks has ended. It starts at 1, so that it cannot end while tasks are added.
@@ -62,7 +73,7 @@ func (c *countdown) done() {
 
 // awaited returns the channels whose writes must end before t runs.
 func (t *task) awaited() []*Channel {
-	emulation := t.ch.t.cfg.Emulate
+	emulation := t.ch.emulation()
 	switch {
 	case t.disk == nil:
 		return nil
@@ -70,7 +81,7 @@ func (t *task) awaited() []*Channel {
 		return t.disk.users.list()
 	case !t.cmd.Ordered:
 		return nil
-	case emulation == Native:
+	case emulation == Native || emulation == LIO:
 		return t.disk.users.list()
 	}
 	return []*Channel{t.ch}

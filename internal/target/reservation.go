@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 
 	"github.com/srpinit/srpinit/internal/wire/scsi"
-	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
 // maxRegistrations is our choice: it bounds what initiators can make a disk remember.
@@ -16,15 +15,17 @@ const maxRegistrations = 1024
 var (
 	invalidRelease = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.InvalidRelease}
 	tooManyKeys    = &scsi.Sense{Key: scsi.IllegalRequest, Code: scsi.TooManyRegistrations}
+	// unknownRegistrant is what Linux's target answers to an unregistered nexus, where SPC has a conflict.
+	unknownRegistrant = &scsi.Sense{Key: scsi.NotReady, Code: scsi.CommunicationFailure}
 )
 
-// nexus names an I_T nexus. Its registration outlives its channels.
-type nexus struct {
-	initiator, target srp.PortID
-	portGroup         uint16
+// registrant returns the nexus whose registration serves the channel. That is none, for a later channel on SCST.
+func (ch *Channel) registrant(d *Disk) nexus {
+	if ch.emulation() == SCST && d.users.oldest(ch.nexus()) != ch {
+		return nexus{}
+	}
+	return ch.nexus()
 }
-
-func (ch *Channel) nexus() nexus { return nexus{ch.Login.Initiator, ch.Login.Target, ch.portGroup} }
 
 // reservations is a disk's persistent reservation and registrations, as in SPC-4. It lasts until the disk is closed.
 type reservations struct {
@@ -36,23 +37,49 @@ type reservations struct {
 	keys       map[nexus]scsi.ReservationKey
 	kind       scsi.ReservationType
 	holder     nexus // unless all registrants hold it
+	persists   bool  // APTPL
 }
 
-// conflicts reports whether the reservation forbids a command.
-func (r *reservations) conflicts(ch *Channel, op scsi.Opcode) bool {
+// Restart does to the reservations what a power loss does. It removes them, unless the last registration had APTPL
+// set. The generation starts again from 0.
+func (d *Disk) Restart() {
+	r := &d.reservations
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.generation = 0
+	if !r.persists {
+		clear(r.keys)
+		r.set(0, nexus{})
+	}
+}
+
+// Keys returns the registered keys in order, one for each nexus.
+func (d *Disk) Keys() []scsi.ReservationKey {
+	r := &d.reservations
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Sorted(maps.Values(r.keys))
+}
+
+// conflicts reports whether the reservation forbids the command.
+func (t *task) conflicts(d *Disk) bool {
+	r := &d.reservations
 	if !r.reserved.Load() {
 		return false
 	}
+	from := t.ch.registrant(d)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	from := ch.nexus()
 	if r.kind == 0 || r.holds(from) || r.kind.AdmitsRegistrants() && r.keys[from] != 0 {
 		return false
 	}
-	switch op {
+	switch t.cmd.CDB.Opcode() {
 	case scsi.OpRead10, scsi.OpRead16, scsi.OpModeSense6:
 		return !r.kind.AdmitsReaders()
-	case scsi.OpWrite10, scsi.OpWrite16, scsi.OpUnmap, scsi.OpSyncCache10, scsi.OpSyncCache16, scsi.OpLogSelect:
+	case scsi.OpSyncCache10, scsi.OpSyncCache16:
+		// Linux's target lets an unregistered reader send whatever carries no data.
+		return t.ch.emulation() != LIO || !r.kind.AdmitsReaders() || r.keys[from] != 0
+	case scsi.OpWrite10, scsi.OpWrite16, scsi.OpWriteSame16, scsi.OpUnmap, scsi.OpLogSelect, scsi.OpMaintenanceOut:
 		return true
 	}
 	return false
@@ -75,12 +102,13 @@ func (r *reservations) report(action uint8) []byte {
 	case scsi.ActionReadFullStatus:
 		status := scsi.FullStatus{Generation: r.generation}
 		for n, key := range r.keys {
-			registrant := scsi.Registrant{Key: key, Holder: r.holds(n), Port: n.portGroup, Initiator: n.initiator}
+			registrant := scsi.Registrant{Key: key, Holder: r.holds(n), Port: n.port.relative, Initiator: n.initiator}
 			status.Registrants = append(status.Registrants, registrant)
 		}
 		return status.Append(nil)
 	case scsi.ActionReportCapabilities:
-		return new(scsi.ReserveCapabilities).Append(nil)
+		capabilities := scsi.ReserveCapabilities{AllPorts: true, CanPersist: true, Persists: r.persists}
+		return capabilities.Append(nil)
 	}
 	return nil
 }
@@ -88,9 +116,13 @@ func (r *reservations) report(action uint8) []byte {
 // reserveCommand is one PERSISTENT RESERVE OUT and its result.
 type reserveCommand struct {
 	scsi.ReserveParameters
-	from   nexus
-	action uint8
-	kind   scsi.ReservationType
+	// from is the sender's [Channel.registrant].
+	from      nexus
+	action    uint8
+	kind      scsi.ReservationType
+	emulation Emulation
+	// covered is the nexuses that a registration is for: the sender's or, with ALL_TG_PT, its initiator's on each port.
+	covered []nexus
 
 	// conflict and sense each say that the command has failed, and changed nothing.
 	conflict bool
@@ -107,6 +139,8 @@ func (r *reservations) apply(c *reserveCommand) {
 	switch {
 	case c.action == scsi.ActionRegisterAndIgnore, c.action == scsi.ActionRegister && c.Key == own:
 		r.register(c)
+	case own == 0 && r.kind == 0 && c.action != scsi.ActionRegister && c.emulation == LIO:
+		c.sense = unknownRegistrant
 	case own == 0 || c.Key != own:
 		c.conflict = true
 	case c.action == scsi.ActionReserve:
@@ -153,22 +187,46 @@ func (r *reservations) end(c *reserveCommand) {
 
 // register adds, changes or, with an action key of 0, removes the sender's registration.
 func (r *reservations) register(c *reserveCommand) {
+	registered := r.keys[c.from] != 0
+	// Linux's target counts each key that it stores. The standard counts commands.
+	var stored uint32
 	switch {
-	case c.ActionKey == 0:
-		lastHolder := r.holds(c.from) && (!r.kind.HeldByAll() || len(r.keys) == 1)
-		if lastHolder {
-			r.end(c)
+	case c.ActionKey == 0 && registered:
+		for _, n := range c.covered {
+			r.unregister(c, n)
 		}
-		delete(r.keys, c.from)
-	case r.keys[c.from] == 0 && len(r.keys) == maxRegistrations:
+	case c.ActionKey == 0:
+	case registered && c.emulation.isReal(): // they ignore ALL_TG_PT here
+		r.keys[c.from] = c.ActionKey
+		stored = 1
+	case !registered && len(r.keys)+len(c.covered) > maxRegistrations:
 		c.sense = tooManyKeys
 		return
-	case r.keys == nil:
-		r.keys = map[nexus]scsi.ReservationKey{c.from: c.ActionKey}
 	default:
-		r.keys[c.from] = c.ActionKey
+		if r.keys == nil {
+			r.keys = make(map[nexus]scsi.ReservationKey)
+		}
+		for _, n := range c.covered {
+			if r.keys[n] == 0 || c.emulation != SCST { // which answers GOOD on a later channel, and changes nothing
+				r.keys[n] = c.ActionKey
+				stored++
+			}
+		}
+	}
+	r.persists = c.Flags&scsi.RegisterPersistently != 0
+	if c.emulation == LIO {
+		r.generation += stored
+		return
 	}
 	r.generation++
+}
+
+func (r *reservations) unregister(c *reserveCommand, n nexus) {
+	lastHolder := r.holds(n) && (!r.kind.HeldByAll() || len(r.keys) == 1)
+	if lastHolder {
+		r.end(c)
+	}
+	delete(r.keys, n)
 }
 
 func (r *reservations) reserve(c *reserveCommand) {
@@ -223,38 +281,56 @@ func (r *reservations) preempt(c *reserveCommand) {
 	r.generation++
 }
 
-// reserveOut runs PERSISTENT RESERVE OUT. It has neither REGISTER AND MOVE nor any of the parameter list's flags.
+// reserveOut runs PERSISTENT RESERVE OUT. It has neither REGISTER AND MOVE nor SPEC_I_PT.
 func (t *task) reserveOut(d *Disk) {
 	c := reserveCommand{
-		from: t.ch.nexus(), action: t.cmd.CDB.ServiceAction(), kind: t.cmd.CDB.ReservationType(),
-		notices: make(map[nexus]attention),
+		from: t.ch.registrant(d), action: t.cmd.CDB.ServiceAction(), kind: t.cmd.CDB.ReservationType(),
+		emulation: t.ch.emulation(), notices: make(map[nexus]attention),
 	}
 	if c.action > scsi.ActionRegisterAndIgnore {
 		t.finish(invalidField)
 		return
 	}
 	err := c.Parse(t.buf.B)
-	if err != nil || !t.cmd.Out || c.Flags != 0 {
+	if err != nil || !t.cmd.Out || c.Flags&^(scsi.RegisterPersistently|scsi.RegisterOnAllPorts) != 0 {
 		t.finish(invalidParameter)
 		return
+	}
+	for _, p := range d.ports.list() {
+		if p == t.ch.port || c.Flags&scsi.RegisterOnAllPorts != 0 {
+			c.covered = append(c.covered, nexus{t.ch.Login.Initiator, p})
+		}
 	}
 	d.reservations.apply(&c)
 	if c.conflict {
 		t.rsp.Status = scsi.ReservationConflict
 	}
-	var aborted []*Channel
-	for _, ch := range d.users.list() {
-		notice, ok := c.notices[ch.nexus()]
-		if !ok {
-			continue
-		}
-		ch.raise(d, notice)
-		if c.action == scsi.ActionPreemptAndAbort && notice == attentionRegistrationPreempted {
-			aborted = append(aborted, ch)
-		}
-	}
-	afterTasks(aborted, func(other *task) bool { return other.abortForOther(d) }, func() {
+	d.announce(&c)
+	afterTasks(d.aborted(&c), func(other *task) bool { return other.abortForOther(d) }, func() {
 		t.respond(scsi.ReserveParametersLen, c.sense)
 		t.release()
+	})
+}
+
+// announce raises the unit attentions that c has caused.
+func (d *Disk) announce(c *reserveCommand) {
+	for _, l := range d.listeners() {
+		n := l.nexus
+		if l.channel != nil {
+			n = l.channel.registrant(d)
+		}
+		if notice, ok := c.notices[n]; ok {
+			l.pending.raise(notice)
+		}
+	}
+}
+
+// aborted returns the channels whose tasks c aborts.
+func (d *Disk) aborted(c *reserveCommand) []*Channel {
+	if c.action != scsi.ActionPreemptAndAbort {
+		return nil
+	}
+	return slices.DeleteFunc(d.users.list(), func(ch *Channel) bool {
+		return c.notices[ch.registrant(d)] != attentionRegistrationPreempted
 	})
 }

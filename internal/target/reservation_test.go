@@ -125,8 +125,9 @@ func TestARefusedReserveOutChangesNothing(t *testing.T) {
 		} {
 			check.That(t, rsp.Status == scsi.ReservationConflict, "%s: got %v", name, rsp.Status)
 		}
-		persist := scsi.ReserveParameters{ActionKey: 3, Flags: 1}
-		check.Equal(t, senseOf(t, c.stranger.send(scsi.ActionRegister, 0, persist)).Code, scsi.InvalidParameter)
+		const specifyPorts = 0x08
+		forOthers := scsi.ReserveParameters{ActionKey: 3, Flags: specifyPorts}
+		check.Equal(t, senseOf(t, c.stranger.send(scsi.ActionRegister, 0, forOthers)).Code, scsi.InvalidParameter)
 		check.Equal(t, senseOf(t, c.first.do(scsi.ActionRelease, scsi.ExclusiveAccess, 0)).Code, scsi.InvalidRelease)
 		check.Equal(t, senseOf(t, c.second.do(scsi.ActionPreempt, kind, 0)).Code, scsi.InvalidParameter)
 		check.Equal(t, senseOf(t, c.second.do(scsi.ActionPreempt, 2, 1)).Code, scsi.InvalidField)
@@ -234,6 +235,71 @@ func TestPreemptingTheHolder(t *testing.T) {
 			check.Equal(t, senseOf(t, waiting).Code, scsi.RegistrationsPreempted)
 			check.Equal(t, c.first.try(t, 0, writeBlock).Status, scsi.ReservationConflict)
 			check.That(t, bytes.Equal(c.stored(), want), "a write has landed after the preemption")
+		})
+	}
+}
+
+func (h host) generation() uint32 {
+	h.t.Helper()
+	var registered scsi.RegisteredKeys
+	h.fetch(h.t, scsi.ReserveIn(scsi.ActionReadKeys, 64), registered.Parse)
+	return registered.Generation
+}
+
+func TestRegisteringOnAllPorts(t *testing.T) {
+	type generations struct{ registered, unregistered uint32 }
+	for emulate, want := range map[target.Emulation]generations{
+		target.Native: {1, 2}, target.SCST: {1, 2}, target.LIO: {2, 2},
+	} {
+		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+			disk, first, second := emulateTwoGroups(t, b, emulate, target.DiskOptions{BlockSize: 512})
+			h := host{first, t, 1}
+			h.send(scsi.ActionRegister, 0, scsi.ReserveParameters{ActionKey: 1, Flags: scsi.RegisterOnAllPorts})
+			h.must(scsi.ActionReserve, scsi.WriteExclusiveRegistrantsOnly, 0)
+			check.Equal(t, second.try(t, 0, writeBlock).Status, scsi.Good)
+			check.Equal(t, h.generation(), want.registered)
+			h.send(scsi.ActionRegister, 0, scsi.ReserveParameters{Key: 1, Flags: scsi.RegisterOnAllPorts})
+			check.Equal(t, len(disk.Keys()), 0)
+			check.Equal(t, h.generation(), want.unregistered)
+		})
+	}
+}
+
+func TestOnlyAPersistentRegistrationSurvivesARestart(t *testing.T) {
+	for _, flags := range []uint8{0, scsi.RegisterPersistently} {
+		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+			disk, first, second := serveTwoGroups(t, b)
+			h := host{first, t, 1}
+			h.send(scsi.ActionRegister, 0, scsi.ReserveParameters{ActionKey: 1, Flags: flags})
+			h.must(scsi.ActionReserve, scsi.WriteExclusive, 0)
+			var capabilities scsi.ReserveCapabilities
+			h.fetch(t, scsi.ReserveIn(scsi.ActionReportCapabilities, 8), capabilities.Parse)
+			check.Equal(t, capabilities, scsi.ReserveCapabilities{AllPorts: true, CanPersist: true, Persists: flags != 0})
+			disk.Restart()
+			check.Equal(t, h.generation(), 0)
+			check.Equal(t, second.try(t, 0, writeBlock).Status == scsi.Good, flags == 0)
+		})
+	}
+}
+
+func TestWhichChannelsARegistrationServes(t *testing.T) {
+	for _, emulate := range []target.Emulation{target.LIO, target.SCST} {
+		testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+			serveSlowly(t, b, emulate)
+			h, further := host{dial(t, b), t, 1}, host{dialFurther(t, b, testbed.Entry), t, 1}
+			h.attention(t)
+			further.attention(t)
+			h.must(scsi.ActionRegisterAndIgnore, 0, 1)
+			h.must(scsi.ActionReserve, scsi.WriteExclusiveRegistrantsOnly, 0)
+			further.must(scsi.ActionRegisterAndIgnore, 0, 1)
+			check.Equal(t, further.try(t, 0, writeBlock).Status == scsi.Good, emulate == target.LIO)
+
+			h.startWrite(t, heldTag, 0, false)
+			again := dial(t, b)
+			again.attention(t)
+			check.Equal(t, again.try(t, 0, writeBlock).Status == scsi.Good, emulate == target.LIO)
+			time.Sleep(2 * heldFor)
+			check.Equal(t, again.try(t, 0, writeBlock).Status, scsi.Good)
 		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
@@ -37,7 +38,18 @@ func dialAs(t *testing.T, b *testbed.Bed, id login.Identity) channel {
 
 func dialEntry(t *testing.T, b *testbed.Bed, id login.Identity, entry login.Target) channel {
 	t.Helper()
-	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, entry, login.Config{})
+	return dialWith(t, b, id, entry, login.Config{})
+}
+
+// dialFurther keeps the other channels.
+func dialFurther(t *testing.T, b *testbed.Bed, entry login.Target) channel {
+	t.Helper()
+	return dialWith(t, b, testbed.Identity, entry, login.Config{Multichannel: true})
+}
+
+func dialWith(t *testing.T, b *testbed.Bed, id login.Identity, entry login.Target, cfg login.Config) channel {
+	t.Helper()
+	conn, err := login.Dial(t.Context(), b.Initiator.CM(), id, entry, cfg)
 	check.NoError(t, err)
 	ch := channel{conn, make(chan srp.Rsp, 256)}
 	conn.Receive(func(iu []byte) {
@@ -151,6 +163,22 @@ func TestAChannelHoldsOnlySoMuch(t *testing.T) {
 			statuses[(<-ch.responses).Status]++
 		}
 		check.DeepEqual(t, statuses, map[scsi.Status]int{scsi.Good: buffered + queued, scsi.TaskSetFull: 2})
+	})
+}
+
+func TestTwoAddressesOfOnePort(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		disk, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
+		served := b.Serve(target.Config{}, disk)
+		served.Listen(b.Endpoint(testbed.PortIP(1), roce.Config{}))
+		first := dial(t, b)
+		dialFurther(t, b, testbed.PortEntry(1))
+		testbed.Settle()
+		check.Equal(t, served.Channels(), 2)
+		dialEntry(t, b, testbed.Identity, testbed.PortEntry(1))
+		testbed.Settle()
+		check.Equal(t, served.Channels(), 1)
+		check.That(t, first.Err() != nil, "the channel at the other address is open")
 	})
 }
 

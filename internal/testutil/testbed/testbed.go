@@ -68,6 +68,33 @@ func (b *Bed) Serve(cfg target.Config, disks ...*target.Disk) *target.Target {
 	return served
 }
 
+// PortIP returns the address of port i of ServePorts: 192.0.2.2, 192.0.2.12 and so on.
+func PortIP(i int) netip.Addr {
+	addr := TargetIP.As4()
+	addr[3] += byte(10 * i)
+	return netip.AddrFrom4(addr)
+}
+
+// PortEntry returns Entry at the address of port i.
+func PortEntry(i int) login.Target {
+	entry := Entry
+	entry.Addr.GID = PortIP(i).As16()
+	return entry
+}
+
+// ServePorts serves disks on n ports that have the same IDs, but know nothing of each other's channels.
+// Port i is in the ALUA group i+1.
+func (b *Bed) ServePorts(cfg target.Config, n int, disks ...*target.Disk) []*target.Target {
+	var ports []*target.Target
+	for i := range n {
+		cfg.Controllers = PortGroup(uint16(i+1), disks...)
+		served := target.Serve(b.Endpoint(PortIP(i), roce.Config{}), cfg)
+		b.t.Cleanup(func() { check.NoError(b.t, served.Close()) })
+		ports = append(ports, served)
+	}
+	return ports
+}
+
 // Controllers returns one controller that serves disks as Entry.
 func Controllers(disks ...*target.Disk) []target.Controller {
 	return []target.Controller{{
