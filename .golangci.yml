@@ -100,13 +100,14 @@ linters:
             - github.com/srpinit/srpinit/internal/wire/srp
             - github.com/srpinit/srpinit/ioc
             - github.com/srpinit/srpinit/mad
-        session:
-          files: ["**/session/**", "!$test"]
+        initiator:
+          files: ["**/internal/initiator/**", "!$test"]
           list-mode: lax
           deny: *project
           allow:
             - github.com/srpinit/srpinit/connection$
             - github.com/srpinit/srpinit/internal/aio
+            - github.com/srpinit/srpinit/internal/initiator/
             - github.com/srpinit/srpinit/internal/lunstat
             - github.com/srpinit/srpinit/internal/support/bufpool
             - github.com/srpinit/srpinit/internal/support/ctxtime
@@ -114,6 +115,17 @@ linters:
             - github.com/srpinit/srpinit/internal/support/fanout
             - github.com/srpinit/srpinit/internal/wire$
             - github.com/srpinit/srpinit/internal/wire/
+            - github.com/srpinit/srpinit/login
+        session:
+          files: ["**/session/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/aio
+            - github.com/srpinit/srpinit/internal/initiator/
+            - github.com/srpinit/srpinit/internal/lunstat
+            - github.com/srpinit/srpinit/internal/support/fanout
+            - github.com/srpinit/srpinit/internal/wire/scsi
             - github.com/srpinit/srpinit/login
         root:
           files: ["${config-path}/*.go", "!$test"]
@@ -129,6 +141,7 @@ linters:
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         config:
           files: ["**/config/**", "!$test"]
           list-mode: lax
@@ -144,6 +157,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         # The packages of internal/, from the bottom up. A name without $ also allows the packages beneath it.
         support:
           files: ["**/internal/support/**", "**/internal/aio/**", "**/internal/lunstat/**", "!$test"]
@@ -196,6 +210,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         localport:
           files: ["**/internal/localport/**", "!$test"]
           list-mode: lax
@@ -241,6 +256,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         user:
           files: ["**/internal/backend/user/**", "!$test"]
           list-mode: lax
@@ -260,6 +276,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         ibsrp:
           files: ["**/internal/backend/kernel/ibsrp/**", "!$test"]
           list-mode: lax
@@ -275,6 +292,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         kernel:
           files: ["**/internal/backend/kernel/*.go", "!$test"]
           list-mode: lax
@@ -329,6 +347,7 @@ linters:
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         inprocess:
           files: ["**/internal/inprocess/**", "!$test"]
           list-mode: lax
@@ -347,6 +366,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         daemon-api:
           files: ["**/internal/daemon/api/**", "!$test"]
           list-mode: lax
@@ -358,6 +378,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         daemon:
           files: ["**/internal/daemon/**", "!**/internal/daemon/client/**", "!$test"]
           list-mode: lax
@@ -384,6 +405,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         daemon-client:
           files: ["**/internal/daemon/client/**", "!$test"]
           list-mode: lax
@@ -421,6 +443,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         health:
           files: ["**/internal/health/**", "!$test"]
           list-mode: lax
@@ -476,6 +499,7 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
+            - github.com/srpinit/srpinit/internal/initiator/
         up:
           files: ["**/internal/up/**", "!$test"]
           list-mode: lax

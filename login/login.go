@@ -41,6 +41,8 @@ type Conn struct {
 	*connection.Conn
 	Initiator, Target PortID
 	Limits            Limits
+	// Multichannel says that the login has asked the target to keep other channels.
+	Multichannel bool
 }
 
 // RejectReason is the 32-bit reason in an SRP_LOGIN_REJ.
@@ -120,7 +122,7 @@ func request(ctx context.Context, cm *connection.Manager, t Target, req *srp.Log
 		return nil, errors.Join(err, conn.Close())
 	}
 	limits.QueueDepth = t.QueueDepth
-	return &Conn{conn, req.Initiator, req.Target, limits}, nil
+	return &Conn{conn, req.Initiator, req.Target, limits, req.Multichannel}, nil
 }
 
 func granted(req *srp.LoginReq, reply []byte) (Limits, error) {

@@ -2,136 +2,99 @@ package session
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
-	"sync/atomic"
 
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/lunstat"
-	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
 // ErrChanged says that a LUN is no longer the disk that was opened. All its I/O fails from then on.
-var ErrChanged = errors.New("the disk behind the LUN has changed")
+var ErrChanged = disk.ErrChanged
 
-// Info describes a disk. Its text is safe to print.
-type Info struct {
-	// Number is the LUN as Linux numbers it.
-	Number uint64
-	// WWID names the disk itself, as in Linux's sysfs ("naa.6001…"). It is empty if the disk has no name.
-	WWID            string
-	Vendor, Product string
-	// Size, BlockSize and MaxTransfer are in bytes.
-	Size                   int64
-	BlockSize, MaxTransfer int
-	ReadOnly               bool
-	// Discard says that [LUN.Discard] works.
-	Discard bool
-}
+// CommandError is a SCSI command that the target failed. It matches [io/fs.ErrPermission] if the LUN is
+// write-protected, [syscall.ENOSPC] if a thin LUN is full, and [ErrStandby] if the port does not serve the LUN.
+//
+// Its fields are the bytes Opcode and Status, and for a CHECK CONDITION also SenseKey, ASC and ASCQ.
+type CommandError = disk.CommandError
+
+// Info describes a disk. Its text is safe to print. It has these fields:
+//
+//	Number                  uint64  the LUN as Linux numbers it
+//	WWID                    string  the disk's own name as in Linux's sysfs ("naa.6001…"), if it has one
+//	Vendor, Product         string
+//	Size                    int64   in bytes
+//	BlockSize, MaxTransfer  int     in bytes
+//	ReadOnly                bool
+//	Discard                 bool    whether LUN.Discard works
+type Info = disk.Info
+
+// Limits says which I/O suits a disk. Its sizes are in bytes. It has these fields:
+//
+//	PhysicalBlockSize  int   the least that the disk writes without reading first
+//	Alignment          int   the offset of the first such block
+//	MinimalTransfer    int   transfers should be multiples of it
+//	OptimalTransfer    int   zero if the disk states none
+//	WriteZeroes        bool  whether the disk writes zeroes without being sent them
+type Limits = disk.Limits
 
 // LUN is a disk. It is safe for concurrent use, and a call returns only when its commands have
 // completed or the session has given them up.
 type LUN struct {
-	unit
-	*unitState
-	known atomic.Pointer[description]
-	cache *cacheState
-
-	checked  atomic.Uint64 // attentions when the identity was last confirmed
-	checking rwLock
-	changed  atomic.Pointer[error]
-
-	reservation atomic.Pointer[sighting]
-
-	// The session's lock guards these. lastWrite is the number of the last WRITE that has succeeded.
-	io        lunstat.IO
-	lastWrite uint64
+	disk *disk.Disk
+	path *disk.Path
 }
 
-// Info returns the disk's description, as of its opening or the last [LUN.Refresh].
-func (l *LUN) Info() Info { return l.known.Load().info }
+// Info returns the disk's description, as of the last scan or [LUN.Refresh].
+func (l *LUN) Info() Info { return l.disk.Info() }
+
+// Limits returns what the disk has stated. After [Resume] that is only its block size, until its first I/O.
+func (l *LUN) Limits() Limits { return l.disk.Limits() }
 
 // Err returns an error that wraps [ErrChanged] once another disk has been found behind the LUN, and nil until then.
-func (l *LUN) Err() error {
-	if err := l.changed.Load(); err != nil {
-		return *err
-	}
-	return nil
+func (l *LUN) Err() error { return l.disk.Err() }
+
+// WriteErr returns an error that wraps [ErrUnfenced] while the disk's writes fail for that reason, and otherwise nil.
+func (l *LUN) WriteErr() error { return l.disk.WriteErr() }
+
+// ReadAt implements [io.ReaderAt], for any offset and length. After an
+// error other than [io.EOF] it returns 0, and p holds nothing of use.
+func (l *LUN) ReadAt(p []byte, offset int64) (int, error) { return l.disk.ReadAt(p, offset) }
+
+// WriteAt implements [io.WriterAt]. The data may sit in the target's cache until [LUN.Sync].
+// After an error it returns 0, and any part of p may have been written.
+//
+// A partial block is read, changed and written back. That is safe against
+// other calls in this session, but not against another writer of the block.
+func (l *LUN) WriteAt(p []byte, offset int64) (int, error) { return l.disk.WriteAt(p, offset) }
+
+// WriteAtFUA is like [LUN.WriteAt], but returns only when the data is durable.
+func (l *LUN) WriteAtFUA(p []byte, offset int64) (int, error) { return l.disk.WriteAtFUA(p, offset) }
+
+// WriteZeroes is like [LUN.WriteAt] with that many zeroes. With unmap, the disk may free their blocks.
+// It sends the zeroes only where the disk cannot make them itself.
+func (l *LUN) WriteZeroes(offset, length int64, unmap bool) error {
+	return l.disk.WriteZeroes(offset, length, unmap)
 }
 
 // Sync makes every write that has already returned durable. Once the target has reported the loss
 // of such a write, or a power-on while it held some, Sync fails on this disk for the rest of the session.
-func (l *LUN) Sync() error {
-	written := l.cache.written.Load()
-	_, err := l.run(&request{cdb: scsi.SyncCache()})
-	if lost := l.cache.err(); lost != nil {
-		return l.result(lost)
-	}
-	if unsupported(err) && l.known.Load().mode.WriteThrough {
-		return nil
-	}
-	if err == nil {
-		l.cache.synced.Store(written) // a slower Sync may lower it again, which is safe
-	}
-	return l.result(err)
-}
+func (l *LUN) Sync() error { return l.disk.Sync() }
 
 // Discard tells the disk that the whole blocks within a range are unused. What they read as
-// afterwards is up to the disk. Without [Info.Discard] it returns [errors.ErrUnsupported].
-func (l *LUN) Discard(offset, length int64) error {
-	if err := l.checkWrite(offset, length); err != nil {
-		return l.result(err)
-	}
-	if err := l.confirm(); err != nil { // this also reads the limits of a resumed disk
-		return l.result(err)
-	}
-	d := l.known.Load()
-	if !d.info.Discard {
-		return l.result(fmt.Errorf("discard: %w", errors.ErrUnsupported))
-	}
-	l.rmwLock.RLock()
-	defer l.rmwLock.RUnlock()
-	size := int64(d.info.BlockSize)
-	for lba, end := (offset+size-1)/size, (offset+length)/size; lba < end; {
-		n := min(end-lba, int64(d.maxUnmap))
-		list := (&scsi.UnmapList{Extents: []scsi.Extent{{LBA: scsi.LBA(lba), Blocks: uint32(n)}}}).Append(nil)
-		if _, err := l.run(&request{cdb: scsi.Unmap(uint16(len(list))), data: list, out: true}); err != nil {
-			return l.result(err)
-		}
-		lba += n
-	}
-	return nil
-}
+// afterwards is up to the disk. If the disk cannot discard, it returns [errors.ErrUnsupported].
+func (l *LUN) Discard(offset, length int64) error { return l.disk.Discard(offset, length) }
 
-func (l *LUN) checkWrite(offset, length int64) error {
-	info := &l.known.Load().info
-	if info.ReadOnly {
-		return fmt.Errorf("write-protected: %w", fs.ErrPermission)
-	}
-	if offset < 0 || length < 0 || length > info.Size-offset {
-		return fmt.Errorf("%d bytes at offset %d are outside its %d: %w", length, offset, info.Size, fs.ErrInvalid)
-	}
-	return nil
-}
+// Refresh reads the disk's description again, so that one that has grown can be used to its new end.
+// If its writes fail with [ErrUnfenced], it also tries the fence again: see [LUN.WriteErr] for the result.
+func (l *LUN) Refresh(ctx context.Context) error { return l.disk.Refresh(ctx) }
 
-func (l *LUN) wrap(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("LUN %d: %w", l.addr.Number(), err)
-}
+// Confirm makes now the checks that the disk's next I/O would wait for, if there are any.
+func (l *LUN) Confirm() error { return l.disk.Confirm(context.Background()) }
 
-// run executes r on this disk. If the target raised an attention in the
-// meantime, success counts only once the disk proves to be the same.
-func (l *LUN) run(r *request) (outcome, error) {
-	r.lun = l.addr
-	r.disk = l
-	o, err := l.s.execute(context.Background(), r)
-	if err != nil {
-		return o, err
-	}
-	if r.cached {
-		l.cache.written.Add(1)
-	}
-	return o, l.confirm()
-}
+// Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
+// continues in the code of the blocking calls. It is for srpinit's own frontends, and is not part of the library.
+func (l *LUN) Start(caller *aio.Request) bool { return l.disk.Start(caller) }
+
+// Collect adds to total what the disk has done since the last call.
+// It is for srpinit's own daemon, and is not part of the library.
+func (l *LUN) Collect(total *lunstat.IO) { l.path.Collect(total) }

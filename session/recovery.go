@@ -1,24 +1,22 @@
 package session
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"sync"
+	"math"
 	"time"
 
-	"github.com/srpinit/srpinit/internal/support/ctxtime"
-	"github.com/srpinit/srpinit/internal/support/defaults"
+	"github.com/srpinit/srpinit/internal/initiator/disk"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/login"
 )
 
 // Recovery says how a session outlives its channels. A zero field takes its default.
 //
-// Before I/O resumes, writes that were in flight are fenced: their keys are revoked; their channel is
+// Before their blocks are used again, writes that were in flight are fenced: their keys are revoked; their channel is
 // closed or else PacketLifetime passes; and a barrier completes. That is an ORDERED command where the
 // target has one task set for all sessions, and a LOG SELECT on SCST. On any other target it is a LUN RESET
-// if LUNReset allows one; otherwise the disk's writes fail with [ErrUnfenced]. Then each disk's WWID
-// and size are checked. This assumes that all the target's ports share its task sets.
+// if LUNReset allows one; otherwise the disk's writes fail with [ErrUnfenced]. Each disk's WWID
+// and size are checked before any of its I/O. This assumes that all the target's ports share its task sets.
 type Recovery struct {
 	// Redial logs in with the same port IDs, and not as a further channel. It may try several
 	// addresses, for as long as it likes or ctx allows. After an error it is called again.
@@ -48,106 +46,39 @@ type Recovery struct {
 	Clean []uint64
 }
 
-// Our choices.
-const (
-	// drainTime lets a target run the commands that it had received, but not read, when their channel closed.
-	drainTime = 100 * time.Millisecond
-	// redialPause limits the rate of logins when two hosts evict each other, or when Redial fails at once.
-	redialPause = 250 * time.Millisecond
-	// stallTime is far above the latency of a disk that works.
-	stallTime = 5 * time.Second
-)
+// ErrUnfenced says that a write was lost in flight, and that the target cannot show that it has ended. It could
+// land after a newer write, so the disk's writes and discards fail. Reads and flushes go on. The fence is tried again
+// after each reconnect, and by [LUN.Refresh]. A new session knows nothing of the write, and so can write.
+var ErrUnfenced = disk.ErrUnfenced
+
+// ErrStandby says that a target port does not serve a LUN now. It is why a recovering
+// session leaves that port, and [Recovery.Redial] should then prefer another.
+var ErrStandby = disk.ErrStandby
+
+// FenceEvent reports a disk whose target has no barrier for old writes, or has one again.
+//
+// Its field LUN is the disk's number, and Err says why there is no barrier. Err wraps [ErrUnfenced] if the disk's
+// writes now fail, and is nil when they work again. Otherwise no write is known to be in doubt, and it is a warning.
+type FenceEvent = disk.FenceEvent
 
 // NewRecovering is like [New], for a session that recovers.
 func NewRecovering(conn *login.Conn, cfg Config, r Recovery) *Session {
-	s := newSession(cfg, r.withDefaults())
-	s.install(conn)
-	go s.watch()
-	return s
+	return newSession(nexus.New(conn, r.nexus(cfg)), r.disk(cfg))
 }
 
-func (r Recovery) withDefaults() *Recovery {
-	r.PacketLifetime = cmp.Or(r.PacketLifetime, defaults.PacketLifetime)
-	r.Keepalive = cmp.Or(r.Keepalive, defaults.Keepalive)
-	r.AbortTimeout = cmp.Or(r.AbortTimeout, defaults.AbortTimeout)
-	if r.Notify == nil {
-		r.Notify = func(State, error) {}
+func (r Recovery) nexus(cfg Config) nexus.Config {
+	n := cfg.nexus()
+	n.Dial = func(ctx context.Context, _ bool) (*login.Conn, error) { return r.Redial(ctx) }
+	n.Recovery = &nexus.Recovery{
+		Limit: r.Limit, Persist: r.Persist, PacketLifetime: r.PacketLifetime,
+		Keepalive: r.Keepalive, BusyKeepalive: math.MaxInt64, // no other path waits for its reads
+		AbortTimeout: r.AbortTimeout, LUNReset: r.LUNReset, Roams: true, Notify: r.Notify, NotifyStall: r.NotifyStall,
 	}
-	return &r
+	return n
 }
 
-// reconnect replaces a lost channel, or ends with the session. The first attempt is not before notBefore.
-func (s *Session) reconnect(notBefore time.Time) {
-	s.mu.Lock()
-	old, inDoubt, cause := s.conn, s.inDoubt, s.err
-	s.mu.Unlock()
-	r, lost := s.recovery, time.Now()
-	r.Notify(Paused, cause)
-
-	var limit sync.WaitGroup
-	waiting, stop := context.WithCancel(s.open)
-	if r.Limit > 0 {
-		limit.Go(func() {
-			ctxtime.Sleep(waiting, r.Limit)
-			if waiting.Err() == nil {
-				s.giveUp(fmt.Errorf("no path for %v, after: %w", r.Limit, cause))
-			}
-		})
-	}
-	var conn *login.Conn
-	for conn == nil {
-		ctxtime.Sleep(s.open, time.Until(notBefore))
-		if s.open.Err() != nil {
-			break
-		}
-		conn, _ = r.Redial(s.open) // Redial reports its own failures
-		notBefore = time.Now().Add(redialPause)
-	}
-	if conn != nil && inDoubt {
-		quiet := s.retire(old, conn, lost)
-		ctxtime.Sleep(s.open, quiet)
-	}
-	stop()
-	limit.Wait()
-	if conn == nil {
-		return
-	}
-	installed := s.install(conn)
-	if !installed {
-		_ = conn.Close() // nothing was sent on it
-		return
-	}
-	s.reconnects.Add(1)
-	r.Notify(Running, nil)
-}
-
-// retire closes the old channel if it can. It returns how long
-// that channel's writes may still take to reach the target's queue.
-func (s *Session) retire(old, conn *login.Conn, lost time.Time) time.Duration {
-	if old != nil {
-		// A login closes the old channel only on the same target port. Otherwise a DREP must say that it is closed.
-		if old.Peer() == conn.Peer() {
-			return drainTime
-		}
-		if err := old.Close(); err == nil {
-			return drainTime
-		}
-		_ = old.CloseVia(conn.Conn) // this stops even packets that exceed their lifetime, but proves nothing
-	}
-	return max(0, time.Until(lost.Add(s.recovery.PacketLifetime))) + drainTime
-}
-
-// giveUp makes I/O fail: until the next login if the session persists, and otherwise for good.
-func (s *Session) giveUp(why error) {
-	s.mu.Lock()
-	failing := s.recovery.Persist && s.state == Paused
-	if failing {
-		s.setStateLocked(Failing, why)
-	} else {
-		s.failLocked(why)
-	}
-	s.mu.Unlock()
-	if failing {
-		s.recovery.Notify(Failing, why)
-	}
+func (r Recovery) disk(cfg Config) disk.Config {
+	d := cfg.disk()
+	d.NotifyFence = r.NotifyFence
+	return d
 }

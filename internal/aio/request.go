@@ -7,6 +7,8 @@ type Request struct {
 	Data   []byte
 	Offset int64
 	Write  bool
+	// Queue is the frontend's queue, which chooses the channel.
+	Queue int
 	// Driver, if set, runs on the goroutine that starts the request, and will send it.
 	Driver *Driver
 	// Done is called once for each start, on any goroutine, and must not block. If rest is nil, the request has

@@ -67,6 +67,8 @@ const (
 	// Keepalive and then Silence find a dead channel. A fault must last a second before
 	// a target drops a channel, so I/O resumes within 2 s of its end.
 	Keepalive = time.Second
+	// BusyKeepalive and then Silence find one that has commands outstanding within 2 s.
+	BusyKeepalive = 250 * time.Millisecond
 	// Silence can be short, because a needless reconnect is harmless.
 	Silence = 1500 * time.Millisecond
 	// AbortTimeout is Linux's.

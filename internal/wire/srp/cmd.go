@@ -28,6 +28,8 @@ const (
 
 	// MinIULen fits a command with one direct descriptor.
 	MinIULen = cmdLen + descriptorLen
+	// MaxExtraCDB is the most that the length field can state.
+	MaxExtraCDB = 252
 	// MinImmediateOffset leaves room for the length of immediate data.
 	MinImmediateOffset = cmdLen + 4
 )
@@ -37,6 +39,8 @@ type Cmd struct {
 	Tag Tag
 	LUN scsi.LUN
 	CDB scsi.CDB
+	// ExtraCDB is what follows the first 16 bytes of a long CDB. Its length is a multiple of 4, up to [MaxExtraCDB].
+	ExtraCDB []byte
 	// Ordered makes it wait for all earlier tasks. Otherwise its attribute is SIMPLE.
 	Ordered bool
 	// Out says that the data goes to the target.
@@ -58,12 +62,16 @@ func (c *Cmd) Append(b []byte) []byte {
 	p[5] = byte(c.Format) << shift
 	copy(p[20:], c.LUN[:])
 	p[29] = wire.Bit(c.Ordered, attributeOrdered)
+	p[31] = byte(len(c.ExtraCDB))
 	copy(p[32:], c.CDB[:])
+	if c.Format == FormatIndirect {
+		p[count] = byte(len(c.Buffers))
+	}
+	b = append(b, c.ExtraCDB...)
 	switch c.Format {
 	case FormatDirect:
 		b = appendDescriptor(b, c.Buffers[0])
 	case FormatIndirect:
-		p[count] = byte(len(c.Buffers))
 		b = appendDescriptor(b, ib.RETH{Len: uint32(len(c.Buffers) * descriptorLen)})
 		b = be.AppendUint32(b, uint32(c.DataLen()))
 		for _, d := range c.Buffers {
@@ -85,8 +93,8 @@ func (c *Cmd) DataLen() int64 {
 	return n
 }
 
-// Parse decodes an SRP_CMD, reusing c.Buffers. It refuses a bidirectional
-// command, and an indirect table that is not wholly in the IU.
+// Parse decodes an SRP_CMD, reusing c.Buffers. ExtraCDB aliases b. It refuses
+// a bidirectional command, and an indirect table that is not wholly in the IU.
 func (c *Cmd) Parse(b []byte) error {
 	tag, err := expect("SRP_CMD", b, TypeCmd, cmdLen)
 	if err != nil {
@@ -101,9 +109,12 @@ func (c *Cmd) Parse(b []byte) error {
 	if out != 0 && in != 0 || out > FormatImmediate || in > FormatIndirect {
 		return fmt.Errorf("SRP_CMD with formats 0x%02x: %w", b[5], wire.ErrMalformed)
 	}
-	_, rest, err := take("additional CDB", b[cmdLen:], uint32(b[31]&^3))
+	extra, rest, err := take("additional CDB", b[cmdLen:], uint32(b[31]&^3))
 	if err != nil {
 		return err
+	}
+	if len(extra) > 0 {
+		c.ExtraCDB = extra
 	}
 	switch c.Format {
 	case FormatDirect:

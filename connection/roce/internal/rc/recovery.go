@@ -122,6 +122,9 @@ func (m *Machine) Expire(now time.Time) {
 		r.timedOut = true
 		r.rewound = false
 		m.lost(now)
+		if limit := r.heard.Add(m.cfg.PathTimeout); limit.Before(r.deadline) {
+			r.deadline = limit
+		}
 	}
 }
 

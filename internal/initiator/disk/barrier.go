@@ -1,13 +1,12 @@
-package session
+package disk
 
 import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
+	"github.com/srpinit/srpinit/internal/initiator/channel"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
-	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
 // noBarrierError says why the target cannot show that the writes of an old channel have ended.
@@ -19,6 +18,7 @@ const (
 	errSeparateTaskSets noBarrierError = "the target orders each session's commands separately (TST is not 0)"
 	errUnknownTaskSets  noBarrierError = "the target does not say how it orders commands (it has no control mode page)"
 	errReservedTaskSets noBarrierError = "a reservation hides how the target orders commands (its control mode page)"
+	errResetRefused     noBarrierError = "the target has no barrier for another session's commands, and refuses LUN RESET"
 )
 
 // embeddedVendor is srpinit's own target. Its first release has no control page, and no write outlives a channel there.
@@ -26,10 +26,10 @@ const embeddedVendor = "srpinit"
 
 // barrier waits until the target has ended the unit's earlier commands, from any channel. It aborts nothing.
 // writes is how many writes may be among them. If the target has no such barrier, the error is a [noBarrierError].
-func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
+func (d *Disk) barrier(ctx context.Context, u unit, writes int) error {
+	vendor := d.Info().Vendor
 	// Every target gets the ORDERED command. Even where it is no barrier, it detects a port on standby.
-	ordered := request{lun: u.addr, cdb: scsi.CDB{byte(scsi.OpTestUnitReady)}, ordered: true, noWait: u.noWait}
-	_, err := u.s.execute(ctx, &ordered)
+	_, err := u.execute(ctx, channel.Task{CDB: testUnitReady(), Ordered: true})
 	if err != nil {
 		return err
 	}
@@ -43,6 +43,7 @@ func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 	if err != nil {
 		return err
 	}
+	d.sharedRegistrations.Store(!scst && !controlReserved)
 	if scst { // whatever its TST: with 0, ORDERED waits only until SCST has submitted a write to a block device
 		err = u.drainSCST(ctx, writes)
 		if !errors.Is(err, errNotSCST) {
@@ -65,7 +66,7 @@ func (u unit) barrier(ctx context.Context, vendor string, writes int) error {
 // controlPage reads the control mode page. It returns nil if the unit has none.
 func (u unit) controlPage(ctx context.Context) (*scsi.Control, error) {
 	var data []byte
-	err := u.report(ctx, scsi.ModeSenseControl(192), func(b []byte) error {
+	err := u.report(ctx, scsi.ModeSenseControl(modeLen), func(b []byte) error {
 		data = b
 		return nil
 	})
@@ -108,7 +109,7 @@ var errNotSCST = errors.New("the target names itself SCST, but does not behave l
 // could not be closed. Such writes start when a LOG SELECT has ended, so one round for each write covers them all.
 func (u unit) drainSCST(ctx context.Context, writes int) error {
 	for range max(writes, 1) {
-		_, err := u.s.execute(ctx, &request{lun: u.addr, cdb: scsi.LogSelect(), noWait: u.noWait})
+		err := u.command(ctx, scsi.LogSelect())
 		refusal, refused := errors.AsType[*CommandError](err)
 		switch {
 		case err == nil:
@@ -127,47 +128,19 @@ func (u unit) drainSCST(ctx context.Context, writes int) error {
 }
 
 // reset completes a LUN RESET, which ends the unit's commands in every task set, those of other hosts too.
-func (u unit) reset(ctx context.Context) error {
-	var firstLost time.Time
-	for {
-		err := u.resetOnce(ctx)
-		if !errors.Is(err, errLost) {
-			return err
-		}
-		if firstLost.IsZero() {
-			firstLost = time.Now()
-		} else if u.s.pastLimit(firstLost) {
-			return u.s.errAlwaysLost(srp.LUNReset)
-		}
-	}
-}
-
-// resetOnce sends one LUN RESET. It has a command's timeout, because it waits for writes that may be slow.
-func (u unit) resetOnce(ctx context.Context) error {
-	s := u.s
-	r := &request{lun: u.addr}
-	c := s.newCommand(r)
-	if err := s.admit(ctx, c, r); err != nil {
+// Our own would get no response, so it first lets them end. It spares another disk that has appeared behind the LUN.
+func (d *Disk) reset(ctx context.Context, rt route) error {
+	d.holds.Add(1)
+	defer d.signal()
+	defer d.holds.Add(-1)
+	busy := func(p *Path) bool { return p.commands.Load() > 0 }
+	poll(ctx, func() bool { return !slices.ContainsFunc(*d.paths.Load(), busy) })
+	if err := rt.path.identifyAgain(ctx, rt.link); err != nil {
 		return err
 	}
-	release := s.holdIO() // a reset may or may not abort a command that is sent meanwhile
-	defer release()
-	s.aborts.Add(1)
-	reset := srp.TskMgmt{Tag: c.Tag, LUN: u.addr, Function: srp.LUNReset}
-	s.send(c.conn, reset.Append(nil), nil)
-	var o outcome
-	select {
-	case o = <-c.done:
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	err := rt.link.Reset(ctx, rt.path.addr)
+	if errors.Is(err, channel.ErrResetRefused) {
+		return errResetRefused
 	}
-	_, refused := errors.AsType[responseError](o.err)
-	if refused || o.err == nil && !o.coded {
-		return noBarrierError("the target has no barrier for another session's commands, and refuses LUN RESET")
-	}
-	if o.err != nil {
-		return o.err
-	}
-	s.failAborted(c.conn, func(other *command) bool { return other.LUN == u.addr })
-	return nil
+	return err
 }

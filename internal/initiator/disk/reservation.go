@@ -1,10 +1,12 @@
-package session
+package disk
 
 import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -17,23 +19,22 @@ const (
 	fullStatusLen  = 512
 )
 
-// sighting is a reservation as a disk first met it on one channel.
+// sighting is a reservation as a path first met it on one link.
 type sighting struct {
 	scsi.Reservation
-	conn *login.Conn
-	// issued is how many commands the session had sent by then. The reservation has judged all later ones.
-	issued uint64
-	// listed says that the target names the session's I_T nexus among those that the reservation admits.
+	link *nexus.Link
+	// at is the disk's age then. The reservation has judged all later commands.
+	at time.Duration
+	// listed says that the target names the path's I_T nexus among those that the reservation admits.
 	listed bool
 }
 
-// barred returns what another host's reservation keeps the session from.
+// barred returns what another host's reservation keeps the path from.
 // modeHidden says that MODE SENSE has just met a conflict.
 //
 // No command that changes nothing shows whether a write would pass. So a reservation
 // that admits readers counts as another's, unless the target lists our nexus or has taken a write since.
-func (l *LUN) barred(ctx context.Context, u unit, modeHidden bool) (lunstat.Barred, error) {
-	conn := l.s.lastConn()
+func (p *Path) barred(ctx context.Context, u unit, modeHidden bool) (lunstat.Barred, error) {
 	var now scsi.Reservation
 	err := u.report(ctx, scsi.ReserveIn(scsi.ActionReadReservation, reservationLen), now.Parse)
 	switch {
@@ -44,20 +45,21 @@ func (l *LUN) barred(ctx context.Context, u unit, modeHidden bool) (lunstat.Barr
 	case !now.Type.AdmitsReaders() && modeHidden:
 		return lunstat.BarredAll, nil
 	case !now.Type.AdmitsReaders():
-		l.reservation.Store(nil)
+		p.reservation.Store(nil)
 		return lunstat.BarredNothing, nil
 	}
 
-	seen := l.reservation.Load()
-	if seen == nil || seen.Reservation != now || seen.conn != conn {
-		seen = &sighting{Reservation: now, conn: conn, issued: l.s.issuedCommands()}
-		seen.listed, err = u.admitted(ctx, conn.Initiator, now.Type)
+	seen := p.reservation.Load()
+	if seen == nil || seen.Reservation != now || seen.link != u.link {
+		seen = &sighting{Reservation: now, link: u.link, at: p.d.age()}
+		initiator, _ := u.link.PortIDs()
+		seen.listed, err = u.admitted(ctx, initiator, now.Type)
 		if err != nil {
 			return lunstat.BarredNothing, err
 		}
-		l.reservation.Store(seen)
+		p.reservation.Store(seen)
 	}
-	if seen.listed || l.wroteAfter(seen.issued) {
+	if seen.listed || p.wroteAfter(seen.at) {
 		return lunstat.BarredNothing, nil
 	}
 	return lunstat.BarredWrites, nil
@@ -71,7 +73,8 @@ func (u unit) admitted(ctx context.Context, initiator login.PortID, kind scsi.Re
 	if err != nil && !refused(err) && !errors.Is(err, wire.ErrTruncated) {
 		return false, err
 	}
-	port := u.port(ctx)
+	names, _ := u.names(ctx) // an empty page names no port
+	port := scsi.ParseTargetPort(names)
 	ours := slices.ContainsFunc(status.Registrants, func(r scsi.Registrant) bool {
 		onPort := r.AllPorts || port.Relative == 0 || r.Port == port.Relative
 		return r.Initiator == initiator && onPort && (r.Holder || kind.AdmitsRegistrants())
@@ -79,15 +82,9 @@ func (u unit) admitted(ctx context.Context, initiator login.PortID, kind scsi.Re
 	return ours, ctx.Err()
 }
 
-func (s *Session) issuedCommands() uint64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.issued
-}
-
-// wroteAfter reports whether the disk has taken a write that the session sent after that many commands.
-func (l *LUN) wroteAfter(issued uint64) bool {
-	l.s.mu.Lock()
-	defer l.s.mu.Unlock()
-	return l.lastWrite > issued
+// wroteAfter reports whether the path has taken a write that was asked for after the disk had that age.
+func (p *Path) wroteAfter(age time.Duration) bool {
+	p.counting.Lock()
+	defer p.counting.Unlock()
+	return p.lastWrite > age
 }

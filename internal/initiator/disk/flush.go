@@ -1,0 +1,126 @@
+package disk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/srpinit/srpinit/internal/initiator/channel"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// Sync makes every write that has already returned durable. Once the target has reported the loss
+// of such a write, or a power-on while it held some, Sync fails for as long as the disk is open.
+func (d *Disk) Sync() error {
+	err := d.flush()
+	if lost := d.cache.err(); lost != nil {
+		return d.result(lost)
+	}
+	if unsupported(err) && d.known.Load().mode.WriteThrough {
+		return nil
+	}
+	return d.result(err)
+}
+
+// flush sends SYNCHRONIZE CACHE on each path that has carried writes, since two controllers may have two caches.
+// If one of those cannot take it, it goes on all that can. The standard gives a unit only one cache.
+func (d *Disk) flush() error {
+	w := d.unflushed()
+	if len(w.routes) > 0 && !w.stray {
+		missed, err := d.flushEach(w.routes)
+		if err != nil {
+			return err
+		}
+		if !missed {
+			d.cache.flushed(w.marks...)
+			return nil
+		}
+		w = d.unflushed()
+	}
+
+	var s search
+	_, err := d.run(context.Background(), &s, &request{Task: channel.Task{CDB: scsi.SyncCache()}}, nil)
+	if err != nil {
+		return blame(s.last, err)
+	}
+	if len(w.marks) == 0 {
+		return nil
+	}
+	var others []route
+	for _, p := range *d.paths.Load() {
+		_, dirty := d.cache.mark(&p.dirt)
+		link := p.n.Link()
+		switch {
+		case p == s.last:
+		case link == nil:
+			d.cache.orphan(&p.dirt, true)
+		case dirty || !p.drained.Load() && !p.troubled.Load() && p.rank.Load() < rankInactive:
+			others = append(others, route{p, link})
+		}
+	}
+	if _, err := d.flushEach(others); err != nil {
+		return err
+	}
+	d.cache.flushed(w.marks...)
+	return nil
+}
+
+// unflushed is the writes that a flush must cover.
+type unflushed struct {
+	marks []mark
+	// routes has carried some. stray says that there are others, whose links have ended.
+	routes []route
+	stray  bool
+}
+
+// unflushed looks at the stray writes last, because those of a path can become stray at any time.
+func (d *Disk) unflushed() (w unflushed) {
+	for _, p := range *d.paths.Load() {
+		link := p.n.Link()
+		if link == nil { // its nexus may not have said so yet
+			d.cache.orphan(&p.dirt, true)
+		} else if m, dirty := d.cache.mark(&p.dirt); dirty {
+			w.marks, w.routes = append(w.marks, m), append(w.routes, route{p, link})
+		}
+	}
+	if m, dirty := d.cache.mark(&d.cache.stray); dirty {
+		w.marks, w.stray = append(w.marks, m), true
+	}
+	return w
+}
+
+// flushEach flushes through all routes at once. It reports whether one could not be used.
+func (d *Disk) flushEach(routes []route) (missed bool, err error) {
+	results := fanout.Map(parallelPaths, routes, func(rt route) error {
+		if err := rt.path.confirm(d.open, rt.link); err != nil {
+			return errAgain
+		}
+		_, err := d.runPinned(context.Background(), rt, &request{Task: channel.Task{CDB: scsi.SyncCache()}})
+		return blame(rt.path, err)
+	})
+	for _, result := range results {
+		if unreachable(result) {
+			missed = true
+		} else {
+			err = cmp.Or(err, result)
+		}
+	}
+	return missed, err
+}
+
+// flushBeforeLeaving flushes through a path, since the next may have another cache. It skips what the port refuses
+// to flush, or has not flushed when ctx ends. It fails if writes are lost, which a target may report only once.
+func (p *Path) flushBeforeLeaving(ctx context.Context) error {
+	link := p.n.Link()
+	if link == nil || p.missing.Load() {
+		return nil
+	}
+	err := p.unit(link).command(ctx, scsi.SyncCache())
+	refusal, _ := errors.AsType[*CommandError](err)
+	if !failedAtMedium(err) || !p.confirmed() && p.troubled.Load() || !p.d.dirty() {
+		return nil
+	}
+	p.d.cache.lost.Store(&scsi.Sense{Key: refusal.key(), Code: refusal.code()})
+	return err
+}

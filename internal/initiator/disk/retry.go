@@ -1,0 +1,94 @@
+package disk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/initiator/channel"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// Our choices.
+const (
+	// maxReissues covers the unit attentions that can be queued, and aborts.
+	maxReissues = 16
+	firstPause  = time.Millisecond
+	maxPause    = 500 * time.Millisecond
+	// pollPause is how often a rare step looks for commands in flight.
+	pollPause = 2 * time.Millisecond
+)
+
+// retries is what a request has used of each of its limits. Its methods return nil if it may be tried again.
+type retries struct {
+	firstLost time.Time
+	reissues  int
+	// paused is the sum of the waits for a busy unit, and lastPause is the latest.
+	paused, lastPause time.Duration
+}
+
+// afterStatus follows a response other than success. It allows a retry if the same path may soon run the command.
+func (t *retries) afterStatus(ctx context.Context, n *nexus.Nexus, op scsi.Opcode, o *channel.Outcome) error {
+	err := newCommandError(op, o)
+	switch key := o.Sense.Key; {
+	case o.Sense.Deferred: // an earlier write was lost, which a retry would hide
+	case (key == scsi.UnitAttention || key == scsi.AbortedCommand) && t.reissues < maxReissues:
+		t.reissues++
+		return nil
+	case o.Status == scsi.Busy || o.Status == scsi.TaskSetFull || o.Status == scsi.TaskAborted:
+		return t.afterBusy(ctx, n, err)
+	}
+	return err
+}
+
+// afterBusy pauses, for up to a command's timeout in all.
+func (t *retries) afterBusy(ctx context.Context, n *nexus.Nexus, err error) error {
+	if t.paused >= n.Config().CommandTimeout {
+		return err
+	}
+	t.paused += t.pause(ctx, n)
+	return nil
+}
+
+// pause waits twice as long as the last time, and returns that length.
+func (t *retries) pause(ctx context.Context, n *nexus.Nexus) time.Duration {
+	t.lastPause = min(max(2*t.lastPause, firstPause), maxPause)
+	select {
+	case <-time.After(t.lastPause):
+	case <-n.Done():
+	case <-ctx.Done():
+	}
+	return t.lastPause
+}
+
+// afterLoss ends a request that is lost on every link for the recovery's limit, however well the logins go.
+func (t *retries) afterLoss(n *nexus.Nexus, request string) error {
+	r := n.Config().Recovery
+	switch {
+	case t.firstLost.IsZero():
+		t.firstLost = time.Now()
+	case r != nil && r.Limit > 0 && time.Since(t.firstLost) >= r.Limit:
+		return fmt.Errorf("%w to %s on any channel within %v", channel.ErrTimeout, request, r.Limit)
+	}
+	return nil
+}
+
+func roams(n *nexus.Nexus) bool {
+	r := n.Config().Recovery
+	return r != nil && r.Roams
+}
+
+// roam makes a nexus that has several addresses leave a port on standby, and reports whether it has.
+func roam(link *nexus.Link, answer error) bool {
+	return errors.Is(answer, ErrStandby) && link.Roam(fmt.Errorf("%w: %w", ErrStandby, answer))
+}
+
+// poll returns when done does, or ctx has ended.
+func poll(ctx context.Context, done func() bool) {
+	for !done() && ctx.Err() == nil {
+		ctxtime.Sleep(ctx, pollPause)
+	}
+}

@@ -1,0 +1,309 @@
+package disk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
+)
+
+// retryPause is our choice: how often a request that waits for a path checks those again that are up but fail.
+const retryPause = time.Second
+
+// route is a path and one of its links. Its zero value is none.
+type route struct {
+	path *Path
+	link *nexus.Link
+}
+
+func (rt route) unit() unit { return rt.path.unit(rt.link) }
+
+// choose returns the route for the next command, if any path is usable. It starts the checks that are due.
+// now is the disk's age.
+func (d *Disk) choose(now time.Duration, skip []*Path) route {
+	paths := *d.paths.Load()
+	balance := len(paths) > 1 && d.cfg.Policy == LeastOutstanding
+	first := 0
+	if balance {
+		first = int(d.turn.Add(1) % uint32(len(paths)))
+	}
+	var best route
+	var bestRank uint32
+	var bestLoad int64
+	for i := range paths {
+		p := paths[(first+i)%len(paths)]
+		link := p.n.Link()
+		if link == nil || p.drained.Load() {
+			continue
+		}
+		if p.wantsCheck(now) {
+			p.startCheck(link)
+		}
+		if !p.usable(link) || slices.Contains(skip, p) {
+			continue
+		}
+		rank, load := p.rank.Load(), int64(0)
+		if balance {
+			load = link.Load()
+		}
+		if best.path == nil || rank < bestRank || rank == bestRank && load < bestLoad {
+			best, bestRank, bestLoad = route{p, link}, rank, load
+		}
+	}
+	if balance || len(paths) == 1 || best.path == nil {
+		return best
+	}
+	return d.stick(best, skip)
+}
+
+// stick returns the current path's route instead of best, unless best is better. It returns none while
+// the current path is only being checked.
+func (d *Disk) stick(best route, skip []*Path) route {
+	current := d.current.Load()
+	if current == nil || !current.ready() || best.path.rank.Load() < current.rank.Load() {
+		d.current.Store(best.path)
+		return best
+	}
+	if slices.Contains(skip, current) {
+		return best
+	}
+	if link := current.n.Link(); link != nil && current.usable(link) {
+		return route{current, link}
+	}
+	return route{}
+}
+
+// inUse reports whether new I/O may go to a path that is ready.
+func (d *Disk) inUse(p *Path) bool {
+	best := p
+	for _, other := range slices.Backward(*d.paths.Load()) {
+		if other.ready() && other.rank.Load() <= best.rank.Load() {
+			best = other
+		}
+	}
+	if d.cfg.Policy == LeastOutstanding {
+		return p.rank.Load() == best.rank.Load()
+	}
+	if current := d.current.Load(); current != nil && current.ready() && current.rank.Load() == best.rank.Load() {
+		best = current
+	}
+	return p == best
+}
+
+// acquire waits for a route. It fails when no path is left that may come to work by itself.
+// The route then names the path that the error is from, if any.
+func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
+	if d.holds.Load() == 0 && d.Err() == nil {
+		if rt := d.choose(d.age(), s.skip); rt.path != nil {
+			return rt, nil
+		}
+	}
+	checks := make(map[*Path]*check)
+	for {
+		progress := d.nextProgress()
+		if err := cmp.Or(d.stopped(), context.Cause(ctx)); err != nil {
+			return route{}, err
+		}
+		var retry <-chan time.Time
+		if d.holds.Load() == 0 {
+			if rt := d.choose(d.age(), s.skip); rt.path != nil {
+				return rt, nil
+			}
+			o := d.prospects(s, checks)
+			if o.final(s) {
+				return o.failed, cmp.Or(d.Err(), o.failure, s.refusal, o.down, errNoPath)
+			}
+			if o.failure != nil || s.refusal != nil {
+				retry = time.After(retryPause)
+			}
+		}
+		select {
+		case <-progress:
+		case <-ctx.Done():
+		case <-retry:
+			clear(checks)
+			s.skip, s.refusal = nil, nil
+		}
+	}
+}
+
+// prospects is what a request that has no route can expect of the paths.
+type prospects struct {
+	// checking says that a path is about to be usable, and returning that one may log in again.
+	checking, returning bool
+	// failure is that of a check, on the route failed. down is why a path has been given up.
+	failure, down error
+	failed        route
+}
+
+// final reports whether the request should stop waiting.
+// The caller limits the retries after a loss, and the wait for a unit that is not ready.
+func (o *prospects) final(s *search) bool {
+	switch {
+	case lost(o.failure):
+		return true
+	case o.checking:
+		return false
+	}
+	answered := s.refusal != nil && !noSuchLUN(s.refusal) // the disk itself has, so a wait would only hide that
+	return notReady(o.failure) || answered || !o.returning
+}
+
+// prospects starts a check of each path that is up and has not failed one of this request's.
+func (d *Disk) prospects(s *search, checks map[*Path]*check) (o prospects) {
+	for _, p := range *d.paths.Load() {
+		state, why := p.n.State()
+		link := p.n.Link()
+		switch {
+		case state >= nexus.Failing:
+			o.down = cmp.Or(o.down, why)
+			continue
+		case link == nil || p.drained.Load():
+			o.returning = true
+			continue
+		case slices.Contains(s.skip, p):
+			continue
+		case p.usable(link): // since the choice, or while Failover waits for another
+			o.checking = true
+			continue
+		}
+		c := checks[p]
+		if c == nil || c.finished() && (c.err == nil || c.link != link && !lost(c.err)) {
+			c = p.startCheck(link)
+			checks[p] = c
+		}
+		switch {
+		case !c.finished() || c.err == nil:
+			o.checking = true
+		case o.failure == nil || lost(c.err) || notReady(c.err) && !lost(o.failure):
+			o.failure, o.failed = c.err, route{p, c.link}
+		}
+	}
+	return o
+}
+
+// patience says what a request does about a disk that is ready on no path.
+type patience uint8
+
+const (
+	// patient waits, and acts: it activates a port, or makes its nexus roam.
+	patient patience = iota
+	// ifActing fails at once, unless it can act.
+	ifActing
+	impatient
+)
+
+// search is the state of one request's way over the paths.
+type search struct {
+	retries
+	// what names the request in an error.
+	what     string
+	patience patience
+	// first, if set, is the route of the first try.
+	first route
+	// last is the path of the latest try.
+	last *Path
+	// skip has refused the request, most recently with refusal.
+	skip    []*Path
+	refusal error
+	// bounces counts the refusals by ports that were not active, and inactiveSince is when none was first seen to be.
+	bounces       int
+	inactiveSince time.Time
+}
+
+// errAgain asks for another try, which the one before has accounted for.
+var errAgain = errors.New("try again")
+
+// onPaths calls try with one route after another, until it succeeds or no path can help.
+func (d *Disk) onPaths(ctx context.Context, s *search, try func(route) error) error {
+	for {
+		rt, err := s.first, error(nil)
+		s.first = route{}
+		if rt.path == nil {
+			rt, err = d.acquire(ctx, s)
+		}
+		tried := err == nil
+		if tried {
+			s.last = rt.path
+			err = try(rt)
+		}
+		_, final := errors.AsType[finalError](err)
+		switch {
+		case err == nil || final || rt.path == nil:
+			return err
+		case errors.Is(err, errAgain):
+			continue
+		case lost(err):
+			err = s.afterLoss(rt.path.n, s.what)
+		case notReady(err):
+			err = d.afterNotReady(ctx, s, rt, err)
+		case tried && barredHere(err):
+			err = d.afterBarred(ctx, s, rt, err)
+		}
+		if err != nil {
+			return err
+		}
+		rt.path.n.CountRetry()
+	}
+}
+
+// afterNotReady follows the answer of a port that is on standby or becoming ready. It returns nil for another try.
+func (d *Disk) afterNotReady(ctx context.Context, s *search, rt route, answer error) error {
+	p := rt.path
+	p.noteNotReady(answer)
+	s.bounces++
+	if d.hasReadyPath() && s.bounces <= maxReissues {
+		return nil
+	}
+	d.recheckAllBut(nil)
+	if s.patience == impatient {
+		return answer
+	}
+	left := roam(rt.link, answer)
+	if left {
+		return s.afterLoss(p.n, s.what)
+	}
+	canAct := roams(p.n) || len(d.standbyPorts()) > 0
+	waits := s.patience == patient && (p.n.Config().Recovery != nil || becomingReady(answer))
+	if !canAct && !waits {
+		return answer
+	}
+	if s.inactiveSince.IsZero() || d.hasReadyPath() {
+		s.inactiveSince = time.Now()
+	}
+	if err := d.activate(ctx, time.Since(s.inactiveSince)); refused(err) && s.patience == ifActing {
+		return errors.Join(answer, err)
+	}
+	if d.multipath() && d.hasPausedPath() { // its limit ends the wait
+		s.pause(ctx, p.n)
+		return nil
+	}
+	return s.afterBusy(ctx, p.n, answer)
+}
+
+// conflictTime is our choice: how long SCST may take to free an old session, which keeps the registration until then.
+const conflictTime = 5 * time.Second
+
+// afterBarred follows a refusal that another path may not meet. It returns nil for another try.
+func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer error) error {
+	if d.multipath() {
+		rt.path.noteBarred()
+	}
+	if reserved(answer) && d.oneChannel() && rt.link.Age() < conflictTime {
+		s.pause(ctx, rt.path.n)
+		return nil
+	}
+	if !d.multipath() {
+		return answer
+	}
+	s.skip, s.refusal = append(s.skip, rt.path), answer
+	return nil
+}
+
+// SetRegistered says whether the host has a registration on the disk. SCST ties that to one channel of each path.
+func (d *Disk) SetRegistered(registered bool) { d.registered.Store(registered) }
+
+func (d *Disk) oneChannel() bool { return d.registered.Load() && !d.sharedRegistrations.Load() }

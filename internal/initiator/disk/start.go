@@ -1,0 +1,87 @@
+package disk
+
+import (
+	"context"
+
+	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+)
+
+// Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
+// continues in the code of the blocking calls. A write holds rmwLock for reading until it has ended.
+func (d *Disk) Start(caller *aio.Request) bool {
+	dir, ok := d.oneCommand(caller)
+	if !ok || d.Err() != nil {
+		return false
+	}
+	r := d.request(dir, caller.Data, caller.Offset)
+	rt := d.choose(r.began, nil)
+	if rt.path == nil {
+		return false
+	}
+	if caller.Write {
+		locked := d.rmwLock.TryRLock()
+		if !locked {
+			return false
+		}
+	}
+	queue := caller.Queue
+	if d.oneChannel() {
+		queue = 0
+	}
+	a := newAttempt(&r, rt)
+	a.caller = caller
+	sent := rt.link.Start(queue, &a.command, caller.Driver)
+	if !sent {
+		a.recycle()
+		d.unlockStarted(r.Out)
+	}
+	return sent
+}
+
+// oneCommand reports whether a single command does what ReadAt or WriteAt would.
+func (d *Disk) oneCommand(r *aio.Request) (direction, bool) {
+	known, n := d.known.Load(), int64(len(r.Data))
+	info := &known.info
+	within := r.Offset >= 0 && n <= info.Size-r.Offset
+	aligned := (r.Offset|n)&int64(info.BlockSize-1) == 0 // a usable disk's block size is a power of two
+	fits := n > 0 && n <= int64(info.MaxTransfer) && within && aligned
+	switch {
+	case !r.Write:
+		return read, fits
+	case d.cfg.WriteThrough:
+		return writeFUA, fits && !info.ReadOnly && known.mode.FUA
+	}
+	return write, fits && !info.ReadOnly
+}
+
+func (d *Disk) unlockStarted(write bool) {
+	if write {
+		d.rmwLock.RUnlock()
+	}
+}
+
+// Finish tells the caller of [Disk.Start] that its request has succeeded, or hands it the rest of the work.
+func (a *attempt) Finish() {
+	d, caller, write := a.route.path.d, a.caller, a.request.Out
+	if a.command.Outcome.Status != scsi.Good || !a.complete() || a.stale {
+		caller.Done(a.rest)
+		return
+	}
+	a.recycle()
+	d.unlockStarted(write)
+	caller.Done(nil)
+}
+
+// rest finishes a started request as a blocking call would.
+func (a *attempt) rest() error {
+	d, r, s := a.route.path.d, a.request, search{first: a.route}
+	first := reply{Outcome: a.command.Outcome, stale: a.stale}
+	a.recycle()
+	defer d.unlockStarted(r.Out)
+	o, err := d.run(context.Background(), &s, &r, &first)
+	if err == nil {
+		err = r.shortfall(&o)
+	}
+	return d.result(blame(s.last, err))
+}

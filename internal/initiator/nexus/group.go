@@ -1,0 +1,110 @@
+package nexus
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
+)
+
+// plainSpacing is our choice, and above the time of a login that works.
+const plainSpacing = 100 * time.Millisecond
+
+// errSiblingUp ends a plain login that would evict a link.
+var errSiblingUp = errors.New("another address with the same port IDs has logged in")
+
+// Group is the nexuses that have the same two port IDs. Nothing tells whether two of their addresses are one target
+// port, where a plain login evicts all other channels. So a member logs in plainly only while none has a link.
+// The zero value is ready for use.
+type Group struct {
+	mu    sync.Mutex
+	links []*Link
+	// occupied is cancelled when the group gets its first link, and vacated is closed when it loses its last.
+	// Both are made on demand.
+	occupied  context.Context //nolint:containedctx // only a signal
+	occupy    context.CancelFunc
+	vacated   chan struct{}
+	nextPlain time.Time
+}
+
+func (g *Group) add(l *Link) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.links = append(g.links, l)
+	if g.occupied != nil {
+		g.occupy()
+		g.occupied, g.occupy = nil, nil
+	}
+}
+
+func (g *Group) remove(l *Link) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.links = slices.DeleteFunc(g.links, func(other *Link) bool { return other == l })
+	if len(g.links) == 0 && g.vacated != nil {
+		close(g.vacated)
+		g.vacated = nil
+	}
+}
+
+// anyLink returns the link of a member, or nil.
+func (g *Group) anyLink() *Link {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.links) == 0 {
+		return nil
+	}
+	return g.links[0]
+}
+
+// waitWhileUp waits for d, but only for as long as a member has a link.
+func (g *Group) waitWhileUp(ctx context.Context, d time.Duration) {
+	g.mu.Lock()
+	if len(g.links) == 0 {
+		g.mu.Unlock()
+		return
+	}
+	if g.vacated == nil {
+		g.vacated = make(chan struct{})
+	}
+	vacated := g.vacated
+	g.mu.Unlock()
+	select {
+	case <-vacated:
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+}
+
+// plainly runs a plain login, unless a member has a link. The attempt ends with errSiblingUp once one has.
+// Attempts start plainSpacing apart, since two that succeed together would evict each other.
+func (g *Group) plainly(ctx context.Context, attempt func(context.Context) error) error {
+	g.mu.Lock()
+	if len(g.links) > 0 {
+		g.mu.Unlock()
+		return errSiblingUp
+	}
+	if g.occupied == nil {
+		g.occupied, g.occupy = context.WithCancel(context.Background())
+	}
+	occupied, wait := g.occupied, max(time.Until(g.nextPlain), 0)
+	g.nextPlain = time.Now().Add(wait + plainSpacing)
+	g.mu.Unlock()
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	stop := context.AfterFunc(occupied, func() { cancel(errSiblingUp) })
+	defer stop()
+	ctxtime.Sleep(ctx, wait)
+	if occupied.Err() != nil {
+		return errSiblingUp
+	}
+	err := attempt(ctx)
+	if err != nil && occupied.Err() != nil {
+		return errSiblingUp
+	}
+	return err
+}
