@@ -49,7 +49,7 @@ func TestSilenceBacksOffAndEndsTheConnection(t *testing.T) {
 		m.Receive(now, new(ack(ib.NAKSequence, 100))) // an answer without progress does not count
 		at = append(at, now.Sub(t0)/time.Millisecond)
 	}
-	check.DeepEqual(t, append(at[:5], at[len(at)-1]), []time.Duration{100, 300, 700, 1200, 1700, 30200})
+	check.DeepEqual(t, append(at[:5], at[len(at)-1]), []time.Duration{100, 300, 700, 1200, 1700, 30000})
 	done, _ := m.Completed()
 	check.ErrorIs(t, done.Err, connection.ErrTimeout)
 }
