@@ -148,7 +148,7 @@ type standbyPort struct {
 
 // standbyPorts returns the preferred ones first. It returns none while the target is changing a state.
 func (d *Disk) standbyPorts() (ports []standbyPort) {
-	if !d.cfg.Activate {
+	if !d.cfg.Activate || !d.multipath() {
 		return nil
 	}
 	routes := d.routes()

@@ -24,6 +24,12 @@ type PrepareFunc func(context.Context, *Path) error
 // SetPrepare sets the function for all logins that have not been prepared yet.
 func (d *Disk) SetPrepare(prepare PrepareFunc) { d.prepare.Store(&prepare) }
 
+// PrepareAgain keeps new I/O off the path until the disk's [PrepareFunc] has passed once more.
+func (p *Path) PrepareAgain() {
+	p.prepared.Store(nil)
+	p.attentions.Add(1)
+}
+
 // check is one run of [Path.verify].
 type check struct {
 	link *nexus.Link

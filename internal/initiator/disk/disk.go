@@ -38,7 +38,7 @@ type Config struct {
 	// WriteThrough makes every write durable before it returns.
 	WriteThrough bool
 	Policy       Policy
-	// Activate allows SET TARGET PORT GROUPS when no path is active.
+	// Activate allows SET TARGET PORT GROUPS when none of several paths is active.
 	Activate bool
 	// NotifyFence, if set, is told of a disk that cannot be fenced. It must not block.
 	NotifyFence func(FenceEvent)

@@ -60,8 +60,8 @@ func (g *Group) anyLink() *Link {
 	return g.links[0]
 }
 
-// waitWhileUp waits for d, but only for as long as a member has a link.
-func (g *Group) waitWhileUp(ctx context.Context, d time.Duration) {
+// waitWhileUp waits for d, but only for as long as a member has a link, or until it is woken.
+func (g *Group) waitWhileUp(ctx context.Context, d time.Duration, wake <-chan struct{}) {
 	g.mu.Lock()
 	if len(g.links) == 0 {
 		g.mu.Unlock()
@@ -74,6 +74,7 @@ func (g *Group) waitWhileUp(ctx context.Context, d time.Duration) {
 	g.mu.Unlock()
 	select {
 	case <-vacated:
+	case <-wake:
 	case <-time.After(d):
 	case <-ctx.Done():
 	}

@@ -131,6 +131,7 @@ type Nexus struct {
 	work  sync.WaitGroup // all its goroutines
 	link  atomic.Pointer[Link]
 	units units
+	wake  chan struct{} // ends the pause before a login; capacity 1
 
 	counters            channel.Counters
 	retried, reconnects atomic.Uint64
@@ -145,6 +146,7 @@ type Nexus struct {
 
 func newNexus(cfg Config, why error) *Nexus {
 	n := &Nexus{cfg: cfg.withDefaults(), state: Paused, err: why, changed: make(chan struct{})}
+	n.wake = make(chan struct{}, 1)
 	n.open, n.end = context.WithCancel(context.Background())
 	return n
 }
@@ -270,6 +272,17 @@ func (n *Nexus) CountRetry() { n.retried.Add(1) }
 func (n *Nexus) Disconnect(why error) {
 	if link := n.Link(); link != nil {
 		link.lose(why)
+	}
+}
+
+// Wake makes a nexus that is down try to log in without its longer pause.
+func (n *Nexus) Wake() {
+	if n.Link() != nil {
+		return
+	}
+	select {
+	case n.wake <- struct{}{}:
+	default:
 	}
 }
 

@@ -35,7 +35,7 @@ func (n *Nexus) packetLifetime() time.Duration {
 
 // supervise replaces each lost link, until the nexus ends.
 func (n *Nexus) supervise() {
-	pace := pace{group: n.cfg.Group}
+	pace := pace{group: n.cfg.Group, wake: n.wake}
 	for {
 		n.mu.Lock()
 		state, cause, last, changed := n.state, n.err, n.last, n.changed
@@ -57,6 +57,7 @@ func (n *Nexus) supervise() {
 // pace spaces the logins of one nexus.
 type pace struct {
 	group *Group
+	wake  <-chan struct{}
 	// notBefore holds in any case, and the further pause spare only while another address works.
 	notBefore time.Time
 	spare     time.Duration
@@ -77,7 +78,7 @@ func (p *pace) backOff(from time.Time) {
 }
 
 func (p *pace) wait(ctx context.Context) {
-	p.group.waitWhileUp(ctx, p.spare)
+	p.group.waitWhileUp(ctx, p.spare, p.wake)
 	ctxtime.Sleep(ctx, time.Until(p.notBefore))
 }
 
