@@ -306,6 +306,7 @@ linters:
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/reservation
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/volume
@@ -332,6 +333,7 @@ linters:
             - github.com/srpinit/srpinit/internal/aio
             - github.com/srpinit/srpinit/internal/frontend/nbd
             - github.com/srpinit/srpinit/internal/frontend/ublk
+            - github.com/srpinit/srpinit/internal/initiator/disk
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/support/
         socket:
@@ -395,9 +397,11 @@ linters:
             - github.com/srpinit/srpinit/internal/doctor/probe
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/frontend/
+            - github.com/srpinit/srpinit/internal/initiator/
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport$
             - github.com/srpinit/srpinit/internal/lunstat
+            - github.com/srpinit/srpinit/internal/reservation
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/wire
@@ -405,7 +409,6 @@ linters:
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
-            - github.com/srpinit/srpinit/internal/initiator/
         daemon-client:
           files: ["**/internal/daemon/client/**", "!$test"]
           list-mode: lax
@@ -420,6 +423,7 @@ linters:
             - github.com/srpinit/srpinit/internal/frontend/
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/reservation
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/wire
@@ -428,22 +432,23 @@ linters:
           list-mode: lax
           deny: *project
           allow:
-            - github.com/srpinit/srpinit/internal/volume
             - github.com/srpinit/srpinit/config
             - github.com/srpinit/srpinit/connection
             - github.com/srpinit/srpinit/internal/backend
             - github.com/srpinit/srpinit/internal/daemon/client
             - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/initiator/
             - github.com/srpinit/srpinit/internal/linux/
             - github.com/srpinit/srpinit/internal/localport
+            - github.com/srpinit/srpinit/internal/reservation
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/volume
             - github.com/srpinit/srpinit/internal/wire
             - github.com/srpinit/srpinit/ioc
             - github.com/srpinit/srpinit/login
             - github.com/srpinit/srpinit/mad
             - github.com/srpinit/srpinit/session
-            - github.com/srpinit/srpinit/internal/initiator/
         health:
           files: ["**/internal/health/**", "!$test"]
           list-mode: lax
@@ -459,6 +464,17 @@ linters:
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/volume
             - github.com/srpinit/srpinit/internal/wire
+        reservation:
+          files: ["**/internal/reservation/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/errcode
+            - github.com/srpinit/srpinit/internal/initiator/disk
+            - github.com/srpinit/srpinit/internal/linux/flock
+            - github.com/srpinit/srpinit/internal/reservation
+            - github.com/srpinit/srpinit/internal/support/
+            - github.com/srpinit/srpinit/internal/wire/
         stats:
           files: ["**/internal/stats/**", "!$test"]
           list-mode: lax

@@ -1,6 +1,7 @@
 package reservation
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +33,10 @@ var (
 		errors.New("the disk's registrations have changed, and no registered path is up to show that this host is not "+
 			"fenced"),
 		"Bring such a path back. "+afterFencing)
-	errBusy = errcode.Wrap(errcode.InUse, errors.New("other hosts keep changing the disk's registrations"), "Try again.")
+	// SCST lets a registration serve only the oldest channel of a nexus. To register through a later one is not safe:
+	// after a fencing, the oldest would get that registration, and could write at once.
+	errOtherChannel = errors.New("the target ties the registration of this port to an older connection")
+	errBusy         = errcode.Wrap(errcode.InUse, errors.New("other hosts keep changing the disk's registrations"), "Try again.")
 )
 
 // Admit decides whether the path with an ID may carry I/O after a login, and registers it if that undoes no fencing.
@@ -58,15 +62,24 @@ func (s Store) Admit(ctx context.Context, d Disk, id string) error {
 	}
 	err = o.admit(ctx, p)
 	if err != nil && !errors.Is(err, ErrFenced) {
-		return fmt.Errorf("the path is not registered for the reservation: %w", err)
+		return fmt.Errorf("the path cannot use this host's reservation key: %w", err)
 	}
 	return nil
 }
 
 // Registered reports whether this host may have a registration with a disk.
 func (s Store) Registered(d Disk) bool {
+	if !s.used(d) {
+		return false
+	}
 	o, err := s.look(d)
 	return err != nil || o.Key != 0
+}
+
+// LeftOut reports whether this host is registered with a disk, but not through the path with an ID.
+func (s Store) LeftOut(d Disk, id string) bool {
+	o, err := s.look(d)
+	return err == nil && o.Key != 0 && !o.Lost && !slices.Contains(o.Registered, id)
 }
 
 // path returns the path with an ID. One that the disk no longer has is down.
@@ -112,23 +125,28 @@ func (o *operation) readOwn(ctx context.Context, paths ...Path) (keyList, error)
 }
 
 // note takes keys as the last that are known to precede any fencing. proven is paths that have just shown that.
-func (o *operation) note(keys keyList, proven ...Path) {
+func (o *operation) note(keys keyList, proven ...located) {
 	if keys.count(o.Key) < o.Count { // nothing says which have gone
 		o.Registered = nil
 	}
 	o.Count, o.Generation = keys.count(o.Key), keys.Generation
 	for _, p := range proven {
 		o.Registered = including(o.Registered, p.ID())
+		o.setNexus(p)
 	}
 }
 
 // confirm stores that a path has just proved to be registered.
 func (o *operation) confirm(ctx context.Context, p Path) error {
+	proven, err := p.locate(ctx)
+	if err != nil {
+		return err
+	}
 	keys, err := o.readOwn(ctx, p)
 	if err != nil {
 		return err
 	}
-	o.note(keys, p)
+	o.note(keys, proven)
 	return o.save()
 }
 
@@ -142,11 +160,14 @@ func (o *operation) extend(ctx context.Context, p Path) error {
 		if !isConflict(err) {
 			return err
 		}
-		o.Registered = slices.DeleteFunc(o.Registered, func(id string) bool { return id == p.ID() })
-		if err := o.checkUnfenced(ctx, p); err != nil {
+		newcomer, err := p.locate(ctx)
+		if err != nil {
 			return err
 		}
-		if err := o.add(ctx, p); err != nil || o.registered(p) {
+		if err := o.checkUnfenced(ctx, newcomer); err != nil {
+			return err
+		}
+		if err := o.add(ctx, newcomer); err != nil || o.registered(p) {
 			return err
 		}
 		ctxtime.Sleep(ctx, rand.N(retryPause))
@@ -156,15 +177,17 @@ func (o *operation) extend(ctx context.Context, p Path) error {
 
 // checkUnfenced fails unless READ KEYS lists our key, at a generation that is known to precede any fencing.
 // That is the stored one, or the present one if another path is still registered: a fencing spares none.
-func (o *operation) checkUnfenced(ctx context.Context, p Path) error {
-	others := slices.DeleteFunc(slices.Clone(o.paths), func(other Path) bool { return other.ID() == p.ID() })
-	var proven []Path
-	for _, other := range others {
-		if other.Up && o.prove(ctx, other) == nil {
-			proven = append(proven, other)
-		}
+func (o *operation) checkUnfenced(ctx context.Context, p located) error {
+	keys, err := o.readOwn(ctx, p.Path)
+	if err != nil {
+		return err
 	}
-	keys, err := o.readOwn(ctx, p)
+	if keys.count(o.Key) >= o.Count && o.hasNexus(p.nexus) {
+		return errOtherChannel
+	}
+	others := slices.DeleteFunc(slices.Clone(o.paths), func(other Path) bool { return other.ID() == p.ID() })
+	proven := o.proveEach(ctx, others)
+	keys, err = o.readOwn(ctx, p.Path)
 	if err != nil {
 		return err
 	}
@@ -173,6 +196,9 @@ func (o *operation) checkUnfenced(ctx context.Context, p Path) error {
 		return errUnproven
 	}
 	o.note(keys, proven...)
+	if o.hasNexus(p.nexus) {
+		return cmp.Or(o.save(), errOtherChannel)
+	}
 	// Linux's target has one registration for all paths of an ACL. So that of p might let this one write at once.
 	i := slices.IndexFunc(others, func(other Path) bool { return other.InUse && !o.registered(other) })
 	if i >= 0 && !o.byOperator {
@@ -180,6 +206,20 @@ func (o *operation) checkUnfenced(ctx context.Context, p Path) error {
 		return errcode.Wrap(errcode.Refused, err, "Run `srpinit reservation register`.")
 	}
 	return nil
+}
+
+// proveEach returns those of paths that are registered.
+func (o *operation) proveEach(ctx context.Context, paths []Path) (proven []located) {
+	for _, p := range paths {
+		if !p.Up {
+			continue
+		}
+		found, err := p.locate(ctx)
+		if err == nil && o.prove(ctx, p) == nil {
+			proven = append(proven, found)
+		}
+	}
+	return proven
 }
 
 // outcome is what is known of a command that registers a path.
@@ -193,17 +233,19 @@ const (
 )
 
 // add registers p, and takes that back unless it was the only change since the stored generation.
-func (o *operation) add(ctx context.Context, p Path) error {
+func (o *operation) add(ctx context.Context, p located) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
 	ctx = context.WithoutCancel(ctx) // to stop halfway would leave a doubt
+	o.Registered = slices.DeleteFunc(o.Registered, func(id string) bool { return id == p.ID() })
 	o.Doubt = p.ID()
+	o.setNexus(p)
 	if err := o.save(); err != nil {
 		o.Doubt = ""
 		return err
 	}
-	err := o.changeKey(ctx, p, scsi.ActionRegisterAndIgnore, 0, o.Key)
+	err := o.changeKey(ctx, p.Path, scsi.ActionRegisterAndIgnore, 0, o.Key)
 	result := unknown
 	switch {
 	case errors.Is(err, ErrNotSent):
@@ -216,7 +258,7 @@ func (o *operation) add(ctx context.Context, p Path) error {
 	if doubt := o.settle(ctx, result); doubt != nil {
 		return doubt
 	}
-	if o.registered(p) {
+	if o.registered(p.Path) {
 		return nil
 	}
 	return err
@@ -235,13 +277,10 @@ func (o *operation) settle(ctx context.Context, result outcome) error {
 		o.Registered = including(o.Registered, o.Doubt)
 		return o.endDoubt()
 	}
-	if !p.Up {
-		return errDoubt
-	}
-	err := o.changeKey(ctx, p, scsi.ActionRegister, o.Key, 0)
+	err := o.takeBack(ctx)
 	if isConflict(err) && result == accepted {
 		// A preemption may have removed it. But SCST also answers so while an older channel has the registration.
-		keys, readErr = readKeys(ctx, p)
+		keys, readErr = readKeys(ctx, o.paths...)
 		if readErr == nil && keys.count(o.Key) == 0 {
 			return o.endDoubt()
 		}
@@ -250,6 +289,19 @@ func (o *operation) settle(ctx context.Context, result outcome) error {
 		return o.endDoubt()
 	}
 	return errDoubt
+}
+
+// takeBack removes the doubtful registration through any path that is the same nexus.
+func (o *operation) takeBack(ctx context.Context) error {
+	return onAny(o.paths, func(p Path) error {
+		if p.ID() != o.Doubt {
+			twin, err := p.locate(ctx)
+			if err != nil || twin.nexus != o.Nexuses[o.Doubt] {
+				return ErrNotSent
+			}
+		}
+		return o.changeKey(ctx, p, scsi.ActionRegister, o.Key, 0)
+	})
 }
 
 // endDoubt leaves the doubt as it is if it cannot store its end.

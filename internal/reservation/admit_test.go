@@ -93,7 +93,7 @@ func TestAFencedHostStaysFenced(t *testing.T) {
 func TestAPreemptionThatIsNotYetCountedIsSeen(t *testing.T) { synctest.Test(t, uncountedPreemption) }
 
 func uncountedPreemption(t *testing.T) {
-	for at := range 12 {
+	for at := range 20 {
 		h := withLatePath(t)
 		commands := 0
 		h.intercept = func(run func() reservation.Reply) (reservation.Reply, error) {
@@ -115,6 +115,32 @@ func TestNoPathIsRegisteredBesideOneThatMayShareIt(t *testing.T) {
 	delete(h.keys, "2")
 	check.ErrorHas(t, h.logIn('c'), "in use without a registration")
 	check.Equal(t, h.registered(), "a")
+}
+
+func TestOnSCSTASecondAddressOfAPortIsNeverRegistered(t *testing.T) {
+	for at := range 20 {
+		h := newHost(t, "1", "1", "2")
+		h.scst = true
+		h.register()
+		check.Equal(t, h.registered(), "abc")
+		h.cut("b")
+		commands := 0
+		h.intercept = func(run func() reservation.Reply) (reservation.Reply, error) {
+			commands++
+			if commands == at {
+				h.fence()
+			}
+			reply := run()
+			check.That(t, at == 0 || commands < at || h.registered() == "", "fenced at %d, and registered again", at)
+			return reply, nil
+		}
+		err := h.logIn('b')
+		if at == 0 {
+			check.ErrorHas(t, err, "older connection")
+			h.cut("a")
+			check.NoError(t, h.logIn('b'))
+		}
+	}
 }
 
 func TestNothingIsRegisteredThatCannotBeStored(t *testing.T) {
@@ -208,7 +234,7 @@ func (r race) run(t *testing.T) (fencedEarly, befallen bool) {
 			verify()
 		}
 	}
-	check.That(t, h.registered() == "" || r.order == "ca", "%+v: %s stays registered", r, h.registered())
+	check.That(t, h.registered() == "", "%+v: %s stays registered", r, h.registered())
 	return fencedEarly, befallen
 }
 

@@ -47,7 +47,7 @@ func isConflict(err error) bool { return refusal(err).Status == scsi.Reservation
 
 // isAbsence reports whether err only says that a path cannot be used now.
 func isAbsence(err error) bool {
-	return errors.Is(err, ErrNotSent) || refusal(err).Sense.Key == scsi.NotReady
+	return errors.Is(err, ErrNotSent) || errors.Is(err, errOtherChannel) || refusal(err).Sense.Key == scsi.NotReady
 }
 
 // send runs a command. It repeats only one that the target says it has not run.
@@ -94,6 +94,27 @@ func (p Path) in(ctx context.Context, action uint8, parse func([]byte) error) er
 func (p Path) out(ctx context.Context, action uint8, t scsi.ReservationType, list scsi.ReserveParameters) error {
 	_, err := p.send(ctx, scsi.ReserveOut(action, t), list.Append(nil))
 	return err
+}
+
+// located is a path and its I_T nexus. Paths to two addresses of one target port are the same nexus.
+type located struct {
+	Path
+	nexus string
+}
+
+// locate asks the target which of its ports p leads to. If that does not tell, p counts as a nexus of its own.
+func (p Path) locate(ctx context.Context) (located, error) {
+	data, err := p.send(ctx, scsi.InquiryVPD(scsi.PageIdentification, firstAnswerLen), nil)
+	if err != nil && refusal(err).Sense.Key != scsi.IllegalRequest {
+		return located{}, err
+	}
+	var page scsi.VPD
+	_ = page.Parse(data) // which leaves it empty
+	port := scsi.ParseTargetPort(page.Body)
+	if port.Relative == 0 {
+		return located{p, p.ID()}, nil
+	}
+	return located{p, fmt.Sprintf("%s#%d", p.Unit, port.Relative)}, nil
 }
 
 // keyList is an answer to READ KEYS.

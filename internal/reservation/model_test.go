@@ -24,6 +24,10 @@ type unit struct {
 }
 
 func (u *unit) run(nexus string, cdb scsi.CDB, out []byte) reservation.Reply {
+	if cdb.Opcode() == scsi.OpInquiry {
+		page := scsi.VPD{Page: scsi.PageIdentification, Body: scsi.AppendPortDesignators(nil, uint16(nexus[0]), 1)}
+		return reservation.Reply{Data: page.Append(nil)}
+	}
 	if cdb.Opcode() == scsi.OpReserveIn {
 		return reservation.Reply{Data: u.report(cdb)}
 	}
@@ -91,6 +95,8 @@ type host struct {
 	unit
 	store reservation.Store
 	links []*link
+	// scst lets a registration serve only the first path of its nexus that is up.
+	scst bool
 	// intercept stands between the host and the unit. It may call run at any time, or never.
 	intercept func(run func() reservation.Reply) (reservation.Reply, error)
 }
@@ -107,7 +113,12 @@ func newHost(t *testing.T, nexuses ...string) *host {
 
 func (h *host) path(l *link) reservation.Path {
 	send := func(_ context.Context, cdb scsi.CDB, out []byte) (reservation.Reply, error) {
-		run := func() reservation.Reply { return h.run(l.nexus, cdb, out) }
+		run := func() reservation.Reply {
+			if cdb.Opcode() == scsi.OpReserveOut && cdb.ServiceAction() != scsi.ActionRegisterAndIgnore && !h.serves(l) {
+				return reservation.Reply{Status: scsi.ReservationConflict}
+			}
+			return h.run(l.nexus, cdb, out)
+		}
 		switch {
 		case !l.up:
 			return reservation.Reply{}, reservation.ErrNotSent
@@ -117,6 +128,11 @@ func (h *host) path(l *link) reservation.Path {
 		return run(), nil
 	}
 	return reservation.Path{Name: "srp0", Unit: "unit", Address: l.name, Up: l.up, InUse: l.inUse, Send: send}
+}
+
+func (h *host) serves(l *link) bool {
+	first := slices.IndexFunc(h.links, func(other *link) bool { return other.up && other.nexus == l.nexus })
+	return !h.scst || first < 0 || h.links[first] == l
 }
 
 func (h *host) disk() reservation.Disk {

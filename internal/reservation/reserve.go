@@ -19,7 +19,9 @@ type member struct {
 }
 
 // holds reports whether the reservation is this host's.
-func (m member) holds() bool { return m.held.Type.HeldByAll() || m.held.Type != 0 && m.held.Key == m.key }
+func (m member) holds() bool {
+	return m.held.Type.HeldByAll() || m.held.Type != 0 && m.held.Key == m.key
+}
 
 // member fails unless this host is registered. A fenced host must not fence others through a doubtful path.
 func (o *operation) member(ctx context.Context, r Request) (m member, err error) {

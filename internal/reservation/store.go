@@ -30,6 +30,8 @@ type state struct {
 	Key scsi.ReservationKey `json:"key,string"`
 	// Registered has the IDs of the paths that were last found registered.
 	Registered []string `json:"registered"`
+	// Nexuses has, by ID, the I_T nexus of each path when it was last found registered, or was to be.
+	Nexuses map[string]string `json:"nexuses"`
 	// Count is how often READ KEYS listed the key at Generation, when the host was last known not to be fenced.
 	// It is zero until the first registration is confirmed.
 	Count      int    `json:"count"`
@@ -41,6 +43,18 @@ type state struct {
 }
 
 func (s *state) registered(p Path) bool { return slices.Contains(s.Registered, p.ID()) }
+
+// hasNexus reports whether a registered path is that I_T nexus.
+func (s *state) hasNexus(nexus string) bool {
+	return slices.ContainsFunc(s.Registered, func(id string) bool { return s.Nexuses[id] == nexus })
+}
+
+func (s *state) setNexus(p located) {
+	if s.Nexuses == nil {
+		s.Nexuses = make(map[string]string)
+	}
+	s.Nexuses[p.ID()] = p.nexus
+}
 
 // stateFile has the states of all disks with one WWID.
 type stateFile struct {
