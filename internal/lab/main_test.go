@@ -3,17 +3,11 @@
 package lab
 
 import (
-	"context"
-	"flag"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"regexp"
-	"slices"
-	"strings"
-	"syscall"
 	"testing"
+
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 )
 
 // The lab's addresses and IDs.
@@ -32,7 +26,7 @@ var shared, program string
 func TestMain(m *testing.M) {
 	role, inGuest := roles[os.Getenv("LAB_ROLE")]
 	if !inGuest {
-		role = enterLab
+		role = setUp
 	}
 	if err := role(); err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
@@ -43,48 +37,26 @@ func TestMain(m *testing.M) {
 	}
 }
 
-func enterLab() error {
-	if os.Geteuid() != 0 {
-		return fmt.Errorf("the lab needs root, for its network namespace")
+// setUp enters the lab, and gives the client srpinit.
+func setUp() (err error) {
+	shared = labtest.Dir()
+	program, err = labtest.Enter("./srplab", "--client", fetch)
+	if err == nil {
+		_, err = labtest.Output("srplab", "on", "client", "cp", program, clientProgram)
 	}
-	shared = os.Getenv("SRPLAB_DIR")
-	if shared == "" {
-		flag.Parse()
-		if err := fetch(); err != nil {
-			return err
-		}
-		return syscall.Exec("./srplab", append([]string{"srplab", "run", "--client"}, os.Args...), os.Environ())
-	}
-	program = filepath.Join(shared, "srpinit")
-	build := exec.CommandContext(context.Background(), "go", "build", "-o", program, "../../cmd/srpinit")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	build.Stderr = os.Stderr
-	if err := build.Run(); err != nil {
-		return err
-	}
-	return exec.CommandContext(context.Background(), "srplab", "on", "client", "cp", program, clientProgram).Run()
+	return err
 }
 
 // fetch gets what the selected tests need from the network, which the lab has not.
-func fetch() error {
-	pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-	selected := func(tests ...string) bool {
-		return slices.ContainsFunc(tests, func(test string) bool {
-			matches, _ := regexp.MatchString(pattern, test)
-			return matches
-		})
-	}
+func fetch() (err error) {
 	const upgrade = "TestUpgradeFromTheFirstReleaseKeepsAMountedDisk"
-	script := "go mod download" // for u-root's builder
-	if selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade) {
-		script += "; ./srplab debian" // it takes minutes at first
+	if labtest.Selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade) {
+		_, err = labtest.Output("./srplab", "debian") // it takes minutes at first
 	}
-	if selected("TestBootAnImageOfTheInstalledPackage", upgrade) {
-		script += "; go -C ../../packaging/tools mod download; old=$(mktemp -d); trap 'rm -r $old' EXIT" +
-			"; git -C ../.. archive " + firstRelease + " go.mod go.sum | tar -xC $old; go -C $old mod download"
+	if err == nil && labtest.Selected("TestBootAnImageOfTheInstalledPackage", upgrade) {
+		_, err = labtest.Output("sh", "-ec", `go -C ../../packaging/tools mod download
+			old=$(mktemp -d); trap 'rm -r $old' EXIT
+			git -C ../.. archive `+firstRelease+` go.mod go.sum | tar -xC $old; go -C $old mod download`)
 	}
-	if out, err := exec.CommandContext(context.Background(), "sh", "-ec", script).CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w\n%s", script, err, out)
-	}
-	return nil
+	return err
 }

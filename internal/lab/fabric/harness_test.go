@@ -3,16 +3,12 @@
 package fabric
 
 import (
-	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/lab/labtest"
@@ -56,37 +52,28 @@ var (
 
 // TestMain boots the lab, and runs the tests in it. They share it, so none is parallel.
 func TestMain(m *testing.M) {
-	if err := enterLab(); err != nil {
+	if err := setUp(); err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
 		os.Exit(1)
 	}
 	m.Run()
 }
 
-func enterLab() error {
-	if os.Geteuid() != 0 {
-		return errors.New("the lab needs root, for its network namespace")
+// setUp enters the lab, and gives the client srpinit.
+func setUp() error {
+	built, err := labtest.Enter("../srplab", "--ib", checkKernelMemory)
+	if err == nil {
+		_, err = labtest.Output("srplab", "on", "client", "cp", built, program)
 	}
-	if labtest.Dir() == "" {
-		flag.Parse()
-		// The lab has no network, and a boot image needs u-root's builder.
-		if out, err := exec.CommandContext(context.Background(), "go", "mod", "download").CombinedOutput(); err != nil {
-			return fmt.Errorf("fetch the modules: %w\n%s", err, out)
-		}
-		env := os.Environ()
-		if flag.Lookup("test.bench").Value.String() == "" { // these checks show a use of freed memory, and slow the kernel
-			env = append(env, "SRPLAB_CMDLINE=slub_debug=FZP,kmalloc-*")
-		}
-		return syscall.Exec("../srplab", append([]string{"srplab", "run", "--ib"}, os.Args...), env)
+	return err
+}
+
+// checkKernelMemory has the guests show a use of freed memory. That would slow a benchmark.
+func checkKernelMemory() error {
+	if flag.Lookup("test.bench").Value.String() != "" {
+		return nil
 	}
-	built := filepath.Join(labtest.Dir(), "srpinit")
-	build := exec.CommandContext(context.Background(), "go", "build", "-o", built, "../../../cmd/srpinit")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	build.Stderr = os.Stderr
-	if err := build.Run(); err != nil {
-		return err
-	}
-	return exec.CommandContext(context.Background(), "srplab", "on", "client", "cp", built, program).Run()
+	return os.Setenv("SRPLAB_CMDLINE", "slub_debug=FZP,kmalloc-*")
 }
 
 // begin makes a test leave the client as it found it, and fail if a guest's kernel reports a bug.

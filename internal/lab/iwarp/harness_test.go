@@ -3,17 +3,10 @@
 package iwarp
 
 import (
-	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"regexp"
-	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/lab/labtest"
@@ -34,54 +27,36 @@ var (
 // TestMain boots the lab if a test is selected. The tests share it, so none is parallel.
 func TestMain(m *testing.M) {
 	flag.Parse()
-	pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-	selected := slices.ContainsFunc([]string{"TestIWARP", "TestLateDriver", "TestBootWithALateDriver"},
-		func(test string) bool {
-			matches, _ := regexp.MatchString(pattern, test)
-			return matches
-		})
-	if !selected {
+	if !labtest.Selected("TestIWARP", "TestLateDriver", "TestBootWithALateDriver") {
 		return
 	}
-	if err := enterLab(); err != nil {
+	if err := setUp(); err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
 		os.Exit(1)
 	}
 	m.Run()
 }
 
-func output(name string, args ...string) (string, error) {
-	cmd := exec.CommandContext(context.Background(), name, args...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-	cmd.Stderr = os.Stderr
-	out, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%s", name, err, out)
+// buildDrivers leaves their directory in the environment.
+func buildDrivers() error {
+	if err := os.Unsetenv("SRPLAB_KERNEL"); err != nil { // the drivers are built only for the default one
+		return err
 	}
-	return strings.TrimSpace(string(out)), nil
+	drivers, err := labtest.Output("./setup")
+	if err != nil {
+		return err
+	}
+	return os.Setenv(driversVariable, drivers)
 }
 
-func enterLab() error {
-	if os.Geteuid() != 0 {
-		return errors.New("the lab needs root, for its network namespace")
-	}
-	if labtest.Dir() == "" {
-		if err := os.Unsetenv("SRPLAB_KERNEL"); err != nil { // the drivers are built only for the default one
-			return err
-		}
-		drivers, err := output("sh", "-ec", "go mod download; ./setup") // the lab has no network
-		if err != nil {
-			return err
-		}
-		env := append(os.Environ(), driversVariable+"="+drivers)
-		return syscall.Exec("../srplab", append([]string{"srplab", "run", "--client"}, os.Args...), env)
-	}
-	built := filepath.Join(labtest.Dir(), "srpinit")
-	if _, err := output("go", "build", "-o", built, "../../../cmd/srpinit"); err != nil {
+// setUp enters the lab, and gives the client srpinit and the drivers.
+func setUp() error {
+	built, err := labtest.Enter("../srplab", "--client", buildDrivers)
+	if err != nil {
 		return err
 	}
 	// The client gets the modules where an installed kernel has them.
-	_, err := output("srplab", "on", "client", prologue()+`cp `+built+` /tmp
+	_, err = labtest.Output("srplab", "on", "client", prologue()+`cp `+built+` /tmp
 		modprobe -a overlay ib_umad ib_srp 8021q
 		mkdir /run/lib /run/lib.work
 		mount -t overlay -o lowerdir=/usr/lib,upperdir=/run/lib,workdir=/run/lib.work lib /usr/lib

@@ -77,7 +77,8 @@ func TestBootWithALateDriver(t *testing.T) {
 	script, err := filepath.Abs("../../../packaging/initramfs")
 	check.NoError(t, err)
 	// A first build compiles u-root, which may outlast labtest.Patience.
-	_, err = output("sh", "-ec", `"$0" -d "$1" -k "$(ls "$1/lib/modules")" -n -m virtio_net -m labcard -m labroce "$2"`,
+	_, err = labtest.Output("sh", "-ec",
+		`"$0" -d "$1" -k "$(ls "$1/lib/modules")" -n -m virtio_net -m labcard -m labroce "$2"`,
 		script, drivers, image)
 	check.NoError(t, err)
 	token := labtest.BusyboxRoot(t, "/bin/srpinit status --check")
