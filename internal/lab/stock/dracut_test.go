@@ -28,9 +28,7 @@ func (s system) dracut(image, options string) string {
 func bootDracut(t *testing.T, image, cmdline string, qemu ...string) *labtest.Node {
 	t.Helper()
 	t.Cleanup(func() { dropSessions(t) })
-	// QEMU is very slow to clear a page that has held code, as those of the initramfs have.
-	return labtest.PowerOn(t, image,
-		"init_on_alloc=0 clearcpuid=erms net.ifnames=0 rd.shell=0 rd.emergency=poweroff "+cmdline, qemu...)
+	return labtest.PowerOn(t, image, "net.ifnames=0 rd.shell=0 rd.emergency=poweroff "+cmdline, qemu...)
 }
 
 // printModulesWords is a job. dracut prints the words of the modules that it would put in an image.

@@ -22,9 +22,7 @@ func (s system) mkinitramfs(image string) string {
 func bootInitramfsTools(t *testing.T, cmdline string) *labtest.Node {
 	t.Helper()
 	t.Cleanup(func() { dropSessions(t) })
-	// QEMU is very slow to clear a page that has held code, as those of the initramfs have.
-	return labtest.PowerOn(t, "tools.img",
-		"init_on_alloc=0 clearcpuid=erms net.ifnames=0 systemd.show_status=error noresume "+cmdline)
+	return labtest.PowerOn(t, "tools.img", "net.ifnames=0 systemd.show_status=error noresume "+cmdline)
 }
 
 // takeAllDown is a job. The system's own file names the root's target too.
