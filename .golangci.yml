@@ -506,6 +506,7 @@ linters:
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/health
             - github.com/srpinit/srpinit/internal/linux/
+            - github.com/srpinit/srpinit/internal/localport$
             - github.com/srpinit/srpinit/internal/stats
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/up

@@ -11,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
 	"github.com/srpinit/srpinit/internal/up"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -45,10 +46,8 @@ func (p *Plan) loadRDMADrivers(ctx context.Context) {
 	if len(p.Config.Rules) == 0 && !slices.ContainsFunc(p.Entries(), mayBeInfiniBand) {
 		return
 	}
-	for _, family := range []string{"mlx4", "mlx5"} {
-		if sysfs.At("/sys/module").Has(family+"_core") && !kmod.Blacklisted("/", family+"_ib") {
-			_ = kmod.Load(ctx, family+"_ib") // a login that needs it says that there is no adapter
-		}
+	for _, module := range localport.MissingModules("/") {
+		_ = kmod.Load(ctx, module) // a login that needs it says that there is no adapter
 	}
 }
 
