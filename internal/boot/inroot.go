@@ -12,7 +12,8 @@ import (
 // maxLinks is how many symbolic links Linux follows in one path.
 const maxLinks = 40
 
-// statInRoot is [os.Stat] for a process whose root directory is root. Only newer kernels have a call for that.
+// statInRoot is [os.Stat] for a process whose root directory is root.
+// It does without openat2, which kernels before 5.6 lack. [os.Root] would refuse an absolute link.
 func statInRoot(root, path string) (fs.FileInfo, error) {
 	reached, rest := "/", strings.Split(path, "/")
 	for links := 0; len(rest) > 0; {
