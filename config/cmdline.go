@@ -18,7 +18,7 @@ type Cmdline struct {
 	Root Mount
 	Init string
 	IPs  []IP
-	// BootMAC is PXE's BOOTIF, with colons.
+	// BootMAC is PXE's BOOTIF, with colons and without Ethernet's type. It is not checked.
 	BootMAC string
 	// RXE is the interfaces to put soft RoCE on.
 	RXE   []string
@@ -88,8 +88,7 @@ func (c *Cmdline) set(key, value string) error {
 		c.Init = value
 		return plainText(value)
 	case kernelargs.BootIf:
-		addr, _ := kernelargs.ParseBootIf(value) // a boot loader's bad one names no interface
-		c.BootMAC = addr.String()
+		c.BootMAC = strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(value, "01-")), "-", ":")
 	case "ip":
 		ip, err := parseIP(value)
 		c.IPs = append(c.IPs, ip)
@@ -113,7 +112,7 @@ func (c *Cmdline) setOwn(key, value string) (err error) {
 		return c.Target.addLUNs(value)
 	case kernelargs.RXE:
 		c.RXE = append(c.RXE, value)
-		return kernelargs.CheckInterface(value)
+		return kernelargs.CheckDevice(value)
 	case kernelargs.Kexec:
 		c.Kexec, err = parseBool(cmp.Or(value, "on"))
 	case kernelargs.Tunable:

@@ -29,6 +29,14 @@ func TestCmdline(t *testing.T) {
 		"got %+v, %v", c, err)
 }
 
+func TestBootMACIsNotChecked(t *testing.T) {
+	for value, want := range map[string]string{"01-ZZ": "zz", "20-00-02-c9-03-00-a1-b2-c1": "20:00:02:c9:03:00:a1:b2:c1"} {
+		c, err := ParseCmdline("BOOTIF=" + value)
+		check.NoError(t, err)
+		check.Equal(t, c.BootMAC, want)
+	}
+}
+
 func TestRootAsOtherInitramfsesTakeIt(t *testing.T) {
 	for line, want := range map[string]string{
 		"root=/dev/disk/by-id/wwn-0x6001-part2":   "WWID=0x6001-part2  ro",

@@ -96,7 +96,7 @@ func splitSource(text string) Source {
 		}
 		return Source{Kind: tag, Value: value}
 	case slices.Contains(sourceKinds, tag):
-		return Source{Kind: tag, Value: strings.ReplaceAll(value, `\040`, " ")} // fstab's blank
+		return Source{Kind: tag, Value: unescape(strings.ReplaceAll(value, `\040`, " "))} // fstab's blank
 	}
 	return Source{}
 }
@@ -109,14 +109,18 @@ var (
 		`(36[[:xdigit:]]{31}|2[[:xdigit:]]{32}|[23][[:xdigit:]]{16})(?:(?:-part|p)?([1-9]\d{0,2}))?$`)
 )
 
+// unescape reads udev's notation for a byte, which dracut also takes in a tag.
+func unescape(value string) string {
+	return udevEscape.ReplaceAllStringFunc(value, func(escape string) string {
+		text, _ := strconv.Unquote(`"` + escape + `"`) // the pattern has checked it
+		return text
+	})
+}
+
 // sourceOfPath prefers what the name says of the disk, because that needs neither udev nor multipathd.
 func sourceOfPath(name string) Source {
 	if m := udevLink.FindStringSubmatch(name); m != nil {
-		value := udevEscape.ReplaceAllStringFunc(m[2], func(escape string) string {
-			text, _ := strconv.Unquote(`"` + escape + `"`) // the pattern has checked it
-			return text
-		})
-		return Source{Kind: strings.ToUpper(m[1]), Value: value}
+		return Source{Kind: strings.ToUpper(m[1]), Value: unescape(m[2])}
 	}
 	if m := mapNamedByWWID.FindStringSubmatch(name); m != nil {
 		return Source{Kind: "WWID", Value: withPartition(m[1], m[2])}

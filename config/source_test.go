@@ -14,6 +14,7 @@ func TestSourceAndRootTakeTheSameNames(t *testing.T) {
 		"a/01":                                      {Value: "a", LUN: 1},
 		"scsi-1/2-part3":                            {Value: "scsi-1", LUN: 2, Partition: 3},
 		"PARTLABEL=x-part1":                         {Kind: "PARTLABEL", Value: "x-part1"},
+		`LABEL=my\x20data`:                          {Kind: "LABEL", Value: "my data"},
 		`LABEL=my\040data`:                          {Kind: "LABEL", Value: "my data"},
 		`/dev/disk/by-label/my\x20d\xc3\xa9=a`:      {Kind: "LABEL", Value: "my dé=a"},
 		"/dev/disk/by-uuid/1234-ABCD/":              {Kind: "UUID", Value: "1234-ABCD"},

@@ -1,6 +1,7 @@
 package boot
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -15,7 +16,7 @@ import (
 type Cmdline struct {
 	config.Cmdline
 	Net kernelargs.Network
-	// Ignored has a warning for each srp. word that is another program's.
+	// Ignored has a warning for each word that is another program's, and has srp. or an unclosed quote.
 	Ignored []string
 	// LoginOnly says that the task is [LogIn].
 	LoginOnly bool
@@ -42,7 +43,9 @@ const (
 // and does not read the root's words unless the task mounts it.
 func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	words, err := kernelargs.Split(line)
-	if err != nil {
+	if quote, ok := errors.AsType[*kernelargs.QuoteError](err); ok && !slices.ContainsFunc(quote.Swallowed(), isRead) {
+		c.Ignored = append(c.Ignored, "ignoring the end of the line: "+quote.Error())
+	} else if err != nil {
 		return c, err
 	}
 	c.Net, words = kernelargs.ParseNetwork(words)
@@ -82,17 +85,32 @@ func isAboutRoot(w kernelargs.Word) bool {
 	return key == "rootfstype" || key == "rootflags" || key == "init"
 }
 
+// isRead reports whether a word may have an effect on a boot.
+func isRead(w kernelargs.Word) bool {
+	key, _, _ := w.Cut()
+	_, others := kernelargs.ParseNetwork([]kernelargs.Word{w})
+	return len(others) == 0 || isAboutRoot(w) || slices.Contains([]string{"root", "netroot", "ro", "rw"}, key) ||
+		strings.HasPrefix(strings.ToLower(key), "srp.")
+}
+
 var separators = strings.NewReplacer(".", "_", "-", "_")
 
 // isForeign reports whether a word starts as ours do, and is neither one of them nor a misspelling of one.
 // To pass a misspelling over could boot another LUN.
 func isForeign(w kernelargs.Word) bool {
-	const mostTypos = 2
 	key, _, _ := w.Cut()
 	key, ours := strings.CutPrefix(strings.ToLower(key), "srp.")
 	keys := slices.Concat(kernelargs.ParameterKeys(), config.Keys())
 	return ours && !slices.ContainsFunc(keys, func(known string) bool {
-		return strings.HasPrefix(key, known[:1]) &&
-			levenshtein.ComputeDistance(separators.Replace(known), separators.Replace(key)) <= mostTypos
+		return resembles(separators.Replace(key), separators.Replace(known))
 	})
+}
+
+// resembles allows two typos, if they leave most of the letters or only change their order.
+func resembles(key, known string) bool {
+	const mostTypos = 2
+	letters := func(word string) []byte { return slices.Sorted(slices.Values([]byte(word))) }
+	typos := levenshtein.ComputeDistance(key, known)
+	return strings.HasPrefix(key, known[:1]) && typos <= mostTypos &&
+		(2*typos < max(len(key), len(known)) || slices.Equal(letters(key), letters(known)))
 }

@@ -80,10 +80,18 @@ func (b *Boot) tune(link netlink.Link, device string, ip kernelargs.IP) error {
 			return fmt.Errorf("give %s the address %v: %w", device, ip.MAC, err)
 		}
 	}
-	if ip.MTU == 0 {
-		return nil
+	b.tryMTU(link, ip.MTU)
+	return nil
+}
+
+// tryMTU only warns of an MTU that the interface refuses, as a smaller one works too. It needs b.linking held.
+func (b *Boot) tryMTU(link netlink.Link, mtu int) {
+	if mtu == 0 {
+		return
 	}
-	return setMTU(link, ip.MTU)
+	if err := setMTU(link, mtu); err != nil {
+		b.warnOnce(fmt.Sprintf("%s keeps its MTU: %v", link.Attrs().Name, err))
+	}
 }
 
 // setMTU first raises the MTU of the interfaces that would limit it. A bond does that by itself.

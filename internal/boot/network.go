@@ -135,10 +135,14 @@ func ipNet(p netip.Prefix) *net.IPNet {
 
 func setAddress(link netlink.Link, ip kernelargs.IP) error {
 	err := netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(ip.Address), Flags: unix.IFA_F_NODAD})
-	if err == nil && ip.Gateway.IsValid() {
-		err = netlink.RouteReplace(&netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()})
+	if err != nil || !ip.Gateway.IsValid() {
+		return err
 	}
-	return err
+	route := &netlink.Route{LinkIndex: link.Attrs().Index, Gw: ip.Gateway.AsSlice()}
+	if !ip.Address.Contains(ip.Gateway) && !ip.Gateway.IsLinkLocalUnicast() { // as beside a /32
+		route.SetFlag(netlink.FLAG_ONLINK)
+	}
+	return netlink.RouteReplace(route)
 }
 
 // addRoutes adds the rd.route= words that lead through link.

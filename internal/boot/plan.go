@@ -153,10 +153,13 @@ func (p *Plan) warnOfDevices() {
 	}
 	slices.Sort(devices)
 	for _, device := range slices.Compact(devices) {
-		if p.Net.NeedsUdev(device) {
+		switch {
+		case p.Net.NeedsUdev(device):
 			warn("%s is a name that udev gives, and the image has no udev; add ifname=%[1]s:MAC", device)
-		} else if p.Net.IsIPoIB(device) && strings.Contains(device, ".") {
+		case p.Net.IsIPoIB(device) && strings.Contains(device, "."):
 			warn("%s is a child interface of IPoIB, which srpinit does not make", device)
+		case device != "" && !p.Net.IsKnown(device):
+			warn("no bond=, bridge=, vlan= or ifname= defines %s, and the kernel seldom gives such a name", device)
 		}
 	}
 }

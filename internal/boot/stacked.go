@@ -78,10 +78,8 @@ func (b *Boot) create(ctx context.Context, l kernelargs.Link, parent netlink.Lin
 		return cmp.Or(loadErr, err)
 	}
 	b.setOptions(l)
-	if l.MTU == 0 {
-		return nil
-	}
-	return setMTU(link, l.MTU)
+	b.tryMTU(link, l.MTU)
+	return nil
 }
 
 // setOptions sets a bond's mode first, as the other options depend on it.

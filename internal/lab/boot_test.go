@@ -81,7 +81,7 @@ func TestBootGivesTheVerdictAndKeepsTrying(t *testing.T) {
 }
 
 func TestBootSurvivesBadInputAndOffersAShell(t *testing.T) {
-	n := powerOn(t, image(t, "-s"), `srp.target=`+openTarget+` list a="`)
+	n := powerOn(t, image(t, "-s"), `srp.target=`+openTarget+` list root="`)
 	n.Expect("the quote in .* is not closed", "Press Enter for a shell")
 	_, err := io.WriteString(n.Keyboard, "\n")
 	check.NoError(t, err)

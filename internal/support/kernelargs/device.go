@@ -2,6 +2,7 @@ package kernelargs
 
 import (
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"net"
 	"regexp"
@@ -15,24 +16,26 @@ var (
 	macAsName = regexp.MustCompile(`^(?:[[:xdigit:]]{2}(?:-[[:xdigit:]]{2}){5}|enx[[:xdigit:]]{12})$`)
 	// ipoibName has the names that the kernel and udev give.
 	ipoibName = regexp.MustCompile(`^ib[opsP]?\d`)
+	// kernelInterface has the names that the kernel gives.
+	kernelInterface = regexp.MustCompile(`^(eth|ib)\d+$`)
 	// predictableName has the names that udev derives from a slot or a bus address.
 	predictableName = regexp.MustCompile(`^(?:en|ib)[opsP]\d`)
 )
 
-// CheckInterface refuses what cannot be the name of an interface.
-func CheckInterface(name string) error {
+// checkInterface refuses what cannot be the name of an interface.
+func checkInterface(name string) error {
 	if !interfaceName.MatchString(name) || strings.Trim(name, ".") == "" {
 		return fmt.Errorf("%.64q is not the name of an interface", name)
 	}
 	return nil
 }
 
-// checkDevice also takes a hardware address in place of a name.
-func checkDevice(device string) error {
+// CheckDevice refuses what is neither the name of an interface nor a hardware address in place of one.
+func CheckDevice(device string) error {
 	if macAsName.MatchString(device) {
 		return nil
 	}
-	return CheckInterface(device)
+	return checkInterface(device)
 }
 
 // Sizes of hardware addresses.
@@ -50,12 +53,16 @@ func parseHardwareAddr(text string) (net.HardwareAddr, error) {
 	return addr[max(0, len(addr)-guidSize):], nil
 }
 
-// ParseBootIf reads PXE's notation, which starts with the type of the hardware. Some tools leave that out.
-func ParseBootIf(text string) (net.HardwareAddr, error) {
-	if addr, err := parseHardwareAddr(text); err == nil {
-		return addr, nil
+// parseBootIf reads PXE's notation, which starts with the type of the hardware. Some tools leave that out.
+func parseBootIf(text string) (net.HardwareAddr, error) {
+	addr, err := parseHardwareAddr(text)
+	if err != nil {
+		addr, err = parseHardwareAddr(text[min(len(text), len("01-")):])
 	}
-	return parseHardwareAddr(text[min(len(text), len("01-")):])
+	if err == nil && slices.Max(addr) == 0 {
+		return nil, errors.New("no interface has that address")
+	}
+	return addr, err
 }
 
 // BootIf is the name by which a word means the interface that PXE used.
@@ -89,6 +96,11 @@ func (n *Network) IsIPoIB(device string) bool {
 
 // NeedsUdev reports whether a device has a name that only udev gives.
 func (n *Network) NeedsUdev(device string) bool {
+	return predictableName.MatchString(device) && !n.IsKnown(device)
+}
+
+// IsKnown reports whether a word defines a device, or it has a name that the kernel gives to adapters.
+func (n *Network) IsKnown(device string) bool {
 	_, made := n.Link(device)
-	return predictableName.MatchString(device) && n.AddrOf(device) == nil && !made
+	return made || n.AddrOf(device) != nil || kernelInterface.MatchString(device)
 }

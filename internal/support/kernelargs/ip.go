@@ -33,9 +33,8 @@ func (ip IP) Addresses() bool { return ip.DHCP || ip.Address.IsValid() }
 const ipSyntax = "write dhcp, IFACE:dhcp or ADDRESS::GATEWAY:NETMASK:HOSTNAME:IFACE:off"
 
 var (
-	dracutMAC       = regexp.MustCompile(`(:[0-9a-fA-F]{2}){6}$`)
-	kernelInterface = regexp.MustCompile(`^(eth|ib)\d+$`)
-	hostName        = regexp.MustCompile(`^[\w.-]{1,64}$`)
+	dracutMAC = regexp.MustCompile(`(:[0-9a-fA-F]{2}){6}$`)
+	hostName  = regexp.MustCompile(`^[\w.-]{1,64}$`)
 )
 
 // ipFields splits value at the colons outside brackets.
@@ -64,9 +63,9 @@ func ParseIP(value string) (ip IP, err error) {
 	case len(fields) == 1 && isMethod(fields[0]):
 		err = ip.setMethod(fields[0])
 		return ip, err
-	case len(fields) == 1 && kernelInterface.MatchString(fields[0]):
+	case len(fields) == 1 && (kernelInterface.MatchString(fields[0]) || predictableName.MatchString(fields[0])):
 		fields = []string{5: fields[0]}
-	case len(fields) > 1 && len(fields) <= 3 && fields[1] != "" && isMethod(fields[1]):
+	case len(fields) > 1 && len(fields) <= 4 && fields[1] != "" && isMethod(fields[1]):
 		fields = append([]string{5: ""}[:5], fields...)
 	case len(fields) > 10:
 		return ip, errors.New("it has too many fields; an IPv6 address needs brackets")
@@ -78,11 +77,14 @@ func ParseIP(value string) (ip IP, err error) {
 // setFields reads the ten fields of the kernel's long form.
 func (ip *IP) setFields(fields []string) error {
 	ip.Hostname, ip.Device = fields[4], fields[5]
+	if ip.Device == "all" { // klibc's
+		ip.Device = ""
+	}
 	if ip.Hostname != "" && !hostName.MatchString(ip.Hostname) {
 		return fmt.Errorf("%.64q is not a host name", ip.Hostname)
 	}
 	if ip.Device != "" {
-		if err := checkDevice(ip.Device); err != nil {
+		if err := CheckDevice(ip.Device); err != nil {
 			return err
 		}
 	}
@@ -205,7 +207,7 @@ func parseRoute(value string) (r Route, err error) {
 		r.Gateway, err = netip.ParseAddr(plain(fields[1]))
 	}
 	if err == nil && r.Device != "" {
-		err = checkDevice(r.Device)
+		err = CheckDevice(r.Device)
 	}
 	if err != nil {
 		return r, errors.New("write NETWORK/LENGTH:GATEWAY, and then :IFACE if needed")

@@ -41,7 +41,7 @@ func parseLink(kind LinkKind, value string) (l Link, err error) {
 	fields := append(strings.SplitN(value, ":", 3), "", "")
 	defaults := map[LinkKind][2]string{Bond: {"bond0", "eth0,eth1"}, Bridge: {"br0", "eth0"}}[kind]
 	l = Link{Kind: kind, Name: cmp.Or(fields[0], defaults[0]), Lower: strings.Split(cmp.Or(fields[1], defaults[1]), ",")}
-	if err := CheckInterface(l.Name); err != nil {
+	if err := checkInterface(l.Name); err != nil {
 		return l, err
 	}
 	switch {
@@ -53,7 +53,7 @@ func parseLink(kind LinkKind, value string) (l Link, err error) {
 		err = l.setTag()
 	}
 	for _, device := range l.Lower {
-		err = cmp.Or(err, checkDevice(device))
+		err = cmp.Or(err, CheckDevice(device))
 	}
 	return l, err
 }

@@ -30,6 +30,9 @@ type Network struct {
 	// LostAddress says that an ip= word is among those.
 	LostAddress bool
 
+	// netmask and gateway are the words with those keys. They complete an ip= that is only an address.
+	netmask, gateway string
+
 	bootDevice   string
 	ignoreBootIf bool
 	// unusable is the interfaces whose words are ignored.
@@ -39,9 +42,9 @@ type Network struct {
 var (
 	errUnsupported = errors.New("srpinit does not support it")
 	errOwnTimeout  = errors.New("srp.timeout is the only time limit")
-	// unsupported is the other keys of the kernel, klibc, initramfs-tools and dracut.
-	unsupported = regexp.MustCompile(
-		`^(?:dhcpclass|ethdevice|hwaddr|ib\.pkey|ip6|rd\.(?:ethtool|iscsi\.ibft|peerdns|znet.*|net\..+))$`)
+	// unsupported is the other keys of the kernel, klibc, initramfs-tools, dracut and Red Hat's installer.
+	unsupported = regexp.MustCompile(`^(?:bondopts|bondslaves|dhcpclass|dns|ethdevice|hwaddr|ib\.pkey|ip6|ksdevice|mtu|` +
+		`vlanid|rd\.(?:ethtool|iscsi\.ibft|peerdns|znet.*|net\..+))$`)
 	timeout = regexp.MustCompile(`^(?:carrier_timeout|ethdevice-timeout|rd\.net\.timeout\..+|rd\.net\.dhcp\.retry)$`)
 )
 
@@ -81,13 +84,12 @@ func ParseNetwork(words []Word) (n Network, rest []Word) {
 
 // checkBootDevice fails unless the image can find that interface. bootdev= only states a preference.
 func (n *Network) checkBootDevice() error {
-	_, made := n.Link(n.bootDevice)
 	switch {
 	case n.bootDevice == "":
 		return nil
 	case n.IsIPoIB(n.bootDevice):
 		return errors.New("an IPoIB interface must be named in ip=")
-	case !made && n.AddrOf(n.bootDevice) == nil && !kernelInterface.MatchString(n.bootDevice):
+	case !n.IsKnown(n.bootDevice):
 		return errors.New("no word says which interface that is")
 	}
 	return nil
@@ -102,16 +104,20 @@ func (n *Network) ignore(w Word, reason error) {
 func (n *Network) set(key, value string) (known bool, err error) {
 	switch key {
 	case BootIf:
-		n.BootAddr, err = ParseBootIf(value)
+		n.BootAddr, err = parseBootIf(value)
 	case "rd.bootif":
 		n.ignoreBootIf = slices.Contains([]string{"0", "no", "off"}, value)
 	case "bootdev":
-		err = checkDevice(value)
+		err = CheckDevice(value)
 		if err == nil {
 			n.bootDevice = value
 		}
 	case "ifname":
 		err = n.addName(value)
+	case "netmask":
+		n.netmask = value
+	case "gateway":
+		n.gateway = value
 	case "nameserver":
 		err = n.addNameServer(value)
 	case "rd.route":
@@ -132,6 +138,8 @@ func other(key, value string) (known bool, err error) {
 	switch {
 	case key == "ip6" && (value == "off" || value == "none"):
 		return true, nil
+	case key == "ksdevice" && (strings.EqualFold(value, BootIf) || value == "link"): // as srpinit does anyway
+		return true, nil
 	case timeout.MatchString(key):
 		return true, errOwnTimeout
 	}
@@ -141,7 +149,7 @@ func other(key, value string) (known bool, err error) {
 func (n *Network) addName(value string) error {
 	name, text, _ := strings.Cut(value, ":")
 	addr, err := parseHardwareAddr(text)
-	err = cmp.Or(CheckInterface(name), err)
+	err = cmp.Or(checkInterface(name), err)
 	if err != nil {
 		n.unusable = append(n.unusable, name)
 		return err
@@ -217,6 +225,9 @@ func (n *Network) checkUsable(device string) error {
 }
 
 func (n *Network) addIP(value string) error {
+	if addr, _ := netip.ParseAddr(value); addr.Is4() {
+		value = fmt.Sprintf("%s::%s:%s", value, n.gateway, n.netmask)
+	}
 	ip, err := ParseIP(value)
 	if err != nil {
 		return err

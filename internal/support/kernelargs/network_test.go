@@ -50,6 +50,19 @@ func TestDevicesByTheirAddresses(t *testing.T) {
 	check.Equal(t, follow(t, "rd.bootif=0 BOOTIF=01-52-54-00-00-00-0a").BootAddr.String(), "")
 }
 
+func TestOtherSpellingsOfAnAddress(t *testing.T) {
+	for line, same := range map[string]string{
+		"ip=eth0:dhcp::":     "ip=eth0:dhcp",
+		"ip=eth0:dhcp:9000:": "ip=eth0:dhcp:9000",
+		"ip=:::::all:dhcp":   "ip=dhcp",
+		"ip=ens3":            "ip=ens3:dhcp",
+		"ip=10.0.0.5 netmask=255.255.255.0 gateway=10.0.0.1 ksdevice=bootif": "ip=10.0.0.5::10.0.0.1:24",
+		"ip=10.0.0.5:::16 netmask=255.255.255.0 gateway=10.0.0.1":            "ip=10.0.0.5/16",
+	} {
+		check.Equal(t, fmt.Sprint(follow(t, line).IPs), fmt.Sprint(follow(t, same).IPs))
+	}
+}
+
 func TestLinksComeAfterWhatTheyLieOn(t *testing.T) {
 	n := follow(t, "bridge=br1:vlan0005 vlan=vlan0005:b bond=b:x bond=b:eth2,eth3:mode=1,arp_ip_target=10.0.0.1;::2:9000 "+
 		"bond vlan=eth4.4094:eth4 bond=c:eth5::2000")
@@ -102,6 +115,10 @@ func TestAnIgnoredWordIsNamed(t *testing.T) {
 		"ip=eth0:dhcp6":                             "not supported",
 		"ip=ibft":                                   "not supported",
 		"ip=BOOTIF:dhcp":                            "no BOOTIF=",
+		"BOOTIF=00-00-00-00-00-00-00":               "no interface has",
+		"ksdevice=eth1":                             "does not support",
+		"vlanid=5":                                  "does not support",
+		"ip=10.0.0.5 netmask=x":                     "neither a netmask",
 		"BOOTIF=01-zz":                              "not a hardware address",
 		"ifname=a:zz ip=a:dhcp":                     "the word that defines a is ignored",
 		"team=t:eth0 vlan=t.5:t ip=t.5:dhcp":        "the word that defines t.5 is ignored",
@@ -150,7 +167,7 @@ func FuzzNetwork(f *testing.F) {
 		words, _ := Split(line)
 		n, _ := ParseNetwork(words)
 		for i, l := range n.Links {
-			check.NoError(t, CheckInterface(l.Name))
+			check.NoError(t, checkInterface(l.Name))
 			check.That(t, !slices.ContainsFunc(n.Links[i:], l.liesOn), "%s comes before what it lies on", l.Name)
 		}
 	})

@@ -23,8 +23,19 @@ func (w Word) Cut() (key, value string, keyed bool) {
 // isUnclosed reports whether the word opens a quote that it does not close. It then runs to the end of the line.
 func (w Word) isUnclosed() bool { return strings.Count(string(w), `"`)%2 == 1 }
 
+// QuoteError says that a word opens a quote, and so has swallowed the rest of the line.
+type QuoteError struct{ Word Word }
+
+func (e *QuoteError) Error() string { return fmt.Sprintf("the quote in %.64q is not closed", e.Word) }
+
+// Swallowed returns the words that the rest of the line would be without its quotes.
+func (e *QuoteError) Swallowed() []Word {
+	words, _ := Split(strings.ReplaceAll(string(e.Word), `"`, "")) // it has no quote, and is no longer than before
+	return words
+}
+
 // Split splits a line as the kernel does, and leaves out the words that are init's.
-// It refuses a quote that is not closed, as that may have swallowed other words.
+// With a [QuoteError], it returns the words before that quote.
 // u-root's parser drops repeated keys, and panics on a lone quote.
 func Split(line string) (words []Word, err error) {
 	if len(line) > maxLine {
@@ -41,7 +52,7 @@ func Split(line string) (words []Word, err error) {
 		words = words[:i]
 	}
 	if i := slices.IndexFunc(words, Word.isUnclosed); i >= 0 {
-		return nil, fmt.Errorf("the kernel command line: the quote in %.64q is not closed", words[i])
+		return words[:i], fmt.Errorf("the kernel command line: %w", &QuoteError{words[i]})
 	}
 	return words, nil
 }
