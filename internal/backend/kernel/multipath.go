@@ -36,12 +36,8 @@ func (b *Backend) AwaitMaps(ctx context.Context, attached []backend.Attachment) 
 	}
 	limited, cancel := context.WithTimeout(ctx, mapTime)
 	defer cancel()
-	all, _ := b.List(ctx) // only to count paths
-	disks := backend.Volumes(b.driver.Root, all...)
-	for _, d := range backend.Volumes(b.driver.Root, fresh...) {
-		for len(volume.WithWWID(d, disks)) > 1 && !b.takenIn(limited, d, disks) && limited.Err() == nil {
-			ctxtime.Sleep(limited, mapPoll)
-		}
+	for !b.allTakenIn(limited, fresh) && limited.Err() == nil {
+		ctxtime.Sleep(limited, mapPoll)
 	}
 	if limited.Err() != nil {
 		b.log.Warn().Msg("multipathd has not added every path yet, so the others keep the timers of a single path; " +
@@ -55,10 +51,33 @@ func (b *Backend) AwaitMaps(ctx context.Context, attached []backend.Attachment) 
 	b.Tune(ctx)
 }
 
+// allTakenIn judges the disks that some sessions have now. Another process may still have been scanning them at the
+// login, and a path may leave its map again while others are awaited.
+func (b *Backend) allTakenIn(ctx context.Context, fresh []backend.Attachment) bool {
+	all, err := b.List(ctx)
+	if err != nil {
+		return false
+	}
+	disks := backend.Volumes(b.driver.Root, all...)
+	current := slices.DeleteFunc(all, func(a backend.Attachment) bool {
+		return !slices.ContainsFunc(fresh, func(f backend.Attachment) bool { return f.Name == a.Name })
+	})
+	taken := true
+	for _, d := range backend.Volumes(b.driver.Root, current...) { // each look may tell multipathd of a path
+		if len(volume.WithWWID(d, disks)) > 1 && !b.takenIn(ctx, d, disks) {
+			taken = false
+		}
+	}
+	return taken
+}
+
 // takenIn reports whether multipathd has done all that it will with a path.
 func (b *Backend) takenIn(ctx context.Context, d volume.Disk, disks []volume.Disk) bool {
-	if _, mapped := multipath.MapOn(d.Device); mapped || d.Down || d.Size == 0 {
+	if d.Down || d.Size == 0 {
 		return true
+	}
+	if m, mapped := multipath.MapOn(d.Device); mapped {
+		return m.Ready()
 	}
 	paths := volume.WithWWID(d, disks)
 	hasMap := slices.ContainsFunc(paths, func(p volume.Disk) bool {

@@ -44,7 +44,7 @@ func (d Daemon) Seen(ctx context.Context, paths []blockdev.Device) (wwids map[st
 			continue
 		}
 		// Told of a path before udev has its WWID, multipathd puts it aside for 10 s.
-		if !udevKnows(path) {
+		if !udevKnows(path) || d.isBusy(ctx) {
 			return nil, AwaitsUdev{path.Path}
 		}
 		answer, err := d.ask(ctx, "add path "+name)

@@ -49,6 +49,35 @@ func TestSeenWaitsWhileANameIsAnEarlierDisks(t *testing.T) {
 	}
 }
 
+// multipathd would add such a path and then drop it, or take it for a blacklisted one.
+func TestSeenNamesNoPathWhileItsEarlierRemovalIsUnderWay(t *testing.T) {
+	const same, idle = "E:ID_SERIAL=" + newWWID + "\n", "paths: 1\nbusy: False\n"
+	for name, tc := range map[string]struct {
+		entry, status string
+		queued, waits bool
+	}{
+		"udev has finished":         {entry: "S:disk/by-diskseq/7\n" + same, status: idle, queued: true},
+		"the same disk came back":   {entry: "S:disk/by-diskseq/6\n" + same, status: idle, waits: true},
+		"a probe of a removed disk": {entry: "S:disk/by-diskseq/6\n", status: idle, waits: true},
+		"udev is at work":           {entry: "S:disk/by-diskseq/7\nE:ID_PROCESSING=1\n", status: idle, waits: true},
+		"an older udev has a queue": {entry: same, status: idle, queued: true, waits: true},
+		"multipathd has a queue":    {entry: "S:disk/by-diskseq/7\n" + same, status: "busy: True\n", waits: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			d := serve(t, map[string]string{
+				"show paths raw format %d|%w": "", "show status": tc.status, "add path sda": "blacklisted\n",
+			})
+			put(t, d.Root, newDisk)
+			put(t, d.Root, map[string]string{"run/udev/data/b8:0": tc.entry, "sys/class/block/sda/diskseq": "7\n"})
+			if tc.queued {
+				put(t, d.Root, map[string]string{"run/udev/queue": ""})
+			}
+			_, err := d.Seen(t.Context(), []blockdev.Device{{Root: d.Root, Path: "/dev/sda"}})
+			check.Equal(t, !Final(err), tc.waits)
+		})
+	}
+}
+
 func TestMapOnAnotherDiskIsNotReady(t *testing.T) {
 	for wwid, want := range map[string]bool{newWWID: true, oldWWID: false} {
 		m := Map{blockdev.Device{Root: t.TempDir(), Path: "/dev/dm-0"}}
