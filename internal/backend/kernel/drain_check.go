@@ -7,18 +7,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
-	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
-
-// probeTime is our choice: how long a program such as blkid may have a path open without counting as its user.
-const probeTime = 3 * time.Second
 
 // diskPath is a disk as one session has it.
 type diskPath struct {
@@ -80,16 +75,16 @@ func checkDirectUse(ctx context.Context, paths []blockdev.Device) error {
 			return directUseError(path, uses)
 		}
 	}
-	for began := time.Now(); ; ctxtime.Sleep(ctx, probeTime/20) {
-		openers := blockdev.Openers(paths, ibsrp.HelperName)
+	var openers map[blockdev.Device]blockdev.Uses
+	held := blockdev.StaysOpen(ctx, func() bool {
+		openers = blockdev.Openers(paths, ibsrp.HelperName)
 		paths = slices.DeleteFunc(paths, func(path blockdev.Device) bool { return len(openers[path]) == 0 })
-		if len(paths) == 0 {
-			return nil
-		}
-		if time.Since(began) > probeTime || ctx.Err() != nil {
-			return directUseError(paths[0], openers[paths[0]])
-		}
+		return len(paths) > 0
+	})
+	if held {
+		return directUseError(paths[0], openers[paths[0]])
 	}
+	return nil
 }
 
 func directUseError(path blockdev.Device, uses blockdev.Uses) error {
