@@ -32,7 +32,8 @@ func (h *Host) Attach(
 	if len(o.Known) > 0 {
 		h.Ports.UseWatched()
 	}
-	byKernel, byUser := divide(targets, func(t config.Target) bool { return h.LoadAndChoose(ctx, t, w.Frontend) })
+	choices := chooseEach(targets, func(t config.Target) choice { return h.loadAndChoose(ctx, t, w.Frontend) })
+	byKernel, byUser := divide(targets, choices)
 	var more []backend.Attachment
 	var moreFailures []error
 	var both sync.WaitGroup
@@ -43,6 +44,11 @@ func (h *Host) Attach(
 		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
 	}
 	both.Wait()
+	if len(attached) == 0 && !slices.Contains(choices, inKernel) && h.haveStartedOnRoCEv2(ctx, byKernel, failures) {
+		var late []backend.Attachment
+		late, failures = h.byDaemon.Attach(ctx, byKernel, o, w)
+		more = append(more, late...)
+	}
 	failures = append(failures, moreFailures...)
 	for _, a := range more {
 		if len(a.Disks) > 0 || len(a.Retired) == 0 || w.Adopt { // up only wants the session to be there
@@ -68,6 +74,9 @@ func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.
 // The results are in the same order.
 func (h *Host) Discover(ctx context.Context, hosts []string) []resolve.Unit {
 	return fanout.Map(resolve.ParallelHosts, hosts, func(host string) resolve.Unit {
+		if l, found := h.linkByRoCEv1(ctx, host); found {
+			return h.Resolver.DiscoverOn(ctx, l)
+		}
 		u := h.Resolver.Discover(ctx, host)
 		if u.Port != "" || errcode.Of(u.Err) != errcode.InUse {
 			return u

@@ -13,59 +13,57 @@ import (
 	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
+// choice is the backend for a TARGET.
+type choice int
+
+const (
+	inUserspace choice = iota
+	inKernel
+	// inKernelOnTrial is for a target that srpinit's own RoCE could reach too, but that has not answered it.
+	inKernelOnTrial
+)
+
 // UsesKernel reports whether a login to t with that frontend goes through the kernel backend. It changes nothing,
 // and takes a driver that the login would load for one that provides an adapter.
 func (h *Host) UsesKernel(ctx context.Context, t config.Target, f backend.Frontend) bool {
-	if cmp.Or(f, backend.Auto) != backend.Auto {
-		return f == backend.Kernel
-	}
-	return h.Resolver.NeedsAdapter(ctx, t) && !h.staysInUserspace(ctx, t)
+	return h.choose(ctx, t, f) != inUserspace
 }
 
-// staysInUserspace reports whether the daemon has a session to t beside an iWARP or RoCE v1 port.
-// Such a port does not disturb it, and a login through the kernel would attach its disks twice.
-func (h *Host) staysInUserspace(ctx context.Context, t config.Target) bool {
-	coexists := func(a localport.Adapter) bool { return a.RoCE && a.Transport() != localport.RoCE }
-	if t.Port == 0 || h.Ports.Via().IsPort() || !slices.ContainsFunc(h.Ports.Adapters(), coexists) {
-		return false
+func (h *Host) choose(ctx context.Context, t config.Target, f backend.Frontend) choice {
+	if !h.mayUseKernel(ctx, t, f) {
+		return inUserspace
 	}
-	l, _ := h.Ports.Route(ctx, t.Source, t.Host) // the login reports that
-	if l.Adapter == nil || !coexists(*l.Adapter) {
-		return false
+	if f == backend.Kernel {
+		return inKernel
 	}
-	sessions, err := h.byDaemon.List(ctx)
-	if err != nil {
-		sessions = h.Daemon.Recorded()
+	if l, beside := h.linkBeside(ctx, t); beside {
+		return h.chooseBeside(ctx, t, l)
 	}
-	stays := slices.ContainsFunc(sessions, func(a backend.Attachment) bool { return h.LeadsTo(a, t, l.Peer) })
-	if stays {
-		h.log.Warn().Msgf("the session to %v stays in userspace, but a new one would go through %v; "+
-			"to keep it so after a logout or a reboot, choose the frontend ublk or nbd", l.Peer, l.Adapter)
-	}
-	return stays
+	return inKernel
+}
+
+// mayUseKernel is [Host.UsesKernel] as far as this machine alone decides it.
+func (h *Host) mayUseKernel(ctx context.Context, t config.Target, f backend.Frontend) bool {
+	return f == backend.Kernel || cmp.Or(f, backend.Auto) == backend.Auto && h.Resolver.NeedsAdapter(ctx, t)
 }
 
 // LoadAndChoose is [Host.UsesKernel] for a login. It first loads the RDMA drivers on the way to t,
 // and waits to see whether they provide an adapter.
 func (h *Host) LoadAndChoose(ctx context.Context, t config.Target, f backend.Frontend) (usesKernel bool) {
+	return h.loadAndChoose(ctx, t, f) != inUserspace
+}
+
+func (h *Host) loadAndChoose(ctx context.Context, t config.Target, f backend.Frontend) choice {
 	var tried []string
-	for h.UsesKernel(ctx, t, f) {
-		if t.Port == 0 {
-			return true
-		}
-		l, err := h.Ports.Route(ctx, t.Source, t.Host)
-		switch {
-		case err != nil || l.Adapter != nil: // the login reports an error
-			return true
-		case l.Missing == nil: // another target's login has loaded it meanwhile
-			return h.UsesKernel(ctx, t, f)
-		case slices.Contains(tried, l.Missing.Module):
-			return true
+	for t.Port != 0 && h.mayUseKernel(ctx, t, f) {
+		l, err := h.Ports.Route(ctx, t.Source, t.Host) // the login reports that
+		if err != nil || l.Missing == nil || slices.Contains(tried, l.Missing.Module) {
+			break
 		}
 		tried = append(tried, l.Missing.Module)
 		h.Ports.LoadDriver(ctx, *l.Missing)
 	}
-	return false
+	return h.choose(ctx, t, f)
 }
 
 // AwaitedDriver returns the driver that a login to a discovered host would load to go through the kernel, or nil.
@@ -84,15 +82,21 @@ func (h *Host) AwaitedDriver(ctx context.Context, u resolve.Unit) *localport.Dri
 func (h *Host) Divide(
 	ctx context.Context, targets []config.Target, f backend.Frontend,
 ) (byKernel, byUser []config.Target) {
-	return divide(targets, func(t config.Target) bool { return h.UsesKernel(ctx, t, f) })
+	return divide(targets, chooseEach(targets, func(t config.Target) choice { return h.choose(ctx, t, f) }))
 }
 
-func divide(targets []config.Target, usesKernel func(config.Target) bool) (byKernel, byUser []config.Target) {
-	for i, kernel := range fanout.Map(resolve.ParallelHosts, targets, usesKernel) {
-		if kernel {
-			byKernel = append(byKernel, targets[i])
+func chooseEach(targets []config.Target, choose func(config.Target) choice) []choice {
+	choices := fanout.Map(resolve.ParallelHosts, targets, choose)
+	keepServicesTogether(targets, choices)
+	return choices
+}
+
+func divide(targets []config.Target, choices []choice) (byKernel, byUser []config.Target) {
+	for i, t := range targets {
+		if choices[i] == inUserspace {
+			byUser = append(byUser, t)
 		} else {
-			byUser = append(byUser, targets[i])
+			byKernel = append(byKernel, t)
 		}
 	}
 	return byKernel, byUser

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
@@ -44,6 +45,7 @@ func onEthernet(t *testing.T, test func(*testing.T, ethernetHost)) {
 		target, err := config.ParseTarget(overLo)
 		check.NoError(t, err)
 		e := ethernetHost{m, t, target}
+		e.answerKnocks(connection.ErrTimeout)
 		check.NoError(t, os.RemoveAll(e.path("sys/class/infiniband")))
 		e.put("sys/class/net", "lo/lower_bond0", "bond0/lower_eth0", "eth0/device/uevent")
 		e.put("proc/sys/kernel", "osrelease 6.12")
@@ -252,6 +254,7 @@ func TestOwnRoCEIsDoubtedOnlyWhereAnAdapterMayTakeItsPackets(t *testing.T) {
 func TestRoCEv1(t *testing.T) {
 	onEthernet(t, func(t *testing.T, e ethernetHost) {
 		e.addRoCE("IB/RoCE v1")
+		e.serveRoCEv1()
 		e.Refuse = func(context.Context, string) ([]string, error) { return nil, unix.EHOSTUNREACH }
 		_, failures := e.Login(t, overLo, resolve.Options{})
 		check.That(t, strings.Contains(errcode.Hint(failures[0]), "up with RoCE v1"), "got %q", errcode.Hint(failures[0]))

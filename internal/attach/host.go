@@ -4,6 +4,7 @@
 package attach
 
 import (
+	"context"
 	"net/netip"
 
 	"github.com/rs/zerolog"
@@ -32,6 +33,8 @@ type Env struct {
 	Log      zerolog.Logger
 	// Daemon calls the daemon.
 	Daemon client.Client
+	// Knock, if set, stands in for [localport.Ports.Knock].
+	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 }
 
 // Ports returns the part of e that the local ports need.
@@ -73,6 +76,7 @@ type Host struct {
 	Drains resolve.Drains
 
 	byDaemon *client.Backend
+	knock    func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 	log      zerolog.Logger
 }
 
@@ -89,6 +93,10 @@ func NewHost(cfg config.Config, env Env) (*Host, error) {
 		Kernel:   kernel.New(cfg, env.Driver, ports, env.Log),
 		User:     user.New(cfg, ports, env.Log),
 		byDaemon: client.NewBackend(env.Daemon, env.Driver, env.Log),
+	}
+	h.knock = env.Knock
+	if h.knock == nil {
+		h.knock = h.knockOverUDP
 	}
 	h.User.CheckIDs = h.Kernel.CheckIDs
 	h.Kernel.Drains = h.Drains

@@ -21,6 +21,8 @@ type sharedEndpoint struct {
 	*roce.Endpoint
 	cfg   roce.Config
 	users int
+	// endTurn lets other processes try to open it. They wait while only brief leases have it.
+	endTurn func()
 }
 
 // Lease keeps the endpoints open that one command or one session uses.
@@ -29,6 +31,7 @@ type Lease struct {
 	cfg    roce.Config
 	trace  *trace.File
 	log    zerolog.Logger
+	brief  bool
 	held   map[netip.Addr]*sharedEndpoint // guarded by shared.mu
 }
 
@@ -52,16 +55,21 @@ func (l *Lease) Endpoint(local netip.Addr) (*roce.Endpoint, error) {
 	}
 	p := l.shared.endpoints[local]
 	if p == nil {
+		endTurn := awaitTurn(local)
 		e, err := openEndpoint(local, l.cfg, l.trace)
 		if err != nil {
+			endTurn()
 			return nil, err
 		}
 		l.log.Debug().Stringer("local", local).Stringer("guid", e.GUID()).Msg("opened a RoCE port")
-		p = &sharedEndpoint{Endpoint: e, cfg: l.cfg}
+		p = &sharedEndpoint{Endpoint: e, cfg: l.cfg, endTurn: endTurn}
 		if l.shared.endpoints == nil {
 			l.shared.endpoints = make(map[netip.Addr]*sharedEndpoint)
 		}
 		l.shared.endpoints[local] = p
+	}
+	if !l.brief {
+		p.endTurn()
 	}
 	p.users++
 	l.held[local] = p
@@ -97,6 +105,7 @@ func (l *Lease) Close() (err error) {
 		}
 		delete(l.shared.endpoints, local)
 		err = errors.Join(err, p.Close())
+		p.endTurn()
 		stats := p.Stats()
 		l.log.Debug().Stringer("local", local).Uint64("damaged", stats.Damaged).Uint64("dropped", stats.Dropped).
 			Uint64("retransmitted", stats.Retransmitted).Msg("packet counters")

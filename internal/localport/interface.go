@@ -75,7 +75,7 @@ func (p *Ports) Interfaces() (found []Interface) {
 // isOwn reports whether a login that leaves the choice to srpinit may use its own RoCE on i.
 func (p *Ports) isOwn(i Interface) bool {
 	a := p.Owner(i.Addr)
-	return a == nil || a.IsIWARP()
+	return a == nil || a.LacksRoCEv2()
 }
 
 // NoPortError says why there is no local port of any kind.

@@ -62,6 +62,9 @@ func (a *Adapter) IsIWARP() bool {
 	return a != nil && a.RoCE && a.dir().Number("../../node_type") == rnic
 }
 
+// LacksRoCEv2 reports whether the port has iWARP or only RoCE v1. srpinit's own RoCE works beside such a port.
+func (a *Adapter) LacksRoCEv2() bool { return a != nil && a.RoCE && a.Transport() != RoCE }
+
 // MAC returns the hardware address of an iWARP port, with which its one GID begins.
 func (a *Adapter) MAC() net.HardwareAddr { return a.GID[:6] }
 

@@ -28,13 +28,14 @@ type Unit struct {
 // GID returns the host's address.
 func (u Unit) GID() mad.GID { return u.Peer.As16() }
 
-// Discover asks a RoCE host for its SRP services, through the kernel's port if that has the local address.
+// Discover asks a RoCE host for its SRP services, through the kernel's port if that has the local address
+// and RoCEv2, or is the user's choice.
 func (r *Resolver) Discover(ctx context.Context, host string) Unit {
 	l, err := r.ports.Route(ctx, netip.Addr{}, host)
 	if err != nil {
 		return Unit{Err: discoveryError(host, err)}
 	}
-	if l.Adapter == nil || l.Adapter.IsIWARP() && !r.ports.Via().IsPort() {
+	if l.Adapter == nil || l.Adapter.LacksRoCEv2() && !r.ports.Via().IsPort() {
 		l, err = r.ports.Bind(ctx, netip.Addr{}, l.Peer.String())
 		if err != nil {
 			return Unit{Peer: l.Peer, Err: discoveryError(host, err)}

@@ -12,11 +12,11 @@ const (
 	vlanGroup = "/sys/kernel/config/target/srpt/0x52540000050200000000000000000000/tpgt_1"
 )
 
-// siw loses many connections between the target's acceptance and the first command, even without srpinit.
+// setup closes the race in which siw misses a connection's first command. Should it have others, logins try again.
 const (
 	patient = "SRPINIT_LOGIN_ATTEMPTS=12 "
 	// insist repeats the shell function try, which makes one attempt.
-	insist = "for n in $(seq 20); do try && exit; done; exit 1"
+	insist = "for n in $(seq 20); do try && exit; echo attempt $n has failed; done; exit 1"
 )
 
 // Linux's target listens on an IPv6 socket if it can, and then refuses IPv4 over iWARP.
@@ -74,17 +74,27 @@ func TestIWARP(t *testing.T) {
 		wantIWARP(t, exits(t, 5, "client", "srpinit login --set login.attempts=1 "+ids+",dest=203.0.113.77:5555"),
 			"up with iWARP")
 	})
-	step(t, "a RoCE target keeps its userspace session", func(t *testing.T) {
-		wantText(t, on(t, "client", "srpinit login 192.0.2.2:5555"), "/dev/ublkb0")
-		again := on(t, "client", "srpinit login "+ids+",dest=192.0.2.2:5555")
-		wantText(t, again, "/dev/ublkb0", "stays in userspace")
-		wantNoText(t, again, "may take the packets")
+	step(t, "a target with RoCEv2 is reached from userspace", func(t *testing.T) {
+		const overUDP = " " + ids + ",dest=192.0.2.2:5555"
+		wantText(t, on(t, "client", "srpinit doctor"+overUDP), "admits initiator 0000000000000000505400fffe000003")
+		names := on(t, "client", "srpinit identity"+overUDP)
+		wantText(t, names, "0000000000000000505400fffe000003")
+		wantNoText(t, names, clientID)
+		out := on(t, "client", "srpinit login"+overUDP+"; srpinit login 192.0.2.2:5555; test ! -e /dev/ublkb1")
+		wantText(t, out, "/dev/ublkb0")
+		wantNoText(t, out, "WRN")
+
+		// The daemon has the UDP port now, so it does the asking.
+		const stranger = " id_ext=1,ioc_guid=1,dest=192.0.2.2:5556"
+		wantNoText(t, on(t, "client", "srpinit identity"+stranger), clientID)
+		wantText(t, on(t, "client", "srpinit identity "+stated+"; srpinit status --check"), clientID)
 	})
 	step(t, "up, doctor and down", func(t *testing.T) {
 		wantIWARP(t, on(t, "client", "try() { srpinit doctor --login "+stated+"; }; "+insist),
 			"siw0:1 is up", "admits initiator "+clientID)
 		const file = " --config iwarp.yaml"
-		on(t, "client", "echo 'targets: [{name: array, address: \""+stated+"\"}]' >iwarp.yaml; srpinit up"+file)
+		on(t, "client", "echo 'targets: [{name: array, address: \""+stated+"\"}]' >iwarp.yaml")
+		on(t, "client", patient+"srpinit up"+file)
 		wantIWARP(t, on(t, "client", "srpinit login "+stated+"; srpinit up"+file+"; srpinit status --check"+file+
 			"; srpinit doctor"+file+"; echo hosts $(ls /sys/class/scsi_host | wc -l)"),
 			"the kernel's iWARP", "siw0:1", "hosts 1")
@@ -121,7 +131,8 @@ func TestIWARP(t *testing.T) {
 	})
 	on(t, "target", listenOnBoth)
 	step(t, "refusal, and IPv6 on a VLAN", func(t *testing.T) {
-		const target = " '" + ids + ",dest=[2001:db8:5::2]:5555'"
+		// On this interface the target has RoCEv2 too, so the port must be named.
+		const target = " --via siw0 '" + ids + ",dest=[2001:db8:5::2]:5555'"
 		wantIWARP(t, on(t, "client", "srpinit identity"+target), "siw0:1", "kernel path", "0x"+clientID)
 		wantIWARP(t, exits(t, 4, "client", "srpinit login"+target), "refused the login", "its GID: 0x"+clientID)
 		wantText(t, on(t, "target", "dmesg | grep Rejected | tail -n 1"), "Rejected login for initiator")

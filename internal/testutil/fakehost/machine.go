@@ -3,11 +3,14 @@ package fakehost
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -45,6 +48,10 @@ type Machine struct {
 	*fakesys.Kernel
 	fakefabric.Subnet
 	Log bytes.Buffer
+	// Neighbour is the LID that stands for every IP address, when a port on Ethernet sends a datagram.
+	Neighbour mad.LID
+	// Knock, if set, stands in for the hosts that srpinit's own RoCE knocks at.
+	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 }
 
 // Run calls test in a synctest bubble, with a machine whose subnet has these target ports.
@@ -72,12 +79,40 @@ func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	cfg, err := config.Load(config.Sources{Set: set})
 	check.NoError(t, err)
 	h, err := attach.NewHost(cfg, attach.Env{
-		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.Log)),
-		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) { return m.Port(info.LID), nil },
+		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.Log)), Knock: m.Knock,
+		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) {
+			if info.RoCE {
+				return &ethernetPort{Port: m.Port(ethernetLID), neighbour: m.Neighbour}, nil
+			}
+			return m.Port(info.LID), nil
+		},
 	})
 	check.NoError(t, err)
 	t.Cleanup(func() { check.NoError(t, h.Close()) })
 	return h
+}
+
+// ethernetLID is where the subnet has a port on Ethernet.
+const ethernetLID = 99
+
+// ethernetPort sends all its datagrams to one neighbour.
+type ethernetPort struct {
+	*fakefabric.Port
+	neighbour mad.LID
+	asked     atomic.Pointer[mad.Addr]
+}
+
+func (p *ethernetPort) Send(to mad.Addr, b []byte, wait time.Duration) error {
+	p.asked.Store(&to)
+	return p.Port.Send(mad.Addr{LID: p.neighbour}, b, wait)
+}
+
+func (p *ethernetPort) Recv(b []byte) (int, mad.Addr, error) {
+	n, from, err := p.Port.Recv(b)
+	if err == nil {
+		from = *p.asked.Load()
+	}
+	return n, from, err
 }
 
 // Login attaches one TARGET through a new host.

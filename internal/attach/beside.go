@@ -1,0 +1,140 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// srpinit's own RoCEv2 works beside an iWARP or RoCE v1 port, and each reaches other targets. So there the target
+// decides. One that has both stays in userspace, where it has the initiator ID and the devices that it has always had.
+
+// linkBeside returns the way to t, if that leads through such a port and the user has not chosen the port.
+func (h *Host) linkBeside(ctx context.Context, t config.Target) (_ localport.Link, beside bool) {
+	if t.Port == 0 || h.Ports.Via().IsPort() {
+		return localport.Link{}, false
+	}
+	l, err := h.Ports.Route(ctx, t.Source, t.Host) // the login reports that
+	return l, l.Adapter.LacksRoCEv2() || err == nil && l.Missing != nil && l.Missing.IWARP
+}
+
+// linkByRoCEv1 returns the way to a host, if a login to it would use a port that has only RoCE v1.
+func (h *Host) linkByRoCEv1(ctx context.Context, host string) (_ localport.Link, found bool) {
+	isV1 := func(a localport.Adapter) bool { return a.Transport() == localport.RoCEv1 }
+	if !slices.ContainsFunc(h.Ports.Adapters(), isV1) {
+		return localport.Link{}, false
+	}
+	const anyPort = 1 // discovery needs none
+	t := config.Target{Form: config.FormHost, Host: host, Port: anyPort}
+	l, beside := h.linkBeside(ctx, t)
+	return l, beside && l.Adapter != nil && isV1(*l.Adapter) && h.chooseBeside(ctx, t, l) != inUserspace
+}
+
+// chooseBeside goes by the sessions that there are, and otherwise by where the target answers.
+func (h *Host) chooseBeside(ctx context.Context, t config.Target, l localport.Link) choice {
+	if c, found := h.choiceOfSessions(ctx, t, l); found {
+		return c
+	}
+	// The adapter comes first, or a target with both that starts in between would seem to lack RoCEv2.
+	onlyUserCanWait := l.Adapter != nil && !l.Adapter.IsIWARP() && h.isSilentOnAdapter(ctx, l)
+	limited, cancel := limitQuestion(ctx)
+	defer cancel()
+	err := h.knock(limited, l, t.PKey)
+	switch kind := errcode.Of(err); {
+	case err == nil || kind == errcode.Refused:
+		h.log.Debug().Stringer("peer", l.Peer).Msg("the target has RoCEv2, which the kernel's port lacks")
+		return inUserspace
+	case kind == errcode.InUse:
+		return inKernel
+	case onlyUserCanWait: // the kernel would try for a minute, and cannot be stopped
+		return inUserspace
+	}
+	return inKernelOnTrial
+}
+
+// choiceOfSessions returns the backend that has a session to t or to its service. The other would attach it twice.
+func (h *Host) choiceOfSessions(ctx context.Context, t config.Target, l localport.Link) (_ choice, found bool) {
+	serves := func(a backend.Attachment) bool {
+		return statesService(t, a.IOCGUID, a.IDExt) || h.LeadsTo(a, t, l.Peer)
+	}
+	ours, err := h.byDaemon.List(ctx)
+	if err != nil {
+		ours = h.Daemon.Recorded()
+	}
+	if slices.ContainsFunc(ours, serves) {
+		return inUserspace, true
+	}
+	kernels, _ := h.Kernel.List(ctx) // the login reports that
+	return inKernel, slices.ContainsFunc(kernels, serves)
+}
+
+func statesService(t config.Target, controller mad.GUID, ext ioc.Extension) bool {
+	return t.Form != config.FormHost && t.IOCGUID == controller && t.IDExt == ext
+}
+
+func (h *Host) isSilentOnAdapter(ctx context.Context, l localport.Link) bool {
+	ctx, cancel := limitQuestion(ctx)
+	defer cancel()
+	ctx, cancel = errcode.WithTimeout(ctx, localport.KnockTime)
+	defer cancel()
+	return errcode.Of(h.Resolver.DiscoverOn(ctx, l).Err) == errcode.TimedOut
+}
+
+// limitQuestion leaves most of the time for the login.
+func limitQuestion(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return errcode.WithTimeout(ctx, time.Until(deadline)/4)
+	}
+	return ctx, func() {}
+}
+
+// knockOverUDP is [localport.Ports.Knock]. It goes through the daemon where that has the local port.
+func (h *Host) knockOverUDP(ctx context.Context, l localport.Link, pkey mad.PKey) error {
+	err := h.Ports.Knock(ctx, l, pkey)
+	if errcode.Of(err) != errcode.InUse {
+		return err
+	}
+	ctx, cancel := errcode.WithTimeout(ctx, localport.KnockTime)
+	defer cancel()
+	const anyGUID = 1 // the request is refused before its IDs are read
+	found, ok := h.Daemon.Probe(ctx, backend.Path{
+		Address: l.Peer.String(), Local: l.Local, Peer: l.Peer, PKey: pkey, ServiceID: localport.KnockService,
+		Class: ioc.ClassSRP, GUID: anyGUID,
+	})
+	if ok {
+		return found.Err
+	}
+	return err
+}
+
+// keepServicesTogether sends a silent address to userspace if another one of its service goes there.
+func keepServicesTogether(targets []config.Target, choices []choice) {
+	for i, t := range targets {
+		for j, other := range targets {
+			if choices[i] == inKernelOnTrial && choices[j] == inUserspace && statesService(t, other.IOCGUID, other.IDExt) {
+				choices[i] = inUserspace
+			}
+		}
+	}
+}
+
+// haveStartedOnRoCEv2 reports whether all the targets for which the kernel has failed belong in userspace by now.
+func (h *Host) haveStartedOnRoCEv2(ctx context.Context, targets []config.Target, failures []error) bool {
+	unanswered := func(err error) bool {
+		return errors.Is(err, ibsrp.ErrIWARPConnect) || errcode.Of(err) == errcode.TimedOut
+	}
+	if ctx.Err() != nil || !slices.ContainsFunc(failures, unanswered) {
+		return false
+	}
+	byKernel, _ := h.Divide(ctx, targets, backend.Auto)
+	return len(byKernel) == 0
+}
