@@ -88,6 +88,10 @@ func TestDracutOnEthernetUnderLVMOnLUKS(t *testing.T) {
 				"systemctl is-active NetworkManager; systemctl is-active srpinit",
 		})
 		s.run("systemctl enable NetworkManager srpinit")
+		// At shutdown, the system unpacks this image and returns to it. It has only what is then used, to be quick.
+		// It must be compressed, or it would be skipped as microcode.
+		s.dracut("/shutdown.img", "--no-kernel --modules 'dash base shutdown dm' --omit ifcfg")
+		s.run("gzip -1 </shutdown.img >/boot/initrd.img-" + s.release + "; rm /shutdown.img")
 		s.dracut("/systemd.img", withModule)
 		s.keep("/systemd.img")
 		s.keepFileSystem()
@@ -99,6 +103,7 @@ func TestDracutOnEthernetUnderLVMOnLUKS(t *testing.T) {
 		fmt.Fprintln(n.Keyboard, passphrase)
 		n.Expect(lun0WWID, `Health: \S*ok`, `lvm\s+\S+ crypt\s+ublkb0p1 part`)
 		n.WantPowerOff()
+		labtest.WantText(t, n.Screen(), "Unmounted /oldroot.")
 		if !regexp.MustCompile("WORDS .*srp.target=").MatchString(n.Screen()) {
 			t.Error("the next image would lack the module")
 		}
@@ -113,6 +118,8 @@ func TestDracutOnEthernet(t *testing.T) {
 		s.keep("/systemd.img")
 		s.run("cp /usr/bin/srpinit /srpinit")
 		s.keep("/srpinit")
+		s.dracut("/shell.img", withModule+withoutSystemd)
+		s.keep("/shell.img")
 		s.keepFileSystem()
 	}, func() {
 		// Linux's target takes no root path on Ethernet, so this is srpinit's own.
@@ -132,5 +139,13 @@ func TestDracutOnEthernet(t *testing.T) {
 			wantCleanReport(t, labtest.Run(t, "sh", "-ec", "fs=root.ext4\n"+inspect))
 		}
 		t.Run("root path", func(t *testing.T) { boot(t, "systemd.img", nodeIP+" root="+path, "ublkb0") })
+		t.Run("DHCP and NBD without systemd", func(t *testing.T) {
+			labtest.ServeDHCP(t, "--dhcp-option=option:root-path,"+path)
+			boot(t, "shell.img", "srp.frontend=nbd ip=dhcp netroot=dhcp root=UUID="+rootUUID, "nbd0")
+		})
+		t.Run("refused", func(t *testing.T) {
+			n := bootDracut(t, "systemd.img", nodeIP+" srp.target=192.0.2.22:5555 srp.timeout=5 rd.retry=30 root=LABEL=x")
+			n.Expect("(refused|rejected)", "report of srpinit doctor", "has not attached the SRP disks")
+		})
 	})
 }
