@@ -80,14 +80,15 @@ func TestIWARP(t *testing.T) {
 		names := on(t, "client", "srpinit identity"+overUDP)
 		wantText(t, names, "0000000000000000505400fffe000003")
 		wantNoText(t, names, clientID)
-		out := on(t, "client", "srpinit login"+overUDP+"; srpinit login 192.0.2.2:5555; test ! -e /dev/ublkb1")
-		wantText(t, out, "/dev/ublkb0")
-		wantNoText(t, out, "WRN")
+		out := on(t, "client", "srpinit login"+overUDP+"; srpinit login 192.0.2.2:5555; "+
+			"echo sessions $(ls /run/srpinit/sessions/*.json | wc -l) hosts $(ls /sys/class/scsi_host | wc -l)")
+		wantText(t, out, "/dev/ublkb0", "sessions 1 hosts 0")
+		wantNoText(t, out, "may take the packets")
 
 		// The daemon has the UDP port now, so it does the asking.
-		const stranger = " id_ext=1,ioc_guid=1,dest=192.0.2.2:5556"
-		wantNoText(t, on(t, "client", "srpinit identity"+stranger), clientID)
-		wantText(t, on(t, "client", "srpinit identity "+stated+"; srpinit status --check"), clientID)
+		const identify = "srpinit identity id_ext=1,ioc_guid=1,dest="
+		wantNoText(t, on(t, "client", identify+"192.0.2.2:5556"), clientID)
+		wantText(t, on(t, "client", identify+"192.0.2.77:5556"), clientID)
 	})
 	step(t, "up, doctor and down", func(t *testing.T) {
 		wantIWARP(t, on(t, "client", "try() { srpinit doctor --login "+stated+"; }; "+insist),
