@@ -173,6 +173,9 @@ func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unatte
 	if err := m.merge(asked); err != nil {
 		return loginResult{}, err
 	}
+	if !unattended { // the command waits for partitions only on a session that runs
+		m.settle(ctx)
+	}
 	a = m.attachment()
 	a.Disks, a.Reused = disks, true
 	return loginResult{a, failures}, nil

@@ -21,9 +21,13 @@ const (
 	settlePoll = 10 * time.Millisecond
 )
 
-// settle waits a little for a paused session to get a path.
+// settle waits a little for a paused session to get a path. It leaves the request half of its time.
 func (m *managedSession) settle(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, settleTime)
+	patience := settleTime
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for m.state() == session.Paused && ctx.Err() == nil {
 		ctxtime.Sleep(ctx, settlePoll)

@@ -46,6 +46,7 @@ func TestALoginRepeatsAFailedTakeover(t *testing.T) {
 	check.NoError(t, os.Mkdir(filepath.Dir(h.socket), 0o700))
 	again := h.login(a.Address)
 	check.That(t, again.Reused && again.Name == a.Name, "got a new session, %s", again.Name)
+	check.Equal(t, again.State, backend.Running)
 	h.connect(again.Disks[0]).read(512)
 	check.Equal(t, len(h.sessions()), 1)
 }
