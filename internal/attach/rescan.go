@@ -52,7 +52,11 @@ func (h *Host) rescan(
 func (h *Host) Retire(
 	ctx context.Context, sessions []backend.Attachment, luns []uint64, force bool,
 ) (after []backend.Attachment, failures []error) {
-	h.releaseRetired(ctx, sessions, luns, force)
+	paths := pathsTo(h.withOtherPaths(ctx, sessions), func(_ backend.Attachment, lun uint64) bool {
+		return slices.Contains(luns, lun)
+	})
+	h.releaseLUNs(ctx, paths, force)
+	held := h.layersByPath(paths)
 	byKernel, byDaemon := byBackend(sessions)
 	if len(byKernel) > 0 {
 		after, failures = h.Kernel.Retire(ctx, byKernel, luns, force)
@@ -60,6 +64,7 @@ func (h *Host) Retire(
 	more, moreFailures := each("retire LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
 		return h.byDaemon.Retire(ctx, a, luns, force)
 	})
+	h.abandon(held, lostDevices(paths, slices.Concat(after, more)))
 	return append(after, more...), slices.Concat(failures, moreFailures, h.Kernel.TuneAfter(ctx, after))
 }
 
@@ -67,9 +72,10 @@ func (h *Host) Retire(
 func (h *Host) Limit(
 	ctx context.Context, sessions []backend.Attachment, luns []uint64,
 ) (after []backend.Attachment, failures []error) {
-	h.releaseLUNs(ctx, sessions, false, func(a backend.Attachment, lun uint64) bool {
+	unwanted := pathsTo(sessions, func(a backend.Attachment, lun uint64) bool {
 		return a.Ours && len(luns) > 0 && !slices.Contains(luns, lun)
 	})
+	h.releaseLUNs(ctx, unwanted, false)
 	byKernel, byDaemon := byBackend(sessions)
 	after, failures = h.Kernel.Limit(ctx, byKernel, luns)
 	more, moreFailures := each("limit the LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {

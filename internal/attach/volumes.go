@@ -21,7 +21,8 @@ const forcedRelease = 5 * time.Second
 // go. A session that is down, has a disk in use, or shares a map with one that stays, keeps all of them.
 // It reports whether it has released any. The logout names what stays.
 func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment, force bool) (released bool) {
-	if len(h.layersOn(sessions)) == 0 {
+	stacks := h.stacksOf(sessions)
+	if len(devmapper.On(topsOf(stacks)...)) == 0 {
 		return false
 	}
 	if deadline, ok := ctx.Deadline(); ok && force { // lvm may wait for a silent target, and the logout must not
@@ -29,28 +30,13 @@ func (h *Host) ReleaseVolumes(ctx context.Context, sessions []backend.Attachment
 		ctx, cancel = context.WithTimeout(ctx, min(forcedRelease, time.Until(deadline)/4))
 		defer cancel()
 	}
-	leaving := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
-		return h.Settle(ctx, a).State != backend.Running
+	stacks = slices.DeleteFunc(stacks, func(s stack) bool { return h.Settle(ctx, s.session).State != backend.Running })
+	busy := slices.DeleteFunc(topsOf(stacks), func(d blockdev.Device) bool {
+		return volume.Idle(ctx, d) && !claimedElsewhere(d)
 	})
-	var judged, busy []blockdev.Device
-	for _, d := range h.topsOf(leaving) {
-		if !slices.Contains(judged, d) && (!volume.Idle(ctx, d) || claimedElsewhere(d)) {
-			busy = append(busy, d)
-		}
-		judged = append(judged, d)
-	}
-	for before := 0; before != len(leaving); { // a session that stays keeps its maps, and they keep their other paths
-		before = len(leaving)
-		paths := devicePaths(leaving)
-		leaving = slices.DeleteFunc(leaving, func(a backend.Attachment) bool {
-			return slices.ContainsFunc(h.topsOf([]backend.Attachment{a}), func(d blockdev.Device) bool {
-				m, mapped := multipath.MapUnder(d)
-				return slices.Contains(busy, d) || mapped && !m.Within(paths)
-			})
-		})
-	}
-	layers := h.layersOn(leaving)
-	if err := volume.Release(ctx, h.topsOf(leaving)...); err != nil {
+	tops := topsOf(leaving(stacks, busy))
+	layers := devmapper.On(tops...)
+	if err := volume.Release(ctx, tops...); err != nil {
 		h.log.Warn().Msg(wire.Line("cannot release the volumes on the disks: " + err.Error()))
 	}
 	for _, l := range slices.Backward(layers) {
@@ -84,19 +70,55 @@ func devicePaths(sessions []backend.Attachment) (paths []string) {
 	return paths
 }
 
-// topsOf returns the device of each disk of some sessions, or else its map.
-func (h *Host) topsOf(sessions []backend.Attachment) (tops []blockdev.Device) {
-	for _, d := range backend.Volumes(h.Driver.Root, sessions...) {
-		if m, mapped := multipath.MapOn(d.Device); mapped {
-			d.Device = m.Device
+// stack is a session with what lies directly beneath its volumes.
+type stack struct {
+	session backend.Attachment
+	// tops has the device of each disk, or else its map. maps has only the maps.
+	tops []blockdev.Device
+	maps []multipath.Map
+}
+
+func (h *Host) stacksOf(sessions []backend.Attachment) (stacks []stack) {
+	for _, a := range sessions {
+		s := stack{session: a}
+		for _, d := range backend.Volumes(h.Driver.Root, a) {
+			if m, mapped := multipath.MapOn(d.Device); mapped {
+				d.Device, s.maps = m.Device, append(s.maps, m)
+			}
+			s.tops = append(s.tops, d.Device)
 		}
-		tops = append(tops, d.Device)
+		stacks = append(stacks, s)
+	}
+	return stacks
+}
+
+// topsOf returns those of all the stacks, each once.
+func topsOf(stacks []stack) (tops []blockdev.Device) {
+	for _, s := range stacks {
+		for _, d := range s.tops {
+			if !slices.Contains(tops, d) {
+				tops = append(tops, d)
+			}
+		}
 	}
 	return tops
 }
 
-func (h *Host) layersOn(sessions []backend.Attachment) []devmapper.Layer {
-	return devmapper.On(h.topsOf(sessions)...)
+// leaving drops the stacks that have a busy device. A session that stays keeps its maps, and they keep their other
+// paths.
+func leaving(stacks []stack, busy []blockdev.Device) []stack {
+	for before := 0; before != len(stacks); {
+		before = len(stacks)
+		var paths []string
+		for _, s := range stacks {
+			paths = append(paths, devicePaths([]backend.Attachment{s.session})...)
+		}
+		stacks = slices.DeleteFunc(stacks, func(s stack) bool {
+			return slices.ContainsFunc(s.tops, func(d blockdev.Device) bool { return slices.Contains(busy, d) }) ||
+				slices.ContainsFunc(s.maps, func(m multipath.Map) bool { return !m.Within(paths) })
+		})
+	}
+	return stacks
 }
 
 func (h *Host) hasMap(a backend.Attachment) bool {
@@ -111,7 +133,7 @@ func (h *Host) logOutReleasing(
 	h.ReleaseVolumes(ctx, unmapped, force)
 	held := h.layersByPath(unmapped)
 	removed, failures = h.logOutLocked(ctx, sessions, force)
-	h.abandon(held, func(path string) bool { return slices.Contains(devicePaths(removed), path) })
+	h.abandon(held, devicePaths(removed))
 
 	isRemoved := func(a backend.Attachment) bool {
 		return slices.ContainsFunc(removed, func(gone backend.Attachment) bool { return sameName(a, gone) })
@@ -138,7 +160,8 @@ func (h *Host) layersByPath(sessions []backend.Attachment) map[string][]devmappe
 }
 
 // abandon has the kernel remove the layers that force has taken a disk from, once they are closed.
-func (h *Host) abandon(held map[string][]devmapper.Layer, gone func(path string) bool) {
+func (h *Host) abandon(held map[string][]devmapper.Layer, removed []string) {
+	gone := func(path string) bool { return slices.Contains(removed, path) }
 	lost := func(d blockdev.Device) bool {
 		return devmapper.Gone(d) || slices.ContainsFunc(d.Foundation(), func(d blockdev.Device) bool { return gone(d.Path) })
 	}
@@ -154,37 +177,51 @@ func (h *Host) abandon(held map[string][]devmapper.Layer, gone func(path string)
 	}
 }
 
-// releaseRetired is [Host.ReleaseVolumes] for LUNs that go from sessions, and from our other paths to their services.
-func (h *Host) releaseRetired(ctx context.Context, sessions []backend.Attachment, luns []uint64, force bool) {
-	if len(h.layersOn(sessions)) == 0 {
-		return
+// withOtherPaths adds our other kernel sessions to the services of sessions, from which a retired LUN goes too.
+func (h *Host) withOtherPaths(ctx context.Context, sessions []backend.Attachment) []backend.Attachment {
+	byKernel, _ := byBackend(sessions)
+	if len(byKernel) == 0 {
+		return sessions
 	}
 	others, _ := h.Kernel.List(ctx) // a map with a path that cannot be read keeps its volumes
-	others = slices.DeleteFunc(others, func(other backend.Attachment) bool {
-		return !other.Ours || !slices.ContainsFunc(sessions, func(a backend.Attachment) bool {
-			return a.Frontend == backend.Kernel && a.IOCGUID == other.IOCGUID && a.IDExt == other.IDExt
+	return slices.Concat(sessions, slices.DeleteFunc(others, func(other backend.Attachment) bool {
+		return !other.Ours || !slices.ContainsFunc(byKernel, func(a backend.Attachment) bool {
+			return a.IOCGUID == other.IOCGUID && a.IDExt == other.IDExt
 		})
-	})
-	h.releaseLUNs(ctx, slices.Concat(sessions, others), force, func(_ backend.Attachment, lun uint64) bool {
-		return slices.Contains(luns, lun)
-	})
+	}))
 }
 
-// releaseLUNs is [Host.ReleaseVolumes] for each disk of sessions whose LUN goes.
-func (h *Host) releaseLUNs(
-	ctx context.Context, sessions []backend.Attachment, force bool, goes func(backend.Attachment, uint64) bool,
-) {
-	byLUN := make(map[uint64][]backend.Attachment)
+// pathsTo returns each disk of sessions whose LUN goes, as a session that has only that disk.
+func pathsTo(sessions []backend.Attachment, goes func(backend.Attachment, uint64) bool) (paths []backend.Attachment) {
 	for _, a := range sessions {
 		for _, d := range a.Disks {
 			if goes(a, d.Number) {
 				path := a
 				path.Disks = []backend.Disk{d}
-				byLUN[d.Number] = append(byLUN[d.Number], path)
+				paths = append(paths, path)
 			}
 		}
 	}
-	for _, paths := range byLUN {
-		h.ReleaseVolumes(ctx, paths, force)
+	return paths
+}
+
+// releaseLUNs is [Host.ReleaseVolumes] for each LUN among the results of [pathsTo].
+func (h *Host) releaseLUNs(ctx context.Context, paths []backend.Attachment, force bool) {
+	byLUN := make(map[uint64][]backend.Attachment)
+	for _, path := range paths {
+		lun := path.Disks[0].Number
+		byLUN[lun] = append(byLUN[lun], path)
 	}
+	for _, own := range byLUN {
+		h.ReleaseVolumes(ctx, own, force)
+	}
+}
+
+// lostDevices returns the devices of sessions that these no longer have in after.
+func lostDevices(sessions, after []backend.Attachment) []string {
+	changed := slices.DeleteFunc(slices.Clone(sessions), func(a backend.Attachment) bool {
+		return !slices.ContainsFunc(after, func(b backend.Attachment) bool { return sameName(a, b) })
+	})
+	left := devicePaths(after)
+	return slices.DeleteFunc(devicePaths(changed), func(path string) bool { return slices.Contains(left, path) })
 }

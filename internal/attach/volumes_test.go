@@ -1,0 +1,59 @@
+package attach_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakehost"
+	"github.com/srpinit/srpinit/internal/testutil/fakesys"
+)
+
+// withVolumes calls test with one session. Its LUN 1 has the volume vg/one, and its LUN 2 has vg/two.
+func withVolumes(t *testing.T, test func(*testing.T, *fakehost.Machine, []backend.Attachment)) {
+	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
+		m.Map(2, fakesys.Unit{Size: 1 << 20, Serial: 2})
+		sessions, failures := m.Login(t, fakehost.Controller, resolve.Options{}, fakehost.OnePort)
+		check.DeepEqual(t, failures, nil)
+		group := "LVM-" + strings.Repeat("g", 32)
+		check.NoError(t, m.AddLayer("dm-1", "vg-one", group+"1", "sda"))
+		check.NoError(t, m.AddLayer("dm-2", "vg-two", group+"2", "sdac"))
+		test(t, m, sessions)
+	}, fakehost.Left)
+}
+
+func TestAForcedLogoutDoesNotWaitForLVM(t *testing.T) {
+	withVolumes(t, func(t *testing.T, m *fakehost.Machine, sessions []backend.Attachment) {
+		check.NoError(t, m.AddProgram("lvm", "while [ -e $0 ]; do sleep 0.1; done")) // which ends with the tree
+		ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
+		defer cancel()
+		began := time.Now()
+		removed, failures := m.Host(t).Logout(ctx, sessions, true)
+		check.That(t, len(removed) == 1 && len(failures) == 0, "got %v, %v", removed, failures)
+		check.That(t, time.Since(began) < 4*time.Second, "it has taken %v", time.Since(began))
+		m.WantLog(t, "lvm is still running")
+	})
+}
+
+func TestOneDiskInUseKeepsAllVolumesOfItsSession(t *testing.T) {
+	withVolumes(t, func(t *testing.T, m *fakehost.Machine, sessions []backend.Attachment) {
+		check.NoError(t, m.AddProgram("lvm", ""))
+		check.NoError(t, m.Put("", "proc/swaps /dev/dm-2 partition"))
+		check.Equal(t, m.Host(t).ReleaseVolumes(t.Context(), sessions, false), false)
+		check.Equal(t, m.Get("calls"), "")
+	})
+}
+
+func TestAForcedRetirementRemovesItsVolumeOnceClosed(t *testing.T) {
+	withVolumes(t, func(t *testing.T, m *fakehost.Machine, sessions []backend.Attachment) {
+		check.NoError(t, m.Put("", "proc/swaps /dev/dm-2 partition"))
+		_, failures := m.Host(t).Retire(t.Context(), sessions, []uint64{2}, true)
+		check.DeepEqual(t, failures, nil)
+		m.WantLog(t, "remove the logical volume vg/two") // the tree has no device mapper to ask
+		check.That(t, !strings.Contains(m.Log.String(), "vg/one"), "the log is %s", &m.Log)
+	})
+}
