@@ -8,6 +8,7 @@ import (
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/volume"
@@ -102,8 +103,10 @@ func (s *survey) disks(of []backend.Attachment, named map[string][]backend.Attac
 		}
 	}
 	for _, a := range of {
+		names := targets[a.Name+a.Key()]
+		foreign := len(names) == 0 && !kernel.AllowedBy(a, s.Desired.Rules)
 		for _, d := range backend.Volumes(s.host.Driver.Root, a) {
-			d.Targets = targets[a.Name+a.Key()]
+			d.Targets, d.Foreign = names, foreign
 			disks = append(disks, d)
 		}
 	}

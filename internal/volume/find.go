@@ -33,7 +33,9 @@ type Disk struct {
 	// Kernel says that it is a SCSI disk, which dm-multipath can take. Standby says that ALUA keeps I/O off this path.
 	Kernel, Standby bool
 	// Targets is the names under which the config file has it.
-	Targets  []string
+	Targets []string
+	// Foreign says that the config file neither names nor allows its session.
+	Foreign  bool
 	ReadOnly bool
 	// Down says that I/O would wait or fail, and Mounted that it or a partition is mounted.
 	Down, Mounted bool

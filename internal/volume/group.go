@@ -179,6 +179,9 @@ func (s *Search) searchAll(groups []group, layers findings) (notes []error, err 
 		if !g.Complete {
 			failure = g.partial()
 		}
+		if g.isForeign() {
+			failure = fmt.Errorf("the volume group %s is not searched, as the config file does not name its target", g.Name)
+		}
 		failure = cmp.Or(checkTwins(g.members, physicalVolumes(layers)), failure)
 		switch {
 		case failure != nil: // as text, since it does not decide what becomes of the mount
@@ -188,6 +191,13 @@ func (s *Search) searchAll(groups []group, layers findings) (notes []error, err 
 		}
 	}
 	return notes, nil
+}
+
+// isForeign reports whether a part of g is on a disk to which the config file has no path.
+func (g group) isForeign() bool {
+	return slices.ContainsFunc(basesOf(g.members), func(base Volume) bool {
+		return !slices.ContainsFunc(base.Paths, func(d Disk) bool { return !d.Foreign })
+	})
 }
 
 // lacks reports whether a volume is not active on g's members.

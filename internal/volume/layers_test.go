@@ -39,20 +39,11 @@ func (m machine) physical(name, uuid string) Disk {
 
 // layer adds a device with a file system that has the label data.
 func (m machine) layer(device, name, uuid string, lower ...string) blockdev.Device {
-	items := []string{device + "/dm/name " + name, device + "/dm/uuid " + uuid, device + "/size 8"}
-	for _, l := range lower {
-		items = append(items, device+"/slaves/"+l, l+"/holders/"+device)
-	}
-	check.NoError(m.t, m.Put("sys/class/block", items...))
+	check.NoError(m.t, m.AddLayer(device, name, uuid, lower...))
 	return disk(m.t, m.Tree, device, "").Device
 }
 
-// program installs one that notes its arguments, and then runs a script in the tree.
-func (m machine) program(name, script string) {
-	path := filepath.Join(string(m.Tree), "sbin", name)
-	check.NoError(m.t, m.Put("sbin", fmt.Sprintf("%s #!/bin/sh\ncd %s; echo \"$*\" >>calls\n%s", name, m.Tree, script)))
-	check.NoError(m.t, os.Chmod(path, 0o755))
-}
+func (m machine) program(name, script string) { check.NoError(m.t, m.AddProgram(name, script)) }
 
 // report spells a group with the volume lv as lvm does.
 func report(name, uuid string, missing int, member string) string {
@@ -131,6 +122,19 @@ func TestASearchActivatesOnlyAWholeGroupOnItsOwnDisks(t *testing.T) {
 	check.ErrorIs(t, err, ErrMissing)
 	check.ErrorHas(t, err, "lvm's filter or devices file leaves vg out")
 	check.That(t, !strings.Contains(m.Get("calls"), "vgchange"), "lvm has got %s", m.Get("calls"))
+}
+
+func TestASearchObeysEventActivation(t *testing.T) {
+	for setting, activates := range map[string]bool{"event_activation=0": false, "event_activation=1": true} {
+		m := newMachine(t)
+		m.groups(report("vg", "g", 0, "a"))
+		_, err := m.find("LABEL=absent", m.physical("sda", "a"))
+		closed, ok := errors.AsType[*ClosedError](err)
+		check.That(t, ok, "got %v", err)
+		m.program("lvm", "case $1 in lvmconfig) echo "+setting+";; vgs) echo "+id("g")+";; esac")
+		check.Equal(t, closed.Open(t.Context()) == nil, activates)
+		check.Equal(t, strings.Contains(m.Get("calls"), "vgchange"), activates)
+	}
 }
 
 func TestAMountWithAContainerStaysInsideIt(t *testing.T) {
