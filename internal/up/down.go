@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
 	"syscall"
 
@@ -165,7 +164,7 @@ func (s *survey) spare(
 	}
 	for _, other := range s.otherRecords() {
 		reason := []error{fmt.Errorf("the config file %s uses it too", other.File)}
-		if filepath.Base(other.File) == RootState {
+		if other.isRoots() {
 			reason = []error{errors.New("the root file system may need it")}
 		}
 		paths = slices.DeleteFunc(paths, func(path string) bool {

@@ -251,10 +251,13 @@ func (g *gatherer) addFabric(paths map[string]pathRecord, optional bool) {
 	}
 }
 
-// addRecorded adds what a file has brought up. What it has only asked for does not count without the file.
+// addRecorded adds what a file has brought up. What it has only asked for does not count without the file,
+// but for the root's targets, which have none.
 func (g *gatherer) addRecorded(r *record) {
 	for _, t := range r.Targets {
 		switch {
+		case len(t.Paths) == 0 && r.isRoots():
+			g.addUnreached(g.wantedByRecord(t), r.File)
 		case len(t.Paths) == 0:
 		case t.Name == fabricName:
 			g.addFabric(t.Paths, t.Optional)
@@ -307,11 +310,7 @@ func (g *gatherer) addUnlessKnown(w health.WantedTarget, file string) {
 	}
 	i := slices.IndexFunc(g.Targets, func(other health.WantedTarget) bool { return overlap(keys, keysOf(other)) })
 	if i < 0 {
-		sameName := func(other health.WantedTarget) bool { return other.Name == w.Name }
-		if slices.ContainsFunc(g.Targets, sameName) {
-			w.Name += "@" + filepath.Base(file)
-		}
-		g.Targets = append(g.Targets, w)
+		g.add(w, file)
 		return
 	}
 	known := &g.Targets[i]
@@ -328,10 +327,34 @@ func (g *gatherer) addUnlessKnown(w health.WantedTarget, file string) {
 		}
 	}
 	for _, p := range w.Missing {
-		if p.Key != "" && !slices.Contains(has, p.Key) {
+		if p.Key != "" && !slices.Contains(has, p.Key) || p.Key == "" && !g.covers(*known, p.TargetPort) {
 			known.Missing = append(known.Missing, p)
 		}
 	}
+}
+
+// addUnreached adds a target that has never had a path, unless the others have all its addresses.
+func (g *gatherer) addUnreached(w health.WantedTarget, file string) {
+	w.Missing = slices.DeleteFunc(w.Missing, func(p health.MissingPath) bool {
+		return slices.ContainsFunc(g.Targets, func(other health.WantedTarget) bool { return g.covers(other, p.TargetPort) })
+	})
+	if len(w.Missing) > 0 {
+		g.add(w, file)
+	}
+}
+
+// add adds a target of a file, under a name that no other has.
+func (g *gatherer) add(w health.WantedTarget, file string) {
+	if slices.ContainsFunc(g.Targets, func(other health.WantedTarget) bool { return other.Name == w.Name }) {
+		w.Name += "@" + filepath.Base(file)
+	}
+	g.Targets = append(g.Targets, w)
+}
+
+// covers reports whether w has a path to that address, or already misses one.
+func (g *gatherer) covers(w health.WantedTarget, address string) bool {
+	return g.hasAddress(w, address) ||
+		slices.ContainsFunc(w.Missing, func(p health.MissingPath) bool { return p.TargetPort == address })
 }
 
 // keysOf returns those of the sessions that w has, or has lost.

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -139,6 +141,33 @@ func TestTwoFilesCountASharedPathOnce(t *testing.T) {
 		n.lose(further)
 		n.wantHealth(n.machine(named), "degraded path_lost 1/2")
 	})
+}
+
+func TestARootsPathThatNeverCameIsNotHidden(t *testing.T) {
+	const (
+		present = "'id_ext=a01,ioc_guid=a00,pkey=ffff,service_id=a02,dgid=fe80::33'"
+		absent  = "'id_ext=a01,ioc_guid=a00,pkey=ffff,service_id=a02,dgid=fe80::99'"
+		system  = "targets: [{name: t, address: " + present + "}]"
+	)
+	for want, root := range map[string]string{
+		"degraded path_lost 1/2":      "[{name: r, address: [" + present + ", " + absent + "]}]",
+		"failed not_attached 1/1 0/1": "[{name: r, address: " + present + "}, {name: z, address: " + absent + "}]",
+	} {
+		onFabric(t, func(_ *testing.T, n *node) {
+			n.Refuse = func(_ context.Context, line string) ([]string, error) {
+				if strings.Contains(line, "0099,") {
+					return nil, syscall.EHOSTUNREACH
+				}
+				return nil, nil
+			}
+			boot := n.machineOf("image.yaml", "targets: "+root)
+			boot.Patient, boot.Desired.Name = true, filepath.Join(boot.RunDir, RootState)
+			_, _ = n.try(boot) // the machine may boot all the same
+			n.wantHealth(n.withoutFile(), want)
+			n.up(system)
+			n.wantHealth(n.machine(system), want)
+		}, first, second, third)
+	}
 }
 
 func TestEveryAdapterHasGone(t *testing.T) {

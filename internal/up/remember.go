@@ -3,6 +3,7 @@ package up
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -294,6 +295,9 @@ func (t *target) reasonFor(p pathRecord) string {
 // unreached returns the addresses that t's last attempt got no session from, but for those that the rules deny.
 func (t *target) unreached() map[string]string {
 	failures := slices.Concat(t.Errs, slices.DeleteFunc(slices.Clone(t.skipped), isDenial))
+	if t.interrupted {
+		failures = append(failures, errors.New("the login was interrupted"))
+	}
 	reasons := make(map[string]string)
 	for i, address := range t.entry.Addresses {
 		if len(failures) == 0 || t.leads.reaches(address) {

@@ -41,8 +41,8 @@ type target struct {
 	awaited []error
 
 	busy, tried bool
-	// cutShort says that the last attempt was ended from outside.
-	cutShort bool
+	// cutShort says that the last attempt was ended from outside. interrupted says that this has cost Sessions a path.
+	cutShort, interrupted bool
 	// due is when to try again. It is zero while there is no cause.
 	due   time.Time
 	pause backoff.ExponentialBackOff
@@ -209,7 +209,7 @@ func (t *target) note(a attempt) {
 		a.failures = slices.Concat(t.Errs, t.skipped)
 	}
 	t.tried, t.Sessions, t.Devices = true, a.attached, devicesOf(a.attached)
-	t.leads, t.ports = a.leads, a.ports
+	t.leads, t.ports, t.interrupted = a.leads, a.ports, a.interrupted
 	t.skipped = slices.DeleteFunc(slices.Clone(a.failures), func(err error) bool { return !isSkip(err) })
 	t.Errs = slices.DeleteFunc(a.failures, isSkip)
 	switch {
