@@ -21,6 +21,9 @@ import (
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
+// bootState is the name under which a boot that mounts the root records what it brings up.
+const bootState = "(boot)"
+
 type bootFlags struct {
 	cmdline           string
 	tables            []string
@@ -141,7 +144,7 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 		err = boot.MountSystem()
 	}
 	b := &boot.Boot{Plan: p, Reconciler: a.reconcilerFor(a.cfg, true), Log: a.log, Coldplug: boot.InInitramfs()}
-	b.Reconciler.Desired.Name = "(boot)"
+	b.Reconciler.Desired.Name = bootState
 	for err == nil {
 		failure := a.bootOnce(ctx, b)
 		// Under another init, returning is what offers its shell.

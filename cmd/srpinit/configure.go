@@ -20,7 +20,7 @@ const defaultConfig = "/etc/srpinit/config.yaml"
 // The commands that read the default file. The second kind must work while it is broken.
 var (
 	configured = []string{"up", "down", "daemon", "list", "login", "bench", "identity", "doctor", "show", "report"}
-	tolerant   = []string{"status", "stats", "logout", "rescan"}
+	tolerant   = []string{"status", "stats", "logout", "rescan", "at-shutdown"}
 )
 
 // configPath returns the file that is named, or else the default, which need not exist.

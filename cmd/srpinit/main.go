@@ -90,7 +90,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 	flags.String("log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
 	root.AddCommand(a.demoCommand(), a.bootCommand(), a.upCommand(), a.downCommand(), a.listCommand(), a.loginCommand(),
 		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
-		a.targetCommand(), a.benchCommand(), a.versionCommand())
+		a.targetCommand(), a.benchCommand(), a.versionCommand(), a.shutdownCommand())
 	root.AddCommand(a.identityCommand(), a.doctorCommand(), a.statsCommand(), a.configCommand(), a.reportCommand())
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)

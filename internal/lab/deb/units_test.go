@@ -17,6 +17,8 @@ const (
 	service = "srpinit.service"
 	up      = "srpinit-up.service"
 	down    = "srpinit-down.service"
+	last    = "srpinit-shutdown.service"
+	watch   = "srpinit-shutdown-watch.service"
 )
 
 // withSystemd installs the package beside systemd's own units, and enables it.
@@ -31,7 +33,7 @@ func withSystemd(t *testing.T) root {
 func TestSmokeUnitsVerify(t *testing.T) {
 	r := withSystemd(t)
 	check.Equal(t, quiet(t, "MANPATH="+r.path("usr/share/man"), "systemd-analyze", "verify", "--recursive-errors=no",
-		"--root", r.dir, service, up, down), "")
+		"--root", r.dir, service, up, down, last, watch), "")
 }
 
 // plan is what systemd makes of the units at boot.
@@ -73,7 +75,9 @@ func TestSmokeUnitsAreOrdered(t *testing.T) {
 	p := r.boot()
 
 	// Each pair is ordered directly and has jobs, so shutdown is this in reverse.
-	order := []string{"network-online.target", service, down, up, "remote-fs-pre.target", "var.mount", "remote-fs.target"}
+	order := []string{
+		"network-online.target", service, last, down, up, "remote-fs-pre.target", "var.mount", "remote-fs.target",
+	}
 	for i, unit := range order {
 		check.That(t, slices.Contains(p.jobs, unit), "%s is not started", unit)
 		check.That(t, i == 0 || slices.Contains(p.units[unit]["After"], order[i-1]),
@@ -81,7 +85,9 @@ func TestSmokeUnitsAreOrdered(t *testing.T) {
 	}
 	check.That(t, slices.Contains(p.units["remote-fs.target"]["After"], up),
 		"remote-fs.target does not wait for the mounts")
-	for _, unit := range []string{service, up, down} {
+	check.That(t, slices.Contains(p.jobs, watch), "%s is not started", watch)
+	check.DeepEqual(t, p.units[watch]["Before"], []string{"shutdown.target"}) // so it is stopped at once
+	for _, unit := range []string{service, up, down, last} {
 		u := p.units[unit]
 		check.That(t, slices.Contains(u["Conflicts"], "shutdown.target") && slices.Contains(u["Before"], "shutdown.target"),
 			"shutdown does not wait for %s", unit)

@@ -3,6 +3,8 @@
 package stock
 
 import (
+	"fmt"
+	"io"
 	"regexp"
 	"strings"
 	"testing"
@@ -31,34 +33,75 @@ const (
 		vgchange -an auto inner; cryptsetup close made; losetup -D`
 )
 
+// All jobs but the first have no fstab. They leave LUN 0 to a plain login, at an address that the file lacks.
+const (
+	byFile = `mountpoint /srv/auto; mountpoint /srv/inner; test -e /dev/auto/idle; srpinit status --check
+		echo ` + token + ` | tee /srv/{auto,inner}/token`
+	byHand = `mountpoint /srv/inner; srpinit login --frontend ublk --lun 0 \
+		id_ext=` + targetGUID + `,ioc_guid=` + targetGUID + `,dest=192.0.2.12:5555,initiator_ext=1
+		udevadm wait --timeout=60 /dev/auto/data /dev/auto/idle; mkdir -p /srv/auto
+		`
+	// Without _netdev, systemd would unmount it only after the network has gone.
+	stopDaemon = byHand + `mount /dev/auto/data /srv/auto; echo ` + token + ` | tee /srv/{auto,inner}/token
+		systemctl stop srpinit; test -b /dev/ublkb0; mountpoint /srv/auto; mountpoint /srv/inner`
+	loseTarget = byHand + `mount -o _netdev /dev/auto/data /srv/auto; echo lost | tee /srv/{auto,inner}/token
+		echo CUT; read`
+	oneLUN = " fstab=no systemd.setenv=SRPINIT_CONFIG=/etc/srpinit/one.yaml"
+)
+
 func TestShutdownReleasesVolumes(t *testing.T) {
 	inLab(t, ethernet, func(s system) {
+		const config = "timeout: 150s\nrecovery.limit: never\ntargets: [{name: t, address: '" + openTarget + "'%s}]\n" +
+			"mounts: [{source: /dev/inner/data, path: /srv/inner, luks: t/1, key_file: key, fsck: true}]\n"
 		s.write("/etc/srpinit/key", "key")
-		s.write("/etc/srpinit/config.yaml", "timeout: 150s\ntargets: [{name: t, address: '"+openTarget+"'}]\n"+
-			"mounts: [{source: /dev/inner/data, path: /srv/inner, luks: t/1, key_file: key, fsck: true}]\n")
+		s.write("/etc/srpinit/config.yaml", fmt.Sprintf(config, ""))
+		s.write("/etc/srpinit/one.yaml", fmt.Sprintf(config, ", luns: [1], frontend: nbd"))
+		s.setJobs(map[string]string{"file": byFile, "stop": stopDaemon, "lose": loseTarget})
 		s.write("/etc/fstab", "/dev/auto/data /srv/auto ext4 _netdev,x-systemd.device-timeout=150 0 0\n")
 		s.write("/etc/systemd/network/50-lab.network",
 			"[Match]\nType=ether\n[Link]\nMTUBytes=9000\n[Network]\nAddress=192.0.2.4/24\nLinkLocalAddressing=no\n")
-		for _, unit := range []string{"srpinit", "srpinit-up", "srpinit-down"} {
-			s.write("/etc/systemd/system/"+unit+".service.d/console.conf",
-				"[Service]\nStandardOutput=tty\n")
+		for _, unit := range []string{"", "-up", "-down", "-shutdown", "-shutdown-watch"} {
+			s.write("/etc/systemd/system/srpinit"+unit+".service.d/console.conf", "[Service]\nStandardOutput=tty\n")
 		}
-		s.setJob(`mountpoint /srv/auto; mountpoint /srv/inner; test -e /dev/auto/idle; srpinit status --check
-			echo ` + token + ` | tee /srv/{auto,inner}/token`)
 		s.run("systemctl enable srpinit srpinit-up systemd-networkd blk-availability lvm2-monitor; " +
 			"mkinitramfs -c zstd -o /local.img " + s.release)
 		s.keep("/local.img")
 		s.keepFileSystem()
 	}, func() {
-		labtest.On(t, "target", "cache="+labtest.Cache(t)+"\n"+makeVolumes)
-		n := labtest.PowerOn(t, "local.img", "root=/dev/vda rw systemd.show_status=1",
-			"-drive", "file=root.ext4,format=raw,if=virtio")
-		n.WantPowerOff()
-		_, shutdown, _ := strings.Cut(n.Screen(), "JOB DONE")
-		labtest.WantText(t, shutdown, "released the logical volume auto/idle", "released the container luks-", "logged out")
-		check.Equal(t, regexp.MustCompile(`FAILED|ordering cycle|mounted or held`).FindString(n.Screen()), "")
-		out := labtest.On(t, "target", checkVolumes)
-		check.That(t, !strings.Contains(out, "needs_recovery"), "a journal was left open:\n%s", out)
-		check.Equal(t, strings.Count(out, token), 2)
+		t.Run("file", func(t *testing.T) {
+			wantCleanShutdown(t, bootWithVolumes(t, "job=file"))
+		})
+		t.Run("stopped daemon", func(t *testing.T) {
+			wantCleanShutdown(t, bootWithVolumes(t, "job=stop systemd.mask=blk-availability.service"+oneLUN))
+		})
+		t.Run("target away", func(t *testing.T) {
+			n := bootWithVolumes(t, "job=lose"+oneLUN)
+			n.Expect("CUT")
+			labtest.Run(t, "nft", `table bridge away {
+				chain node { type filter hook postrouting priority 0; ip saddr 192.0.2.4 drop; }
+			}`)
+			_, err := io.WriteString(n.Keyboard, "\n")
+			check.NoError(t, err)
+			n.Expect("JOB DONE", "logged out by force", "reboot: Power down")
+			check.Equal(t, regexp.MustCompile(`Timed out|Kernel panic|ordering cycle`).FindString(n.Screen()), "")
+		})
 	})
+}
+
+func bootWithVolumes(t *testing.T, cmdline string) *labtest.Node {
+	t.Helper()
+	labtest.On(t, "target", "cache="+labtest.Cache(t)+"\n"+makeVolumes)
+	return labtest.PowerOn(t, "local.img", "root=/dev/vda rw systemd.show_status=1 "+cmdline,
+		"-drive", "file=root.ext4,format=raw,if=virtio")
+}
+
+func wantCleanShutdown(t *testing.T, n *labtest.Node) {
+	t.Helper()
+	n.WantPowerOff()
+	_, shutdown, _ := strings.Cut(n.Screen(), "JOB DONE")
+	labtest.WantText(t, shutdown, "released the logical volume auto/idle", "released the container luks-", "logged out")
+	check.Equal(t, regexp.MustCompile(`FAILED|ordering cycle|mounted or held|by force`).FindString(n.Screen()), "")
+	out := labtest.On(t, "target", checkVolumes)
+	check.That(t, !strings.Contains(out, "needs_recovery"), "a journal was left open:\n%s", out)
+	check.Equal(t, strings.Count(out, token), 2)
 }
