@@ -12,11 +12,12 @@ const (
 	vlanGroup = "/sys/kernel/config/target/srpt/0x52540000050200000000000000000000/tpgt_1"
 )
 
-// setup closes the race in which siw misses a connection's first command. Should it have others, logins try again.
+// Linux's target writes as soon as it has accepted a login, and siw drops the connection if those bytes arrive together
+// with the acceptance. That ends more than half of the attempts, each at once.
 const (
-	patient = "SRPINIT_LOGIN_ATTEMPTS=12 "
+	patient = "SRPINIT_LOGIN_ATTEMPTS=100 SRPINIT_LOGIN_BACKOFF=1ms SRPINIT_TIMEOUT=170s "
 	// insist repeats the shell function try, which makes one attempt.
-	insist = "for n in $(seq 20); do try && exit; echo attempt $n has failed; done; exit 1"
+	insist = "for n in $(seq 60); do try && exit; echo attempt $n has failed; done; exit 1"
 )
 
 // Linux's target listens on an IPv6 socket if it can, and then refuses IPv4 over iWARP.
