@@ -122,7 +122,7 @@ func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Expo
 	// The least size is one byte, since a Disk takes partial blocks: an image of any length can be copied in.
 	sizes := be.AppendUint16(nil, infoBlockSize)
 	sizes = be.AppendUint32(sizes, 1)
-	sizes = be.AppendUint32(sizes, uint32(max(e.BlockSize, 4096))) // the preferred size
+	sizes = be.AppendUint32(sizes, uint32(e.preferredSize()))
 	sizes = be.AppendUint32(sizes, maxPayload)
 	reply = opt.reply(reply, replyInfo, e.appendSizeAndFlags(be.AppendUint16(nil, infoExport)))
 	reply = opt.reply(reply, replyInfo, append(be.AppendUint16(nil, infoName), e.Names[0]...))
@@ -130,10 +130,22 @@ func describe(opt option, exports []*Export, data []byte) (reply []byte, e *Expo
 	return opt.reply(reply, replyAck, nil), e
 }
 
+// preferredSize returns the least request that is efficient. The protocol wants a power of two.
+func (e *Export) preferredSize() int {
+	limits := e.Disk.Limits()
+	size := max(e.BlockSize, 4096)
+	for _, stated := range []int{limits.PhysicalBlockSize, limits.MinimalTransfer} {
+		if stated&(stated-1) == 0 && stated <= maxPayload {
+			size = max(size, stated)
+		}
+	}
+	return size
+}
+
 func (e *Export) appendSizeAndFlags(b []byte) []byte {
 	flags := e.Flags()
 	if !e.Writable() {
-		flags = flags&^flagTrim | flagReadOnly
+		flags = flags&^(flagTrim|flagZeroes) | flagReadOnly
 	}
 	return be.AppendUint16(be.AppendUint64(b, uint64(e.Len())), flags)
 }
@@ -142,9 +154,13 @@ func (e *Export) appendSizeAndFlags(b []byte) []byte {
 func (e *Export) Flags() uint16 {
 	flags := uint16(flagHasFlags | flagFlush | flagFUA | flagMultiConn)
 	if e.ReadOnly {
-		flags |= flagReadOnly
-	} else if e.Trim {
+		return flags | flagReadOnly
+	}
+	if e.Trim {
 		flags |= flagTrim
+	}
+	if e.Disk.Limits().WriteZeroes {
+		flags |= flagZeroes
 	}
 	return flags
 }

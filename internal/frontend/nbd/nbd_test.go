@@ -17,6 +17,7 @@ import (
 	"github.com/rs/zerolog"
 	"go.uber.org/goleak"
 
+	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
@@ -25,23 +26,24 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const diskSize = 64 << 20
 
-// disk records its calls. A read gives the offset's low byte. Reads and plain writes wait for gate, if there is one.
-type disk struct {
-	gate chan struct{}
-	err  error
+// fakeDisk records its calls. A read gives the offset's low byte. Reads and plain writes wait for gate, if there is one.
+type fakeDisk struct {
+	gate   chan struct{}
+	err    error
+	limits disk.Limits
 
 	mu    sync.Mutex
 	calls []string
 }
 
-func (d *disk) record(format string, args ...any) error {
+func (d *fakeDisk) record(format string, args ...any) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.calls = append(d.calls, fmt.Sprintf(format, args...))
 	return d.err
 }
 
-func (d *disk) ReadAt(p []byte, offset int64) (int, error) {
+func (d *fakeDisk) ReadAt(p []byte, offset int64) (int, error) {
 	err := d.record("read %d at %d", len(p), offset)
 	if d.gate != nil {
 		<-d.gate
@@ -49,18 +51,41 @@ func (d *disk) ReadAt(p []byte, offset int64) (int, error) {
 	return copy(p, bytes.Repeat([]byte{byte(offset)}, len(p))), err
 }
 
-func (d *disk) WriteAt(p []byte, at int64) (int, error) {
+func (d *fakeDisk) WriteAt(p []byte, at int64) (int, error) {
 	if d.gate != nil {
 		<-d.gate
 	}
 	return len(p), d.record("write %s at %d", p, at)
 }
 
-func (d *disk) WriteAtFUA(p []byte, at int64) (int, error) {
+func (d *fakeDisk) WriteAtFUA(p []byte, at int64) (int, error) {
 	return len(p), d.record("fua %s at %d", p, at)
 }
-func (d *disk) Sync() error               { return d.record("sync") }
-func (d *disk) Discard(at, n int64) error { return d.record("discard %d at %d", n, at) }
+func (d *fakeDisk) Sync() error               { return d.record("sync") }
+func (d *fakeDisk) Discard(at, n int64) error { return d.record("discard %d at %d", n, at) }
+
+func (d *fakeDisk) Limits() disk.Limits { return d.limits }
+
+func (d *fakeDisk) WriteZeroes(at, n int64, unmap bool) error {
+	return d.record("zero %d at %d unmap %v", n, at, unmap)
+}
+
+func TestLimitsAreOffered(t *testing.T) {
+	for limits, want := range map[disk.Limits]struct {
+		flags     string
+		preferred int
+	}{
+		{PhysicalBlockSize: 16384, MinimalTransfer: 3 << 16, WriteZeroes: true}: {"\x01\x6d", 16384},
+		{PhysicalBlockSize: 4096, MinimalTransfer: 1 << 16}:                     {"\x01\x2d", 1 << 16},
+	} {
+		p := connect(t, export(&fakeDisk{limits: limits}))
+		p.option(6, u32(1)+"0\x00\x00")
+		p.wantReply(6, 3, "\x00\x00"+u64(diskSize)+want.flags)
+		p.wantReply(6, 3, "\x00\x010")
+		p.wantReply(6, 3, "\x00\x03"+u32(1)+u32(want.preferred)+u32(32<<20))
+		p.wantReply(6, 1, "")
+	}
+}
 
 // peer is a client that spells the protocol out.
 type peer struct {
@@ -69,7 +94,7 @@ type peer struct {
 	stop context.CancelFunc
 }
 
-func export(d *disk) *server {
+func export(d *fakeDisk) *server {
 	return newServer(&Catalog{exports: []*Export{
 		{Names: []string{"0", "alias"}, Disk: d, Size: diskSize, BlockSize: 512, Trim: true},
 		{Names: []string{"1"}, Disk: d, Size: diskSize, BlockSize: 8192, ReadOnly: true},
@@ -139,7 +164,7 @@ func header(flags, command, cookie, offset, length int) string {
 func answer(errno, cookie int) string { return "\x67\x44\x66\x98" + u32(errno) + u64(cookie) }
 
 func TestHandshake(t *testing.T) {
-	p := connect(t, export(new(disk)))
+	p := connect(t, export(new(fakeDisk)))
 	p.option(8, "")
 	p.wantReply(8, 1<<31+1, "")
 	p.option(3, "")
@@ -177,6 +202,12 @@ func TestRequests(t *testing.T) {
 		{"0", header(1, 1, 7, 5, 2) + "hi", nil, 0, "", "fua hi at 5"},
 		{"0", header(0, 3, 7, 0, 0), nil, 0, "", "sync"},
 		{"0", header(1, 4, 7, 0, diskSize), nil, 0, "", "discard 67108864 at 0, sync"},
+		{"0", header(0, 6, 7, 0, diskSize), nil, 0, "", "zero 67108864 at 0 unmap true"},
+		{"0", header(3, 6, 7, 5, 2), nil, 0, "", "zero 2 at 5 unmap false, sync"},
+		{"0", header(0, 6, 7, 1, diskSize), nil, 28, "", ""},
+		{"0", header(16, 6, 7, 5, 2), nil, 22, "", ""},
+		{"0", header(0, 5, 7, 5, 2), nil, 22, "", ""},
+		{"1", header(0, 6, 7, 5, 2), nil, 1, "", ""},
 		{"0", header(0, 0, 7, 0, 3), errors.New("gone"), 5, "", "read 3 at 0"},
 		{"0", header(0, 3, 7, 0, 0), fs.ErrPermission, 1, "", "sync"},
 		{"0", header(0, 3, 7, 0, 0), syscall.ENOSPC, 28, "", "sync"},
@@ -189,7 +220,7 @@ func TestRequests(t *testing.T) {
 		{"1", header(0, 1, 7, 0, 2) + "hi", nil, 1, "", ""},
 		{"1", header(0, 4, 7, 0, 2), nil, 1, "", ""},
 	} {
-		d := &disk{err: tc.diskErr}
+		d := &fakeDisk{err: tc.diskErr}
 		p := connect(t, export(d))
 		p.choose(tc.export)
 		p.send(tc.request + header(0, 2, 0, 0, 0))
@@ -202,7 +233,7 @@ func TestRequests(t *testing.T) {
 func TestRequestsOverlapWithinABudget(t *testing.T) {
 	for length, want := range map[int]int{1: 128, 8 << 20: 4} {
 		synctest.Test(t, func(t *testing.T) {
-			d := &disk{gate: make(chan struct{})}
+			d := &fakeDisk{gate: make(chan struct{})}
 			p := connect(t, export(d))
 			p.choose("0")
 			p.send(strings.Repeat(header(0, 0, 7, 0, length), 200))
@@ -223,7 +254,7 @@ func TestRequestsOverlapWithinABudget(t *testing.T) {
 
 func TestAllClientsShareABudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		d := &disk{gate: make(chan struct{})}
+		d := &fakeDisk{gate: make(chan struct{})}
 		s := export(d)
 		peers := make([]peer, 4)
 		for i := range peers {
@@ -247,7 +278,7 @@ func TestAllClientsShareABudget(t *testing.T) {
 
 func TestADeadClientsWriteLandsBeforeItsSuccessors(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		d := &disk{gate: make(chan struct{})}
+		d := &fakeDisk{gate: make(chan struct{})}
 		exports := export(d)
 		dead := connect(t, exports)
 		next := connect(t, exports)
@@ -275,7 +306,7 @@ func TestWhatADeadClientLeftUnreadIsDropped(t *testing.T) {
 	check.NoError(t, err)
 	far, err := listener.Accept()
 	check.NoError(t, err)
-	d := &disk{gate: make(chan struct{})}
+	d := &fakeDisk{gate: make(chan struct{})}
 	var served sync.WaitGroup
 	served.Go(func() { export(d).serveClient(t.Context(), far) })
 
@@ -291,10 +322,10 @@ func TestWhatADeadClientLeftUnreadIsDropped(t *testing.T) {
 }
 
 func TestOversizeInputEndsTheConnection(t *testing.T) {
-	p := connect(t, export(new(disk)))
+	p := connect(t, export(new(fakeDisk)))
 	p.send("IHAVEOPT" + u32(7) + u32(1<<32-1))
 	p.wantEnd()
-	p = connect(t, export(new(disk)))
+	p = connect(t, export(new(fakeDisk)))
 	p.choose("0")
 	p.send(header(0, 1, 0, 0, 1<<32-1))
 	p.wantEnd()
@@ -309,7 +340,7 @@ func FuzzClient(f *testing.F) {
 	handshake := "IHAVEOPT" + u32(7) + u32(7) + u32(1) + "0\x00\x00"
 	f.Add([]byte(handshake + header(0, 0, 1, diskSize-8, 8) + header(1, 1, 2, 0, 2) + "hi"))
 	f.Fuzz(func(t *testing.T, input []byte) {
-		d := new(disk)
+		d := new(fakeDisk)
 		p := connect(t, export(d))
 		var drained sync.WaitGroup
 		drained.Go(func() { _, _ = io.Copy(io.Discard, p) })

@@ -14,7 +14,7 @@ type order struct {
 	changes []*change
 }
 
-// change is a write or a trim that is queued or running.
+// change is a write, a trim or a write of zeroes that is queued or running.
 type change struct {
 	start, end uint64
 	done       chan struct{}

@@ -24,9 +24,11 @@ const (
 	flagFlush     = 1 << 2
 	flagFUA       = 1 << 3
 	flagTrim      = 1 << 5
+	flagZeroes    = 1 << 6
 	flagMultiConn = 1 << 8
 
-	commandFlagFUA = 1 << 0
+	commandFlagFUA    = 1 << 0
+	commandFlagNoHole = 1 << 1
 
 	requestLen = 28
 	// maxPayload is the limit that the protocol lets every client assume.
@@ -64,6 +66,8 @@ const (
 	commandDisconnect
 	commandFlush
 	commandTrim
+	commandCache
+	commandWriteZeroes
 )
 
 type errno uint32

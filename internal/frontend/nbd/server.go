@@ -14,6 +14,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
 
@@ -25,6 +26,9 @@ type Disk interface {
 	// Sync covers every write that has returned, whichever client made it.
 	Sync() error
 	Discard(offset, length int64) error
+	// WriteZeroes works whatever Limits says: a predecessor may have offered it.
+	WriteZeroes(offset, length int64, unmap bool) error
+	Limits() disk.Limits
 }
 
 // Export is a disk that clients can open.
@@ -66,7 +70,7 @@ func (e *Export) InUse() bool { return !e.clients.empty() }
 // Users returns the process IDs of the clients that have the export open.
 func (e *Export) Users() []int { return e.clients.processes() }
 
-// Changed reports whether any client has asked to write or trim.
+// Changed reports whether any client has asked to change the disk.
 func (e *Export) Changed() bool { return e.order.used.Load() }
 
 // Our choices.

@@ -73,7 +73,7 @@ func TestServeEndsWithItsListener(t *testing.T) {
 }
 
 func TestAnExportThatIsRemovedDuringTheHandshakeServesNothing(t *testing.T) {
-	s := export(new(disk))
+	s := export(new(fakeDisk))
 	p := connect(t, s)
 	s.exports.Remove(s.exports.list()[0])
 	check.NoError(t, p.SetReadDeadline(time.Now().Add(time.Minute)))

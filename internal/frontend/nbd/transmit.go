@@ -23,10 +23,20 @@ type request struct {
 	offset  uint64
 	length  uint32
 	data    *bufpool.Buffer // of a READ or WRITE
-	turn    *change         // of a WRITE or TRIM
+	turn    *change         // if it changes the disk
 }
 
-func (r *request) changes() bool { return r.command == commandWrite || r.command == commandTrim }
+func (r *request) writes() bool  { return r.command == commandWrite || r.command == commandWriteZeroes }
+func (r *request) changes() bool { return r.writes() || r.command == commandTrim }
+
+// valid reports whether we know the command and its flags.
+func (r *request) valid() bool {
+	flags := uint16(commandFlagFUA)
+	if r.command == commandWriteZeroes {
+		flags |= commandFlagNoHole
+	}
+	return r.flags&^flags == 0 && r.command <= commandWriteZeroes && r.command != commandCache
+}
 
 // transmit serves requests concurrently, and returns when those that it has read are answered.
 func (c *client) transmit(ctx context.Context, e *Export) error {
@@ -112,11 +122,11 @@ func hungUp(conn net.Conn) (gone bool) {
 func (e *Export) check(r *request) errno {
 	outside := r.offset > uint64(e.Len()) || uint64(r.length) > uint64(e.Len())-r.offset
 	switch {
-	case r.flags&^commandFlagFUA != 0 || r.command > commandTrim || r.command == commandRead && r.length > maxPayload:
+	case !r.valid() || r.command == commandRead && r.length > maxPayload:
 		return errnoInvalid
 	case r.changes() && !e.Writable():
 		return errnoPerm
-	case outside && r.command == commandWrite:
+	case outside && r.writes():
 		return errnoNoSpace
 	case outside || r.command == commandTrim && !e.Trim:
 		return errnoInvalid
@@ -161,11 +171,13 @@ func (c *client) run(e *Export, r *request) (errno, error) {
 		_, err = e.Disk.WriteAt(r.data.B, offset)
 	case r.command == commandFlush:
 		err = e.Disk.Sync()
+	case r.command == commandWriteZeroes:
+		err = e.Disk.WriteZeroes(offset, int64(r.length), r.flags&commandFlagNoHole == 0)
 	default:
 		err = e.Disk.Discard(offset, int64(r.length))
-		if err == nil && fua {
-			err = e.Disk.Sync()
-		}
+	}
+	if err == nil && fua && r.changes() && r.command != commandWrite {
+		err = e.Disk.Sync()
 	}
 	return errnoOf(err), err
 }

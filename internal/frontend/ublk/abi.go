@@ -1,6 +1,7 @@
 package ublk
 
 import (
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -90,20 +91,23 @@ const (
 type params struct {
 	len, types uint32
 
-	attrs                                      uint32
-	logicalShift, physicalShift, _, ioMinShift uint8
-	maxSectors, _                              uint32
-	devSectors, _                              uint64
+	attrs                                               uint32
+	logicalShift, physicalShift, ioOptShift, ioMinShift uint8
+	maxSectors, _                                       uint32
+	devSectors, _                                       uint64
 
-	_, discardGranularity, maxDiscardSectors, _ uint32
-	maxDiscardSegments, _                       uint16
+	_, discardGranularity, maxDiscardSectors, maxZeroesSectors uint32
+	maxDiscardSegments, _                                      uint16
 }
+
+// queueID names one of a device's queues.
+type queueID uint16
 
 // tag names one of a queue's requests.
 type tag uint16
 
 type ioCmd struct {
-	_      uint16 // the queue
+	queue  queueID
 	tag    tag
 	result int32
 	_      uint64
@@ -116,9 +120,14 @@ const (
 	opWrite
 	opFlush
 	opDiscard
+	_
+	opWriteZeroes
 )
 
-const flagFUA = 1 << 13
+const (
+	flagFUA     = 1 << 13
+	flagNoUnmap = 1 << 15
+)
 
 type ioDesc struct {
 	opFlags, sectors uint32
@@ -129,5 +138,14 @@ func (d ioDesc) op() operation { return operation(d.opFlags) }
 func (d ioDesc) offset() int64 { return int64(d.startSector) * sector }
 func (d ioDesc) length() int64 { return int64(d.sectors) * sector }
 
-// dataOffset is where /dev/ublkcN shows the data of a request on the first queue.
-func (t tag) dataOffset() int64 { return 0x8000_0000 + int64(t)<<25 }
+// dataOffset is where /dev/ublkcN shows the data of a request.
+func (q queueID) dataOffset(t tag) int64 { return 0x8000_0000 + int64(q)<<41 + int64(t)<<25 }
+
+// descsOffset is where it shows a queue's descriptors.
+func (q queueID) descsOffset() int64 { return int64(q) * int64(descsSize(maxDepth)) }
+
+// descsSize returns the size of that many descriptors, in whole pages.
+func descsSize(depth int) int {
+	page := os.Getpagesize()
+	return (depth*int(unsafe.Sizeof(ioDesc{})) + page - 1) &^ (page - 1)
+}

@@ -11,17 +11,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
-	"math/bits"
 	"os"
+	"runtime"
 	"sync"
 	"time"
-	"unsafe"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
 
@@ -33,6 +32,8 @@ type Disk interface {
 	WriteAtFUA(p []byte, offset int64) (int, error)
 	Sync() error
 	Discard(offset, length int64) error
+	WriteZeroes(offset, length int64, unmap bool) error
+	Limits() disk.Limits
 }
 
 // Config describes a device.
@@ -43,35 +44,18 @@ type Config struct {
 	// Size, BlockSize and MaxTransfer are in bytes. The last is the largest request that the kernel should make.
 	Size                   int64
 	BlockSize, MaxTransfer int
-	// Depth is the most requests in flight.
-	Depth             int
+	// Depth is the most requests in flight on each of the disk's Channels. Zero channels are one.
+	Depth, Channels   int
 	ReadOnly, Discard bool
 	Pool              *bufpool.Bounded
 	Log               zerolog.Logger
-}
-
-func (c *Config) params() params {
-	shift := uint8(bits.TrailingZeros(uint(c.BlockSize)))
-	p := params{
-		len: uint32(unsafe.Sizeof(params{})), types: paramBasic, attrs: attrVolatileCache | attrFUA,
-		logicalShift: shift, physicalShift: shift, ioMinShift: shift,
-		maxSectors: uint32(max(c.MaxTransfer&-os.Getpagesize(), os.Getpagesize()) / sector),
-		devSectors: uint64(c.Size / sector),
-	}
-	if c.ReadOnly {
-		p.attrs |= attrReadOnly
-	} else if c.Discard {
-		p.types |= paramDiscard
-		p.discardGranularity, p.maxDiscardSectors, p.maxDiscardSegments = uint32(c.BlockSize), math.MaxUint32/sector, 1
-	}
-	return p
 }
 
 // Device is a device that is being served.
 type Device struct {
 	id      devID
 	backend string
-	queue   *queue
+	server  *server
 	running sync.WaitGroup
 }
 
@@ -89,22 +73,27 @@ const (
 )
 
 func newDevice(cfg Config, info devInfo) *Device {
-	return &Device{id: info.dev, backend: cfg.Backend, queue: newQueue(cfg, int(info.depth))}
+	return &Device{id: info.dev, backend: cfg.Backend, server: newServer(cfg, info)}
 }
 
 // Create makes a device, and returns when the kernel has read from it. [Load] must have succeeded.
 // After an error there may still be a device to [Device.Wait] for, as the disk can be holding that read back.
 func Create(ctx context.Context, cfg Config) (*Device, error) {
 	p := cfg.params()
+	var have features
+	if err := exchange(cmdGetFeatures, anyDev, &have); err != nil {
+		return nil, fmt.Errorf("ask the ublk driver for its features: %w", err)
+	}
+	queues, depth := cfg.queues(have, runtime.NumCPU())
 	info := devInfo{
-		queues: 1, depth: uint16(min(cfg.Depth, maxDepth)), maxIOBytes: p.maxSectors * sector, dev: anyDev,
+		queues: queues, depth: depth, maxIOBytes: p.maxSectors * sector, dev: anyDev,
 		flags: needed | featureUpdateSize, serverFlags: mark(cfg.Backend),
 	}
 	if err := exchange(cmdAddDev, anyDev, &info); err != nil {
 		return nil, fmt.Errorf("add a ublk device: %w", err)
 	}
 	d := newDevice(cfg, info)
-	disarm := context.AfterFunc(ctx, d.queue.fail) // the only way to end that read while the disk is silent
+	disarm := context.AfterFunc(ctx, d.server.fail) // the only way to end that read while the disk is silent
 	err := exchange(cmdSetParams, d.id, &p)
 	if err == nil {
 		err = d.serve(cmdStartDev)
@@ -122,13 +111,13 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 	return d, nil
 }
 
-// serve starts the queue, and then lets the kernel use it.
+// serve starts the queues, and then lets the kernel use them.
 func (d *Device) serve(op uint32) error {
-	if err := d.queue.open(d.id); err != nil {
+	if err := d.server.open(d.id); err != nil {
 		return err
 	}
-	d.running.Go(func() { d.queue.run(d.id.name()) })
-	return control(d.queue.serving, op, ctrlCmd{dev: d.id, data: uint64(os.Getpid())})
+	d.running.Go(func() { d.server.run(d.id.name()) })
+	return control(d.server.serving, op, ctrlCmd{dev: d.id, data: uint64(os.Getpid())})
 }
 
 // TakeOver serves the device that a predecessor has left, as soon as the kernel has noticed that. It does not wait.
@@ -149,7 +138,7 @@ func TakeOver(cfg Config) (*Device, error) {
 		if err == nil {
 			return
 		}
-		d.queue.end(fmt.Errorf("take %s over: %w", d.Path(), err))
+		d.server.end(fmt.Errorf("take %s over: %w", d.Path(), err))
 		if !errors.Is(d.Err(), errLeft) {
 			cfg.Log.Error().Err(d.Err()).Msg("a device's I/O waits until the daemon is restarted")
 		}
@@ -167,7 +156,7 @@ func (d *Device) startRecovery() error {
 		case info.state == stateDead:
 			return ErrGone
 		case info.state == stateQuiesced:
-			err := control(d.queue.serving, cmdStartUserRecovery, ctrlCmd{dev: d.id})
+			err := control(d.server.serving, cmdStartUserRecovery, ctrlCmd{dev: d.id})
 			if errors.Is(err, unix.EINVAL) { // a predecessor has got this far
 				return nil
 			}
@@ -177,7 +166,7 @@ func (d *Device) startRecovery() error {
 		}
 		select {
 		case <-time.After(recoveryPoll):
-		case <-d.queue.serving.Done():
+		case <-d.server.serving.Done():
 			return d.Err()
 		}
 	}
@@ -196,7 +185,7 @@ func (d *Device) info() (devInfo, error) {
 func (d *Device) Path() string { return d.id.path() }
 
 // Err says why serving has ended, if it has.
-func (d *Device) Err() error { return context.Cause(d.queue.serving) }
+func (d *Device) Err() error { return context.Cause(d.server.serving) }
 
 // Stays reports whether the kernel may still have the device, with I/O that waits, even if serving has ended.
 func (d *Device) Stays() bool {
@@ -205,7 +194,7 @@ func (d *Device) Stays() bool {
 }
 
 // Leave stops answering at once, so that a successor gets what is in flight again.
-func (d *Device) Leave() { d.queue.end(errLeft) }
+func (d *Device) Leave() { d.server.end(errLeft) }
 
 // Wait returns after Leave, once the disk has finished or failed all that is in flight.
 func (d *Device) Wait() { d.running.Wait() }
@@ -223,9 +212,9 @@ func (d *Device) Remove() error {
 	if err != nil {
 		return err
 	}
-	d.queue.fail()
+	d.server.fail()
 	d.Leave()
-	d.queue.awaitRelease()
+	d.server.awaitRelease()
 	stopErr := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
 	defer cancel()

@@ -15,7 +15,7 @@ import (
 type node struct {
 	mu     sync.RWMutex // held exclusively to close
 	fd     int
-	mapped []byte
+	mapped [][]byte
 }
 
 func (n *node) open(path string) (err error) {
@@ -26,12 +26,22 @@ func (n *node) open(path string) (err error) {
 	return nil
 }
 
+// mapDescs returns a queue's descriptors. They are the kernel's memory, and last until close.
+func (n *node) mapDescs(q queueID, depth int) ([]ioDesc, error) {
+	descs, err := unix.Mmap(n.fd, q.descsOffset(), descsSize(depth), unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map a queue: %w", err)
+	}
+	n.mapped = append(n.mapped, descs)
+	return unsafe.Slice((*ioDesc)(unsafe.Pointer(&descs[0])), depth), nil
+}
+
 // copy moves a request's data with pread or pwrite. Neither sleeps, so the scheduler is not told.
-func (n *node) copy(syscall uintptr, t tag, data []byte) error {
+func (n *node) copy(syscall uintptr, offset int64, data []byte) error {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	moved, _, errno := unix.RawSyscall6(syscall, uintptr(n.fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))),
-		uintptr(len(data)), uintptr(t.dataOffset()), 0, 0)
+		uintptr(len(data)), uintptr(offset), 0, 0)
 	if errno != 0 {
 		return fmt.Errorf("copy a request's data: %w", errno)
 	}
@@ -44,8 +54,8 @@ func (n *node) copy(syscall uintptr, t tag, data []byte) error {
 func (n *node) close() (err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.mapped != nil {
-		err = unix.Munmap(n.mapped)
+	for _, descs := range n.mapped {
+		err = errors.Join(err, unix.Munmap(descs))
 	}
 	err = errors.Join(err, unix.Close(n.fd))
 	n.fd, n.mapped = -1, nil

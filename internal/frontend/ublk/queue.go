@@ -4,18 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
-	"time"
-	"unsafe"
 
-	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/frontend/ublk/uring"
-	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // queue carries requests from the kernel to the disk, and results back. The kernel ties it to one thread, and
@@ -26,11 +21,12 @@ import (
 type queue struct {
 	worker
 	serving context.Context //nolint:containedctx // a stop signal
-	end     context.CancelCauseFunc
-	descs   []ioDesc       // the kernel's memory
-	slots   []*slot        // by tag, made when first used
-	busy    sync.WaitGroup // slots with a request
-	workers sync.WaitGroup
+	// siblings is how many queues the device has.
+	siblings int
+	descs    []ioDesc       // the kernel's memory
+	slots    []*slot        // by tag, made when first used
+	busy     sync.WaitGroup // slots with a request
+	workers  sync.WaitGroup
 
 	mu     sync.Mutex
 	ring   *uring.Ring
@@ -38,70 +34,54 @@ type queue struct {
 	owed   []bool // by tag: the kernel waits for a result from its slot
 	// answered says that a slot has ended a request.
 	answered bool
-	// released is nil until the queue is open. It is closed once the queue has let go of the device.
-	released chan struct{}
 }
 
-func newQueue(cfg Config, depth int) *queue {
-	cfg.Log = cfg.Log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
-	q := &queue{worker: worker{Config: cfg}, slots: make([]*slot, depth), owed: make([]bool, depth)}
-	q.serving, q.end = context.WithCancelCause(context.Background())
-	return q
-}
+// channelOf returns a number that, modulo the disk's channels, chooses that of a tag.
+// With a queue for each channel, that is the queue's own. Fewer queues spread their tags over all.
+func (q *queue) channelOf(t tag) int { return int(q.id) + q.siblings*int(t) }
 
-// open readies the queue for run, which must follow.
-func (q *queue) open(id devID) error {
-	if err := q.node.open(fmt.Sprint("/dev/ublkc", id)); err != nil {
+// open readies the queue for loop. close must follow, even after an error.
+func (q *queue) open() (err error) {
+	depth := len(q.slots)
+	q.descs, err = q.node.mapDescs(q.id, depth)
+	if err != nil {
 		return err
 	}
-	depth := len(q.slots)
-	page := os.Getpagesize()
-	size := (depth*int(unsafe.Sizeof(ioDesc{})) + page - 1) &^ (page - 1)
-	var err error
-	q.node.mapped, err = unix.Mmap(q.node.fd, 0, size, unix.PROT_READ, unix.MAP_SHARED)
-	if err != nil {
-		return errors.Join(fmt.Errorf("map the queue: %w", err), q.node.close())
-	}
-	q.descs = unsafe.Slice((*ioDesc)(unsafe.Pointer(&q.node.mapped[0])), depth)
-
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.ring, err = uring.New(depth)
 	if err != nil {
-		return errors.Join(err, q.node.close())
+		return err
 	}
 	q.driver, err = aio.NewDriver(q.ring.FD())
 	if err != nil {
-		return errors.Join(err, q.ring.Close(), q.node.close())
+		return err
 	}
-	q.released = make(chan struct{})
 	for t := range tag(depth) {
-		uring.Push(q.ring, q.node.fd, ioFetchReq, uint64(t), ioCmd{tag: t})
+		uring.Push(q.ring, q.node.fd, ioFetchReq, uint64(t), ioCmd{queue: q.id, tag: t})
 	}
 	return nil
 }
 
-// run serves on a thread of that name until the queue ends. It closes the device before it waits for the disk.
-//
-// The queue's thread must have ended before the ring is closed. On that close, Linux 6.12 takes back the requests that
-// it has delivered, but only once. It may then deliver more to a live thread, and those block the device for ever.
-func (q *queue) run(name string) {
-	var thread sync.WaitGroup
-	thread.Go(func() {
-		runOnOwnThread(func() {
-			_ = sysfs.At("/proc/thread-self").Write("comm", name) // only for those who look at the threads
-			q.end(q.loop())
-		})
-	})
-	<-q.serving.Done()
+// interrupt makes loop return, once serving has ended.
+func (q *queue) interrupt() {
 	q.mu.Lock() // after which nobody pushes
+	defer q.mu.Unlock()
 	q.driver.Wake()
-	q.mu.Unlock()
-	thread.Wait()
-	if err := errors.Join(q.driver.Close(), q.ring.Close(), q.node.close()); err != nil {
-		q.Log.Warn().Err(err).Msg("cannot release a ublk device")
+}
+
+func (q *queue) close() (err error) {
+	if q.driver != nil {
+		err = q.driver.Close()
 	}
-	close(q.released)
+	if q.ring != nil {
+		err = errors.Join(err, q.ring.Close())
+	}
+	return err
+}
+
+// drain waits for the disk to end the requests of a closed queue, and then for the slots' goroutines.
+func (q *queue) drain() {
 	q.busy.Wait()
 	for _, s := range q.slots {
 		if s != nil {
@@ -109,16 +89,6 @@ func (q *queue) run(name string) {
 		}
 	}
 	q.workers.Wait()
-}
-
-// awaitRelease returns when a queue that has ended has let go of the device. It does not wait for the disk.
-func (q *queue) awaitRelease() {
-	q.mu.Lock()
-	released := q.released
-	q.mu.Unlock()
-	if released != nil {
-		<-released
-	}
 }
 
 // progress reports whether a request has ended, and whether one is running.
@@ -186,7 +156,7 @@ func (q *queue) commit(t tag, result int32) {
 // It does nothing once the queue has ended, so that the kernel keeps the request for a successor.
 func (q *queue) pushLocked(t tag, result int32) {
 	if q.serving.Err() == nil {
-		uring.Push(q.ring, q.node.fd, ioCommitAndFetchReq, uint64(t), ioCmd{tag: t, result: result})
+		uring.Push(q.ring, q.node.fd, ioCommitAndFetchReq, uint64(t), ioCmd{queue: q.id, tag: t, result: result})
 		q.driver.Wake()
 	}
 }

@@ -20,7 +20,7 @@ const (
 // An older kernel has read the table before it reports the device as started. A newer one does so in the background.
 func (d *Device) awaitScan(ctx context.Context) {
 	for began := time.Now(); ctx.Err() == nil && d.Err() == nil; ctxtime.Sleep(ctx, scanPoll) {
-		answered, busy := d.queue.progress()
+		answered, busy := d.server.progress()
 		scanning := d.id.directory().Text("partscan") != "0"
 		if scanning && answered || !busy && time.Since(began) > scanPatience {
 			return

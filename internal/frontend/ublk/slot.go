@@ -1,8 +1,6 @@
 package ublk
 
 import (
-	"golang.org/x/sys/unix"
-
 	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
@@ -21,7 +19,7 @@ type slot struct {
 
 func newSlot(q *queue, t tag) *slot {
 	s := &slot{q: q, tag: t, inbox: make(chan func() error, 1)}
-	s.request = aio.Request{Driver: q.driver, Done: s.done}
+	s.request = aio.Request{Queue: q.channelOf(t), Driver: q.driver, Done: s.done}
 	q.workers.Go(func() {
 		for rest := range s.inbox {
 			if rest == nil {
@@ -94,7 +92,7 @@ func (s *slot) deliver() error {
 	if s.request.Write {
 		return nil
 	}
-	return s.q.node.copy(unix.SYS_PWRITE64, s.tag, s.request.Data)
+	return s.q.deliver(s.tag, s.request.Data)
 }
 
 // commit gives the buffer back, and the result to the kernel.

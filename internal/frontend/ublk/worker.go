@@ -12,10 +12,11 @@ import (
 
 const resultEIO = -int32(unix.EIO)
 
-// worker runs requests on the disk. It is safe for concurrent use.
+// worker runs one queue's requests on the disk. It is safe for concurrent use.
 type worker struct {
 	Config
-	node node
+	node *node
+	id   queueID
 	// failing says that the queue fails requests without waiting for them, so a tag may already have its next one.
 	failing atomic.Bool
 }
@@ -58,6 +59,8 @@ func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, er
 		return 0, fs.ErrPermission
 	case op == opDiscard:
 		return 0, w.Disk.Discard(desc.offset(), desc.length())
+	case op == opWriteZeroes:
+		return 0, w.writeZeroes(desc)
 	case op != opRead && op != opWrite:
 		return 0, fmt.Errorf("operation %d: %w", op, errors.ErrUnsupported)
 	}
@@ -72,7 +75,7 @@ func (w *worker) execute(ctx context.Context, t tag, desc ioDesc) (moved int, er
 	if _, err := w.Disk.ReadAt(buffer.B, desc.offset()); err != nil {
 		return 0, err
 	}
-	return len(buffer.B), w.node.copy(unix.SYS_PWRITE64, t, buffer.B)
+	return len(buffer.B), w.deliver(t, buffer.B)
 }
 
 func (w *worker) write(t tag, desc ioDesc, data []byte) (int, error) {
@@ -85,9 +88,22 @@ func (w *worker) write(t tag, desc ioDesc, data []byte) (int, error) {
 	return w.Disk.WriteAt(data, desc.offset())
 }
 
+func (w *worker) writeZeroes(desc ioDesc) error {
+	err := w.Disk.WriteZeroes(desc.offset(), desc.length(), desc.opFlags&flagNoUnmap == 0)
+	if err != nil || desc.opFlags&flagFUA == 0 {
+		return err
+	}
+	return w.Disk.Sync()
+}
+
+// deliver copies a read's data to the kernel.
+func (w *worker) deliver(t tag, data []byte) error {
+	return w.node.copy(unix.SYS_PWRITE64, w.id.dataOffset(t), data)
+}
+
 // fetch copies a write's data from the kernel.
 func (w *worker) fetch(t tag, data []byte) error {
-	err := w.node.copy(unix.SYS_PREAD64, t, data)
+	err := w.node.copy(unix.SYS_PREAD64, w.id.dataOffset(t), data)
 	if err == nil && w.failing.Load() { // the data may be that of the tag's next request
 		return ErrGone
 	}

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/aio"
+	initiator "github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
@@ -27,9 +28,10 @@ type call struct {
 
 // recorder is a disk that keeps its last call, and the data of its last write.
 type recorder struct {
-	last call
-	data [1024]byte
-	err  error
+	last   call
+	data   [1024]byte
+	err    error
+	limits initiator.Limits
 }
 
 func (r *recorder) note(name string, offset, length int64) error {
@@ -52,6 +54,12 @@ func (r *recorder) Start(*aio.Request) bool            { return false }
 func (r *recorder) Sync() error                        { return r.note("sync", 0, 0) }
 func (r *recorder) Discard(offset, length int64) error { return r.note("discard", offset, length) }
 
+func (r *recorder) Limits() initiator.Limits { return r.limits }
+
+func (r *recorder) WriteZeroes(offset, length int64, unmap bool) error {
+	return r.note(fmt.Sprint("zeroes ", unmap), offset, length)
+}
+
 // newWorker has a sparse file stand in for the node. The request with tag 1 carries data.
 func newWorker(t *testing.T, data []byte) (*worker, *recorder, *os.File) {
 	t.Helper()
@@ -63,7 +71,7 @@ func newWorker(t *testing.T, data []byte) (*worker, *recorder, *os.File) {
 	_, err = file.WriteAt(data, 0x8200_0000)
 	check.NoError(t, err)
 	disk := new(recorder)
-	w := &worker{Config: Config{Disk: disk, Pool: bufpool.NewBounded(1024)}}
+	w := &worker{Config: Config{Disk: disk, Pool: bufpool.NewBounded(1024)}, node: new(node)}
 	check.NoError(t, w.node.open(file.Name()))
 	t.Cleanup(func() {
 		_ = w.node.close() // a test may have closed it
@@ -80,6 +88,43 @@ func TestSizesAreTheKernels(t *testing.T) {
 	check.Equal(t, unsafe.Sizeof(ioCmd{}), 16)
 	check.Equal(t, unsafe.Sizeof(ioDesc{}), 24)
 	check.Equal(t, unsafe.Offsetof(params{}.maxDiscardSegments), 56)
+	check.Equal(t, unsafe.Offsetof(params{}.ioOptShift), 14)
+	check.Equal(t, unsafe.Offsetof(params{}.maxZeroesSectors), 52)
+	check.Equal(t, queueID(3).dataOffset(2), 0x0600_8400_0000)
+}
+
+func TestLimitsReachTheKernel(t *testing.T) {
+	for limits, want := range map[initiator.Limits][4]int{
+		{}: {9, 9, 0, 0},
+		{PhysicalBlockSize: 4096, MinimalTransfer: 1 << 16, OptimalTransfer: 1 << 20}: {12, 16, 20, 0},
+		{PhysicalBlockSize: 4096, MinimalTransfer: 3 << 16, OptimalTransfer: 3 << 20}: {12, 12, 0, 0},
+		{PhysicalBlockSize: 4096, OptimalTransfer: 512, WriteZeroes: true}:            {12, 12, 0, 1 << 21},
+	} {
+		p := (&Config{Disk: &recorder{limits: limits}, BlockSize: 512}).params()
+		check.Equal(t, [4]int{int(p.physicalShift), int(p.ioMinShift), int(p.ioOptShift), int(p.maxZeroesSectors)}, want)
+		check.Equal(t, p.types&paramDiscard != 0 && p.discardGranularity > 0, limits.WriteZeroes)
+		check.Equal(t, p.maxDiscardSectors, 0)
+	}
+}
+
+func TestEveryChannelGetsRequests(t *testing.T) {
+	const channels = 4
+	for _, tc := range []struct {
+		have                      features
+		processors, queues, depth int
+	}{{featureUpdateSize, 8, 4, 64}, {featureUpdateSize, 2, 2, 128}, {needed, 8, 1, 256}} {
+		cfg := Config{Depth: 64, Channels: channels}
+		var info devInfo
+		info.queues, info.depth = cfg.queues(tc.have, tc.processors)
+		check.Equal(t, [2]int{int(info.queues), int(info.depth)}, [2]int{tc.queues, tc.depth})
+		var load [channels]int
+		for _, q := range newServer(cfg, info).queues {
+			for t := range tag(info.depth) {
+				load[q.channelOf(t)%channels]++
+			}
+		}
+		check.Equal(t, load, [channels]int{64, 64, 64, 64})
+	}
 }
 
 func TestAnswers(t *testing.T) {
@@ -99,7 +144,11 @@ func TestAnswers(t *testing.T) {
 		"FUA":               {write | fua, nil, 1024, call{"FUA", 1536, 1024}},
 		"flush":             {flush, nil, 0, call{name: "sync"}},
 		"discard":           {discard, nil, 0, call{"discard", 1536, 1024}},
-		"unknown":           {writeZeroes, nil, resultEIO, call{}},
+		"unknown":           {writeZeroes + 1, nil, resultEIO, call{}},
+		"zeroes":            {writeZeroes, nil, 0, call{"zeroes true", 1536, 1024}},
+		"mapped zeroes":     {writeZeroes | 1<<15, nil, 0, call{"zeroes false", 1536, 1024}},
+		"FUA zeroes":        {writeZeroes | fua, nil, 0, call{name: "sync"}},
+		"read-only zeroes":  {writeZeroes, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
 		"failed read":       {read, failWith(os.ErrClosed), resultEIO, call{"read", 1536, 1024}},
 		"full disk":         {write, failWith(errFull), -int32(unix.ENOSPC), call{"write", 1536, 1024}},
 		"read-only write":   {write, func(w *worker, _ *recorder) { w.ReadOnly = true }, resultEIO, call{}},
