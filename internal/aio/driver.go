@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,6 +40,9 @@ type Port interface {
 // After 10 ms without that, Go's monitor takes the processor away, and then polls every 20 µs.
 const yieldPeriod = 8 * time.Millisecond
 
+// maxPorts is our choice: how many ports a driver polls. A disk seldom has more paths.
+const maxPorts = 4
+
 // spare counts the processors that have been added to the runtime.
 var spare struct {
 	sync.Mutex
@@ -62,13 +66,13 @@ func addProcessor() {
 type Driver struct {
 	set    Epoll
 	wakeFD int // an eventfd, which Wake writes
-	events [3]unix.EpollEvent
+	events [2 + maxPorts]unix.EpollEvent
 
 	woken, asleep atomic.Bool
 
-	held    Channel
-	port    Port
-	polled  bool // and not flushed
+	held    []Channel
+	ports   []Port // the one that was added last is last
+	polled  bool   // and not flushed
 	yielded time.Time
 }
 
@@ -96,46 +100,46 @@ func NewDriver(fd int) (*Driver, error) {
 // Hold delays what is queued on c until the next Wait, and starts polling its port.
 // It takes no lock that is held during callbacks.
 func (d *Driver) Hold(c Channel) {
-	if c == d.held {
+	if slices.Contains(d.held, c) {
 		return
 	}
-	d.release()
 	c.Hold()
-	d.held = c
-	if port := c.Port(); port != d.port {
-		d.leavePort()
-		d.port = port
+	d.held = append(d.held, c)
+	port := c.Port()
+	if port == nil {
+		return
 	}
-	if d.port != nil {
-		d.port.Borrow(d.set)
+	if !slices.Contains(d.ports, port) {
+		d.addPort(port)
 	}
+	port.Borrow(d.set)
 }
 
-func (d *Driver) release() {
-	if d.held != nil {
-		d.held.Release()
-		d.held = nil
+// addPort makes room by leaving the oldest port. That sends any unflushed acknowledgements when its timer next fires.
+func (d *Driver) addPort(port Port) {
+	if len(d.ports) == maxPorts {
+		d.ports[0].Return(d.set)
+		d.ports = slices.Delete(d.ports, 0, 1)
 	}
+	d.ports = append(d.ports, port)
 }
 
 // send sends the held commands, and then the acknowledgements that those have not carried.
 func (d *Driver) send() {
-	d.release()
+	for _, c := range d.held {
+		c.Release()
+	}
+	clear(d.held)
+	d.held = d.held[:0]
 	if d.polled {
 		d.polled = false
-		d.port.Flush()
+		for _, port := range d.ports {
+			port.Flush()
+		}
 	}
 }
 
-// leavePort stops polling the port. The port sends any unflushed acknowledgements when its timer next fires.
-func (d *Driver) leavePort() {
-	if d.port != nil {
-		d.port.Return(d.set)
-	}
-	d.port, d.polled = nil, false
-}
-
-// Wait sends what is held, waits for Wake, the descriptor or the port, and handles the port's packets.
+// Wait sends what is held, waits for Wake, the descriptor or a port, and handles the ports' packets.
 // It may return early.
 func (d *Driver) Wait() error {
 	d.send()
@@ -154,10 +158,10 @@ func (d *Driver) Wait() error {
 	if err != nil && !errors.Is(err, unix.EINTR) {
 		return os.NewSyscallError("epoll_wait", err)
 	}
-	for i := range n {
-		if d.events[i].Fd == PortEvent {
-			d.polled = true
-			d.port.Poll()
+	if slices.ContainsFunc(d.events[:max(n, 0)], func(e unix.EpollEvent) bool { return e.Fd == PortEvent }) {
+		d.polled = true
+		for _, port := range d.ports { // an event does not name its port
+			port.Poll()
 		}
 	}
 	d.woken.Store(false)
@@ -175,9 +179,11 @@ func (d *Driver) Wake() {
 	}
 }
 
-// Close sends what is held, and gives the port back.
+// Close sends what is held, and gives the ports back.
 func (d *Driver) Close() error {
 	d.send()
-	d.leavePort()
+	for _, port := range d.ports {
+		port.Return(d.set)
+	}
 	return errors.Join(unix.Close(d.wakeFD), unix.Close(int(d.set)))
 }
