@@ -133,13 +133,6 @@ func (d *Disk) recheckAllBut(but *Path) {
 
 func (d *Disk) hasReadyPath() bool { return slices.ContainsFunc(*d.paths.Load(), (*Path).ready) }
 
-func (d *Disk) hasPausedPath() bool {
-	return slices.ContainsFunc(*d.paths.Load(), func(p *Path) bool {
-		state, _ := p.n.State()
-		return state == nexus.Paused && !p.drained.Load()
-	})
-}
-
 // standbyPort is a port that the disk could ask to become active.
 type standbyPort struct {
 	route

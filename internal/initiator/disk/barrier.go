@@ -46,6 +46,10 @@ func (d *Disk) barrier(ctx context.Context, u unit, writes int) error {
 	d.sharedRegistrations.Store(!scst && !controlReserved)
 	if scst { // whatever its TST: with 0, ORDERED waits only until SCST has submitted a write to a block device
 		err = u.drainSCST(ctx, writes)
+		// A registered host meets a conflict for as long as its old session is busy, and so must try again.
+		if reserved(err) && !d.registered.Load() {
+			return noBarrierError("SCST's barrier meets a reservation: " + err.Error())
+		}
 		if !errors.Is(err, errNotSCST) {
 			return err
 		}
@@ -116,8 +120,6 @@ func (u unit) drainSCST(ctx context.Context, writes int) error {
 			return errNotSCST
 		case !refused:
 			return err
-		case reserved(err):
-			return noBarrierError("SCST's barrier meets a reservation: " + refusal.Error())
 		case refusal.key() != scsi.IllegalRequest || refusal.code() == scsi.LUNNotSupported:
 			return err
 		case refusal.code() != scsi.InvalidField:

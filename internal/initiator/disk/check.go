@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/initiator/channel"
@@ -96,7 +95,7 @@ func (p *Path) finishCheck(c *check) {
 	d.signalLocked()
 }
 
-// setProblem records why the path cannot be used, or nil. The disk fails for good when all its paths clash.
+// setProblem records why the path cannot be used, or nil.
 func (p *Path) setProblem(err error) {
 	d := p.d
 	if notReady(err) { // the access state says that
@@ -113,7 +112,7 @@ func (p *Path) setProblem(err error) {
 			other.attentions.Add(1)
 		}
 	}
-	if p.clashes && !slices.ContainsFunc(paths, func(other *Path) bool { return !other.clashes }) {
+	if p.clashes && d.goneLocked() {
 		d.changed.CompareAndSwap(nil, &err)
 		d.signalLocked()
 	}
@@ -123,9 +122,22 @@ func (p *Path) setProblem(err error) {
 	}
 }
 
+// goneLocked reports whether all paths lead to other disks. That proves nothing
+// if the only paths that have ever shown the disk have been removed.
+func (d *Disk) goneLocked() bool {
+	proof := d.known.Load().partial
+	for _, p := range *d.paths.Load() {
+		if !p.clashes {
+			return false
+		}
+		proof = proof || p.described != nil
+	}
+	return proof
+}
+
 // confirm returns once the path is usable on link, or a check has failed.
 func (p *Path) confirm(ctx context.Context, link *nexus.Link) error {
-	for !p.confirmed() || p.prepared.Load() != link {
+	for !p.confirmed() || p.prepared.Load() != link || p.troubled.Load() {
 		if link.Context().Err() != nil {
 			return channel.ErrEnded
 		}
@@ -144,11 +156,8 @@ func (p *Path) confirm(ctx context.Context, link *nexus.Link) error {
 
 // verify identifies the unit, reads its state, and prepares a new login.
 func (p *Path) verify(link *nexus.Link) error {
-	ctx, cancel := context.WithCancelCause(p.d.open)
-	defer cancel(nil)
-	stop := context.AfterFunc(link.Context(), func() { cancel(channel.ErrEnded) })
-	defer stop()
-
+	ctx, cancel := within(p.d.open, link.Context())
+	defer cancel()
 	if err := p.identifyAgain(ctx, link); err != nil || p.prepared.Load() == link {
 		return err
 	}
@@ -189,7 +198,8 @@ func (p *Path) identifyUnless(ctx context.Context, link *nexus.Link, needless fu
 		return nil
 	}
 	// Each of many LUNs may have an attention to report, so there may be many rounds.
-	for start := time.Now(); time.Since(start) < p.n.Config().CommandTimeout; {
+	start := time.Now()
+	for round := 0; round < maxReissues || time.Since(start) < p.n.Config().CommandTimeout; round++ {
 		attentions := p.attentions.Load()
 		err := p.compare(ctx, p.unit(link))
 		if notReady(err) {
@@ -200,6 +210,7 @@ func (p *Path) identifyUnless(ctx context.Context, link *nexus.Link, needless fu
 		}
 		p.identified.Store(attentions)
 		if p.confirmed() {
+			p.d.signal()
 			return nil
 		}
 	}
@@ -295,30 +306,47 @@ func (p *Path) admit(ctx context.Context, u unit) error {
 	return p.settle(ctx, u, now.tpgs, now.names)
 }
 
-// compareSizes fails if a new path shows another size than an admitted one does now. A clone can have the WWID.
+// compareSizes tells growth from a clone, which can have the WWID. It fails if a new path shows another size than an
+// admitted one does now. If it shows more than the disk is known to have, no other path may show less.
 func (p *Path) compareSizes(ctx context.Context, u unit, now *description) error {
+	known, size := p.d.known.Load(), now.capacity.LastLBA
+	grown := size > known.capacity.LastLBA
 	for _, other := range *p.d.paths.Load() {
 		p.d.mu.Lock()
 		seen, clashes := other.described, other.clashes
 		p.d.mu.Unlock()
-		link := other.n.Link()
-		if seen == nil || clashes || link == nil || seen.capacity.LastLBA == now.capacity.LastLBA {
+		admitted := seen != nil
+		if other == p || clashes || admitted && seen.capacity.LastLBA == size || !admitted && !grown {
 			continue
 		}
-		theirs, err := other.unit(link).capacity(ctx)
-		if err != nil {
+		theirs, answered := other.size(ctx)
+		if !answered && admitted && grown {
+			return fmt.Errorf("it has %d blocks here, and the path that had %d does not confirm that it has grown",
+				size+1, seen.capacity.LastLBA+1)
+		}
+		if !answered || theirs == size || !admitted && theirs > size {
 			continue
 		}
 		ours, err := u.capacity(ctx) // the disk may have grown in between
 		if err != nil {
 			return err
 		}
-		if theirs.LastLBA != now.capacity.LastLBA && theirs.LastLBA != ours.LastLBA {
+		if theirs != ours.LastLBA {
 			return p.noteClash(fmt.Errorf("%w: it has %d blocks here, and %d on another path",
-				ErrChanged, ours.LastLBA+1, theirs.LastLBA+1))
+				ErrChanged, ours.LastLBA+1, theirs+1))
 		}
 	}
-	return nil
+	return context.Cause(ctx)
+}
+
+// size returns the last block that the path shows now, if it answers and seems to lead to this disk.
+func (p *Path) size(ctx context.Context) (last scsi.LBA, answered bool) {
+	link := p.n.Link()
+	if link == nil {
+		return 0, false
+	}
+	_, capacity, err := p.recognise(ctx, p.unit(link))
+	return capacity.LastLBA, err == nil
 }
 
 // adopt stores what some paths have just shown, and narrows the disk's description to what holds on all paths.

@@ -107,6 +107,13 @@ func barredHere(err error) bool {
 	return reserved(err) || noSuchLUN(err) || refused(err) && errors.Is(err, fs.ErrPermission)
 }
 
+// portFailed reports whether a command has failed in a way that may be the fault of one controller.
+func portFailed(err error) bool {
+	e, ok := errors.AsType[*CommandError](err)
+	return ok && (e.key() == scsi.NotReady || e.key() == scsi.HardwareError || e.key() == scsi.AbortedCommand ||
+		scsi.Status(e.Status) == scsi.Busy)
+}
+
 // becomingReady reports whether the unit has said to wait for it.
 func becomingReady(err error) bool {
 	e, ok := errors.AsType[*CommandError](err)

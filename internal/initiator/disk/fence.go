@@ -149,16 +149,25 @@ func (d *Disk) awaitFence(ctx context.Context, blocks span, writes bool, patienc
 		if err := f.verdict(); writes && err != nil && !untried && !again {
 			return err
 		}
-		for _, x := range obstacles {
-			if err := x.quiet.Wait(ctx); err != nil {
-				return err
-			}
+		if err := d.awaitQuiet(ctx, obstacles); err != nil {
+			return err
 		}
 		if err := d.runFence(ctx, again, patience); err != nil {
 			return err
 		}
 		again = false
 	}
+}
+
+func (d *Disk) awaitQuiet(ctx context.Context, doubts []*doubt) error {
+	ctx, cancel := within(ctx, d.open)
+	defer cancel()
+	for _, x := range doubts {
+		if err := x.quiet.Wait(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // runFence ends the doubts that are quiet, with one barrier. If the target has none, or a reservation refuses it,

@@ -113,12 +113,12 @@ func (d *Disk) flushEach(routes []route) (missed bool, err error) {
 // to flush, or has not flushed when ctx ends. It fails if writes are lost, which a target may report only once.
 func (p *Path) flushBeforeLeaving(ctx context.Context) error {
 	link := p.n.Link()
-	if link == nil || p.missing.Load() {
+	if link == nil || p.missing.Load() || p.troubled.Load() {
 		return nil
 	}
 	err := p.unit(link).command(ctx, scsi.SyncCache())
 	refusal, _ := errors.AsType[*CommandError](err)
-	if !failedAtMedium(err) || !p.confirmed() && p.troubled.Load() || !p.d.dirty() {
+	if !failedAtMedium(err) || !p.d.dirty() {
 		return nil
 	}
 	p.d.cache.lost.Store(&scsi.Sense{Key: refusal.key(), Code: refusal.code()})

@@ -149,7 +149,7 @@ func (d *Disk) issue(ctx context.Context, rt route, r *request) reply {
 
 // run issues r until it has run or cannot. first, if set, is how an issue on s.first has ended.
 func (d *Disk) run(ctx context.Context, s *search, r *request, first *reply) (last reply, err error) {
-	s.what = r.CDB.Opcode().String()
+	s.what, s.transfer = r.CDB.Opcode().String(), r.transfer
 	err = d.onPaths(ctx, s, func(rt route) error {
 		if first != nil {
 			last, first = *first, nil

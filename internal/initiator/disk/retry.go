@@ -76,14 +76,19 @@ func (t *retries) afterLoss(n *nexus.Nexus, request string) error {
 	return nil
 }
 
-func roams(n *nexus.Nexus) bool {
-	r := n.Config().Recovery
-	return r != nil && r.Roams
-}
-
 // roam makes a nexus that has several addresses leave a port on standby, and reports whether it has.
 func roam(link *nexus.Link, answer error) bool {
 	return errors.Is(answer, ErrStandby) && link.Roam(fmt.Errorf("%w: %w", ErrStandby, answer))
+}
+
+// within returns a context that ends with either of two.
+func within(ctx, other context.Context) (context.Context, context.CancelFunc) {
+	both, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
+	return both, func() {
+		stop()
+		cancel(nil)
+	}
 }
 
 // poll returns when done does, or ctx has ended.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -113,6 +114,9 @@ func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
 				return rt, nil
 			}
 			o := d.prospects(s, checks)
+			if o.final(s) && s.answered() && !lost(o.failure) {
+				return route{}, s.refusal
+			}
 			if o.final(s) {
 				return o.failed, cmp.Or(d.Err(), o.failure, s.refusal, o.down, errNoPath)
 			}
@@ -125,7 +129,7 @@ func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
 		case <-ctx.Done():
 		case <-retry:
 			clear(checks)
-			s.skip, s.refusal = nil, nil
+			s.forgetRefusals()
 		}
 	}
 }
@@ -148,8 +152,7 @@ func (o *prospects) final(s *search) bool {
 	case o.checking:
 		return false
 	}
-	answered := s.refusal != nil && !noSuchLUN(s.refusal) // the disk itself has, so a wait would only hide that
-	return notReady(o.failure) || answered || !o.returning
+	return notReady(o.failure) || s.answered() || !o.returning && !s.premature
 }
 
 // prospects starts a check of each path that is up and has not failed one of this request's.
@@ -202,6 +205,8 @@ type search struct {
 	// what names the request in an error.
 	what     string
 	patience patience
+	// transfer says that it is a READ or WRITE, whose failure hides nothing if another path can do it.
+	transfer bool
 	// first, if set, is the route of the first try.
 	first route
 	// last is the path of the latest try.
@@ -209,10 +214,18 @@ type search struct {
 	// skip has refused the request, most recently with refusal.
 	skip    []*Path
 	refusal error
-	// bounces counts the refusals by ports that were not active, and inactiveSince is when none was first seen to be.
-	bounces       int
-	inactiveSince time.Time
+	// premature says that one of those refusals may end by itself.
+	premature bool
+	// bounces counts the refusals by ports that were not active, the first of which was at firstBounce.
+	// No port has been seen to be active since inactiveSince.
+	bounces                    int
+	firstBounce, inactiveSince time.Time
 }
+
+// answered reports whether the disk itself has refused the request, so that a wait for other paths would hide that.
+func (s *search) answered() bool { return s.refusal != nil && !noSuchLUN(s.refusal) && !s.premature }
+
+func (s *search) forgetRefusals() { s.skip, s.refusal, s.premature = nil, nil, false }
 
 // errAgain asks for another try, which the one before has accounted for.
 var errAgain = errors.New("try again")
@@ -240,7 +253,7 @@ func (d *Disk) onPaths(ctx context.Context, s *search, try func(route) error) er
 			err = s.afterLoss(rt.path.n, s.what)
 		case notReady(err):
 			err = d.afterNotReady(ctx, s, rt, err)
-		case tried && barredHere(err):
+		case tried && (barredHere(err) || s.transfer && portFailed(err)):
 			err = d.afterBarred(ctx, s, rt, err)
 		}
 		if err != nil {
@@ -255,9 +268,13 @@ func (d *Disk) afterNotReady(ctx context.Context, s *search, rt route, answer er
 	p := rt.path
 	p.noteNotReady(answer)
 	s.bounces++
+	if s.answered() {
+		return s.refusal
+	}
 	if d.hasReadyPath() && s.bounces <= maxReissues {
 		return nil
 	}
+	s.forgetRefusals()
 	d.recheckAllBut(nil)
 	if s.patience == impatient {
 		return answer
@@ -266,22 +283,37 @@ func (d *Disk) afterNotReady(ctx context.Context, s *search, rt route, answer er
 	if left {
 		return s.afterLoss(p.n, s.what)
 	}
-	canAct := roams(p.n) || len(d.standbyPorts()) > 0
+	canAct := p.n.CanRoam() || len(d.standbyPorts()) > 0
 	waits := s.patience == patient && (p.n.Config().Recovery != nil || becomingReady(answer))
 	if !canAct && !waits {
 		return answer
 	}
-	if s.inactiveSince.IsZero() || d.hasReadyPath() {
-		s.inactiveSince = time.Now()
+	return d.awaitActivePort(ctx, s, p.n, answer)
+}
+
+// awaitActivePort tries to activate a port, and pauses. With several paths, having
+// no active one is like having none, and I/O waits for as long. Otherwise the unit counts as busy.
+func (d *Disk) awaitActivePort(ctx context.Context, s *search, n *nexus.Nexus, answer error) error {
+	now := time.Now()
+	if s.firstBounce.IsZero() {
+		s.firstBounce = now
 	}
-	if err := d.activate(ctx, time.Since(s.inactiveSince)); refused(err) && s.patience == ifActing {
+	if s.inactiveSince.IsZero() || d.hasReadyPath() {
+		s.inactiveSince = now
+	}
+	err := d.activate(ctx, now.Sub(s.inactiveSince))
+	if refused(err) && s.patience == ifActing {
 		return errors.Join(answer, err)
 	}
-	if d.multipath() && d.hasPausedPath() { // its limit ends the wait
-		s.pause(ctx, p.n)
-		return nil
+	r := n.Config().Recovery
+	if !d.multipath() || r == nil || s.patience != patient {
+		return s.afterBusy(ctx, n, answer)
 	}
-	return s.afterBusy(ctx, p.n, answer)
+	if r.Limit > 0 && now.Sub(s.firstBounce) >= r.Limit {
+		return fmt.Errorf("no active path for %v: %w", r.Limit, answer)
+	}
+	s.pause(ctx, n)
+	return nil
 }
 
 // conflictTime is our choice: how long SCST may take to free an old session, which keeps the registration until then.
@@ -292,7 +324,12 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 	if d.multipath() {
 		rt.path.noteBarred()
 	}
-	if reserved(answer) && d.oneChannel() && rt.link.Age() < conflictTime {
+	untried := len(s.skip)+1 < len(d.routes())
+	if reserved(answer) && d.oldSessionMayHoldRegistration(rt) {
+		s.premature = true
+	}
+	if s.premature && !untried {
+		s.forgetRefusals()
 		s.pause(ctx, rt.path.n)
 		return nil
 	}
@@ -301,6 +338,16 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 	}
 	s.skip, s.refusal = append(s.skip, rt.path), answer
 	return nil
+}
+
+// oldSessionMayHoldRegistration reports whether a conflict on a new login may end by itself.
+// SCST frees the old session only when its writes have ended.
+func (d *Disk) oldSessionMayHoldRegistration(rt route) bool {
+	limit := conflictTime
+	if countWrites(d.fence.list()) > 0 {
+		limit += rt.path.n.Config().CommandTimeout
+	}
+	return d.oneChannel() && rt.link.Age() < limit
 }
 
 // SetRegistered says whether the host has a registration on the disk. SCST ties that to one channel of each path.

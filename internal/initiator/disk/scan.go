@@ -147,7 +147,7 @@ func lookUntilReady(ctx context.Context, n *nexus.Nexus, units []*Found, look fu
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {
 		lookOnce(ctx, pending, look)
 		hasDisk := n.InUse() || slices.ContainsFunc(units, func(u *Found) bool { return u.Err == nil })
-		mayLeave := !hasDisk && roams(n)
+		mayLeave := !hasDisk && n.CanRoam()
 		pending = slices.DeleteFunc(pending, func(u *Found) bool {
 			retry := starting(u) || mayLeave && errors.Is(u.Err, ErrStandby)
 			return !retry

@@ -49,7 +49,7 @@ func reportPatiently(
 	return onNexus(ctx, n, addr, cdb.Opcode().String(), func(u unit) error {
 		for {
 			err := u.report(ctx, cdb, parse)
-			if !becomingReady(err) && (!roams(n) || !notReady(err)) {
+			if !becomingReady(err) && (!n.CanRoam() || !notReady(err)) {
 				return err
 			}
 			left := roam(u.link, err)

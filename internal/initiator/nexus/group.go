@@ -22,6 +22,10 @@ var errSiblingUp = errors.New("another address with the same port IDs has logged
 type Group struct {
 	mu    sync.Mutex
 	links []*Link
+	// joining counts the members whose first channel is open, and has no link yet.
+	joining int
+	// excluded counts the members that the target has refused for being a further channel.
+	excluded int
 	// occupied is cancelled when the group gets its first link, and vacated is closed when it loses its last.
 	// Both are made on demand.
 	occupied  context.Context //nolint:containedctx // only a signal
@@ -34,6 +38,36 @@ func (g *Group) add(l *Link) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.links = append(g.links, l)
+	g.occupyLocked()
+}
+
+// join makes a member count as having a link, until done is called.
+func (g *Group) join() (done func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.joining++
+	g.occupyLocked()
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.joining--
+	}
+}
+
+func (g *Group) addExcluded(n int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.excluded += n
+}
+
+// excludes reports whether a member can log in only once no other has a link.
+func (g *Group) excludes() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.excluded > 0
+}
+
+func (g *Group) occupyLocked() {
 	if g.occupied != nil {
 		g.occupy()
 		g.occupied, g.occupy = nil, nil
@@ -84,7 +118,7 @@ func (g *Group) waitWhileUp(ctx context.Context, d time.Duration, wake <-chan st
 // Attempts start plainSpacing apart, since two that succeed together would evict each other.
 func (g *Group) plainly(ctx context.Context, attempt func(context.Context) error) error {
 	g.mu.Lock()
-	if len(g.links) > 0 {
+	if len(g.links) > 0 || g.joining > 0 {
 		g.mu.Unlock()
 		return errSiblingUp
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/aio"
@@ -23,6 +24,8 @@ type Link struct {
 	since    time.Time
 	alive    context.Context //nolint:containedctx // ends with the link
 	cancel   context.CancelCauseFunc
+	// yielded says that it was given up for another member of the group.
+	yielded atomic.Bool
 }
 
 // installLocked makes conns the link, in place of any other.
@@ -167,11 +170,18 @@ func (l *Link) loseIfEnded(ch *channel.Channel) {
 // standbyPause is our choice: a LUN that no port serves must not keep the others reconnecting.
 const standbyPause = 10 * time.Second
 
-// Roam gives the link up so that the nexus tries another address, and reports whether it has.
-// It does so only if the nexus roams, and has not within standbyPause.
+// CanRoam reports whether another address can be tried only by giving up the link: because the nexus roams,
+// or because the target refuses another member of the group for being a further channel.
+func (n *Nexus) CanRoam() bool {
+	r := n.cfg.Recovery
+	return r != nil && (r.Roams || n.cfg.Group.excludes())
+}
+
+// Roam gives the link up for another address, and reports whether it has.
+// It does so only if [Nexus.CanRoam], and if the nexus has not within standbyPause.
 func (l *Link) Roam(why error) bool {
 	n := l.n
-	if r := n.cfg.Recovery; r == nil || !r.Roams {
+	if !n.CanRoam() {
 		return false
 	}
 	n.mu.Lock()
@@ -181,6 +191,7 @@ func (l *Link) Roam(why error) bool {
 	}
 	n.mu.Unlock()
 	if !recent {
+		l.yielded.Store(!n.cfg.Recovery.Roams)
 		l.lose(why)
 	}
 	return !recent

@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/support/defaults"
+	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
 )
 
@@ -22,6 +23,8 @@ const (
 	steadyAge = 10 * time.Second
 	// furtherPatience is the wait for the further channels of a target that has just answered.
 	furtherPatience = time.Second
+	// yieldTime lets another member log in first.
+	yieldTime = time.Second
 	// evictTime is the wait for a login that only closes a predecessor's channels.
 	evictTime = 500 * time.Millisecond
 )
@@ -67,9 +70,12 @@ type pace struct {
 func (p *pace) noteLoss(l *Link) {
 	if l == nil || l.Age() >= steadyAge {
 		p.spare = 0
-		return
+	} else {
+		p.backOff(l.since)
 	}
-	p.backOff(l.since)
+	if l != nil && l.yielded.Load() {
+		p.notBefore = time.Now().Add(yieldTime)
+	}
 }
 
 func (p *pace) backOff(from time.Time) {
@@ -98,7 +104,8 @@ func (n *Nexus) reconnect(old *Link, cause error, pace *pace) {
 			}
 		})
 	}
-	conns := n.redial(pace)
+	conns, done := n.redial(pace)
+	defer done()
 	if len(conns) > 0 {
 		retired.noteLogin(conns[0])
 	}
@@ -116,51 +123,67 @@ func (n *Nexus) reconnect(old *Link, cause error, pace *pace) {
 	r.Notify(Running, nil)
 }
 
-// redial logs in until that works. It returns nothing once the nexus has ended.
-func (n *Nexus) redial(pace *pace) []*login.Conn {
+// redial is dial until that works. It returns no channel once the nexus has ended.
+func (n *Nexus) redial(pace *pace) (conns []*login.Conn, done func()) {
+	excluded := 0
+	defer func() { n.cfg.Group.addExcluded(-excluded) }()
 	for {
 		pace.wait(n.open)
 		if n.open.Err() != nil {
-			return nil
+			return nil, func() {}
 		}
-		conns, err := n.dial(n.open) // Dial reports its own failures
+		conns, done, err := n.dial(n.open) // Dial reports its own failures
 		if err == nil {
-			return conns
+			return conns, done
 		}
+		was := excluded
+		excluded = 0
+		if rej, ok := errors.AsType[*login.RejectError](err); ok && rej.Reason == srp.RejectMultichannelUnsupported {
+			excluded = 1
+		}
+		n.cfg.Group.addExcluded(excluded - was)
 		pace.backOff(time.Now())
 	}
 }
 
 // logIn makes the first link.
 func (n *Nexus) logIn(ctx context.Context) error {
-	conns, err := n.dial(ctx)
+	conns, done, err := n.dial(ctx)
 	if err != nil {
 		return err
 	}
+	defer done()
 	n.install(conns)
 	return nil
 }
 
-// dial makes one attempt to open the channels.
-func (n *Nexus) dial(ctx context.Context) ([]*login.Conn, error) {
+// extraKey marks the context of a login for an extra channel.
+type extraKey struct{}
+
+// IsExtra reports whether a [DialFunc] is called for a further channel of a path that has just logged in.
+func IsExtra(ctx context.Context) bool { return ctx.Value(extraKey{}) != nil }
+
+// dial makes one attempt to open the channels. No member of the group evicts them until done is called.
+func (n *Nexus) dial(ctx context.Context) (conns []*login.Conn, done func(), err error) {
 	first, err := n.dialPlainly(ctx)
 	if errors.Is(err, errSiblingUp) {
 		first, err = n.cfg.Dial(ctx, true)
 	}
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	conns := []*login.Conn{first}
-	ctx, cancel := context.WithTimeout(ctx, furtherPatience)
+	done = n.cfg.Group.join()
+	conns = append(conns, first)
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, extraKey{}, true), furtherPatience)
 	defer cancel()
 	for len(conns) < n.cfg.Channels {
-		further, err := n.cfg.Dial(ctx, true)
+		extra, err := n.cfg.Dial(ctx, true)
 		if err != nil {
 			break
 		}
-		conns = append(conns, further)
+		conns = append(conns, extra)
 	}
-	return conns, nil
+	return conns, done, nil
 }
 
 func (n *Nexus) dialPlainly(ctx context.Context) (conn *login.Conn, err error) {
