@@ -1,7 +1,7 @@
 // Package srpinit opens the disks of SRP (SCSI RDMA Protocol) targets in the calling process.
 //
 // [Open] logs in to targets, and [Client.Disks] returns their disks. A [Disk] is an [io.ReaderAt] and an
-// [io.WriterAt]. When its path fails, its I/O waits while srpinit logs in again, at any address of the same target.
+// [io.WriterAt]. It uses all its paths. When the last one fails, its I/O waits while srpinit logs in again.
 //
 // The package speaks RoCEv2 on an ordinary network interface, and needs no root. It cannot use InfiniBand yet.
 // It starts no process, needs no daemon, and reads no config file or SRPINIT_* variable. It leaves signals,
@@ -11,6 +11,7 @@
 package srpinit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,6 +38,9 @@ type Config struct {
 	// Tunables is KEY=VALUE items, as the command line's --set takes them, such as "initiator_ext=1" or
 	// "recovery.limit=30s". docs/configuration.md lists them. Those for the kernel and the daemon have no effect.
 	Tunables []string
+	// Join vouches that LUNs with one WWID are one disk, even behind different IOC GUIDs or LUN numbers.
+	// Never set it if one may be a clone of another: writes would be scattered over both.
+	Join bool
 	// Logger is told of lost paths, reconnects and warnings. If it is nil, nothing is logged.
 	Logger *slog.Logger
 }
@@ -51,17 +55,14 @@ type Client struct {
 	closed atomic.Bool
 	close  func() error
 
-	mu    sync.Mutex
-	disks map[diskKey]*Disk // the last disk that was seen at each LUN
-}
-
-type diskKey struct {
-	session *user.Session
-	lun     uint64
+	// scanning is held by a call of Disks, so that a LUN is opened only once. It has capacity 1, and guards disks.
+	scanning chan struct{}
+	// disks has, for each session, the last disk that was seen at each LUN.
+	disks map[*user.Session]map[uint64]*Disk
 }
 
 // Open logs in to every SRP service of the targets. Each is a TARGET as the command line takes it, such as
-// "192.0.2.2:5555". Targets that lead to one service become one session, which fails over between their addresses.
+// "192.0.2.2:5555". A disk that several of them lead to is one [Disk], which uses all those paths.
 //
 // A login evicts any session that has the same port IDs. So Open first claims them. It fails with [ErrInUse] if
 // another Client, a srpinit process in this network namespace or a kernel session has them, or may have them.
@@ -93,7 +94,7 @@ func Open(ctx context.Context, targets []string, cfg Config) (*Client, error) {
 
 	group, err := inprocess.Open(ctx, parsed, tunables, inprocess.Options{
 		Resolve: resolve.Options{LUNs: slices.Clone(cfg.LUNs)},
-		Recover: true, Persist: true, SpareUnknown: true, Log: log,
+		Recover: true, Persist: true, SpareUnknown: true, Join: cfg.Join, Log: log,
 	})
 	if err != nil {
 		return nil, newError(err)
@@ -107,12 +108,17 @@ func Open(ctx context.Context, targets []string, cfg Config) (*Client, error) {
 }
 
 func newClient(group *inprocess.Group, timeout time.Duration) *Client {
-	c := &Client{group: group, timeout: timeout, disks: make(map[diskKey]*Disk)}
+	c := &Client{group: group, timeout: timeout, scanning: make(chan struct{}, 1)}
+	c.disks = make(map[*user.Session]map[uint64]*Disk)
 	c.close = sync.OnceValue(group.Close)
 	c.unreached = slices.Clone(group.Failures)
 	for _, s := range group.Sessions {
 		// Each call of Disks tries a missing LUN again, and reports it afresh.
 		c.unreached = slices.DeleteFunc(c.unreached, func(err error) bool { return slices.Contains(s.Missing, err) })
+		c.disks[s] = make(map[uint64]*Disk)
+		for _, lun := range s.Disks {
+			c.remember(s, lun)
+		}
 	}
 	return c
 }
@@ -123,7 +129,8 @@ func newClient(group *inprocess.Group, timeout time.Duration) *Client {
 // If another disk has taken its LUN, that gets a new one.
 //
 // If a LUN cannot be opened, or [Open] could not log in to a target, Disks returns the other disks together with an
-// error that matches [ErrPartial]. It tries such a LUN again on each call, but not such a target.
+// error that matches [ErrPartial]. It tries such a LUN again on each call. A silent target is asked again at
+// intervals, but only to become a further path to the disks that the client has.
 //
 // While a session has no path, Disks waits until ctx ends or the tunable timeout passes. Neither affects the disks.
 func (c *Client) Disks(ctx context.Context) ([]*Disk, error) {
@@ -132,11 +139,17 @@ func (c *Client) Disks(ctx context.Context) ([]*Disk, error) {
 	}
 	limited, cancel := errcode.WithTimeout(ctx, c.timeout)
 	defer cancel()
+	select {
+	case c.scanning <- struct{}{}:
+		defer func() { <-c.scanning }()
+	case <-limited.Done():
+		return nil, contextError(ctx, []error{fmt.Errorf("wait for another scan: %w", context.Cause(limited))})
+	}
 	results := fanout.Map(resolve.ParallelHosts, c.group.Sessions, func(s *user.Session) scanResult {
 		return c.scan(limited, s)
 	})
 	var disks []*Disk
-	failures := slices.Clone(c.unreached)
+	failures := slices.DeleteFunc(slices.Clone(c.unreached), c.hasBecomePath)
 	for _, r := range results {
 		disks = append(disks, r.disks...)
 		failures = append(failures, r.failures...)
@@ -149,6 +162,12 @@ func (c *Client) Disks(ctx context.Context) ([]*Disk, error) {
 	return disks, err
 }
 
+// hasBecomePath reports whether a failure is that of an address which a session has gained since.
+func (c *Client) hasBecomePath(failure error) bool {
+	silent, ok := errors.AsType[*user.SilentError](failure)
+	return ok && slices.ContainsFunc(c.group.Sessions, func(s *user.Session) bool { return silent.Reached(s.Nexus()) })
+}
+
 type scanResult struct {
 	disks    []*Disk
 	failures []error
@@ -156,36 +175,54 @@ type scanResult struct {
 
 // scan returns the disks of one session.
 func (c *Client) scan(ctx context.Context, s *user.Session) (r scanResult) {
-	luns, scanErr := s.Scan(ctx)
-	failures := errcode.Split(scanErr)
-	for _, lun := range luns {
-		d := c.diskFor(s, lun)
+	infos, failures := s.Find(ctx, s.Nexus().LUNs)
+	if len(failures) == 0 {
+		failures = s.CheckWanted(infos)
+	}
+	var fresh []session.Info
+	for _, info := range infos {
+		d := c.known(ctx, s, info)
+		if d == nil {
+			fresh = append(fresh, info)
+			continue
+		}
 		r.disks = append(r.disks, d)
-		if d.Size() == lun.Info().Size && d.lun.WriteErr() == nil {
+		if d.Size() == info.Size && d.lun.WriteErr() == nil {
 			continue
 		}
 		if err := d.lun.Refresh(ctx); err != nil {
 			failures = append(failures, fmt.Errorf("refresh LUN %d: %w", d.LUN(), err))
 		}
 	}
-	for _, err := range failures {
+	opened, unopened := s.OpenDisks(ctx, fresh)
+	for _, lun := range opened {
+		r.disks = append(r.disks, c.remember(s, lun))
+	}
+	slices.SortFunc(r.disks, func(a, b *Disk) int { return cmp.Compare(a.LUN(), b.LUN()) })
+	for _, err := range slices.Concat(failures, unopened) {
 		r.failures = append(r.failures, fmt.Errorf("%v: %w", s.Nexus(), err))
 	}
 	return r
 }
 
-// diskFor returns the Disk for what a scan has found: the one of an earlier scan, if that is still the same disk.
-func (c *Client) diskFor(s *user.Session, found *session.LUN) *Disk {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	info := found.Info()
-	key := diskKey{s, info.Number}
-	d := c.disks[key]
-	same := d != nil && d.WWID() == info.WWID && d.BlockSize() == info.BlockSize && d.Size() <= info.Size
-	if !same || d.lun.Err() != nil {
-		d = &Disk{session: s.Session, lun: found}
-		c.disks[key] = d
+// known returns the Disk of an earlier scan if that is still the disk which this one has found, and otherwise nil.
+func (c *Client) known(ctx context.Context, s *user.Session, found session.Info) *Disk {
+	d := c.disks[s][found.Number]
+	if d == nil {
+		return nil
 	}
+	if d.WWID() != found.WWID || d.BlockSize() != found.BlockSize || d.Size() > found.Size {
+		_ = d.lun.Refresh(ctx) // Err then says whether it is another disk, or only one of its paths that leads astray
+	}
+	if d.lun.Err() != nil {
+		return nil
+	}
+	return d
+}
+
+func (c *Client) remember(s *user.Session, lun *user.Disk) *Disk {
+	d := &Disk{session: s, lun: lun}
+	c.disks[s][d.LUN()] = d
 	return d
 }
 

@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection/roce"
-	"github.com/srpinit/srpinit/internal/backend/user/redial"
 	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/redial"
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -196,7 +196,7 @@ func dialPorts(from *roce.Endpoint, ports ...netip.Addr) dialFunc {
 	}
 }
 
-// useRedialler makes r log in again with the real redialler, on two paths.
+// useRedialler makes r log in again on whichever of two paths works.
 func useRedialler(r *session.Recovery, dial dialFunc) *redial.Dialer {
 	dialer := redial.New(redial.Config{Paths: 2, Dial: dial})
 	notify := r.Notify

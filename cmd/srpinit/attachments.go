@@ -38,6 +38,7 @@ type sessionJSON struct {
 	State       string           `json:"state"`
 	Reason      string           `json:"reason,omitempty"`
 	Addresses   []string         `json:"addresses,omitempty"`
+	Awaited     []string         `json:"awaited,omitempty"`
 	Reconnects  uint64           `json:"reconnects"`
 	Retries     uint64           `json:"retries"`
 	MAD         *countersJSON    `json:"mad,omitempty"`
@@ -78,7 +79,7 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 			Address: a.Address, IOCGUID: a.IOCGUID.String(), IDExt: a.IDExt.String(), InitiatorID: a.Initiator,
 			TargetID:   a.Target,
 			QueueDepth: a.QueueDepth, Frontend: a.Frontend, Path: a.Name, Port: a.Port, State: a.State, Ours: a.Ours,
-			Reused:   a.Reused,
+			Reused: a.Reused, Awaited: a.Awaited,
 			Channels: a.Channels, Reason: a.Reason, Reconnects: a.Reconnects, Retries: a.Retries,
 			MAD: (*countersJSON)(a.Counters), LUNs: []diskJSON{},
 		}
@@ -127,7 +128,7 @@ func (s sessionJSON) summary() []string {
 		lines = append(lines, fmt.Sprintf("Channels: %d.", s.Channels))
 	}
 	if len(s.Addresses) > 1 {
-		lines = append(lines, fmt.Sprintf("It fails over between %s.", strings.Join(s.Addresses, ", ")))
+		lines = append(lines, fmt.Sprintf("Its paths lead to %s.", strings.Join(s.Addresses, ", ")))
 	}
 	if s.Reason != "" {
 		lines = append(lines, fmt.Sprintf("Reason: %s.", wire.Line(s.Reason)))

@@ -114,8 +114,8 @@ func (a *app) measure(ctx context.Context, s *user.Session, work bench.Work) err
 		return badInput(fmt.Errorf("--block-size must be a multiple of LUN %d's blocks of %d bytes, and at most its %d bytes",
 			info.Number, info.BlockSize, info.Size), "")
 	}
-	if work.Depth > s.Depth() {
-		a.log.Warn().Int("asked", work.Depth).Int("granted", s.Depth()).Msg("the session's queue is shorter than --depth")
+	if work.Depth > disk.Depth() {
+		a.log.Warn().Int("asked", work.Depth).Int("granted", disk.Depth()).Msg("the session's queue is shorter than --depth")
 	}
 	if !a.json {
 		work.Progress = func(elapsed time.Duration, iops float64) {

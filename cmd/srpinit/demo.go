@@ -19,7 +19,6 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
 	"github.com/srpinit/srpinit/internal/target"
-	"github.com/srpinit/srpinit/session"
 )
 
 const demoSize = 16 << 20
@@ -102,7 +101,7 @@ func (a *app) demo(ctx context.Context) error {
 }
 
 // roundTrip fills disk, and checks both what it reads back and the file behind it.
-func roundTrip(disk *session.LUN, file string) error {
+func roundTrip(disk *user.Disk, file string) error {
 	written, read := make([]byte, disk.Info().Size), make([]byte, disk.Info().Size)
 	_, _ = rand.Read(written) // it never fails
 	if _, err := disk.WriteAt(written, 0); err != nil {

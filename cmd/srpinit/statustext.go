@@ -212,6 +212,10 @@ func (r statusResult) notes(blocks []statusBlock) (notes []string) {
 	notes = append(notes, timerLegends(blocks)...)
 	var foreign []string
 	for _, s := range r.Sessions {
+		for _, address := range s.Awaited {
+			notes = append(notes, fmt.Sprintf("%s has not answered since the login of %s. It becomes a path if it has "+
+				"the same disks.", address, s.Path))
+		}
 		if slices.Contains(r.whats, s.Path) {
 			notes = append(notes, s.summary()...)
 		} else if !s.Ours {

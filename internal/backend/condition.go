@@ -46,6 +46,9 @@ const (
 	AccessOffline       Access = "offline"
 )
 
+// Active reports whether a path in that state may carry I/O.
+func (a Access) Active() bool { return a == "" || a == AccessOptimized || a == AccessNonOptimized }
+
 // IO counts a disk's completed requests on one path, since its device or its daemon started.
 type IO struct {
 	Reads, Writes         uint64
@@ -64,9 +67,9 @@ type Timer struct {
 	Length time.Duration
 }
 
-// States of a path that its userspace session is not using. The path in use has the session's state.
+// States of a path that its userspace session is not using. While none runs, the last that did has the session's state.
 const (
-	// Spare could take over: its last probe worked, or it has not been probed yet.
+	// Spare could take over. It is logged in, unless the target takes no further channel.
 	Spare = "spare"
 	// Refused has a target that refuses logins.
 	Refused = "refused"

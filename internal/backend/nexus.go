@@ -2,10 +2,8 @@ package backend
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
@@ -42,18 +40,15 @@ type Alias struct {
 
 // Awaited is a TARGET that was silent, with the options of its login. It may prove to be a path of the session.
 type Awaited struct {
-	Target config.Target
-	IDExt  *ioc.Extension
-	Class  ioc.Class
-	PKey   mad.PKey
-	Rules  config.Rules
+	// Address is as a user would name it.
+	Address string
+	Target  config.Target
+	IDExt   *ioc.Extension
+	Class   ioc.Class
+	PKey    mad.PKey
+	Rules   config.Rules
 	// Join is [AttachOptions.Join].
 	Join bool
-}
-
-// Address returns the TARGET as a user would name it.
-func (a Awaited) Address() string {
-	return net.JoinHostPort(a.Target.Host, strconv.Itoa(int(a.Target.Port)))
 }
 
 // Path is one way to a service entry, with all that a login needs.
@@ -183,17 +178,19 @@ func (n *Nexus) Merge(other *Nexus) {
 		}
 	}
 	for _, a := range other.Awaited {
-		n.StopAwaiting(a.Address())
+		n.StopAwaiting(a.Address)
 		n.Awaited = append(n.Awaited, a)
 	}
-	for _, p := range n.Paths {
-		n.StopAwaiting(p.Address)
+	for _, p := range other.Paths {
+		if !slices.ContainsFunc(other.Awaited, func(a Awaited) bool { return a.Address == p.Address }) {
+			n.StopAwaiting(p.Address)
+		}
 	}
 }
 
 // StopAwaiting forgets the awaited TARGET that has an address.
 func (n *Nexus) StopAwaiting(address string) {
-	n.Awaited = slices.DeleteFunc(n.Awaited, func(a Awaited) bool { return a.Address() == address })
+	n.Awaited = slices.DeleteFunc(n.Awaited, func(a Awaited) bool { return a.Address == address })
 }
 
 // ExportNames returns a LUN's names. Only those of the first nexus that was named
@@ -215,7 +212,7 @@ func (n *Nexus) Attachment() Attachment {
 		Initiator: initiator.String(), Target: target.String(), Ours: true,
 	}
 	for _, awaited := range n.Awaited {
-		a.Awaited = append(a.Awaited, awaited.Address())
+		a.Awaited = append(a.Awaited, awaited.Address)
 	}
 	return a
 }

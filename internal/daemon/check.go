@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -22,11 +22,10 @@ func (r *registry) checkAll(ctx context.Context, probes bool) {
 	defer checks.Wait()
 	for _, m := range r.list() {
 		checks.Go(func() {
-			m.checkBriefly(ctx) // first, so that no spare path is blamed for a LUN that has gone from all
-			if probes {
-				r.leaveStandby(ctx, m)
+			if probes { // first, so that a path that has come back is asked too
 				m.CheckPaths(ctx)
 			}
+			m.checkBriefly(ctx)
 		})
 	}
 }
@@ -53,28 +52,17 @@ func (m *managedSession) check(ctx context.Context) (listed []uint64, err error)
 	}
 	defer m.checking.Release(1)
 	disks := m.listDisks()
-	found, err := m.Examine(ctx, convert.Each(disks, func(d *disk) *session.LUN { return d.lun }))
+	found, err := m.Examine(ctx, convert.Each(disks, func(d *disk) *user.Disk { return d.lun }))
 	if err != nil {
 		return nil, errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))
 	}
 	m.withLock(func() {
 		for i, d := range disks {
-			d.noteLocked(found.Disks[i])
+			d.condition = found.Disks[i].After(d.condition)
 		}
 	})
 	m.logFaults()
 	return found.Listed, nil
-}
-
-// noteLocked takes a disk's new condition. Where the target has not answered, the old one stays.
-func (d *disk) noteLocked(now lunstat.Condition) {
-	if !now.Described && !now.Gone {
-		now.Barred = d.condition.Barred
-		if now.Refusal == nil && now.Access == nil {
-			now.Refusal = d.condition.Refusal
-		}
-	}
-	d.condition = now
 }
 
 // logFaults logs each disk whose fault is not the one that was last logged.

@@ -70,8 +70,8 @@ func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (b
 	return made, err
 }
 
-func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, takeOver bool) (export, error) {
-	opened, err := f.open(ctx, m, d, takeOver)
+func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, how presentation) (export, error) {
+	opened, err := f.open(ctx, m, d, how.takeOver)
 	info := d.lun.Info()
 	if errors.Is(err, errGone) {
 		f.links.dropOrphan(info.WWID)
@@ -79,7 +79,8 @@ func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, 
 	if err != nil {
 		return nil, err
 	}
-	if err := f.links.add(info, opened.Path(), takeOver, m.otherRecordedDisks(info.Number)); err != nil {
+	records, _ := how.records() // one that cannot be read gets no device
+	if err := f.links.add(info, opened.Path(), how.takeOver, m.otherRecordedDisks(records, info.Number)); err != nil {
 		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
 	}
 	return deviceExport{blockDevice: opened, links: f.links, wwid: info.WWID}, nil

@@ -4,15 +4,14 @@ import (
 	"errors"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/lunstat"
-	"github.com/srpinit/srpinit/internal/wire/scsi"
-	"github.com/srpinit/srpinit/session"
 )
 
 // disk is one LUN of a session.
 type disk struct {
-	lun *session.LUN
+	lun *user.Disk
 	// nbdExport is the LUN as an NBD server takes it. Every frontend has its size and mode there.
 	nbdExport *nbd.Export
 
@@ -21,27 +20,15 @@ type disk struct {
 	inherited bool              // a predecessor has served it
 	condition lunstat.Condition // as of the last check
 	logged    backend.Fault     // the last that the log has had
-	io        []lunstat.IO      // by path
 }
 
 func (d *disk) number() uint64 { return d.lun.Info().Number }
-
-var accessStates = map[scsi.AccessState]backend.Access{
-	scsi.AccessOptimized:     backend.AccessOptimized,
-	scsi.AccessNonOptimized:  backend.AccessNonOptimized,
-	scsi.AccessStandby:       backend.AccessStandby,
-	scsi.AccessUnavailable:   backend.AccessUnavailable,
-	scsi.AccessTransitioning: backend.AccessTransitioning,
-	scsi.AccessOffline:       backend.AccessOffline,
-}
 
 // describeLocked describes a disk that has an export, without its counters.
 func (d *disk) describeLocked() backend.Disk {
 	described := backend.Disk{Info: d.lun.Info()}
 	described.Size, described.ReadOnly = d.nbdExport.Len(), !d.nbdExport.Writable()
-	if state := d.condition.Access; state != nil {
-		described.Access = accessStates[*state]
-	}
+	described.Paths, described.Access = d.lun.Conditions()
 	described.Fault, described.Problem = d.faultLocked()
 	if err := d.export.describe(&described); err != nil && !described.Fault.Lost() {
 		described.Fault, described.Problem = backend.FaultExport, err.Error()
@@ -71,21 +58,4 @@ func (d *disk) faultLocked() (backend.Fault, string) {
 		return backend.FaultWriteLost, d.condition.WriteLost.Error()
 	}
 	return "", ""
-}
-
-// collectLocked counts the I/O since the last call for one of the session's paths.
-func (d *disk) collectLocked(path int) {
-	for len(d.io) <= path {
-		d.io = append(d.io, lunstat.IO{})
-	}
-	d.lun.Collect(&d.io[path])
-}
-
-// countersLocked returns what has been collected for each of that many paths.
-func (d *disk) countersLocked(paths int) []backend.IO {
-	counters := make([]backend.IO, paths)
-	for i := range min(paths, len(d.io)) {
-		counters[i] = backend.IO(d.io[i])
-	}
-	return counters
 }

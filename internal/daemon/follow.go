@@ -47,7 +47,6 @@ func (r *registry) follow(ctx context.Context, m *managedSession) {
 	if err != nil {
 		return // the session logs the loss of a path
 	}
-	r.leaveStandby(round, m)
 	outdated := m.outdatedDisks()
 	if len(outdated) == 0 && len(m.missingLUNs(listed)) == 0 {
 		m.followFailures = nil

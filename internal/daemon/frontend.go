@@ -4,14 +4,22 @@ import (
 	"context"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 )
 
 // frontend presents disks to the machine.
 type frontend interface {
-	// export makes a new export, or with takeOver serves the one that a predecessor has left.
-	// If that was a device and has been removed, the error is errGone.
-	export(ctx context.Context, m *managedSession, d *disk, takeOver bool) (export, error)
+	// export fails with errGone if it is to take over a device that has been removed.
+	export(ctx context.Context, m *managedSession, d *disk, how presentation) (export, error)
+}
+
+// presentation is what the exports of the disks that are added together share.
+type presentation struct {
+	// takeOver serves the exports that a predecessor has left, where otherwise they are new.
+	takeOver bool
+	// records reads those of all sessions, once.
+	records func() ([]*api.Record, error)
 }
 
 var errGone = device.ErrGone

@@ -115,6 +115,10 @@ func (h *harness) newArray(luns int, cfg target.Config) *array {
 func (h *harness) addPort(a *array) string {
 	addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
 	check.NoError(h.t, err)
+	return h.serveAt(addr, a)
+}
+
+func (h *harness) serveAt(addr netip.Addr, a *array) string {
 	endpoint, err := roce.Open(addr, roce.Config{})
 	check.NoError(h.t, err)
 	served := target.Serve(endpoint, a.cfg)

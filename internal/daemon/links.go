@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/session"
 )
@@ -51,8 +52,7 @@ func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.Replace
 func nodeOf(device string) string { return "../../" + filepath.Base(device) }
 
 // otherRecordedDisks returns the disks of all sessions that have or are about to get a block device, but for one LUN.
-func (m *managedSession) otherRecordedDisks(lun uint64) (disks []session.Info) {
-	records, _ := m.dir.Records() // one that cannot be read gets no device
+func (m *managedSession) otherRecordedDisks(records []*api.Record, lun uint64) (disks []session.Info) {
 	for _, r := range records {
 		for _, d := range r.Disks {
 			if backend.Frontend(r.Frontend) != backend.Socket && (r.Name != m.record.Name || d.Number != lun) {

@@ -78,7 +78,9 @@ func TestOtherRecordedDisksHaveBlockDevices(t *testing.T) {
 		check.NoError(t, m.dir.Save(&r))
 	}
 	var got []string
-	for _, d := range m.otherRecordedDisks(1) {
+	records, err := m.dir.Records()
+	check.NoError(t, err)
+	for _, d := range m.otherRecordedDisks(records, 1) {
 		got = append(got, fmt.Sprint(d.WWID, d.Number))
 	}
 	check.DeepEqual(t, got, []string{"nbd0", "nbd1", "ublk0"})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
@@ -37,6 +38,7 @@ type loginRequest struct {
 
 // loginResult is a session that a login has made or reused.
 type loginResult struct {
+	session    *user.Session
 	attachment backend.Attachment
 	// missing says why some disks are not attached. Its errors may be nil.
 	missing []error
@@ -59,14 +61,17 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 		loadFrontend:     sync.OnceValues(func() (backend.Frontend, error) { return driver.Load(ctx, how.Frontend, r.log) }),
 	}
 
-	nexuses, failures := host.Plan(ctx, req.Targets, convert.DecodeOptions(req.Options))
+	host.Join = how.Join
+	nexuses, failures := host.PlanLogin(ctx, req.Targets, convert.DecodeOptions(req.Options))
 	results, err := login.Each(ctx, cfg.Retry, nexuses, l.attempt)
 	failures = append(failures, errcode.Split(err)...)
 	var attached []backend.Attachment
+	var sessions []*user.Session
 	for _, result := range results {
-		attached = append(attached, result.attachment)
+		attached, sessions = append(attached, result.attachment), append(sessions, result.session)
 		failures = append(failures, result.missing...)
 	}
+	host.WarnOfTwins(sessions)
 	return attached, failures
 }
 
@@ -77,15 +82,19 @@ func withoutVia(settings []string) []string {
 
 // attempt logs in to a nexus once, or reuses the session that it has.
 func (l *loginRequest) attempt(ctx context.Context, nexus *backend.Nexus) (loginResult, error) {
-	unlock, err := l.lockKey(ctx, nexus.Key())
+	key := nexus.Key()
+	if m := l.byKey(key); m != nil { // it may have joined that service
+		key = m.Nexus().Key()
+	}
+	unlock, err := l.lockKey(ctx, key)
 	if err != nil {
 		return loginResult{}, err
 	}
 	defer unlock()
-	if err := l.retryTakeOver(ctx, nexus.Key()); err != nil {
+	if err := l.retryTakeOver(ctx, key); err != nil {
 		return loginResult{}, err
 	}
-	if m := l.byKey(nexus.Key()); m != nil {
+	if m := l.byKey(key); m != nil {
 		return l.reuse(ctx, m, nexus)
 	}
 	return l.open(ctx, nexus)
@@ -112,7 +121,7 @@ func (l *loginRequest) reuse(ctx context.Context, m *managedSession, asked *back
 	}
 	a := m.attachment()
 	a.Disks, a.Reused = nil, true
-	return loginResult{attachment: a}, nil
+	return loginResult{session: m.Session, attachment: a}, nil
 }
 
 // open makes a new session. If that gets no disk, it leaves nothing behind.
@@ -132,7 +141,7 @@ func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginRes
 		l.drop(m)
 		return loginResult{}, err
 	}
-	m.withLock(func() { m.Session, m.carrying = opened, opened.Nexus().Active })
+	m.withLock(func() { m.Session = opened })
 
 	failures := m.addDisks(ctx, opened.Disks)
 	if len(m.listDisks()) == 0 {
@@ -142,14 +151,14 @@ func (l *loginRequest) open(ctx context.Context, nexus *backend.Nexus) (loginRes
 	}
 	l.add(m)
 	m.log.Info().Stringer("service", nexus).Msg("logged in")
-	return loginResult{m.attachment(), append(failures, opened.Missing...)}, nil
+	return loginResult{opened, m.attachment(), append(failures, opened.Missing...)}, nil
 }
 
 // reuse serves a login to what is already attached. The login may name further addresses and LUNs,
 // which the session keeps only if the login gets a disk.
 func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unattended bool) (loginResult, error) {
 	var failures []error
-	if m.lacksLUNsOf(asked) || m.lacksDisksOf(asked, unattended) {
+	if m.lacksServiceOf(asked) || m.lacksLUNsOf(asked) || m.lacksDisksOf(asked, unattended) {
 		failures = m.extend(ctx, asked, unattended)
 	}
 	a := m.attachment()
@@ -176,9 +185,13 @@ func (m *managedSession) reuse(ctx context.Context, asked *backend.Nexus, unatte
 	if !unattended { // the command waits for partitions only on a session that runs
 		m.settle(ctx)
 	}
+	m.AwaitPaths(ctx)
 	a = m.attachment()
-	a.Disks, a.Reused = disks, true
-	return loginResult{a, failures}, nil
+	a.Disks = slices.DeleteFunc(a.Disks, func(d backend.Disk) bool {
+		return !slices.ContainsFunc(disks, func(served backend.Disk) bool { return served.Number == d.Number })
+	})
+	a.Reused = true
+	return loginResult{m.Session, a, failures}, nil
 }
 
 // splitUnserved returns the disks that can be opened, and a failure for each of the others.
@@ -209,6 +222,12 @@ func (m *managedSession) checkReuse(how backend.AttachOptions) error {
 	return nil
 }
 
+// lacksServiceOf reports whether a login joins another service to the session. That may have further disks.
+func (m *managedSession) lacksServiceOf(asked *backend.Nexus) bool {
+	own := m.Nexus()
+	return slices.ContainsFunc(asked.Paths, func(p backend.Path) bool { return !own.HasKey(p.Key()) })
+}
+
 // lacksLUNsOf reports whether a login asks for LUNs that the session does not want yet.
 func (m *managedSession) lacksLUNsOf(asked *backend.Nexus) bool {
 	merged := m.Nexus()
@@ -231,23 +250,23 @@ func (m *managedSession) lacksDisksOf(asked *backend.Nexus, unattended bool) boo
 // extend adds those LUNs of a login that have no disk yet, and touches no other.
 // It does not make the session want them: the caller does that with merge, if the login succeeds.
 func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus, unattended bool) []error {
-	if m.state() != session.Running {
-		// A new address may be the only way to the target, so the session needs it before the scan.
+	if m.state() != session.Running || m.lacksServiceOf(asked) {
+		// A new address may be the only way to a disk, so the session needs it before the scan.
 		onlyPaths := m.Nexus()
-		onlyPaths.Paths = asked.Paths
+		onlyPaths.Paths, onlyPaths.Aliases = asked.Paths, asked.Aliases
 		if err := m.merge(onlyPaths); err != nil {
 			return []error{err}
 		}
+		m.AwaitPaths(ctx)
 	}
 	m.settle(ctx)
 	if m.state() != session.Running {
 		return []error{backend.ErrNoPath}
 	}
-	luns, failures := m.OpenLUNs(ctx, asked.LUNs)
+	luns, failures := m.Find(ctx, asked.LUNs)
 	retired := without(m.listRetired(), asked.LUNs)
-	luns = slices.DeleteFunc(luns, func(l *session.LUN) bool {
-		number := l.Info().Number
-		return m.diskAt(number) != nil || slices.Contains(retired, number)
+	luns = slices.DeleteFunc(luns, func(l session.Info) bool {
+		return m.diskAt(l.Number) != nil || slices.Contains(retired, l.Number)
 	})
 	if unattended {
 		allowed, refusals := m.splitReplacements(luns)
@@ -259,11 +278,11 @@ func (m *managedSession) extend(ctx context.Context, asked *backend.Nexus, unatt
 	return append(m.addRequested(ctx, luns, asked), failures...)
 }
 
-// addRequested is addDisks for LUNs that the session does not want yet. The record includes asked while they are
+// addRequested is openDisks for LUNs that the session does not want yet. The record includes asked while they are
 // added, so that it never has a disk that it does not want. If none can be added, the record is as before.
-func (m *managedSession) addRequested(ctx context.Context, luns []*session.LUN, asked *backend.Nexus) []error {
+func (m *managedSession) addRequested(ctx context.Context, luns []session.Info, asked *backend.Nexus) []error {
 	m.withLock(func() { m.requested = asked })
-	failures := m.addDisks(ctx, luns)
+	failures := m.openDisks(ctx, luns)
 	m.withLock(func() { m.requested = nil })
 	if len(failures) < len(luns) {
 		return failures

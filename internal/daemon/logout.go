@@ -13,7 +13,6 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
-	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/session"
 )
@@ -114,8 +113,7 @@ func (m *managedSession) needsSync(d *disk) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	fault, _ := d.faultLocked()
-	d.collectLocked(m.carrying)
-	written := d.inherited || slices.ContainsFunc(d.io, func(io lunstat.IO) bool { return io.Writes > 0 })
+	written := d.inherited || slices.ContainsFunc(d.lun.IO(), func(io backend.IO) bool { return io.Writes > 0 })
 	return !d.nbdExport.ReadOnly && !fault.Lost() && (written || d.nbdExport.Writable() && !fault.Barred())
 }
 

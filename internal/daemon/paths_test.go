@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"os"
 	"strings"
 	"testing"
@@ -82,7 +83,7 @@ func TestDrainOutlivesTheDaemon(t *testing.T) {
 	h.drainPorts()
 	restored, err := h.client.ApplyDrains(h.context(), name)
 	check.NoError(t, err)
-	check.Equal(t, pathStates(restored), "spare running")
+	check.Equal(t, pathStates(restored), "running running")
 }
 
 func TestDoctorTriesASpareAddress(t *testing.T) {
@@ -116,32 +117,33 @@ func (h *harness) loginToPortGroups(luns int) *array {
 	return a
 }
 
-func (h *harness) checkedPaths() string {
+// checkedDisk returns the condition of a LUN on each path, after a health check.
+func (h *harness) checkedDisk(lun int) string {
 	sessions, err := h.client.Checked(h.context())
 	check.NoError(h.t, err)
-	return pathStates(sessions[0])
+	disk := sessions[0].Disks[lun]
+	check.Equal(h.t, disk.Problem, "")
+	var conditions []string
+	for _, p := range disk.Paths {
+		conditions = append(conditions, cmp.Or(string(p.Fault), string(p.Access)))
+	}
+	return strings.Join(conditions, " ")
 }
 
-func TestSpareMustOfferTheDisks(t *testing.T) {
+func TestDiskShowsThePathThatLacksIt(t *testing.T) {
 	h := newHarness(t)
 	h.loginToPortGroups(1)
-	check.Equal(t, h.checkedPaths(), "running unreachable")
-
-	h = newHarness(t)
-	a := h.loginToPortGroups(2)
-	a.disk(0).SetAccess(2, scsi.AccessUnavailable)
-	check.Equal(t, h.checkedPaths(), "running unreachable")
-	a.disk(0).SetAccess(2, scsi.AccessStandby)
-	check.Equal(t, h.checkedPaths(), "running spare")
+	check.Equal(t, h.checkedDisk(0), "optimized optimized")
+	check.Equal(t, h.checkedDisk(1), "optimized gone")
 }
 
-func TestIdleSessionLeavesAStandbyPort(t *testing.T) {
+func TestIdleDisksFollowTheirAccessStates(t *testing.T) {
 	h := newHarness(t)
 	a := h.loginToPortGroups(2)
 	a.disk(0).SetAccess(1, scsi.AccessStandby)
-	a.disk(1).SetAccess(2, scsi.AccessStandby)
-	check.Equal(t, h.checkedPaths(), "running spare") // the other port is no better
-	a.disk(1).SetAccess(2, scsi.AccessOptimized)
-	check.Equal(t, h.checkedPaths(), "spare running")
+	a.disk(1).SetAccess(2, scsi.AccessUnavailable)
+	check.Equal(t, h.checkedDisk(0), "standby optimized")
+	check.Equal(t, h.checkedDisk(1), "optimized unavailable")
 	check.Equal(t, h.sessions()[0].Disks[0].Access, backend.AccessOptimized)
+	check.ErrorHas(t, h.client.CanDrain(h.context(), "srp0", h.sessions()[0].Paths[1].Address), "LUN 0")
 }

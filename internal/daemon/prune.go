@@ -44,14 +44,13 @@ func (m *managedSession) hasPruned() bool {
 
 // splitReplacements returns the LUNs that the daemon may add by itself, and a failure for each that would take
 // the place of a pruned disk. Whoever knows that disk's export or device would write to the wrong disk.
-func (m *managedSession) splitReplacements(luns []*session.LUN) (allowed []*session.LUN, failures []error) {
+func (m *managedSession) splitReplacements(luns []session.Info) (allowed []session.Info, failures []error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, l := range luns {
-		info := l.Info()
+	for _, info := range luns {
 		was, pruned := m.pruned[info.Number]
 		if !pruned || was != "" && was == info.WWID {
-			allowed = append(allowed, l)
+			allowed = append(allowed, info)
 			continue
 		}
 		err := fmt.Errorf("LUN %d stays out until a rescan or a login: it may be another disk (WWID %q, was %q)",

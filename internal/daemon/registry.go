@@ -95,6 +95,12 @@ func (r *registry) newInitiator(settings []string, log io.Writer) (*initiator, c
 	}
 	b := user.New(recovering, ports, env.Log)
 	b.CheckIDs, b.Drains = r.checkIDs, resolve.DrainsIn(string(r.dir))
+	b.Attached = func(key string) *user.Session {
+		if m := r.byKey(key); m != nil {
+			return m.Session
+		}
+		return nil
+	}
 	return &initiator{Backend: b, resolver: resolve.New(recovering, ports, env.Log), ports: ports}, cfg, nil
 }
 
@@ -125,7 +131,7 @@ func (r *registry) byName(name string) *managedSession {
 // byKey returns the session that a login with a nexus's key would evict, or nil.
 func (r *registry) byKey(key string) *managedSession {
 	for _, m := range r.list() {
-		if m.Nexus().Key() == key {
+		if m.Nexus().HasKey(key) {
 			return m
 		}
 	}
@@ -205,7 +211,7 @@ func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Conf
 		retired:  retired,
 		pruned:   pruned,
 		former:   former,
-		carrying: nexus.Active,
+		recall:   r.recall,
 		checking: semaphore.NewWeighted(1),
 		frontend: r.frontends[backend.Frontend(rec.Frontend)],
 		pool:     bufpool.NewBounded(cfg.Service.Buffers),

@@ -127,7 +127,11 @@ func (m *managedSession) missingLUNs(listed []uint64) []uint64 {
 
 // addMissing adds a disk for each of the missingLUNs. If unattended, it replaces no pruned disk by another.
 func (m *managedSession) addMissing(ctx context.Context, listed []uint64, unattended bool) []error {
-	luns, failures := m.OpenMissing(ctx, m.missingLUNs(listed))
+	missing := m.missingLUNs(listed)
+	if len(missing) == 0 {
+		return nil
+	}
+	luns, failures := m.Find(ctx, missing)
 	if unattended {
 		allowed, refusals := m.splitReplacements(luns)
 		luns, failures = allowed, append(failures, refusals...)
@@ -135,9 +139,9 @@ func (m *managedSession) addMissing(ctx context.Context, listed []uint64, unatte
 	if len(luns) == 0 {
 		return failures
 	}
-	failures = append(failures, m.addDisks(ctx, luns)...)
+	failures = append(failures, m.openDisks(ctx, luns)...)
 	for _, l := range luns {
-		if d := m.diskAt(l.Info().Number); d != nil {
+		if d := m.diskAt(l.Number); d != nil {
 			added := m.describe(d)
 			m.log.Info().Uint64("lun", added.Number).Str("wwid", added.WWID).
 				Str("as", cmp.Or(added.Device, "export "+added.Export)).Msg("added a disk")

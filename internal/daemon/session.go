@@ -26,6 +26,7 @@ import (
 type managedSession struct {
 	*user.Session
 	dir      rundir.Dir
+	recall   func(context.Context, *managedSession)
 	cfg      config.Config
 	frontend frontend
 	pool     *bufpool.Bounded // shared by its block devices
@@ -46,24 +47,14 @@ type managedSession struct {
 	retired   []uint64          // sorted; it is replaced, never changed
 	pruned    map[uint64]string // as in the record
 	former    []uint64          // the record's Removed; it is replaced, never changed
-	carrying  int               // the index of the path that I/O is counted for
 }
 
-// recoveryOptions makes the session reconnect for as long as it lives, and record each move to another path.
+// recoveryOptions makes the session reconnect for as long as it lives.
 func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 	return user.RecoveryOptions{
-		Recover: true, Persist: true, Log: m.log, OwnLog: true, Probe: true, Disks: m.wantedDisks,
-		Moved:   m.moved,
-		Resumed: func() { m.work.Go(m.confirmDisks) },
+		Recover: true, Persist: true, Log: m.log, OwnLog: true, Confirmed: m.logFaults,
+		Recall: func(ctx context.Context, _ *user.Session) { m.recall(ctx, m) },
 	}
-}
-
-// confirmDisks checks each LUN after a reconnect, so that status shows a changed or unfenced disk before any I/O does.
-func (m *managedSession) confirmDisks() {
-	for _, d := range m.listDisks() {
-		_ = d.lun.Confirm() // what lasts of a failure becomes the disk's fault
-	}
-	m.logFaults()
 }
 
 func (m *managedSession) state() session.State {
@@ -121,35 +112,6 @@ func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	return m.writeLocked(&r)
 }
 
-// moved follows a move to another path, while no I/O is in flight.
-func (m *managedSession) moved(active int) error {
-	if err := m.saveActive(active); err != nil {
-		return err
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, d := range m.disks {
-		d.collectLocked(m.carrying)
-		d.condition.Access, d.condition.Refusal = nil, nil // they were those of the old port
-	}
-	m.carrying = active
-	return nil
-}
-
-// saveActive records a move to another path, and nothing else. So small a change fits in a full directory.
-func (m *managedSession) saveActive(active int) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.saved == nil {
-		return nil
-	}
-	nexus := *m.saved.Nexus
-	nexus.Active = active
-	r := *m.saved
-	r.Nexus = &nexus
-	return m.writeLocked(&r)
-}
-
 func (m *managedSession) writeLocked(r *api.Record) error {
 	if m.removed {
 		return nil
@@ -161,7 +123,8 @@ func (m *managedSession) writeLocked(r *api.Record) error {
 	return nil
 }
 
-// merge adds another login's paths and LUNs. It records them first, so that I/O never moves to an unrecorded path.
+// merge adds another login's paths and LUNs. It records them first, so that I/O never goes to an unrecorded path.
+// The caller has locked the session's key.
 func (m *managedSession) merge(other *backend.Nexus) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -175,7 +138,7 @@ func (m *managedSession) merge(other *backend.Nexus) error {
 }
 
 // insertDisks adds a disk for each LUN, in memory only, and returns those.
-func (m *managedSession) insertDisks(luns []*session.LUN) (added []*disk) {
+func (m *managedSession) insertDisks(luns []*user.Disk) (added []*disk) {
 	for _, l := range luns {
 		added = append(added, &disk{lun: l, nbdExport: socket.NewExport(m.Session, l, m.record.ReadOnly)})
 	}
@@ -190,17 +153,27 @@ func (m *managedSession) insertDisks(luns []*session.LUN) (added []*disk) {
 	return added
 }
 
+// openDisks opens disks and adds them. It returns an error for each that fails.
+func (m *managedSession) openDisks(ctx context.Context, infos []session.Info) []error {
+	luns, failures := m.OpenDisks(ctx, infos)
+	if len(luns) == 0 {
+		return failures
+	}
+	return append(m.addDisks(ctx, luns), failures...)
+}
+
 // addDisks records new disks, and only then presents them. It returns an error for each that fails, and drops that.
-func (m *managedSession) addDisks(ctx context.Context, luns []*session.LUN) (failures []error) {
+func (m *managedSession) addDisks(ctx context.Context, luns []*user.Disk) (failures []error) {
 	added := m.insertDisks(luns)
 	saveErr := m.save()
 	if saveErr != nil && len(added) == 0 {
 		return []error{saveErr}
 	}
+	records := sync.OnceValues(m.dir.Records)
 	for _, d := range added {
 		err := saveErr
 		if err == nil {
-			err = m.present(ctx, d, false)
+			err = m.present(ctx, d, presentation{records: records})
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("LUN %d: %w", d.number(), err))
@@ -210,19 +183,20 @@ func (m *managedSession) addDisks(ctx context.Context, luns []*session.LUN) (fai
 	return failures
 }
 
-// present gives a disk a new export, or with takeOver the one that a predecessor has left.
-func (m *managedSession) present(ctx context.Context, d *disk, takeOver bool) error {
-	e, err := m.frontend.export(ctx, m, d, takeOver)
+// present gives a disk its export.
+func (m *managedSession) present(ctx context.Context, d *disk, how presentation) error {
+	e, err := m.frontend.export(ctx, m, d, how)
 	if err != nil {
 		return err
 	}
-	m.withLock(func() { d.export, d.inherited = e, takeOver })
+	m.withLock(func() { d.export, d.inherited = e, how.takeOver })
 	return nil
 }
 
 // dropDisk removes a disk that has no export from the session and its record.
 func (m *managedSession) dropDisk(d *disk) {
 	m.withLock(func() { m.disks = slices.DeleteFunc(m.disks, func(other *disk) bool { return other == d }) })
+	m.CloseDisk(d.lun)
 	if err := m.save(); err != nil {
 		m.log.Warn().Err(err).Msg("cannot record that a disk has gone")
 	}
@@ -251,9 +225,8 @@ func (m *managedSession) attachment() backend.Attachment {
 		if d.export == nil {
 			continue
 		}
-		d.collectLocked(m.carrying)
 		described := d.describeLocked()
-		described.IO = d.countersLocked(len(a.Paths))
+		described.IO = d.lun.IO()
 		a.Disks = append(a.Disks, described)
 	}
 	return a

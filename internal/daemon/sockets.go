@@ -36,7 +36,7 @@ type socketServer struct {
 	running  sync.WaitGroup
 }
 
-func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ bool) (export, error) {
+func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ presentation) (export, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	server, err := f.serverLocked(ctx, m.record.Socket)

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -93,8 +94,9 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 // takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.
 // It returns the first other failure. Such a disk stays in the record, as its device may still be there.
 func (m *managedSession) takeOverDisks(ctx context.Context) (first error) {
+	how := presentation{takeOver: true, records: sync.OnceValues(m.dir.Records)}
 	for _, d := range m.insertDisks(m.Disks) {
-		err := m.present(ctx, d, true)
+		err := m.present(ctx, d, how)
 		if err == nil {
 			continue
 		}
@@ -183,7 +185,7 @@ func (r *registry) retryTakeOver(ctx context.Context, key string) error {
 		if !s.hasSocket() || keyOf(s.record) != key {
 			continue
 		}
-		// The last attempt may have recorded a move to another path.
+		// The last attempt may have dropped a disk.
 		rec, err := r.dir.Record(s.record.Name)
 		if errors.Is(err, fs.ErrNotExist) { // a person has given the session up
 			return r.removeStranded(s.record)

@@ -73,6 +73,7 @@ func Open(ctx context.Context, targets []config.Target, cfg config.Config, o Opt
 	kernelBackend := kernel.New(cfg, o.Driver, ports, o.Log)
 	userBackend := user.New(cfg, ports, o.Log)
 	userBackend.CheckIDs = kernelBackend.CheckIDs
+	userBackend.Join = o.Join
 	if o.SpareUnknown {
 		userBackend.CheckIDs = kernelBackend.CheckPossibleIDs
 	}
@@ -81,8 +82,20 @@ func Open(ctx context.Context, targets []config.Target, cfg config.Config, o Opt
 	defer cancel()
 	g := &Group{ports: ports, log: o.Log}
 	recovery := user.RecoveryOptions{Recover: o.Recover, Persist: o.Persist, Log: o.Log}
+	if o.Recover {
+		recovery.Recall = recallOn(user.New(cfg, ports, zerolog.Nop()))
+	}
 	g.Sessions, g.Failures = userBackend.Login(ctx, targets, o.Resolve, recovery)
 	return g, nil
+}
+
+// recallOn returns a [user.RecoveryOptions.Recall] that uses the backend's ports.
+func recallOn(b *user.Backend) func(context.Context, *user.Session) {
+	return func(ctx context.Context, s *user.Session) {
+		answered, paths := b.Recall(ctx, s)
+		s.AddPaths(paths)
+		s.StopAwaiting(answered)
+	}
 }
 
 // Close logs out without flushing, and releases the claims and the local ports.

@@ -71,6 +71,17 @@ type Condition struct {
 	Barred Barred
 }
 
+// After returns c as the successor of an older condition. Where the target has not answered, that stays.
+func (c Condition) After(older Condition) Condition {
+	if !c.Described && !c.Gone {
+		c.Barred = older.Barred
+		if c.Refusal == nil && c.Access == nil {
+			c.Refusal = older.Refusal
+		}
+	}
+	return c
+}
+
 // Barred is what a reservation keeps a session from.
 type Barred uint8
 

@@ -2,12 +2,14 @@ package user_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,6 +17,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
@@ -30,12 +33,15 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/ioc"
+	"github.com/srpinit/srpinit/mad"
 )
 
 // port is one address of an array on loopback, with faults that a test can switch on.
 type port struct {
 	net.PacketConn
 	address string
+	served *target.Target
 
 	silent, losesLargeIn, losesLargeOut atomic.Bool
 	// poweredOn makes the next command on any channel report that.
@@ -45,7 +51,7 @@ type port struct {
 	onlyFurther atomic.Bool
 	// logins counts all requests, and evicting those that close other channels.
 	logins, evicting atomic.Int64
-	channel          atomic.Pointer[target.Channel] // the last one that is no further channel
+	channel          atomic.Pointer[target.Channel] // the last one that has described a disk
 }
 
 const largePacket = 1500
@@ -79,11 +85,14 @@ func (p *port) screen(req *srp.LoginReq) *connection.RejectError {
 }
 
 func (p *port) intercept(ch *target.Channel, iu []byte) bool {
-	if !ch.Login.Multichannel {
+	var cmd srp.Cmd
+	if cmd.Parse(iu) != nil {
+		return false
+	}
+	if cmd.CDB.Opcode() == scsi.OpModeSense6 { // no probe sends that
 		p.channel.Store(ch)
 	}
-	var cmd srp.Cmd
-	if cmd.Parse(iu) != nil || cmd.CDB.Opcode() == scsi.OpInquiry || !p.poweredOn.Swap(false) {
+	if cmd.CDB.Opcode() == scsi.OpInquiry || !p.poweredOn.Swap(false) {
 		return false
 	}
 	sense := scsi.Sense{Key: scsi.UnitAttention, Code: scsi.PowerOn}
@@ -101,6 +110,7 @@ type array struct {
 	disk     *target.Disk
 	contents func() []byte
 	ports    []*port
+	emulate target.Emulation
 	backend  *user.Backend
 
 	mu  sync.Mutex
@@ -110,7 +120,7 @@ type array struct {
 // newArray starts that many ports. Each has a port group of its own, counted from 1.
 func newArray(t *testing.T, ports int, settings ...string) *array {
 	t.Parallel()
-	a := &array{t: t}
+	a := &array{t: t, emulate: target.SeparateTaskSets}
 	a.disk, a.contents = testbed.Disk(t, 1<<20, target.DiskOptions{BlockSize: 512})
 	for range ports {
 		a.addPort(a.disk)
@@ -126,6 +136,18 @@ func newArray(t *testing.T, ports int, settings ...string) *array {
 }
 
 func (a *array) addPort(disk *target.Disk) *port {
+	return a.serve(testbed.PortGroup(uint16(len(a.ports)+1), disk))
+}
+
+// addService adds a port with other port IDs than the first.
+func (a *array) addService(controller mad.GUID, disks ...*target.Disk) *port {
+	controllers := testbed.PortGroup(uint16(len(a.ports)+1), disks...)
+	controllers[0].Profile.GUID = controller
+	controllers[0].Services[0].IDExt += ioc.Extension(len(a.ports))
+	return a.serve(controllers)
+}
+
+func (a *array) serve(controllers []target.Controller) *port {
 	addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
 	check.NoError(a.t, err)
 	udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, ib.RoCEPort)))
@@ -134,11 +156,11 @@ func (a *array) addPort(disk *target.Disk) *port {
 	endpoint, err := roce.New(p, testbed.Identity.GUID, roce.Config{MTU: 4096})
 	check.NoError(a.t, err)
 	a.ports = append(a.ports, p)
-	served := target.Serve(endpoint, target.Config{
-		Controllers: testbed.PortGroup(uint16(len(a.ports)), disk), Emulate: target.SeparateTaskSets, Vendor: "ACME",
+	p.served = target.Serve(endpoint, target.Config{
+		Controllers: controllers, Emulate: a.emulate, Vendor: "ACME",
 		Screen: p.screen, Intercept: p.intercept,
 	})
-	a.t.Cleanup(func() { check.NoError(a.t, served.Close()) })
+	a.t.Cleanup(func() { check.NoError(a.t, p.served.Close()) })
 	return p
 }
 
@@ -162,14 +184,73 @@ func (a *array) recovery() user.RecoveryOptions {
 // open logs in with all ports as paths.
 func (a *array) open(ro user.RecoveryOptions) *user.Session {
 	a.t.Helper()
+	sessions, failures := a.login(ro)
+	check.That(a.t, len(sessions) == 1, "got %d sessions: %v", len(sessions), errors.Join(failures...))
+	a.awaitLogins(sessions[0])
+	return sessions[0]
+}
+
+// awaitLogins waits for what a login waits only briefly for.
+func (a *array) awaitLogins(s *user.Session) {
+	await(a.t, "the first logins", func() bool {
+		return !slices.ContainsFunc(s.Attachment().PathStates, func(p backend.PathState) bool {
+			return p.Reason == "it has not answered yet"
+		})
+	})
+}
+
+// login names all ports.
+func (a *array) login(ro user.RecoveryOptions) ([]*user.Session, []error) {
 	var targets []config.Target
 	for _, p := range a.ports {
 		targets = append(targets, fakehost.Parse(a.t, p.address)...)
 	}
 	sessions, failures := a.backend.Login(a.t.Context(), targets, resolve.Options{}, ro)
-	check.That(a.t, len(sessions) == 1, "got %d sessions: %v", len(sessions), errors.Join(failures...))
-	a.t.Cleanup(func() { _ = sessions[0].Close() })
-	return sessions[0]
+	for _, s := range sessions {
+		a.t.Cleanup(func() { _ = s.Close() })
+	}
+	return sessions, failures
+}
+
+// writers keep writing to a disk, each to a place of its own.
+type writers struct {
+	stop   context.CancelFunc
+	group  errgroup.Group
+	last   [8][]byte
+}
+
+func startWriters(t *testing.T, d *user.Disk) *writers {
+	const size = 8 << 10
+	w := new(writers)
+	ctx, stop := context.WithCancel(t.Context())
+	w.stop = stop
+	for i := range w.last {
+		w.group.Go(func() (err error) {
+			for err == nil && (ctx.Err() == nil || w.last[i] == nil) {
+				w.last[i] = testbed.Random(size)
+				_, err = d.WriteAt(w.last[i], int64(i*size))
+			}
+			return err
+		})
+	}
+	return w
+}
+
+// finish asserts that no write has failed, and that the last of each writer is stored.
+func (w *writers) finish(t *testing.T, contents func() []byte) {
+	t.Helper()
+	w.stop()
+	check.NoError(t, w.group.Wait())
+	check.That(t, bytes.HasPrefix(contents(), bytes.Join(w.last[:], nil)), "a write was lost")
+}
+
+// awaitWrites waits for further writes on each of some paths.
+func awaitWrites(t *testing.T, d *user.Disk, paths ...int) {
+	t.Helper()
+	before := d.IO()
+	for _, i := range paths {
+		await(t, fmt.Sprint("writes on path ", i), func() bool { return d.IO()[i].Writes > before[i].Writes+16 })
+	}
 }
 
 // drain replaces the table of drains.

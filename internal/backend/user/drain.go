@@ -6,21 +6,19 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/backend/user/trial"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/resolve"
-	"github.com/srpinit/srpinit/login"
-	"github.com/srpinit/srpinit/session"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // errDrained is why a path is not used.
 var errDrained = errors.New("its port is drained")
 
-// quietTime is our choice: how long a drain holds I/O back for the commands in flight.
+// quietTime is our choice: how long a drain waits for the commands in flight on a path.
 const quietTime = 5 * time.Second
 
 // drainOf returns the drain that keeps p out of use.
@@ -29,131 +27,126 @@ func drainOf(drains resolve.DrainTable, p backend.Path) (resolve.Drain, bool) {
 }
 
 // CanDrain fails unless the session could do without the selected paths. It changes nothing.
-// disks is those that another path must serve.
-func (s *Session) CanDrain(ctx context.Context, selects func(backend.Path) bool, disks []session.Info) error {
-	n := s.Nexus()
-	state, why := s.State()
-	switch {
-	case !slices.ContainsFunc(n.Paths, selects):
+// disks is those that must keep a path if they have one.
+func (s *Session) CanDrain(ctx context.Context, selects func(backend.Path) bool, disks []*Disk) error {
+	paths := s.listPaths()
+	others := slices.DeleteFunc(slices.Clone(paths), func(p *path) bool { return selects(p.Path) })
+	if len(others) == len(paths) {
 		return nil
-	case state != session.Running:
+	}
+	if state, why := s.State(); state != nexus.Running {
 		return errNoOtherPath(fmt.Errorf("the session is %v: %w", state, why))
-	case !selects(n.Paths[n.Active]) && s.dialer.conditions.of(n.Active).lossy == nil:
-		return nil
 	}
-	_, conn, err := s.findSpare(ctx, selects, disks)
-	if err != nil {
-		return err
+	if len(others) == 0 {
+		return errNoOtherPath(errors.New("the session has none to spare"))
 	}
-	_ = conn.Close() // no command is left on it
-	return nil
-}
-
-// ApplyDrains moves the session off a drained path, to one that has just shown that it serves disks.
-// If there is none, it fails and changes nothing. With force it leaves the path all the same, and I/O waits.
-func (s *Session) ApplyDrains(ctx context.Context, disks []session.Info, force bool) error {
-	defer s.dialer.distrustDrained()
-	if !s.dialer.isDrained(s.dialer.redial.Active()) {
-		s.CheckPaths(ctx) // a drain may have ended
-		return nil
+	if !slices.ContainsFunc(s.runningPaths(), func(p *path) bool { return selects(p.Path) }) {
+		disks = nil // they lose nothing
 	}
-	err := s.moveToSpare(ctx, disks, errDrained)
-	if err == nil || !force {
-		return err
+	failures := fanout.Map(len(others), others, func(p *path) error { return p.prove(ctx, disks) })
+	if !slices.Contains(failures, nil) {
+		return errNoOtherPath(describeFailures(others, failures))
 	}
-	quiet, cancel := errcode.WithTimeout(ctx, quietTime)
-	defer cancel()
-	s.Leave(quiet, errDrained)
-	return nil
-}
-
-// distrustDrained keeps the drained paths from counting as spares until they have answered again.
-func (d *dialer) distrustDrained() {
-	n := d.snapshot()
-	for i := range n.Paths {
-		if i != n.Active && d.isDrained(i) {
-			d.conditions.distrust(i)
+	for _, d := range disks {
+		if err := d.keepsAPath(others, slices.Clone(failures)); err != nil {
+			return errNoOtherPath(fmt.Errorf("LUN %d: %w", d.Info().Number, err))
 		}
 	}
-}
-
-// LeaveStandby moves the session to a path on which all the disks are ready, and reports whether there was one.
-// I/O does that by itself, but an idle session would stay on a port that has gone on standby.
-func (s *Session) LeaveStandby(ctx context.Context, disks []session.Info) bool {
-	return s.moveToSpare(ctx, disks, session.ErrStandby) == nil
-}
-
-func (s *Session) moveToSpare(ctx context.Context, disks []session.Info, why error) error {
-	if state, why := s.State(); state != session.Running {
-		return errNoOtherPath(fmt.Errorf("the session is %v: %w", state, why))
-	}
-	from := s.dialer.address()
-	i, conn, err := s.findSpare(ctx, func(backend.Path) bool { return false }, disks)
-	if err != nil {
-		return err
-	}
-	quiet, cancel := errcode.WithTimeout(ctx, quietTime)
-	defer cancel()
-	err = s.dialer.redial.Switch(i, func(commit func() error) error { return s.Move(quiet, conn, commit) })
-	if err != nil {
-		_ = conn.Close() // no command is left on it
-		return errcode.Wrap(errcode.InUse, fmt.Errorf("move from %s: %w", from, err),
-			"Try again once `srpinit status` shows that the session works.")
-	}
-	s.log.Info().Str("address", s.dialer.address()).Str("from", from).Str("because", why.Error()).
-		Msg("moved to another path")
-	if s.resumed != nil {
-		s.resumed()
-	}
 	return nil
 }
 
-// findSpare tries all paths at once, but the one in use and those to avoid. It returns the first that serves disks,
-// with a further channel on it.
-func (s *Session) findSpare(
-	ctx context.Context, avoid func(backend.Path) bool, disks []session.Info,
-) (path int, conn *login.Conn, err error) {
-	round, stop := context.WithCancel(ctx)
+// prove fails unless the path answers now, and carries full-size packets. It brings the disks' status there up to date.
+func (p *path) prove(ctx context.Context, disks []*Disk) error {
+	if p.drained() {
+		return errDrained
+	}
+	p.check(ctx)
+	if !p.runs() {
+		if described := p.describe(false); described.Reason != "" {
+			return errors.New(described.Reason)
+		}
+		return errors.New("the target takes no further channel")
+	}
+	if lossy := p.condition().lossy; lossy != nil {
+		return lossy
+	}
+	up, stop := p.whileUp(ctx)
 	defer stop()
-	n := s.Nexus()
-	conns := make([]*login.Conn, len(n.Paths))
-	failures := make([]error, len(n.Paths))
-	var trials sync.WaitGroup
-	for i, p := range n.Paths {
-		if i == n.Active || avoid(p) {
-			continue
+	fanout.Map(parallelDisks, disks, func(d *Disk) error { return d.Confirm(up) }) // the path's status has the result
+	_, err := p.examine(ctx, disks)
+	return err
+}
+
+// keepsAPath fails if the disk has a path that is ready, but not among others. failures has one for each of those.
+func (d *Disk) keepsAPath(others []*path, failures []error) error {
+	if !slices.ContainsFunc(d.s.listPaths(), func(p *path) bool { return d.status(p).Ready }) {
+		return nil
+	}
+	for i, p := range others {
+		switch there := d.describe(p); {
+		case failures[i] != nil:
+		case there.Problem != "":
+			failures[i] = errors.New(there.Problem)
+		case !there.Access.Active():
+			failures[i] = fmt.Errorf("its ALUA state is %s", there.Access)
+		case !d.status(p).Ready:
+			failures[i] = errors.New("it is not ready")
+		default:
+			return nil
 		}
-		trials.Go(func() {
-			conns[i], failures[i] = s.dialer.try(round, i, disks, trial.Ready)
-			if conns[i] != nil {
-				stop()
+	}
+	return describeFailures(others, failures)
+}
+
+// ApplyDrains takes the drained paths out of use, and has those log in whose drain has ended.
+// If one of the disks would have no other path, it fails and changes nothing. With force it goes on, and I/O waits.
+func (s *Session) ApplyDrains(ctx context.Context, disks []*Disk, force bool) error {
+	leaving := slices.DeleteFunc(s.runningPaths(), func(p *path) bool { return !p.drained() })
+	if len(leaving) == 0 {
+		s.CheckPaths(ctx)
+		return nil
+	}
+	if !force {
+		selects := func(route backend.Path) bool {
+			return slices.ContainsFunc(leaving, func(p *path) bool { return p.Path == route })
+		}
+		if err := s.CanDrain(ctx, selects, disks); err != nil {
+			return err
+		}
+	}
+	return s.leave(ctx, leaving, force)
+}
+
+// leave waits for the I/O on some paths, flushes through them, and disconnects them.
+// If that would leave a write in doubt, it fails and changes nothing, unless it is forced.
+func (s *Session) leave(ctx context.Context, paths []*path, force bool) error {
+	ctx, cancel := errcode.WithTimeout(ctx, quietTime)
+	defer cancel()
+	var used []*diskPath
+	for _, d := range s.listDisks() {
+		for _, p := range paths {
+			if on := d.on(p); on != nil {
+				used = append(used, on)
+				defer on.Undrain() // then dial keeps I/O off the path
 			}
-		})
-	}
-	trials.Wait()
-	path = slices.IndexFunc(conns, func(c *login.Conn) bool { return c != nil })
-	if path < 0 {
-		return 0, nil, errNoOtherPath(describeFailures(n.Paths, failures))
-	}
-	for _, c := range conns[path+1:] {
-		if c != nil {
-			_ = c.Close() // no command is left on it
 		}
 	}
-	s.dialer.conditions.record(path, n.Paths[path], nil)
-	return path, conns[path], nil
+	failures := fanout.Map(max(len(used), 1), used, func(on *diskPath) error { return on.Drain(ctx) })
+	if i := slices.IndexFunc(failures, func(err error) bool { return err != nil }); i >= 0 && !force {
+		err := fmt.Errorf("move from %s: %w", s.pathOf(used[i].Path).Address, failures[i])
+		return errcode.Wrap(errcode.InUse, err, "Try again once `srpinit status` shows that the session works.")
+	}
+	for _, p := range paths {
+		p.nexus.Load().Disconnect(errDrained)
+	}
+	return nil
 }
 
 // describeFailures joins the failures of paths in one line.
-func describeFailures(paths []backend.Path, failures []error) error {
+func describeFailures(paths []*path, failures []error) error {
 	var parts []string
 	for i, err := range failures {
-		if err != nil {
-			parts = append(parts, fmt.Sprintf("%s: %v", paths[i].Address, err))
-		}
-	}
-	if len(parts) == 0 {
-		return errors.New("the session has none to spare")
+		parts = append(parts, fmt.Sprintf("%s: %v", paths[i].Address, err))
 	}
 	return errors.New(strings.Join(parts, "; "))
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/srpinit/srpinit/config"
@@ -12,18 +13,20 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
 
-// Login opens one session for each service entry that the targets lead to.
+// Login opens one session for each group of services that the targets lead to.
 // Whatever could not be attached is in failures, and the rest is attached all the same.
 func (b *Backend) Login(
 	ctx context.Context, targets []config.Target, o resolve.Options, ro RecoveryOptions,
 ) (sessions []*Session, failures []error) {
-	nexuses, failures := b.Plan(ctx, targets, o)
+	nexuses, failures := b.PlanLogin(ctx, targets, o)
 	if o.Single && len(nexuses) > 1 {
 		err := fmt.Errorf("the target has %d services", len(nexuses))
 		const hint = "Choose one with --id-ext, or give its line from `srpinit list -c`."
@@ -36,35 +39,124 @@ func (b *Backend) Login(
 	for _, s := range sessions {
 		failures = append(failures, s.Missing...)
 	}
+	b.WarnOfTwins(sessions)
 	return sessions, failures
 }
 
-// Open makes one attempt to log in on n. It tries the paths in order, but none that has refused
-// an earlier attempt for good.
+// Open makes one attempt to log in on n, and opens its disks. It fails if there is none.
 func (b *Backend) Open(ctx context.Context, n *backend.Nexus, ro RecoveryOptions) (*Session, error) {
-	failures := b.lastFailures(n)
-	for n.Active = 0; n.Active < len(n.Paths); n.Active++ {
-		if last := failures[n.Active]; last != nil && !login.Transient(last) {
-			continue
-		}
-		address := n.Paths[n.Active].Address
-		s, err := b.openActive(ctx, n, ro)
-		failures[n.Active] = err
-		if err != nil {
-			b.log.Debug().Err(err).Str("address", address).Msg("login attempt failed")
-			continue
-		}
-		for i, err := range failures[:n.Active] {
-			if errors.Is(err, errDrained) {
-				continue
-			}
-			s.dialer.conditions.seed(i, err)
-			b.log.Warn().Err(err).Str("address", n.Paths[i].Address).Str("using", address).
-				Msg("a path to the same target port does not work")
-		}
-		return s, nil
+	s, err := b.connect(ctx, n, ro)
+	if err != nil {
+		return nil, err
 	}
+	if ro.OwnLog {
+		s.loginLog.Store(&b.log)
+		defer s.loginLog.Store(nil)
+	}
+	if err := s.openWanted(ctx); err != nil {
+		_ = s.Close() // the scan's failure is the one to report
+		return nil, err
+	}
+	b.warnOfPaths(s)
+	s.startRecall()
+	return s, nil
+}
+
+// connect returns a session without disks. It tries the paths in order until one works, but none that has refused an
+// earlier attempt for good. The others then log in together, so that none evicts that one.
+func (b *Backend) connect(ctx context.Context, n *backend.Nexus, ro RecoveryOptions) (*Session, error) {
+	for _, p := range n.Paths {
+		if err := b.checkPath(p); err != nil {
+			return nil, err
+		}
+	}
+	s, failures := b.newSession(n, ro), b.lastFailures(n)
+	for i, p := range s.paths {
+		if last := failures[i]; last != nil && !login.Transient(last) {
+			continue
+		}
+		failures[i] = p.logIn(ctx)
+		if failures[i] == nil {
+			s.update(func() { s.plan.Active = i })
+			s.startOthers(ctx, i)
+			return s, nil
+		}
+		b.log.Debug().Err(failures[i]).Str("address", p.Address).Msg("login attempt failed")
+	}
+	_ = s.Close() // the logins' failures are the ones to report
 	return nil, errors.Join(failures...)
+}
+
+// startOthers logs in on all paths but the first that has worked, and waits a little for that.
+func (s *Session) startOthers(ctx context.Context, first int) {
+	if !s.options.Recover {
+		ctx, cancel := patienceWithin(ctx, loginPatience)
+		defer cancel()
+		fanout.Map(len(s.paths), s.paths[first+1:], func(p *path) error { return p.logIn(ctx) }) // each keeps its failure
+		return
+	}
+	for _, p := range s.paths {
+		if p.index != first {
+			p.start(nexus.Start, errUntried)
+		}
+	}
+	s.AwaitPaths(ctx)
+}
+
+// openWanted opens the wanted disks of a new session, and fails if there is none.
+func (s *Session) openWanted(ctx context.Context) error {
+	// Channels that cannot even carry the scan are a failed login, not an outage.
+	ctx, abandon := context.WithCancelCause(ctx)
+	defer abandon(nil)
+	s.spawn(func() {
+		s.await(ctx, func() bool {
+			state, why := s.State()
+			if state != nexus.Running && s.allTried() {
+				abandon(why)
+			}
+			return ctx.Err() != nil
+		})
+	})
+	infos, failures := s.Find(ctx, s.Nexus().LUNs)
+	if len(failures) == 0 {
+		failures = s.CheckWanted(infos)
+	}
+	disks, unopened := s.OpenDisks(ctx, infos)
+	failures = slices.Concat(unopened, failures)
+	if len(disks) == 0 {
+		return errors.Join(failures...)
+	}
+	s.Disks = disks
+	for _, err := range failures {
+		s.Missing = append(s.Missing, fmt.Errorf("%s: %w", s.lastActive().Address, err))
+	}
+	return nil
+}
+
+// warnOfPaths tells the caller of a login what the new session's paths lack.
+func (b *Backend) warnOfPaths(s *Session) {
+	for _, p := range s.listPaths() {
+		if !p.runs() {
+			if described := p.describe(false); described.Reason != "" && !p.drained() {
+				b.log.Warn().Str("error", described.Reason).Str("address", p.Address).Str("using", s.lastActive().Address).
+					Msg("a path to the same disks does not work")
+			}
+			continue
+		}
+		if s.lease.Differs(p.Local) {
+			b.log.Warn().Stringer("local", p.Local).
+				Msg("this address keeps the mad, cm, path and recovery.silence tunables of an earlier login")
+		}
+		n := p.nexus.Load()
+		if granted := n.Depth(); p.AskedDepth > granted {
+			b.log.Warn().Str("address", p.Address).Int("asked", p.AskedDepth).Int("granted", granted).
+				Msg("the target or queue_depth allows a lower queue depth")
+		}
+		if asked, granted := s.cfg.Service.Channels, n.Channels(); asked > granted {
+			b.log.Warn().Str("address", p.Address).Int("asked", asked).Int("granted", granted).
+				Msg("the target allows fewer channels")
+		}
+	}
 }
 
 // lastFailures returns the slice that holds the result of the last login on each of n's paths.
@@ -75,53 +167,6 @@ func (b *Backend) lastFailures(n *backend.Nexus) []error {
 		b.failures[n] = make([]error, len(n.Paths))
 	}
 	return b.failures[n]
-}
-
-// openActive logs in on n's active path, and scans for disks.
-func (b *Backend) openActive(ctx context.Context, n *backend.Nexus, ro RecoveryOptions) (*Session, error) {
-	p := n.Paths[n.Active]
-	if err := b.checkPath(p); err != nil {
-		return nil, err
-	}
-	s := b.newSession(n, ro)
-	conn, err := s.dialer.dial(ctx, n.Active, b.cfg.Login.Multichannel)
-	if err != nil {
-		_ = s.dialer.Close() // the login's failure is the one to report
-		return nil, err
-	}
-	if s.dialer.lease.Differs(p.Local) {
-		b.log.Warn().Stringer("local", p.Local).
-			Msg("this address keeps the mad, cm, path and recovery.silence tunables of an earlier login")
-	}
-	// A channel that cannot even carry the scan is a failed login, not an outage.
-	ctx, abandon := context.WithCancelCause(ctx)
-	defer abandon(nil)
-	if ro.Recover {
-		recovery := b.recovery(s, ro, abandon)
-		recovery.NotifyFence = func(e session.FenceEvent) {
-			logFence(&ro.Log, s.dialer.address(), e)
-			if ro.OwnLog && ctx.Err() == nil { // the caller is still waiting
-				logFence(&b.log, s.dialer.address(), e)
-			}
-		}
-		s.start(session.NewRecovering(conn, b.sessionConfig(p, n.Paths), recovery), ro)
-	} else {
-		s.start(session.New(conn, b.sessionConfig(p, n.Paths)), ro)
-	}
-	disks, failures := s.scan(ctx)
-	if len(disks) == 0 {
-		_ = s.Close() // the scan's failure is the one to report
-		return nil, failures[0]
-	}
-	s.Disks = disks
-	for _, err := range failures {
-		s.Missing = append(s.Missing, fmt.Errorf("%s: %w", p.Address, err))
-	}
-	if granted := s.Depth(); p.AskedDepth > granted {
-		b.log.Warn().Str("address", p.Address).Int("asked", p.AskedDepth).Int("granted", granted).
-			Msg("the target or queue_depth allows a lower queue depth")
-	}
-	return s, nil
 }
 
 // checkPath fails if p has no port IDs, or if CheckIDs refuses them.
@@ -154,7 +199,8 @@ func (b *Backend) DialBeside(ctx context.Context, p backend.Path) (*login.Conn, 
 
 // Glance starts a session on a channel from [Backend.DialBeside]. Commands time out after patience at the latest.
 func (b *Backend) Glance(conn *login.Conn, p backend.Path, patience time.Duration) *session.Session {
-	cfg := b.sessionConfig(p, nil)
+	cfg := b.cfg.Session
+	cfg.QueueDepth, cfg.MaxTransfer = p.QueueDepth, p.MaxTransfer
 	cfg.CommandTimeout = min(cfg.CommandTimeout, patience)
 	return session.New(conn, cfg)
 }

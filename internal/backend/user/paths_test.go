@@ -1,45 +1,125 @@
 package user_test
 
 import (
+	"net/netip"
 	"testing"
 
+	"github.com/srpinit/srpinit/connection/roce"
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
-func TestSparePathsShowTheirCondition(t *testing.T) {
+func TestPathsShowTheirCondition(t *testing.T) {
 	a := newArray(t, 3)
-	s := a.open(a.recovery())
 	a.ports[1].refuse(srp.RejectChannelLimit)
+	s := a.open(a.recovery())
 	a.ports[2].silent.Store(true)
-	s.CheckPaths(t.Context())
+	await(t, "the loss of an idle path", func() bool { return states(s.Attachment()) == "running refused unreachable" })
 	first := s.Attachment()
-	check.Equal(t, states(first), "running refused unreachable")
 	wantText(t, first.PathStates[1].Reason, "no ACL")
 	check.That(t, first.DownSince.IsZero() && !first.PathStates[1].DownSince.IsZero(), "got %+v", first)
 	s.CheckPaths(t.Context())
 	check.Equal(t, s.Attachment().PathStates[1].DownSince, first.PathStates[1].DownSince)
 	check.Equal(t, a.logged("refuses logins"), 1)
-	check.Equal(t, a.logged("does not work"), 1)
+	check.Equal(t, a.logged("lost a path"), 1)
 
 	a.ports[1].refuse(0)
 	a.ports[2].silent.Store(false)
-	healed := awaitStates(t, s, "running spare spare")
-	check.DeepEqual(t, healed.PathStates[1], backend.PathState{State: backend.Spare})
-	check.Equal(t, a.logged("works again"), 2)
-	check.Equal(t, healed.Reconnects, 0)
+	await(t, "the return", func() bool { return a.logged("works again") == 2 })
+	healed := s.Attachment()
+	check.Equal(t, states(healed), "running running running")
+	check.DeepEqual(t, healed.PathStates[1], backend.PathState{State: backend.Running, Channels: 1})
+	check.Equal(t, healed.Reconnects, 1)
+	check.Equal(t, a.logged("I/O waits"), 0)
 	check.Equal(t, a.ports[0].evicting.Load()+a.ports[1].evicting.Load()+a.ports[2].evicting.Load(), 1)
 }
 
-func TestSparePathsAreProbedWithoutACheck(t *testing.T) {
-	a := newArray(t, 2)
-	a.ports[1].refuse(srp.RejectChannelLimit)
+func TestPathsComeAndGoUnderWrites(t *testing.T) {
+	a := newArray(t, 0, "channels=2")
+	a.emulate = target.LIO
+	a.addPort(a.disk)
+	a.addPort(a.disk)
+	s := a.open(a.recovery())
+	check.Equal(t, s.Attachment().PathStates[1].Channels, 2)
+	d := s.Disks[0]
+	w := startWriters(t, d)
+	for i, p := range a.ports {
+		awaitWrites(t, d, 0, 1)
+		p.silent.Store(true)
+		await(t, "the loss", func() bool { return s.Attachment().PathStates[i].State != backend.Running })
+		awaitWrites(t, d, 1-i)
+		p.silent.Store(false)
+		awaitStates(t, s, "running running")
+	}
+	awaitWrites(t, d, 0, 1)
+	w.finish(t, a.contents)
+}
+
+func TestTwoAddressesOfOnePortDoNotEvictEachOther(t *testing.T) {
+	a := newArray(t, 1)
+	addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))
+	check.NoError(t, err)
+	endpoint, err := roce.Open(addr, roce.Config{})
+	check.NoError(t, err)
+	a.ports[0].served.Listen(endpoint)
+	a.ports = append(a.ports, &port{address: netip.AddrPortFrom(addr, target.DefaultPort).String()})
+	s := a.open(a.recovery())
+	w := startWriters(t, s.Disks[0])
+	awaitWrites(t, s.Disks[0], 0, 1)
+	s.CheckPaths(t.Context())
+	awaitWrites(t, s.Disks[0], 0, 1)
+	w.finish(t, a.contents)
+	check.Equal(t, s.Attachment().Reconnects, 0)
+}
+
+func TestFailoverPolicyUsesOnePath(t *testing.T) {
+	a := newArray(t, 2, "path_policy=failover")
+	s := a.open(a.recovery())
+	d := s.Disks[0]
+	w := startWriters(t, d)
+	awaitWrites(t, d, 0)
+	w.finish(t, a.contents)
+	check.Equal(t, d.IO()[1].Writes, 0)
+	check.Equal(t, states(s.Attachment()), "running spare")
+
+	a.disk.SetAccess(1, scsi.AccessStandby)
+	w = startWriters(t, d)
+	awaitWrites(t, d, 1)
+	w.finish(t, a.contents)
+	check.Equal(t, states(s.Attachment()), "spare running")
+	check.Equal(t, s.Attachment().Address, a.ports[1].address)
+}
+
+func TestOnePathMayBeDownForLongerThanTheLimit(t *testing.T) {
+	a := newArray(t, 2, "recovery.limit=1ms")
 	ro := a.recovery()
-	ro.Probe = true
+	ro.Persist = false
 	s := a.open(ro)
-	await(t, "the probe", func() bool { return states(s.Attachment()) == "running refused" })
-	check.Equal(t, a.ports[0].logins.Load(), 1)
+	a.ports[1].silent.Store(true)
+	awaitStates(t, s, "running unreachable")
+	a.ports[1].silent.Store(false)
+	awaitStates(t, s, "running running")
+
+	a.ports[0].silent.Store(true)
+	a.ports[1].silent.Store(true)
+	<-s.Done()
+	check.ErrorHas(t, s.Err(), "no path for 1ms")
+}
+
+func TestPathThatLosesLargePacketsGetsNoIO(t *testing.T) {
+	a := newArray(t, 2)
+	a.ports[1].losesLargeIn.Store(true)
+	s := a.open(a.recovery())
+	check.Equal(t, states(s.Attachment()), "running unreachable")
+	wantText(t, s.Attachment().PathStates[1].Reason, "large ones to the target are lost")
+	w := startWriters(t, s.Disks[0])
+	awaitWrites(t, s.Disks[0], 0)
+	a.ports[1].losesLargeIn.Store(false)
+	awaitWrites(t, s.Disks[0], 1)
+	w.finish(t, a.contents)
 }
 
 func TestPathThatRefusedTheFirstLoginIsNoSpare(t *testing.T) {
@@ -50,14 +130,16 @@ func TestPathThatRefusedTheFirstLoginIsNoSpare(t *testing.T) {
 
 func TestTargetWithoutFurtherChannelsIsNotBlamed(t *testing.T) {
 	a := newArray(t, 2)
-	s := a.open(a.recovery())
 	for _, p := range a.ports {
 		p.onlyFurther.Store(true)
 		p.refuse(srp.RejectMultichannelUnsupported)
 	}
+	s := a.open(a.recovery())
 	s.CheckPaths(t.Context())
 	check.Equal(t, states(s.Attachment()), "running spare")
-	check.Equal(t, a.ports[1].logins.Load(), 1)
+	check.Equal(t, a.ports[1].evicting.Load(), 0)
+	a.ports[0].silent.Store(true)
+	awaitStates(t, s, "unreachable running")
 }
 
 func TestRefusedSessionSaysWhyAndSinceWhen(t *testing.T) {
@@ -65,10 +147,15 @@ func TestRefusedSessionSaysWhyAndSinceWhen(t *testing.T) {
 	s := a.open(a.recovery())
 	a.ports[0].refuse(srp.RejectInsufficientResources)
 	a.ports[1].silent.Store(true)
+	awaitStates(t, s, "running unreachable")
+	awaitLogins := func(n int64) {
+		tried := a.ports[0].logins.Load()
+		await(t, "more logins", func() bool { return a.ports[0].logins.Load() > tried+n })
+	}
 	a.ports[0].disconnect()
+	awaitLogins(2)
 	first := awaitStates(t, s, "paused unreachable")
-	tried := a.ports[0].logins.Load()
-	await(t, "more logins", func() bool { return a.ports[0].logins.Load() > tried+3 })
+	awaitLogins(3)
 	later := s.Attachment()
 	for _, reason := range []string{first.Reason, later.Reason, later.PathStates[0].Reason} {
 		wantText(t, reason, "the target port is probably disabled")
@@ -79,7 +166,7 @@ func TestRefusedSessionSaysWhyAndSinceWhen(t *testing.T) {
 	a.ports[0].refuse(0)
 	await(t, "the return", func() bool { return a.logged("logged in again") == 1 })
 	back := s.Attachment()
-	check.DeepEqual(t, back.PathStates[0], backend.PathState{State: backend.Running, Reconnects: 1})
+	check.DeepEqual(t, back.PathStates[0], backend.PathState{State: backend.Running, Reconnects: 1, Channels: 1})
 	check.That(t, back.DownSince.IsZero() && back.Reason == "", "got %+v", back)
 }
 
@@ -120,19 +207,18 @@ func TestSessionLeavesAPathThatLosesLargeWrites(t *testing.T) {
 	a := newArray(t, 2, "recovery.lun_reset=true", "command_timeout=1s", "recovery.abort_timeout=100ms")
 	s := a.open(a.recovery())
 	a.ports[0].losesLargeIn.Store(true)
-	_, err := s.Disks[0].WriteAt(make([]byte, 64<<10), 0)
-	check.NoError(t, err)
-	await(t, "the diagnosis", func() bool {
-		s.CheckPaths(t.Context())
-		return a.logged("large ones to the target are lost") == 1
-	})
+	for range 2 { // one goes to each path
+		_, err := s.Disks[0].WriteAt(make([]byte, 64<<10), 0)
+		check.NoError(t, err)
+	}
+	await(t, "the diagnosis", func() bool { return a.logged("large ones to the target are lost") == 1 })
 	after := s.Attachment()
 	check.Equal(t, states(after), "unreachable running")
 	check.Equal(t, after.Trouble, "")
 }
 
 func TestProbePassesOnAPowerOnOfThePathInUse(t *testing.T) {
-	a := newArray(t, 2, "recovery.keepalive=1h")
+	a := newArray(t, 2, "recovery.keepalive=1h", "path_policy=failover")
 	s := a.open(a.recovery())
 	flushAfterPowerOn := func(p *port) error {
 		_, err := s.Disks[0].WriteAt(make([]byte, 512), 0)

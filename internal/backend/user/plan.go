@@ -18,10 +18,40 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// Plan resolves targets, and groups their paths into nexuses.
-func (b *Backend) Plan(
+// Plan resolves targets, and groups their paths by their port IDs. It logs in to none.
+func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
+	nexuses, _, failures := b.plan(ctx, targets, o)
+	return nexuses, failures
+}
+
+// PlanLogin is Plan with one nexus for all services that have the same disks, which it may log in to briefly.
+// Each nexus awaits the targets that are silent.
+func (b *Backend) PlanLogin(
 	ctx context.Context, targets []config.Target, o resolve.Options,
-) (nexuses []*backend.Nexus, failures []error) {
+) ([]*backend.Nexus, []error) {
+	planned, origins, failures := b.plan(ctx, targets, o)
+	nexuses, unseen := b.join(ctx, b.candidates(planned, nil), b.Join)
+	awaited := origins[""]
+	for _, c := range unseen {
+		if mayAnswerLater(c.failure) {
+			awaited = append(awaited, origins[c.Key()]...)
+			c.failure = markSilent(c.failure, origins[c.Key()][0])
+		}
+		failures = append(failures, c.failure)
+	}
+	if o.Suppressed != "" { // the daemon of a config file repeats the whole login
+		return nexuses, failures
+	}
+	for _, n := range nexuses {
+		n.Merge(&backend.Nexus{Awaited: awaited})
+	}
+	return nexuses, failures
+}
+
+// plan also returns the targets that lead to each key. The silent ones have the empty key.
+func (b *Backend) plan(
+	ctx context.Context, targets []config.Target, o resolve.Options,
+) (nexuses []*backend.Nexus, origins map[string][]backend.Awaited, failures []error) {
 	o.Drains = cmp.Or(b.Drains, o.Drains)
 	results := b.resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
 	var links []localport.Link
@@ -30,7 +60,13 @@ func (b *Backend) Plan(
 	}
 	guid := b.FirstGUID(links)
 	named := make(map[string]*backend.Nexus)
+	origins = make(map[string][]backend.Awaited)
 	for i, found := range results {
+		origin := b.awaitedOf(found, o, guid)
+		if len(found.Routes) == 0 && slices.ContainsFunc(found.Failures(), mayAnswerLater) {
+			origins[""] = append(origins[""], origin)
+			found.Err = markSilent(found.Err, origin)
+		}
 		failures = append(failures, found.Failures()...)
 		for j, route := range found.Routes {
 			p := b.newPath(route)
@@ -49,6 +85,7 @@ func (b *Backend) Plan(
 				nexuses = append(nexuses, named[key])
 			}
 			named[key].Add(p, found.LUNs)
+			origins[key] = append(origins[key], origin)
 		}
 	}
 	drains := o.Drains.List()
@@ -66,7 +103,7 @@ func (b *Backend) Plan(
 		}
 		return err != nil
 	})
-	return nexuses, failures
+	return nexuses, origins, failures
 }
 
 // hidesService reports whether a failure of the planner may have left a service out. A drained one stays in the plan.

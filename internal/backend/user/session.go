@@ -1,212 +1,298 @@
 package user
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
+	"fmt"
+	"io"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
-	"github.com/srpinit/srpinit/internal/backend/user/redial"
-	"github.com/srpinit/srpinit/session"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
+	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
-// RecoveryOptions says how a session outlives faults. With its zero value, it ends with its channel.
+// RecoveryOptions says how a session outlives faults. With its zero value, a path ends with its first loss.
 type RecoveryOptions struct {
 	// Recover makes it reconnect, and Persist go on doing so while I/O fails.
 	Recover, Persist bool
-	// Moved, if set, must succeed before I/O goes to another address. It gets the index of that path.
-	Moved func(active int) error
-	// Resumed, if set, follows each reconnect and each move. It must not block.
-	Resumed func()
-	// Probe makes it probe its spare paths at intervals.
-	Probe bool
-	// Disks, if set, returns the disks that a spare path must offer.
-	Disks func() []session.Info
+	// OnDisk, if set, gets each disk before that has any path.
+	OnDisk func(*Disk)
+	// Confirmed, if set, is called once the disks have been checked on a path that has come up.
+	Confirmed func()
+	// Recall, if set, is called at intervals while the session awaits a TARGET. See [Backend.Recall].
+	Recall func(context.Context, *Session)
 	// Log is for the session's lifetime. OwnLog says that it is not the backend's, which the caller of a login reads.
 	Log    zerolog.Logger
 	OwnLog bool
 }
 
-// Session is one of srpinit's own sessions.
+// Session is one of srpinit's own sessions: some paths, and the disks that they lead to.
 type Session struct {
-	*session.Session
 	// Disks is those that it had at the start, and Missing says why there are no more.
-	Disks   []*session.LUN
+	Disks   []*Disk
 	Missing []error
 
-	dialer *dialer
-	prober *prober
-	close  func() error
-	log    zerolog.Logger
-	// resumed is [RecoveryOptions.Resumed].
-	resumed func()
-	timers  []backend.Timer
-	// maxTransfer is fixed when the session is made.
-	maxTransfer int
+	cfg      config.Config
+	options  RecoveryOptions
+	lease    *localport.Lease
+	drains   resolve.Drains
+	log      zerolog.Logger
+	loginLog atomic.Pointer[zerolog.Logger] // set while the caller of the login waits, and has another log
+
+	open  context.Context //nolint:containedctx // ends with the session
+	end   context.CancelCauseFunc
+	work  sync.WaitGroup
+	close func() error
 	// incomplete is set while a wanted LUN may have been left out.
 	incomplete atomic.Bool
-	handOver   handOver
+	// changing is held while paths or disks are added or taken away, so that each disk has each path.
+	changing sync.Mutex
+	// resuming is held until a session that is taken over has its disks.
+	resuming sync.RWMutex
+
+	// No method of a nexus or a disk is called with mu held. The two slices are only appended to, or replaced.
+	mu       sync.Mutex
+	plan     *backend.Nexus
+	paths    []*path // in the order of plan.Paths
+	disks    []*Disk
+	services map[string]*service // by key
+	outage   outage
+	changed  chan struct{} // closed and replaced when something is learnt of a path
 }
 
+// service is what the paths with one pair of port IDs share.
+type service struct {
+	group nexus.Group
+	// claim is nil until the first login. The session's lock guards it.
+	claim io.Closer
+}
+
+// newSession returns a session whose paths have yet to log in.
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
-	d := &dialer{lease: b.ports.NewLease(ro.Log), login: b.cfg.Login, nexus: *n, drains: b.Drains}
-	d.conditions.log, d.conditions.shortLife = ro.Log, 2*b.cfg.Session.CommandTimeout
-	d.redial = redial.New(redial.Config{
-		Paths: len(n.Paths), Active: n.Active, Dial: d.redialPath, Moved: ro.Moved, Avoid: d.isDrained,
-	})
-	opened := &Session{
-		dialer: d, prober: newProber(d, ro.Disks), log: ro.Log, resumed: ro.Resumed, timers: b.timers(ro),
-		maxTransfer: b.sessionConfig(n.Paths[n.Active], n.Paths).MaxTransfer,
+	s := &Session{
+		cfg: b.cfg, options: ro, lease: b.ports.NewLease(ro.Log), drains: b.Drains, log: ro.Log,
+		plan: n.Clone(), services: make(map[string]*service), changed: make(chan struct{}),
 	}
-	opened.close = sync.OnceValue(func() error {
-		opened.prober.close()
-		logoutErr := opened.Session.Close()
-		return errors.Join(logoutErr, opened.dialer.Close())
-	})
-	return opened
+	s.open, s.end = context.WithCancelCause(context.Background())
+	s.close = sync.OnceValue(s.logOut)
+	s.growLocked()
+	return s
 }
 
-// start gives s its session.
-func (s *Session) start(running *session.Session, ro RecoveryOptions) {
-	s.Session = running
-	s.dialer.session.Store(running)
-	if ro.Probe {
-		s.prober.startSchedule()
-	}
-}
-
-// timers returns those that rule a session.
-func (b *Backend) timers(ro RecoveryOptions) []backend.Timer {
-	command := backend.Timer{Name: "command_timeout", Length: b.cfg.Session.CommandTimeout}
-	if !ro.Recover {
-		return []backend.Timer{command}
-	}
-	const off = -1
-	r := b.cfg.Service.Recovery
-	return []backend.Timer{
-		{Name: "silence", Length: b.cfg.Service.Silence}, {Name: "limit", Length: cmp.Or(r.Limit, off)}, command,
-	}
-}
-
-// sessionConfig returns the limits of a session that starts on p. Its transfers fit all paths,
-// because a command may be repeated on any of them.
-func (b *Backend) sessionConfig(p backend.Path, all []backend.Path) session.Config {
-	cfg := b.cfg.Session
-	cfg.QueueDepth, cfg.MaxTransfer = p.QueueDepth, p.MaxTransfer
-	for _, other := range all {
-		cfg.MaxTransfer = min(cfg.MaxTransfer, other.MaxTransfer)
-	}
-	return cfg
-}
-
-// recovery connects a session to its dialer and its log.
-// It calls lost, if that is set, each time that the session loses its channel.
-func (b *Backend) recovery(s *Session, ro RecoveryOptions, lost func(error)) session.Recovery {
-	d, r := s.dialer, b.cfg.Service.Recovery
-	r.Redial, r.Persist = d.redial.Redial, ro.Persist
-	r.NotifyFence = func(e session.FenceEvent) { logFence(&ro.Log, d.address(), e) }
-	r.NotifyStall = func() { s.prober.start(d.redial.Active()) }
-	r.Notify = func(state session.State, why error) {
-		d.redial.Notify(state, why)
-		if s.noteHandOver(state) {
-			return
+// growLocked makes a path for each of the plan's that has none, and returns those.
+func (s *Session) growLocked() []*path {
+	had := len(s.paths)
+	for i := had; i < len(s.plan.Paths); i++ {
+		route := s.plan.Paths[i]
+		key := route.Key()
+		if s.services[key] == nil {
+			s.services[key] = new(service)
 		}
-		address := d.address()
-		switch state {
-		case session.Running:
-			down := d.conditions.resume(d.redial.Active())
-			s.prober.resume()
-			ro.Log.Info().Str("address", address).Stringer("down", down.Round(time.Millisecond)).
-				Msg("logged in again; I/O resumes")
-			if ro.Resumed != nil {
-				ro.Resumed()
-			}
-		case session.Paused:
-			s.prober.pause()
-			d.conditions.pause(d.redial.Active(), why)
-			ro.Log.Warn().Err(why).Str("address", address).Msg("no path; I/O waits")
-			if lost != nil {
-				lost(why)
-			}
-		default:
-			ro.Log.Error().Err(why).Str("address", address).Msg("I/O fails until a login succeeds")
-		}
+		log := s.log.With().Str("address", route.Address).Stringer("local", route.Local).Logger()
+		s.paths = append(s.paths, &path{Path: route, s: s, index: i, key: key, service: s.services[key], log: log})
 	}
-	return r
+	return s.paths[had:]
 }
 
-// Resume takes a session over from a process that has left disks open. clean is [session.Recovery.Clean].
-func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64, ro RecoveryOptions) *Session {
-	opened := b.newSession(n, ro)
-	recovery := b.recovery(opened, ro, nil)
-	recovery.Clean = clean
-	opened.handOver.happened = len(clean) == len(disks)
-	opened.handOver.pending.Store(opened.handOver.happened)
-	cfg := b.sessionConfig(n.Paths[n.Active], n.Paths)
-	disks = slices.Clone(disks)
-	for i := range disks { // a path may have been added since they were opened
-		disks[i].MaxTransfer = min(disks[i].MaxTransfer, cfg.MaxTransfer)
+// spawn runs f in a goroutine that Close waits for, and reports false if the session has ended.
+func (s *Session) spawn(f func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.open.Err() != nil {
+		return false
 	}
-	opened.incomplete.Store(true) // the record does not say whether a LUN was left out
-	opened.prober.pause()
-	resumed, luns := session.Resume(disks, cfg, recovery)
-	opened.Disks = luns
-	opened.start(resumed, ro)
-	return opened
+	s.work.Go(f)
+	return true
 }
 
-// Close logs out, without flushing.
+// stop marks the session as ended. Close must still follow.
+func (s *Session) stop(why error) {
+	s.mu.Lock()
+	s.end(fmt.Errorf("session ended: %w", why))
+	s.mu.Unlock()
+}
+
+// Close fails outstanding I/O and logs out, without flushing.
+// It returns an error if the target did not confirm the logout on a path that was running.
 func (s *Session) Close() error { return s.close() }
 
-// Nexus returns the session's paths as they are now.
-func (s *Session) Nexus() *backend.Nexus { return new(s.dialer.snapshot()) }
-
-// AddPaths adds the paths and LUNs of another login to the same nexus.
-func (s *Session) AddPaths(other *backend.Nexus) {
-	s.dialer.mu.Lock()
-	defer s.dialer.mu.Unlock()
-	s.dialer.nexus.Merge(other)
-	for _, p := range other.Paths {
-		if p.MaxTransfer < s.maxTransfer {
-			s.log.Warn().Str("address", p.Address).Int("asked", p.MaxTransfer).Int("using", s.maxTransfer).
-				Msg("the session keeps its larger transfers; log out and in again to apply the limit of this path")
+func (s *Session) logOut() error {
+	s.stop(net.ErrClosed)
+	s.changing.Lock()
+	paths, disks := s.listPaths(), s.listDisks()
+	s.changing.Unlock()
+	failures := fanout.Map(len(paths), paths, (*path).logOut)
+	for _, d := range disks {
+		d.Close()
+	}
+	s.work.Wait()
+	failures = append(failures, s.lease.Close())
+	for _, service := range s.services {
+		if service.claim != nil {
+			failures = append(failures, service.claim.Close())
 		}
 	}
-	s.dialer.redial.Grow(len(s.dialer.nexus.Paths))
+	return errors.Join(failures...)
 }
 
-// Attachment describes the session, without its frontend and disks.
-func (s *Session) Attachment() backend.Attachment {
-	n := s.Nexus()
-	a := n.Attachment()
-	state, why := s.State()
-	a.State, a.QueueDepth, a.Reconnects, a.Retries = state.String(), s.Depth(), s.reconnects(), s.Stats().Retried
-	a.Counters, a.Timers = s.dialer.lease.Counters(n.Paths[n.Active].Local), s.timers
-	s.dialer.conditions.describe(&a, n.Active, s.dialer.drains.List(), why, s.dialer.redial.Failure())
-	return a
-}
+// Done is closed when the session has been closed, or has recovered for too long and does not persist.
+func (s *Session) Done() <-chan struct{} { return s.open.Done() }
 
-// CheckPaths probes each path that is not drained, so that [Session.Attachment] is up to date. It disturbs no I/O.
-// It returns at once while the session has no channel, since that keeps trying every path.
-func (s *Session) CheckPaths(ctx context.Context) { s.prober.check(ctx) }
-
-// logFence tells the operator what a target without a barrier means for one disk.
-func logFence(log *zerolog.Logger, address string, e session.FenceEvent) {
-	about := log.With().Str("address", address).Uint64("lun", e.LUN).Logger()
-	switch {
-	case e.Err == nil:
-		about.Info().Msg("the disk is fenced; its writes work again")
-	case errors.Is(e.Err, session.ErrUnfenced):
-		about.Error().Err(e.Err).Msg("the disk fails writes; " + backend.AfterUnfenced)
-	default:
-		about.Warn().Err(e.Err).
-			Msg("the disk cannot be fenced, so its writes will fail once one is lost; " +
-				"if no other host uses the disk, log in with --set recovery.lun_reset=true")
+// Err returns why the session has ended, or nil.
+func (s *Session) Err() error {
+	if state, why := s.State(); state == nexus.Ended {
+		return why
 	}
+	return nil
+}
+
+// State returns the best state of the paths and, unless that is Running, the reason.
+func (s *Session) State() (nexus.State, error) {
+	if s.open.Err() != nil {
+		return nexus.Ended, context.Cause(s.open)
+	}
+	best, why := s.lastActive().state()
+	for _, p := range s.listPaths() {
+		if state, reason := p.state(); state < best {
+			best, why = state, reason
+		}
+	}
+	return best, why
+}
+
+func (s *Session) lastActive() *path {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.paths[s.plan.Active]
+}
+
+func (s *Session) listPaths() []*path {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.paths
+}
+
+func (s *Session) runningPaths() (running []*path) {
+	for _, p := range s.listPaths() {
+		if p.runs() {
+			running = append(running, p)
+		}
+	}
+	return running
+}
+
+func (s *Session) listDisks() []*Disk {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.disks
+}
+
+// Nexus returns the session's paths and wanted LUNs as they are now.
+func (s *Session) Nexus() *backend.Nexus {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.plan.Clone()
+}
+
+// SetLUNs replaces the wanted LUNs. With none, all are wanted.
+func (s *Session) SetLUNs(luns []uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.plan.LUNs = luns
+}
+
+// AddPaths adds the paths and LUNs of another login to the same disks. The new paths log in by themselves.
+func (s *Session) AddPaths(other *backend.Nexus) {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	if s.open.Err() != nil {
+		return
+	}
+	had := s.maxTransfer()
+	s.mu.Lock()
+	s.plan.Merge(other)
+	added := s.growLocked()
+	s.broadcastLocked()
+	s.mu.Unlock()
+	for _, p := range added {
+		if p.MaxTransfer < had {
+			s.log.Warn().Str("address", p.Address).Int("asked", p.MaxTransfer).Int("using", had).
+				Msg("the session keeps its larger transfers; log out and in again to apply the limit of this path")
+		}
+		p.start(nexus.Start, errUntried)
+		for _, d := range s.listDisks() {
+			d.addPath(p)
+		}
+	}
+}
+
+// maxTransfer fits all paths, because a command may be repeated on any of them.
+func (s *Session) maxTransfer() int {
+	paths := s.listPaths()
+	limit := paths[0].MaxTransfer
+	for _, p := range paths {
+		limit = min(limit, p.MaxTransfer)
+	}
+	return limit
+}
+
+// broadcastLocked wakes the callers of await.
+func (s *Session) broadcastLocked() {
+	close(s.changed)
+	s.changed = make(chan struct{})
+}
+
+// await waits until a condition on the paths holds, and reports false if ctx or the session ends first.
+func (s *Session) await(ctx context.Context, holds func() bool) bool {
+	for {
+		s.mu.Lock()
+		changed := s.changed
+		s.mu.Unlock()
+		if holds() {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return false
+		case <-s.open.Done():
+			return false
+		}
+	}
+}
+
+// loginPatience is our choice: the wait for a login that others need not wait for. A target answers long before.
+const loginPatience = 2 * time.Second
+
+// AwaitPaths waits a little for the paths that have yet to end their first login.
+func (s *Session) AwaitPaths(ctx context.Context) {
+	ctx, cancel := patienceWithin(ctx, loginPatience)
+	defer cancel()
+	s.await(ctx, s.allTried)
+}
+
+// patienceWithin limits a wait, which also leaves most of ctx's time to the caller.
+func patienceWithin(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/4)
+	}
+	return context.WithTimeout(ctx, patience)
+}
+
+func (s *Session) allTried() bool {
+	for _, p := range s.listPaths() {
+		if p.nexus.Load() != nil && p.condition().attempts == 0 && !p.drained() {
+			return false
+		}
+	}
+	return true
 }

@@ -1,64 +1,62 @@
 package user
 
 import (
-	"sync/atomic"
+	"context"
+	"errors"
+	"slices"
 	"time"
 
-	"github.com/srpinit/srpinit/session"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/initiator/disk"
+	"github.com/srpinit/srpinit/internal/initiator/nexus"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
-// handOver follows the first login of a session that its predecessor has left in good order.
-// No path was lost, so that login is no reconnect, and the wait for it is worth no warning.
-type handOver struct {
-	// happened never changes. pending is set until the first login.
-	happened bool
-	pending  atomic.Bool
+var errStopped = errors.New("the process that ran the session has stopped")
+
+// Resume takes a session over from a process that has left disks open. Its target need not be there.
+// clean is what that process had from [Session.HandOver]. On any other LUN, every write counts as in doubt.
+func (b *Backend) Resume(n *backend.Nexus, disks []disk.Info, clean []uint64, ro RecoveryOptions) *Session {
+	s := b.newSession(n, ro)
+	s.incomplete.Store(true) // the record does not say whether a LUN was left out
+	s.outage = outage{since: time.Now(), handedOver: len(clean) == len(disks)}
+	start, inFlight := nexus.Start, 0
+	if !s.outage.handedOver {
+		s.paths[n.Active].known.lost = true
+		s.log.Warn().Err(errStopped).Str("address", n.Paths[n.Active].Address).Msg("no path; I/O waits")
+		if len(n.Paths) > 1 {
+			start = nexus.TakeOver
+		}
+	}
+	// A path that comes up checks the disks, so it must find them all.
+	s.resuming.Lock()
+	defer s.resuming.Unlock()
+	for _, p := range s.paths {
+		p.start(start, errStopped)
+		inFlight += p.QueueDepth * max(b.cfg.Service.Channels, 1)
+	}
+	for _, info := range disks {
+		inDoubt := inFlight
+		if slices.Contains(clean, info.Number) {
+			inDoubt = 0
+		}
+		s.Disks = append(s.Disks, s.addDisk(func(cfg disk.Config) *disk.Disk {
+			info.MaxTransfer = min(info.MaxTransfer, cfg.MaxTransfer) // a path may have been added since it was opened
+			return disk.Resume(info, cfg, inDoubt, b.cfg.Service.Recovery.PacketLifetime)
+		}))
+	}
+	s.startRecall()
+	return s
 }
 
-// noteHandOver takes a change of state that belongs to a hand-over, and reports whether it was one.
-func (s *Session) noteHandOver(state session.State) bool {
-	if !s.handOver.pending.Load() || state == session.Failing {
-		return false
+// HandOver ends the session's I/O for a successor, and waits for the writes in flight until ctx ends.
+// It returns the LUNs that have no write in doubt. Close must still follow.
+func (s *Session) HandOver(ctx context.Context) (clean []uint64) {
+	disks := s.listDisks()
+	for i, isClean := range fanout.Map(max(len(disks), 1), disks, func(d *Disk) bool { return d.HandOver(ctx) }) {
+		if isClean {
+			clean = append(clean, disks[i].Info().Number)
+		}
 	}
-	d := s.dialer
-	if state == session.Paused {
-		d.conditions.awaitFirstLogin()
-		return true
-	}
-	s.handOver.pending.Store(false)
-	down := d.conditions.noteFirstLogin(d.redial.Active())
-	s.prober.resume()
-	s.log.Info().Str("address", d.address()).Stringer("down", down.Round(time.Millisecond)).
-		Msg("took the session over; I/O resumes")
-	if s.resumed != nil {
-		s.resumed()
-	}
-	return true
-}
-
-// reconnects counts the logins that have followed a loss.
-func (s *Session) reconnects() uint64 {
-	n := s.Stats().Reconnects
-	if s.handOver.happened && n > 0 {
-		n--
-	}
-	return n
-}
-
-// awaitFirstLogin is to a hand-over as pause is to a loss. It blames no path, so a login that fails is logged.
-func (c *conditions) awaitFirstLogin() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.downSince = time.Now()
-}
-
-// noteFirstLogin is to a hand-over as resume is to a loss.
-func (c *conditions) noteFirstLogin(i int) time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	down := time.Since(c.downSince)
-	c.downSince = time.Time{}
-	path := c.pathLocked(i)
-	path.set(nil, path.lossy)
-	return down
+	return clean
 }

@@ -1,7 +1,7 @@
 // Package user runs SRP sessions in this process, over srpinit's own RoCE.
 //
-// [Backend.Plan] groups the routes to targets into nexuses, and [Backend.Open] logs in on one. A [Session] fails over
-// between the paths of its nexus. The daemon, the foreground commands and the library all use it.
+// [Backend.PlanLogin] groups the paths that lead to the same disks, and [Backend.Open] logs in on one such group. Each
+// disk of a [Session] uses all its paths. The daemon, the foreground commands and the library all use it.
 package user
 
 import (
@@ -26,6 +26,10 @@ type Backend struct {
 	CheckIDs func(initiator, target login.PortID) error
 	// Drains, if set, keeps every login and probe of a session off the drained ports.
 	Drains resolve.Drains
+	// Join is [backend.AttachOptions.Join].
+	Join bool
+	// Attached, if set, returns the session that has a path with a key, or nil.
+	Attached func(key string) *Session
 
 	cfg      config.Config
 	ports    *localport.Ports

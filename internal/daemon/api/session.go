@@ -65,12 +65,13 @@ type Alias struct {
 
 // Awaited is a TARGET that has not answered yet, with the options of its login.
 type Awaited struct {
-	Target config.Target  `json:"target"`
-	IDExt  *ioc.Extension `json:"id_ext,omitempty"`
-	Class  ioc.Class      `json:"io_class,omitempty"`
-	PKey   mad.PKey       `json:"pkey,omitempty"`
-	Rules  config.Rules   `json:"rules,omitempty"`
-	Join   bool           `json:"join,omitempty"`
+	Address string         `json:"address"`
+	Target  config.Target  `json:"target"`
+	IDExt   *ioc.Extension `json:"id_ext,omitempty"`
+	Class   ioc.Class      `json:"io_class,omitempty"`
+	PKey    mad.PKey       `json:"pkey,omitempty"`
+	Rules   config.Rules   `json:"rules,omitempty"`
+	Join    bool           `json:"join,omitempty"`
 }
 
 // Path is one way to a service entry, with all that a login needs.

@@ -23,7 +23,7 @@ import (
 )
 
 // NewExport offers one of a session's disks.
-func NewExport(s *user.Session, l *session.LUN, readOnly bool) *nbd.Export {
+func NewExport(s *user.Session, l *user.Disk, readOnly bool) *nbd.Export {
 	info := l.Info()
 	e := &nbd.Export{
 		Names: s.Nexus().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
@@ -47,12 +47,12 @@ type Exports struct {
 	sessions []*user.Session
 	socket   string
 	catalog  nbd.Catalog
-	exports  map[*session.LUN]*nbd.Export
+	exports  map[*user.Disk]*nbd.Export
 }
 
 // NewExports offers every disk of sessions.
 func NewExports(sessions []*user.Session, socket string, readOnly bool) *Exports {
-	e := &Exports{sessions: sessions, socket: socket, exports: make(map[*session.LUN]*nbd.Export)}
+	e := &Exports{sessions: sessions, socket: socket, exports: make(map[*user.Disk]*nbd.Export)}
 	for _, s := range sessions {
 		for _, l := range s.Disks {
 			e.exports[l] = NewExport(s, l, readOnly)

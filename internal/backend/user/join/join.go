@@ -14,6 +14,7 @@ import (
 )
 
 // Service is the disks that one pair of port IDs leads to. Their sizes must be fresh, as a LUN may have grown.
+// A size is zero if the port does not tell. The disk checks it before it uses that path.
 type Service struct {
 	Controller mad.GUID
 	Disks      []session.Info
@@ -71,14 +72,15 @@ func twinOf(d session.Info, first, second Service) (twin session.Info, found boo
 		twin = candidates[0]
 	case len(candidates) > 0:
 		return twin, false, fmt.Errorf("several LUNs of one service have the WWID %s", d.WWID)
-	case !slices.ContainsFunc(first.Disks, sameNumber):
-		return twin, false, nil
 	case d.WWID == "":
 		return twin, false, fmt.Errorf("LUN %d has no WWID", d.Number)
+	case !slices.ContainsFunc(first.Disks, sameNumber):
+		return twin, false, nil
 	default:
 		return twin, false, fmt.Errorf("LUN %d is another disk on each", d.Number)
 	}
-	if twin.BlockSize != d.BlockSize || twin.Size != d.Size {
+	sized := twin.Size != 0 && d.Size != 0
+	if sized && (twin.BlockSize != d.BlockSize || twin.Size != d.Size) {
 		return twin, false, fmt.Errorf("%s has %d bytes in blocks of %d on one, and %d in blocks of %d on the other",
 			d.WWID, twin.Size, twin.BlockSize, d.Size, d.BlockSize)
 	}

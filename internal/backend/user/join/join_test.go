@@ -65,6 +65,7 @@ func TestNoWordJoinsDifferentDisks(t *testing.T) {
 		{service(1, "a"), service(1, "b"), "no disk in common"},
 		{service(1, ""), service(1, ""), "no disk in common"},
 		{service(1, "a", ""), service(1, "a", ""), "LUN 1 has no WWID"},
+		{service(1, "a"), service(1, "a", ""), "LUN 1 has no WWID"},
 		{service(1, "a", "b"), service(1, "a", "c"), "LUN 1 is another disk"},
 		{service(1, "a"), service(1, "a", "a"), "several LUNs"},
 		{service(1, "a", "a"), service(1, "-", "-", "a"), "several LUNs"},

@@ -1,0 +1,179 @@
+package user_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/target"
+	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
+)
+
+func (a *array) newDisk() (*target.Disk, func() []byte) {
+	return testbed.Disk(a.t, 1<<20, target.DiskOptions{BlockSize: 512})
+}
+
+// wantSessions logs in, and expects that many sessions and no failure.
+func (a *array) wantSessions(n int) []*user.Session {
+	a.t.Helper()
+	sessions, failures := a.login(a.recovery())
+	check.NoError(a.t, errors.Join(failures...))
+	check.Equal(a.t, len(sessions), n)
+	return sessions
+}
+
+func (a *array) wantWritesOnBothPaths(d *user.Disk, contents func() []byte) {
+	a.t.Helper()
+	w := startWriters(a.t, d)
+	awaitWrites(a.t, d, 0, 1)
+	w.finish(a.t, contents)
+}
+
+func TestServicesOfOneControllerAreJoined(t *testing.T) {
+	a := newArray(t, 1)
+	extra, _ := a.newDisk()
+	a.addService(testbed.Entry.IOCGUID, a.disk, extra)
+	s := a.open(a.recovery())
+	check.Equal(t, len(s.Disks), 2)
+	a.wantWritesOnBothPaths(s.Disks[0], a.contents)
+
+	found, err := s.Examine(t.Context(), s.Disks)
+	check.NoError(t, err)
+	check.That(t, !found.Disks[1].Gone, "a disk that one service has counts as gone")
+	paths, _ := s.Disks[1].Conditions()
+	check.DeepEqual(t, []backend.Fault{paths[0].Fault, paths[1].Fault}, []backend.Fault{backend.FaultGone, ""})
+
+	a.ports[1].silent.Store(true)
+	awaitStates(t, s, "running unreachable")
+	found, err = s.Examine(t.Context(), s.Disks)
+	check.NoError(t, err)
+	check.That(t, !found.Disks[1].Gone, "a disk counts as gone because its service is down")
+}
+
+func TestEachLUNMayBeActiveOnAServiceOfItsOwn(t *testing.T) {
+	a := newArray(t, 0)
+	second, _ := a.newDisk()
+	a.addService(testbed.Entry.IOCGUID, a.disk, second)
+	a.addService(testbed.Entry.IOCGUID, a.disk, second)
+	a.disk.SetAccess(2, scsi.AccessStandby)
+	second.SetAccess(1, scsi.AccessUnavailable)
+	s := a.wantSessions(1)[0]
+	for i, d := range s.Disks {
+		_, err := d.WriteAt(make([]byte, 512), 0)
+		check.NoError(t, err)
+		check.Equal(t, d.IO()[i].Writes, 1)
+	}
+	paths, best := s.Disks[0].Conditions()
+	check.DeepEqual(t, paths, []backend.DiskPath{{Access: backend.AccessOptimized}, {Access: backend.AccessStandby}})
+	check.Equal(t, best, backend.AccessOptimized)
+}
+
+func TestClonesOfEqualSizeStayApart(t *testing.T) {
+	for name, place := range map[string]func(a *array, clone *target.Disk) (sessions int){
+		"behind another controller": func(a *array, clone *target.Disk) int {
+			a.addPort(a.disk)
+			a.addService(testbed.Entry.IOCGUID+1, clone)
+			return 2
+		},
+		"at another LUN of another service": func(a *array, clone *target.Disk) int {
+			filler, _ := a.newDisk()
+			filler.SetMapped(false)
+			a.addPort(a.disk)
+			a.addService(testbed.Entry.IOCGUID, filler, clone)
+			return 2
+		},
+		"at another LUN of both joined services": func(a *array, clone *target.Disk) int {
+			a.backend.Join = true
+			a.addService(testbed.Entry.IOCGUID, a.disk, clone)
+			a.addService(testbed.Entry.IOCGUID+1, a.disk, clone)
+			return 1
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := newArray(t, 0)
+			clone, cloned := a.newDisk()
+			clone.CloneOf(a.disk)
+			before := cloned()
+			var disks []*user.Disk
+			for _, s := range a.wantSessions(place(a, clone)) {
+				disks = append(disks, s.Disks...)
+			}
+			check.Equal(t, len(disks), 2)
+			w := startWriters(t, disks[0])
+			awaitWrites(t, disks[0], 0)
+			w.finish(t, a.contents)
+			check.That(t, bytes.Equal(cloned(), before), "a write has reached the clone")
+		})
+	}
+}
+
+func TestVouchedServicesAreJoinedAtAnyNumbers(t *testing.T) {
+	a := newArray(t, 0)
+	second, contents := a.newDisk()
+	a.addService(testbed.Entry.IOCGUID, a.disk, second)
+	a.addService(testbed.Entry.IOCGUID+1, second, a.disk)
+	a.backend.Join = true
+	s := a.open(a.recovery())
+	check.Equal(t, len(s.Disks), 2)
+	a.wantWritesOnBothPaths(s.Disks[0], a.contents)
+	a.wantWritesOnBothPaths(s.Disks[1], contents)
+}
+
+func TestClashFailsOnlyItsPath(t *testing.T) {
+	a := newArray(t, 1)
+	other, contents := a.newDisk()
+	before := contents()
+	a.addPort(other)
+	s := a.open(a.recovery())
+	w := startWriters(t, s.Disks[0])
+	awaitWrites(t, s.Disks[0], 0)
+	w.finish(t, a.contents)
+	check.That(t, bytes.Equal(contents(), before), "a write has reached the other disk")
+	paths, _ := s.Disks[0].Conditions()
+	check.DeepEqual(t, []backend.Fault{paths[0].Fault, paths[1].Fault}, []backend.Fault{"", backend.FaultChanged})
+}
+
+func TestServicesWithoutFurtherChannelsAreJoined(t *testing.T) {
+	a := newArray(t, 1)
+	a.addService(testbed.Entry.IOCGUID, a.disk)
+	for _, p := range a.ports {
+		p.onlyFurther.Store(true)
+		p.refuse(srp.RejectMultichannelUnsupported)
+	}
+	a.wantWritesOnBothPaths(a.open(a.recovery()).Disks[0], a.contents)
+}
+
+func TestSilentAddressesBecomePathsOnlyOfTheSameDisks(t *testing.T) {
+	a := newArray(t, 2, "mad.attempts=4", "login.attempts=1")
+	stranger, _ := a.newDisk()
+	a.addService(testbed.Entry.IOCGUID, stranger)
+	a.addService(testbed.Entry.IOCGUID, a.disk).refuse(srp.RejectInsufficientResources)
+	a.ports[1].silent.Store(true)
+	a.ports[2].silent.Store(true)
+	ro := a.recovery()
+	ro.Recall = func(ctx context.Context, s *user.Session) {
+		answered, paths := a.backend.Recall(ctx, s)
+		s.AddPaths(paths)
+		s.StopAwaiting(answered)
+	}
+	sessions, failures := a.login(ro)
+	check.That(t, len(sessions) == 1 && len(failures) == 3, "got %d sessions and %v", len(sessions), failures)
+	s := sessions[0]
+	check.Equal(t, len(s.Attachment().Awaited), 3)
+
+	w := startWriters(t, s.Disks[0])
+	for _, p := range a.ports {
+		p.silent.Store(false)
+		p.refuse(0)
+	}
+	await(t, "the answers", func() bool { return len(s.Attachment().Awaited) == 0 })
+	check.Equal(t, len(s.Attachment().Paths), 3)
+	awaitWrites(t, s.Disks[0], 0, 1, 2)
+	w.finish(t, a.contents)
+}

@@ -1,0 +1,132 @@
+package user
+
+import (
+	"context"
+	"net"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
+	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/mad"
+)
+
+// Our choices.
+const (
+	// recallPause is the time between attempts to reach an awaited TARGET, and recallTime the limit of one.
+	recallPause = 2 * time.Second
+	recallTime  = 30 * time.Second
+)
+
+// awaitedOf returns what it takes to plan a TARGET again later, from the same local port and as the same initiator.
+func (b *Backend) awaitedOf(found resolve.Result, o resolve.Options, guid mad.GUID) backend.Awaited {
+	t := found.Target
+	if found.Link.Pinned {
+		t.Source = found.Link.Local
+	}
+	if b.resolver.Identity(t).GUID == 0 && !found.Link.Peer.IsLoopback() {
+		t.InitiatorGUID = guid
+	}
+	_, address := b.ports.Ends(t)
+	if found.Link.Peer.IsValid() { // as its path would have it
+		address = found.Link.Peer.String()
+	}
+	if t.Port != 0 {
+		address = net.JoinHostPort(address, strconv.Itoa(int(t.Port)))
+	}
+	return backend.Awaited{
+		Address: address, Target: t, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Rules: o.Rules, Join: b.Join,
+	}
+}
+
+// mayAnswerLater reports whether a failure to reach a TARGET can pass although nobody acts on this host.
+func mayAnswerLater(err error) bool {
+	skip := errcode.SkipOf(err)
+	return skip == errcode.Drained || skip == errcode.NotSkipped && errcode.Retryable(err)
+}
+
+// SilentError is the failure of a TARGET that a login's sessions await. It has the text of its cause.
+type SilentError struct {
+	error
+	address string
+}
+
+func markSilent(err error, a backend.Awaited) error {
+	if err == nil {
+		return nil
+	}
+	return &SilentError{err, a.Address}
+}
+
+func (e *SilentError) Unwrap() error { return e.error }
+
+// Reached reports whether the TARGET has become a path of n.
+func (e *SilentError) Reached(n *backend.Nexus) bool {
+	return slices.ContainsFunc(n.Paths, func(p backend.Path) bool { return p.Address == e.address }) &&
+		!slices.ContainsFunc(n.Awaited, func(a backend.Awaited) bool { return a.Address == e.address })
+}
+
+// Recall asks a session's awaited TARGETs again. It changes nothing. It returns the addresses of those that have
+// answered, for [Session.StopAwaiting], and those of their paths that lead to the session's disks, for
+// [Session.AddPaths]. A service with other disks is left out: it is for a login to attach.
+func (b *Backend) Recall(ctx context.Context, s *Session) (answered []string, paths *backend.Nexus) {
+	type result struct {
+		paths    *backend.Nexus
+		answered bool
+	}
+	paths = s.Nexus()
+	awaited := paths.Awaited
+	paths.Awaited = nil
+	results := fanout.Map(resolve.ParallelHosts, awaited, func(a backend.Awaited) result {
+		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: paths.LUNs}
+		planned, failures := b.Plan(ctx, []config.Target{a.Target}, o)
+		joined, unseen := b.join(ctx, b.candidates(slices.Insert(planned, 0, paths.Clone()), s), a.Join)
+		for _, c := range unseen {
+			failures = append(failures, c.failure)
+		}
+		return result{joined[0], ctx.Err() == nil && !slices.ContainsFunc(failures, mayAnswerLater)}
+	})
+	wanted := paths.LUNs
+	for i, r := range results {
+		paths.Merge(r.paths)
+		if r.answered {
+			answered = append(answered, awaited[i].Address)
+		}
+	}
+	paths.LUNs = wanted
+	return answered, paths
+}
+
+// StopAwaiting forgets the awaited TARGETs that have these addresses.
+func (s *Session) StopAwaiting(addresses []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, address := range addresses {
+		s.plan.StopAwaiting(address)
+		isPath := slices.ContainsFunc(s.plan.Paths, func(p backend.Path) bool { return p.Address == address })
+		s.log.Info().Str("address", address).Bool("is_path", isPath).Msg("an address that was silent has answered")
+	}
+}
+
+// startRecall calls [RecoveryOptions.Recall] whenever the session awaits a TARGET.
+func (s *Session) startRecall() {
+	if s.options.Recall == nil {
+		return
+	}
+	s.spawn(func() {
+		for s.await(s.open, func() bool { return len(s.Nexus().Awaited) > 0 }) {
+			ctxtime.Sleep(s.open, recallPause)
+			if s.open.Err() != nil {
+				return
+			}
+			ctx, cancel := errcode.WithTimeout(s.open, recallTime)
+			s.options.Recall(ctx, s)
+			cancel()
+		}
+	})
+}

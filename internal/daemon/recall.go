@@ -1,0 +1,37 @@
+package daemon
+
+import (
+	"context"
+	"io"
+)
+
+// recall asks the TARGETs again that were silent at a session's logins, and adds those that lead to its disks.
+func (r *registry) recall(ctx context.Context, m *managedSession) {
+	if r.byName(m.record.Name) != m { // its login or its takeover has yet to end
+		return
+	}
+	host, _, err := r.newInitiator(m.record.Settings, io.Discard)
+	if err != nil {
+		return // they were valid when the session began
+	}
+	defer host.Close()
+	answered, paths := host.Recall(ctx, m.Session)
+	now := m.Nexus()
+	if len(answered) == 0 && len(paths.Paths) <= len(now.Paths) {
+		return
+	}
+	unlock, err := r.lockKey(ctx, now.Key())
+	if err != nil {
+		return
+	}
+	defer unlock()
+	paths.LUNs = m.Nexus().LUNs // a request may have changed them meanwhile
+	err = m.merge(paths)
+	if err == nil {
+		m.StopAwaiting(answered)
+		err = m.save()
+	}
+	if err != nil {
+		m.log.Warn().Err(err).Msg("cannot record that an address has answered")
+	}
+}
