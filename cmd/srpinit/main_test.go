@@ -176,13 +176,14 @@ func array(t *testing.T, ts *testscript.TestScript, args []string) {
 	endpoint, err := roce.Open(netip.MustParseAddr(args[0]), roce.Config{})
 	ts.Check(err)
 	disk, _ := testbed.Disk(t, 1<<20, target.DiskOptions{BlockSize: 512})
+	other, _ := testbed.Disk(t, 1<<20, target.DiskOptions{BlockSize: 512})
 	served := target.Serve(endpoint, target.Config{
 		Controllers: []target.Controller{
 			{
 				Slot: 2, Profile: ib.IOControllerProfile{GUID: ib.GUID(guid), IDString: "evil\x1b]0;x\a\n\tname\xff"},
 				Services: []target.Service{
 					{ID: 0x11, IDExt: 1, Disks: []*target.Disk{disk, disk}},
-					{ID: 0x12, IDExt: 2, Disks: []*target.Disk{disk}},
+					{ID: 0x12, IDExt: 2, Disks: []*target.Disk{other}},
 					{ID: 0x13, IDExt: 3},
 					{ID: 0x14, IDExt: 4},
 					{ID: 0x15, Name: "VNIC"},

@@ -95,6 +95,9 @@ func (m *managedSession) syncDisks(ctx context.Context, disks []*disk) error {
 		if !m.needsSync(d) {
 			continue
 		}
+		if state, _ := d.lun.State(); state != session.Running { // only other disks have a path
+			return blockdev.ErrBlocked
+		}
 		err := d.lun.Sync()
 		if err == nil || errors.Is(err, fs.ErrPermission) { // some targets flush no write-protected LUN
 			continue

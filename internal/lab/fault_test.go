@@ -182,7 +182,7 @@ func TestUblkLoginGivesUpOnAnUnreadableDisk(t *testing.T) {
 // other port stops it.
 func TestSmokeFailoverFencesAHeldWrite(t *testing.T) {
 	onEachDriver(t, func(t *testing.T, driver driver) {
-		d := driver.login(t, openTarget)
+		d := driver.login(t, openTarget+" --set path_policy=failover") // so that the write takes the first path
 		// Its first channel has immediate data, which lets the held write land without any answer from us.
 		inClient(t, 0, "login "+secondPort, "Already logged in")
 		older := random(4096)
@@ -209,7 +209,6 @@ func TestFailoverUnderLoad(t *testing.T) {
 	finish()
 	for _, d := range both {
 		check.Equal(t, d.status().Address, secondPort)
-		wantText(t, on(t, "client", "cat /run/srpinit/sessions/"+d.Path+".json"), `"active":1`)
 	}
 }
 

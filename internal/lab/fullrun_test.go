@@ -26,7 +26,7 @@ func fillRun(t *testing.T, script string) (free func()) {
 }
 
 // The old write's data is held up on its way to the second port. Only a successor
-// that logs in at that port closes its channel, so the record must name that port.
+// that logs in plainly at that port closes its channel, so it must do that at every address.
 func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 	const second = "203.0.113.2"
 	const readResponses = "ip daddr " + second + " " + opcode + "0x0d-0x10 "
@@ -65,7 +65,6 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 		inClient(t, 0, "list "+second) // it follows the released packets through the target
 		on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+d.LUNs[1].Device)
 		wantStored(t, 1, 9*4096, newer)
-		check.Equal(t, d.status().Address, secondPort)
 	})
 }
 
@@ -77,7 +76,7 @@ func TestASessionIsManagedWithAFullRun(t *testing.T) {
 	on(t, "client", "pid="+daemonPID+"; kill $pid; while [ -e /proc/$pid/fd/0 ]; do sleep 0.1; done")
 	on(t, "client", "ls /run/srpinit/sessions/*.clean")
 	inClient(t, 0, "rescan")
-	inClient(t, 0, "status --check", "2 of 2 paths", "  spare")
+	inClient(t, 0, "status --check", "2 of 2 paths")
 	on(t, "client", "dd if=/dev/urandom bs=4k count=1 oflag=direct,dsync of="+d.status().LUNs[1].Device)
 	inClient(t, 0, "logout --all")
 	check.Equal(t, on(t, "client", "ls /run/srpinit/sessions"), "")

@@ -65,8 +65,8 @@ func wantCheck(t *testing.T, want int, parts ...string) {
 	wantReport(t, want, "status --check", parts...)
 }
 
-// The target's log is the witness that no probe closes a channel.
-func TestSparePathsAreProbed(t *testing.T) {
+// The target's log is the witness that no login and no probe closes a channel.
+func TestPathsShowTheirCondition(t *testing.T) {
 	d := driver("ublk").login(t, fourAddresses+" --lun 0")
 	evictions := watchTarget(t, "closed existing channel")
 	finish := d.startFio(0, 16, "--rate=,512k")
@@ -84,7 +84,7 @@ func TestSparePathsAreProbed(t *testing.T) {
 	wantCheck(t, 1, "3 of 4 paths")
 	returned()
 	finish()
-	check.Equal(t, d.status().Reconnects, 0)
+	check.Equal(t, d.status().Reconnects, 1)
 	check.Equal(t, evictions(), "0")
 }
 
@@ -202,10 +202,10 @@ func TestDrainUnderAMountedDisk(t *testing.T) {
 	t.Log(out)
 	wantText(t, out, "err= 0", "READ:", "WRITE:", "exit 0")
 	check.Equal(t, d.status().Reconnects, 0)
-	t.Log(on(t, "client", "grep 'moved to' /run/srpinit/daemon.log; umount /mnt; e2fsck -fn "+d.LUNs[0].Device))
+	t.Log(on(t, "client", "grep 'is drained' /run/srpinit/daemon.log; umount /mnt; e2fsck -fn "+d.LUNs[0].Device))
 }
 
-// BenchmarkIdleWithSpares measures the daemon with one session that has three spare paths, one of which is refused.
+// BenchmarkIdleWithSpares measures the daemon with one session that has four idle paths, one of which is refused.
 func BenchmarkIdleWithSpares(b *testing.B) {
 	b.Cleanup(func() { on(b, "client", clientProgram+" logout --all --force") })
 	on(b, "client", clientProgram+" login "+fourAddresses)

@@ -37,7 +37,7 @@ func (b *Backend) join(
 ) (joined []*backend.Nexus, unseen []*candidate) {
 	related := func(a, c *candidate) bool {
 		fresh := a.attached == nil || c.attached == nil
-		return a != c && fresh && (vouched || a.service.Controller == c.service.Controller)
+		return a != c && fresh && !twoInitiators(a.Nexus, c.Nexus) && (vouched || a.service.Controller == c.service.Controller)
 	}
 	compared := slices.DeleteFunc(slices.Clone(candidates), func(c *candidate) bool {
 		return !slices.ContainsFunc(candidates, func(other *candidate) bool { return related(c, other) })
@@ -74,6 +74,15 @@ func (b *Backend) join(
 		}
 	}
 	return joined, unseen
+}
+
+// twoInitiators reports whether two nexuses go the same way to one service. Whoever names that wants two sessions.
+func twoInitiators(a, b *backend.Nexus) bool {
+	return slices.ContainsFunc(a.Paths, func(p backend.Path) bool {
+		return slices.ContainsFunc(b.Paths, func(q backend.Path) bool {
+			return p.Address == q.Address && p.Local == q.Local && p.IOCGUID == q.IOCGUID && p.IDExt == q.IDExt
+		})
+	})
 }
 
 // candidates returns one for each nexus, but only one for all that belong to one session.
@@ -223,6 +232,9 @@ func (b *Backend) WarnOfTwins(sessions []*Session) {
 			}
 		}
 		for _, twin := range twins {
+			if twoInitiators(sessions[twin].Nexus(), s.Nexus()) {
+				continue
+			}
 			_, err := join.Match(services[twin], services[i], b.Join)
 			b.log.Warn().Stringer("service", sessions[twin].Nexus()).Stringer("other", s.Nexus()).Msg(explainTwins(err))
 		}
