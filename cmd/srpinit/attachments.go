@@ -175,7 +175,7 @@ func (a *app) choose(
 		failures = append(failures, listError{err})
 	}
 	unanswered := errcode.Of(err) == errcode.TimedOut // then a session that is not listed may be attached all the same
-	all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return o.IDExt != nil && *o.IDExt != s.IDExt })
+	all = slices.DeleteFunc(all, func(s backend.Attachment) bool { return !s.HasIDExt(o.IDExt) })
 	if len(args) == 0 {
 		return all, failures, nil
 	}

@@ -29,7 +29,7 @@ func (a *app) diagnoseFor(ctx context.Context, host *attach.Host, exam doctor.Ex
 	}
 	var service health.Selection
 	for _, s := range sessions {
-		if s.IDExt == *c.Options.IDExt {
+		if s.HasIDExt(c.Options.IDExt) {
 			service.AddPaths(report, func(p health.Path) bool { return p.Session == s.Name })
 		}
 	}

@@ -32,7 +32,7 @@ func (a *app) takeConfigName(args []string, f *loginFlags) ([]config.Target, err
 		if len(f.LUNs) == 0 {
 			f.LUNs = e.LUNs
 		}
-		f.readOnly, f.join = f.readOnly || how.ReadOnly, f.join || e.Join
+		f.readOnly, f.join = f.readOnly || how.ReadOnly, f.join || how.Join
 		f.IDExt, f.Class, f.PKey = cmp.Or(f.IDExt, e.IDExt), cmp.Or(f.Class, e.Class), cmp.Or(f.PKey, e.PKey)
 		return e.Paths, nil
 	}

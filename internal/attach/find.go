@@ -105,6 +105,9 @@ func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what st
 		if len(named) > 0 || err != nil {
 			return named, err
 		}
+		if joined := withJoinedController(all, t); len(joined) > 0 {
+			return joined, nil
+		}
 	}
 	addr, isAddr := bareAddress(what)
 	switch {
@@ -125,6 +128,13 @@ func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what st
 	}).apply(all, what)
 }
 
+// withJoinedController returns the userspace sessions that have a path to the controller which t names.
+func withJoinedController(all []backend.Attachment, t config.Target) []backend.Attachment {
+	return slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool {
+		return !slices.ContainsFunc(a.Paths, func(p backend.Path) bool { return p.IOCGUID == t.IOCGUID })
+	})
+}
+
 // bareAddress reads an IP address that has no port. On RoCE, a GID is one.
 func bareAddress(what string) (netip.Addr, bool) {
 	if len(hexid.Digits(what)) == 16 { // a GUID's eight bytes with colons would pass for IPv6
@@ -140,7 +150,7 @@ func bareAddress(what string) (netip.Addr, bool) {
 
 // LeadsTo reports whether a is a path to t, in all that t states.
 func (h *Host) LeadsTo(a backend.Attachment, t config.Target, peer netip.Addr) bool {
-	if t.Form != config.FormHost && (a.IOCGUID != t.IOCGUID || a.IDExt != t.IDExt) {
+	if t.Form != config.FormHost && !a.HasService(t.IOCGUID, t.IDExt) {
 		return false
 	}
 	return h.backendOf(a).LeadsTo(a, t, netip.AddrPortFrom(peer, t.Port))
@@ -150,9 +160,7 @@ func (h *Host) LeadsTo(a backend.Attachment, t config.Target, peer netip.Addr) b
 func (h *Host) FindEntry(
 	ctx context.Context, all []backend.Attachment, e config.Entry,
 ) (found []backend.Attachment, err error) {
-	all = slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool {
-		return e.IDExt != nil && *e.IDExt != a.IDExt
-	})
+	all = slices.DeleteFunc(slices.Clone(all), func(a backend.Attachment) bool { return !a.HasIDExt(e.IDExt) })
 	for _, address := range e.Addresses {
 		more, _ := h.findTarget(ctx, all, strings.TrimSpace(address))
 		for _, a := range more {

@@ -124,6 +124,27 @@ func (a Attachment) Keys() []string {
 	return keys
 }
 
+// HasService reports whether a leads to a service, on any of its paths.
+func (a Attachment) HasService(controller mad.GUID, ext ioc.Extension) bool {
+	return a.IOCGUID == controller && a.IDExt == ext ||
+		slices.ContainsFunc(a.Paths, func(p Path) bool { return p.IOCGUID == controller && p.IDExt == ext })
+}
+
+// HasIDExt reports whether one of a's services has an ID extension. Any has nil.
+func (a Attachment) HasIDExt(ext *ioc.Extension) bool {
+	return ext == nil || a.IDExt == *ext || slices.ContainsFunc(a.Paths, func(p Path) bool { return p.IDExt == *ext })
+}
+
+// Reaches reports whether a path of a runs, and leads to one of its disks.
+func (a Attachment) Reaches(d Disk) bool {
+	for i, p := range d.Paths[:min(len(d.Paths), len(a.PathStates))] {
+		if state := a.PathStates[i].State; p.Fault == "" && (state == Running || state == Spare) {
+			return true
+		}
+	}
+	return a.State == Running && len(d.Paths) == 0
+}
+
 // AfterUnfenced is the next step for a disk that fails writes because it cannot be fenced.
 const AfterUnfenced = "to clear that, unmount it, log out, and log in again once the target has ended its old commands"
 

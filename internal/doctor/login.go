@@ -24,7 +24,8 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 		return
 	}
 	if i := slices.IndexFunc(v.attached, func(a backend.Attachment) bool {
-		return a.Initiator == initiator.String() && a.Target == target.String()
+		return a.Initiator == initiator.String() && a.Target == target.String() ||
+			len(a.Paths) > 0 && slices.Contains(a.Keys(), p.Key())
 	}); i >= 0 {
 		a := v.attached[i]
 		v.inspected = append(v.inspected, a)

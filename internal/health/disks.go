@@ -138,7 +138,7 @@ func (d *diagnosis) noteTroubles(g *group, troubled []Path, active bool) (failed
 		alike := func(other Path) bool { return other.State == p.State }
 		everywhere := !active && !running && p.State != Absent && p.State != Retired
 		switch {
-		case !everywhere && !t.fatal:
+		case !everywhere && (!t.fatal || p.alone):
 			f := p.finding(Degraded, t.cause)
 			f.Text, f.Next = because(g.label()+" "+t.verb+" on "+p.label(), p.Reason), t.next
 			d.addToDisk(g, f)
@@ -215,6 +215,9 @@ func (g *group) onPath(p Path, failed []string) Path {
 	if p.id.index < len(m.IO) {
 		p.IO = m.IO[p.id.index]
 	}
+	if p.id.index < len(m.Paths) {
+		return g.onOwnPath(m, p)
+	}
 	if p.id.index != activePath(m.session) {
 		p.Works = p.Works && m.Problem == ""
 		return p
@@ -229,6 +232,38 @@ func (g *group) onPath(p Path, failed []string) Path {
 	}
 	m.active = p.Works && !m.passive()
 	return p
+}
+
+// onOwnPath is onPath for a userspace session that knows the disk's condition on each path.
+func (g *group) onOwnPath(m *member, p Path) Path {
+	there := m.Paths[p.id.index]
+	p.Access = there.Access
+	state, reason := g.stateOf(m, nil), m.Problem
+	if state == "" {
+		state, reason, p.alone = stateOn(there), there.Problem, true
+	}
+	speaksForSession := !p.alone && troubles[state].fatal && p.id.index == activePath(m.session)
+	if state != "" && (p.Works || speaksForSession) {
+		p.State, p.Reason, p.Works = state, wire.Line(reason), false
+	}
+	m.active = m.active || p.Works && p.State == backend.Running && there.Access.Active()
+	return p
+}
+
+// stateOn returns the key of troubles for a disk's condition on one path, or "".
+func stateOn(there backend.DiskPath) string {
+	_, known := troubles[string(there.Fault)]
+	switch {
+	case there.Fault == backend.FaultGone:
+		return Absent
+	case known:
+		return string(there.Fault)
+	case there.Fault != "":
+		return Broken
+	case there.Access == backend.AccessUnavailable || there.Access == backend.AccessOffline:
+		return string(backend.AccessUnavailable)
+	}
+	return ""
 }
 
 // absence returns the state of a path whose session does not show g.

@@ -172,7 +172,7 @@ func (m *member) usable() bool {
 
 // passive reports whether ALUA keeps I/O off m.
 func (m *member) passive() bool {
-	return m.Standby || m.Access != "" && m.Access != backend.AccessOptimized && m.Access != backend.AccessNonOptimized
+	return m.Standby || !m.Access.Active()
 }
 
 // device returns m's block device, or else the URI of its export.

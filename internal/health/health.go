@@ -117,6 +117,8 @@ type Path struct {
 	IO     backend.IO
 
 	id pathID
+	// alone says that its State is a fault which the disk does not have on all paths.
+	alone bool
 }
 
 // States of a path, besides those of a session, those of [backend.PathState], and a disk's [backend.Fault].

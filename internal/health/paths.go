@@ -47,17 +47,17 @@ func pathsOf(a *backend.Attachment) []Path {
 		}
 		// A session that is down has tried its spares too, so they share its state unless they know why they fail.
 		explained := own.State == backend.Refused || own.State == backend.Unreachable || own.State == backend.Drained
-		idle := a.State == backend.Running && i != active
-		if idle || explained && a.State != backend.Running && (i != active || p.State != Stalled) {
+		other := a.State == backend.Running && i != active
+		if other || explained && a.State != backend.Running && (i != active || p.State != Stalled) {
 			p.State, p.Reason, p.DownSince = own.State, wire.Line(own.Reason), own.DownSince
-			p.Works = own.State == backend.Spare
+			p.Works = own.State == backend.Spare || own.State == backend.Running
 		}
 		paths = append(paths, p)
 	}
 	return paths
 }
 
-// activePath returns the index of the path that a session uses, or has used last.
+// activePath returns the index of the path that stands for a session.
 func activePath(a *backend.Attachment) int {
 	for i, p := range a.Paths {
 		if p.Address == a.Address && p.Local.String() == a.Port {

@@ -174,7 +174,7 @@ func (g *gatherer) wantedBy(ctx context.Context, t *target, r *record) health.Wa
 // recordedAt returns the sessions that address led to, by a record of the first release.
 func (g *gatherer) recordedAt(r *record, e config.Entry, address string) []backend.Attachment {
 	return slices.DeleteFunc(slices.Clone(g.Sessions), func(a backend.Attachment) bool {
-		otherService := e.IDExt != nil && *e.IDExt != a.IDExt
+		otherService := !a.HasIDExt(e.IDExt)
 		return len(r.Targets) > 0 || otherService || !slices.Contains(r.Sessions[a.Key()].Addresses, address)
 	})
 }

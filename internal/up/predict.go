@@ -67,7 +67,7 @@ func (p *prediction) addKernelPath(path *kernel.Path, sessions []backend.Attachm
 
 func (s *survey) addNexus(p *prediction, n *backend.Nexus, how backend.AttachOptions) {
 	var known []ends
-	i := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool { return a.Key() == n.Key() })
+	i := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool { return slices.Contains(a.Keys(), n.Key()) })
 	if i >= 0 {
 		known = endsOf(s.sessions[i])
 		if !p.reuse(s.sessions[i], how) {

@@ -137,7 +137,7 @@ func overlap[T comparable](a, b []T) bool {
 
 // replacedBy reports whether a stands in for p under another key, as after a change of frontend or initiator ID.
 func (p pathRecord) replacedBy(a backend.Attachment) bool {
-	return p.Service.IOCGUID == a.IOCGUID && p.Service.IDExt == a.IDExt && (!p.Kernel || a.Frontend != backend.Kernel)
+	return a.HasService(p.Service.IOCGUID, p.Service.IDExt) && (!p.Kernel || a.Frontend != backend.Kernel)
 }
 
 // named returns the target with that name, or an empty one.

@@ -168,7 +168,9 @@ func (r *run) adopt(s *survey) {
 				s.record.Sessions[key] = made
 			}
 			if !r.continuous {
-				_ = SuppressedIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
+				for _, key := range a.Keys() {
+					_ = SuppressedIn(r.RunDir).Set(key, false) // at worst, a daemon would not bring it back
+				}
 			}
 		}
 	}

@@ -79,7 +79,7 @@ func hasKey(sessions []backend.Attachment, key string) bool {
 func (s *survey) sessionsOf(ctx context.Context, e config.Entry) []backend.Attachment {
 	found, _ := s.host.FindEntry(ctx, s.sessions, e)
 	return slices.DeleteFunc(slices.Clone(s.sessions), func(a backend.Attachment) bool {
-		otherService := e.IDExt != nil && *e.IDExt != a.IDExt
+		otherService := !a.HasIDExt(e.IDExt)
 		recorded := slices.ContainsFunc(s.record.Sessions[a.Key()].Addresses, func(address string) bool {
 			return slices.Contains(e.Addresses, address)
 		})

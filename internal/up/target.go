@@ -140,7 +140,9 @@ func (rc *Reconciler) try(ctx context.Context, t *target, o resolve.Options) att
 
 // AttachOptions returns how a target of the config file presents its disks.
 func (rc *Reconciler) AttachOptions(e config.Entry) backend.AttachOptions {
-	w := backend.AttachOptions{Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly, Adopt: true}
+	w := backend.AttachOptions{
+		Frontend: backend.Frontend(e.Frontend), Socket: e.Socket, ReadOnly: e.ReadOnly, Join: e.Join, Adopt: true,
+	}
 	if w.Frontend == backend.Socket && w.Socket == "" {
 		w.Socket = filepath.Join(rc.RunDir, e.Name+".sock")
 	}

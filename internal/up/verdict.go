@@ -134,10 +134,10 @@ func (r *run) diagnose(ctx context.Context, steps []Step) {
 }
 
 // probing returns the context for a diagnosis of the steps. It allows trial logins, which a target logs, only if
-// there is a spare path: nothing else can show that one refuses.
+// a session has several paths: nothing else shows at once that one refuses.
 func probing(ctx context.Context, steps []Step) context.Context {
-	hasSpare := func(a backend.Attachment) bool { return len(a.Paths) > 1 }
-	if slices.ContainsFunc(steps, func(s Step) bool { return slices.ContainsFunc(s.Sessions, hasSpare) }) {
+	hasSeveral := func(a backend.Attachment) bool { return len(a.Paths) > 1 }
+	if slices.ContainsFunc(steps, func(s Step) bool { return slices.ContainsFunc(s.Sessions, hasSeveral) }) {
 		return ctx
 	}
 	return attach.WithRecentProbes(ctx)

@@ -41,7 +41,7 @@ import (
 type port struct {
 	net.PacketConn
 	address string
-	served *target.Target
+	served  *target.Target
 
 	silent, losesLargeIn, losesLargeOut atomic.Bool
 	// poweredOn makes the next command on any channel report that.
@@ -110,7 +110,7 @@ type array struct {
 	disk     *target.Disk
 	contents func() []byte
 	ports    []*port
-	emulate target.Emulation
+	emulate  target.Emulation
 	backend  *user.Backend
 
 	mu  sync.Mutex
@@ -214,9 +214,9 @@ func (a *array) login(ro user.RecoveryOptions) ([]*user.Session, []error) {
 
 // writers keep writing to a disk, each to a place of its own.
 type writers struct {
-	stop   context.CancelFunc
-	group  errgroup.Group
-	last   [8][]byte
+	stop  context.CancelFunc
+	group errgroup.Group
+	last  [8][]byte
 }
 
 func startWriters(t *testing.T, d *user.Disk) *writers {

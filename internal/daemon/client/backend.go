@@ -131,7 +131,9 @@ func (b *Backend) needsFlush(a backend.Attachment, d backend.Disk) bool {
 // LeadsTo implements [backend.Backend].
 func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.AddrPort) bool {
 	return slices.ContainsFunc(a.Paths, func(p backend.Path) bool {
-		return (p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
+		sameService := t.Form == config.FormHost || p.IOCGUID == t.IOCGUID && p.IDExt == t.IDExt
+		return sameService &&
+			(p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
 			(t.InitiatorExt == nil || *t.InitiatorExt == p.Ext) && (!t.Source.IsValid() || t.Source == p.Local)
 	})
 }
