@@ -83,7 +83,9 @@ func Open(ctx context.Context, targets []config.Target, cfg config.Config, o Opt
 	g := &Group{ports: ports, log: o.Log}
 	recovery := user.RecoveryOptions{Recover: o.Recover, Persist: o.Persist, Log: o.Log}
 	if o.Recover {
-		recovery.Recall = recallOn(user.New(cfg, ports, zerolog.Nop()))
+		silent := user.New(cfg, ports, zerolog.Nop()) // it would repeat the login's warnings
+		silent.CheckIDs = userBackend.CheckIDs
+		recovery.Recall = recallOn(silent)
 	}
 	g.Sessions, g.Failures = userBackend.Login(ctx, targets, o.Resolve, recovery)
 	return g, nil

@@ -186,6 +186,9 @@ func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]disk.Info, er
 		if _, drained := drainOf(b.Drains.List(), p); drained {
 			continue
 		}
+		if err := b.checkPath(p); err != nil { // once it is joined, it logs in plainly
+			return nil, err
+		}
 		conn, err := b.DialBeside(ctx, p)
 		if LacksMultichannel(err) {
 			return b.surveyAlone(ctx, n)
@@ -249,7 +252,7 @@ func explainTwins(err error) string {
 		return apart + " because each has a session already; to join them, log one out and log in to both again"
 	case errors.Is(err, join.ErrUnvouched):
 		return apart + ": " + err.Error() + "; if it is one disk, use only one of its devices, " +
-			"or log out and log in again with --join (in the config file, join: true)"
+			"or log out and log in again with --join"
 	}
 	return apart + ": " + err.Error() + "; if a disk is behind both, use only one of its devices"
 }

@@ -4,15 +4,20 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
+	"github.com/srpinit/srpinit/internal/testutil/fakehost"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
+	"github.com/srpinit/srpinit/login"
 )
 
 func (a *array) newDisk() (*target.Disk, func() []byte) {
@@ -123,6 +128,30 @@ func TestVouchedServicesAreJoinedAtAnyNumbers(t *testing.T) {
 	check.Equal(t, len(s.Disks), 2)
 	a.wantWritesOnBothPaths(s.Disks[0], a.contents)
 	a.wantWritesOnBothPaths(s.Disks[1], contents)
+}
+
+func TestServiceOfAnotherSessionIsNotJoined(t *testing.T) {
+	a := newArray(t, 1)
+	s := a.open(a.recovery())
+	taken := a.addService(testbed.Entry.IOCGUID, a.disk)
+	_, own, err := s.Nexus().Paths[0].PortIDs()
+	check.NoError(t, err)
+	a.backend.CheckIDs = func(_, target login.PortID) error {
+		if target != own {
+			return errcode.Wrap(errcode.InUse, errors.New("the kernel has it"), "")
+		}
+		return nil
+	}
+	a.backend.Attached = func(key string) *user.Session {
+		if key == s.Nexus().Key() {
+			return s
+		}
+		return nil
+	}
+	targets := slices.Concat(fakehost.Parse(t, a.ports[0].address), fakehost.Parse(t, taken.address))
+	nexuses, failures := a.backend.PlanLogin(t.Context(), targets, resolve.Options{})
+	check.ErrorHas(t, errors.Join(failures...), "the kernel has it")
+	check.That(t, len(nexuses) == 1 && len(nexuses[0].Paths)+len(nexuses[0].Awaited) == 1, "got %v", nexuses)
 }
 
 func TestClashFailsOnlyItsPath(t *testing.T) {
