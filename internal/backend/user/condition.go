@@ -24,8 +24,8 @@ type condition struct {
 	opening bool
 	// attempts counts the logins that have ended, either way.
 	attempts, reconnects uint64
-	// dialled is when a channel was last opened, and reconnected when a reconnect last worked.
-	downSince, dialled, reconnected time.Time
+	// reconnected is when a reconnect last worked.
+	downSince, reconnected time.Time
 }
 
 func (c *condition) works() bool { return c.failure == nil && c.lossy == nil }

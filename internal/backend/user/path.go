@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
-	"time"
 
 	"github.com/rs/zerolog"
 
@@ -131,9 +130,7 @@ func (p *path) whileUp(ctx context.Context) (context.Context, context.CancelFunc
 
 // dial is the path's [nexus.DialFunc].
 func (p *path) dial(ctx context.Context, further bool) (*login.Conn, error) {
-	// A nexus dials its further channels straight after the first.
-	if further && time.Since(p.condition().dialled) < furtherTime {
-		p.s.update(func() { p.known.dialled = time.Now() })
+	if nexus.IsExtra(ctx) {
 		return p.connect(ctx, true)
 	}
 	conn, err := p.dialFirst(ctx, further || p.s.cfg.Login.Multichannel)
@@ -141,17 +138,11 @@ func (p *path) dial(ctx context.Context, further bool) (*login.Conn, error) {
 		_ = conn.Close() // no command is left on it
 		conn, err = nil, errDrained
 	}
-	switch {
-	case err == nil:
-		p.s.update(func() { p.known.dialled = time.Now() })
-	case ctx.Err() == nil:
+	if err != nil && ctx.Err() == nil {
 		p.noteFailedLogin(err)
 	}
 	return conn, err
 }
-
-// furtherTime is our choice, and below a nexus's pause between two logins.
-const furtherTime = 200 * time.Millisecond
 
 // dialFirst opens a login's first channel.
 //
