@@ -2,6 +2,7 @@
 package lunstat
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -73,6 +74,7 @@ type Condition struct {
 
 // After returns c as the successor of an older condition. Where the target has not answered, that stays.
 func (c Condition) After(older Condition) Condition {
+	c.WriteLost = cmp.Or(c.WriteLost, older.WriteLost)
 	if !c.Described && !c.Gone {
 		c.Barred = older.Barred
 		if c.Refusal == nil && c.Access == nil {

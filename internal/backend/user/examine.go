@@ -54,7 +54,9 @@ func (p *path) examine(ctx context.Context, disks []*Disk) (answer, error) {
 			a.listed = append(a.listed, lun)
 		}
 	}
-	conditions := fanout.Map(parallelDisks, disks, func(d *Disk) *lunstat.Condition { return d.examine(ctx, p) })
+	conditions := fanout.Map(parallelDisks, disks, func(d *Disk) *lunstat.Condition {
+		return d.examine(ctx, p, numbers)
+	})
 	for i, c := range conditions {
 		if c != nil {
 			a.disks[disks[i]] = *c
@@ -63,13 +65,13 @@ func (p *path) examine(ctx context.Context, disks []*Disk) (answer, error) {
 	return a, nil
 }
 
-// examine returns nil if the path tells nothing of the disk.
-func (d *Disk) examine(ctx context.Context, p *path) *lunstat.Condition {
+// examine returns nil if the path tells nothing of the disk. listed is the LUNs that the path has.
+func (d *Disk) examine(ctx context.Context, p *path, listed []uint64) *lunstat.Condition {
 	on := d.on(p)
 	if on == nil {
 		return nil
 	}
-	c, err := on.Examine(ctx)
+	c, err := on.examine(ctx, listed)
 	if err != nil {
 		return nil
 	}
@@ -77,6 +79,18 @@ func (d *Disk) examine(ctx context.Context, p *path) *lunstat.Condition {
 	defer d.mu.Unlock()
 	on.examined = c.After(on.examined)
 	return &c
+}
+
+// examine sends no command to a LUN that is not listed, since Linux's target logs each.
+func (on *diskPath) examine(ctx context.Context, listed []uint64) (lunstat.Condition, error) {
+	if slices.Contains(listed, on.LUN()) {
+		return on.Examine(ctx)
+	}
+	found, err := disk.Examine(ctx, on.Nexus(), []*disk.Path{on.Path})
+	if err != nil {
+		return lunstat.Condition{}, err
+	}
+	return found.Disks[0], nil
 }
 
 // sumUp returns the disk's condition on its best path. The disk is gone only if every service says so.
