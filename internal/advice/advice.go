@@ -21,7 +21,7 @@ type Command struct {
 }
 
 // targetKeys is the flags of login that are also keys of a target in the config file.
-var targetKeys = []string{"frontend", "socket", "id_ext", "pkey", "io_class", "read_only"}
+var targetKeys = []string{"frontend", "socket", "id_ext", "pkey", "io_class", "read_only", "join"}
 
 var (
 	sentence = regexp.MustCompile(`(?s).*?(\.(\s+|$)|\n|$)`)

@@ -169,8 +169,12 @@ func (n *Nexus) Add(p Path, luns []uint64) {
 
 // Merge adds what another login to the same disks has. Its LUNs must be numbered as n's are.
 func (n *Nexus) Merge(other *Nexus) {
+	had := len(n.Paths)
 	for _, p := range other.Paths {
 		n.Add(p, other.LUNs)
+	}
+	for _, p := range n.Paths[had:] {
+		n.StopAwaiting(p.Address)
 	}
 	for _, alias := range other.Aliases {
 		if !slices.Contains(n.Aliases, alias) {
@@ -180,11 +184,6 @@ func (n *Nexus) Merge(other *Nexus) {
 	for _, a := range other.Awaited {
 		n.StopAwaiting(a.Address)
 		n.Awaited = append(n.Awaited, a)
-	}
-	for _, p := range other.Paths {
-		if !slices.ContainsFunc(other.Awaited, func(a Awaited) bool { return a.Address == p.Address }) {
-			n.StopAwaiting(p.Address)
-		}
 	}
 }
 
