@@ -51,6 +51,7 @@ func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (b
 		BlockSize:   info.BlockSize,
 		MaxTransfer: info.MaxTransfer,
 		Depth:       m.cfg.Session.QueueDepth,
+		Channels:    d.lun.Channels(),
 		ReadOnly:    d.nbdExport.ReadOnly,
 		Discard:     info.Discard,
 		Pool:        m.pool,

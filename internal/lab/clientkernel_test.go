@@ -3,7 +3,9 @@
 package lab
 
 import (
+	"bytes"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -170,4 +172,45 @@ func TestAnNBDDeviceThatIsOpenAsItGetsItsSizeHasPartitions(t *testing.T) {
 	device := driver("nbd").login(t, openTarget+" --lun 0").LUNs[0].Device
 	wantText(t, on(t, "client", "cat /tmp/holder; rm /tmp/holder"), "opened at size 0")
 	check.Equal(t, on(t, "client", "blockdev --getsize64 "+device+"p1"), "16777216\n")
+}
+
+// A new driver gives each processor a queue, and so a channel. With one queue, the channels share its requests.
+func TestChannelsOfAUblkDevice(t *testing.T) {
+	d := driver("ublk").login(t, openTarget+" --lun 0 --set channels=2")
+	device, queues := d.LUNs[0].Device, 1
+	if hasNewUblk && on(t, "client", "nproc") != "1\n" {
+		queues = 2
+	}
+	check.Equal(t, len(strings.Fields(on(t, "client", "ls "+sysBlock(device)+"/mq"))), queues)
+
+	wantBothChannels := func() {
+		t.Helper()
+		take, data := keepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 512) // several requests at once
+		writeShared(t, "image", data)
+		all := make(map[string]bool)
+		for processor := range queues {
+			on(t, "client", fmt.Sprintf("taskset -c %d dd if=%s/image of=%s bs=2M oflag=direct", processor, shared, device))
+			used := queuePairsOf(take(data), data)
+			check.Equal(t, len(used), 2/queues)
+			maps.Copy(all, used)
+		}
+		check.Equal(t, len(all), 2)
+	}
+	wantBothChannels()
+	finish := d.startFio(0, 8, "--rate=,2m")
+	on(t, "client", endDaemon("KILL"))
+	finish()
+	wantBothChannels()
+}
+
+// queuePairsOf returns the destinations of those frames that have the start of a write.
+func queuePairsOf(frames [][]byte, write []byte) map[string]bool {
+	const start, end = 14 + 20 + 8 + 5, 14 + 20 + 8 + 8 // in the BTH, after Ethernet, IPv4 and UDP
+	destinations := make(map[string]bool)
+	for _, frame := range frames {
+		if bytes.Contains(frame, write[:64]) {
+			destinations[string(frame[start:end])] = true
+		}
+	}
+	return destinations
 }

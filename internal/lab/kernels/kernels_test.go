@@ -52,16 +52,18 @@ func TestKernels(t *testing.T) {
 	check.That(t, err == nil, "build the suite: %v\n%s", err, out)
 
 	for _, kernel := range []struct {
-		series string
-		tests  []string
+		series, processors string
+		tests              []string
 		// maySkip matches the only tests that may be skipped.
 		maySkip string
 	}{
-		{"5.10", everywhere, "/ublk$"},
-		{"6.1", everywhere, "/ublk$"},
-		{"7.3", slices.Concat(everywhere, onNewUblk), "^$"},
+		{"5.10", "1", everywhere, "/ublk$"},
+		{"6.1", "1", everywhere, "/ublk$"},
+		{"7.3", "1", slices.Concat(everywhere, onNewUblk), "^$"},
+		{"7.3", "2", []string{"TestChannelsOfAUblkDevice"}, "^$"},
 	} {
 		t.Run(kernel.series, func(t *testing.T) {
+			t.Setenv("SRPLAB_CLIENT_CPUS", kernel.processors)
 			log := runOn(t, kernel.series, suite, kernel.tests)
 			for _, test := range kernel.tests {
 				check.That(t, strings.Contains(log, "--- PASS: "+test+" "), "%s has not run", test)
