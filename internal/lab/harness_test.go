@@ -164,6 +164,7 @@ const (
 	syndrome  = opcode + "0x11 @th,160,8 "
 	cmMessage = opcode + "0x64 @th,232,8 7 @th,352,16 "
 	// An SRP_CMD's CDB starts 32 bytes into the payload.
+	write10   = opcode + "{ 0, 4 } @th,416,8 0x2a "
 	fuaWrite  = opcode + "{ 0, 4 } @th,416,16 0x2a08 "
 	syncCache = opcode + "4 @th,416,8 0x35 "
 )

@@ -53,7 +53,8 @@ func fetch() (err error) {
 	if labtest.Selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade) {
 		_, err = labtest.Output("./srplab", "debian") // it takes minutes at first
 	}
-	if err == nil && labtest.Selected("TestBootAnImageOfTheInstalledPackage", upgrade) {
+	const takeover = "TestTakeoverFromTheFirstRelease"
+	if err == nil && labtest.Selected("TestBootAnImageOfTheInstalledPackage", upgrade, takeover) {
 		_, err = labtest.Output("sh", "-ec", `go -C ../../packaging/tools mod download
 			old=$(mktemp -d); trap 'rm -r $old' EXIT
 			git -C ../.. archive `+firstRelease+` go.mod go.sum | tar -xC $old; go -C $old mod download`)
