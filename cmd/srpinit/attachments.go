@@ -69,6 +69,10 @@ type diskJSON struct {
 	Export    string `json:"export,omitempty"`
 	URI       string `json:"uri,omitempty"`
 
+	PhysicalBlockSize int `json:"physical_block_size,omitempty"`
+	Alignment         int `json:"alignment,omitempty"`
+	OptimalTransfer   int `json:"optimal_transfer,omitempty"`
+
 	fault backend.Fault
 }
 
@@ -90,7 +94,8 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 			disk := diskJSON{
 				LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize, WWID: d.WWID, Vendor: d.Vendor, Product: d.Product,
 				ReadOnly: d.ReadOnly, Device: d.Device, Link: d.Link, Problem: d.Problem, Export: d.Export,
-				fault: d.Fault,
+				PhysicalBlockSize: d.Layout.PhysicalBlockSize, Alignment: d.Layout.Alignment,
+				OptimalTransfer: d.Layout.OptimalTransfer, fault: d.Fault,
 			}
 			if d.Export != "" {
 				disk.URI = nbd.URI(d.Export, a.Socket)

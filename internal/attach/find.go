@@ -52,11 +52,12 @@ func sameName(a, b backend.Attachment) bool { return a.Name == b.Name }
 // hasDisk reports whether a has a disk with a WWID, as status, a mount's source or multipath spells it.
 func hasDisk(a backend.Attachment, wwid string) bool {
 	wwid = strings.TrimPrefix(strings.ToLower(wwid), "wwid=")
-	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool {
-		own := strings.ToLower(d.WWID)
+	spells := func(own string) bool {
+		own = strings.ToLower(own)
 		kind, designator, _ := strings.Cut(own, ".")
 		return designator != "" && slices.Contains([]string{own, designator, multipathTypes[kind] + designator}, wwid)
-	})
+	}
+	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return spells(d.WWID) || spells(d.OtherWWID) })
 }
 
 // multipathTypes has the digit that multipath puts in place of a WWID's type.

@@ -95,6 +95,16 @@ type Disk struct {
 	IO []IO
 	// Paths has an entry for each of the Paths of a userspace session. Daemons that use one path at a time send none.
 	Paths []DiskPath
+	// OtherWWID is a second name of a userspace session's disk, which the first release names otherwise than Linux does.
+	OtherWWID string
+	// Layout is known only of a userspace session's disk.
+	Layout Layout
+}
+
+// Layout says which requests suit a disk. Its values are in bytes.
+type Layout struct {
+	// Alignment is the offset of the first whole physical block. OptimalTransfer is zero if the disk states none.
+	PhysicalBlockSize, Alignment, OptimalTransfer int
 }
 
 // DiskPath is the condition of a disk on one of its session's paths.

@@ -16,7 +16,7 @@ func Volumes(root string, attachments ...Attachment) (disks []volume.Disk) {
 			}
 			disks = append(disks, volume.Disk{
 				Device: blockdev.Device{Root: root, Path: d.Device},
-				WWID:   d.WWID, LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize,
+				WWID:   d.WWID, OtherWWID: d.OtherWWID, LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize,
 				Controller: fmt.Sprint(a.IOCGUID, a.IDExt), Kernel: a.Frontend == Kernel, Standby: d.Standby,
 				ReadOnly: d.ReadOnly, Down: !a.Reaches(d) || d.Problem != "", Lost: d.Problem != "",
 			})

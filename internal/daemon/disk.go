@@ -26,7 +26,7 @@ func (d *disk) number() uint64 { return d.lun.Info().Number }
 
 // describeLocked describes a disk that has an export, without its counters.
 func (d *disk) describeLocked() backend.Disk {
-	described := backend.Disk{Info: d.lun.Info()}
+	described := d.lun.Summary()
 	described.Size, described.ReadOnly = d.nbdExport.Len(), !d.nbdExport.Writable()
 	described.Paths, described.Access = d.lun.Conditions()
 	described.Fault, described.Problem = d.faultLocked()

@@ -202,7 +202,7 @@ func (t *task) inquire(d *Disk) []byte {
 	case scsi.PageSerial:
 		body = hex.AppendEncode(nil, d.name())
 	case scsi.PageIdentification:
-		body = scsi.AppendNAA(nil, d.name())
+		body = append(scsi.AppendNAA(nil, d.name()), d.Designators...)
 		if port := t.ch.port; port.group != 0 {
 			body = scsi.AppendPortDesignators(body, port.relative, port.group)
 		}

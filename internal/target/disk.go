@@ -28,6 +28,8 @@ type DiskOptions struct {
 	NoWriteSame bool
 	// Limits replaces the usual block limits where it is not zero. MaxTransfer and MaxWriteSame are enforced.
 	Limits scsi.BlockLimits
+	// Designators is encoded designators, which the identification page has after the disk's NAA name.
+	Designators string
 	// TPGS says who may change the ALUA states. The default is implicit, and with LIO also explicit.
 	TPGS scsi.TPGS
 	// ActivePassive puts the other active groups on standby when SET TARGET PORT GROUPS makes one active.

@@ -24,8 +24,9 @@ import (
 // Disk is one path to a LUN.
 type Disk struct {
 	blockdev.Device
-	WWID string
-	LUN  uint64
+	// OtherWWID is a second name, by which a source may know the disk.
+	WWID, OtherWWID string
+	LUN             uint64
 	// Controller tells the disk's SRP service from others.
 	Controller string
 	Size       int64
@@ -347,7 +348,7 @@ func (c content) isNamedBy(source config.Source) bool {
 func (d Disk) NamedBy(source config.Source) bool {
 	switch source.Kind {
 	case "WWID":
-		return sameWWID(source.Value, d.WWID)
+		return sameWWID(source.Value, d.WWID) || sameWWID(source.Value, d.OtherWWID)
 	case "DEVICE":
 		_, found := Volume{Device: d.Device}.partitionAt(source.Value)
 		return found

@@ -108,6 +108,13 @@ func TestWWIDSpellings(t *testing.T) {
 	}
 }
 
+func TestASourceMayHaveEitherWWID(t *testing.T) {
+	d := Disk{WWID: "iqn.2001-04.example:disk", OtherWWID: "naa.60ab"}
+	for written, want := range map[string]bool{d.WWID: true, "360ab": true, "naa.60ac": false} {
+		check.Equal(t, d.NamedBy(config.Source{Kind: "WWID", Value: written}), want)
+	}
+}
+
 func TestOptions(t *testing.T) {
 	flags, data := parseOptions("defaults,ro,noatime,_netdev,x-systemd.a=b,nofail,discard,rw,errors=remount-ro")
 	check.That(t, flags == unix.MS_NOATIME && data == "discard,errors=remount-ro", "got %#x, %q", flags, data)

@@ -122,6 +122,17 @@ func (s *Session) pathOf(own *disk.Path) *path {
 	return paths[slices.IndexFunc(paths, func(p *path) bool { return p.nexus.Load() == own.Nexus() })]
 }
 
+// Summary returns what the disk has said of itself.
+func (d *Disk) Summary() backend.Disk {
+	limits := d.Limits()
+	return backend.Disk{
+		Info: d.Info(), OtherWWID: d.OtherWWID(),
+		Layout: backend.Layout{
+			PhysicalBlockSize: limits.PhysicalBlockSize, Alignment: limits.Alignment, OptimalTransfer: limits.OptimalTransfer,
+		},
+	}
+}
+
 // IO returns what the disk has done on each of the session's paths.
 func (d *Disk) IO() []backend.IO {
 	paths := d.s.listPaths()

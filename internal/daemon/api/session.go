@@ -152,6 +152,16 @@ type Disk struct {
 	Access  string     `json:"Access,omitempty"`
 	IO      []IO       `json:"IO,omitempty"`
 	Paths   []DiskPath `json:"Paths,omitempty"`
+
+	OtherWWID string `json:"OtherWWID,omitempty"`
+	Layout    Layout `json:"Layout,omitzero"`
+}
+
+// Layout says which requests suit a disk.
+type Layout struct {
+	PhysicalBlockSize int `json:"PhysicalBlockSize"`
+	Alignment         int `json:"Alignment"`
+	OptimalTransfer   int `json:"OptimalTransfer"`
 }
 
 // DiskPath is the condition of a disk on one path.

@@ -140,7 +140,7 @@ func DecodeAttachment(a api.Attachment) backend.Attachment {
 func encodeDisk(d backend.Disk) api.Disk {
 	return api.Disk{
 		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
-		Fault: string(d.Fault), Access: string(d.Access),
+		Fault: string(d.Fault), Access: string(d.Access), OtherWWID: d.OtherWWID, Layout: api.Layout(d.Layout),
 		IO: Each(d.IO, func(io backend.IO) api.IO { return api.IO(io) }),
 		Paths: Each(d.Paths, func(p backend.DiskPath) api.DiskPath {
 			return api.DiskPath{Access: string(p.Access), Fault: string(p.Fault), Problem: p.Problem}
@@ -152,6 +152,7 @@ func decodeDisk(d api.Disk) backend.Disk {
 	return backend.Disk{
 		Info: d.Info, Device: d.Device, Link: d.Link, Export: d.Export, Problem: d.Problem, Standby: d.Standby,
 		Fault: backend.Fault(d.Fault), Access: backend.Access(d.Access),
+		OtherWWID: d.OtherWWID, Layout: backend.Layout(d.Layout),
 		IO: Each(d.IO, func(io api.IO) backend.IO { return backend.IO(io) }),
 		Paths: Each(d.Paths, func(p api.DiskPath) backend.DiskPath {
 			return backend.DiskPath{Access: backend.Access(p.Access), Fault: backend.Fault(p.Fault), Problem: p.Problem}

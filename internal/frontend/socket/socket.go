@@ -68,8 +68,8 @@ func (e *Exports) Attachments() (attachments []backend.Attachment) {
 		a := s.Attachment()
 		a.Frontend, a.Socket = backend.Socket, e.socket
 		for _, l := range s.Disks {
-			disk := backend.Disk{Info: l.Info(), Export: e.exports[l].Names[0]}
-			disk.ReadOnly = !e.exports[l].Writable()
+			disk := l.Summary()
+			disk.Export, disk.ReadOnly = e.exports[l].Names[0], !e.exports[l].Writable()
 			a.Disks = append(a.Disks, disk)
 		}
 		attachments = append(attachments, a)

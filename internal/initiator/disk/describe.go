@@ -33,6 +33,18 @@ func (n names) wwid() string {
 	return wwid
 }
 
+// OtherWWID returns the disk's second name, if Linux and the first release name it differently. Otherwise it is "".
+func (d *Disk) OtherWWID() string {
+	known := d.known.Load()
+	if linux := known.names.wwid(); linux != known.info.WWID {
+		return linux
+	}
+	if former := scsi.FormerWWID(known.names); former != known.info.WWID {
+		return former
+	}
+	return ""
+}
+
 // description is all that is known of a disk, or of what one path shows of it. It is replaced, never changed.
 type description struct {
 	info     Info
