@@ -23,6 +23,14 @@ var (
 	tolerant   = []string{"status", "stats", "logout", "rescan", "at-shutdown"}
 )
 
+// nameOf returns a command's name in those lists. The subcommands of reservation count as one.
+func nameOf(cmd *cobra.Command) string {
+	if cmd.HasParent() && cmd.Parent().Name() == "reservation" {
+		return cmd.Parent().Name()
+	}
+	return cmd.Name()
+}
+
 // configPath returns the file that is named, or else the default, which need not exist.
 func (a *app) configPath() (path string, named bool) {
 	path = cmp.Or(a.sources.File, os.Getenv(config.FileVariable))
@@ -52,18 +60,18 @@ func (a *app) sourcesWith(withFile bool) config.Sources {
 // usesFile reports whether cmd has a use for the config file.
 func (a *app) usesFile(cmd *cobra.Command) bool {
 	isService := slices.ContainsFunc([]string{"unsupervised", "on-demand", "for-root"}, cmd.Flags().Changed)
-	return !isService && (a.sources.File != "" || slices.Contains(tolerant, cmd.Name()) ||
-		slices.Contains(configured, cmd.Name()))
+	return !isService && (a.sources.File != "" || slices.Contains(tolerant, nameOf(cmd)) ||
+		slices.Contains(configured, nameOf(cmd)))
 }
 
 // goOnWithout fails unless cmd can do without the config file, which err says is broken.
 func (a *app) goOnWithout(cmd *cobra.Command, err error) error {
 	switch _, named := a.configPath(); {
-	case slices.Contains([]string{"daemon", "down", "report"}, cmd.Name()):
+	case slices.Contains([]string{"daemon", "down", "report"}, nameOf(cmd)):
 		a.broken = err
-	case cmd.Name() == "show": // without the file, it would show what is not in force
+	case nameOf(cmd) == "show": // without the file, it would show what is not in force
 		return badInput(err, "")
-	case !named && (slices.Contains(tolerant, cmd.Name()) || errors.Is(err, fs.ErrPermission) && cmd.Name() != "up"):
+	case !named && (slices.Contains(tolerant, nameOf(cmd)) || errors.Is(err, fs.ErrPermission) && nameOf(cmd) != "up"):
 		a.cfg.Warnings = append(a.cfg.Warnings, "continuing without the config file: "+err.Error())
 		if !errors.Is(err, fs.ErrPermission) {
 			a.broken = err

@@ -92,6 +92,7 @@ Exit codes: 0 done, 1 other failure, 2 bad usage or configuration, 3 nothing fou
 		a.logoutCommand(), a.statusCommand(), a.rescanCommand(), a.daemonCommand(), a.flushCommand(),
 		a.targetCommand(), a.benchCommand(), a.versionCommand(), a.shutdownCommand())
 	root.AddCommand(a.identityCommand(), a.doctorCommand(), a.statsCommand(), a.configCommand(), a.reportCommand())
+	root.AddCommand(a.reservationCommand())
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
 	a.extend(root)

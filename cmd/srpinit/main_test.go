@@ -77,12 +77,14 @@ func TestScripts(t *testing.T) {
 	})
 }
 
-// stopDaemon ends a daemon that a failed script has left, which is still the one in its directory.
+// stopDaemon ends the daemons that a failed script has left, if each is still the one in its directory.
 func stopDaemon(work string) {
-	pid := fakesys.Tree(work).Get("run/srpinit/daemon.lock")
-	if n, err := strconv.Atoi(pid); err == nil &&
-		strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
-		_ = unix.Kill(n, unix.SIGTERM)
+	for _, dir := range []string{"run/srpinit", "rival"} {
+		pid := fakesys.Tree(work).Get(dir + "/daemon.lock")
+		if n, err := strconv.Atoi(pid); err == nil &&
+			strings.Contains(fakesys.Tree("/proc").Get(pid+"/environ"), "WORK="+work) {
+			_ = unix.Kill(n, unix.SIGTERM)
+		}
 	}
 }
 

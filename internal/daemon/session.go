@@ -53,6 +53,7 @@ type managedSession struct {
 func (m *managedSession) recoveryOptions() user.RecoveryOptions {
 	return user.RecoveryOptions{
 		Recover: true, Persist: true, Log: m.log, OwnLog: true, Confirmed: m.logFaults,
+		OnDisk: func(d *user.Disk) { m.reservationOf(d) },
 		Recall: func(ctx context.Context, _ *user.Session) { m.recall(ctx, m) },
 	}
 }

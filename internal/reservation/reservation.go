@@ -35,6 +35,11 @@ type Path struct {
 	Send func(ctx context.Context, cdb scsi.CDB, out []byte) (Reply, error)
 }
 
+// UnitOf returns a [Path.Unit].
+func UnitOf(initiator string, controller, extension, lun uint64) string {
+	return fmt.Sprintf("%s/%016x%016x/%d", initiator, extension, controller, lun)
+}
+
 // ID tells a path from the disk's others.
 func (p Path) ID() string { return p.Unit + "@" + p.Address }
 

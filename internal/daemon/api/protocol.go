@@ -25,7 +25,7 @@ const MaxMessage = 16 << 20
 // Operation is what a request asks for.
 type Operation string
 
-// The operations. A client may repeat any of them.
+// The operations. A client may repeat any of them, but for the changes of [OpReservation].
 const (
 	// OpAttach logs in to Targets, with Options and AttachOptions.
 	OpAttach Operation = "attach"
@@ -78,6 +78,8 @@ type Request struct {
 	Check         bool            `json:"Check,omitempty"`
 	// NoProbes leaves the trial logins out of a Check.
 	NoProbes bool `json:"NoProbes,omitempty"`
+
+	Reservation *ReservationRequest `json:"Reservation,omitempty"`
 }
 
 // Response is the one JSON value that the daemon sends back. It may have both results and failures.
@@ -89,6 +91,8 @@ type Response struct {
 	Failures    []Failure    `json:"Failures"`
 	// Log is the request's events in zerolog's JSON, for the client to print.
 	Log []json.RawMessage `json:"Log"`
+
+	Reservation *ReservationStatus `json:"Reservation,omitempty"`
 }
 
 // Unit is what discovery has found at one host.

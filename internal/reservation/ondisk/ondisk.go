@@ -4,7 +4,6 @@ package ondisk
 import (
 	"context"
 	"errors"
-	"sync"
 
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/reservation"
@@ -19,11 +18,10 @@ type Disk struct {
 	disk  *disk.Disk
 	store reservation.Store
 	name  NameFunc
-	// changing is held during a request that may change whether the disk is registered.
-	changing sync.Mutex
 }
 
-// New makes each login of d's paths pass [reservation.Store.Admit]. d must have no path yet.
+// New makes each login of d's paths pass [reservation.Store.Admit]. The first call for d must precede its first path.
+// Further calls return an equal value.
 func New(d *disk.Disk, store reservation.Store, name NameFunc) *Disk {
 	guarded := &Disk{disk: d, store: store, name: name}
 	d.SetPrepare(guarded.admit)
@@ -42,8 +40,6 @@ func (d *Disk) Run(ctx context.Context, r reservation.Request) (reservation.Stat
 	if r.Action == reservation.Show {
 		return d.store.Run(ctx, d.reservable(), r)
 	}
-	d.changing.Lock()
-	defer d.changing.Unlock()
 	d.disk.SetRegistered(true)
 	status, err := d.store.Run(ctx, d.reservable(), r)
 	d.disk.SetRegistered(d.store.Registered(d.reservable()))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -65,18 +66,11 @@ func (d Driver) Examine(ctx context.Context, s Session, disks []Disk) (Survey, e
 	if len(disks) == 0 {
 		return survey, nil
 	}
-	lock, err := d.lock(ctx, commandsLock(s))
-	if err != nil && ctx.Err() != nil {
-		return survey, context.Cause(ctx)
-	} else if err != nil {
-		return survey, err
-	}
-	defer lock.Close()
-	timers, err := d.Timers(s)
+	e, err := d.beginCommands(ctx, s)
 	if err != nil {
 		return survey, err
 	}
-	e := examination{Driver: d, session: s, lock: lock, wait: time.Duration(Wait(timers)+noticeTime) * time.Second}
+	defer e.lock.Close()
 	var failures error
 	for _, disk := range disks {
 		found, err := e.ask(ctx, disk)
@@ -94,6 +88,38 @@ func (d Driver) Examine(ctx context.Context, s Session, disks []Disk) (Survey, e
 		}
 	}
 	return survey, failures
+}
+
+// beginCommands waits until a session has no command of ours. The caller must close the result's lock.
+func (d Driver) beginCommands(ctx context.Context, s Session) (examination, error) {
+	lock, err := d.lock(ctx, commandsLock(s))
+	if err != nil && ctx.Err() != nil {
+		return examination{}, context.Cause(ctx)
+	} else if err != nil {
+		return examination{}, err
+	}
+	timers, err := d.Timers(s)
+	if err != nil {
+		return examination{}, errors.Join(err, lock.Close())
+	}
+	return examination{Driver: d, session: s, lock: lock, wait: time.Duration(Wait(timers)+noticeTime) * time.Second}, nil
+}
+
+// ErrNotSent is in a failure of [Driver.Do] that has come before the command could leave.
+var ErrNotSent = errors.New("no command was sent")
+
+// Do sends one command to a disk, with the care of [Driver.Examine].
+func (d Driver) Do(ctx context.Context, s Session, disk Disk, c Command) (Reply, error) {
+	e, err := d.beginCommands(ctx, s)
+	if err != nil {
+		return Reply{}, fmt.Errorf("%w: %w", ErrNotSent, err)
+	}
+	defer e.lock.Close()
+	replies, err := e.send(ctx, disk, c)
+	if err != nil {
+		return Reply{}, err
+	}
+	return replies[0], nil
 }
 
 func (e examination) send(ctx context.Context, disk Disk, commands ...Command) ([]Reply, error) {

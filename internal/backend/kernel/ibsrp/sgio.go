@@ -14,11 +14,12 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// Command is a SCSI command that receives up to Len bytes, or with Out sends that many zeros.
+// Command is a SCSI command that receives up to Len bytes, or with Out sends that many: Data, and then zeros.
 type Command struct {
-	CDB scsi.CDB
-	Len int
-	Out bool
+	CDB  scsi.CDB
+	Len  int
+	Out  bool
+	Data []byte `json:",omitempty"`
 }
 
 // Batch is commands for one block device. Timeout is when the kernel starts its error handling for one of them.
@@ -144,6 +145,7 @@ func (c Command) execute(fd int, timeout time.Duration) (Reply, error) {
 	}
 	if c.Out {
 		header.direction = sgToDevice
+		copy(data, c.Data)
 	}
 	var pinner runtime.Pinner
 	defer pinner.Unpin()

@@ -1,0 +1,75 @@
+package attach
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/reservation"
+)
+
+// OneDisk returns the sessions that have the one disk which what and luns name, each with only that disk.
+// chosen is the sessions that what names, and all has their other paths.
+func (h *Host) OneDisk(chosen, all []backend.Attachment, what string, luns []uint64) ([]backend.Attachment, error) {
+	var disks [][]backend.Attachment
+	for _, a := range chosen {
+		for _, d := range h.disksNamed(a, strings.TrimSpace(what)) {
+			seen := slices.ContainsFunc(slices.Concat(disks...), func(path backend.Attachment) bool {
+				return path.Name == a.Name && path.Disks[0].Number == d.Number
+			})
+			if seen || len(luns) > 0 && !slices.Contains(luns, d.Number) {
+				continue
+			}
+			paths := []backend.Attachment{withOnly(a, d)}
+			if a.Frontend == backend.Kernel {
+				paths = h.Kernel.PathsOf(a, d, all)
+			}
+			if len(paths) > 0 { // or it has just gone
+				disks = append(disks, paths)
+			}
+		}
+	}
+	switch len(disks) {
+	case 0:
+		err := fmt.Errorf("%.200s has no such disk", what)
+		return nil, errcode.Wrap(errcode.NotFound, err, "`srpinit status` shows the LUNs.")
+	case 1:
+		return disks[0], nil
+	}
+	err := fmt.Errorf("%.200s names %d disks", what, len(disks))
+	return nil, errcode.Wrap(errcode.BadInput, err, "Name one device, or a path and one LUN with --lun.")
+}
+
+func withOnly(a backend.Attachment, d backend.Disk) backend.Attachment {
+	a.Disks = []backend.Disk{d}
+	return a
+}
+
+// disksNamed returns those of a's disks that a device or a WWID names, and all of them for any other name.
+func (h *Host) disksNamed(a backend.Attachment, what string) []backend.Disk {
+	matches := h.localMatcher(what)
+	named := slices.DeleteFunc(slices.Clone(a.Disks), func(d backend.Disk) bool {
+		if matches == nil {
+			return !hasDisk(withOnly(a, d), what)
+		}
+		ok, _ := matches(withOnly(a, d))
+		return !ok
+	})
+	if len(named) == 0 {
+		return a.Disks
+	}
+	return named
+}
+
+// Reservation runs a request on a disk from [Host.OneDisk].
+func (h *Host) Reservation(
+	ctx context.Context, paths []backend.Attachment, r reservation.Request,
+) (reservation.Status, error) {
+	if paths[0].Frontend != backend.Kernel {
+		return h.Daemon.Reservation(ctx, paths[0].Name, paths[0].Disks[0], r)
+	}
+	return h.Kernel.Reservation(ctx, reservation.StoreIn(string(h.Daemon.Dir)), paths, r)
+}
