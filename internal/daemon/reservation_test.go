@@ -31,7 +31,7 @@ type cluster struct {
 	ports      [2]string
 }
 
-func newCluster(t *testing.T, kind target.Emulation) *cluster {
+func newCluster(t *testing.T, kind target.Emulation, held scsi.ReservationType) *cluster {
 	c := &cluster{own: member{harness: newHarness(t)}, rival: member{harness: newHarness(t)}}
 	c.rival.client.Settings = append(c.rival.client.Settings, "initiator_guid=b")
 	c.own.client.Settings = append(c.own.client.Settings, "channels=2")
@@ -48,7 +48,7 @@ func newCluster(t *testing.T, kind target.Emulation) *cluster {
 	c.rival.Attachment = c.rival.login(c.ports[0])
 	c.own.leave(c.ports[1])
 	c.own.must(reservation.Request{Action: reservation.Register, Key: ownKey})
-	c.own.must(reservation.Request{Action: reservation.Reserve})
+	c.own.must(reservation.Request{Action: reservation.Reserve, Type: held})
 	c.rival.must(reservation.Request{Action: reservation.Register, Key: rivalKey})
 	return c
 }
@@ -99,7 +99,10 @@ func (c *cluster) writes(m member) bool {
 
 func onEachTarget(t *testing.T, test func(*testing.T, *cluster)) {
 	for name, kind := range map[string]target.Emulation{"LIO": target.LIO, "SCST": target.SCST} {
-		t.Run(name, func(t *testing.T) { test(t, newCluster(t, kind)) })
+		// Under the second, Linux's target does not even tell an unregistered path the disk's size.
+		for _, held := range []scsi.ReservationType{reservation.DefaultType, scsi.ExclusiveAccessRegistrantsOnly} {
+			t.Run(fmt.Sprint(name, "/", held), func(t *testing.T) { test(t, newCluster(t, kind, held)) })
+		}
 	}
 }
 

@@ -20,7 +20,7 @@ const (
 	retryPause = 200 * time.Millisecond
 )
 
-const afterFencing = "Once the cluster has let this host back in, run `srpinit reservation register` with --force."
+const afterFencing = "Once the cluster has let this host back in, run `srpinit reservation register --force`."
 
 // ErrFenced says that this host's key has been removed.
 var ErrFenced = errcode.Wrap(errcode.Refused,
@@ -80,6 +80,15 @@ func (s Store) Registered(d Disk) bool {
 func (s Store) LeftOut(d Disk, id string) bool {
 	o, err := s.look(d)
 	return err == nil && o.Key != 0 && !o.Lost && !slices.Contains(o.Registered, id)
+}
+
+// KeyOn returns the key with which the path with an ID was last found registered, or zero.
+func (s Store) KeyOn(d Disk, id string) scsi.ReservationKey {
+	o, err := s.look(d)
+	if err != nil || o.Lost || !slices.Contains(o.Registered, id) {
+		return 0
+	}
+	return o.Key
 }
 
 // path returns the path with an ID. One that the disk no longer has is down.

@@ -76,6 +76,8 @@ func (t *task) conflicts(d *Disk) bool {
 	switch t.cmd.CDB.Opcode() {
 	case scsi.OpRead10, scsi.OpRead16, scsi.OpModeSense6:
 		return !r.kind.AdmitsReaders()
+	case scsi.OpReadCapacity10, scsi.OpServiceActionIn:
+		return t.ch.emulation() == LIO && !r.kind.AdmitsReaders()
 	case scsi.OpSyncCache10, scsi.OpSyncCache16:
 		// Linux's target lets an unregistered reader send whatever carries no data.
 		return t.ch.emulation() != LIO || !r.kind.AdmitsReaders() || r.keys[from] != 0

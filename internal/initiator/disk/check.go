@@ -16,8 +16,9 @@ import (
 // Nothing announces that it has become better.
 const recheckPause = 5 * time.Second
 
-// PrepareFunc makes a path fit for I/O. It runs once for each login, when the path has shown this disk. Its context
-// ends with that login. It may use [Path.Do]. After an error the path carries nothing, and it runs again later.
+// PrepareFunc makes a path fit for I/O. It runs for each login, when the path has shown this disk, and also before
+// that if a reservation refuses the path. Its context ends with that login. It may use [Path.Do].
+// After an error the path carries nothing, and it runs again later.
 type PrepareFunc func(context.Context, *Path) error
 
 // SetPrepare sets the function for all logins that have not been prepared yet.
@@ -158,21 +159,27 @@ func (p *Path) confirm(ctx context.Context, link *nexus.Link) error {
 func (p *Path) verify(link *nexus.Link) error {
 	ctx, cancel := within(p.d.open, link.Context())
 	defer cancel()
-	if err := p.identifyAgain(ctx, link); err != nil || p.prepared.Load() == link {
+	if err := p.identifyOrRegister(ctx, link); err != nil || p.prepared.Load() == link {
 		return err
 	}
-	if prepare := p.d.prepare.Load(); prepare != nil && *prepare != nil {
-		err := (*prepare)(ctx, p)
-		if link.Context().Err() != nil {
-			return channel.ErrEnded
-		}
-		if err != nil {
-			return err
-		}
+	if err := p.runPrepare(ctx, link); err != nil {
+		return err
 	}
 	p.prepared.Store(link)
 	p.d.fence.allowRetry()
 	return p.identify(ctx, link)
+}
+
+func (p *Path) runPrepare(ctx context.Context, link *nexus.Link) error {
+	prepare := p.d.prepare.Load()
+	if prepare == nil || *prepare == nil {
+		return nil
+	}
+	err := (*prepare)(ctx, p)
+	if link.Context().Err() != nil {
+		return channel.ErrEnded
+	}
+	return err
 }
 
 // identify makes sure that the path is confirmed.

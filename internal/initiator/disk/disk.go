@@ -101,6 +101,7 @@ type Disk struct {
 	cache cache
 
 	registered atomic.Bool
+	keyOf      atomic.Pointer[KeyFunc]
 	// sharedRegistrations says that the target is known not to be SCST, which ties a registration to one channel.
 	sharedRegistrations atomic.Bool
 	noWriteSame         atomic.Bool // the unit has refused one

@@ -26,6 +26,8 @@ type Path struct {
 	identifying            rwLock
 	// prepared is the link on which the disk's [PrepareFunc] has succeeded.
 	prepared atomic.Pointer[nexus.Link]
+	// excluded is the link on which a reservation has refused a check.
+	excluded atomic.Pointer[nexus.Link]
 	// The next request starts a check if attentions is not looked, or the disk's age has reached due.
 	looked atomic.Uint64
 	due    atomic.Int64

@@ -25,6 +25,7 @@ type Disk struct {
 func New(d *disk.Disk, store reservation.Store, name NameFunc) *Disk {
 	guarded := &Disk{disk: d, store: store, name: name}
 	d.SetPrepare(guarded.admit)
+	d.SetKeys(guarded.keyOn)
 	return guarded
 }
 
@@ -33,6 +34,10 @@ func (d *Disk) admit(ctx context.Context, p *disk.Path) error {
 		d.disk.SetRegistered(true)
 	}
 	return d.store.Admit(ctx, d.reservable(), d.name(p).ID())
+}
+
+func (d *Disk) keyOn(p *disk.Path) scsi.ReservationKey {
+	return d.store.KeyOn(d.reservable(), d.name(p).ID())
 }
 
 // Run is [reservation.Store.Run].
@@ -58,8 +63,8 @@ func (d *Disk) reservable() reservation.Disk {
 
 func (d *Disk) paths() (paths []reservation.Path) {
 	for _, p := range d.disk.Paths() {
-		named, status := d.name(p), p.Status()
-		named.Up, named.InUse = status.Identified, status.Prepared
+		named := d.name(p)
+		named.Up, named.InUse = p.Reservable(), p.Status().Prepared
 		named.Send = func(ctx context.Context, cdb scsi.CDB, out []byte) (reservation.Reply, error) {
 			return send(ctx, p, cdb, out)
 		}
@@ -73,7 +78,7 @@ func send(ctx context.Context, p *disk.Path, cdb scsi.CDB, out []byte) (reservat
 	if out == nil {
 		c.In = make([]byte, cdb.AllocationLen())
 	}
-	result, err := p.Do(ctx, c)
+	result, err := p.DoReservation(ctx, c)
 	if errors.Is(err, disk.ErrPathDown) {
 		err = reservation.ErrNotSent
 	}
