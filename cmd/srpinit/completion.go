@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/reservation"
 )
 
 // completionPatience is our choice: how long a key press may wait for the daemon.
@@ -25,6 +26,7 @@ var flagWords = map[string][]string{
 	"initiator-guid": {"port", "node"},
 	"io-class":       {"0100", "ff00"},
 	"log-level":      {"debug", "info", "warn", "error"},
+	"type":           reservation.TypeNames(),
 }
 
 // addCompletion needs the finished tree, with its output set. No completion starts the daemon or sends a packet.

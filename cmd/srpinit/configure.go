@@ -20,7 +20,7 @@ const defaultConfig = "/etc/srpinit/config.yaml"
 // The commands that read the default file. The second kind must work while it is broken.
 var (
 	configured = []string{"up", "down", "daemon", "list", "login", "bench", "identity", "doctor", "show", "report"}
-	tolerant   = []string{"status", "stats", "logout", "rescan", "at-shutdown"}
+	tolerant   = []string{"status", "stats", "logout", "rescan", "reservation", "at-shutdown"}
 )
 
 // nameOf returns a command's name in those lists. The subcommands of reservation count as one.

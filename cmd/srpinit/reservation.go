@@ -9,11 +9,13 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/reservation"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
 const namingADisk = `
 
-WHAT is a device, a multipath map or a WWID. With --lun, it may also be a path or a TARGET.`
+WHAT is a device, a multipath map or a WWID. It may also be a path, a TARGET or a name from the config file.
+If that has several disks, add the LUN, as in srp0/1 or with --lun.`
 
 func (a *app) reservationCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -59,7 +61,12 @@ run the command again. After a fencing, it refuses without --force.`)
 	}
 	register.Flags().BoolVar(&r.Persist, "aptpl", false, "have the target keep all registrations through a power loss")
 	register.Flags().BoolVar(&r.Force, "force", false, "register even if this host has been fenced")
-	parsedFlag(preempt.Flags(), &r.Victim, reservation.ParseKey, "victim", "the key to remove, in `HEX`")
+	parsedFlag(preempt.Flags(), &r.Victim, func(text string) (scsi.ReservationKey, error) {
+		if r.Victim != 0 { // to take the last would leave a host unfenced
+			return 0, errors.New("preempt one key at a time")
+		}
+		return reservation.ParseKey(text)
+	}, "victim", "the key to remove, in `HEX`")
 	preempt.Flags().BoolVar(&r.Abort, "abort", true, "abort the commands that the other host has sent")
 	return cmd
 }
@@ -71,6 +78,10 @@ func (a *app) reservationAction(action reservation.Action, r *reservation.Reques
 		Use: string(action) + " WHAT", Short: short, Long: long + namingADisk,
 		Args: func(_ *cobra.Command, args []string) error {
 			switch {
+			case len(args) > 1 && action == reservation.Preempt:
+				return errors.New("name one disk, and give the other host's key with --victim")
+			case len(args) > 1 && action != reservation.Show:
+				return errors.New("name one disk, and give a key with --key")
 			case len(args) != 1:
 				return errors.New("name one disk")
 			case action == reservation.Preempt && r.Victim == 0:
@@ -95,6 +106,10 @@ func (a *app) reservationAction(action reservation.Action, r *reservation.Reques
 func (a *app) runReservation(
 	ctx context.Context, host *attach.Host, what string, o resolve.Options, r reservation.Request,
 ) error {
+	what, luns, err := host.ParseDisk(what, o.LUNs)
+	if err != nil {
+		return err
+	}
 	chosen, failures, err := a.choose(ctx, host, []string{what}, o)
 	if err != nil {
 		return err
@@ -103,7 +118,7 @@ func (a *app) runReservation(
 		return errors.Join(failures...)
 	}
 	all, _ := host.Kernel.List(ctx) // as choose has
-	paths, err := host.OneDisk(chosen, all, what, o.LUNs)
+	paths, err := host.OneDisk(chosen, all, what, luns)
 	if err != nil {
 		return err
 	}

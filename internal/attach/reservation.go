@@ -3,13 +3,39 @@ package attach
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/reservation"
 )
+
+// ParseDisk turns the name of one disk into a name for [Host.Find], and the LUNs that it may have there.
+// luns is those that a flag has named. The name may have the form NAME/LUN, or be a device's without its directory.
+func (h *Host) ParseDisk(what string, luns []uint64) (string, []uint64, error) {
+	what = strings.TrimSpace(what)
+	if _, configured := h.Config.Entry(what); configured || h.localMatcher(what) != nil {
+		return what, luns, nil
+	}
+	for _, dir := range []string{"/dev/", "/dev/mapper/", "/dev/disk/by-id/"} {
+		if info, err := os.Stat(filepath.Join(h.Driver.Root, dir, what)); err == nil && !info.IsDir() {
+			return dir + what, luns, nil
+		}
+	}
+	parts := diskName.FindStringSubmatch(what)
+	if parts == nil {
+		return what, luns, nil
+	}
+	lun, err := strconv.ParseUint(parts[2], 10, 64)
+	if err != nil || len(luns) > 0 {
+		return "", nil, errcode.Wrap(errcode.BadInput, fmt.Errorf("%.200s needs exactly one valid LUN", what), "")
+	}
+	return parts[1], []uint64{lun}, nil
+}
 
 // OneDisk returns the sessions that have the one disk which what and luns name, each with only that disk.
 // chosen is the sessions that what names, and all has their other paths.
@@ -40,7 +66,7 @@ func (h *Host) OneDisk(chosen, all []backend.Attachment, what string, luns []uin
 		return disks[0], nil
 	}
 	err := fmt.Errorf("%.200s names %d disks", what, len(disks))
-	return nil, errcode.Wrap(errcode.BadInput, err, "Name one device, or a path and one LUN with --lun.")
+	return nil, errcode.Wrap(errcode.BadInput, err, "Name one device, or choose one LUN with --lun.")
 }
 
 func withOnly(a backend.Attachment, d backend.Disk) backend.Attachment {

@@ -71,11 +71,18 @@ func (p Path) send(ctx context.Context, cdb scsi.CDB, out []byte) ([]byte, error
 		}
 		break
 	}
-	hint := ""
-	if reply.Sense.Code == scsi.InvalidOpcode {
-		hint = "The disk has no persistent reservations."
+	return nil, errcode.Wrap(errcode.Refused, fmt.Errorf("path %v: %w", p, &refusalError{reply}), hintFor(cdb, reply))
+}
+
+func hintFor(cdb scsi.CDB, r Reply) string {
+	switch {
+	case r.Sense.Code == scsi.InvalidOpcode:
+		return "The disk has no persistent reservations."
+	case r.Sense.Code == scsi.CommunicationFailure && cdb.Opcode() == scsi.OpReserveOut:
+		return "Linux's target answers so if it cannot save registrations. " +
+			"Make the directory pr in the one that /sys/kernel/config/target/dbroot names there."
 	}
-	return nil, errcode.Wrap(errcode.Refused, fmt.Errorf("path %v: %w", p, &refusalError{reply}), hint)
+	return ""
 }
 
 // in runs a PERSISTENT RESERVE IN, and parses its whole answer.

@@ -3,16 +3,18 @@ package reservation
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/srpinit/srpinit/internal/support/hexid"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// ParseKey reads a key. It is hexadecimal, with or without 0x, as sg_persist and mpathpersist take it.
+// ParseKey reads a key. It is hexadecimal, as sg_persist and mpathpersist take it, and may be written like a GUID.
 func ParseKey(text string) (scsi.ReservationKey, error) {
-	digits := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(text)), "0x")
-	key, err := strconv.ParseUint(digits, 16, 64)
+	key, err := strconv.ParseUint(hexid.Digits(text), 16, 64)
 	if err != nil {
 		return 0, errors.New("a key has up to 16 hexadecimal digits, such as 0x1a2b")
 	}
@@ -39,14 +41,30 @@ func TypeName(t scsi.ReservationType) string {
 	return strconv.Itoa(int(t))
 }
 
-// ParseType reads a type's name or number.
+// TypeNames returns the names of all types.
+func TypeNames() []string { return slices.Sorted(maps.Values(typeNames)) }
+
+// ParseType reads a type's number, its name, or the initials of that.
 func ParseType(text string) (scsi.ReservationType, error) {
-	words := strings.FieldsFunc(strings.ToLower(text), func(r rune) bool { return strings.ContainsRune(" _-,", r) })
-	text = strings.Join(words, "-")
+	text = strings.Join(typeWords(text), "")
+	number, _ := strconv.ParseUint(strings.TrimPrefix(text, "0x"), 16, 8) // 0 and 255 are no types
 	for t, name := range typeNames {
-		if text == name || text == strconv.Itoa(int(t)) {
+		words, initials := typeWords(name), ""
+		for _, word := range words {
+			initials += word[:1]
+		}
+		if number == uint64(t) || text == strings.Join(words, "") || text == initials {
 			return t, nil
 		}
 	}
 	return 0, fmt.Errorf("a type is 1, 3, 5, 6, 7 or 8, or a name such as %s", TypeName(DefaultType))
+}
+
+// typeWords splits a name at what may stand between its words. A number stays whole.
+func typeWords(text string) []string {
+	text = strings.ToLower(strings.TrimSpace(text))
+	if strings.ContainsAny(text, "0123456789") {
+		return []string{text}
+	}
+	return strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(" _-,", r) })
 }

@@ -140,7 +140,7 @@ func (o *operation) unregister(ctx context.Context, r Request) error {
 	if n := keys.count(key); n > 0 {
 		left := fmt.Errorf("the key %#x is still registered on %d paths that this host cannot use now", key, n)
 		return errcode.Wrap(errcode.Failed, errors.Join(left, err),
-			"Run `srpinit reservation register` with --force, and then this again. Or preempt the key from another host.")
+			"Run `srpinit reservation register --force`, and then this again. Or preempt the key from another host.")
 	}
 	o.state = state{}
 	return o.save()

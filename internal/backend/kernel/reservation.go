@@ -47,7 +47,7 @@ func (b *Backend) Reservation(
 	for _, a := range sessions {
 		if r.Action == reservation.Register && a.Channels > 1 && isSCST(a.Disks[0]) {
 			err := fmt.Errorf("SCST lets only one channel use a registration, and %s has %d", a.Name, a.Channels)
-			return reservation.Status{}, errcode.Wrap(errcode.Failed, err, "Log out, and in again with ch_count=1.")
+			return reservation.Status{}, errcode.Wrap(errcode.Failed, err, "Log out, and in again with --set kernel.ch_count=1.")
 		}
 	}
 	var denied atomic.Bool
