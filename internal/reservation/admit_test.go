@@ -89,6 +89,17 @@ func TestAFencedHostStaysFenced(t *testing.T) {
 	check.Equal(t, h.registered(), "ab")
 }
 
+func TestUnregisterUndoesNoFencing(t *testing.T) {
+	h := newHost(t, "1", "2")
+	h.register()
+	h.fence()
+	h.must(reservation.Request{Action: reservation.Unregister})
+	for _, key := range []scsi.ReservationKey{ours, third} {
+		check.ErrorIs(t, h.try(reservation.Request{Action: reservation.Register, Key: key}), reservation.ErrFenced)
+	}
+	check.Equal(t, h.must(reservation.Request{Action: reservation.Register, Key: third, Force: true}).Key, third)
+}
+
 // Linux's target removes a key, and only then raises the generation.
 func TestAPreemptionThatIsNotYetCountedIsSeen(t *testing.T) { synctest.Test(t, uncountedPreemption) }
 

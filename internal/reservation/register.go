@@ -117,6 +117,7 @@ func (o *operation) spread(ctx context.Context) error {
 }
 
 // unregister removes our key from all paths, also from those that are down.
+// A fenced host stays so, or the restart of a service that unregisters and registers would undo that.
 func (o *operation) unregister(ctx context.Context, r Request) error {
 	key, err := o.keyFor(r)
 	if err != nil {
@@ -126,6 +127,7 @@ func (o *operation) unregister(ctx context.Context, r Request) error {
 	if err != nil {
 		return err
 	}
+	fenced := o.Count > 0 && keys.count(key) == 0 || o.Doubt != ""
 	o.Lost = true // so that no path is registered again, however this ends
 	if err := o.save(); err != nil {
 		return err
@@ -141,6 +143,9 @@ func (o *operation) unregister(ctx context.Context, r Request) error {
 		left := fmt.Errorf("the key %#x is still registered on %d paths that this host cannot use now", key, n)
 		return errcode.Wrap(errcode.Failed, errors.Join(left, err),
 			"Run `srpinit reservation register --force`, and then this again. Or preempt the key from another host.")
+	}
+	if fenced {
+		return nil
 	}
 	o.state = state{}
 	return o.save()
