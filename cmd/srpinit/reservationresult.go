@@ -51,7 +51,9 @@ func formatKey(key scsi.ReservationKey) string {
 }
 
 func describeReservation(wwid string, s reservation.Status) reservationResult {
-	r := reservationResult{WWID: wwid, Generation: s.Generation, Keys: []keyJSON{}, Key: formatKey(s.Key), Fenced: s.Fenced}
+	r := reservationResult{
+		WWID: wwid, Generation: s.Generation, Keys: []keyJSON{}, Key: formatKey(s.Key), Fenced: s.Fenced,
+	}
 	if s.Type != 0 {
 		r.Reservation = &reservationJSON{reservation.TypeName(s.Type), uint8(s.Type), formatKey(s.Holder)}
 	}

@@ -36,7 +36,8 @@ var (
 	// SCST lets a registration serve only the oldest channel of a nexus. To register through a later one is not safe:
 	// after a fencing, the oldest would get that registration, and could write at once.
 	errOtherChannel = errors.New("the target ties the registration of this port to an older connection")
-	errBusy         = errcode.Wrap(errcode.InUse, errors.New("other hosts keep changing the disk's registrations"), "Try again.")
+	errBusy         = errcode.Wrap(errcode.InUse, errors.New("other hosts keep changing the disk's registrations"),
+		"Try again.")
 )
 
 // Admit decides whether the path with an ID may carry I/O after a login, and registers it if that undoes no fencing.

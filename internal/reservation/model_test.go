@@ -208,7 +208,7 @@ var errKilled = errors.New("killed")
 // untilKilled runs f, which ends at once if it panics with errKilled.
 func untilKilled(f func()) {
 	defer func() {
-		if cause := recover(); cause != nil && cause != any(errKilled) { //nolint:errorlint // it is never wrapped
+		if cause := recover(); cause != nil && cause != any(errKilled) {
 			panic(cause)
 		}
 	}()

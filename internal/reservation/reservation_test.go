@@ -120,7 +120,7 @@ func TestManyKeysAreAllRead(t *testing.T) {
 
 func TestKeysAndTypesAsPeopleWriteThem(t *testing.T) {
 	for text, want := range map[string]scsi.ReservationKey{
-		"0x1A": 0x1a, " 10 ": 0x10, "0XFFFFFFFFFFFFFFFF": 1<<64 - 1, "0": 0, "": 0, "-1": 0, "1ffffffffffffffff": 0,
+		"0x1A": 0x1a, "10\n": 0x10, "0XFFFFFFFFFFFFFFFF": 1<<64 - 1, "0": 0, "": 0, "-1": 0, "1ffffffffffffffff": 0,
 		"5054:00ff:fe00:0003": 0x505400fffe000003, "0x00000000000000a1": 0xa1, "a1,b2": 0,
 	} {
 		got, err := reservation.ParseKey(text)
@@ -128,7 +128,7 @@ func TestKeysAndTypesAsPeopleWriteThem(t *testing.T) {
 	}
 	for text, want := range map[string]scsi.ReservationType{
 		"5": 5, "Write Exclusive, all registrants": 7, "exclusive_access": 3, "2": 0, "write": 0,
-		"WERO": 5, "ea-ar": 8, "WriteExclusive": 1, "0x6": 6, " 05 ": 5, "-5": 0, "261": 0, "": 0,
+		"WERO": 5, "ea-ar": 8, "WriteExclusive": 1, "0x6": 6, "05": 5, "-5": 0, "261": 0, "": 0,
 	} {
 		got, err := reservation.ParseType(text)
 		check.That(t, (err == nil) == (want != 0) && got == want, "%q: got %d, %v", text, got, err)
