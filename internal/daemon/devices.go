@@ -50,7 +50,7 @@ func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (b
 		Size:        info.Size,
 		BlockSize:   info.BlockSize,
 		MaxTransfer: info.MaxTransfer,
-		Depth:       m.cfg.Session.QueueDepth,
+		Depth:       m.cfg.Session.QueueDepth * max(len(d.lun.Paths()), 1),
 		Channels:    d.lun.Channels(),
 		ReadOnly:    d.nbdExport.ReadOnly,
 		Discard:     info.Discard,
