@@ -54,8 +54,9 @@ func (c *Config) params() params {
 
 // queues returns how many queues a new device gets, and their depth.
 //
-// It is one for each channel only from Linux 6.16, whose driver is the first that can resize. Linux 6.12 crashes in
-// a takeover if the previous one was killed when only some queues had started, and their threads cannot start as one.
+// It is one for each channel only from Linux 6.16, whose driver is the first that can resize. Linux 6.12 begins a
+// takeover by releasing each queue's thread, and crashes on a queue that has none. A process leaves such a queue if it
+// is killed when only some have started, and their threads cannot start as one.
 func (c *Config) queues(have features, processors int) (queues, depth uint16) {
 	channels, n := max(c.Channels, 1), 1
 	if have&featureUpdateSize != 0 {
