@@ -19,6 +19,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/redial"
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/volatile"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
@@ -26,6 +27,8 @@ import (
 )
 
 var portB = netip.MustParseAddr("192.0.2.12")
+
+const arraySize, blockSize = volatile.Size, volatile.BlockSize
 
 // The ALUA groups of the two ports.
 const groupA, groupB = 1, 2
@@ -35,7 +38,7 @@ const groupA, groupB = 1, 2
 type array struct {
 	t     *testing.T
 	bed   *testbed.Bed
-	disk  *volatileDisk
+	disk  *volatile.Disk
 	tasks sync.WaitGroup
 
 	mu         sync.Mutex
@@ -72,11 +75,11 @@ func newEmulatedArray(t *testing.T, b *testbed.Bed, cfg target.Config) (a *array
 
 func serveArray(t *testing.T, b *testbed.Bed, cfg target.Config) *array {
 	a := &array{
-		t: t, bed: b, disk: newVolatileDisk(t),
+		t: t, bed: b, disk: volatile.New(t),
 		swallowed: make(map[srp.Tag]bool), toldOfLoss: make(map[*target.Channel]bool),
 	}
 	t.Cleanup(a.tasks.Wait)
-	cfg.Intercept, cfg.Amend = a.intercept, a.disk.completed
+	cfg.Intercept, cfg.Amend = a.intercept, a.disk.Completed
 	for group, addr := range map[uint16]netip.Addr{groupA: testbed.TargetIP, groupB: portB} {
 		cfg.Controllers = testbed.PortGroup(group, a.disk.Disk)
 		served := target.Serve(b.Endpoint(addr, roce.Config{}), cfg)
@@ -128,8 +131,8 @@ func (a *array) intercept(ch *target.Channel, iu []byte) bool {
 			a.lastWrite = lands
 		}
 		a.after(a.slow, func() {
-			a.disk.store(c.iu[ch.Login.ImmediateOffset:], int64(c.CDB.Extent().LBA)*blockSize)
-			a.disk.completed(&c.Cmd, &srp.Rsp{})
+			a.disk.Store(c.iu[ch.Login.ImmediateOffset:], int64(c.CDB.Extent().LBA)*blockSize)
+			a.disk.Completed(&c.Cmd, &srp.Rsp{})
 			c.respond(srp.Rsp{})
 		})
 		a.slow = 0
@@ -169,7 +172,7 @@ func (a *array) reset() {
 // losePower drops the disk's cache and ends every channel. Writes that the disk holds still land later.
 func (a *array) losePower(random *rand.Rand) {
 	synctest.Wait() // so that no command is half done
-	a.disk.dropCache(random)
+	a.disk.DropCache(random)
 	a.reset()
 }
 
@@ -177,7 +180,7 @@ func (a *array) losePower(random *rand.Rand) {
 // Telling only the first would not do, as that report can be lost with its channel.
 func (a *array) reportPowerOn(c *command) bool {
 	op := c.CDB.Opcode()
-	if a.disk.powerLosses() == 0 || a.toldOfLoss[c.ch] || op == scsi.OpInquiry || op == scsi.OpReportLUNs {
+	if a.disk.PowerLosses() == 0 || a.toldOfLoss[c.ch] || op == scsi.OpInquiry || op == scsi.OpReportLUNs {
 		return false
 	}
 	a.toldOfLoss[c.ch] = true

@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/testutil/volatile"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
@@ -43,7 +44,7 @@ type loopbackPort struct {
 	held    chan struct{}
 }
 
-func (p *loopbackPort) start(t *testing.T, disk *volatileDisk) {
+func (p *loopbackPort) start(t *testing.T, disk *volatile.Disk) {
 	t.Helper()
 	udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(p.addr, ib.RoCEPort)))
 	check.NoError(t, err)
@@ -51,7 +52,7 @@ func (p *loopbackPort) start(t *testing.T, disk *volatileDisk) {
 	brief := connection.Config{Timeout: 20 * time.Millisecond} // a muted port gets no answer to its disconnect
 	endpoint, err := roce.New(socket, testbed.Identity.GUID, roce.Config{CM: brief})
 	check.NoError(t, err)
-	cfg := target.Config{Controllers: testbed.Controllers(disk.Disk), Amend: disk.completed, Intercept: p.intercept}
+	cfg := target.Config{Controllers: testbed.Controllers(disk.Disk), Amend: disk.Completed, Intercept: p.intercept}
 	served := target.Serve(endpoint, cfg)
 	t.Cleanup(func() { _ = served.Close() })
 	p.socket, p.served = socket, served
@@ -84,7 +85,7 @@ func TestFailoverOnLoopback(t *testing.T) {
 	ctx, fail := context.WithCancelCause(limited)
 	defer fail(nil)
 
-	disk := newVolatileDisk(t)
+	disk := volatile.New(t)
 	writers := newWriters(disk, 1)
 	var ports [2]*loopbackPort
 	for i := range ports {

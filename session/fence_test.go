@@ -105,7 +105,7 @@ func (r *fenceRig) wantNewerToStay(lun *session.LUN) {
 	check.NoError(r.t, err)
 	check.NoError(r.t, lun.Sync())
 	time.Sleep(2 * heldFor)
-	check.That(r.t, bytes.HasPrefix(r.disk.contents(), newer), "a flushed write was lost")
+	check.That(r.t, bytes.HasPrefix(r.disk.Contents(), newer), "a flushed write was lost")
 }
 
 // controlPage answers MODE SENSE for that page.
@@ -164,7 +164,7 @@ func TestSCSTsQueuedWritesAreFencedToo(t *testing.T) {
 		land := func() {
 			if queued > 0 {
 				queued--
-				r.disk.store(block, 0)
+				r.disk.Store(block, 0)
 			}
 		}
 		queue := first(writes, func(*command) bool {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/testutil/volatile"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -63,7 +64,7 @@ func (c *cell) allows(version uint32, losses int) bool {
 type writer struct {
 	id      uint8
 	base    int
-	disk    *volatileDisk
+	disk    *volatile.Disk
 	random  *rand.Rand
 	version uint32
 	cells   [shareSize / stampSize]cell
@@ -72,15 +73,15 @@ type writer struct {
 }
 
 // newWriters divides a disk among writers, and fills it with version 0.
-func newWriters(disk *volatileDisk, seed uint64) []*writer {
+func newWriters(disk *volatile.Disk, seed uint64) []*writer {
 	var writers []*writer
 	for base := 0; base < arraySize; base += shareSize {
 		id := uint8(len(writers) + 1) // so that zeroes are no stamp
 		w := &writer{id: id, base: base, disk: disk, random: rand.New(rand.NewPCG(seed, uint64(id)))}
-		disk.store(w.stamps(0, shareSize), int64(base))
+		disk.Store(w.stamps(0, shareSize), int64(base))
 		writers = append(writers, w)
 	}
-	disk.flushAll()
+	disk.FlushAll()
 	return writers
 }
 
@@ -129,7 +130,7 @@ func (w *writer) read(lun *session.LUN, offset, n int, start bool) error {
 // write gives a new version of n bytes to send. With durable set, a success promises that they are on the medium.
 func (w *writer) write(offset, n int, durable bool, send func(data []byte, at int64) error) error {
 	w.version++
-	losses := w.disk.powerLosses()
+	losses := w.disk.PowerLosses()
 	err := send(w.stamps(offset, n), int64(w.base+offset))
 	// Where a flush stands in for FUA, the write has succeeded even if the flush reports an earlier loss.
 	cachedOnly := w.reportsPowerLoss(err)
@@ -162,12 +163,12 @@ func (w *writer) sync(lun *session.LUN) error {
 
 // reportsPowerLoss reports whether err is the failure that a flush may have after a power loss.
 func (w *writer) reportsPowerLoss(err error) bool {
-	return err != nil && w.disk.powerLosses() > 0 && strings.Contains(err.Error(), "lost an earlier write")
+	return err != nil && w.disk.PowerLosses() > 0 && strings.Contains(err.Error(), "lost an earlier write")
 }
 
 // verify checks data that was read from the disk or its cache.
 func (w *writer) verify(data []byte, offset int) error {
-	losses := w.disk.powerLosses()
+	losses := w.disk.PowerLosses()
 	return w.eachStamp(data, offset, func(c *cell, version uint32) error {
 		if !c.allows(version, losses) {
 			return errStale
@@ -177,15 +178,15 @@ func (w *writer) verify(data []byte, offset int) error {
 }
 
 // verifyAll checks the writer's whole range, without going through the session.
-func (w *writer) verifyAll() error { return w.verify(w.disk.cached(w.base, shareSize), 0) }
+func (w *writer) verifyAll() error { return w.verify(w.disk.Cached(w.base, shareSize), 0) }
 
 // verifyDurable checks that the medium has the latest version of n bytes, which no power loss may then undo.
 func (w *writer) verifyDurable(offset, n int) error {
 	// If the cache is wrong too, that error names the cause better.
-	if err := w.verify(w.disk.cached(w.base+offset, n), offset); err != nil {
+	if err := w.verify(w.disk.Cached(w.base+offset, n), offset); err != nil {
 		return err
 	}
-	return w.eachStamp(w.disk.durable(w.base+offset, n), offset, func(c *cell, version uint32) error {
+	return w.eachStamp(w.disk.Durable(w.base+offset, n), offset, func(c *cell, version uint32) error {
 		if version != c.latest {
 			return errNotDurable
 		}

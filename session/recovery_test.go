@@ -158,7 +158,7 @@ func TestAnotherDiskAfterAReconnectGetsNoWrite(t *testing.T) {
 		a.change(func() { a.fault = nil })
 		check.ErrorIs(t, <-startWrite(lun), session.ErrChanged)
 		check.ErrorIs(t, lun.Refresh(t.Context()), session.ErrChanged)
-		check.That(t, !bytes.Contains(a.disk.contents(), block[:1]), "the write has landed")
+		check.That(t, !bytes.Contains(a.disk.Contents(), block[:1]), "the write has landed")
 	})
 }
 
@@ -194,7 +194,7 @@ func TestResumeFencesAndChecks(t *testing.T) {
 		check.NoError(t, luns[0].Discard(512, 512))
 		check.ErrorIs(t, <-startWrite(luns[1]), session.ErrChanged)
 		time.Sleep(time.Minute)
-		check.That(t, !bytes.Contains(a.disk.contents(), block[:1]), "the old write has won")
+		check.That(t, !bytes.Contains(a.disk.Contents(), block[:1]), "the old write has won")
 	})
 }
 
@@ -297,7 +297,7 @@ func TestResumeSplitsTransfersAtWholeBlocks(t *testing.T) {
 			_, luns := a.resume(session.Recovery{}, info)
 			_, err := luns[0].WriteAt(want, 0)
 			check.NoError(t, err)
-			check.That(t, bytes.HasPrefix(a.disk.contents(), want), "the data differs")
+			check.That(t, bytes.HasPrefix(a.disk.Contents(), want), "the data differs")
 		})
 	}
 }
