@@ -203,7 +203,7 @@ func (t *task) inquire(d *Disk) []byte {
 		body = hex.AppendEncode(nil, d.name())
 	case scsi.PageIdentification:
 		body = append(scsi.AppendNAA(nil, d.name()), d.Designators...)
-		if port := t.ch.port; port.group != 0 {
+		if port := t.ch.port; port.relative != 0 {
 			body = scsi.AppendPortDesignators(body, port.relative, port.group)
 		}
 	case scsi.PageBlockLimits:

@@ -167,11 +167,15 @@ const (
 	designatorPortGroup    = 5
 )
 
-// AppendPortDesignators adds to the body of an identification page the port that it is read through, and its group.
+// AppendPortDesignators adds to the body of an identification page the port that it is read through, and its group
+// unless that is 0.
 func AppendPortDesignators(b []byte, port, group uint16) []byte {
 	const binarySet = 1
 	b = append(b, binarySet, ofTargetPort|designatorRelativePort, 0, 4)
 	b = be.AppendUint32(b, uint32(port))
+	if group == 0 {
+		return b
+	}
 	b = append(b, binarySet, ofTargetPort|designatorPortGroup, 0, 4)
 	return be.AppendUint32(b, uint32(group))
 }
