@@ -71,13 +71,17 @@ func background(b *testing.B, name string, args ...string) io.Reader {
 func prepare(b *testing.B) (program, disk string) {
 	program = filepath.Join(b.TempDir(), "srpinit")
 	output(b, "env", "CGO_ENABLED=0", "go", "build", "-o", program, "../../cmd/srpinit")
+	return program, randomFile(b)
+}
+
+func randomFile(b *testing.B) string {
 	file, err := os.CreateTemp("/dev/shm", "srpinit-bench-")
 	check.NoError(b, err)
 	b.Cleanup(func() { _ = os.Remove(file.Name()) })
 	_, err = io.CopyN(file, rand.Reader, fileSize)
 	check.NoError(b, err)
 	check.NoError(b, file.Close())
-	return program, file.Name()
+	return file.Name()
 }
 
 // serve starts a server, and returns when that has printed its first line.

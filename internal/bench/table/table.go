@@ -62,6 +62,12 @@ func Idle(b *testing.B, subject string, used, period time.Duration) {
 	Note(b, "%s %.2f%% of a core (goal: under 1%%, %s).", subject, percent, verdict(percent < 1))
 }
 
+// Stall prints the seconds for which a cut holds some work up. Ours should be shorter than the peer's.
+func Stall(b *testing.B, work, peer string, ours, theirs Rounds) {
+	Note(b, "A cut of one of two paths stalls %s for %v s, and for %v s with %s (goal: shorter, %s).",
+		work, ours, theirs, peer, verdict(ours.Median() < theirs.Median()))
+}
+
 // Note prints a figure that has no peer.
 func Note(b *testing.B, format string, args ...any) {
 	fmt.Fprintf(b.Output(), "* "+format+"\n", args...)
