@@ -220,7 +220,12 @@ func TestSmokeREADMEProgram(t *testing.T) {
 // openDisk opens LUN 1 through the root package.
 func openDisk(t *testing.T, targets ...string) *srpinit.Disk {
 	t.Helper()
-	client, err := srpinit.Open(t.Context(), targets, srpinit.Config{LUNs: []uint64{1}})
+	return openDiskWith(t, nil, targets...)
+}
+
+func openDiskWith(t *testing.T, tunables []string, targets ...string) *srpinit.Disk {
+	t.Helper()
+	client, err := srpinit.Open(t.Context(), targets, srpinit.Config{LUNs: []uint64{1}, Tunables: tunables})
 	check.NoError(t, err)
 	t.Cleanup(func() { check.NoError(t, client.Close()) })
 	found, err := client.Disks(t.Context())
