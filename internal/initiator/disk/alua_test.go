@@ -1,6 +1,7 @@
 package disk_test
 
 import (
+	"context"
 	"errors"
 	"testing"
 	"time"
@@ -96,14 +97,35 @@ func TestWithNoActivePortIOWaitsForTheLimit(t *testing.T) {
 	})
 }
 
-func TestWithoutFurtherChannelsAStandbyPortGivesWay(t *testing.T) {
-	screen := func(req *srp.LoginReq) *connection.RejectError {
-		if req.Multichannel {
-			return target.Refusal(req, srp.RejectMultichannelUnsupported)
-		}
-		return nil
+func refuseFurtherChannels(req *srp.LoginReq) *connection.RejectError {
+	if req.Multichannel {
+		return target.Refusal(req, srp.RejectMultichannelUnsupported)
 	}
-	run(t, setup{target: target.Config{Screen: screen}}, func(t *testing.T, r *rig) {
+	return nil
+}
+
+func TestWithoutFurtherChannelsAPathThatFailsItsCheckGivesWay(t *testing.T) {
+	run(t, setup{target: target.Config{Screen: refuseFurtherChannels}}, func(t *testing.T, r *rig) {
+		time.Sleep(time.Minute)
+		r.SetPrepare(func(_ context.Context, p *disk.Path) error {
+			if p == r.Paths()[0] {
+				return errTest
+			}
+			return nil
+		})
+		r.Paths()[0].PrepareAgain()
+		select {
+		case result := <-start(func() error { return read(r.Disk, 0) }):
+			check.NoError(t, result.err)
+		case <-time.After(time.Minute):
+			t.Fatal("the read still waits")
+		}
+		r.wantOnlyOn(r.Disk, 1)
+	})
+}
+
+func TestWithoutFurtherChannelsAStandbyPortGivesWay(t *testing.T) {
+	run(t, setup{target: target.Config{Screen: refuseFurtherChannels}}, func(t *testing.T, r *rig) {
 		time.Sleep(time.Minute)
 		r.wantOnlyOn(r.Disk, 0)
 		r.served[0].SetAccess(1, scsi.AccessStandby)

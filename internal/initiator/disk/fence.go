@@ -51,6 +51,8 @@ type fence struct {
 	// While one of these is set, all writes fail. unfenced says that the target has no barrier.
 	// postponed is the reservation conflict that has stopped the last one, which each write tries again.
 	unfenced, postponed atomic.Pointer[error]
+	// ended is the disk's age when a barrier last ended a write in doubt, or zero.
+	ended atomic.Int64
 
 	mu     sync.Mutex               // for changes of doubts
 	doubts atomic.Pointer[[]*doubt] // nil if there are none
@@ -85,6 +87,11 @@ func (f *fence) allowRetry() {
 	for _, x := range f.list() {
 		x.tried.Store(false)
 	}
+}
+
+// awaitsBarrier reports whether a write is in doubt for which no barrier has failed.
+func (f *fence) awaitsBarrier() bool {
+	return slices.ContainsFunc(f.list(), func(x *doubt) bool { return x.writes > 0 && !x.tried.Load() })
 }
 
 // verdict returns why writes fail, or nil.
@@ -223,7 +230,8 @@ func (d *Disk) barrierOnEachTarget(ctx context.Context, writes int, patience pat
 		}
 		return err
 	}
-	if err := d.onPaths(ctx, &search{what: "the barrier", patience: patience}, try); err != nil {
+	s := &search{what: "the barrier", patience: patience, barrier: true}
+	if err := d.onPaths(ctx, s, try); err != nil {
 		return err
 	}
 	for _, rt := range d.routes() {
@@ -261,6 +269,9 @@ func (d *Disk) barrierOn(ctx context.Context, rt route, writes int) error {
 
 func (d *Disk) allowWrites(ended []*doubt) {
 	f := &d.fence
+	if countWrites(ended) > 0 {
+		f.ended.Store(int64(d.age()))
+	}
 	f.remove(ended)
 	f.postponed.Store(nil)
 	refused := f.unfenced.Swap(nil)

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
+	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
 const heldFor = 12 * time.Second
@@ -49,6 +50,24 @@ func TestOnlyWhatOverlapsAWriteInDoubtWaits(t *testing.T) {
 			})
 		})
 	}
+}
+
+// SCST keeps the registration with the old session until that session's writes have ended, and a little longer.
+func TestAFlushOutwaitsTheRegistrationOfAnOldSession(t *testing.T) {
+	run(t, setup{target: target.Config{Emulate: target.SCST}}, func(t *testing.T, r *rig) {
+		r.SetRegistered(true)
+		time.Sleep(time.Hour) // so that no link is new
+		port, held := r.holdWrite(heldFor)
+		freed := time.Now().Add(heldFor + time.Second)
+		r.cut(port)
+		r.setFault(func(c *command) bool {
+			conflicts := c.CDB.Opcode() == scsi.OpSyncCache10 && time.Now().Before(freed)
+			return conflicts && c.respond(srp.Rsp{Status: scsi.ReservationConflict})
+		})
+		time.Sleep(2 * time.Second)
+		check.NoError(t, r.Sync())
+		check.NoError(t, (<-held).err)
+	})
 }
 
 // The path logs in again as a further channel, which closes no old one. The old channel's disconnection is lost.

@@ -174,6 +174,22 @@ func TestAClashFailsOnlyItsPath(t *testing.T) {
 	}
 }
 
+func TestAClashIsNotTheReasonWhenTheOtherPathIsGivenUp(t *testing.T) {
+	other := func(t *testing.T, _ *rig) []*target.Disk {
+		d, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: blockSize})
+		return []*target.Disk{d}
+	}
+	s := setup{secondPort: other, recovery: nexus.Recovery{Limit: time.Minute, Persist: true}}
+	run(t, s, func(t *testing.T, r *rig) {
+		r.cut(0)
+		err := read(r.Disk, 0)
+		check.That(t, err != nil && !errors.Is(err, disk.ErrChanged), "got %v", err)
+		r.cut()
+		time.Sleep(10 * time.Second)
+		check.NoError(t, read(r.Disk, 0))
+	})
+}
+
 func clone(size, blockSize int) func(*testing.T, *target.Disk) *target.Disk {
 	return func(t *testing.T, original *target.Disk) *target.Disk {
 		d, _ := testbed.Disk(t, size, target.DiskOptions{BlockSize: blockSize})

@@ -114,11 +114,15 @@ func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
 				return rt, nil
 			}
 			o := d.prospects(s, checks)
+			if d.giveWay(&o) {
+				clear(checks)
+				continue
+			}
 			if o.final(s) && s.answered() && !lost(o.failure) {
 				return route{}, s.refusal
 			}
 			if o.final(s) {
-				return o.failed, cmp.Or(d.Err(), o.failure, s.refusal, o.down, errNoPath)
+				return o.failed, cmp.Or(d.Err(), o.reason(), s.refusal, o.down, errNoPath)
 			}
 			if o.failure != nil || s.refusal != nil {
 				retry = time.After(retryPause)
@@ -153,6 +157,22 @@ func (o *prospects) final(s *search) bool {
 		return false
 	}
 	return notReady(o.failure) || s.answered() || !o.returning && !s.premature
+}
+
+// reason returns the failure of a check, if any. Where only that path is at fault, and the others have been given up,
+// the error wraps their reason instead. [ErrChanged], above all, would say that the disk has failed for good.
+func (o *prospects) reason() error {
+	if o.failure == nil || o.down == nil || lost(o.failure) || refused(o.failure) {
+		return o.failure
+	}
+	return fmt.Errorf("%w; on a path that is up: %s", o.down, o.failure.Error())
+}
+
+// giveWay ends the link of a path that fails its check, if that link keeps the disk's other paths from logging in.
+// It reports whether it has.
+func (d *Disk) giveWay(o *prospects) bool {
+	useless := o.failure != nil && !o.checking && !lost(o.failure) && !notReady(o.failure)
+	return useless && d.multipath() && o.failed.link.Roam(o.failure)
 }
 
 // prospects starts a check of each path that is up and has not failed one of this request's.
@@ -207,6 +227,8 @@ type search struct {
 	patience patience
 	// transfer says that it is a READ or WRITE, whose failure hides nothing if another path can do it.
 	transfer bool
+	// barrier says that it is the fence's own.
+	barrier bool
 	// first, if set, is the route of the first try.
 	first route
 	// last is the path of the latest try.
@@ -321,6 +343,9 @@ const conflictTime = 5 * time.Second
 
 // afterBarred follows a refusal that another path may not meet. It returns nil for another try.
 func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer error) error {
+	if reserved(answer) && !s.barrier && d.oneChannel() && d.fence.awaitsBarrier() {
+		return d.awaitFence(ctx, everything, false, s.patience) // SCST frees the old session only after its writes
+	}
 	if d.multipath() {
 		rt.path.noteBarred()
 	}
@@ -347,7 +372,8 @@ func (d *Disk) oldSessionMayHoldRegistration(rt route) bool {
 	if countWrites(d.fence.list()) > 0 {
 		limit += rt.path.n.Config().CommandTimeout
 	}
-	return d.oneChannel() && rt.link.Age() < limit
+	fenced := time.Duration(d.fence.ended.Load())
+	return d.oneChannel() && (rt.link.Age() < limit || fenced > 0 && d.age()-fenced < conflictTime)
 }
 
 // SetRegistered says whether the host has a registration on the disk. SCST ties that to one channel of each path.

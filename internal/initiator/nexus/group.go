@@ -10,8 +10,13 @@ import (
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
 
-// plainSpacing is our choice, and above the time of a login that works.
-const plainSpacing = 100 * time.Millisecond
+// Our choices.
+const (
+	// plainSpacing is above the time of a login that works.
+	plainSpacing = 100 * time.Millisecond
+	// yieldTime lets another member log in first.
+	yieldTime = time.Second
+)
 
 // errSiblingUp ends a plain login that would evict a link.
 var errSiblingUp = errors.New("another address with the same port IDs has logged in")
@@ -26,6 +31,10 @@ type Group struct {
 	joining int
 	// excluded counts the members that the target has refused for being a further channel.
 	excluded int
+	// line has the members that have given their links up for the others, the earliest first.
+	// Their turns count from vacant, when the group last lost its last link.
+	line   []*Nexus
+	vacant time.Time
 	// occupied is cancelled when the group gets its first link, and vacated is closed when it loses its last.
 	// Both are made on demand.
 	occupied  context.Context //nolint:containedctx // only a signal
@@ -78,9 +87,41 @@ func (g *Group) remove(l *Link) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.links = slices.DeleteFunc(g.links, func(other *Link) bool { return other == l })
-	if len(g.links) == 0 && g.vacated != nil {
+	if len(g.links) > 0 {
+		return
+	}
+	g.vacant = time.Now()
+	if g.vacated != nil {
 		close(g.vacated)
 		g.vacated = nil
+	}
+}
+
+// sendBack makes a member log in after all others, so that two useless ones cannot keep a third out.
+func (g *Group) sendBack(n *Nexus) {
+	g.leaveLine(n)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.line = append(g.line, n)
+}
+
+func (g *Group) leaveLine(n *Nexus) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.line = slices.DeleteFunc(g.line, func(other *Nexus) bool { return other == n })
+}
+
+// awaitTurn returns at once, unless the member is in the line.
+func (g *Group) awaitTurn(ctx context.Context, n *Nexus) {
+	for ctx.Err() == nil {
+		g.mu.Lock()
+		place := slices.Index(g.line, n) + 1
+		left := time.Until(g.vacant.Add(time.Duration(place) * yieldTime))
+		g.mu.Unlock()
+		if left <= 0 {
+			return
+		}
+		ctxtime.Sleep(ctx, left)
 	}
 }
 

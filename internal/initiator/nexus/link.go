@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync/atomic"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/aio"
@@ -24,8 +23,6 @@ type Link struct {
 	since    time.Time
 	alive    context.Context //nolint:containedctx // ends with the link
 	cancel   context.CancelCauseFunc
-	// yielded says that it was given up for another member of the group.
-	yielded atomic.Bool
 }
 
 // installLocked makes conns the link, in place of any other.
@@ -190,9 +187,12 @@ func (l *Link) Roam(why error) bool {
 		n.leftStandby = time.Now()
 	}
 	n.mu.Unlock()
-	if !recent {
-		l.yielded.Store(!n.cfg.Recovery.Roams)
-		l.lose(why)
+	if recent {
+		return false
 	}
-	return !recent
+	if !n.cfg.Recovery.Roams {
+		n.cfg.Group.sendBack(n)
+	}
+	l.lose(why)
+	return true
 }

@@ -23,8 +23,6 @@ const (
 	steadyAge = 10 * time.Second
 	// furtherPatience is the wait for the further channels of a target that has just answered.
 	furtherPatience = time.Second
-	// yieldTime lets another member log in first.
-	yieldTime = time.Second
 	// evictTime is the wait for a login that only closes a predecessor's channels.
 	evictTime = 500 * time.Millisecond
 )
@@ -39,6 +37,7 @@ func (n *Nexus) packetLifetime() time.Duration {
 // supervise replaces each lost link, until the nexus ends.
 func (n *Nexus) supervise() {
 	pace := pace{group: n.cfg.Group, wake: n.wake}
+	defer n.cfg.Group.leaveLine(n)
 	for {
 		n.mu.Lock()
 		state, cause, last, changed := n.state, n.err, n.last, n.changed
@@ -72,9 +71,6 @@ func (p *pace) noteLoss(l *Link) {
 		p.spare = 0
 	} else {
 		p.backOff(l.since)
-	}
-	if l != nil && l.yielded.Load() {
-		p.notBefore = time.Now().Add(yieldTime)
 	}
 }
 
@@ -129,11 +125,13 @@ func (n *Nexus) redial(pace *pace) (conns []*login.Conn, done func()) {
 	defer func() { n.cfg.Group.addExcluded(-excluded) }()
 	for {
 		pace.wait(n.open)
+		n.cfg.Group.awaitTurn(n.open, n)
 		if n.open.Err() != nil {
 			return nil, func() {}
 		}
 		conns, done, err := n.dial(n.open) // Dial reports its own failures
 		if err == nil {
+			n.cfg.Group.leaveLine(n)
 			return conns, done
 		}
 		was := excluded

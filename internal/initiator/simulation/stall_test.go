@@ -3,6 +3,7 @@ package simulation
 import (
 	"context"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/volatile"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
 const (
@@ -75,4 +77,27 @@ func TestOnlyWritesInDoubtWaitForTheFence(t *testing.T) {
 		check.That(t, verdict == nil, "seed %d: %v\n%s", seed, verdict, story)
 	}
 	check.That(t, c.longWrites.Load() > runs/2, "only %d writes have waited for the fence", c.longWrites.Load())
+}
+
+// The target takes one login at a time, so two ports on standby could hand it to each other for ever.
+func TestEachPathGetsItsTurnWithoutFurtherChannels(t *testing.T) {
+	for seed := range uint64(4) {
+		story, verdict := play(t, seed, lio, new(counts), func(s *schedule) {
+			s.Paths, s.Topology, s.ALUA, s.NoMultichannel, s.Limit = 3, sameIDs, implicit, true, 0
+			s.array = newArray(s.world)
+			defer s.array.close()
+			s.host = logIn(s.world)
+			defer s.host.close()
+			for _, active := range slices.Concat(s.random.Perm(s.Paths), s.random.Perm(s.Paths)) {
+				for port := range s.Paths {
+					s.stored.SetAccess(s.array.group(port), scsi.AccessStandby)
+				}
+				s.stored.SetAccess(s.array.group(active), scsi.AccessOptimized)
+				s.net.mendAll()
+				s.net.set(active, delay(100*time.Millisecond, 100*time.Millisecond)) // so that it loses each race
+				s.useOnceMore()
+			}
+		})
+		check.That(t, verdict == nil, "seed %d: %v\n%s", seed, verdict, story)
+	}
 }
