@@ -113,8 +113,8 @@ func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error)
 	r := &run{Work: w, disk: disk, start: start, done: &done}
 	stop := context.AfterFunc(ctx, func() { r.over.Store(true) })
 	defer stop()
-	for buf := range slices.Chunk(buffers, w.BlockSize) {
-		group.Go(newLane(r, buf).work)
+	for i, buf := range slices.Collect(slices.Chunk(buffers, w.BlockSize)) {
+		group.Go(newLane(r, i, buf).work)
 	}
 	err := group.Wait()
 	return Result{r.started.Load(), time.Since(start), done.Histogram}, err

@@ -45,3 +45,24 @@ func TestProgressAndPercentiles(t *testing.T) {
 		}
 	})
 }
+
+// queues notes the queue of each request.
+type queues struct {
+	uneven
+	used [4]atomic.Bool
+}
+
+func (q *queues) Start(r *aio.Request) bool {
+	q.used[r.Queue%len(q.used)].Store(true)
+	return false
+}
+
+func TestTheWorkUsesAllChannels(t *testing.T) {
+	var disk queues
+	work := Work{Size: 512, BlockSize: 512, Depth: len(disk.used)}
+	_, err := Run(t.Context(), &disk, work, work.Memory())
+	check.NoError(t, err)
+	for i := range disk.used {
+		check.That(t, disk.used[i].Load(), "queue %d had no request", i)
+	}
+}

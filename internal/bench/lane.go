@@ -28,9 +28,10 @@ type lane struct {
 	calls    chan func() error // for its goroutine; closed when the lane has finished
 }
 
-func newLane(r *run, buf []byte) *lane {
+// newLane gives each lane a queue of its own, so that the lanes use all channels.
+func newLane(r *run, number int, buf []byte) *lane {
 	l := &lane{run: r, calls: make(chan func() error, 1)}
-	l.request = aio.Request{Data: buf, Write: r.Write, Done: l.completed}
+	l.request = aio.Request{Data: buf, Write: r.Write, Queue: number, Done: l.completed}
 	l.blocking = l.call
 	return l
 }
