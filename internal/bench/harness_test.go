@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"crypto/rand"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"os"
@@ -23,10 +24,17 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
-const (
-	rounds, turn = 5, 3 * time.Second
-	fileSize     = 512 << 20
+const fileSize = 512 << 20
+
+var (
+	rounds = 5
+	turn   = 3 * time.Second
 )
+
+func init() {
+	flag.IntVar(&rounds, "rounds", rounds, "how often the two sides of a comparison take turns")
+	flag.DurationVar(&turn, "turn", turn, "the length of a turn")
+}
 
 // TestMain moves to a network namespace of its own, where both targets' ports are free.
 func TestMain(m *testing.M) {
@@ -120,10 +128,10 @@ func (w work) args(host string, d time.Duration) []string {
 	return strings.Fields(fmt.Sprintf(format, host, d, w.size, w.depth, w.random))
 }
 
-func (w work) rate(b *testing.B, program, host string) func() float64 {
+func (w work) rate(b *testing.B, program, host string, options ...string) func() float64 {
 	return func() float64 {
 		var result struct{ IOPS float64 }
-		out := output(b, program, w.args(host, turn)...)
+		out := output(b, program, append(w.args(host, turn), options...)...)
 		check.NoError(b, json.Unmarshal([]byte(out), &result))
 		return result.IOPS
 	}

@@ -85,10 +85,10 @@ func BenchmarkPathAgainstBareUDP(b *testing.B) {
 	compare(b, row, large.rate(b, program, "127.0.0.1"), func() float64 { return bareUDP(b) })
 }
 
-// BenchmarkPathUnderLoss reads across a veth pair with MTU 1500. The pair carries single packets, and each is
-// dropped on its own as it arrives: an egress hook would see them before they are segmented.
-func BenchmarkPathUnderLoss(b *testing.B) {
-	program, disk := prepare(b)
+// lossyLink serves a disk at 192.0.2.2, across a veth pair with MTU 1500. Its result measures a rate under loss.
+// The pair carries single packets, and each is dropped on its own as it arrives: an egress hook would see them before
+// they are segmented.
+func lossyLink(b *testing.B, program, disk string) (withLoss func(percent int, rate func() float64) func() float64) {
 	dir := b.TempDir()
 	script := fmt.Sprintf(`ip link add far gso_max_segs 1 type veth peer name near gso_max_segs 1 netns %d
 		ip addr add 192.0.2.2/24 dev far; ip link set far up; ip link set lo up
@@ -98,13 +98,13 @@ func BenchmarkPathUnderLoss(b *testing.B) {
 	serve(b, "unshare", "--net", "sh", "-ec", script, program, disk, dir)
 	ends := map[string]string{"near": fmt.Sprint(os.Getpid()), "far": sysfs.At(dir).Text("pid")}
 	nft := func(end, script string) string { return output(b, "nsenter", "-t", ends[end], "-n", "nft", script) }
-	withLoss := func(percent int) func() float64 {
+	return func(percent int, measure func() float64) func() float64 {
 		return func() float64 {
 			for end := range ends {
 				nft(end, fmt.Sprintf(`table netdev loss { chain in { type filter hook ingress device %s priority 0;
 					udp dport 4791 numgen random mod 100 < %d counter drop; }; }`, end, percent))
 			}
-			rate := large.rate(b, program, "192.0.2.2")()
+			rate := measure()
 			for end := range ends {
 				rules := nft(end, "list table netdev loss")
 				lostNone := strings.Contains(rules, "packets 0 ")
@@ -114,6 +114,11 @@ func BenchmarkPathUnderLoss(b *testing.B) {
 			return rate
 		}
 	}
+}
+
+func BenchmarkPathUnderLoss(b *testing.B) {
+	program, disk := prepare(b)
+	withLoss, rate := lossyLink(b, program, disk), large.rate(b, program, "192.0.2.2")
 	row := table.Row{Work: "`bench`: " + large.String() + " with 1% loss", Peer: "no loss", Goal: 0.25}
-	compare(b, row, withLoss(1), withLoss(0))
+	compare(b, row, withLoss(1, rate), withLoss(0, rate))
 }

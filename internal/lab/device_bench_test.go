@@ -16,8 +16,8 @@ import (
 )
 
 var (
-	deviceRounds  = flag.Int("device.rounds", 5, "rounds of BenchmarkPathAgainstKernel")
-	deviceRuntime = flag.Duration("device.runtime", 3*time.Second, "length of each of its fio jobs")
+	deviceRounds  = flag.Int("device.rounds", 5, "rounds of the benchmarks that compare devices")
+	deviceRuntime = flag.Duration("device.runtime", 3*time.Second, "length of each of their fio jobs")
 )
 
 // work is an fio job.
@@ -28,11 +28,21 @@ type work struct {
 
 func (w work) String() string { return fmt.Sprintf("%s-%s-%d", w.pattern, w.block, w.depth) }
 
+var (
+	smallWrites = work{"randwrite", "4k", 32}
+	usualWorks  = []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}
+)
+
+// fillLUN0 leaves no holes where fio reads.
+func fillLUN0(b *testing.B) {
+	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
+}
+
 // iops runs each work in turn on a device of the client.
-func iops(b *testing.B, device string, works []work) (rates []float64) {
+func iops(b *testing.B, device string, works []work, runtime time.Duration) (rates []float64) {
 	args := fmt.Sprintf("fio --output-format=json --filename=%s --allow_file_create=0 --size=128m --direct=1 "+
 		"--ioengine=libaio --time_based --runtime=%dms --ramp_time=500ms",
-		device, deviceRuntime.Milliseconds())
+		device, runtime.Milliseconds())
 	for _, w := range works {
 		args += fmt.Sprintf(" --name=%v --stonewall --rw=%s --bs=%s --iodepth=%d", w, w.pattern, w.block, w.depth)
 	}
@@ -71,7 +81,7 @@ func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
 		defer heal(b)
 		defer startLoss(b, "client")()
 	}
-	return iops(b, result.Sessions[0].LUNs[0].Device, works)
+	return iops(b, result.Sessions[0].LUNs[0].Device, works, *deviceRuntime)
 }
 
 // race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
@@ -108,12 +118,8 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 // BenchmarkPathAgainstKernel compares fio on a ublk device with fio on the kernel's ib_srp,
 // in one guest and on one LUN.
 func BenchmarkPathAgainstKernel(b *testing.B) {
-	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
-	smallWrites := work{"randwrite", "4k", 32}
-	b.Run("clean", func(b *testing.B) {
-		race(b, []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}},
-			[]contender{registered, unkeyed}, false)
-	})
+	fillLUN0(b)
+	b.Run("clean", func(b *testing.B) { race(b, usualWorks, []contender{registered, unkeyed}, false) })
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
 		race(b, []work{smallWrites}, []contender{unkeyed}, true)
 	})
