@@ -70,6 +70,40 @@ func TestAFlushOutwaitsTheRegistrationOfAnOldSession(t *testing.T) {
 	})
 }
 
+func TestTheChannelOfADeadProcessDoesNotKeepTheRegistration(t *testing.T) {
+	run(t, setup{target: target.Config{Emulate: target.SCST}}, func(t *testing.T, r *rig) {
+		list := scsi.ReserveParameters{ActionKey: 1}
+		for _, p := range r.Paths() {
+			_, err := p.Do(t.Context(), disk.Command{CDB: cdb(scsi.ReserveOut(scsi.ActionRegister, 0)), Out: list.Append(nil)})
+			check.NoError(t, err)
+		}
+		list = scsi.ReserveParameters{Key: 1}
+		const writeExclusiveAllRegistrants = 7
+		reserve := cdb(scsi.ReserveOut(scsi.ActionReserve, writeExclusiveAllRegistrants))
+		_, err := r.Do(t.Context(), disk.Command{CDB: reserve, Out: list.Append(nil)})
+		check.NoError(t, err)
+		r.bed.SetFault(func(from, _ netip.Addr, _ []byte) []time.Duration { // the host dies without a word
+			if from.As4()[3] == 100 {
+				return nil
+			}
+			return simnet.Pass
+		})
+		r.Close()
+
+		r.nexuses = nil
+		for _, cfg := range r.configs(setup{}, 101) {
+			n, err := nexus.Open(t.Context(), cfg)
+			check.NoError(t, err)
+			t.Cleanup(func() { _ = n.Close() })
+			r.nexuses = append(r.nexuses, n)
+		}
+		next := r.addPaths(disk.New(r.Info(), disk.Config{}))
+		next.SetRegistered(true)
+		r.served[0].SetAccess(1, scsi.AccessStandby)
+		check.NoError(t, write(next, newer, 0))
+	})
+}
+
 // The path logs in again as a further channel, which closes no old one. The old channel's disconnection is lost.
 func TestAFurtherLoginDoesNotShortenThePacketLifetime(t *testing.T) {
 	const lifetime = 20 * time.Second

@@ -343,8 +343,14 @@ const conflictTime = 5 * time.Second
 
 // afterBarred follows a refusal that another path may not meet. It returns nil for another try.
 func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer error) error {
-	if reserved(answer) && !s.barrier && d.oneChannel() && d.fence.awaitsBarrier() {
-		return d.awaitFence(ctx, everything, false, s.patience) // SCST frees the old session only after its writes
+	if reserved(answer) && d.oneChannel() {
+		if !s.barrier && d.fence.awaitsBarrier() {
+			return d.awaitFence(ctx, everything, false, s.patience) // SCST frees the old session only after its writes
+		}
+		if d.evictOldSessions(append(slices.Clip(s.skip), rt.path), answer) {
+			s.forgetRefusals()
+			return nil
+		}
 	}
 	if d.multipath() {
 		rt.path.noteBarred()
@@ -363,6 +369,22 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 	}
 	s.skip, s.refusal = append(s.skip, rt.path), answer
 	return nil
+}
+
+// evictOldSessions follows conflicts on some paths, and reports whether one of them logs in again. SCST leaves a
+// registration with the channel of a dead process, which a login as a further channel does not close.
+// It waits until no other path is left, since it may close the channels of another address too.
+func (d *Disk) evictOldSessions(barred []*Path, conflict error) (evicting bool) {
+	if slices.ContainsFunc(*d.paths.Load(), func(p *Path) bool { return p.ready() && !slices.Contains(barred, p) }) {
+		return false
+	}
+	why := fmt.Errorf("an older channel may have this host's registration: %w", conflict)
+	for _, p := range barred {
+		if link := p.n.Link(); link != nil && link.EvictOlder(why) {
+			evicting = true
+		}
+	}
+	return evicting
 }
 
 // oldSessionMayHoldRegistration reports whether a conflict on a new login may end by itself.

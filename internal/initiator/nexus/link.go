@@ -196,3 +196,27 @@ func (l *Link) Roam(why error) bool {
 	l.lose(why)
 	return true
 }
+
+// evictPause is our choice: two addresses of one port must not keep evicting each other.
+const evictPause = time.Minute
+
+// EvictOlder gives the link up for a plain login, which closes all older channels at its target port: those that a
+// dead process has left, but also those of another address of that port. It reports whether it has.
+// It does so only for a link that logged in as a further channel, and not twice within evictPause.
+func (l *Link) EvictOlder(why error) bool {
+	n := l.n
+	if n.cfg.Recovery == nil || !l.channels[0].Conn().Multichannel {
+		return false
+	}
+	n.mu.Lock()
+	due := n.Link() == l && time.Since(n.evicted) >= evictPause
+	if due {
+		n.evicted = time.Now()
+		n.plainNext.Store(true)
+	}
+	n.mu.Unlock()
+	if due {
+		l.lose(why)
+	}
+	return due
+}

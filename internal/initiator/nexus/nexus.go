@@ -132,6 +132,8 @@ type Nexus struct {
 	link  atomic.Pointer[Link]
 	units units
 	wake  chan struct{} // ends the pause before a login; capacity 1
+	// plainNext makes the next login a plain one, even if another member of the group has a link.
+	plainNext atomic.Bool
 
 	counters            channel.Counters
 	retried, reconnects atomic.Uint64
@@ -142,6 +144,7 @@ type Nexus struct {
 	changed     chan struct{} // closed and replaced at each change of state
 	last        *Link         // the link while Running, and otherwise the one before, if any
 	leftStandby time.Time
+	evicted     time.Time
 }
 
 func newNexus(cfg Config, why error) *Nexus {

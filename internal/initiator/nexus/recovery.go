@@ -164,8 +164,9 @@ func IsExtra(ctx context.Context) bool { return ctx.Value(extraKey{}) != nil }
 // dial makes one attempt to open the channels. No member of the group evicts them until done is called.
 func (n *Nexus) dial(ctx context.Context) (conns []*login.Conn, done func(), err error) {
 	first, err := n.dialPlainly(ctx)
+	further := !n.plainNext.Swap(false)
 	if errors.Is(err, errSiblingUp) {
-		first, err = n.cfg.Dial(ctx, true)
+		first, err = n.cfg.Dial(ctx, further)
 	}
 	if err != nil {
 		return nil, nil, err
