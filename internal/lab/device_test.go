@@ -203,7 +203,8 @@ func TestAUblkDeviceHasTheLimitsOfASCSIDisk(t *testing.T) {
 	limits := func(d devices) string {
 		device := d.LUNs[0].Device
 		defer inClient(t, 0, "logout --all")
-		return d.LUNs[0].WWID + " " + on(t, "client", "echo $(blockdev --getss --getpbsz --getioopt --getalignoff "+device+")")
+		sizes := on(t, "client", "echo $(blockdev --getss --getpbsz --getioopt --getalignoff "+device+")")
+		return d.LUNs[0].WWID + " " + sizes
 	}
 	own := limits(driver("ublk").login(t, openTarget+" --lun 1"))
 	check.Equal(t, own, lun1WWID+" 4096 4096 262144 0\n")

@@ -125,7 +125,7 @@ func TestWithoutFurtherChannelsAPathThatFailsItsCheckGivesWay(t *testing.T) {
 }
 
 func TestWithoutFurtherChannelsAStandbyPortGivesWay(t *testing.T) {
-	run(t, setup{target: target.Config{Screen: refuseFurtherChannels}}, func(t *testing.T, r *rig) {
+	run(t, setup{target: target.Config{Screen: refuseFurtherChannels}}, func(_ *testing.T, r *rig) {
 		time.Sleep(time.Minute)
 		r.wantOnlyOn(r.Disk, 0)
 		r.served[0].SetAccess(1, scsi.AccessStandby)

@@ -1,7 +1,8 @@
 // Package disk presents one logical unit as one disk, over all its paths.
 //
 // It chooses a path for each command, and repeats the commands that a path loses or refuses. A path carries I/O only
-// while it is known to lead to this disk. A write that was lost is in doubt, and whatever overlaps it waits for the fence.
+// while it is known to lead to this disk. A write that was lost is in doubt, and whatever overlaps it waits for the
+// fence.
 package disk
 
 import (

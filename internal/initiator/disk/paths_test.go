@@ -252,7 +252,7 @@ func TestARefusalOfOnePathIsTriedOnTheOther(t *testing.T) {
 				r.setFault(func(c *command) bool { return c.Out && c.port() == 0 && refuse(c) })
 				r.writeMany(r.Disk, 10)
 				r.setFault(func(c *command) bool { return c.Out && refuse(c) })
-				check.ErrorAs[*disk.CommandError](t, write(r.Disk, newer, 0))
+				_ = check.ErrorAs[*disk.CommandError](t, write(r.Disk, newer, 0))
 
 				r.served[0].SetAccess(2, scsi.AccessStandby) // which must not turn the refusal into a wait
 				r.setFault(func(c *command) bool { return c.Out && c.port() == 0 && refuse(c) })

@@ -92,12 +92,12 @@ func simulate(t *testing.T, seed uint64, sc scenario, counts *counts) (story str
 }
 
 // play is like simulate, with a script of its own.
-func play(t *testing.T, seed uint64, sc scenario, counts *counts, script func(*schedule)) (story string, verdict error) {
+func play(t *testing.T, seed uint64, sc scenario, c *counts, script func(*schedule)) (story string, verdict error) {
 	t.Helper()
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		w := &world{
-			scenario: sc, setup: newSetup(random), t: t, bed: b, stored: volatile.New(t), counts: counts,
+			scenario: sc, setup: newSetup(random), t: t, bed: b, stored: volatile.New(t), counts: c,
 			log: &eventLog{start: time.Now(), detailed: *trace},
 		}
 		w.model = newModel(w.stored)
