@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
@@ -131,6 +132,30 @@ func (h *host) request(action reservation.Action) error {
 	_, err := h.reservation.Run(ctx, reservation.Request{Action: action, Key: hostKey})
 	h.log.event("  %s: %v", action, err)
 	return err
+}
+
+// activateRegisteredPorts ends a wait that is right. A path must stay unregistered while nothing shows that the host
+// is not fenced, even if it is the only active one. The target then makes all ports active.
+func (s *schedule) activateRegisteredPorts() {
+	if !s.cluster || s.ALUA != implicit {
+		return
+	}
+	select {
+	case <-s.idle:
+		return
+	case <-time.After(patience / 2):
+	}
+	unproven := func(p *disk.Path) bool {
+		return strings.Contains(fmt.Sprint(p.Status().Problem), "no registered path is up")
+	}
+	if !slices.ContainsFunc(s.host.disk.Paths(), unproven) {
+		return
+	}
+	s.log.event("all ports become active")
+	for path := range s.Paths {
+		s.stored.SetAccess(s.array.group(s.portOf(path)), scsi.AccessOptimized)
+	}
+	s.noteService()
 }
 
 // checkKeys fails if a fenced host has kept a registration.

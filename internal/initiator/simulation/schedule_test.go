@@ -175,6 +175,7 @@ func (s *schedule) awaitIdle() {
 // finishWork lets the calls that wait end, and then some more run. A write that lands late must find a newer one.
 func (s *schedule) finishWork() {
 	s.stopWork()
+	s.activateRegisteredPorts()
 	s.awaitIdle()
 	if s.sound.Err() != nil {
 		return

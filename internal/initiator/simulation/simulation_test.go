@@ -84,7 +84,9 @@ func checkEffect(t *testing.T, sc scenario, n uint64, c *counts) {
 		if effect.applies {
 			got := effect.count.Load()
 			t.Logf("%d schedules had %d %s", n, got, effect.name)
-			check.That(t, n < 50 || got*100 >= n*effect.least, "%d %s are too few", got, effect.name)
+			least := n * effect.least / 100
+			byChance := n < 50 || least < 5 // so few can be missing from any range of seeds
+			check.That(t, byChance || got >= least, "%d %s are too few", got, effect.name)
 		}
 	}
 }
