@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -140,5 +141,40 @@ func TestAHostThatIsFencedWhileAwayStaysFenced(t *testing.T) {
 		c.own.must(reservation.Request{Action: reservation.Register, Force: true})
 		c.own.await(reservation.Registered)
 		check.That(t, c.writes(c.own), "it cannot write after its return")
+	})
+}
+
+// The rival has registered since this host has, so only the first path can show that the host is not fenced.
+func TestAReturningPathWaitsForARegisteredOne(t *testing.T) {
+	onEachTarget(t, func(t *testing.T, c *cluster) {
+		before := c.rival.must(reservation.Request{Action: reservation.Show}).Generation
+		c.own.leave(c.ports[:]...)
+		c.own.leave(c.ports[0])
+		for began := time.Now(); ; time.Sleep(10 * time.Millisecond) {
+			_, err := c.own.try(reservation.Request{Action: reservation.Register})
+			if strings.Contains(fmt.Sprint(err), "registrations have changed") {
+				break
+			}
+			check.That(t, err != nil && time.Since(began) < waitLimit, "got %v, want a refusal", err)
+		}
+		check.Equal(t, c.rival.must(reservation.Request{Action: reservation.Show}).Generation, before)
+		c.own.leave()
+		check.Equal(t, fmt.Sprint(c.own.await(reservation.Registered).Keys), "[10 10 11]")
+	})
+}
+
+// On SCST, each write that took a path's second channel would meet a conflict.
+func TestARegisteredDiskTakesManyWritesAtOnce(t *testing.T) {
+	onEachTarget(t, func(t *testing.T, c *cluster) {
+		const writes, replyLen = 64, 16
+		client := c.own.connect(c.own.Disks[0])
+		defer client.conn.Close()
+		for range writes {
+			client.request(nbdWrite, 4096)
+			client.send(make([]byte, 4096))
+		}
+		for range writes {
+			check.Equal(t, binary.BigEndian.Uint32(client.receive(replyLen)[4:]), 0)
+		}
 	})
 }

@@ -2,6 +2,7 @@ package kernel_test
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -86,5 +87,21 @@ func TestAnotherControllersDiskIsNoPath(t *testing.T) {
 		check.Equal(t, len(paths), 1)
 		_, err = h.OneDisk(all, all, all[0].Disks[0].WWID, nil)
 		check.ErrorHas(t, err, "names 2 disks")
+	})
+}
+
+func TestADiskMayBeNamedWithoutItsDirectory(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, m *fakehost.Machine, h *attach.Host) {
+		all := listed(t, h)
+		first, second := all[0].Disks[0].Device, all[1].Disks[0].Device
+		check.NoError(t, m.AddLayer("dm-0", "mpatha", "mpath-1", filepath.Base(first), filepath.Base(second)))
+		for _, name := range []string{"mpatha", " dm-0 ", filepath.Base(second), fmt.Sprint("host0/", all[0].Disks[0].Number)} {
+			what, luns, err := h.ParseDisk(name, nil)
+			check.NoError(t, err)
+			chosen, err := h.Find(t.Context(), all, what)
+			check.NoError(t, err)
+			paths, err := h.OneDisk(chosen, all, what, luns)
+			check.That(t, err == nil && len(paths) == 2, "%s gives %d paths and %v", name, len(paths), err)
+		}
 	})
 }
