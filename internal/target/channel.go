@@ -20,6 +20,8 @@ type Channel struct {
 	attentions []*attentions // by LUN
 	owed       atomic.Int32  // the credits of aborted tasks, which the next task management response returns
 	admission  admission
+	// arrival orders logins by their requests. Their handshakes may end in another order.
+	arrival uint64
 }
 
 // PortGroup returns the [Service.PortGroup] of the channel's port.

@@ -1,12 +1,17 @@
 package target
 
 import (
+	"sync/atomic"
+
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
 
 const formats = srp.FormatsDirect | srp.FormatsIndirect
+
+// arrivals numbers the logins of all targets, since those may share a disk.
+var arrivals atomic.Uint64
 
 // Refusal returns the rejection that carries an SRP reason.
 func Refusal(req *srp.LoginReq, reason srp.RejectReason) *connection.RejectError {
@@ -24,7 +29,7 @@ func (t *Target) login(o *connection.Offer, req *srp.LoginReq, id *ib.ServiceID)
 		o.Reject(rej)
 		return
 	}
-	ch := &Channel{t: t, Login: *req, disks: service.Disks, port: service.port(req.Target)}
+	ch := &Channel{t: t, Login: *req, disks: service.Disks, port: service.port(req.Target), arrival: arrivals.Add(1)}
 	ch.Login.Immediate = req.Immediate && !t.cfg.NoImmediateData && req.ImmediateOffset >= srp.MinImmediateOffset
 	rsp := srp.LoginRsp{
 		Tag: req.Tag, RequestLimit: t.cfg.Credits, MaxITIULen: req.MaxIULen, MaxTIIULen: req.MaxIULen,
@@ -82,15 +87,25 @@ func (t *Target) checkLogin(req *srp.LoginReq, service *Service) *connection.Rej
 	return nil
 }
 
-// join records ch, and returns the channels that it replaces.
+// join records ch, and returns the channels that it replaces. That includes ch, if a later plain login has joined first.
 func (t *Target) join(ch *Channel) (evicted []*Channel) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for old := range t.channels {
-		if !ch.Login.Multichannel && old.Login.Initiator == ch.Login.Initiator && old.Login.Target == ch.Login.Target {
-			evicted = append(evicted, old)
+	overtaken := false
+	for other := range t.channels {
+		overtaken = overtaken || other.replaces(ch)
+		if ch.replaces(other) {
+			evicted = append(evicted, other)
 		}
+	}
+	if overtaken {
+		evicted = append(evicted, ch)
 	}
 	t.channels[ch] = struct{}{}
 	return evicted
+}
+
+func (ch *Channel) replaces(old *Channel) bool {
+	sameIDs := old.Login.Initiator == ch.Login.Initiator && old.Login.Target == ch.Login.Target
+	return sameIDs && !ch.Login.Multichannel && old.arrival < ch.arrival
 }

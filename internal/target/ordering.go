@@ -36,15 +36,15 @@ func (u *users) list() []*Channel {
 }
 
 // oldest returns the first channel of a nexus, or nil.
-func (u *users) oldest(n nexus) *Channel {
+func (u *users) oldest(n nexus) (first *Channel) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	for _, ch := range u.channels {
-		if ch.nexus() == n {
-			return ch
+		if ch.nexus() == n && (first == nil || ch.arrival < first.arrival) {
+			first = ch
 		}
 	}
-	return nil
+	return first
 }
 
 // countdown calls then when a set of tasks has ended. It starts at 1, so that it cannot end while tasks are added.
