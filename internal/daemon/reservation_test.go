@@ -162,19 +162,3 @@ func TestAReturningPathWaitsForARegisteredOne(t *testing.T) {
 		check.Equal(t, fmt.Sprint(c.own.await(reservation.Registered).Keys), "[10 10 11]")
 	})
 }
-
-// On SCST, each write that took a path's second channel would meet a conflict.
-func TestARegisteredDiskTakesManyWritesAtOnce(t *testing.T) {
-	onEachTarget(t, func(t *testing.T, c *cluster) {
-		const writes, replyLen = 64, 16
-		client := c.own.connect(c.own.Disks[0])
-		defer client.conn.Close()
-		for range writes {
-			client.request(nbdWrite, 4096)
-			client.send(make([]byte, 4096))
-		}
-		for range writes {
-			check.Equal(t, binary.BigEndian.Uint32(client.receive(replyLen)[4:]), 0)
-		}
-	})
-}

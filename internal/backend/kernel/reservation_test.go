@@ -95,7 +95,10 @@ func TestADiskMayBeNamedWithoutItsDirectory(t *testing.T) {
 		all := listed(t, h)
 		first, second := all[0].Disks[0].Device, all[1].Disks[0].Device
 		check.NoError(t, m.AddLayer("dm-0", "mpatha", "mpath-1", filepath.Base(first), filepath.Base(second)))
-		for _, name := range []string{"mpatha", " dm-0 ", filepath.Base(second), fmt.Sprint("host0/", all[0].Disks[0].Number)} {
+		check.NoError(t, os.MkdirAll(filepath.Join(h.Driver.Root, "dev/mapper"), 0o755))
+		check.NoError(t, os.Symlink("../dm-0", filepath.Join(h.Driver.Root, "dev/mapper/mpatha")))
+		withLUN := fmt.Sprint(all[0].Name, "/", all[0].Disks[0].Number)
+		for _, name := range []string{"mpatha", " dm-0 ", filepath.Base(second), withLUN} {
 			what, luns, err := h.ParseDisk(name, nil)
 			check.NoError(t, err)
 			chosen, err := h.Find(t.Context(), all, what)
