@@ -87,7 +87,8 @@ func (t *Target) checkLogin(req *srp.LoginReq, service *Service) *connection.Rej
 	return nil
 }
 
-// join records ch, and returns the channels that it replaces. That includes ch, if a later plain login has joined first.
+// join records ch, and returns the channels that it replaces.
+// That includes ch, if a later plain login has joined first.
 func (t *Target) join(ch *Channel) (evicted []*Channel) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
