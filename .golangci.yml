@@ -269,6 +269,7 @@ linters:
             - github.com/srpinit/srpinit/internal/backend/user/
             - github.com/srpinit/srpinit/internal/errcode
             - github.com/srpinit/srpinit/internal/localport$
+            - github.com/srpinit/srpinit/internal/lunstat
             - github.com/srpinit/srpinit/internal/resolve
             - github.com/srpinit/srpinit/internal/support/
             - github.com/srpinit/srpinit/internal/wire/

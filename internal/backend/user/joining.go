@@ -37,7 +37,8 @@ func (b *Backend) join(
 ) (joined []*backend.Nexus, unseen []*candidate) {
 	related := func(a, c *candidate) bool {
 		fresh := a.attached == nil || c.attached == nil
-		return a != c && fresh && !twoInitiators(a.Nexus, c.Nexus) && (vouched || a.service.Controller == c.service.Controller)
+		joinable := vouched || a.service.Controller == c.service.Controller
+		return a != c && fresh && joinable && !twoInitiators(a.Nexus, c.Nexus)
 	}
 	compared := slices.DeleteFunc(slices.Clone(candidates), func(c *candidate) bool {
 		return !slices.ContainsFunc(candidates, func(other *candidate) bool { return related(c, other) })

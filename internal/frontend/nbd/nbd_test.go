@@ -26,7 +26,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const diskSize = 64 << 20
 
-// fakeDisk records its calls. A read gives the offset's low byte. Reads and plain writes wait for gate, if there is one.
+// fakeDisk records its calls. A read gives the offset's low byte. Reads and plain writes wait for gate, if it is set.
 type fakeDisk struct {
 	gate   chan struct{}
 	err    error
