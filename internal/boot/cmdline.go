@@ -43,7 +43,9 @@ const (
 // and does not read the root's words unless the task mounts it.
 func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	words, err := kernelargs.Split(line)
-	if quote, ok := errors.AsType[*kernelargs.QuoteError](err); ok && !slices.ContainsFunc(quote.Swallowed(), isRead) {
+	unclosed := err
+	quote, isQuote := errors.AsType[*kernelargs.QuoteError](err)
+	if isQuote {
 		c.Ignored = append(c.Ignored, "ignoring the end of the line: "+quote.Error())
 	} else if err != nil {
 		return c, err
@@ -71,6 +73,9 @@ func ParseCmdline(line string, task Task) (c Cmdline, err error) {
 	}
 	c.LoginOnly = task == LogIn
 	c.Kexec = task == Kexec || task == Mount && c.Kexec
+	if isQuote && slices.ContainsFunc(quote.Swallowed(), c.needs) {
+		return Cmdline{}, unclosed
+	}
 	return c, err
 }
 
@@ -85,12 +90,18 @@ func isAboutRoot(w kernelargs.Word) bool {
 	return key == "rootfstype" || key == "rootflags" || key == "init"
 }
 
-// isRead reports whether a word may have an effect on a boot.
-func isRead(w kernelargs.Word) bool {
+// needs reports whether a word may have an effect on this boot.
+func (c Cmdline) needs(w kernelargs.Word) bool {
 	key, _, _ := w.Cut()
-	_, others := kernelargs.ParseNetwork([]kernelargs.Word{w})
-	return len(others) == 0 || isAboutRoot(w) || slices.Contains([]string{"root", "netroot", "ro", "rw"}, key) ||
-		strings.HasPrefix(strings.ToLower(key), "srp.")
+	switch {
+	case strings.HasPrefix(strings.ToLower(key), "srp."):
+		return !isForeign(w)
+	case key == "root" || key == "netroot":
+		return true
+	case key == "ro" || key == "rw" || isAboutRoot(w):
+		return c.mountsRoot()
+	}
+	return !c.LoginOnly && w.ShapesNetwork()
 }
 
 var separators = strings.NewReplacer(".", "_", "-", "_")

@@ -264,6 +264,9 @@ func (p *Plan) chooseRoot() error {
 			return badInput(fmt.Errorf("root=%v names no target", source),
 				"The target from srp.target, an sBFT or DHCP has the name boot.")
 		}
+	case source.Kind == "DEVICE" && (source.Value == "/dev/nfs" || source.Value == "/dev/cifs"):
+		return badInput(fmt.Errorf("root=%s asks for a network file system, and srpinit mounts only disks", source.Value),
+			"Name the root by its WWID, UUID or label. If another initramfs mounts it, use --login-only.")
 	case source.Kind != "":
 	case i >= 0:
 		m := p.Config.Mounts[i]

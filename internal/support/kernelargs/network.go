@@ -133,6 +133,14 @@ func (n *Network) set(key, value string) (known bool, err error) {
 	return true, err
 }
 
+// ShapesNetwork reports whether w is a word about the network that srpinit supports, whatever its value is.
+func (w Word) ShapesNetwork() bool {
+	key, value, _ := w.Cut()
+	_, rest := ParseNetwork([]Word{w})
+	noEffect, _ := other(key, value)
+	return len(rest) == 0 && !noEffect && key != "team"
+}
+
 // other judges a word that has no effect.
 func other(key, value string) (known bool, err error) {
 	switch {
