@@ -32,7 +32,7 @@ func (h *Host) Attach(
 	if len(o.Known) > 0 {
 		h.Ports.UseWatched()
 	}
-	choices := chooseEach(targets, func(t config.Target) choice { return h.loadAndChoose(ctx, t, w.Frontend) })
+	choices := h.chooseEach(ctx, targets, func(t config.Target) choice { return h.loadAndChoose(ctx, t, w.Frontend) })
 	byKernel, byUser := divide(targets, choices)
 	var more []backend.Attachment
 	var moreFailures []error
@@ -44,7 +44,8 @@ func (h *Host) Attach(
 		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
 	}
 	both.Wait()
-	if len(attached) == 0 && !slices.Contains(choices, inKernel) && h.haveStartedOnRoCEv2(ctx, byKernel, failures) {
+	onTrial := !slices.ContainsFunc(choices, choice.staysInKernel)
+	if len(attached) == 0 && onTrial && h.haveStartedOnRoCEv2(ctx, byKernel, failures) {
 		var late []backend.Attachment
 		late, failures = h.byDaemon.Attach(ctx, byKernel, o, w)
 		more = append(more, late...)

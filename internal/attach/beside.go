@@ -3,6 +3,7 @@ package attach
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -11,6 +12,8 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
+	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -36,7 +39,7 @@ func (h *Host) linkByRoCEv1(ctx context.Context, host string) (_ localport.Link,
 	const anyPort = 1 // discovery needs none
 	t := config.Target{Form: config.FormHost, Host: host, Port: anyPort}
 	l, beside := h.linkBeside(ctx, t)
-	return l, beside && l.Adapter != nil && isV1(*l.Adapter) && h.chooseBeside(ctx, t, l) != inUserspace
+	return l, beside && l.Adapter != nil && isV1(*l.Adapter) && h.chooseBeside(ctx, t, l).usesKernel()
 }
 
 // chooseBeside goes by the sessions that there are, and otherwise by where the target answers.
@@ -46,19 +49,30 @@ func (h *Host) chooseBeside(ctx context.Context, t config.Target, l localport.Li
 	}
 	// The adapter comes first, or a target with both that starts in between would seem to lack RoCEv2.
 	onlyUserCanWait := l.Adapter != nil && !l.Adapter.IsIWARP() && h.isSilentOnAdapter(ctx, l)
-	limited, cancel := limitQuestion(ctx)
-	defer cancel()
-	err := h.knock(limited, l, t.PKey)
-	switch kind := errcode.Of(err); {
-	case err == nil || kind == errcode.Refused:
-		h.log.Debug().Stringer("peer", l.Peer).Msg("the target has RoCEv2, which the kernel's port lacks")
+	answered, err := h.askOverRoCEv2(ctx, t, l)
+	switch {
+	case answered:
 		return inUserspace
-	case kind == errcode.InUse:
+	case errcode.Of(err) == errcode.InUse:
 		return inKernel
 	case onlyUserCanWait: // the kernel would try for a minute, and cannot be stopped
-		return inUserspace
+		return inUserspaceSilent
+	case l.Adapter != nil && l.Adapter.Check() != nil:
+		return inKernelPortDown
 	}
 	return inKernelOnTrial
+}
+
+// askOverRoCEv2 knocks at t. A refusal is an answer.
+func (h *Host) askOverRoCEv2(ctx context.Context, t config.Target, l localport.Link) (answered bool, err error) {
+	ctx, cancel := limitQuestion(ctx)
+	defer cancel()
+	err = h.knock(ctx, l, t.PKey)
+	if err != nil && errcode.Of(err) != errcode.Refused {
+		return false, err
+	}
+	h.log.Debug().Stringer("peer", l.Peer).Msg("the target has RoCEv2, which the kernel's port lacks")
+	return true, nil
 }
 
 // choiceOfSessions returns the backend that has a session to t or to its service. The other would attach it twice.
@@ -74,7 +88,7 @@ func (h *Host) choiceOfSessions(ctx context.Context, t config.Target, l localpor
 		return inUserspace, true
 	}
 	kernels, _ := h.Kernel.List(ctx) // the login reports that
-	return inKernel, slices.ContainsFunc(kernels, serves)
+	return inKernelBySession, slices.ContainsFunc(kernels, serves)
 }
 
 func statesService(t config.Target, controller mad.GUID, ext ioc.Extension) bool {
@@ -116,15 +130,54 @@ func (h *Host) knockOverUDP(ctx context.Context, l localport.Link, pkey mad.PKey
 	return err
 }
 
-// keepServicesTogether sends a silent address to userspace if another one of its service goes there.
-func keepServicesTogether(targets []config.Target, choices []choice) {
-	for i, t := range targets {
-		for j, other := range targets {
-			if choices[i] == inKernelOnTrial && choices[j] == inUserspace && statesService(t, other.IOCGUID, other.IDExt) {
-				choices[i] = inUserspace
-			}
+// weightiest returns the choice that has most weight among the addresses of the service of targets[i].
+func weightiest(targets []config.Target, choices []choice, i int) choice {
+	c := choices[i]
+	for j, other := range targets {
+		if statesService(targets[i], other.IOCGUID, other.IDExt) {
+			c = max(c, choices[j])
 		}
 	}
+	return c
+}
+
+// askWithoutAdapter asks each address that no adapter leads to, if another address would take it to the kernel.
+func (h *Host) askWithoutAdapter(ctx context.Context, targets []config.Target, choices []choice) []choice {
+	indices := make([]int, len(targets))
+	for i := range indices {
+		indices[i] = i
+	}
+	return fanout.Map(resolve.ParallelHosts, indices, func(i int) choice {
+		if choices[i] == inUserspaceNoAdapter && weightiest(targets, choices, i) == inKernelOnTrial &&
+			h.answersOverRoCEv2(ctx, targets[i]) {
+			return inUserspace
+		}
+		return choices[i]
+	})
+}
+
+func (h *Host) answersOverRoCEv2(ctx context.Context, t config.Target) bool {
+	host := t.Host
+	if t.Port == 0 {
+		host = netip.AddrFrom16(t.DGID).Unmap().String()
+	}
+	l, err := h.Ports.Route(ctx, t.Source, host)
+	if err != nil {
+		return false // the login reports that
+	}
+	answered, _ := h.askOverRoCEv2(ctx, t, l)
+	return answered
+}
+
+// keepServicesTogether gives the addresses of a service one backend. Two would attach its disks twice.
+func keepServicesTogether(targets []config.Target, choices []choice) []choice {
+	together := slices.Clone(choices)
+	for i, c := range choices {
+		if !c.staysInKernel() {
+			together[i] = weightiest(targets, choices, i)
+		}
+	}
+	return together
 }
 
 // haveStartedOnRoCEv2 reports whether all the targets for which the kernel has failed belong in userspace by now.

@@ -146,3 +146,101 @@ func TestAKnockTellsAHostFromSilenceAndFreesThePort(t *testing.T) {
 	check.NoError(t, err)
 	check.Equal(t, errcode.Of(<-knocked), errcode.TimedOut)
 }
+
+// offAdapter returns another address of the target, whose route has no adapter. Nothing is sent to it.
+func (e ethernetHost) offAdapter() config.Target {
+	t := e.target
+	t.Host = "127.0.0.3"
+	return t
+}
+
+// answerKnocksAt gives the target RoCEv2 at one address.
+func (e ethernetHost) answerKnocksAt(host string) {
+	e.Knock = func(_ context.Context, l localport.Link, _ mad.PKey) error {
+		if l.Peer.String() == host {
+			return refusal
+		}
+		return connection.ErrTimeout
+	}
+}
+
+// wantAllIn checks that the targets have one backend, in either order.
+func (e ethernetHost) wantAllIn(kernel bool, a, b config.Target) {
+	e.t.Helper()
+	for _, targets := range [][]config.Target{{a, b}, {b, a}} {
+		h := e.Host(e.t)
+		byKernel, byUser := h.Divide(e.t.Context(), targets, backend.Auto)
+		check.That(e.t, kernel && len(byUser) == 0 || !kernel && len(byKernel) == 0, "kernel: %v, userspace: %v",
+			byKernel, byUser)
+	}
+}
+
+func TestOnRoCEv1ADeadAddressFollowsTheOneThatAnswers(t *testing.T) {
+	for name, c := range map[string]struct{ v1, v2, kernel bool }{
+		"only RoCE v1": {v1: true, kernel: true}, "only RoCEv2": {v2: true}, "both": {v1: true, v2: true}, "late": {},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onEthernet(t, func(t *testing.T, e ethernetHost) {
+				e.addRoCE("IB/RoCE v1")
+				dead := e.target
+				dead.Host = "192.0.2.3"
+				e.Unplugged = netip.MustParseAddr(dead.Host)
+				if c.v1 {
+					e.serveRoCEv1()
+				}
+				if c.v2 {
+					e.answerKnocksAt(e.target.Host)
+				}
+				e.wantAllIn(c.kernel, e.target, dead)
+				e.wantAllIn(c.kernel, e.target, e.offAdapter())
+			})
+		})
+	}
+}
+
+func TestOnIWARPAnAddressWithoutAnAdapterCountsOnlyIfItAnswers(t *testing.T) {
+	onIWARP(t, func(t *testing.T, e ethernetHost) {
+		other := e.offAdapter()
+		e.answerKnocksAt(other.Host)
+		e.wantAllIn(false, e.target, other)
+
+		e.answerKnocks(connection.ErrTimeout)
+		e.wantAllIn(true, e.target, other)
+		attached, failures := e.Host(t).Attach(t.Context(), []config.Target{other, e.target}, resolve.Options{},
+			backend.AttachOptions{Frontend: backend.Auto})
+		check.That(t, len(attached) == 1 && len(failures) == 1, "got %v, %v", attached, failures)
+		e.wantAllIn(true, e.target, other)
+	})
+}
+
+func TestAPortThatIsDownTakesNoAddressToTheKernel(t *testing.T) {
+	onEthernet(t, func(t *testing.T, e ethernetHost) {
+		e.addIWARP("state 1: DOWN")
+		e.put("sys/class/net/lo", "address 52:54:00:00:00:03")
+		e.wantAllIn(true, e.target, e.target)
+		e.wantAllIn(false, e.target, e.offAdapter())
+	})
+}
+
+func TestAllAddressesTurnToALateTargetOnRoCEv2(t *testing.T) {
+	onIWARP(t, func(t *testing.T, e ethernetHost) {
+		other := e.offAdapter()
+		e.Knock = func(_ context.Context, l localport.Link, _ mad.PKey) error {
+			if len(e.Lines()) > 0 && l.Peer.String() == other.Host {
+				return refusal
+			}
+			return connection.ErrTimeout
+		}
+		e.Refuse = func(context.Context, string) ([]string, error) {
+			return []string{
+				"scsi host0:   REJ reason 0xffffff91", "scsi host0: ib_srp: Connection 0/1 to 192.0.2.2 failed",
+			}, unix.ECONNRESET
+		}
+		_, failures := e.Host(t).Attach(t.Context(), []config.Target{e.target, other}, resolve.Options{},
+			backend.AttachOptions{Frontend: backend.Auto})
+		check.That(t, len(failures) > 0, "it has attached without a daemon")
+		for _, err := range failures {
+			check.That(t, strings.Contains(err.Error(), "the daemon"), "got %v", err) // which this machine lacks
+		}
+	})
+}

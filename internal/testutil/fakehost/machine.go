@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -50,8 +51,12 @@ type Machine struct {
 	Log bytes.Buffer
 	// Neighbour is the LID that stands for every IP address, when a port on Ethernet sends a datagram.
 	Neighbour mad.LID
+	// Unplugged is an IP address that such datagrams do not reach.
+	Unplugged netip.Addr
 	// Knock, if set, stands in for the hosts that srpinit's own RoCE knocks at.
 	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
+
+	ethernetPorts atomic.Uint32
 }
 
 // Run calls test in a synctest bubble, with a machine whose subnet has these target ports.
@@ -82,7 +87,8 @@ func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.Log)), Knock: m.Knock,
 		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) {
 			if info.RoCE {
-				return &ethernetPort{Port: m.Port(ethernetLID), neighbour: m.Neighbour}, nil
+				lid := ethernetLID + mad.LID(m.ethernetPorts.Add(1))
+				return &ethernetPort{Port: m.Port(lid), neighbour: m.Neighbour, unplugged: m.Unplugged}, nil
 			}
 			return m.Port(info.LID), nil
 		},
@@ -92,17 +98,21 @@ func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	return h
 }
 
-// ethernetLID is where the subnet has a port on Ethernet.
+// Each open port on Ethernet has a LID of its own above ethernetLID, so that it gets only its own replies.
 const ethernetLID = 99
 
 // ethernetPort sends all its datagrams to one neighbour.
 type ethernetPort struct {
 	*fakefabric.Port
 	neighbour mad.LID
+	unplugged netip.Addr
 	asked     atomic.Pointer[mad.Addr]
 }
 
 func (p *ethernetPort) Send(to mad.Addr, b []byte, wait time.Duration) error {
+	if netip.AddrFrom16(to.GID).Unmap() == p.unplugged {
+		return nil
+	}
 	p.asked.Store(&to)
 	return p.Port.Send(mad.Addr{LID: p.neighbour}, b, wait)
 }
