@@ -49,7 +49,7 @@ func (m machine) run(script string, args ...string) string {
 func TestAnUpgradeKeepsADaemonThatCannotBeReplaced(t *testing.T) {
 	m := machine{t, t.TempDir()}
 	m.write("run/systemd/system/.keep", "")
-	m.install("systemctl", "")
+	m.install("systemctl", `[ "$1" = daemon-reload ] || echo systemctl "$@"`)
 	m.install("deb-systemd-invoke", `echo "$@"`)
 	upgrade := func() string { return m.run("deb/postinst", "configure", "0.1.0") }
 	const restart = "try-restart srpinit.service\n"
@@ -67,6 +67,8 @@ func TestAnUpgradeKeepsADaemonThatCannotBeReplaced(t *testing.T) {
 	m.write("sys/block/nbd2/pid", "")
 	out := upgrade()
 	check.That(t, strings.Contains(out, "would lose /dev/nbd2") && !strings.Contains(out, restart), "got %q", out)
+	const start = "systemctl start --no-block srpinit-shutdown.service srpinit-shutdown-watch.service\n"
+	check.That(t, strings.Contains(out, start), "got %q", out)
 
 	var pid syscall.Stat_t
 	check.NoError(t, syscall.Stat(m.path("sys/block/nbd2/pid"), &pid))
