@@ -57,6 +57,7 @@ func (h *Host) Retire(
 	})
 	h.releaseLUNs(ctx, paths, force)
 	held := h.layersByPath(paths)
+	notes := h.lvmNotesOn(paths)
 	byKernel, byDaemon := byBackend(sessions)
 	if len(byKernel) > 0 {
 		after, failures = h.Kernel.Retire(ctx, byKernel, luns, force)
@@ -64,7 +65,9 @@ func (h *Host) Retire(
 	more, moreFailures := each("retire LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
 		return h.byDaemon.Retire(ctx, a, luns, force)
 	})
-	h.abandon(held, lostDevices(paths, slices.Concat(after, more)))
+	lost := lostDevices(paths, slices.Concat(after, more))
+	h.abandon(held, lost)
+	notes.forget(lost)
 	return append(after, more...), slices.Concat(failures, moreFailures, h.Kernel.TuneAfter(ctx, after))
 }
 
@@ -76,11 +79,13 @@ func (h *Host) Limit(
 		return a.Ours && len(luns) > 0 && !slices.Contains(luns, lun)
 	})
 	h.releaseLUNs(ctx, unwanted, false)
+	notes := h.lvmNotesOn(unwanted)
 	byKernel, byDaemon := byBackend(sessions)
 	after, failures = h.Kernel.Limit(ctx, byKernel, luns)
 	more, moreFailures := each("limit the LUNs of", byDaemon, func(a backend.Attachment) (backend.Attachment, error) {
 		return h.byDaemon.Limit(ctx, a, luns)
 	})
+	notes.forget(lostDevices(unwanted, slices.Concat(after, more)))
 	return append(after, more...), append(failures, moreFailures...)
 }
 

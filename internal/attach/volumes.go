@@ -132,6 +132,8 @@ func (h *Host) logOutReleasing(
 	unmapped := slices.DeleteFunc(slices.Clone(sessions), h.hasMap)
 	h.ReleaseVolumes(ctx, unmapped, force)
 	held := h.layersByPath(unmapped)
+	notes := h.lvmNotesOn(sessions)
+	defer func() { notes.forget(devicePaths(removed)) }()
 	removed, failures = h.logOutLocked(ctx, sessions, force)
 	h.abandon(held, devicePaths(removed))
 

@@ -2,6 +2,7 @@ package attach_test
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"testing"
 	"time"
@@ -56,4 +57,37 @@ func TestAForcedRetirementRemovesItsVolumeOnceClosed(t *testing.T) {
 		m.WantLog(t, "remove the logical volume vg/two") // the tree has no device mapper to ask
 		check.That(t, !strings.Contains(m.Log.String(), "vg/one"), "the log is %s", &m.Log)
 	})
+}
+
+func TestADiskThatGoesIsNoLongerOnlineForLVM(t *testing.T) {
+	for _, how := range []string{"logout", "forced logout", "retire", "forced retire", "limit", "refused logout"} {
+		t.Run(how, func(t *testing.T) {
+			fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
+				m.Map(2, fakesys.Unit{Size: 1 << 20, Serial: 2})
+				sessions, failures := m.Login(t, fakehost.Controller, resolve.Options{}, fakehost.OnePort)
+				check.DeepEqual(t, failures, nil)
+				check.NoError(t, m.Put("sys/class/block", "sdac/dev 65:192"))
+				check.NoError(t, m.Put("run/lvm", "pvs_online/ours 65:192\nvg:vg", "vgs_online/vg x", "pvs_online/local 7:0"))
+				force, refused := strings.HasPrefix(how, "forced"), strings.HasPrefix(how, "refused")
+				if force {
+					check.NoError(t, m.AddLayer("dm-2", "vg-two", "LVM-"+strings.Repeat("g", 33), "sdac"))
+					check.NoError(t, m.Put("", "proc/swaps /dev/dm-2 partition"))
+				} else if refused {
+					m.FlushErrors = map[string]error{"sda": errors.New("broken"), "sdac": errors.New("broken")}
+				}
+				switch h := m.Host(t); {
+				case strings.HasSuffix(how, "logout"):
+					_, failures = h.Logout(t.Context(), sessions, force)
+				case strings.HasSuffix(how, "retire"):
+					_, failures = h.Retire(t.Context(), sessions, []uint64{2}, force)
+				default:
+					_, failures = h.Limit(t.Context(), sessions, []uint64{1})
+				}
+				check.That(t, len(failures) > 0 == refused, "got %v", failures)
+				check.Equal(t, m.Get("run/lvm/pvs_online/ours") != "", refused)
+				check.Equal(t, m.Get("run/lvm/vgs_online/vg") != "", refused)
+				check.Equal(t, m.Get("run/lvm/pvs_online/local"), "7:0")
+			}, fakehost.Left)
+		})
+	}
 }

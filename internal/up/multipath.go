@@ -9,6 +9,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/linux/lvm"
 	"github.com/srpinit/srpinit/internal/linux/multipath"
 	"github.com/srpinit/srpinit/internal/volume"
 )
@@ -44,8 +45,11 @@ func (s *survey) removeMaps(ctx context.Context, sessions []backend.Attachment, 
 	}))
 	for _, m := range maps {
 		if m.Within(leaving) && m.Idle() {
+			online := lvm.OnlineOn(m.Stack())
 			if err := m.RemoveIdle(ctx); err != nil {
 				s.log().Warn().Err(err).Msg("a dm-multipath device stays")
+			} else {
+				online.Forget()
 			}
 		}
 	}
