@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -15,8 +16,19 @@ import (
 	"github.com/srpinit/srpinit/internal/up"
 )
 
+// Our choices. systemd gives a service 90 s to stop, and the unit's TimeoutStopSec= is above the limit.
+const (
+	shutdownGrace = 100 * time.Second
+	shutdownLimit = 20 * time.Minute
+)
+
+type shutdownFlags struct {
+	watch        string
+	grace, limit time.Duration
+}
+
 func (a *app) shutdownCommand() *cobra.Command {
-	var watch string
+	var flags shutdownFlags
 	cmd := &cobra.Command{
 		Use: "at-shutdown", Short: "End the userspace sessions, for the systemd units", Hidden: true, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -25,12 +37,15 @@ func (a *app) shutdownCommand() *cobra.Command {
 			}
 			a.cfg.Via = "" // its interface may have gone
 			return a.withHost(cmd.Context(), func(_ context.Context, host *attach.Host) error {
-				return a.shutDown(cmd.Context(), host, watch)
+				return a.shutDown(cmd.Context(), host, flags)
 			})
 		},
 	}
 	addPortFlags(cmd.Flags())
-	cmd.Flags().StringVar(&watch, "watch", "", "while this `FILE` exists, end only the sessions that stay without a path")
+	f := cmd.Flags()
+	f.StringVar(&flags.watch, "watch", "", "while this `FILE` exists, end only the sessions that stay without a path")
+	f.DurationVar(&flags.grace, "grace", shutdownGrace, "how long to wait for a disk that is in use")
+	f.DurationVar(&flags.limit, "limit", shutdownLimit, "how long to wait for a disk that is still written to")
 	return cmd
 }
 
@@ -40,7 +55,7 @@ func shutsDown(ctx context.Context) bool {
 	return failed && strings.HasPrefix(exit.Text, "stopping")
 }
 
-func (a *app) shutDown(ctx context.Context, host *attach.Host, watch string) error {
+func (a *app) shutDown(ctx context.Context, host *attach.Host, flags shutdownFlags) error {
 	dir := string(host.Daemon.Dir)
 	byLogin, byBoot := up.BroughtUp(dir, boot.HandoverFile(dir)), up.BroughtUp(dir, bootState)
 	s := attach.Shutdown{
@@ -48,11 +63,13 @@ func (a *app) shutDown(ctx context.Context, host *attach.Host, watch string) err
 		IsRoots: func(s backend.Attachment) bool { return byLogin(s) || byBoot(s) },
 		Leaving: func(sessions []backend.Attachment) { a.suppress(sessions, true) },
 	}
-	if watch == "" {
-		return errors.Join(s.Finish(ctx)...)
+	if flags.watch == "" {
+		ctx, cancel := context.WithTimeout(ctx, flags.limit)
+		defer cancel()
+		return errors.Join(s.Finish(ctx, flags.grace)...)
 	}
 	s.Watch(ctx, func() bool {
-		_, err := os.Stat(watch)
+		_, err := os.Stat(flags.watch)
 		return err == nil
 	})
 	return nil

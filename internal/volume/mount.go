@@ -120,16 +120,6 @@ func Unmount(path string, force bool) error {
 	return err
 }
 
-// Sync writes out the file system on path.
-func Sync(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return os.NewSyscallError("syncfs", unix.Syncfs(int(dir.Fd())))
-}
-
 // flagOptions is the options that mount(2) takes as flags, each with the one that takes it back.
 var flagOptions = []struct {
 	set, unset string

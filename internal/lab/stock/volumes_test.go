@@ -42,11 +42,22 @@ const (
 		udevadm wait --timeout=60 /dev/auto/data /dev/auto/idle; mkdir -p /srv/auto
 		`
 	// Without _netdev, systemd would unmount it only after the network has gone.
-	stopDaemon = byHand + `mount /dev/auto/data /srv/auto; echo ` + token + ` | tee /srv/{auto,inner}/token
+	stopDaemon = byHand + `mount /dev/auto/data /srv/auto; echo ` + token + ` >/srv/inner/token
+		systemctl start busy; until [ -e /run/busy ]; do sleep 0.1; done
 		systemctl stop srpinit; test -b /dev/ublkb0; mountpoint /srv/auto; mountpoint /srv/inner`
 	loseTarget = byHand + `mount -o _netdev /dev/auto/data /srv/auto; echo lost | tee /srv/{auto,inner}/token
 		echo CUT; read`
 	oneLUN = " fstab=no systemd.setenv=SRPINIT_CONFIG=/etc/srpinit/one.yaml"
+)
+
+// busy.service holds /srv/auto. It writes the token there 5 s after srpinit-shutdown.service has begun its work.
+const (
+	busyUnit   = "[Service]\nExecStart=/bin/sh /busy\nKillMode=mixed\nTimeoutStopSec=150\n"
+	busyScript = `finish() {
+			while [ "$(systemctl show -P SubState srpinit-shutdown)" = exited ]; do sleep 0.5; done
+			sleep 5; echo ` + token + ` >token; exit 0
+		}
+		cd /srv/auto; trap finish TERM; : >/run/busy; sleep infinity & wait`
 )
 
 func TestShutdownReleasesVolumes(t *testing.T) {
@@ -56,6 +67,8 @@ func TestShutdownReleasesVolumes(t *testing.T) {
 		s.write("/etc/srpinit/key", "key")
 		s.write("/etc/srpinit/config.yaml", fmt.Sprintf(config, ""))
 		s.write("/etc/srpinit/one.yaml", fmt.Sprintf(config, ", luns: [1], frontend: nbd"))
+		s.write("/etc/systemd/system/busy.service", busyUnit)
+		s.write("/busy", busyScript)
 		s.setJobs(map[string]string{"file": byFile, "stop": stopDaemon, "lose": loseTarget})
 		s.write("/etc/fstab", "/dev/auto/data /srv/auto ext4 _netdev,x-systemd.device-timeout=150 0 0\n")
 		s.write("/etc/systemd/network/50-lab.network",
