@@ -180,7 +180,7 @@ func TestOnRoCEv1ADeadAddressFollowsTheOneThatAnswers(t *testing.T) {
 		"only RoCE v1": {v1: true, kernel: true}, "only RoCEv2": {v2: true}, "both": {v1: true, v2: true}, "late": {},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onEthernet(t, func(t *testing.T, e ethernetHost) {
+			onEthernet(t, func(_ *testing.T, e ethernetHost) {
 				e.addRoCE("IB/RoCE v1")
 				dead := e.target
 				dead.Host = "192.0.2.3"
@@ -214,7 +214,7 @@ func TestOnIWARPAnAddressWithoutAnAdapterCountsOnlyIfItAnswers(t *testing.T) {
 }
 
 func TestAPortThatIsDownTakesNoAddressToTheKernel(t *testing.T) {
-	onEthernet(t, func(t *testing.T, e ethernetHost) {
+	onEthernet(t, func(_ *testing.T, e ethernetHost) {
 		e.addIWARP("state 1: DOWN")
 		e.put("sys/class/net/lo", "address 52:54:00:00:00:03")
 		e.wantAllIn(true, e.target, e.target)

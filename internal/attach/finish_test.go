@@ -30,7 +30,7 @@ type stoppingMachine struct {
 	lastDisk
 	began time.Time
 	// attached ends with the session.
-	attached context.Context
+	attached context.Context //nolint:containedctx // It is the state of the fake, and no call's context.
 	detach   context.CancelFunc
 
 	mu        sync.Mutex
