@@ -254,3 +254,27 @@ func TestDiskHasTheSizeOfItsMap(t *testing.T) {
 		wantDisks(t, h, "1:1")
 	})
 }
+
+func TestAnUnwantedLUNIsRemovedOnlyAfterItsProbe(t *testing.T) {
+	const unit = "sys/class/scsi_host/host0/device/target0:0:0/0:0:0:2/state"
+	for _, probeEnds := range []bool{true, false} {
+		fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
+			m.Map(2, fakesys.Unit{Size: mebibyte, Serial: 2, Unprobed: true})
+			var login sync.WaitGroup
+			defer login.Wait()
+			login.Go(func() {
+				_, failures := m.Login(t, fakehost.Stated, resolve.Options{LUNs: []uint64{1}}, fakehost.OnePort)
+				check.DeepEqual(t, failures, nil)
+			})
+			time.Sleep(time.Second)
+			check.Equal(t, m.Get(unit), "running")
+			if probeEnds {
+				check.NoError(t, m.Put("dev", "sdac"))
+				time.Sleep(100 * time.Millisecond)
+			} else {
+				time.Sleep(2 * time.Second)
+			}
+			check.Equal(t, m.Get(unit), "")
+		}, fakehost.Left)
+	}
+}

@@ -29,6 +29,8 @@ type Unit struct {
 	Registered  bool
 	// Refusal is its answer to all but INQUIRY and REPORT LUNS, unless it is zero.
 	Refusal scsi.Sense
+	// Unprobed leaves its device node for the test to add.
+	Unprobed bool
 }
 
 // DefaultUnit is the disk that a new session has at LUN 1.
@@ -202,12 +204,15 @@ func (k *Kernel) addUnit(host string, lun uint64, u Unit) error {
 		wwid += fmt.Sprintf("%02x", lun)
 	}
 	unit := Tree(k.unitDir(host, lun))
-	return errors.Join(
+	err := errors.Join(
 		unit.Put("", "inquiry \x00", "delete", "timeout 30", "state running", "wwid "+wwid, "vendor evil\x1b[2J",
 			"model disk", "block/"+disk+"/queue/logical_block_size 4096"),
 		u.show(unit),
-		k.Put("dev", disk),
 	)
+	if u.Unprobed {
+		return err
+	}
+	return errors.Join(err, k.Put("dev", disk))
 }
 
 // show writes what the kernel reads from a unit at each rescan.

@@ -67,9 +67,7 @@ func (d Driver) Disks(s Session) (disks []Disk, awaited []uint64) {
 	numbers, dirs := d.units(s)
 	for _, n := range numbers {
 		unit := dirs[n]
-		// The first byte has the qualifier and the type. These are the units that the sd driver takes.
-		inquiry := rawAttribute(unit, "inquiry")
-		if len(inquiry) == 0 || !slices.Contains([]byte{0x00, 0x07, 0x0e, 0x14}, inquiry[0]) {
+		if !isDiskUnit(unit) {
 			continue
 		}
 		if disk, ok := d.readDisk(n, unit); ok {
@@ -79,6 +77,12 @@ func (d Driver) Disks(s Session) (disks []Disk, awaited []uint64) {
 		}
 	}
 	return disks, awaited
+}
+
+// isDiskUnit reports whether the sd driver takes a unit.
+func isDiskUnit(unit *sysfs.Dir) bool {
+	inquiry := rawAttribute(unit, "inquiry") // its first byte has the qualifier and the type
+	return len(inquiry) > 0 && slices.Contains([]byte{0x00, 0x07, 0x0e, 0x14}, inquiry[0])
 }
 
 func (d Driver) readDisk(number uint64, unit *sysfs.Dir) (Disk, bool) {

@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"sync"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/linux/multipath"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
 
 // Want adds luns to those that a session of ours is to have, or all if there are none.
@@ -30,21 +33,43 @@ func (d Driver) WantOnly(ctx context.Context, s Session, luns []uint64) error {
 	return d.update(ctx, s, func(r *record) { r.LUNs = luns })
 }
 
+// probeTime is how long the unwanted LUNs of a scan may take to become disks. It is our choice.
+const probeTime = 2 * time.Second
+
 // dropUnwanted removes the retired LUNs that a scan has added, and any that are not among luns, if there are some.
 // The kernel cannot be told before its scan. One that somebody has begun to use meanwhile stays.
 func (d Driver) dropUnwanted(ctx context.Context, s Session, luns []uint64) (err error) {
 	retired := d.Retired(s)
 	numbers, dirs := d.units(s)
+	var probes sync.WaitGroup
+	defer probes.Wait() // the removal ends an open that waits for a disk
+	probing, cancel := context.WithTimeout(ctx, probeTime)
+	defer cancel()
 	for _, n := range numbers {
 		if isWanted(n, luns, retired) {
 			continue
 		}
+		waiting, probed := context.WithCancel(probing)
+		probes.Go(func() {
+			defer probed()
+			d.awaitProbe(waiting, n, d.unit(s, n))
+		})
+		<-waiting.Done()
 		disk, isDisk := d.readDisk(n, dirs[n])
 		if !isDisk || d.release(ctx, disk) {
 			err = errors.Join(err, d.deleteUnit(ctx, s, n))
 		}
 	}
 	return err
+}
+
+// awaitProbe waits until the kernel has read a new unit's partition table. A removal before that logs I/O errors.
+// It may outlast ctx, if the disk does not answer.
+func (d Driver) awaitProbe(ctx context.Context, lun uint64, unit *sysfs.Dir) {
+	_ = poll(ctx, "a new disk", func() (bool, error) { // the unit is removed anyway
+		disk, found := d.readDisk(lun, unit)
+		return !isDiskUnit(unit) || found && !d.notYetOpenable(disk), nil
+	})
 }
 
 // release reports whether a new disk may be deleted. It removes a map that multipathd has just made of it alone.
