@@ -22,7 +22,10 @@ func Tended(a backend.Attachment) bool { return a.Ours || kernel.SessionOf(a).Te
 func (h *Host) Rescan(
 	ctx context.Context, attachments []backend.Attachment,
 ) (rescanned []backend.Attachment, failures []error) {
-	return h.rescan(ctx, attachments, true)
+	notes := h.lvmNotesOn(attachments)
+	rescanned, failures = h.rescan(ctx, attachments, true)
+	notes.forget(lostDevices(attachments, rescanned))
+	return rescanned, failures
 }
 
 // Refresh is [Host.Rescan] for a caller that nobody has asked to replace a kernel disk.

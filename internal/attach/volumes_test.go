@@ -60,7 +60,9 @@ func TestAForcedRetirementRemovesItsVolumeOnceClosed(t *testing.T) {
 }
 
 func TestADiskThatGoesIsNoLongerOnlineForLVM(t *testing.T) {
-	for _, how := range []string{"logout", "forced logout", "retire", "forced retire", "limit", "refused logout"} {
+	for _, how := range []string{
+		"logout", "forced logout", "retire", "forced retire", "limit", "rescan", "refused logout",
+	} {
 		t.Run(how, func(t *testing.T) {
 			fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 				m.Map(2, fakesys.Unit{Size: 1 << 20, Serial: 2})
@@ -80,6 +82,9 @@ func TestADiskThatGoesIsNoLongerOnlineForLVM(t *testing.T) {
 					_, failures = h.Logout(t.Context(), sessions, force)
 				case strings.HasSuffix(how, "retire"):
 					_, failures = h.Retire(t.Context(), sessions, []uint64{2}, force)
+				case how == "rescan":
+					m.Unmap(2)
+					_, failures = h.Rescan(t.Context(), sessions)
 				default:
 					_, failures = h.Limit(t.Context(), sessions, []uint64{1})
 				}
