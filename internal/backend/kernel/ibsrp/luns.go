@@ -66,6 +66,9 @@ func (d Driver) dropUnwanted(ctx context.Context, s Session, luns []uint64) (err
 // awaitProbe waits until the kernel has read a new unit's partition table. A removal before that logs I/O errors.
 // It may outlast ctx, if the disk does not answer.
 func (d Driver) awaitProbe(ctx context.Context, lun uint64, unit *sysfs.Dir) {
+	if ctx.Err() != nil {
+		return // an open could start that read, and nobody would wait for it
+	}
 	_ = poll(ctx, "a new disk", func() (bool, error) { // the unit is removed anyway
 		disk, found := d.readDisk(lun, unit)
 		return !isDiskUnit(unit) || found && !d.notYetOpenable(disk), nil
