@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/u-root/u-root/pkg/boot/kexec"
+	"github.com/u-root/u-root/pkg/boot/localboot"
 	"github.com/u-root/u-root/pkg/mount"
 	"github.com/u-root/u-root/pkg/mount/block"
 
@@ -70,8 +71,8 @@ func (b *Boot) load(ctx context.Context, steps []up.Step) error {
 	}
 	var pool mount.Pool
 	defer pool.UnmountAll(mount.MNT_DETACH) //nolint:errcheck // they are read-only
-	var err error
-	for _, image := range (kernelSearch{devices, &pool, &b.Log}).all(ctx) {
+	images, err := localboot.Localboot(&b.Log, devices, &pool)
+	for _, image := range images {
 		failure := image.Load()
 		if failure == nil {
 			b.Log.Info().Msg("loaded " + wire.Printable(image.Label()))
