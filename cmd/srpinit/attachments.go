@@ -69,9 +69,10 @@ type diskJSON struct {
 	Export    string `json:"export,omitempty"`
 	URI       string `json:"uri,omitempty"`
 
-	PhysicalBlockSize int `json:"physical_block_size,omitempty"`
-	Alignment         int `json:"alignment,omitempty"`
-	OptimalTransfer   int `json:"optimal_transfer,omitempty"`
+	OtherWWID         string `json:"other_wwid,omitempty"`
+	PhysicalBlockSize int    `json:"physical_block_size,omitempty"`
+	Alignment         int    `json:"alignment,omitempty"`
+	OptimalTransfer   int    `json:"optimal_transfer,omitempty"`
 
 	fault backend.Fault
 }
@@ -95,7 +96,7 @@ func describeSessions(attachments []backend.Attachment, failures []error) sessio
 				LUN: d.Number, Size: d.Size, BlockSize: d.BlockSize, WWID: d.WWID, Vendor: d.Vendor, Product: d.Product,
 				ReadOnly: d.ReadOnly, Device: d.Device, Link: d.Link, Problem: d.Problem, Export: d.Export,
 				PhysicalBlockSize: d.Layout.PhysicalBlockSize, Alignment: d.Layout.Alignment,
-				OptimalTransfer: d.Layout.OptimalTransfer, fault: d.Fault,
+				OptimalTransfer: d.Layout.OptimalTransfer, OtherWWID: d.OtherWWID, fault: d.Fault,
 			}
 			if d.Export != "" {
 				disk.URI = nbd.URI(d.Export, a.Socket)

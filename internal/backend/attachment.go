@@ -101,6 +101,9 @@ type Disk struct {
 	Layout Layout
 }
 
+// HasWWID reports whether either of the disk's names is wwid. The empty one fits only a disk that has none.
+func (d Disk) HasWWID(wwid string) bool { return d.WWID == wwid || wwid != "" && d.OtherWWID == wwid }
+
 // Layout says which requests suit a disk. Its values are in bytes.
 type Layout struct {
 	// Alignment is the offset of the first whole physical block. OptimalTransfer is zero if the disk states none.

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -75,13 +76,16 @@ func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, 
 	opened, err := f.open(ctx, m, d, how.takeOver)
 	info := d.lun.Info()
 	if errors.Is(err, errGone) {
-		f.links.dropOrphan(info.WWID)
+		for _, named := range underEachWWID(info, d.formerWWID) {
+			f.links.dropOrphan(named.WWID)
+		}
 	}
 	if err != nil {
 		return nil, err
 	}
 	records, _ := how.records() // one that cannot be read gets no device
-	if err := f.links.add(info, opened.Path(), how.takeOver, m.otherRecordedDisks(records, info.Number)); err != nil {
+	others := m.otherRecordedDisks(records, info.Number)
+	if err := f.links.add(info, d.formerWWID, opened.Path(), how.takeOver, others); err != nil {
 		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
 	}
 	return deviceExport{blockDevice: opened, links: f.links, wwid: info.WWID}, nil
@@ -105,7 +109,7 @@ func (e deviceExport) describe(d *backend.Disk) error {
 		}
 	}
 	d.Device = e.Path()
-	d.Link = e.links.of(e.wwid, e.Path())
+	d.Link = cmp.Or(e.links.of(e.wwid, e.Path()), e.links.of(d.OtherWWID, e.Path()))
 	return err
 }
 
@@ -115,7 +119,7 @@ func (e deviceExport) inUse() bool { return false }
 func (e deviceExport) handOff()    { e.Leave() }
 func (e deviceExport) wait()       { e.Wait() }
 
-// remove takes the link away first, as the device's name may be reused at once.
+// remove takes the links away first, as the device's name may be reused at once.
 func (e deviceExport) remove() error {
 	linkErr := e.links.remove(e.wwid, e.Path())
 	deviceErr := e.Remove()

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/srpinit/srpinit/internal/backend"
@@ -14,6 +15,8 @@ type disk struct {
 	lun *user.Disk
 	// nbdExport is the LUN as an NBD server takes it. Every frontend has its size and mode there.
 	nbdExport *nbd.Export
+	// formerWWID is the first release's name for the disk, if it has another now.
+	formerWWID string
 
 	// The session's lock guards these.
 	export    export            // nil until the frontend presents the disk
@@ -27,6 +30,7 @@ func (d *disk) number() uint64 { return d.lun.Info().Number }
 // describeLocked describes a disk that has an export, without its counters.
 func (d *disk) describeLocked() backend.Disk {
 	described := d.lun.Summary()
+	described.OtherWWID = cmp.Or(d.formerWWID, described.OtherWWID) // after a takeover, no path may have told it yet
 	described.Size, described.ReadOnly = d.nbdExport.Len(), !d.nbdExport.Writable()
 	described.Paths, described.Access = d.lun.Conditions()
 	described.Fault, described.Problem = d.faultLocked()

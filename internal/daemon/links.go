@@ -15,12 +15,13 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/session"
 )
 
 // links is the names that the daemon's devices have in /dev/disk/by-id, with any driver. It makes one link for each
-// itself. udev makes further ones, for the same devices, from the properties that links publishes.
+// WWID itself. udev makes further ones, for the same devices, from the properties that links publishes.
 type links struct {
 	root string
 	log  zerolog.Logger
@@ -29,14 +30,24 @@ type links struct {
 	claims []*linkClaim
 }
 
-// linkClaim is a device, and its claim to the link of its WWID.
-type linkClaim struct {
+// namedDevice is a device that wants links.
+type namedDevice struct {
 	node string
-	link string
-	disk session.Info
 	udev udevEntry
-	// linked says that the link leads to it, and duplicate that another device had the WWID first.
-	linked, duplicate bool
+	// claims has one for each WWID. The first is for the one that every release knows.
+	claims []*linkClaim
+	// duplicate says that another device had that WWID first.
+	duplicate bool
+}
+
+// linkClaim is a device's claim to the link of a WWID.
+type linkClaim struct {
+	*namedDevice
+	link string
+	// disk has that WWID.
+	disk session.Info
+	// linked says that the link leads to the device.
+	linked bool
 }
 
 func newLinks(root string, log zerolog.Logger) *links { return &links{root: root, log: log} }
@@ -52,43 +63,60 @@ func linkOf(wwid string) string { return linkDir + "srp-" + unsafeInName.Replace
 func nodeOf(device string) string { return "../../" + filepath.Base(device) }
 
 // otherRecordedDisks returns the disks of all sessions that have or are about to get a block device, but for one LUN.
+// A disk is there once for each of its WWIDs.
 func (m *managedSession) otherRecordedDisks(records []*api.Record, lun uint64) (disks []session.Info) {
 	for _, r := range records {
 		for _, d := range r.Disks {
 			if backend.Frontend(r.Frontend) != backend.Socket && (r.Name != m.record.Name || d.Number != lun) {
-				disks = append(disks, session.Info(d))
+				disks = append(disks, underEachWWID(convert.RecordedDisk(r, d))...)
 			}
 		}
 	}
 	return disks
 }
 
-// add gives a device its link, or says why not. Either way, it tells udev of the device.
-// recorded is the other disks, so that one whose clone has no device yet does not get the link for a moment.
-func (l *links) add(disk session.Info, device string, takeOver bool, recorded []session.Info) error {
-	claim := &linkClaim{node: nodeOf(device), link: linkOf(disk.WWID), disk: disk, udev: udevEntryOf(l.root, device)}
+// underEachWWID returns a disk under its former WWID if that has another link, and then as it is.
+func underEachWWID(disk session.Info, former string) []session.Info {
+	if former == "" || linkOf(former) == linkOf(disk.WWID) {
+		return []session.Info{disk}
+	}
+	released := disk
+	released.WWID = former
+	return []session.Info{released, disk}
+}
+
+// add gives a device its links, or says why not. Either way, it tells udev of the device.
+// former is the disk's WWID in the first release, if that is another.
+// recorded is the other disks, so that one whose clone has no device yet does not get a link for a moment.
+func (l *links) add(disk session.Info, former, device string, takeOver bool, recorded []session.Info) (err error) {
+	d := &namedDevice{node: nodeOf(device), udev: udevEntryOf(l.root, device)}
+	for _, named := range underEachWWID(disk, former) {
+		d.claims = append(d.claims, &linkClaim{namedDevice: d, link: linkOf(named.WWID), disk: named})
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	// An earlier claim with that node is left over if another program has removed a device.
-	_ = l.removeLocked(func(c *linkClaim) bool { return c.node == claim.node })
-	l.dropOthersTo(claim.node, claim.link)
-	others := l.claimsTo(claim.link)
-	l.claims = append(l.claims, claim)
-	hadLink, inherited := l.target(claim.link) == claim.node, claim.udev.read()
-	err := l.decide(claim, others, takeOver, recorded)
+	// Earlier claims with that node are left over if another program has removed a device.
+	_ = l.removeLocked(func(c *linkClaim) bool { return c.node == d.node })
+	l.dropOthersTo(d)
+	first := d.claims[0]
+	duplicate := len(l.claimsTo(first.link)) > 0
+	hadLink, inherited := l.target(first.link) == d.node, d.udev.read()
+	for _, claim := range d.claims {
+		err = errors.Join(err, l.decide(claim, l.claimsTo(claim.link), takeOver, recorded))
+	}
+	l.claims = append(l.claims, d.claims...)
 
-	duplicate := len(others) > 0
 	if takeOver { // the order of the devices is not that of their arrival
 		duplicate = strings.Contains(inherited, duplicateProperty)
 	}
-	claim.duplicate = duplicate && !claim.linked
+	d.duplicate = duplicate && !first.linked
 	// A device that a predecessor has named is not new, even if that was a release which knew nothing of udev.
-	neverNamed := claim.linked && !hadLink && inherited == ""
+	neverNamed := first.linked && !hadLink && inherited == ""
 	event := ueventChange
 	if !takeOver || neverNamed {
 		event = ueventAdd
 	}
-	l.publish(claim, event)
+	l.publish(d, event)
 	return err
 }
 
@@ -108,7 +136,7 @@ func (l *links) decide(claim *linkClaim, others []*linkClaim, takeOver bool, rec
 	if clone := claim.cloneAmong(others, recorded); clone != "" {
 		for _, c := range others {
 			c.linked = false
-			l.publish(c, ueventChange)
+			l.publish(c.namedDevice, ueventChange)
 		}
 		err := fmt.Errorf("%s is another disk with the same WWID, so neither has %s", clone, link)
 		return errors.Join(err, l.unlink(link))
@@ -139,9 +167,13 @@ func (c *linkClaim) cloneAmong(others []*linkClaim, recorded []session.Info) str
 }
 
 // publish only logs a failure, as the device works without udev.
-func (l *links) publish(c *linkClaim, event uevent) {
-	if err := c.udev.publish(udevProperties(c.disk, c.linked, c.duplicate), event); err != nil {
-		l.log.Warn().Err(err).Str("device", filepath.Base(c.node)).Msg("cannot describe the device to udev")
+func (l *links) publish(d *namedDevice, event uevent) {
+	properties := udevProperties(d.claims[0].disk, d.claims[0].linked, d.duplicate)
+	if len(d.claims) > 1 && d.claims[1].linked {
+		properties += secondLinkProperties(d.claims[1].disk.WWID)
+	}
+	if err := d.udev.publish(properties, event); err != nil {
+		l.log.Warn().Err(err).Str("device", filepath.Base(d.node)).Msg("cannot describe the device to udev")
 	}
 }
 
@@ -157,10 +189,11 @@ func (l *links) claimsTo(link string) (claims []*linkClaim) {
 
 func (c *linkClaim) isLinked() bool { return c.linked }
 
-// dropOthersTo removes all links to a node but one. They are left over if another program has removed a device.
-func (l *links) dropOthersTo(node, keep string) {
+// dropOthersTo removes the unclaimed links to d. They are left over if another program has removed a device.
+func (l *links) dropOthersTo(d *namedDevice) {
 	for _, name := range sysfs.At(l.root).List(linkDir, "srp-*") {
-		if l.target(linkDir+name) == node && linkDir+name != keep {
+		claimed := slices.ContainsFunc(d.claims, func(c *linkClaim) bool { return c.link == linkDir+name })
+		if l.target(linkDir+name) == d.node && !claimed {
 			_ = l.unlink(linkDir + name) // if this fails, so does the new link
 		}
 	}
@@ -202,7 +235,7 @@ func removeIfThere(file string) error {
 	return err
 }
 
-// of returns the link that leads to a device, or "".
+// of returns the link of a WWID if that leads to a device, and otherwise "".
 func (l *links) of(wwid, device string) string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -214,7 +247,7 @@ func (l *links) of(wwid, device string) string {
 	return ""
 }
 
-// remove forgets a device, and removes its link and its properties. No other device inherits the link.
+// remove forgets a device, and removes its links and its properties. No other device inherits a link.
 func (l *links) remove(wwid, device string) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -226,11 +259,13 @@ func (l *links) removeLocked(matches func(*linkClaim) bool) error {
 	if i < 0 {
 		return nil
 	}
-	claim := l.claims[i]
-	l.claims = slices.Delete(l.claims, i, i+1)
-	err := claim.udev.remove()
-	if claim.linked {
-		err = errors.Join(err, l.unlink(claim.link))
+	d := l.claims[i].namedDevice
+	l.claims = slices.DeleteFunc(l.claims, func(c *linkClaim) bool { return c.namedDevice == d })
+	err := d.udev.remove()
+	for _, claim := range d.claims {
+		if claim.linked {
+			err = errors.Join(err, l.unlink(claim.link))
+		}
 	}
 	return err
 }

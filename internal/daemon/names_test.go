@@ -1,8 +1,6 @@
 package daemon
 
 import (
-	"os"
-	"strings"
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/backend"
@@ -29,8 +27,16 @@ func TestADiskKeepsTheNameThatTheFirstReleaseRecorded(t *testing.T) {
 	check.Equal(t, attached.Disks[0].OtherWWID, disk.WWID())
 
 	h.stop()
-	released := strings.Replace(h.record(attached.Name), linux, disk.WWID(), 1)
-	check.NoError(t, os.WriteFile(h.dir.RecordFile(attached.Name), []byte(released), 0o600))
+	h.start()
+	restarted := h.sessions()[0].Disks[0]
+	check.That(t, restarted.WWID == linux && restarted.OtherWWID == disk.WWID(), "got %+v", restarted)
+
+	h.stop()
+	released, err := h.dir.Record(attached.Name)
+	check.NoError(t, err)
+	check.Equal(t, released.Disks[0].WWID, disk.WWID()) // or that release would take it for another disk
+	released.LinuxWWIDs = nil
+	check.NoError(t, h.dir.Save(released))
 	h.start()
 	h.connect(attached.Disks[0]).write(testbed.Random(512))
 	taken := h.login(address).Disks

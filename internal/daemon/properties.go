@@ -49,6 +49,19 @@ func udevProperties(disk session.Info, linked, duplicate bool) string {
 	return lines.String()
 }
 
+// secondLinkProperties returns the properties from which the rules make the links of a disk's second WWID.
+func secondLinkProperties(wwid string) string {
+	lines := "SRPINIT_SECOND_LINK=" + path.Base(linkOf(wwid)) + "\n"
+	id := scsiIDOf(wwid)
+	if id.typeDigit != "" {
+		lines += "SRPINIT_SECOND_SCSI_LINK=scsi-" + id.typeDigit + id.designator + "\n"
+	}
+	if id.wwn != "" {
+		lines += "SRPINIT_SECOND_WWN_LINK=wwn-" + id.wwn + "\n"
+	}
+	return lines
+}
+
 // scsiID is a WWID as udev spells that of a SCSI disk.
 type scsiID struct {
 	// typeDigit is empty unless the WWID is a binaryWWID, and wwn unless it is of the type NAA.

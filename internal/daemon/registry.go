@@ -203,7 +203,7 @@ func (r *registry) reserve(rec api.Record, nexus *backend.Nexus, cfg config.Conf
 	}
 	r.names[rec.Name] = exportNames{socket: rec.Socket, prefix: nexus.Name, bare: nexus.First}
 	retired, pruned, former := rec.Retired, rec.Pruned, rec.Removed
-	rec.Nexus, rec.Disks, rec.Retired, rec.Pruned, rec.Removed = nil, nil, nil, nil, nil
+	rec.Nexus, rec.Disks, rec.LinuxWWIDs, rec.Retired, rec.Pruned, rec.Removed = nil, nil, nil, nil, nil, nil
 	return &managedSession{
 		dir:      r.dir,
 		cfg:      cfg,

@@ -32,7 +32,7 @@ type managedSession struct {
 	pool     *bufpool.Bounded // shared by its block devices
 	log      zerolog.Logger
 	work     sync.WaitGroup // flushes and checks, which end with the session
-	record   api.Record     // the part that never changes, so without Nexus, Disks, Retired, Pruned and Removed
+	record   api.Record     // the part that never changes, so without its paths and all that is about LUNs
 
 	checking *semaphore.Weighted // held during a check
 
@@ -108,7 +108,7 @@ func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r.Nexus, r.Retired, r.Pruned = convert.EncodeNexus(nexus), m.retired, maps.Clone(m.pruned)
 	r.Removed = m.former
 	for _, d := range m.disks {
-		r.Disks = append(r.Disks, api.DiskRecord(d.lun.Info()))
+		convert.RecordDisk(&r, d.lun.Info(), d.formerWWID)
 	}
 	return m.writeLocked(&r)
 }
@@ -139,9 +139,10 @@ func (m *managedSession) merge(other *backend.Nexus) error {
 }
 
 // insertDisks adds a disk for each LUN, in memory only, and returns those.
-func (m *managedSession) insertDisks(luns []*user.Disk) (added []*disk) {
+func (m *managedSession) insertDisks(luns []*user.Disk, formerWWID func(*user.Disk) string) (added []*disk) {
 	for _, l := range luns {
-		added = append(added, &disk{lun: l, nbdExport: socket.NewExport(m.Session, l, m.record.ReadOnly)})
+		export := socket.NewExport(m.Session, l, m.record.ReadOnly)
+		added = append(added, &disk{lun: l, nbdExport: export, formerWWID: formerWWID(l)})
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -165,7 +166,7 @@ func (m *managedSession) openDisks(ctx context.Context, infos []session.Info) []
 
 // addDisks records new disks, and only then presents them. It returns an error for each that fails, and drops that.
 func (m *managedSession) addDisks(ctx context.Context, luns []*user.Disk) (failures []error) {
-	added := m.insertDisks(luns)
+	added := m.insertDisks(luns, (*user.Disk).OtherWWID) // a new disk has the WWID that Linux gives it
 	saveErr := m.save()
 	if saveErr != nil && len(added) == 0 {
 		return []error{saveErr}

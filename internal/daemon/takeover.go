@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
@@ -72,14 +73,18 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	if err != nil {
 		return fmt.Errorf("remove the marks of its clean disks: %w", err)
 	}
-	disks := convert.Each(rec.Disks, func(d api.DiskRecord) session.Info { return session.Info(d) })
+	formerWWIDs := make(map[uint64]string)
+	disks := convert.Each(rec.Disks, func(d api.DiskRecord) (info session.Info) {
+		info, formerWWIDs[d.Number] = convert.RecordedDisk(rec, d)
+		return info
+	})
 	nexus := convert.DecodeNexus(rec.Nexus)
 
 	m := r.reserve(*rec, nexus, cfg)
 	m.saved = rec
 	// The session reconnects at once. The lock keeps its callbacks waiting until m has it.
 	m.withLock(func() { m.Session = host.Resume(nexus, disks, clean, m.recoveryOptions()) })
-	if err := m.takeOverDisks(ctx); err != nil {
+	if err := m.takeOverDisks(ctx, formerWWIDs); err != nil {
 		handOff([]*managedSession{m})
 		return err
 	}
@@ -93,9 +98,9 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 
 // takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.
 // It returns the first other failure. Such a disk stays in the record, as its device may still be there.
-func (m *managedSession) takeOverDisks(ctx context.Context) (first error) {
+func (m *managedSession) takeOverDisks(ctx context.Context, formerWWIDs map[uint64]string) (first error) {
 	how := presentation{takeOver: true, records: sync.OnceValues(m.dir.Records)}
-	for _, d := range m.insertDisks(m.Disks) {
+	for _, d := range m.insertDisks(m.Disks, func(l *user.Disk) string { return formerWWIDs[l.Info().Number] }) {
 		err := m.present(ctx, d, how)
 		if err == nil {
 			continue

@@ -48,11 +48,11 @@ func TestUdevHearsOfNewDevicesAndOfChanges(t *testing.T) {
 	m.plug("ublkb1", "8")
 	disk, clone := session.Info{WWID: "a"}, session.Info{WWID: "a", Number: 1}
 	l := newLinks(m.root, zerolog.Nop())
-	check.NoError(t, l.add(disk, "/dev/ublkb0", false, nil))
+	check.NoError(t, l.add(disk, "", "/dev/ublkb0", false, nil))
 	m.wantEvent("ublkb0", ueventAdd)
 	check.That(t, m.has("ublkb0.7", "SRPINIT_LINK=srp-a"), "udev does not know the link")
 
-	check.ErrorHas(t, l.add(clone, "/dev/ublkb1", false, nil), "the same WWID")
+	check.ErrorHas(t, l.add(clone, "", "/dev/ublkb1", false, nil), "the same WWID")
 	m.wantEvent("ublkb0", ueventChange)
 	m.wantEvent("ublkb1", ueventAdd)
 	check.That(t, !m.has("ublkb0.7", "LINK") && !m.has("ublkb1.8", "LINK"), "a clone has a link")
@@ -60,8 +60,8 @@ func TestUdevHearsOfNewDevicesAndOfChanges(t *testing.T) {
 
 	// An event would make LVM activate what an administrator has deactivated, or udev read a disk that has no path.
 	successor := newLinks(m.root, zerolog.Nop())
-	check.ErrorHas(t, successor.add(clone, "/dev/ublkb1", true, []session.Info{disk}), "the same WWID")
-	check.ErrorHas(t, successor.add(disk, "/dev/ublkb0", true, []session.Info{clone}), "the same WWID")
+	check.ErrorHas(t, successor.add(clone, "", "/dev/ublkb1", true, []session.Info{disk}), "the same WWID")
+	check.ErrorHas(t, successor.add(disk, "", "/dev/ublkb0", true, []session.Info{clone}), "the same WWID")
 	m.wantEvent("ublkb0", "")
 	m.wantEvent("ublkb1", "")
 
@@ -74,19 +74,19 @@ func TestATakeoverDescribesWhatAPredecessorHasNot(t *testing.T) {
 	l := newLinks(m.root, zerolog.Nop())
 	check.NoError(t, l.symlink(linkOf("a"), nodeOf("ublkb0"))) // as the first release has left it
 	m.plug("ublkb0", "7")
-	check.NoError(t, l.add(session.Info{WWID: "a"}, "/dev/ublkb0", true, nil))
+	check.NoError(t, l.add(session.Info{WWID: "a"}, "", "/dev/ublkb0", true, nil))
 	m.wantEvent("ublkb0", ueventChange)
 	check.That(t, m.has("ublkb0.7", "SRPINIT_LINK=srp-a"), "udev does not know the link")
 
 	m.plug("ublkb1", "8") // the predecessor has died just after making it
-	check.NoError(t, l.add(session.Info{WWID: "b"}, "/dev/ublkb1", true, nil))
+	check.NoError(t, l.add(session.Info{WWID: "b"}, "", "/dev/ublkb1", true, nil))
 	m.wantEvent("ublkb1", ueventAdd)
 }
 
 func TestADiskWithoutAWWIDIsDescribed(t *testing.T) {
 	m := ublkMachine{t, t.TempDir()}
 	m.plug("ublkb0", "7")
-	err := newLinks(m.root, zerolog.Nop()).add(session.Info{Product: "x"}, "/dev/ublkb0", false, nil)
+	err := newLinks(m.root, zerolog.Nop()).add(session.Info{Product: "x"}, "", "/dev/ublkb0", false, nil)
 	check.ErrorHas(t, err, "no WWID")
 	m.wantEvent("ublkb0", ueventAdd)
 	check.That(t, m.has("ublkb0.7", "ID_MODEL=x"), "udev does not know the model")
@@ -97,8 +97,8 @@ func TestNoPropertiesOutliveTheirDevice(t *testing.T) {
 	m.plug("ublkb0", "7")
 	m.plug("ublkb1", "8")
 	old := newLinks(m.root, zerolog.Nop())
-	check.NoError(t, old.add(session.Info{WWID: "a"}, "/dev/ublkb0", false, nil))
-	check.NoError(t, old.add(session.Info{WWID: "b"}, "/dev/ublkb1", false, nil))
+	check.NoError(t, old.add(session.Info{WWID: "a"}, "", "/dev/ublkb0", false, nil))
+	check.NoError(t, old.add(session.Info{WWID: "b"}, "", "/dev/ublkb1", false, nil))
 	m.plug("ublkb0", "9")
 	newLinks(m.root, zerolog.Nop()).dropOrphan("a")
 	check.DeepEqual(t, sysfs.At(m.root).List(udevDir, "*"), []string{"ublkb1.8"})

@@ -86,7 +86,9 @@ func (d Disk) isNamed(name string) bool {
 	isDevice := func(device string) bool {
 		return device != "" && (device == name || strings.HasPrefix(device, "/") && filepath.Base(device) == name)
 	}
-	return name != "" && strings.EqualFold(d.WWID, name) || strings.EqualFold(name, fmt.Sprint(d.Target, "/", d.LUN)) ||
+	hasWWID := strings.EqualFold(d.WWID, name) ||
+		slices.ContainsFunc(d.group.members, func(m *member) bool { return strings.EqualFold(m.OtherWWID, name) })
+	return name != "" && hasWWID || strings.EqualFold(name, fmt.Sprint(d.Target, "/", d.LUN)) ||
 		isDevice(d.Device) || isDevice(d.group.mapped.Path) || slices.Contains(d.group.layers, name) ||
 		slices.ContainsFunc(d.Paths, func(p Path) bool { return isDevice(p.Device) }) ||
 		slices.ContainsFunc(d.Mounts, func(path string) bool { return filepath.Clean(path) == filepath.Clean(name) })

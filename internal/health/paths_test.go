@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // twoRunningPaths is twoAddresses with a daemon that uses both.
@@ -37,4 +38,13 @@ func TestDiskOverAllPaths(t *testing.T) {
 		}, "failed: lun_changed path_down | failed 0/2"},
 		{"replaced", func(h *host) { h.everyPath(0, fault(backend.FaultChanged)) }, "failed: lun_changed | failed 0/2"},
 	})
+}
+
+func TestADiskIsSelectedByEitherWWID(t *testing.T) {
+	h := twoRunningPaths(t)
+	h.Sessions[0].Disks[0].OtherWWID = "eui.0123456789abcdef"
+	disk := Diagnose(h.Input).Disks[0]
+	for name, want := range map[string]bool{disk.WWID: true, "EUI.0123456789abcdef": true, "eui.1": false, "": false} {
+		check.Equal(t, disk.isNamed(name), want)
+	}
 }

@@ -64,7 +64,7 @@ func (s *survey) disksBeneath(made mountRecord) (own, working, other bool) {
 	for _, a := range s.all {
 		for _, d := range a.Disks {
 			if d.Device != "" && s.block(d.Device).Underlies(s.block(made.Device)) {
-				same := d.WWID == made.WWID
+				same := d.HasWWID(made.WWID)
 				own, working, other = own || same, working || same && d.Problem == "", other || !same
 			}
 		}

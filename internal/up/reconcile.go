@@ -190,5 +190,5 @@ func (r *run) leftAlone(s *survey, m *mount) bool {
 }
 
 func (r mountRecord) isOn(a backend.Attachment) bool {
-	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.WWID == r.WWID })
+	return slices.ContainsFunc(a.Disks, func(d backend.Disk) bool { return d.HasWWID(r.WWID) })
 }

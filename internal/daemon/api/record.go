@@ -16,6 +16,8 @@ type Record struct {
 	Settings []string     `json:"settings"`
 	Nexus    *Nexus       `json:"service"`
 	Disks    []DiskRecord `json:"disks"`
+	// LinuxWWIDs has, by LUN, the WWIDs that Linux spells otherwise. Disks has those by which every release knows them.
+	LinuxWWIDs map[uint64]string `json:"linux_wwids,omitempty"`
 	// Retired is the LUNs that stay out, even if they are wanted, until a login names them.
 	Retired []uint64 `json:"retired,omitempty"`
 	// Pruned has, by LUN, the WWID of each disk that the daemon has removed by itself and that nothing has replaced.

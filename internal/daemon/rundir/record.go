@@ -14,7 +14,6 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/driver"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/jsonfile"
-	"github.com/srpinit/srpinit/session"
 )
 
 // RecordFile returns the path of a session's record.
@@ -128,7 +127,8 @@ func Describe(r *api.Record, reason string) backend.Attachment {
 	a.Frontend, a.Socket, a.Name = backend.Frontend(r.Frontend), r.Socket, r.Name
 	a.State, a.Reason = backend.Stopped, reason
 	for _, d := range r.Disks {
-		disk := backend.Disk{Info: session.Info(d)}
+		var disk backend.Disk
+		disk.Info, disk.OtherWWID = convert.RecordedDisk(r, d)
 		disk.ReadOnly = d.ReadOnly || r.ReadOnly
 		if a.Frontend == backend.Ublk || a.Frontend == backend.NBD {
 			disk.Device = driver.Find(r, d.Number)
