@@ -1,7 +1,9 @@
 package backend
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -28,6 +30,8 @@ type Nexus struct {
 	LUNs []uint64
 	// Aliases has the disks that another service numbers differently.
 	Aliases []Alias
+	// JoinedNames has, by key, the Name that each joined service would have by itself.
+	JoinedNames map[string]string
 	// Awaited is the TARGETs of its logins that have not answered yet.
 	Awaited []Awaited
 }
@@ -119,6 +123,7 @@ func (n *Nexus) HasKey(key string) bool {
 func (n *Nexus) Clone() *Nexus {
 	c := *n
 	c.Paths, c.Aliases, c.Awaited = slices.Clone(n.Paths), slices.Clone(n.Aliases), slices.Clone(n.Awaited)
+	c.JoinedNames = maps.Clone(n.JoinedNames)
 	return &c
 }
 
@@ -181,6 +186,12 @@ func (n *Nexus) Merge(other *Nexus) {
 			n.Aliases = append(n.Aliases, alias)
 		}
 	}
+	for key, name := range other.JoinedNames {
+		if n.JoinedNames == nil {
+			n.JoinedNames = make(map[string]string)
+		}
+		n.JoinedNames[key] = cmp.Or(n.JoinedNames[key], name)
+	}
 	for _, a := range other.Awaited {
 		n.StopAwaiting(a.Address)
 		n.Awaited = append(n.Awaited, a)
@@ -198,6 +209,16 @@ func (n *Nexus) ExportNames(lun uint64) []string {
 	names := []string{fmt.Sprintf("%s-%d", n.Name, lun)}
 	if n.First {
 		names = slices.Insert(names, 0, fmt.Sprint(lun))
+	}
+	return names
+}
+
+// JoinedExportNames returns the long names that a LUN would have if the joined services were sessions of their own.
+func (n *Nexus) JoinedExportNames(lun uint64) (names []string) {
+	for key, name := range n.JoinedNames {
+		if number, ok := n.NumberOn(key, lun); ok {
+			names = append(names, fmt.Sprintf("%s-%d", name, number))
+		}
 	}
 	return names
 }

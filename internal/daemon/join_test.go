@@ -115,3 +115,30 @@ func TestAddressThatWasSilentBecomesAPath(t *testing.T) {
 	h.stop()
 	check.That(t, !strings.Contains(h.record(attached[0].Name), "awaited"), "the record still awaits it")
 }
+
+// The first release made a session of each service, and clients have the names of its exports.
+func TestJoinedServiceKeepsItsExportNames(t *testing.T) {
+	h := newHarness(t)
+	a := h.newArray(2, target.Config{})
+	other := h.addPort(a.twin(func(_ *target.Controller, s *target.Service) { slices.Reverse(s.Disks) }))
+	h.login(a.address)
+	joined, err := h.loginAll(true, a.address, other)
+	check.NoError(t, err)
+	check.Equal(t, len(joined), 1)
+	name, _ := joined[0].Paths[1].Names()
+	writeToLUN0 := func() {
+		disk, data := h.connect(backend.Disk{Export: name + "-1"}), testbed.Random(512)
+		defer disk.conn.Close()
+		disk.write(data)
+		check.DeepEqual(t, a.contents()[:512], data)
+	}
+	writeToLUN0()
+	h.stop()
+	h.start()
+	writeToLUN0()
+
+	// Another initiator may see other disks there.
+	h.client.Settings = append(h.client.Settings, "initiator_ext=7")
+	second := h.login(other)
+	check.Equal(t, second.Disks[1].Export, second.Key()+"-1")
+}

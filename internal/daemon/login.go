@@ -109,6 +109,7 @@ func (l *loginRequest) reuse(ctx context.Context, m *managedSession, asked *back
 		return loginResult{}, err
 	}
 	m.logFaults()
+	l.avoidExportNames(m.record.Socket, asked) // for the services that it joins
 	if !l.unattended {
 		return m.reuse(ctx, asked, false)
 	}

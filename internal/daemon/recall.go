@@ -26,6 +26,7 @@ func (r *registry) recall(ctx context.Context, m *managedSession) {
 	}
 	defer unlock()
 	paths.LUNs = m.Nexus().LUNs // a request may have changed them meanwhile
+	r.avoidExportNames(m.record.Socket, paths)
 	err = m.merge(paths)
 	if err == nil {
 		m.StopAwaiting(answered)

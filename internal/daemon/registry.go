@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"sync"
 
@@ -229,18 +230,36 @@ func (r *registry) freeNameLocked() string {
 	}
 }
 
-// avoidExportNamesLocked takes from a new nexus the export names that another session has on the same socket.
+// avoidExportNames takes from a nexus the export names that a session has on the same socket.
 // The nexus never gets them back, so that no name ever leads to another disk.
+func (r *registry) avoidExportNames(socket string, nexus *backend.Nexus) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.avoidExportNamesLocked(socket, nexus)
+}
+
 func (r *registry) avoidExportNamesLocked(socket string, nexus *backend.Nexus) {
+	if socket == "" {
+		return
+	}
+	var taken []string
 	for _, other := range r.names {
-		if socket == "" || other.socket != socket {
-			continue
+		if other.socket == socket {
+			nexus.First = nexus.First && !other.bare
+			taken = append(taken, other.prefix)
 		}
-		if other.bare {
-			nexus.First = false
+	}
+	for _, m := range r.sessions {
+		if m.record.Socket == socket {
+			taken = slices.AppendSeq(taken, maps.Values(m.Nexus().JoinedNames))
 		}
-		if other.prefix == nexus.Name {
-			nexus.Name = nexus.Key()
+	}
+	if slices.Contains(taken, nexus.Name) {
+		nexus.Name = nexus.Key()
+	}
+	for key, name := range nexus.JoinedNames {
+		if slices.Contains(taken, name) {
+			nexus.JoinedNames[key] = key
 		}
 	}
 }

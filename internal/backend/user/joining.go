@@ -128,6 +128,7 @@ func (c *candidate) take(other *candidate, vouched bool) bool {
 		return false
 	}
 	added := other.Clone()
+	added.JoinedNames = map[string]string{other.Key(): other.Name}
 	for _, pair := range pairs {
 		if pair.First != pair.Second {
 			added.Aliases = append(added.Aliases, backend.Alias{Key: other.Key(), LUN: pair.First, As: pair.Second})

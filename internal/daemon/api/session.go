@@ -54,6 +54,8 @@ type Nexus struct {
 	Joined  []Path    `json:"joined,omitempty"`
 	Aliases []Alias   `json:"aliases,omitempty"`
 	Awaited []Awaited `json:"awaited,omitempty"`
+	// JoinedNames has, by the key of its port IDs, the Name of each joined service.
+	JoinedNames map[string]string `json:"joined_names,omitempty"`
 }
 
 // Alias says that the joined paths with the port IDs in Key have one of the session's LUNs under another number.

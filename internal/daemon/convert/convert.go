@@ -75,7 +75,7 @@ func EncodeNexus(n *backend.Nexus) *api.Nexus {
 		return nil
 	}
 	encoded := &api.Nexus{
-		Name: n.Name, First: n.First, LUNs: n.LUNs,
+		Name: n.Name, First: n.First, LUNs: n.LUNs, JoinedNames: n.JoinedNames,
 		Aliases: Each(n.Aliases, func(a backend.Alias) api.Alias { return api.Alias(a) }),
 		Awaited: Each(n.Awaited, func(a backend.Awaited) api.Awaited { return api.Awaited(a) }),
 	}
@@ -98,7 +98,7 @@ func DecodeNexus(n *api.Nexus) *backend.Nexus {
 		return nil
 	}
 	return &backend.Nexus{
-		Name: n.Name, First: n.First, Active: n.Active, LUNs: n.LUNs,
+		Name: n.Name, First: n.First, Active: n.Active, LUNs: n.LUNs, JoinedNames: n.JoinedNames,
 		Paths:   Each(slices.Concat(n.Paths, n.Joined), DecodePath),
 		Aliases: Each(n.Aliases, func(a api.Alias) backend.Alias { return backend.Alias(a) }),
 		Awaited: Each(n.Awaited, func(a api.Awaited) backend.Awaited { return backend.Awaited(a) }),

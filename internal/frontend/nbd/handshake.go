@@ -92,7 +92,7 @@ func (o option) reply(b []byte, kind optionReply, data []byte) []byte {
 func find(exports []*Export, name string) (*Export, error) {
 	var names []string
 	for _, e := range exports {
-		if slices.Contains(e.Names, name) {
+		if slices.Contains(e.Names, name) || e.MoreNames != nil && slices.Contains(e.MoreNames(), name) {
 			return e, nil
 		}
 		names = append(names, e.Names[0])

@@ -35,7 +35,9 @@ type Disk interface {
 type Export struct {
 	// Names all select the export. The first is the one listed.
 	Names []string
-	Disk  Disk
+	// MoreNames, if set, returns further names, which may come while it is served.
+	MoreNames func() []string
+	Disk      Disk
 	// Size is the size at the start. Len returns the present one.
 	Size      int64
 	BlockSize int

@@ -28,6 +28,7 @@ func NewExport(s *user.Session, l *user.Disk, readOnly bool) *nbd.Export {
 	e := &nbd.Export{
 		Names: s.Nexus().ExportNames(info.Number), Disk: l, Size: info.Size, BlockSize: info.BlockSize,
 		ReadOnly: readOnly, Trim: info.Discard,
+		MoreNames: func() []string { return s.Nexus().JoinedExportNames(info.Number) },
 	}
 	e.Protect(info.ReadOnly)
 	return e
