@@ -12,6 +12,7 @@ import (
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
+	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/up"
 )
@@ -20,11 +21,16 @@ type logoutResult struct {
 	sessionsResult
 	// Drained is the ports that stay drained after --all.
 	Drained []string `json:"drained,omitempty"`
+	// Forgotten is the silent addresses that no session awaits any more.
+	Forgotten []string `json:"forgotten,omitempty"`
 }
 
 func (r logoutResult) writeText(w io.Writer) {
 	for _, s := range r.Sessions {
 		fmt.Fprintf(w, "Logged out of %s, path %s on %s.\n", s.target(), s.Path, s.Port)
+	}
+	for _, address := range r.Forgotten {
+		fmt.Fprintf(w, "Gave up %s, which had not answered.\n", address)
 	}
 	for _, port := range r.Drained {
 		fmt.Fprintf(w, "%s stays drained until `srpinit login %[1]s` or a reboot.\n", port)
@@ -65,6 +71,7 @@ func (a *app) logoutCommand() *cobra.Command {
 		Long: `End sessions, and remove all their disks.
 
 WHAT is a TARGET as for login, a name from the config file, a device, or a path that "srpinit status" shows.
+If it is an address that has been silent since its login, the session stays, and stops asking that address.
 
 Logout flushes each disk first. It refuses while a disk is mounted or held open. It also refuses while a path
 is down and writes may be waiting for it. It deactivates the logical volumes and closes the LUKS containers on
@@ -111,6 +118,20 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 	if err != nil {
 		return err
 	}
+	var forgotten []string
+	if slices.ContainsFunc(failures, func(err error) bool { return errcode.Of(err) == errcode.NotFound }) {
+		forgotten, err = host.Forget(ctx, args)
+		if err != nil {
+			return err
+		}
+	}
+	if len(forgotten) > 0 {
+		chosen, failures = nil, nil
+		rest := slices.DeleteFunc(args, func(what string) bool { return slices.Contains(forgotten, what) })
+		if len(rest) > 0 {
+			chosen, failures, _ = a.choose(ctx, host, rest, f.Options) // their usage has been checked
+		}
+	}
 	if f.all {
 		chosen = a.withoutRoots(slices.DeleteFunc(chosen, func(a backend.Attachment) bool {
 			return !a.Ours || f.userspace && a.Frontend == backend.Kernel
@@ -133,7 +154,8 @@ func (a *app) logout(ctx context.Context, host *attach.Host, args []string, f lo
 		}
 	}
 	a.report(failures...)
-	return a.conclude(logoutResult{describeSessions(removed, failures), drained}, len(failures) == 0, failures)
+	result := logoutResult{describeSessions(removed, failures), drained, forgotten}
+	return a.conclude(result, len(failures) == 0, failures)
 }
 
 // suppress keeps a daemon from logging in to sessions again, or lets it.

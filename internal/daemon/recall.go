@@ -29,7 +29,7 @@ func (r *registry) recall(ctx context.Context, m *managedSession) {
 	r.avoidExportNames(m.record.Socket, paths)
 	err = m.merge(paths)
 	if err == nil {
-		m.StopAwaiting(answered)
+		m.NoteAnswers(answered)
 		err = m.save()
 	}
 	if err != nil {

@@ -122,7 +122,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 		answer = s.runReservation(ctx, r)
 	case api.OpLogout:
 		answer = respondError(s.logout(ctx, r.Name, r.Force))
-	case api.OpSettle, api.OpRescan, api.OpRetire, api.OpLimit, api.OpPrune:
+	case api.OpSettle, api.OpRescan, api.OpRetire, api.OpLimit, api.OpPrune, api.OpForget:
 		answer = s.refresh(ctx, r)
 	default:
 		answer = respondError(fmt.Errorf("the running daemon has no operation %.64q", r.Operation))
@@ -158,6 +158,10 @@ func (s *server) refresh(ctx context.Context, r *api.Request) api.Response {
 		failures = m.limit(ctx, r)
 	case api.OpPrune:
 		failures = m.prune(ctx, r)
+	case api.OpForget:
+		m.StopAwaiting(r.Port)
+		m.log.Info().Str("address", r.Port).Msg("a silent address is no longer awaited")
+		failures = []error{m.save()}
 	default:
 		m.settle(ctx)
 		m.checkBriefly(ctx) // so that the client flushes no LUN that has gone

@@ -81,6 +81,11 @@ func (d *diagnosis) findPaths(t *target) {
 	for _, missing := range t.asked.Missing {
 		t.Paths = append(t.Paths, d.missingPath(missing))
 	}
+	for _, address := range t.awaited() {
+		p := d.missingPath(MissingPath{TargetPort: address, Reason: "it has not answered since the login"})
+		p.awaited = true
+		t.Paths = append(t.Paths, p)
+	}
 	for _, drain := range d.Drains {
 		for _, ended := range drain.Paths {
 			if t.lacks(ended) {
@@ -91,6 +96,23 @@ func (d *diagnosis) findPaths(t *target) {
 	slices.SortStableFunc(t.Paths, comparePaths)
 	t.Wanted = max(len(t.Paths), t.asked.MinPaths)
 	t.Running = countWorking(t.Paths)
+}
+
+// awaited returns the addresses that the logins of t's sessions have named, and that are no path of t yet.
+// It returns none for a target of a config file, which says itself what it still wants.
+func (t *target) awaited() (addresses []string) {
+	if len(t.asked.Sessions) > 0 {
+		return nil
+	}
+	for _, a := range t.sessions {
+		for _, address := range a.Awaited {
+			listed := slices.ContainsFunc(t.Paths, func(p Path) bool { return p.TargetPort == address })
+			if !listed && !slices.Contains(addresses, address) {
+				addresses = append(addresses, address)
+			}
+		}
+	}
+	return addresses
 }
 
 // lacks reports whether a path that a drain has ended led to one of t's services, and t does not list it yet.

@@ -96,7 +96,7 @@ func recallOn(b *user.Backend) func(context.Context, *user.Session) {
 	return func(ctx context.Context, s *user.Session) {
 		answered, paths := b.Recall(ctx, s)
 		s.AddPaths(paths)
-		s.StopAwaiting(answered)
+		s.NoteAnswers(answered)
 	}
 }
 

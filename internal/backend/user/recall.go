@@ -72,7 +72,7 @@ func (e *SilentError) Reached(n *backend.Nexus) bool {
 }
 
 // Recall asks a session's awaited TARGETs again. It changes nothing. It returns the addresses of those that have
-// answered, for [Session.StopAwaiting], and those of their paths that lead to the session's disks, for
+// answered, for [Session.NoteAnswers], and those of their paths that lead to the session's disks, for
 // [Session.AddPaths]. A service with other disks is left out: it is for a login to attach.
 func (b *Backend) Recall(ctx context.Context, s *Session) (answered []string, paths *backend.Nexus) {
 	type result struct {
@@ -102,8 +102,13 @@ func (b *Backend) Recall(ctx context.Context, s *Session) (answered []string, pa
 	return answered, paths
 }
 
-// StopAwaiting forgets the awaited TARGETs that have these addresses.
-func (s *Session) StopAwaiting(addresses []string) {
+// StopAwaiting forgets the awaited TARGET that has an address.
+func (s *Session) StopAwaiting(address string) {
+	s.update(func() { s.plan.StopAwaiting(address) })
+}
+
+// NoteAnswers forgets the awaited TARGETs that have answered at these addresses.
+func (s *Session) NoteAnswers(addresses []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, address := range addresses {

@@ -52,6 +52,8 @@ const (
 	OpLimit Operation = "limit"
 	// OpPrune removes those of LUNs that the target of the session Name no longer has.
 	OpPrune Operation = "prune"
+	// OpForget makes the session Name stop awaiting the address Port.
+	OpForget Operation = "forget"
 )
 
 // Request is the one JSON value that a client sends on a connection. Closing the connection cancels it.
