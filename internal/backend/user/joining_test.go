@@ -189,7 +189,7 @@ func TestSilentAddressesBecomePathsOnlyOfTheSameDisks(t *testing.T) {
 	ro.Recall = func(ctx context.Context, s *user.Session) {
 		answered, paths := a.backend.Recall(ctx, s)
 		s.AddPaths(paths)
-		s.StopAwaiting(answered)
+		s.NoteAnswers(answered)
 	}
 	sessions, failures := a.login(ro)
 	check.That(t, len(sessions) == 1 && len(failures) == 3, "got %d sessions and %v", len(sessions), failures)
