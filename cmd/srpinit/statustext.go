@@ -213,6 +213,9 @@ func (r statusResult) notes(blocks []statusBlock) (notes []string) {
 	var foreign []string
 	for _, s := range r.Sessions {
 		for _, address := range s.Awaited {
+			if slices.ContainsFunc(r.Health.Drains, func(d drainHealthJSON) bool { return d.Port == address }) {
+				continue
+			}
 			notes = append(notes, fmt.Sprintf("%s has not answered since the login of %s. It becomes a path if it has "+
 				"the same disks.", address, s.Path))
 		}

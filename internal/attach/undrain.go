@@ -185,6 +185,10 @@ func (h *Host) reopen(
 	ctx context.Context, ports []string, all []backend.Attachment,
 ) (reopened []backend.Attachment, failures []error) {
 	for _, a := range all {
+		a, err := h.recall(ctx, a, ports)
+		if err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", a.Name, err))
+		}
 		if a.Frontend == backend.Kernel || !slices.ContainsFunc(ports, func(port string) bool { return usesPort(a, port) }) {
 			continue
 		}
@@ -200,6 +204,22 @@ func (h *Host) reopen(
 		reopened = append(reopened, after)
 	}
 	return reopened, failures
+}
+
+// recall has a session ask those of some ports that it awaits, and returns it as it then is.
+// Otherwise a login to such a port would give the session's disks a second device.
+func (h *Host) recall(ctx context.Context, a backend.Attachment, ports []string) (backend.Attachment, error) {
+	for _, port := range ports {
+		if !slices.Contains(a.Awaited, port) {
+			continue
+		}
+		after, err := h.Daemon.Recall(ctx, a.Name, port)
+		if err != nil {
+			return a, err
+		}
+		a = after
+	}
+	return a, nil
 }
 
 // checkReopened fails unless one of a's paths on some ports works.

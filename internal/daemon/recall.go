@@ -3,10 +3,14 @@ package daemon
 import (
 	"context"
 	"io"
+
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 )
 
 // recall asks the TARGETs again that were silent at a session's logins, and adds those that lead to its disks.
-func (r *registry) recall(ctx context.Context, m *managedSession) {
+// With some addresses, it asks only those. The caller has not locked the session's key.
+func (r *registry) recall(ctx context.Context, m *managedSession, only ...string) {
 	if r.byName(m.record.Name) != m { // its login or its takeover has yet to end
 		return
 	}
@@ -15,7 +19,7 @@ func (r *registry) recall(ctx context.Context, m *managedSession) {
 		return // they were valid when the session began
 	}
 	defer host.Close()
-	answered, paths := host.Recall(ctx, m.Session)
+	answered, paths := host.Recall(ctx, m.Session, only...)
 	now := m.Nexus()
 	if len(answered) == 0 && len(paths.Paths) <= len(now.Paths) {
 		return
@@ -35,4 +39,14 @@ func (r *registry) recall(ctx context.Context, m *managedSession) {
 	if err != nil {
 		m.log.Warn().Err(err).Msg("cannot record that an address has answered")
 	}
+}
+
+// recallNow runs [api.OpRecall], and describes the session as it then is.
+func (s *server) recallNow(ctx context.Context, r *api.Request) api.Response {
+	m := s.byName(r.Name)
+	if m == nil {
+		return respondError(errNotAttached(r.Name))
+	}
+	s.recall(ctx, m, r.Port)
+	return respond([]backend.Attachment{m.attachment()}, nil)
 }

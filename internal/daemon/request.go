@@ -118,6 +118,8 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 		answer = s.inspect(ctx, r, &log)
 	case api.OpDrain:
 		answer = s.drain(ctx, r)
+	case api.OpRecall:
+		answer = s.recallNow(ctx, r)
 	case api.OpReservation:
 		answer = s.runReservation(ctx, r)
 	case api.OpLogout:

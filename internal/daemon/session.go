@@ -26,7 +26,7 @@ import (
 type managedSession struct {
 	*user.Session
 	dir      rundir.Dir
-	recall   func(context.Context, *managedSession)
+	recall   func(context.Context, *managedSession, ...string)
 	cfg      config.Config
 	frontend frontend
 	pool     *bufpool.Bounded // shared by its block devices

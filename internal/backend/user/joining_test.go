@@ -206,3 +206,28 @@ func TestSilentAddressesBecomePathsOnlyOfTheSameDisks(t *testing.T) {
 	awaitWrites(t, s.Disks[0], 0, 1, 2)
 	w.finish(t, a.contents)
 }
+
+func TestSilentAddressIsKeptUntilAPathShowsThatTheDiskHasGrown(t *testing.T) {
+	a := newArray(t, 1, "mad.attempts=4", "login.attempts=1")
+	a.disk.Resize(1 << 19)
+	late := a.addService(testbed.Entry.IOCGUID, a.disk)
+	late.silent.Store(true)
+	s := a.open(a.recovery())
+	a.ports[0].silent.Store(true)
+	await(t, "the loss", func() bool { return s.Attachment().State != backend.Running })
+	a.disk.Resize(1 << 20)
+	late.silent.Store(false)
+	before := late.logins.Load()
+	await(t, "a look at the disk", func() bool {
+		answered, paths := a.backend.Recall(t.Context(), s)
+		check.That(t, len(answered) == 0 && len(paths.Paths) == 1, "got %q and %v", answered, paths)
+		return late.logins.Load() > before
+	})
+
+	a.ports[0].silent.Store(false)
+	awaitStates(t, s, "running")
+	await(t, "the join", func() bool {
+		_, paths := a.backend.Recall(t.Context(), s)
+		return len(paths.Paths) == 2
+	})
+}

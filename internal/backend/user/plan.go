@@ -21,16 +21,32 @@ import (
 // Plan resolves targets, and groups their paths by their port IDs. It logs in to none.
 func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
 	nexuses, _, failures := b.plan(ctx, targets, o)
-	return nexuses, failures
+	return slices.DeleteFunc(nexuses, b.isDrained(o)), failures
 }
 
 // PlanLogin is Plan with one nexus for all services that have the same disks, which it may log in to briefly.
-// Each nexus awaits the targets that are silent.
+// Each nexus awaits the targets that are silent, and the drained services that may have its disks.
 func (b *Backend) PlanLogin(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) ([]*backend.Nexus, []error) {
 	planned, origins, failures := b.plan(ctx, targets, o)
-	nexuses, unseen := b.join(ctx, b.candidates(planned, nil), b.Join)
+	var usable, drained []*backend.Nexus
+	isDrained := b.isDrained(o)
+	for _, n := range planned {
+		if isDrained(n) {
+			drained = append(drained, n)
+		} else {
+			usable = append(usable, n)
+		}
+	}
+	nexuses, unseen := b.join(ctx, b.candidates(usable, nil), b.Join)
+	for _, n := range nexuses {
+		for _, other := range drained {
+			if b.mayGain(n, other) {
+				n.Merge(&backend.Nexus{Awaited: origins[other.Key()]})
+			}
+		}
+	}
 	awaited := origins[""]
 	for _, c := range unseen {
 		if mayAnswerLater(c.failure) {
@@ -48,7 +64,25 @@ func (b *Backend) PlanLogin(
 	return nexuses, failures
 }
 
-// plan also returns the targets that lead to each key. The silent ones have the empty key.
+// mayGain reports whether a nexus could be joined by a service that no session has.
+func (b *Backend) mayGain(n, other *backend.Nexus) bool {
+	attached := b.Attached != nil && b.Attached(other.Key()) != nil
+	return !attached && (b.Join || n.Paths[0].IOCGUID == other.Paths[0].IOCGUID) && !twoInitiators(n, other)
+}
+
+// isDrained returns a test for a nexus whose paths are all drained. The plan's failures have a skip for each.
+func (b *Backend) isDrained(o resolve.Options) func(*backend.Nexus) bool {
+	drains := cmp.Or(b.Drains, o.Drains).List()
+	return func(n *backend.Nexus) bool {
+		return !slices.ContainsFunc(n.Paths, func(p backend.Path) bool {
+			_, drained := drainOf(drains, p)
+			return !drained
+		})
+	}
+}
+
+// plan keeps the nexuses that are drained.
+// It also returns the targets that lead to each key. The silent ones have the empty key.
 func (b *Backend) plan(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) (nexuses []*backend.Nexus, origins map[string][]backend.Awaited, failures []error) {
@@ -88,14 +122,10 @@ func (b *Backend) plan(
 			origins[key] = append(origins[key], origin)
 		}
 	}
-	drains := o.Drains.List()
-	usable := func(p backend.Path) bool {
-		_, drained := drainOf(drains, p)
-		return !drained
-	}
+	isDrained := b.isDrained(o)
 	nexuses = slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
-		if !slices.ContainsFunc(n.Paths, usable) { // failures has a skip for each
-			return true
+		if isDrained(n) {
+			return false
 		}
 		err := o.Suppressed.Check(n.Key(), n)
 		if err != nil {

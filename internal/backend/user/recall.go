@@ -74,22 +74,28 @@ func (e *SilentError) Reached(n *backend.Nexus) bool {
 // Recall asks a session's awaited TARGETs again. It changes nothing. It returns the addresses of those that have
 // answered, for [Session.NoteAnswers], and those of their paths that lead to the session's disks, for
 // [Session.AddPaths]. A service with other disks is left out: it is for a login to attach.
-func (b *Backend) Recall(ctx context.Context, s *Session) (answered []string, paths *backend.Nexus) {
+// With some addresses, it asks only those.
+func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answered []string, paths *backend.Nexus) {
 	type result struct {
 		paths    *backend.Nexus
 		answered bool
 	}
 	paths = s.Nexus()
-	awaited := paths.Awaited
+	awaited := slices.DeleteFunc(paths.Awaited, func(a backend.Awaited) bool {
+		return len(only) > 0 && !slices.Contains(only, a.Address) || b.avoids(ctx, a)
+	})
 	paths.Awaited = nil
 	results := fanout.Map(resolve.ParallelHosts, awaited, func(a backend.Awaited) result {
 		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: paths.LUNs}
 		planned, failures := b.Plan(ctx, []config.Target{a.Target}, o)
+		ran := len(s.runningPaths()) > 0
 		joined, unseen := b.join(ctx, b.candidates(slices.Insert(planned, 0, paths.Clone()), s), a.Join)
 		for _, c := range unseen {
 			failures = append(failures, c.failure)
 		}
-		return result{joined[0], ctx.Err() == nil && !slices.ContainsFunc(failures, mayAnswerLater)}
+		// Without a path, the session cannot tell whether a larger disk is its own, which has grown.
+		undecided := len(joined) > 1 && (!ran || len(s.runningPaths()) == 0)
+		return result{joined[0], ctx.Err() == nil && !undecided && !slices.ContainsFunc(failures, mayAnswerLater)}
 	})
 	wanted := paths.LUNs
 	for i, r := range results {
@@ -100,6 +106,18 @@ func (b *Backend) Recall(ctx context.Context, s *Session) (answered []string, pa
 	}
 	paths.LUNs = wanted
 	return answered, paths
+}
+
+// avoids reports whether the way to an awaited TARGET is drained.
+func (b *Backend) avoids(ctx context.Context, a backend.Awaited) bool {
+	drains := resolve.DrainTable(b.Drains.List())
+	if len(drains) == 0 {
+		return false
+	}
+	local, host := b.ports.Ends(a.Target)
+	link, _ := b.ports.Route(ctx, local, host) // the plan reports that
+	_, drained := drains.Covers(link.Local.String(), a.Address)
+	return drained
 }
 
 // StopAwaiting forgets the awaited TARGET that has an address.

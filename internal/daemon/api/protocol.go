@@ -54,6 +54,8 @@ const (
 	OpPrune Operation = "prune"
 	// OpForget makes the session Name stop awaiting the address Port.
 	OpForget Operation = "forget"
+	// OpRecall makes the session Name ask the address Port at once, if it awaits that.
+	OpRecall Operation = "recall"
 )
 
 // Request is the one JSON value that a client sends on a connection. Closing the connection cancels it.
