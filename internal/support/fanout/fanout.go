@@ -9,40 +9,45 @@ import (
 
 // Map returns f's result for each input, in order. At most limit calls run at a time.
 func Map[In, Out any](limit int, inputs []In, f func(In) Out) []Out {
-	if len(inputs) == 1 { // a scan has thousands of these, and a goroutine for each is slow
-		return []Out{f(inputs[0])}
-	}
 	outputs := make([]Out, len(inputs))
-	var group errgroup.Group
-	group.SetLimit(limit)
-	for i, in := range inputs {
-		group.Go(func() error {
-			outputs[i] = f(in)
-			return nil
-		})
-	}
-	_ = group.Wait() // nothing fails
+	_ = run(limit, len(inputs), func(i int) error { // nothing fails
+		outputs[i] = f(inputs[i])
+		return nil
+	})
 	return outputs
 }
 
 // Collect is Map for a function that can fail. It returns the successes, and the failures joined.
 func Collect[In, Out any](limit int, inputs []In, f func(In) (Out, error)) ([]Out, error) {
-	type result struct {
-		out Out
-		err error
-	}
-	outputs := make([]Out, 0, len(inputs))
-	var errs []error
-	results := Map(limit, inputs, func(in In) result {
-		out, err := f(in)
-		return result{out, err}
+	outputs := make([]Out, len(inputs))
+	errs := run(limit, len(inputs), func(i int) (err error) {
+		outputs[i], err = f(inputs[i])
+		return err
 	})
-	for _, r := range results {
-		if r.err != nil {
-			errs = append(errs, r.err)
-		} else {
-			outputs = append(outputs, r.out)
+	successes := 0
+	for i, err := range errs {
+		if err == nil {
+			outputs[successes] = outputs[i]
+			successes++
 		}
 	}
-	return outputs, errors.Join(errs...)
+	return outputs[:successes], errors.Join(errs...)
+}
+
+// run returns f's result for each index below n. It is not generic, so that the binary has it only once.
+func run(limit, n int, f func(int) error) []error {
+	if n == 1 { // a scan has thousands of these, and a goroutine for each is slow
+		return []error{f(0)}
+	}
+	errs := make([]error, n)
+	var group errgroup.Group
+	group.SetLimit(limit)
+	for i := range n {
+		group.Go(func() error {
+			errs[i] = f(i)
+			return nil
+		})
+	}
+	_ = group.Wait() // nothing fails
+	return errs
 }
