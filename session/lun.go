@@ -85,7 +85,8 @@ func (l *LUN) Sync() error { return l.disk.Sync() }
 func (l *LUN) Discard(offset, length int64) error { return l.disk.Discard(offset, length) }
 
 // Refresh reads the disk's description again, so that one that has grown can be used to its new end.
-// If its writes fail with [ErrUnfenced], it also tries the fence again: see [LUN.WriteErr] for the result.
+// It waits for the fence of any write in doubt, and tries that again if writes fail with [ErrUnfenced].
+// [LUN.WriteErr] then has the result.
 func (l *LUN) Refresh(ctx context.Context) error { return l.disk.Refresh(ctx) }
 
 // Confirm makes now the checks that the disk's next I/O would wait for, if there are any.

@@ -50,12 +50,13 @@ func (d *Disk) routes() (routes []route) {
 }
 
 // Refresh reads the disk's description again, so that one that has grown can be used to its new end.
-// If its writes fail with [ErrUnfenced], it also tries the fence again: see [Disk.WriteErr] for the result.
+// It waits for the fence of any write in doubt, and tries that again if writes fail with [ErrUnfenced].
+// [Disk.WriteErr] then has the result.
 func (d *Disk) Refresh(ctx context.Context) error {
 	if err := d.redescribe(ctx); err != nil {
 		return d.wrap(err)
 	}
-	if d.WriteErr() == nil {
+	if !d.fence.awaitsBarrier() && d.WriteErr() == nil { // in this order, since a barrier may just be ending
 		return nil
 	}
 	d.fence.allowRetry()

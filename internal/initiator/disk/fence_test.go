@@ -177,3 +177,12 @@ func TestCloseEndsTheWaitForOldPackets(t *testing.T) {
 		check.That(t, result.took < 2*time.Minute && errors.Is(result.err, net.ErrClosed), "got %+v", result)
 	})
 }
+
+func TestRefreshWaitsForTheVerdictOnAPredecessorsWrites(t *testing.T) {
+	run(t, setup{target: target.Config{Emulate: target.SeparateTaskSets}}, func(t *testing.T, r *rig) {
+		r.Close()
+		next := r.addPaths(disk.Resume(r.Info(), disk.Config{}, 1, 0))
+		check.NoError(t, next.Refresh(t.Context()))
+		check.ErrorIs(t, next.WriteErr(), disk.ErrUnfenced)
+	})
+}
