@@ -26,6 +26,9 @@ func (d *Disk) SetPrepare(prepare PrepareFunc) { d.prepare.Store(&prepare) }
 
 // PrepareAgain keeps new I/O off the path until the disk's [PrepareFunc] has passed once more.
 func (p *Path) PrepareAgain() {
+	p.d.mu.Lock()
+	defer p.d.mu.Unlock()
+	p.unprepared++
 	p.prepared.Store(nil)
 	p.attentions.Add(1)
 }
@@ -159,15 +162,31 @@ func (p *Path) confirm(ctx context.Context, link *nexus.Link) error {
 func (p *Path) verify(link *nexus.Link) error {
 	ctx, cancel := within(p.d.open, link.Context())
 	defer cancel()
-	if err := p.identifyOrRegister(ctx, link); err != nil || p.prepared.Load() == link {
-		return err
+	err := p.identifyOrRegister(ctx, link)
+	for err == nil && p.prepared.Load() != link {
+		if err := p.prepareOnce(ctx, link); err != nil {
+			return err
+		}
+		p.d.fence.allowRetry()
+		err = p.identify(ctx, link)
 	}
+	return err
+}
+
+// prepareOnce marks the link as prepared if the [PrepareFunc] passes, unless [Path.PrepareAgain] is called meanwhile.
+func (p *Path) prepareOnce(ctx context.Context, link *nexus.Link) error {
+	p.d.mu.Lock()
+	before := p.unprepared
+	p.d.mu.Unlock()
 	if err := p.runPrepare(ctx, link); err != nil {
 		return err
 	}
-	p.prepared.Store(link)
-	p.d.fence.allowRetry()
-	return p.identify(ctx, link)
+	p.d.mu.Lock()
+	defer p.d.mu.Unlock()
+	if p.unprepared == before {
+		p.prepared.Store(link)
+	}
+	return nil
 }
 
 func (p *Path) runPrepare(ctx context.Context, link *nexus.Link) error {

@@ -46,6 +46,8 @@ type Path struct {
 	problem   error        // of the last check
 	clashes   bool         // problem says that it is another disk
 	access    access
+	// unprepared counts the calls of [Path.PrepareAgain].
+	unprepared uint64
 
 	counting sync.Mutex
 	io       lunstat.IO

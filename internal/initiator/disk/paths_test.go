@@ -309,3 +309,19 @@ func TestADrainWaitsForTheWritesOfItsPath(t *testing.T) {
 		r.writeMany(r.Disk, 4) // with no barrier, a write in doubt would fail these
 	})
 }
+
+func TestPrepareAgainCountsDuringAPreparation(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		calls := 0
+		r.SetPrepare(func(_ context.Context, p *disk.Path) error {
+			calls++
+			if calls == 1 {
+				p.PrepareAgain()
+			}
+			return nil
+		})
+		r.Paths()[0].PrepareAgain()
+		check.NoError(t, r.Confirm(t.Context()))
+		check.Equal(t, calls, 2)
+	})
+}
