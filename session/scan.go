@@ -29,7 +29,7 @@ func (e *LUNError) Unwrap() error { return e.Err }
 // it waits for at most half of the time that ctx has left. A unit on standby fails with [ErrStandby]. Only if
 // that leaves a recovering session with no disk at all does the session log in again to find another port.
 func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
-	found, err := disk.Open(ctx, s.nexus, s.diskCfg, numbers...)
+	found, err := s.opener.Open(ctx, s.nexus, s.diskCfg, numbers...)
 	var luns []*LUN
 	var failures []error
 	for _, f := range found {

@@ -313,3 +313,28 @@ func TestScanLeavesAPortThatServesNoDisk(t *testing.T) {
 		check.Equal(t, r.Stats().Reconnects, 1)
 	})
 }
+
+func TestAScanThatGivesUpClosesNoDiskOfAnother(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		disk, _ := testbed.Disk(t, diskSize, target.DiskOptions{BlockSize: 512})
+		holdBarrier := func(c *command) bool { return c.Ordered }
+		r := open(t, b, setup{recovers: true, fault: holdBarrier}, disk)
+		scan := func(ctx context.Context, done chan<- []*session.LUN) {
+			luns, _ := r.LUNs(ctx) // a failure leaves none
+			done <- luns
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		cancelled, other := make(chan []*session.LUN, 1), make(chan []*session.LUN, 1)
+		go scan(ctx, cancelled)
+		r.received()
+		r.setFault(nil)
+		go scan(t.Context(), other)
+		r.received()
+		cancel()
+		check.Equal(t, len(<-cancelled), 0)
+		luns := <-other
+		check.Equal(t, len(luns), 1)
+		r.lun = luns[0]
+		check.NoError(t, r.write(512))
+	})
+}

@@ -67,6 +67,7 @@ const (
 type Session struct {
 	nexus   *nexus.Nexus
 	diskCfg disk.Config
+	opener  disk.Opener
 
 	mu   sync.Mutex
 	luns map[*disk.Disk]*LUN

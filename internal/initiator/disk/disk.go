@@ -153,7 +153,7 @@ func newDisk(info Info, cfg Config) *Disk {
 	return d
 }
 
-// Info returns the disk's description. Only [Disk.Refresh] and [Open] change its size.
+// Info returns the disk's description. Only [Disk.Refresh] and [Opener.Open] change its size.
 func (d *Disk) Info() Info { return d.known.Load().info }
 
 // Limits returns what the disk has stated. Until a path has been checked, that is only its block size.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/initiator/nexus"
@@ -28,7 +29,7 @@ type Found struct {
 	// Info has at least its Number. With Err it may have a WWID too.
 	Info Info
 	Err  error
-	// Disk is set by [Open], unless Err is.
+	// Disk is set by [Opener.Open], unless Err is.
 	Disk *Disk
 
 	addr scsi.LUN
@@ -46,10 +47,34 @@ func Scan(ctx context.Context, n *nexus.Nexus, cfg Config, numbers ...uint64) ([
 	})
 }
 
+// Opener opens the disks of one nexus. Its zero value is ready for use, and it is safe for concurrent use.
+type Opener struct {
+	mu sync.Mutex
+	// opening has a lock for each LUN, so that no call finds a disk that another may yet close.
+	opening map[scsi.LUN]rwLock
+}
+
+func (o *Opener) lockOf(addr scsi.LUN) rwLock {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.opening == nil {
+		o.opening = make(map[scsi.LUN]rwLock)
+	}
+	if _, ok := o.opening[addr]; !ok {
+		o.opening[addr] = newRWLock()
+	}
+	return o.opening[addr]
+}
+
 // Open is like [Scan], and opens and fences each disk with the nexus as its only path.
 // A disk that is already open on the nexus is returned again, with its present size.
-func Open(ctx context.Context, n *nexus.Nexus, cfg Config, numbers ...uint64) ([]Found, error) {
+func (o *Opener) Open(ctx context.Context, n *nexus.Nexus, cfg Config, numbers ...uint64) ([]Found, error) {
 	return scan(ctx, n, numbers, func(addr scsi.LUN) Found {
+		lock := o.lockOf(addr)
+		if err := lock.LockWithin(ctx); err != nil {
+			return Found{Info: Info{Number: addr.Number()}, Err: err}
+		}
+		defer lock.Unlock()
 		seen, err := describeOn(ctx, n, addr, cfg)
 		if err != nil {
 			return Found{Info: seen.info, Err: err}
