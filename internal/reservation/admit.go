@@ -187,6 +187,10 @@ func (o *operation) extend(ctx context.Context, p Path) error {
 
 // checkUnfenced fails unless READ KEYS lists our key, at a generation that is known to precede any fencing.
 // That is the stored one, or the present one if another path is still registered: a fencing spares none.
+//
+// The second case is as safe as the first. With no doubt open, every registration of our key precedes any fencing, so
+// the proof shows that there had been none. One after the proof would leave no key of ours for the second READ KEYS.
+// From then on, [operation.add] allows no change but its own. This assumes that no other host registers our key.
 func (o *operation) checkUnfenced(ctx context.Context, p located) error {
 	keys, err := o.readOwn(ctx, p.Path)
 	if err != nil {
@@ -201,7 +205,8 @@ func (o *operation) checkUnfenced(ctx context.Context, p located) error {
 	if err != nil {
 		return err
 	}
-	unchanged := o.Count > 0 && keys.Generation == o.Generation
+	// Linux's target removes a preempted key's registrations before it raises the generation.
+	unchanged := o.Count > 0 && keys.Generation == o.Generation && keys.count(o.Key) >= o.Count
 	if len(proven) == 0 && !unchanged {
 		return errUnproven
 	}

@@ -119,6 +119,16 @@ func uncountedPreemption(t *testing.T) {
 	}
 }
 
+// Linux's target removes a key's registrations one by one, and raises the generation last.
+func TestAMissingRegistrationCountsAsAChangedGeneration(t *testing.T) {
+	h := newHost(t, "1", "2")
+	h.register()
+	h.cut("ab")
+	delete(h.keys, "2")
+	check.ErrorHas(t, h.logIn('b'), "registrations have changed")
+	check.Equal(t, h.registered(), "a")
+}
+
 func TestNoPathIsRegisteredBesideOneThatMayShareIt(t *testing.T) {
 	h := newHost(t, "1", "2", "2")
 	h.register()
@@ -195,6 +205,8 @@ type race struct {
 	mishap
 	// down is the paths that are down while b returns, and order is that of the logins afterwards.
 	down, order string
+	// changed says that a third host has registered before b returns.
+	changed bool
 }
 
 // run reports whether the fencing and the mishap have come during b's first login.
@@ -203,6 +215,9 @@ func (r race) run(t *testing.T) (fencedEarly, befallen bool) {
 	h.cut("bc")
 	h.register()
 	h.cut(r.down)
+	if r.changed {
+		h.join()
+	}
 	commands, fenced, late := 0, false, func() reservation.Reply { return reservation.Reply{} }
 	verify := func() { check.That(t, !fenced || !h.canWrite(), "%+v: a fenced host can write", r) }
 	h.intercept = func(run func() reservation.Reply) (reservation.Reply, error) {
@@ -254,10 +269,12 @@ func TestNoRaceUndoesAFencing(t *testing.T) {
 	for _, m := range []mishap{
 		{true, "now"}, {true, "never"}, {true, "late"}, {false, "now"}, {false, "never"}, {false, "late"},
 	} {
-		for _, paths := range [][2]string{{"", "abc"}, {"a", "cba"}, {"a", "ca"}} {
-			t.Run(fmt.Sprint(m, paths), func(t *testing.T) {
+		for _, r := range []race{
+			{order: "abc"}, {order: "cba", changed: true}, {down: "a", order: "cba"}, {down: "a", order: "ca"},
+		} {
+			r.mishap = m
+			t.Run(fmt.Sprint(m, r.down, r.order, r.changed), func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					r := race{mishap: m, down: paths[0], order: paths[1]}
 					for befallen := true; befallen; {
 						r.mishapAt++
 						befallen = r.withEachFencing(t)
