@@ -29,5 +29,6 @@ var ErrUnknownOutcome = disk.ErrUnknownOutcome
 // If the command gets no response and is not idempotent, the error wraps [ErrUnknownOutcome].
 //
 // A command that may change blocks counts as a write to the whole disk, and is fenced as one.
+// One that may read blocks waits for the fence, so that it shows what has become of a lost write.
 // Once a command has been sent, ctx ends the wait only if the command receives data.
 func (l *LUN) Do(ctx context.Context, c Command) (Result, error) { return l.disk.Do(ctx, c) }

@@ -72,8 +72,10 @@ type Channel struct {
 	conn  *login.Conn
 	depth int
 	load  atomic.Int64
-	heard atomic.Bool   // an IU has arrived since the last check in Watch
-	wake  chan struct{} // ends Watch's sleep; capacity 1
+	// unsent counts the commands that have been admitted, and that their callers have yet to send.
+	unsent atomic.Int32
+	heard  atomic.Bool   // an IU has arrived since the last check in Watch
+	wake   chan struct{} // ends Watch's sleep; capacity 1
 
 	mu      sync.Mutex
 	room    sync.Cond // a command may be sent, or must fail

@@ -115,6 +115,7 @@ func (ch *Channel) Do(ctx context.Context, c *Command, abandon <-chan struct{}) 
 		return Outcome{Err: err}, false
 	}
 	ch.send(ch.encode(c))
+	ch.unsent.Add(-1)
 	select {
 	case <-c.done:
 		return c.Outcome, false
@@ -164,6 +165,7 @@ func (ch *Channel) encode(c *Command) (iu, immediate []byte) {
 }
 
 // admit waits for a credit and a slot, and gives c its tag and its buffer's descriptor.
+// After a success the caller must take c from the count of unsent commands.
 func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	if ctx.Done() != nil {
 		stop := context.AfterFunc(ctx, ch.wakeAll)
@@ -185,7 +187,11 @@ func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	return ch.enterLocked(c)
+	if err := ch.enterLocked(c); err != nil {
+		return err
+	}
+	ch.unsent.Add(1)
+	return nil
 }
 
 // enterLocked makes c outstanding, unless it cannot be described or its owner refuses it.

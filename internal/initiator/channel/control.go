@@ -12,6 +12,9 @@ import (
 // ErrResetRefused says that the target does not do a LUN RESET.
 var ErrResetRefused = errors.New("the target refuses LUN RESET")
 
+// sendPoll is our choice. A command is normally sent within microseconds of its admission.
+const sendPoll = time.Millisecond
+
 // admitControl gives c one of the slots and credits that I/O leaves free.
 // It never waits, and returns false if there are none.
 func (ch *Channel) admitControl(c *Command) bool {
@@ -64,11 +67,15 @@ func (ch *Channel) isOutstanding(tag srp.Tag) bool {
 	return c != nil && c.cmd.Tag == tag
 }
 
-// holdIO keeps further commands back until release is called.
+// holdIO keeps further commands back until release is called. It returns once those before have been sent,
+// since a target confirms the abort of a command that it has not yet seen, and then runs that.
 func (ch *Channel) holdIO() (release func()) {
 	ch.mu.Lock()
-	defer ch.mu.Unlock()
 	ch.holds++
+	ch.mu.Unlock()
+	for ch.unsent.Load() > 0 {
+		time.Sleep(sendPoll)
+	}
 	return func() {
 		ch.mu.Lock()
 		defer ch.mu.Unlock()
@@ -122,6 +129,7 @@ func (ch *Channel) Reset(ctx context.Context, lun scsi.LUN) error {
 	if err := ch.admit(ctx, c); err != nil {
 		return err
 	}
+	ch.unsent.Add(-1)
 	release := ch.holdIO() // a reset may or may not abort a command that is sent meanwhile
 	defer release()
 	ch.sendManagement(c, srp.TskMgmt{LUN: lun, Function: srp.LUNReset})

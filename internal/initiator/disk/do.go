@@ -43,11 +43,18 @@ const (
 // attention. If the command gets no response and is not idempotent, the error wraps [ErrUnknownOutcome].
 //
 // A command that may change blocks counts as a write to the whole disk.
+// One that may read blocks waits for the fence, so that it shows what has become of a lost write.
 // Once a command has been sent, ctx ends the wait only if the command receives data.
 func (d *Disk) Do(ctx context.Context, c Command) (Result, error) {
 	r, err := d.rawRequest(&c)
 	if err != nil {
 		return Result{}, d.wrap(err)
+	}
+	if r.writes {
+		if err := d.rmwLock.RLockWithin(ctx); err != nil {
+			return Result{}, d.wrap(err)
+		}
+		defer d.rmwLock.RUnlock()
 	}
 	o, err := d.run(ctx, new(search), r, nil)
 	if refused(err) && o.Err == nil && o.Status != scsi.Good { // no other path has done better
@@ -99,6 +106,9 @@ func (d *Disk) rawRequest(c *Command) (*request, error) {
 	switch {
 	case len(c.In) > 0:
 		r.Data, r.abandonable = make([]byte, len(c.In)), true
+		if !readsNoBlock(r.CDB) {
+			r.span = everything
+		}
 	case !keepsBlocks(r.CDB.Opcode()):
 		r.span, r.writes, r.cached = everything, true, !d.known.Load().mode.WriteThrough
 	}
@@ -117,6 +127,20 @@ func keepsBlocks(op scsi.Opcode) bool {
 	return false
 }
 
+// readsNoBlock reports whether a command that receives data is known to tell nothing of the blocks.
+func readsNoBlock(cdb scsi.CDB) bool {
+	const requestSense, logSense, modeSense10 = 0x03, 0x4d, 0x5a
+	switch cdb.Opcode() {
+	case scsi.OpInquiry, scsi.OpModeSense6, scsi.OpReadCapacity10, scsi.OpReserveIn, scsi.OpReportLUNs,
+		scsi.OpMaintenanceIn, requestSense, logSense, modeSense10:
+		return true
+	case scsi.OpServiceActionIn:
+		capacity := scsi.ReadCapacity16()
+		return cdb.ServiceAction() == capacity.ServiceAction()
+	}
+	return false
+}
+
 func (c *Command) result(r *request, o *reply) Result {
 	if len(c.In) > 0 {
 		copy(c.In, r.Data[:o.Moved])
@@ -125,7 +149,17 @@ func (c *Command) result(r *request, o *reply) Result {
 }
 
 // judgeRaw takes any response for the result, except that of an inactive port while the disk has other paths.
-func (d *Disk) judgeRaw(rt route, r *request, o *reply) error {
+// As for any request, success counts only once the disk proves to be the same.
+// [Path.Do] is exempt, since a change of reservations can itself make that check fail.
+func (d *Disk) judgeRaw(ctx context.Context, rt route, r *request, o *reply) error {
+	if o.Ran() && o.stale && !r.pinned {
+		if !r.once {
+			return rt.path.stillSame(ctx, rt)
+		}
+		if err := rt.path.identify(ctx, rt.link); err != nil {
+			return unknownOutcome(r, fmt.Errorf("the answer may be another disk's: %w", err))
+		}
+	}
 	if o.Ran() || r.pinned || !d.multipath() {
 		return nil
 	}

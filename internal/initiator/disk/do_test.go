@@ -66,6 +66,59 @@ func TestDoRepeatsOnlyWhatIsIdempotent(t *testing.T) {
 	}
 }
 
+func rawRead(ctx context.Context, d *disk.Disk) ([]byte, error) {
+	in := make([]byte, blockSize)
+	_, err := d.Do(ctx, disk.Command{CDB: cdb(scsi.Read(scsi.Extent{Blocks: 1})), In: in})
+	return in, err
+}
+
+func rawWrite(ctx context.Context, d *disk.Disk, data []byte) error {
+	_, err := d.Do(ctx, disk.Command{CDB: cdb(scsi.Write(scsi.Extent{Blocks: 1}, false)), Out: data})
+	return err
+}
+
+func TestAReadShowsWhatBecameOfAnUnknownOutcome(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.delay = heldFor
+		done := start(func() error { return rawWrite(t.Context(), r.Disk, older) })
+		r.cut(r.received(scsi.OpWrite10)[0].port())
+		check.ErrorIs(t, (<-done).err, disk.ErrUnknownOutcome)
+
+		inquiry := <-start(func() error {
+			_, err := r.Do(t.Context(), disk.Command{CDB: cdb(scsi.Inquiry(36)), In: make([]byte, 36)})
+			return err
+		})
+		check.That(t, inquiry.err == nil && inquiry.took < time.Second/10, "INQUIRY: %+v", inquiry)
+		seen, err := rawRead(t.Context(), r.Disk)
+		check.NoError(t, err)
+		time.Sleep(2 * heldFor)
+		check.That(t, bytes.HasPrefix(r.stored(), seen), "the block has changed since it was read")
+	})
+}
+
+func TestAPartialWriteDoesNotUndoDo(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.delay = heldFor
+		partial := start(func() error { return write(r.Disk, newer[:1], 0) })
+		r.received(0)
+		check.NoError(t, rawWrite(t.Context(), r.Disk, newer))
+		check.NoError(t, (<-partial).err)
+		check.That(t, bytes.HasPrefix(r.stored(), newer), "the block has its old bytes again")
+	})
+}
+
+func TestDoTakesNoSuccessFromAnotherDisk(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.setFault(once(scsi.OpRead10, func(c *command) bool { // another command collects the unit attention
+			r.served[0].Rename()
+			r.nexuses[c.port()].NoteSense(c.LUN, scsi.Sense{Key: scsi.UnitAttention, Code: scsi.LUNsChanged})
+			return c.respond(srp.Rsp{})
+		}))
+		_, err := rawRead(t.Context(), r.Disk)
+		check.ErrorIs(t, err, disk.ErrUnknownOutcome)
+	})
+}
+
 func TestDoHasItsOwnTimeout(t *testing.T) {
 	for _, timeout := range []time.Duration{time.Second, time.Hour} {
 		run(t, setup{}, func(t *testing.T, r *rig) {
@@ -78,6 +131,35 @@ func TestDoHasItsOwnTimeout(t *testing.T) {
 				"got %+v", result)
 		})
 	}
+}
+
+// stalling is a context that holds its caller up between the admission of a command and its sending.
+type stalling struct {
+	context.Context //nolint:containedctx // it is one
+	done            chan struct{}
+}
+
+func (s stalling) Done() <-chan struct{} { return s.done }
+
+func (stalling) AfterFunc(func()) (stop func() bool) {
+	return func() bool {
+		time.Sleep(2 * time.Second)
+		return true
+	}
+}
+
+func TestAnAbortDoesNotOvertakeItsCommand(t *testing.T) {
+	run(t, setup{target: target.Config{Emulate: target.SeparateTaskSets}}, func(t *testing.T, r *rig) {
+		r.delay = 3 * time.Second
+		c := disk.Command{CDB: cdb(scsi.Write(scsi.Extent{Blocks: 1}, false)), Out: older, Timeout: time.Second}
+		_, _ = r.Do(stalling{t.Context(), make(chan struct{})}, c) // it may run or be aborted
+		check.Equal(t, r.nexuses[0].Stats().Aborts+r.nexuses[1].Stats().Aborts, 1)
+		port := r.received(scsi.OpWrite10)[0].port()
+		drained, cancel := context.WithCancel(t.Context())
+		cancel()
+		check.NoError(t, r.Paths()[port].Drain(drained)) // so that the next write does not queue behind it
+		r.wantNewerToStay()
+	})
 }
 
 func TestAnAbandonedDoLeavesItsBufferAlone(t *testing.T) {

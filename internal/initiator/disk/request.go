@@ -183,7 +183,7 @@ func (d *Disk) judge(ctx context.Context, tries *retries, rt route, r *request, 
 	case o.Err != nil:
 		return d.judgeSilence(ctx, rt, r, o)
 	case r.raw:
-		return d.judgeRaw(rt, r, o)
+		return d.judgeRaw(ctx, rt, r, o)
 	case o.Ran() && o.stale: // success counts only once the disk proves to be the same
 		return rt.path.stillSame(ctx, rt)
 	case o.Ran():

@@ -23,9 +23,12 @@ func (l rwLock) RUnlock() { l.weights.Release(1) }
 
 func (l rwLock) TryRLock() bool { return l.weights.TryAcquire(1) }
 
-// LockWithin is like Lock, but gives up when ctx ends.
-func (l rwLock) LockWithin(ctx context.Context) error {
-	if err := l.weights.Acquire(ctx, exclusive); err != nil {
+// LockWithin and RLockWithin give up when ctx ends.
+func (l rwLock) LockWithin(ctx context.Context) error  { return l.acquire(ctx, exclusive) }
+func (l rwLock) RLockWithin(ctx context.Context) error { return l.acquire(ctx, 1) }
+
+func (l rwLock) acquire(ctx context.Context, weight int64) error {
+	if err := l.weights.Acquire(ctx, weight); err != nil {
 		return context.Cause(ctx)
 	}
 	return nil
