@@ -10,6 +10,9 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
+// usualPaths is our choice: for how many a flush has room on its stack.
+const usualPaths = 4
+
 // Sync makes every write that has already returned durable. Once the target has reported the loss
 // of such a write, or a power-on while it held some, Sync fails for as long as the disk is open.
 func (d *Disk) Sync() error {
@@ -26,7 +29,9 @@ func (d *Disk) Sync() error {
 // flush sends SYNCHRONIZE CACHE on each path that has carried writes, since two controllers may have two caches.
 // If one of those cannot take it, it goes on all that can. The standard gives a unit only one cache.
 func (d *Disk) flush() error {
-	w := d.unflushed()
+	var marks [usualPaths + 1]mark
+	var routes [usualPaths]route
+	w := d.unflushed(marks[:0], routes[:0])
 	if len(w.routes) > 0 && !w.stray {
 		missed, err := d.flushEach(w.routes)
 		if err != nil {
@@ -36,7 +41,7 @@ func (d *Disk) flush() error {
 			d.cache.flushed(w.marks...)
 			return nil
 		}
-		w = d.unflushed()
+		w = d.unflushed(marks[:0], routes[:0])
 	}
 
 	var s search
@@ -75,7 +80,9 @@ type unflushed struct {
 }
 
 // unflushed looks at the stray writes last, because those of a path can become stray at any time.
-func (d *Disk) unflushed() (w unflushed) {
+// It appends to marks and routes.
+func (d *Disk) unflushed(marks []mark, routes []route) unflushed {
+	w := unflushed{marks: marks, routes: routes}
 	for _, p := range *d.paths.Load() {
 		link := p.n.Link()
 		if link == nil { // its nexus may not have said so yet
@@ -92,13 +99,13 @@ func (d *Disk) unflushed() (w unflushed) {
 
 // flushEach flushes through all routes at once. It reports whether one could not be used.
 func (d *Disk) flushEach(routes []route) (missed bool, err error) {
-	results := fanout.Map(parallelPaths, routes, func(rt route) error {
-		if err := rt.path.confirm(d.open, rt.link); err != nil {
-			return errAgain
-		}
-		_, err := d.runPinned(context.Background(), rt, &request{Task: channel.Task{CDB: scsi.SyncCache()}})
-		return blame(rt.path, err)
-	})
+	var results []error
+	if len(routes) == 1 { // which allocates nothing
+		results = []error{routes[0].flush()}
+	} else {
+		// The copy lets the caller's routes stay on its stack.
+		results = fanout.Map(parallelPaths, append([]route(nil), routes...), route.flush)
+	}
 	for _, result := range results {
 		if unreachable(result) {
 			missed = true
@@ -107,6 +114,15 @@ func (d *Disk) flushEach(routes []route) (missed bool, err error) {
 		}
 	}
 	return missed, err
+}
+
+func (rt route) flush() error {
+	d := rt.path.d
+	if err := rt.path.confirm(d.open, rt.link); err != nil {
+		return errAgain
+	}
+	_, err := d.runPinned(context.Background(), rt, &request{Task: channel.Task{CDB: scsi.SyncCache()}})
+	return blame(rt.path, err)
 }
 
 // flushBeforeLeaving flushes through a path, since the next may have another cache. It skips what the port refuses
