@@ -40,7 +40,7 @@ func Resume(disks []Info, cfg Config, r Recovery) (*Session, []*LUN) {
 		if slices.Contains(r.Clean, info.Number) {
 			inDoubt = 0
 		}
-		d := disk.Resume(info, s.diskCfg, inDoubt, r.PacketLifetime)
+		d := disk.Resume(disk.Info(info), s.diskCfg, inDoubt, r.PacketLifetime)
 		_, _ = d.AddPath(n, info.Number) // a first path is never refused
 		luns = append(luns, s.lunOf(d))
 	}

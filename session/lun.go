@@ -13,20 +13,31 @@ var ErrChanged = disk.ErrChanged
 
 // CommandError is a SCSI command that the target failed. It matches [io/fs.ErrPermission] if the LUN is
 // write-protected, [syscall.ENOSPC] if a thin LUN is full, and [ErrStandby] if the port does not serve the LUN.
-//
-// Its fields are the bytes Opcode and Status, and for a CHECK CONDITION also SenseKey, ASC and ASCQ.
-type CommandError = disk.CommandError
+type CommandError struct {
+	Opcode, Status uint8
+	// SenseKey, ASC and ASCQ explain a CHECK CONDITION.
+	SenseKey, ASC, ASCQ uint8
+}
 
-// Info describes a disk. Its text is safe to print. It has these fields:
-//
-//	Number                  uint64  the LUN as Linux numbers it
-//	WWID                    string  the disk's own name as in Linux's sysfs ("naa.6001…"), if it has one
-//	Vendor, Product         string
-//	Size                    int64   in bytes
-//	BlockSize, MaxTransfer  int     in bytes
-//	ReadOnly                bool
-//	Discard                 bool    whether LUN.Discard works
-type Info = disk.Info
+func (e *CommandError) Error() string { return (*disk.CommandError)(e).Error() }
+
+// Is reports whether e matches one of the errors that [CommandError] lists.
+func (e *CommandError) Is(target error) bool { return (*disk.CommandError)(e).Is(target) }
+
+// Info describes a disk. Its text is safe to print.
+type Info struct {
+	// Number is the LUN as Linux numbers it.
+	Number uint64
+	// WWID names the disk itself, as in Linux's sysfs ("naa.6001…"). It is empty if the disk has no name.
+	WWID            string
+	Vendor, Product string
+	// Size, BlockSize and MaxTransfer are in bytes.
+	Size                   int64
+	BlockSize, MaxTransfer int
+	ReadOnly               bool
+	// Discard says that [LUN.Discard] works.
+	Discard bool
+}
 
 // Limits says which I/O suits a disk. Its sizes are in bytes. It has these fields:
 //
@@ -45,7 +56,7 @@ type LUN struct {
 }
 
 // Info returns the disk's description, as of the last scan or [LUN.Refresh].
-func (l *LUN) Info() Info { return l.disk.Info() }
+func (l *LUN) Info() Info { return Info(l.disk.Info()) }
 
 // Limits returns what the disk has stated. After [Resume] that is only its block size, until its first I/O.
 func (l *LUN) Limits() Limits { return l.disk.Limits() }

@@ -72,7 +72,10 @@ func (r Recovery) nexus(cfg Config) nexus.Config {
 	n.Recovery = &nexus.Recovery{
 		Limit: r.Limit, Persist: r.Persist, PacketLifetime: r.PacketLifetime,
 		Keepalive: r.Keepalive, BusyKeepalive: math.MaxInt64, // no other path waits for its reads
-		AbortTimeout: r.AbortTimeout, LUNReset: r.LUNReset, Roams: true, Notify: r.Notify, NotifyStall: r.NotifyStall,
+		AbortTimeout: r.AbortTimeout, LUNReset: r.LUNReset, Roams: true, NotifyStall: r.NotifyStall,
+	}
+	if r.Notify != nil {
+		n.Recovery.Notify = func(state nexus.State, why error) { r.Notify(State(state), why) }
 	}
 	return n
 }

@@ -34,7 +34,7 @@ func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
 	var failures []error
 	for _, f := range found {
 		if f.Err != nil {
-			failures = append(failures, &LUNError{LUN: f.Info.Number, Err: f.Err})
+			failures = append(failures, &LUNError{LUN: f.Info.Number, Err: exported(f.Err)})
 		} else {
 			luns = append(luns, s.lunOf(f.Disk))
 		}
@@ -47,6 +47,14 @@ func (s *Session) LUNs(ctx context.Context, numbers ...uint64) ([]*LUN, error) {
 		return nil, fmt.Errorf("%w, after: %w", err, failure)
 	}
 	return nil, err
+}
+
+// exported gives a bare failure of a command the type that callers can name.
+func exported(err error) error {
+	if e, ok := err.(*disk.CommandError); ok { //nolint:errorlint // errors.As converts a wrapped one
+		return (*CommandError)(e)
+	}
+	return err
 }
 
 // Survey returns the numbers of the disks, and of the other logical units. Unlike [Session.LUNs] it sends

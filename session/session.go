@@ -40,28 +40,32 @@ func (cfg Config) disk() disk.Config {
 // ErrTimeout says that the target left a command unanswered.
 var ErrTimeout = channel.ErrTimeout
 
-// Stats counts a session's retries and faults, in these fields:
-//
-//	Retried     commands tried again after a busy status, a unit attention, an abort or a reconnect
-//	Dropped     IUs of an unknown type or with an unknown tag
-//	Reconnects  channels after the first
-//	Aborts      task management requests
-type Stats = nexus.Stats
+// Stats counts a session's retries and faults.
+type Stats struct {
+	// Retried counts commands tried again after a busy status, a unit attention, an abort or a reconnect.
+	Retried uint64
+	// Dropped counts IUs of an unknown type or with an unknown tag.
+	Dropped uint64
+	// Reconnects counts the channels after the first, and Aborts the task management requests.
+	Reconnects, Aborts uint64
+}
 
 // State is what a session does with I/O.
 //
 //	Running ⇄ Paused → Failing → Running, and any of them → Ended
-type State = nexus.State
+type State uint8
 
 // The states.
 const (
-	Running = nexus.Running
+	Running = State(nexus.Running)
 	// Paused holds I/O back while there is no channel.
-	Paused = nexus.Paused
+	Paused = State(nexus.Paused)
 	// Failing fails it, because there has been none for [Recovery.Limit].
-	Failing = nexus.Failing
-	Ended   = nexus.Ended
+	Failing = State(nexus.Failing)
+	Ended   = State(nexus.Ended)
 )
+
+func (s State) String() string { return nexus.State(s).String() }
 
 // Session is an open SRP session. It is safe for concurrent use.
 type Session struct {
@@ -120,10 +124,13 @@ func (s *Session) Done() <-chan struct{} { return s.nexus.Done() }
 func (s *Session) Err() error { return s.nexus.Err() }
 
 // State returns the session's state and, unless that is Running, the reason.
-func (s *Session) State() (State, error) { return s.nexus.State() }
+func (s *Session) State() (State, error) {
+	state, why := s.nexus.State()
+	return State(state), why
+}
 
 // Depth returns how many commands can be outstanding with the credits granted at the last login.
 func (s *Session) Depth() int { return s.nexus.Depth() }
 
 // Stats returns the counters.
-func (s *Session) Stats() Stats { return s.nexus.Stats() }
+func (s *Session) Stats() Stats { return Stats(s.nexus.Stats()) }

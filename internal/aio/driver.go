@@ -70,10 +70,15 @@ type Driver struct {
 
 	woken, asleep atomic.Bool
 
-	held    []Channel
-	ports   []Port // the one that was added last is last
-	polled  bool   // and not flushed
+	*driven      // behind a pointer, since the released API has a Driver that is comparable
+	polled  bool // and not flushed
 	yielded time.Time
+}
+
+// driven is what a driver runs.
+type driven struct {
+	held  []Channel
+	ports []Port // the one that was added last is last
 }
 
 // NewDriver returns a driver that also wakes when fd is readable.
@@ -82,7 +87,7 @@ func NewDriver(fd int) (*Driver, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
-	d := &Driver{set: Epoll(set), yielded: time.Now()}
+	d := &Driver{set: Epoll(set), driven: new(driven), yielded: time.Now()}
 	d.wakeFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("eventfd", err), unix.Close(set))

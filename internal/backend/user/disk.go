@@ -13,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/lunstat"
 	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/session"
 )
 
 // parallelDisks is our choice: how many disks of a session are asked at once.
@@ -110,6 +111,15 @@ func (d *Disk) status(p *path) disk.PathStatus {
 		return disk.PathStatus{}
 	}
 	return on.Status()
+}
+
+// Info returns the disk's description.
+func (d *Disk) Info() session.Info { return session.Info(d.Disk.Info()) }
+
+// State returns the best state among the disk's paths, and its reason.
+func (d *Disk) State() (session.State, error) {
+	state, why := d.Disk.State()
+	return session.State(state), why
 }
 
 // PathOf returns the addresses and port IDs of one of the disk's paths.

@@ -10,9 +10,9 @@ import (
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/errcode"
-	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/session"
 )
 
 // errDrained is why a path is not used.
@@ -34,7 +34,7 @@ func (s *Session) CanDrain(ctx context.Context, selects func(backend.Path) bool,
 	if len(others) == len(paths) {
 		return nil
 	}
-	if state, why := s.State(); state != nexus.Running {
+	if state, why := s.State(); state != session.Running {
 		return errNoOtherPath(fmt.Errorf("the session is %v: %w", state, why))
 	}
 	if len(others) == 0 {

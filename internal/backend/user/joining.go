@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/login"
+	"github.com/srpinit/srpinit/session"
 )
 
 // surveyTime is our choice: the longest that one scan for a join may take.
@@ -158,31 +159,31 @@ func (b *Backend) describe(ctx context.Context, c *candidate) error {
 }
 
 // survey describes the disks of a session. While that has no path, they are as they were.
-func (s *Session) survey(ctx context.Context, luns []uint64) []disk.Info {
+func (s *Session) survey(ctx context.Context, luns []uint64) []session.Info {
 	ctx, cancel := errcode.WithTimeout(ctx, surveyTime)
 	defer cancel()
 	found, _ := s.scan(ctx, luns) // the open disks stand in
 	infos := identified(found)
 	for _, d := range s.listDisks() {
 		info := d.Info()
-		if !slices.ContainsFunc(infos, func(other disk.Info) bool { return other.Number == info.Number }) {
+		if !slices.ContainsFunc(infos, func(other session.Info) bool { return other.Number == info.Number }) {
 			infos = append(infos, info)
 		}
 	}
 	return infos
 }
 
-func identified(found []disk.Found) (infos []disk.Info) {
+func identified(found []disk.Found) (infos []session.Info) {
 	for _, f := range found {
 		if f.Err == nil || f.Info.WWID != "" {
-			infos = append(infos, f.Info)
+			infos = append(infos, session.Info(f.Info))
 		}
 	}
 	return infos
 }
 
 // survey describes the disks of a nexus, through the first path that takes a login. It disturbs no session.
-func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]disk.Info, error) {
+func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]session.Info, error) {
 	var failures []error
 	for _, p := range n.Paths {
 		if _, drained := drainOf(b.Drains.List(), p); drained {
@@ -210,7 +211,7 @@ func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]disk.Info, er
 }
 
 // surveyAlone is survey for a target that takes only plain logins. Those need the claim on their port IDs.
-func (b *Backend) surveyAlone(ctx context.Context, n *backend.Nexus) ([]disk.Info, error) {
+func (b *Backend) surveyAlone(ctx context.Context, n *backend.Nexus) ([]session.Info, error) {
 	s, err := b.connect(ctx, n, RecoveryOptions{Log: b.log})
 	if err != nil {
 		return nil, err

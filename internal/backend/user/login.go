@@ -111,7 +111,7 @@ func (s *Session) openWanted(ctx context.Context) error {
 	s.spawn(func() {
 		s.await(ctx, func() bool {
 			state, why := s.State()
-			if state != nexus.Running && s.allTried() {
+			if state != session.Running && s.allTried() {
 				abandon(why)
 			}
 			return ctx.Err() != nil

@@ -12,7 +12,6 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/initiator/disk"
-	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/session"
@@ -83,10 +82,10 @@ func (s *Session) checkJoined(seen sighting, all map[uint64]sighting) error {
 	if seen.Info.WWID == "" {
 		return errcode.Wrap(errcode.Failed, errors.New("it has no WWID, and is behind a joined path"), hint)
 	}
-	var others []disk.Info
+	var others []session.Info
 	for _, other := range all {
 		if other.key != seen.key {
-			others = append(others, other.Info)
+			others = append(others, session.Info(other.Info))
 		}
 	}
 	for _, d := range s.listDisks() {
@@ -106,12 +105,12 @@ func (s *Session) checkJoined(seen sighting, all map[uint64]sighting) error {
 
 // Find describes the disks that have these numbers, or all disks if there are no numbers. It opens none.
 // It returns a failure for each LUN that does not answer. While no path runs, it waits for one.
-func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []disk.Info, failures []error) {
+func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []session.Info, failures []error) {
 	var found []disk.Found
 	for {
 		s.await(ctx, func() bool {
 			state, _ := s.State()
-			return state != nexus.Paused
+			return state != session.Paused
 		})
 		var err error
 		found, err = s.scan(ctx, numbers)
@@ -121,7 +120,7 @@ func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []disk.Info
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
-		if state, _ := s.State(); state != nexus.Paused || ctx.Err() != nil {
+		if state, _ := s.State(); state != session.Paused || ctx.Err() != nil {
 			return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
 		}
 	}
@@ -129,7 +128,7 @@ func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []disk.Info
 		if f.Err != nil {
 			failures = append(failures, explainLUN(f.Info.Number, f.Err))
 		} else {
-			infos = append(infos, f.Info)
+			infos = append(infos, session.Info(f.Info))
 		}
 	}
 	if len(failures) > 0 || len(numbers) == 0 || slices.Equal(numbers, s.Nexus().LUNs) {
@@ -139,9 +138,9 @@ func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []disk.Info
 }
 
 // OpenDisks opens disks that [Session.Find] has described. It returns a failure for each that works on no path.
-func (s *Session) OpenDisks(ctx context.Context, infos []disk.Info) ([]*Disk, []error) {
-	disks, err := fanout.Collect(parallelDisks, infos, func(info disk.Info) (*Disk, error) {
-		d := s.addDisk(func(cfg disk.Config) *disk.Disk { return disk.New(info, cfg) })
+func (s *Session) OpenDisks(ctx context.Context, infos []session.Info) ([]*Disk, []error) {
+	disks, err := fanout.Collect(parallelDisks, infos, func(info session.Info) (*Disk, error) {
+		d := s.addDisk(func(cfg disk.Config) *disk.Disk { return disk.New(disk.Info(info), cfg) })
 		if err := d.Confirm(ctx); err != nil {
 			s.CloseDisk(d)
 			return nil, explainLUN(info.Number, err)
@@ -155,11 +154,11 @@ func (s *Session) OpenDisks(ctx context.Context, infos []disk.Info) ([]*Disk, []
 }
 
 // CheckWanted returns a failure unless there is a disk, and one at each wanted LUN.
-func (s *Session) CheckWanted(infos []disk.Info) []error {
+func (s *Session) CheckWanted(infos []session.Info) []error {
 	n := s.Nexus()
 	p := n.Paths[n.Active]
 	initiator, _, _ := p.PortIDs() // they have logged in
-	err := backend.CheckLUNs(n.LUNs, infos, func(info disk.Info) uint64 { return info.Number }, initiator.String())
+	err := backend.CheckLUNs(n.LUNs, infos, func(info session.Info) uint64 { return info.Number }, initiator.String())
 	if err != nil {
 		return []error{acl.ExplainNoDisk(err, initiator, Origin(p))}
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/session"
 )
 
 // RecoveryOptions says how a session outlives faults. With its zero value, a path ends with its first loss.
@@ -149,16 +150,16 @@ func (s *Session) Done() <-chan struct{} { return s.open.Done() }
 
 // Err returns why the session has ended, or nil.
 func (s *Session) Err() error {
-	if state, why := s.State(); state == nexus.Ended {
+	if state, why := s.State(); state == session.Ended {
 		return why
 	}
 	return nil
 }
 
 // State returns the best state of the paths and, unless that is Running, the reason.
-func (s *Session) State() (nexus.State, error) {
+func (s *Session) State() (session.State, error) {
 	if s.open.Err() != nil {
-		return nexus.Ended, context.Cause(s.open)
+		return session.Ended, context.Cause(s.open)
 	}
 	best, why := s.lastActive().state()
 	for _, p := range s.listPaths() {
@@ -166,7 +167,7 @@ func (s *Session) State() (nexus.State, error) {
 			best, why = state, reason
 		}
 	}
-	return best, why
+	return session.State(best), why
 }
 
 func (s *Session) lastActive() *path {

@@ -10,13 +10,14 @@ import (
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/initiator/nexus"
 	"github.com/srpinit/srpinit/internal/support/fanout"
+	"github.com/srpinit/srpinit/session"
 )
 
 var errStopped = errors.New("the process that ran the session has stopped")
 
 // Resume takes a session over from a process that has left disks open. Its target need not be there.
 // clean is what that process had from [Session.HandOver]. On any other LUN, every write counts as in doubt.
-func (b *Backend) Resume(n *backend.Nexus, disks []disk.Info, clean []uint64, ro RecoveryOptions) *Session {
+func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64, ro RecoveryOptions) *Session {
 	s := b.newSession(n, ro)
 	s.incomplete.Store(true) // the record does not say whether a LUN was left out
 	s.outage = outage{since: time.Now(), handedOver: len(clean) == len(disks)}
@@ -42,7 +43,7 @@ func (b *Backend) Resume(n *backend.Nexus, disks []disk.Info, clean []uint64, ro
 		}
 		s.Disks = append(s.Disks, s.addDisk(func(cfg disk.Config) *disk.Disk {
 			info.MaxTransfer = min(info.MaxTransfer, cfg.MaxTransfer) // a path may have been added since it was opened
-			return disk.Resume(info, cfg, inDoubt, b.cfg.Service.Recovery.PacketLifetime)
+			return disk.Resume(disk.Info(info), cfg, inDoubt, b.cfg.Service.Recovery.PacketLifetime)
 		}))
 	}
 	s.startRecall()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"reflect"
 	"syscall"
 
 	"github.com/srpinit/srpinit/internal/initiator/channel"
@@ -65,6 +66,16 @@ func (e *CommandError) Is(target error) bool {
 	}
 	full := e.code() == scsi.OutOfSpace
 	return e.key() == scsi.DataProtect && (full && target == syscall.ENOSPC || !full && target == fs.ErrPermission)
+}
+
+// As converts e to a type with the same fields. The library has one, which this package cannot import.
+func (e *CommandError) As(target any) bool {
+	from, to := reflect.ValueOf(e), reflect.ValueOf(target).Elem()
+	if !from.CanConvert(to.Type()) {
+		return false
+	}
+	to.Set(from.Convert(to.Type()))
+	return true
 }
 
 var accessBySense = map[scsi.SenseCode]scsi.AccessState{
