@@ -5,9 +5,11 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"io"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -57,6 +59,9 @@ type Machine struct {
 	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 
 	ethernetPorts atomic.Uint32
+	// logWriter is the one lock on Log for all the machine's hosts.
+	logWriter io.Writer
+	logOnce   sync.Once
 }
 
 // Run calls test in a synctest bubble, with a machine whose subnet has these target ports.
@@ -83,8 +88,9 @@ func (m *Machine) SetPort(t *testing.T, number int, items ...string) {
 func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	cfg, err := config.Load(config.Sources{Set: set})
 	check.NoError(t, err)
+	m.logOnce.Do(func() { m.logWriter = zerolog.SyncWriter(&m.Log) })
 	h, err := attach.NewHost(cfg, attach.Env{
-		Driver: m.Driver(), Log: zerolog.New(zerolog.SyncWriter(&m.Log)), Knock: m.Knock,
+		Driver: m.Driver(), Log: zerolog.New(m.logWriter), Knock: m.Knock,
 		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) {
 			if info.RoCE {
 				lid := ethernetLID + mad.LID(m.ethernetPorts.Add(1))
