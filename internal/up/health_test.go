@@ -19,6 +19,8 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/fakefabric"
 	"github.com/srpinit/srpinit/internal/testutil/fakesys"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/mad"
 )
 
 // further is a second port of first's controller.
@@ -195,6 +197,18 @@ func TestUpWaitsForTheStatedPaths(t *testing.T) {
 		n.up(file)
 		check.That(t, time.Since(began) < 30*time.Second, "it has waited for %v", time.Since(began))
 		n.wantHealth(m, "ok 2/2")
+	})
+}
+
+func TestAnAttemptWithTooLittleTimeLeavesTheVerdict(t *testing.T) {
+	onTwoPaths(t, func(t *testing.T, n array) {
+		n.list(first)
+		m := n.machine("targets: [{name: t, address: 0000000000000a00, paths: 2}]")
+		deadline := time.Now().Add(m.Config.Timeout)
+		n.SetFilter(func(_, to mad.LID, _ *ib.MAD) bool { // the subnet manager is too slow for the last attempts
+			return to == 1 && time.Until(deadline) < 4*time.Second && time.Now().Before(deadline)
+		})
+		n.wantFailure(m, errcode.Partial, "1 of the 2")
 	})
 }
 

@@ -95,13 +95,24 @@ func (r *run) start(ctx context.Context) {
 		r.logins.Go(func() {
 			limited, cancel := errcode.WithTimeout(ctx, r.Config.Timeout)
 			defer cancel()
+			began := time.Now()
 			a := r.try(limited, t, o)
+			a.lackedTime = lackedTime(ctx, began, a.failures)
 			failed := len(a.failures)
 			a.failures = slices.DeleteFunc(a.failures, func(err error) bool { return echoes(ctx, err) })
 			a.cutShort, a.interrupted = ctx.Err() != nil, len(a.failures) < failed
 			r.results <- a
 		})
 	}
+}
+
+// lackedTime reports whether an attempt may have failed only because ctx's deadline is near.
+// Its discovery gets half of the time that is left, so it can time out before that deadline.
+func lackedTime(ctx context.Context, began time.Time, failures []error) bool {
+	deadline, limited := ctx.Deadline()
+	other := func(err error) bool { return errcode.Of(err) != errcode.TimedOut }
+	return limited && time.Until(deadline) < 2*time.Since(began) && len(failures) > 0 &&
+		!slices.ContainsFunc(failures, other)
 }
 
 // await returns when logins have ended or something is due, or else after longest or at the bell.

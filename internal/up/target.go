@@ -107,6 +107,8 @@ type attempt struct {
 	ports    map[string]portsByAddress
 	// cutShort says that it was ended from outside, and interrupted that this has cost it a path.
 	cutShort, interrupted bool
+	// lackedTime says that its failures are timeouts, shortly before the deadline.
+	lackedTime bool
 }
 
 func (rc *Reconciler) options(e config.Entry, suppressed resolve.Suppressed) resolve.Options {
@@ -203,6 +205,10 @@ func (t *target) gainedPaths() bool {
 func (t *target) note(a attempt) {
 	t.busy, t.cutShort = false, a.cutShort
 	if a.cutShort && len(a.attached) == 0 && (t.tried || a.interrupted && len(a.failures) == 0) {
+		return
+	}
+	if a.lackedTime && len(a.attached) == 0 && len(t.Sessions) > 0 {
+		t.due = time.Now().Add(t.pause.InitialInterval)
 		return
 	}
 	if a.interrupted && len(a.failures) == 0 && len(t.Errs) > 0 { // it has not shown that they are over
