@@ -125,6 +125,27 @@ func TestTimeoutEscalates(t *testing.T) {
 	}
 }
 
+func TestTimeoutResetsNoUnitThatHasNotShownTheDisk(t *testing.T) {
+	runArray(t, func(t *testing.T, a *array) {
+		s, lun := a.open(session.Config{}, session.Recovery{LUNReset: true})
+		check.NoError(t, <-startWrite(lun))
+		held := false
+		a.change(func() {
+			a.fault = func(c *command) bool {
+				if held || c.CDB.Opcode() != scsi.OpInquiry {
+					return false
+				}
+				held = true
+				return hold(c)
+			}
+		})
+		a.reset()
+		check.NoError(t, <-startWrite(lun))
+		a.change(func() { check.DeepEqual(t, a.functions, []srp.Function{srp.AbortTask}) })
+		check.Equal(t, s.Stats().Reconnects, 2)
+	})
+}
+
 func TestCommandThatIsNeverAnsweredFailsAtTheLimit(t *testing.T) {
 	runArray(t, func(t *testing.T, a *array) {
 		s, lun := a.open(session.Config{}, session.Recovery{Limit: 5 * time.Minute, Persist: true})

@@ -197,6 +197,6 @@ func (s standbyPort) activate(ctx context.Context) error {
 	}
 	changes := scsi.AccessChanges{Changes: []scsi.AccessChange{{Group: s.group, State: scsi.AccessOptimized}}}
 	list := changes.Append(nil)
-	_, err := s.unit().execute(ctx, channel.Task{CDB: scsi.SetPortGroups(uint32(len(list))), Data: list, Out: true})
+	_, err := s.disk().execute(ctx, channel.Task{CDB: scsi.SetPortGroups(uint32(len(list))), Data: list, Out: true})
 	return err
 }

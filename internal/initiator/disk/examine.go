@@ -86,7 +86,10 @@ func (p *Path) ask(ctx context.Context, u unit) (c lunstat.Condition) {
 	}
 	_, capacity, err := p.recognise(ctx, u)
 	switch {
-	case err == nil || errors.Is(err, ErrChanged):
+	case errors.Is(err, ErrChanged): // the further answers would be another disk's
+		c.Outdated = capacity.LastLBA > was.capacity.LastLBA
+		return c
+	case err == nil:
 		c.Outdated = capacity.LastLBA > was.capacity.LastLBA
 	case !reserved(err):
 		c.Gone, c.Refusal = noSuchLUN(err), lastingRefusal(err)

@@ -253,7 +253,7 @@ func unreachable(err error) bool {
 
 // barrierOn counts a barrier only if its path still leads to this disk afterwards.
 func (d *Disk) barrierOn(ctx context.Context, rt route, writes int) error {
-	err := d.barrier(ctx, rt.unit(), writes)
+	err := d.barrier(ctx, rt.disk(), writes)
 	_, lacking := errors.AsType[noBarrierError](err)
 	if r := rt.path.n.Config().Recovery; lacking && writes > 0 && r != nil && r.LUNReset {
 		err = d.reset(ctx, rt)

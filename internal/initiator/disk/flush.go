@@ -127,12 +127,13 @@ func (rt route) flush() error {
 
 // flushBeforeLeaving flushes through a path, since the next may have another cache. It skips what the port refuses
 // to flush, or has not flushed when ctx ends. It fails if writes are lost, which a target may report only once.
+// It also skips a path that does not show the disk. The writes still count as unflushed, so the next Sync covers them.
 func (p *Path) flushBeforeLeaving(ctx context.Context) error {
 	link := p.n.Link()
 	if link == nil || p.missing.Load() || p.troubled.Load() {
 		return nil
 	}
-	err := p.unit(link).command(ctx, scsi.SyncCache())
+	err := route{p, link}.disk().command(ctx, scsi.SyncCache())
 	refusal, _ := errors.AsType[*CommandError](err)
 	if !failedAtMedium(err) || !p.d.dirty() {
 		return nil

@@ -249,9 +249,10 @@ func (p *Path) Undrain() {
 // listener is a path as its nexus sees it.
 type listener struct{ *Path }
 
-func (l listener) NoteAttention() { l.attentions.Add(1) }
-func (l listener) NoteState()     { l.d.signal() }
-func (l listener) Present() bool  { return !l.missing.Load() && l.d.open.Err() == nil }
+func (l listener) NoteAttention()  { l.attentions.Add(1) }
+func (l listener) NoteState()      { l.d.signal() }
+func (l listener) Present() bool   { return !l.missing.Load() && l.d.open.Err() == nil }
+func (l listener) Confirmed() bool { return l.confirmed() }
 func (l listener) Multipath() bool {
 	return l.d.multipath()
 }

@@ -20,7 +20,16 @@ type route struct {
 	link *nexus.Link
 }
 
+// unit returns whatever is behind the LUN. It is only for the commands that identify and describe that.
 func (rt route) unit() unit { return rt.path.unit(rt.link) }
+
+// disk returns a unit for all other commands. It identifies the disk before each issue that needs it, as after a login
+// or a unit attention. If that fails, the error is a loss or errAgain, so it cannot pass for the command's answer.
+func (rt route) disk() unit {
+	u := rt.unit()
+	u.gate = &gate{rt.path}
+	return u
+}
 
 // choose returns the route for the next command, if any path is usable. It starts the checks that are due.
 // now is the disk's age.

@@ -20,7 +20,22 @@ type unit struct {
 	addr scsi.LUN
 	// channel is the link's first, unless it is set.
 	channel int
+	// gate, if set, keeps each command back until its path has shown the disk.
+	gate *gate
 }
+
+// gate admits a command only while its path is confirmed. It implements [channel.Owner].
+type gate struct{ path *Path }
+
+func (g *gate) Admit() error {
+	if !g.path.confirmed() {
+		return errUnconfirmed
+	}
+	return nil
+}
+
+func (*gate) Record() {}
+func (*gate) Finish() {}
 
 // onNexus runs ask on the nexus's link, and again on the next if a command is lost.
 func onNexus(ctx context.Context, n *nexus.Nexus, addr scsi.LUN, what string, ask func(unit) error) error {
@@ -67,7 +82,17 @@ func reportPatiently(
 func (u unit) execute(ctx context.Context, task channel.Task) (int, error) {
 	var tries retries
 	for {
-		o, _ := u.link.Do(ctx, u.channel, &channel.Command{Task: task, LUN: u.addr}, ctx.Done())
+		c := &channel.Command{Task: task, LUN: u.addr}
+		if u.gate != nil {
+			if err := u.gate.path.stillSame(ctx, route{u.gate.path, u.link}); err != nil {
+				return 0, err
+			}
+			c.Owner = u.gate
+		}
+		o, _ := u.link.Do(ctx, u.channel, c, ctx.Done())
+		if errors.Is(o.Err, errUnconfirmed) {
+			continue
+		}
 		if o.Ran() || o.Err != nil {
 			return o.Moved, o.Err
 		}

@@ -19,6 +19,8 @@ type Listener interface {
 	NoteState()
 	// Present reports whether the target had the unit when it was last asked.
 	Present() bool
+	// Confirmed reports whether the unit has shown the listener's disk since it could last have changed.
+	Confirmed() bool
 	// Multipath reports whether the disk has other paths.
 	Multipath() bool
 }
@@ -125,6 +127,11 @@ func (h hooks) ProbeLUN() scsi.LUN {
 
 // MayReset allows a reset only for a disk with one channel. On its other channels, commands
 // would end without a response. A new login works there, and its fence may still send a reset.
+// It also spares a unit that has not shown the disk that is expected there.
 func (h hooks) MayReset(lun scsi.LUN) bool {
-	return h.cfg.Recovery.LUNReset && h.Channels() == 1 && !slices.ContainsFunc(h.Listeners(lun), Listener.Multipath)
+	listeners := h.Listeners(lun)
+	if len(listeners) > 0 && !slices.ContainsFunc(listeners, Listener.Confirmed) {
+		return false
+	}
+	return h.cfg.Recovery.LUNReset && h.Channels() == 1 && !slices.ContainsFunc(listeners, Listener.Multipath)
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/srpinit/srpinit/login"
 )
 
-var errWrongDisk = errors.New("the host has read or written another disk")
+var errWrongDisk = errors.New("the host has used another disk")
 
 // array is the disk behind its target ports, which know nothing of each other's channels.
 type array struct {
@@ -67,6 +67,16 @@ func (c *command) respond(status scsi.Status, sense *scsi.Sense) bool {
 func changesData(cmd *srp.Cmd) bool {
 	op := cmd.CDB.Opcode()
 	return op == scsi.OpWrite10 || op == scsi.OpWriteSame16 || op == scsi.OpUnmap
+}
+
+// identifies reports whether a command only asks what a unit is, or in which state.
+func identifies(cmd *srp.Cmd) bool {
+	switch cmd.CDB.Opcode() {
+	case scsi.OpInquiry, scsi.OpReportLUNs, scsi.OpReadCapacity10, scsi.OpServiceActionIn, scsi.OpModeSense6,
+		scsi.OpMaintenanceIn, scsi.OpTestUnitReady:
+		return !cmd.Ordered
+	}
+	return false
 }
 
 func newArray(w *world) *array {
@@ -235,21 +245,22 @@ func (a *array) takeHold(*srp.Cmd) time.Duration {
 // completed checks each write as it lands, so that no later one can hide it.
 func (a *array) completed(port int, d *volatile.Disk, cmd *srp.Cmd, rsp *srp.Rsp) {
 	d.Completed(cmd, rsp)
+	if d == a.other && !identifies(cmd) {
+		a.fail(fmt.Errorf("%w: %s", errWrongDisk, describe(cmd)))
+		return
+	}
 	if rsp.Status != scsi.Good {
 		var sense scsi.Sense
 		_ = sense.Parse(rsp.Sense) // only for the log
 		a.log.detail("port %d refuses %s: %v, %v", port, describe(cmd), rsp.Status, sense.Code)
 		return
 	}
-	op := cmd.CDB.Opcode()
 	switch {
-	case d == a.other && (changesData(cmd) || op == scsi.OpRead10 || op == scsi.OpSyncCache10):
-		a.fail(fmt.Errorf("%w: %s", errWrongDisk, describe(cmd)))
 	case changesData(cmd):
 		a.log.detail("port %d stores %s", port, describe(cmd))
 		a.counts.writes[port].Add(1)
 		a.fail(a.model.checkCache(spanOf(cmd)))
-	case op == scsi.OpMaintenanceOut:
+	case cmd.CDB.Opcode() == scsi.OpMaintenanceOut:
 		a.counts.activations.Add(1)
 	}
 }
