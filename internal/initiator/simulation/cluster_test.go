@@ -125,6 +125,32 @@ func (s *schedule) preemptUnderRegistration(int) {
 	}
 }
 
+// losePassThrough cuts the port of a pass-through write until the call has ended, with an unknown outcome.
+// The random faults seldom do that in a cluster, where a fenced host writes no more.
+// No worker may be running, so that the trap can catch no other write.
+func (s *schedule) losePassThrough() {
+	s.log.event("lose the answer to a pass-through write")
+	var severed []int // under the array's lock
+	s.holdWrite(func(c *command) {
+		for path := range s.Paths {
+			if s.portOf(path) == c.port {
+				s.net.set(path, cut)
+				severed = append(severed, path)
+			}
+		}
+	})
+	s.startWorkers(func(_ context.Context, w *worker) {
+		if w.id == 0 {
+			w.passThrough(w.alignedSpan())
+		}
+	})
+	s.awaitIdle()
+	s.array.clearTraps()
+	for _, path := range severed {
+		s.net.set(path, nil)
+	}
+}
+
 // request does what `srpinit reservation` does.
 func (h *host) request(action reservation.Action) error {
 	ctx, cancel := context.WithTimeout(h.alive, 5*time.Second)

@@ -124,6 +124,9 @@ func (s *schedule) run() {
 	if s.cluster {
 		s.fail(s.host.request(reservation.Register))
 		s.fail(s.host.request(reservation.Reserve))
+		if oneIn(s.random, 3) {
+			s.losePassThrough()
+		}
 	}
 	s.startWork()
 	for i := 0; i < faultsPerSchedule && s.sound.Err() == nil; i++ {
