@@ -128,12 +128,18 @@ func (rt route) flush() error {
 // flushBeforeLeaving flushes through a path, since the next may have another cache. It skips what the port refuses
 // to flush, or has not flushed when ctx ends. It fails if writes are lost, which a target may report only once.
 // It also skips a path that does not show the disk. The writes still count as unflushed, so the next Sync covers them.
+// If the disk has no other path for that, a check that fails at the medium counts as a flush that has.
 func (p *Path) flushBeforeLeaving(ctx context.Context) error {
 	link := p.n.Link()
 	if link == nil || p.missing.Load() || p.troubled.Load() {
 		return nil
 	}
-	err := route{p, link}.disk().command(ctx, scsi.SyncCache())
+	err := p.identify(ctx, link)
+	if err == nil {
+		err = route{p, link}.disk().command(ctx, scsi.SyncCache())
+	} else if p.d.multipath() {
+		return nil
+	}
 	refusal, _ := errors.AsType[*CommandError](err)
 	if !failedAtMedium(err) || !p.d.dirty() {
 		return nil
