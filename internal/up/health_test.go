@@ -201,7 +201,7 @@ func TestUpWaitsForTheStatedPaths(t *testing.T) {
 }
 
 func TestAnAttemptWithTooLittleTimeLeavesTheVerdict(t *testing.T) {
-	onTwoPaths(t, func(t *testing.T, n array) {
+	onTwoPaths(t, func(_ *testing.T, n array) {
 		n.list(first)
 		m := n.machine("targets: [{name: t, address: 0000000000000a00, paths: 2}]")
 		deadline := time.Now().Add(m.Config.Timeout)
