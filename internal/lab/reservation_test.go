@@ -52,8 +52,9 @@ func (r rival) persist(options ...string) string {
 
 func (r rival) register() { r.persist("--out --register --param-sark=b2") }
 
+// preempt does not abort: through tcm_loop, PREEMPT AND ABORT deadlocks the target of Linux 6.12.
 func (r rival) preempt(kind int) {
-	r.persist(fmt.Sprint("--out --preempt-abort --param-rk=b2 --param-sark=a1 --prout-type=", kind))
+	r.persist(fmt.Sprint("--out --preempt --param-rk=b2 --param-sark=a1 --prout-type=", kind))
 }
 
 // view is a disk's registrations and reservation. Keys are sorted, and Type is in sg_persist's words.
@@ -149,7 +150,12 @@ func loginTwoPaths(t *testing.T, frontend string) []string {
 		return []string{driver(frontend).login(t, openTarget+" "+secondPort+" --lun 0").LUNs[0].Device}
 	}
 	startKernelRDMA(t)
-	return []string{loginDevices(t, openTarget).LUNs[0].Device, clientLogin(t, secondPort).LUNs[0].Device}
+	return []string{loginDevices(t, openTarget).LUNs[0].Device, loginSecondKernelPath(t)}
+}
+
+func loginSecondKernelPath(t *testing.T) (device string) {
+	t.Helper()
+	return clientLogin(t, "--via 203.0.113.3 --initiator-ext 1 "+secondPort).LUNs[0].Device
 }
 
 func TestReservationCommandsAgreeWithSgPersist(t *testing.T) {
@@ -271,7 +277,7 @@ func TestALateKernelPathIsRegisteredUnlessTheHostIsFenced(t *testing.T) {
 	inClient(t, 0, "reservation register --key a1 "+first)
 	inClient(t, 0, "reservation reserve "+first)
 	r.register()
-	second := clientLogin(t, secondPort).LUNs[0].Device
+	second := loginSecondKernelPath(t)
 	check.That(t, !canWrite(t, second), "an unregistered path can write")
 	r.agrees("register "+second, "0xa1 0xa1 0xb2", "0xa1")
 	check.That(t, canWrite(t, second), "the second path cannot write")
