@@ -177,8 +177,9 @@ func (w *watcher) scanAll(ctx context.Context, subscribed *time.Time) (ok bool) 
 	})
 }
 
-// follow looks at the ports that traps have named, and reports whether it could.
-// A trap is only a hint: the SA decides.
+// follow looks at the ports that traps have named, and reports whether that has settled them.
+// The SA passes trap 144 on before it has read the port's new capabilities. So a port that announces
+// device management is asked directly. Only the SA removes a port, since traps may arrive out of order.
 func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 	select {
 	case <-time.After(trapDelay):
@@ -186,10 +187,14 @@ func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 		return true
 	}
 	named, known := make(map[mad.Addr]bool), w.known.ports()
+	announced := make(map[mad.LID]bool) // by trap 144: whether the port has device management
 	note := func(n sa.Notice) {
+		if n.Trap == sa.TrapCapabilities {
+			announced[n.LID] = n.Capabilities&sa.IsDM != 0
+		}
 		addr := mad.Addr{LID: n.LID, GID: n.GID}
 		// Most traps are about hosts. Only a new port's capabilities have to be asked for.
-		if addr != (mad.Addr{}) && (n.Trap == sa.TrapInService || n.Capabilities&sa.IsDM != 0 || known[addr]) {
+		if addr != (mad.Addr{}) && (n.Trap == sa.TrapInService || announced[n.LID] || known[addr]) {
 			named[addr] = true
 		}
 	}
@@ -207,10 +212,19 @@ func (w *watcher) follow(ctx context.Context, first sa.Notice) (ok bool) {
 	}
 	var remotes []remote
 	for addr := range named {
-		remotes = append(remotes, remote{lid: addr.LID, gid: addr.GID})
+		remotes = append(remotes, remote{lid: addr.LID, gid: addr.GID, hasDM: announced[addr.LID]})
 	}
 	scope := func(addr mad.Addr) bool { return named[mad.Addr{LID: addr.LID}] || named[mad.Addr{GID: addr.GID}] }
-	return w.update(ctx, scope, func(found func(finding)) error { return w.visit(ctx, remotes, found) })
+	if !w.update(ctx, scope, func(found func(finding)) error { return w.visit(ctx, remotes, found) }) {
+		return false
+	}
+	known = w.known.ports()
+	for lid, hasDM := range announced {
+		if !hasDM && known[mad.Addr{LID: lid}] {
+			return false
+		}
+	}
+	return true
 }
 
 // update runs a scan that covers the addresses in scope.

@@ -15,6 +15,7 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
+	"github.com/srpinit/srpinit/mad/sa"
 )
 
 // watch returns a function that lets time pass and checks the events since its last call, and one that ends the watch.
@@ -93,6 +94,26 @@ func TestWatchFollowsTraps(t *testing.T) {
 		check.Equal(t, f.sa.Subscriptions(), 3)
 		stop()
 		check.Equal(t, f.sa.Subscriptions(), 0)
+	})
+}
+
+// OpenSM passes trap 144 on at once, and learns the port's new capabilities only in its next sweep.
+func TestWatchFollowsATrapThatIsAheadOfTheSA(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFabric(t, 2, 0)
+		withoutDM := fakefabric.Node{LID: 4, GUID: node(4).GUID}
+		f.sa.SetNodes(node(3), withoutDM)
+		expect, _ := watch(t, f)
+		expect(time.Second, "+ 3")
+
+		f.sa.Report(t, ib.Notice{Trap: 144, LID: 4, Capabilities: sa.IsDM})
+		expect(time.Second, "+ 4")
+		f.sa.SetNodes(f.nodes...)
+
+		f.sa.Report(t, ib.Notice{Trap: 144, LID: 4})
+		expect(time.Second)
+		f.sa.SetNodes(node(3), withoutDM)
+		expect(10*time.Second, "- 4")
 	})
 }
 

@@ -97,6 +97,7 @@ func TestSmokeWatch(t *testing.T) {
 	check.NoError(t, cmd.Start())
 	events := json.NewDecoder(stdout)
 	next := func() string {
+		t.Helper()
 		var e struct {
 			Event   string
 			Service struct{ LID int }
