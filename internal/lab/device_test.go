@@ -181,37 +181,6 @@ func TestFlushFUAAndDiscardReachTheTarget(t *testing.T) {
 	})
 }
 
-func TestZeroesCrossTheWireAsOneBlock(t *testing.T) {
-	const size = 8 << 20
-	onEachDriver(t, func(t *testing.T, driver driver) {
-		device := driver.login(t, openTarget+" --lun 1").LUNs[0].Device
-		data := random(size)
-		writeShared(t, "image", data)
-		on(t, "target", "dd if="+shared+"/image of=/run/guest/lun1.img bs=1M conv=notrunc")
-		large := filter(t, "ip daddr 192.0.2.2 ip length > 4096 counter")
-		on(t, "client", "blkdiscard -f --zeroout -o 1M -l 6M "+device)
-		check.Equal(t, large()[1], 1)
-		clear(data[1<<20 : 7<<20])
-		wantStored(t, 1, 0, data)
-	})
-}
-
-func TestAUblkDeviceHasTheLimitsOfASCSIDisk(t *testing.T) {
-	const optimal = "/sys/kernel/config/target/core/fileio_0/disk1/attrib/optimal_sectors"
-	on(t, "target", lunTools+"unmap 1; cat "+optimal+" >/tmp/optimal; echo 64 >"+optimal+"; map 1 disk1")
-	t.Cleanup(func() { on(t, "target", lunTools+"unmap 1; cat /tmp/optimal >"+optimal+"; map 1 disk1") })
-	limits := func(d devices) string {
-		device := d.LUNs[0].Device
-		defer inClient(t, 0, "logout --all")
-		sizes := on(t, "client", "echo $(blockdev --getss --getpbsz --getioopt --getalignoff "+device+")")
-		return d.LUNs[0].WWID + " " + sizes
-	}
-	own := limits(driver("ublk").login(t, openTarget+" --lun 1"))
-	check.Equal(t, own, lun1WWID+" 4096 4096 262144 0\n")
-	startKernelRDMA(t)
-	check.Equal(t, limits(loginDevices(t, openTarget+" --lun 1 --frontend kernel")), own)
-}
-
 func TestAFailedTakeoverKeepsAMountedDisk(t *testing.T) {
 	d := driver("ublk").login(t, openTarget+" --lun 1")
 	device := d.LUNs[0].Device

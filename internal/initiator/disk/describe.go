@@ -74,8 +74,10 @@ func (d *description) limits() Limits {
 		limits.Alignment = int(d.capacity.LowestAligned) * size % physical
 	}
 	// Units state nonsense here. A size that is no multiple of the physical block would misalign a file system.
+	// Linux's target states one above its own maximum for a file with large blocks.
 	optimal := int64(d.block.OptimalTransfer) * int64(size)
-	if optimal > 0 && optimal <= math.MaxInt32 && optimal%int64(physical) == 0 {
+	allowed := d.block.MaxTransfer == 0 || d.block.OptimalTransfer <= d.block.MaxTransfer
+	if allowed && optimal <= math.MaxInt32 && optimal%int64(physical) == 0 {
 		limits.OptimalTransfer = int(optimal)
 	}
 	return limits

@@ -223,3 +223,15 @@ func TestWriteZeroes(t *testing.T) {
 		})
 	}
 }
+
+func TestAnImpossibleOptimalTransferIsNotReported(t *testing.T) {
+	for limits, want := range map[scsi.BlockLimits]int{
+		{OptimalTransfer: 64}:                  64 * blockSize,
+		{OptimalTransfer: 64, MaxTransfer: 64}: 64 * blockSize,
+		{OptimalTransfer: 64, MaxTransfer: 32}: 0,
+	} {
+		run(t, setup{options: target.DiskOptions{Limits: limits}}, func(t *testing.T, r *rig) {
+			check.Equal(t, r.Limits().OptimalTransfer, want)
+		})
+	}
+}
