@@ -216,7 +216,7 @@ func (p *Path) identifyAgain(ctx context.Context, link *nexus.Link) error {
 
 // identifyUnless compares the unit with the disk, until no attention is newer than the comparison.
 func (p *Path) identifyUnless(ctx context.Context, link *nexus.Link, needless func() bool) error {
-	if err := p.identifying.LockWithin(ctx); err != nil {
+	if err := p.identifying.Lock(ctx); err != nil {
 		return err
 	}
 	defer p.identifying.Unlock()
@@ -318,7 +318,7 @@ func (p *Path) admit(ctx context.Context, u unit) error {
 	if err != nil {
 		return err
 	}
-	if err := p.d.admitting.LockWithin(ctx); err != nil {
+	if err := p.d.admitting.Lock(ctx); err != nil {
 		return err
 	}
 	err = p.compareSizes(ctx, u, now)

@@ -92,10 +92,9 @@ type Disk struct {
 	current atomic.Pointer[Path]    // for Failover
 	prepare atomic.Pointer[PrepareFunc]
 
-	// rmwLock is held exclusively while a block is read, changed in part and written back.
-	rmwLock rwLock
+	blocks blockLock
 	// admitting is held while a new path is compared with the others.
-	admitting rwLock
+	admitting mutex
 	// holds counts the reasons to send no I/O: a LUN RESET, a handover, or Close.
 	holds atomic.Int32
 	fence fence
@@ -137,9 +136,9 @@ func newDisk(info Info, cfg Config) *Disk {
 	if info.WWID == "" { // only its address says that another path leads to it
 		cfg.Policy = Failover
 	}
-	d := &Disk{cfg: cfg, began: time.Now(), rmwLock: newRWLock(), admitting: newRWLock()}
+	d := &Disk{cfg: cfg, began: time.Now(), admitting: newMutex()}
 	d.open, d.end = context.WithCancelCause(context.Background())
-	d.fence.running = newRWLock()
+	d.fence.running = newMutex()
 	d.paths.Store(new([]*Path))
 	known := &description{info: info, partial: true}
 	if supportedBlockSize(int64(info.BlockSize)) {

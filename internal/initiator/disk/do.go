@@ -51,10 +51,10 @@ func (d *Disk) Do(ctx context.Context, c Command) (Result, error) {
 		return Result{}, d.wrap(err)
 	}
 	if r.writes {
-		if err := d.rmwLock.RLockWithin(ctx); err != nil {
+		if err := d.blocks.share(ctx, r.span); err != nil {
 			return Result{}, d.wrap(err)
 		}
-		defer d.rmwLock.RUnlock()
+		defer d.blocks.unshare(r.span)
 	}
 	o, err := d.run(ctx, new(search), r, nil)
 	if refused(err) && o.Err == nil && o.Status != scsi.Good { // no other path has done better

@@ -45,7 +45,7 @@ func countWrites(doubts []*doubt) (n int) {
 // fence is a disk's doubts, and what has become of the attempts to end them.
 type fence struct {
 	// running is held during a barrier, and guards warned.
-	running rwLock
+	running mutex
 	// warned says that the lack of a barrier has been reported.
 	warned bool
 	// While one of these is set, all writes fail. unfenced says that the target has no barrier.
@@ -181,7 +181,7 @@ func (d *Disk) awaitQuiet(ctx context.Context, doubts []*doubt) error {
 // it makes the disk refuse writes instead, and also returns nil. Only with again does it repeat a failure.
 func (d *Disk) runFence(ctx context.Context, again bool, patience patience) error {
 	f := &d.fence
-	if err := f.running.LockWithin(ctx); err != nil {
+	if err := f.running.Lock(ctx); err != nil {
 		return err
 	}
 	defer f.running.Unlock()

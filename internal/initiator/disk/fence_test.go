@@ -41,9 +41,13 @@ func TestOnlyWhatOverlapsAWriteInDoubtWaits(t *testing.T) {
 				r.cut(port)
 				time.Sleep(2 * time.Second)
 				overlapping := start(func() error { return read(r.Disk, 0) })
-				beside := <-start(func() error { return errors.Join(write(r.Disk, newer, 1), read(r.Disk, 1), r.Sync()) })
+				partOfIt := start(func() error { return write(r.Disk, newer[:1], 0) })
+				time.Sleep(time.Millisecond)
+				beside := <-start(func() error {
+					return errors.Join(write(r.Disk, newer, 1), write(r.Disk, newer[:1], 1), read(r.Disk, 1), r.Sync())
+				})
 				check.That(t, beside.err == nil && beside.took < time.Second/10, "the next block: %+v", beside)
-				for _, waited := range []timed{<-overlapping, <-held} {
+				for _, waited := range []timed{<-overlapping, <-partOfIt, <-held} {
 					check.That(t, waited.err == nil && waited.took > heldFor*3/4, "got %+v", waited)
 				}
 				r.wantNewerToStay()

@@ -23,7 +23,7 @@ type Path struct {
 	// attentions counts the events after which the unit may be another disk, or in another state: unit attentions,
 	// asynchronous events, being reported missing, and lost links. identified is its value when it last was this disk.
 	attentions, identified atomic.Uint64
-	identifying            rwLock
+	identifying            mutex
 	// prepared is the link on which the disk's [PrepareFunc] has succeeded.
 	prepared atomic.Pointer[nexus.Link]
 	// excluded is the link on which a reservation has refused a check.
@@ -76,7 +76,7 @@ func (d *Disk) AddPath(n *nexus.Nexus, lun uint64) (*Path, error) {
 }
 
 func (d *Disk) addPath(n *nexus.Nexus, addr scsi.LUN) (*Path, error) {
-	p := &Path{d: d, n: n, addr: addr, identifying: newRWLock()}
+	p := &Path{d: d, n: n, addr: addr, identifying: newMutex()}
 	p.attentions.Store(1)
 	n.Listen(addr, listener{p})
 	for _, other := range p.rivals() {

@@ -51,17 +51,17 @@ func Scan(ctx context.Context, n *nexus.Nexus, cfg Config, numbers ...uint64) ([
 type Opener struct {
 	mu sync.Mutex
 	// opening has a lock for each LUN, so that no call finds a disk that another may yet close.
-	opening map[scsi.LUN]rwLock
+	opening map[scsi.LUN]mutex
 }
 
-func (o *Opener) lockOf(addr scsi.LUN) rwLock {
+func (o *Opener) lockOf(addr scsi.LUN) mutex {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.opening == nil {
-		o.opening = make(map[scsi.LUN]rwLock)
+		o.opening = make(map[scsi.LUN]mutex)
 	}
 	if _, ok := o.opening[addr]; !ok {
-		o.opening[addr] = newRWLock()
+		o.opening[addr] = newMutex()
 	}
 	return o.opening[addr]
 }
@@ -71,7 +71,7 @@ func (o *Opener) lockOf(addr scsi.LUN) rwLock {
 func (o *Opener) Open(ctx context.Context, n *nexus.Nexus, cfg Config, numbers ...uint64) ([]Found, error) {
 	return scan(ctx, n, numbers, func(addr scsi.LUN) Found {
 		lock := o.lockOf(addr)
-		if err := lock.LockWithin(ctx); err != nil {
+		if err := lock.Lock(ctx); err != nil {
 			return Found{Info: Info{Number: addr.Number()}, Err: err}
 		}
 		defer lock.Unlock()

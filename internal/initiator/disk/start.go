@@ -8,7 +8,7 @@ import (
 )
 
 // Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
-// continues in the code of the blocking calls. A write holds rmwLock for reading until it has ended.
+// continues in the code of the blocking calls. A write shares the lock on its blocks until it has ended.
 func (d *Disk) Start(caller *aio.Request) bool {
 	dir, ok := d.oneCommand(caller)
 	if !ok || d.Err() != nil {
@@ -20,7 +20,7 @@ func (d *Disk) Start(caller *aio.Request) bool {
 		return false
 	}
 	if caller.Write {
-		locked := d.rmwLock.TryRLock()
+		locked := d.blocks.tryShare(r.span)
 		if !locked {
 			return false
 		}
@@ -34,7 +34,7 @@ func (d *Disk) Start(caller *aio.Request) bool {
 	sent := rt.link.Start(queue, &a.command, caller.Driver)
 	if !sent {
 		a.recycle()
-		d.unlockStarted(r.Out)
+		d.unlockStarted(r.Out, r.span)
 	}
 	return sent
 }
@@ -55,21 +55,21 @@ func (d *Disk) oneCommand(r *aio.Request) (direction, bool) {
 	return write, fits && !info.ReadOnly
 }
 
-func (d *Disk) unlockStarted(write bool) {
+func (d *Disk) unlockStarted(write bool, blocks span) {
 	if write {
-		d.rmwLock.RUnlock()
+		d.blocks.unshare(blocks)
 	}
 }
 
 // Finish tells the caller of [Disk.Start] that its request has succeeded, or hands it the rest of the work.
 func (a *attempt) Finish() {
-	d, caller, write := a.route.path.d, a.caller, a.request.Out
+	d, caller := a.route.path.d, a.caller
 	if a.command.Outcome.Status != scsi.Good || !a.complete() || a.stale {
 		caller.Done(a.rest)
 		return
 	}
+	d.unlockStarted(a.request.Out, a.request.span)
 	a.recycle()
-	d.unlockStarted(write)
 	caller.Done(nil)
 }
 
@@ -78,7 +78,7 @@ func (a *attempt) rest() error {
 	d, r, s := a.route.path.d, a.request, search{first: a.route}
 	first := reply{Outcome: a.command.Outcome, stale: a.stale}
 	a.recycle()
-	defer d.unlockStarted(r.Out)
+	defer d.unlockStarted(r.Out, r.span)
 	o, err := d.run(context.Background(), &s, &r, &first)
 	if err == nil {
 		err = r.shortfall(&o)

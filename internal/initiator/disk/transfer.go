@@ -108,8 +108,9 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 	block := bufpool.Get(d.known.Load().info.BlockSize)
 	defer block.Put()
 	if dir != read {
-		d.rmwLock.Lock()
-		defer d.rmwLock.Unlock()
+		blocks := d.blocksOf(blockOffset, int64(len(block.B)))
+		d.blocks.lock(blocks)
+		defer d.blocks.unlock(blocks)
 	}
 	if err := d.command(read, block.B, blockOffset); err != nil {
 		return err
@@ -125,8 +126,9 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 // wholeBlocks moves p in as many commands as the transfer limit requires.
 func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 	if dir != read {
-		d.rmwLock.RLock()
-		defer d.rmwLock.RUnlock()
+		blocks := d.blocksOf(offset, int64(len(p)))
+		_ = d.blocks.share(context.Background(), blocks) // that context never ends
+		defer d.blocks.unshare(blocks)
 	}
 	limit := d.known.Load().info.MaxTransfer
 	if len(p) <= limit {
@@ -146,6 +148,12 @@ func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 		})
 	}
 	return group.Wait()
+}
+
+// blocksOf returns the blocks that a range of bytes touches.
+func (d *Disk) blocksOf(offset, length int64) span {
+	size := int64(d.known.Load().info.BlockSize)
+	return span{scsi.LBA(offset / size), scsi.LBA((offset + length + size - 1) / size)}
 }
 
 // command runs one READ or WRITE.

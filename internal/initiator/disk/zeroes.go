@@ -34,9 +34,10 @@ func (d *Disk) Discard(offset, length int64) error {
 
 // eachExtent changes the whole blocks within a range, at most that many at a time.
 func (d *Disk) eachExtent(offset, length, most int64, change func(scsi.Extent) error) error {
-	d.rmwLock.RLock()
-	defer d.rmwLock.RUnlock()
 	size := int64(d.Info().BlockSize)
+	blocks := d.blocksOf(offset, length)
+	_ = d.blocks.share(context.Background(), blocks) // that context never ends
+	defer d.blocks.unshare(blocks)
 	for lba, end := (offset+size-1)/size, (offset+length)/size; lba < end; {
 		n := min(end-lba, most)
 		if err := change(scsi.Extent{LBA: scsi.LBA(lba), Blocks: uint32(n)}); err != nil {
