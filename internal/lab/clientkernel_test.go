@@ -185,11 +185,12 @@ func TestChannelsOfAUblkDevice(t *testing.T) {
 
 	wantBothChannels := func() {
 		t.Helper()
-		take, data := keepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 512) // several requests at once
+		// A request's tag picks its channel. The tags of only two requests may pick the same.
+		take, data := keepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 2048)
 		writeShared(t, "image", data)
 		all := make(map[string]bool)
 		for processor := range queues {
-			on(t, "client", fmt.Sprintf("taskset -c %d dd if=%s/image of=%s bs=2M oflag=direct", processor, shared, device))
+			on(t, "client", fmt.Sprintf("taskset -c %d dd if=%s/image of=%s bs=8M oflag=direct", processor, shared, device))
 			used := queuePairsOf(take(data), data)
 			check.Equal(t, len(used), 2/queues)
 			maps.Copy(all, used)
