@@ -75,9 +75,9 @@ func (w *worker) step() {
 		})
 	case 7:
 		w.zero(s)
-	case 8:
+	case 8, 9:
 		w.passThrough(w.alignedSpan())
-	case 9:
+	case 10:
 		w.discard(s)
 	default:
 		w.writePlainly(s)
