@@ -55,6 +55,8 @@ type Session struct {
 	close func() error
 	// incomplete is set while a wanted LUN may have been left out.
 	incomplete atomic.Bool
+	// fencing is set while all I/O waits for the last packets of a process that has died.
+	fencing atomic.Bool
 	// changing is held while paths or disks are added or taken away, so that each disk has each path.
 	changing sync.Mutex
 	// resuming is held until a session that is taken over has its disks.
@@ -157,6 +159,7 @@ func (s *Session) Err() error {
 }
 
 // State returns the best state of the paths and, unless that is Running, the reason.
+// After a takeover with writes in doubt, it is Paused until their fence can begin.
 func (s *Session) State() (session.State, error) {
 	if s.open.Err() != nil {
 		return session.Ended, context.Cause(s.open)
@@ -166,6 +169,9 @@ func (s *Session) State() (session.State, error) {
 		if state, reason := p.state(); state < best {
 			best, why = state, reason
 		}
+	}
+	if best == nexus.Running && s.fencing.Load() {
+		return session.Paused, errFencing
 	}
 	return session.State(best), why
 }

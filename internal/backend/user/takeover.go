@@ -9,11 +9,15 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/initiator/nexus"
+	"github.com/srpinit/srpinit/internal/support/ctxtime"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/session"
 )
 
-var errStopped = errors.New("the process that ran the session has stopped")
+var (
+	errStopped = errors.New("the process that ran the session has stopped")
+	errFencing = errors.New("writes of the last daemon may still arrive, so I/O waits for recovery.packet_lifetime")
+)
 
 // Resume takes a session over from a process that has left disks open. Its target need not be there.
 // clean is what that process had from [Session.HandOver]. On any other LUN, every write counts as in doubt.
@@ -23,6 +27,7 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 	s.outage = outage{since: time.Now(), handedOver: len(clean) == len(disks)}
 	start, inFlight := nexus.Start, 0
 	if !s.outage.handedOver {
+		s.fencing.Store(true)
 		s.paths[n.Active].known.lost = true
 		s.log.Warn().Err(errStopped).Str("address", n.Paths[n.Active].Address).Msg("no path; I/O waits")
 		if len(n.Paths) > 1 {
@@ -45,6 +50,12 @@ func (b *Backend) Resume(n *backend.Nexus, disks []session.Info, clean []uint64,
 			info.MaxTransfer = min(info.MaxTransfer, cfg.MaxTransfer) // a path may have been added since it was opened
 			return disk.Resume(disk.Info(info), cfg, inDoubt, b.cfg.Service.Recovery.PacketLifetime)
 		}))
+	}
+	if s.fencing.Load() {
+		s.spawn(func() {
+			ctxtime.Sleep(s.open, b.cfg.Service.Recovery.PacketLifetime)
+			s.update(func() { s.fencing.Store(false) })
+		})
 	}
 	s.startRecall()
 	return s
