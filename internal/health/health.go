@@ -119,8 +119,8 @@ type Path struct {
 	id pathID
 	// alone says that its State is a fault which the disk does not have on all paths.
 	alone bool
-	// awaited says that a login by hand has named it, and that it has been silent since.
-	awaited bool
+	// awaitedBy is the session whose login by hand has named it, if it has been silent since.
+	awaitedBy string
 }
 
 // States of a path, besides those of a session, those of [backend.PathState], and a disk's [backend.Fault].

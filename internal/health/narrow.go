@@ -100,7 +100,8 @@ func (p Path) leadsToController(name string) bool {
 }
 
 func (p Path) isNamed(name string) bool {
-	return name != "" && (p.Session == name || namesPort(name, p.LocalPort) || namesPort(name, p.TargetPort))
+	ofSession := p.Session == name || p.awaitedBy == name
+	return name != "" && (ofSession || namesPort(name, p.LocalPort) || namesPort(name, p.TargetPort))
 }
 
 // namesPort reports whether name is a port as it is printed, its address or GID in any spelling, or its GUID.

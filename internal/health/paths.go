@@ -138,7 +138,7 @@ func (d *diagnosis) judgePath(t *target, p Path) Finding {
 		f.Cause = CausePathLost
 		f.Text = because(t.subject(p)+" is not attached", p.Reason)
 		f.Next = "`srpinit up` logs in, or says why it cannot."
-		if p.awaited {
+		if p.awaitedBy != "" {
 			f.Next = "It is asked again every few seconds. If it is wrong, run `srpinit logout " + p.TargetPort + "`."
 		}
 	case p.State == Lost:

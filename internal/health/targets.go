@@ -83,7 +83,8 @@ func (d *diagnosis) findPaths(t *target) {
 	}
 	for _, address := range t.awaited() {
 		p := d.missingPath(MissingPath{TargetPort: address, Reason: "it has not answered since the login"})
-		p.awaited = true
+		awaits := func(a *backend.Attachment) bool { return slices.Contains(a.Awaited, address) }
+		p.awaitedBy = t.sessions[slices.IndexFunc(t.sessions, awaits)].Name
 		t.Paths = append(t.Paths, p)
 	}
 	for _, drain := range d.Drains {
