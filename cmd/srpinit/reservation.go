@@ -3,10 +3,14 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/attach"
+	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/frontend/nbd"
 	"github.com/srpinit/srpinit/internal/reservation"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
@@ -14,8 +18,8 @@ import (
 
 const namingADisk = `
 
-WHAT is a device, a multipath map or a WWID. It may also be a path, a TARGET or a name from the config file.
-If that has several disks, add the LUN, as in srp0/1 or with --lun.`
+WHAT is a device, a multipath map, an export's URI or a WWID. It may also be a path, a TARGET or a name from the
+config file. If that has several disks, add the LUN, as in srp0/1 or with --lun.`
 
 func (a *app) reservationCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -106,6 +110,10 @@ func (a *app) reservationAction(action reservation.Action, r *reservation.Reques
 func (a *app) runReservation(
 	ctx context.Context, host *attach.Host, what string, o resolve.Options, r reservation.Request,
 ) error {
+	what, err := nameExport(ctx, host, what)
+	if err != nil {
+		return err
+	}
 	what, luns, err := host.ParseDisk(what, o.LUNs)
 	if err != nil {
 		return err
@@ -128,4 +136,24 @@ func (a *app) runReservation(
 	}
 	a.warnOfGaps(r.Action, status, paths[0].Frontend)
 	return a.print(describeReservation(paths[0].Disks[0].WWID, status))
+}
+
+// nameExport turns an export's URI, as status prints it, into PATH/LUN. It returns any other name as it is.
+func nameExport(ctx context.Context, host *attach.Host, what string) (string, error) {
+	uri := strings.TrimSpace(what)
+	if !strings.HasPrefix(uri, "nbd+unix:") {
+		return what, nil
+	}
+	all, err := host.Attached(ctx)
+	for _, s := range all {
+		for _, d := range s.Disks {
+			if d.Export != "" && nbd.URI(d.Export, s.Socket) == uri {
+				return fmt.Sprintf("%s/%d", s.Name, d.Number), nil
+			}
+		}
+	}
+	if err != nil {
+		return "", err
+	}
+	return "", backend.NotAttached(uri)
 }
