@@ -98,6 +98,9 @@ func TestDoctorTriesASpareAddress(t *testing.T) {
 		h.login(address)
 	}
 	fakehost.WantSteps(t, h.examine(spare), spare+" admits it too")
+	for _, step := range h.examine(spare).Steps {
+		check.That(t, !strings.Contains(step.Detail, "it uses"), "doctor names one path as the one in use: %+v", step)
+	}
 	fakehost.WantLast(t, h.examine(guarded), doctor.StepLogin, errcode.Refused, "missing from the target's ACL")
 	check.Equal(t, h.sessions()[0].Reconnects, 0)
 }

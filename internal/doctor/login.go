@@ -65,14 +65,14 @@ func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend
 	v.judgePackets(found)
 	untried := user.LacksMultichannel(found.Err) || inUse && found.Failed != probe.StepMTU
 	if found.Err != nil && !untried {
-		v.fail(StepName(found.Failed), fmt.Errorf("%s uses %s; at %s: %w", a.Name, a.Address, p.Address, found.Err))
+		v.fail(StepName(found.Failed), fmt.Errorf("%s works at %s; at %s: %w", a.Name, a.Address, p.Address, found.Err))
 	}
 	v.inspect(a, wanted)
 	switch {
 	case found.Err != nil:
 		v.skip(StepLogin, "a further channel at %s fails: %v", p.Address, found.Err)
 	case !inUse:
-		v.pass(StepLogin, "it uses %s, and %s admits it too", a.Address, p.Address)
+		v.pass(StepLogin, "%s admits it too", p.Address)
 	}
 }
 

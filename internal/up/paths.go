@@ -230,7 +230,7 @@ func afterNoMap(obstacle error) string {
 	case errors.Is(obstacle, errUnvouched), errors.Is(obstacle, multipath.ErrStranger):
 		return "If they lead to one disk, list their addresses under one target, or make the map with `multipath`."
 	case errors.Is(obstacle, errNotSCSI):
-		return "Name all its addresses in one target, whose session then fails over by itself."
+		return "Name all its addresses in one target, whose session then uses them all."
 	}
 	return "`srpinit doctor` and multipathd's log may say more."
 }
