@@ -99,8 +99,10 @@ func kernelStall(b *testing.B, addr string) stall {
 	defer on(b, "client", "rmmod ib_srp")
 	defer run(b, "srplab", "rdma", "off")
 	const timers = "--set kernel.tl_retry_count=2 --set kernel.fast_io_fail_tmo=5s " // the second as for multipathd's maps
-	devices, logout := loginLUN0(b, clientProgram, "--frontend kernel "+timers+bothPorts)
+	devices, logout := loginLUN0(b, clientProgram, "--frontend kernel "+timers+openTarget)
 	defer logout()
+	second, _ := loginLUN0(b, clientProgram, "--frontend kernel "+timers+secondKernelPath)
+	devices = append(devices, second...)
 	check.Equal(b, len(devices), 2)
 	fmt.Fprint(b.Output(), on(b, "client", "cd /sys/class/srp_remote_ports; grep . */{reconnect_delay,fast_io_fail_tmo}"))
 	device := on(b, "client", fmt.Sprintf(`modprobe -a dm_multipath dm_service_time

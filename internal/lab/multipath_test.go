@@ -14,6 +14,9 @@ import (
 
 const bothPorts = openTarget + " " + secondPort
 
+// secondKernelPath has IDs of its own, or ib_srp would take it for the first path.
+const secondKernelPath = "--via 203.0.113.3 --initiator-ext 1 " + secondPort
+
 // The target's two ports: their addresses, and their directories in its configfs.
 var (
 	portIPs  = []string{"192.0.2.2", "203.0.113.2"}

@@ -150,12 +150,7 @@ func loginTwoPaths(t *testing.T, frontend string) []string {
 		return []string{driver(frontend).login(t, openTarget+" "+secondPort+" --lun 0").LUNs[0].Device}
 	}
 	startKernelRDMA(t)
-	return []string{loginDevices(t, openTarget).LUNs[0].Device, loginSecondKernelPath(t)}
-}
-
-func loginSecondKernelPath(t *testing.T) (device string) {
-	t.Helper()
-	return clientLogin(t, "--via 203.0.113.3 --initiator-ext 1 "+secondPort).LUNs[0].Device
+	return []string{loginDevices(t, openTarget).LUNs[0].Device, clientLogin(t, secondKernelPath).LUNs[0].Device}
 }
 
 func TestReservationCommandsAgreeWithSgPersist(t *testing.T) {
@@ -277,7 +272,7 @@ func TestALateKernelPathIsRegisteredUnlessTheHostIsFenced(t *testing.T) {
 	inClient(t, 0, "reservation register --key a1 "+first)
 	inClient(t, 0, "reservation reserve "+first)
 	r.register()
-	second := loginSecondKernelPath(t)
+	second := clientLogin(t, secondKernelPath).LUNs[0].Device
 	check.That(t, !canWrite(t, second), "an unregistered path can write")
 	r.agrees("register "+second, "0xa1 0xa1 0xb2", "0xa1")
 	check.That(t, canWrite(t, second), "the second path cannot write")

@@ -185,7 +185,7 @@ func TestUpNeverMountsThroughASecondPath(t *testing.T) {
 	format(t)
 	const target = "targets: ['" + openTarget + "']\n"
 	inClient(t, 0, "up"+configure(t, target))
-	other := clientLogin(t, "--via 203.0.113.3 --initiator-ext 1 "+secondPort)
+	other := clientLogin(t, secondKernelPath)
 	config := configure(t, target+"mounts: [{source: WWID="+lun1WWID+", path: /mnt/a}, {source: WWID="+lun0WWID+
 		"-part1, path: /mnt/b}]")
 	on(t, "client",
