@@ -303,6 +303,10 @@ func (o *operation) settle(ctx context.Context, result outcome) error {
 	if err == nil || isConflict(err) && result == refused {
 		return o.endDoubt()
 	}
+	// On SCST, the channel of a dead process may have it. Once that is closed, the next admission takes it back.
+	if isConflict(err) && keys.count(o.Key) > 0 && p.EvictOlder != nil {
+		p.EvictOlder()
+	}
 	return errDoubt
 }
 

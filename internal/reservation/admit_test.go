@@ -164,6 +164,24 @@ func TestOnSCSTASecondAddressOfAPortIsNeverRegistered(t *testing.T) {
 	}
 }
 
+func TestOnSCSTARegistrationIsTakenBackFromTheChannelOfADeadProcess(t *testing.T) {
+	for at := 1; at < 20; at++ {
+		h := withLatePath(t)
+		h.scst, h.link('b').behindOlder = true, true
+		commands := 0
+		h.intercept = func(run func() reservation.Reply) (reservation.Reply, error) {
+			commands++
+			if commands == at {
+				h.fence()
+			}
+			return run(), nil
+		}
+		_ = h.logIn('b') // it fails if the fencing has come just before its registration
+		check.NoError(t, h.logIn('b'))
+		check.That(t, commands < at || h.registered() == "", "fenced at %d, and registered again", at)
+	}
+}
+
 func TestNothingIsRegisteredThatCannotBeStored(t *testing.T) {
 	h := withLatePath(t)
 	files, err := filepath.Glob(string(h.store) + "/*.json")

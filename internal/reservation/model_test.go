@@ -87,6 +87,8 @@ func (u *unit) change(nexus string, cdb scsi.CDB, list scsi.ReserveParameters) b
 type link struct {
 	name, nexus string
 	up, inUse   bool
+	// behindOlder says that its nexus still has a channel of a dead process.
+	behindOlder bool
 }
 
 // host has a disk, on which another host has the key theirs.
@@ -127,12 +129,15 @@ func (h *host) path(l *link) reservation.Path {
 		}
 		return run(), nil
 	}
-	return reservation.Path{Name: "srp0", Unit: "unit", Address: l.name, Up: l.up, InUse: l.inUse, Send: send}
+	return reservation.Path{
+		Name: "srp0", Unit: "unit", Address: l.name, Up: l.up, InUse: l.inUse, Send: send,
+		EvictOlder: func() { l.behindOlder = false },
+	}
 }
 
 func (h *host) serves(l *link) bool {
 	first := slices.IndexFunc(h.links, func(other *link) bool { return other.up && other.nexus == l.nexus })
-	return !h.scst || first < 0 || h.links[first] == l
+	return !h.scst || first < 0 || h.links[first] == l && !l.behindOlder
 }
 
 func (h *host) disk() reservation.Disk {

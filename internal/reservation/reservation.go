@@ -33,6 +33,8 @@ type Path struct {
 	// Send makes one attempt at a command, which sends out or else receives up to the CDB's allocation length.
 	// After an error the command may have run, or may still run, unless that is [ErrNotSent].
 	Send func(ctx context.Context, cdb scsi.CDB, out []byte) (Reply, error)
+	// EvictOlder may make the path log in again, in a way that closes the older channels of its nexus. It may be nil.
+	EvictOlder func()
 }
 
 // UnitOf returns a [Path.Unit].

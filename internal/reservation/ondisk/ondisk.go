@@ -10,6 +10,8 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
+var errOlderChannel = errors.New("an older channel may have a registration that is in doubt")
+
 // NameFunc returns a path with only its Name, Unit and Address.
 type NameFunc func(*disk.Path) reservation.Path
 
@@ -67,6 +69,11 @@ func (d *Disk) paths() (paths []reservation.Path) {
 		named.Up, named.InUse = p.Reservable(), p.Status().Prepared
 		named.Send = func(ctx context.Context, cdb scsi.CDB, out []byte) (reservation.Reply, error) {
 			return send(ctx, p, cdb, out)
+		}
+		named.EvictOlder = func() {
+			if link := p.Nexus().Link(); link != nil {
+				link.EvictOlder(errOlderChannel)
+			}
 		}
 		paths = append(paths, named)
 	}
