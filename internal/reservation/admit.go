@@ -197,10 +197,14 @@ func (o *operation) checkUnfenced(ctx context.Context, p located) error {
 		return err
 	}
 	if keys.count(o.Key) >= o.Count && o.hasNexus(p.nexus) {
+		serves := func(other Path) bool { return other.Up && o.registered(other) && o.Nexuses[other.ID()] == p.nexus }
+		if !slices.ContainsFunc(o.paths, serves) { // the older channel is one that this host has lost
+			p.evictOlder()
+		}
 		return errOtherChannel
 	}
 	others := slices.DeleteFunc(slices.Clone(o.paths), func(other Path) bool { return other.ID() == p.ID() })
-	proven := o.proveEach(ctx, others)
+	proven, conflicting := o.proveEach(ctx, others)
 	keys, err = o.readOwn(ctx, p.Path)
 	if err != nil {
 		return err
@@ -208,6 +212,11 @@ func (o *operation) checkUnfenced(ctx context.Context, p located) error {
 	// Linux's target removes a preempted key's registrations before it raises the generation.
 	unchanged := o.Count > 0 && keys.Generation == o.Generation && keys.count(o.Key) >= o.Count
 	if len(proven) == 0 && !unchanged {
+		for _, other := range conflicting {
+			if o.registered(other) && keys.count(o.Key) >= o.Count { // so an older channel has its registration
+				other.evictOlder()
+			}
+		}
 		return errUnproven
 	}
 	o.note(keys, proven...)
@@ -223,18 +232,24 @@ func (o *operation) checkUnfenced(ctx context.Context, p located) error {
 	return nil
 }
 
-// proveEach returns those of paths that are registered.
-func (o *operation) proveEach(ctx context.Context, paths []Path) (proven []located) {
+// proveEach returns those of paths that are registered, and those that the target has answered with a conflict.
+func (o *operation) proveEach(ctx context.Context, paths []Path) (proven []located, conflicting []Path) {
 	for _, p := range paths {
 		if !p.Up {
 			continue
 		}
 		found, err := p.locate(ctx)
-		if err == nil && o.prove(ctx, p) == nil {
+		if err != nil {
+			continue
+		}
+		switch err := o.prove(ctx, p); {
+		case err == nil:
 			proven = append(proven, found)
+		case isConflict(err):
+			conflicting = append(conflicting, p)
 		}
 	}
-	return proven
+	return proven, conflicting
 }
 
 // outcome is what is known of a command that registers a path.
@@ -304,8 +319,8 @@ func (o *operation) settle(ctx context.Context, result outcome) error {
 		return o.endDoubt()
 	}
 	// On SCST, the channel of a dead process may have it. Once that is closed, the next admission takes it back.
-	if isConflict(err) && keys.count(o.Key) > 0 && p.EvictOlder != nil {
-		p.EvictOlder()
+	if isConflict(err) && keys.count(o.Key) > 0 {
+		p.evictOlder()
 	}
 	return errDoubt
 }

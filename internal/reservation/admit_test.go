@@ -182,6 +182,25 @@ func TestOnSCSTARegistrationIsTakenBackFromTheChannelOfADeadProcess(t *testing.T
 	}
 }
 
+func TestOnSCSTASecondAddressTakesOverFromOneThatIsCut(t *testing.T) {
+	h := newHost(t, "1", "1")
+	h.scst = true
+	h.register()
+	h.cut("ab")
+	h.link('b').behindOlder = true // the target has not noticed the cut
+	check.ErrorHas(t, h.logIn('b'), "older connection")
+	check.NoError(t, h.logIn('b'))
+}
+
+func TestOnSCSTADeadProcessDoesNotKeepAPathFromItsProof(t *testing.T) {
+	h := withLatePath(t)
+	h.scst, h.link('a').behindOlder = true, true
+	h.join()
+	check.ErrorHas(t, h.logIn('b'), "registrations have changed")
+	check.NoError(t, h.logIn('b'))
+	check.Equal(t, h.registered(), "ab")
+}
+
 func TestNothingIsRegisteredThatCannotBeStored(t *testing.T) {
 	h := withLatePath(t)
 	files, err := filepath.Glob(string(h.store) + "/*.json")

@@ -45,6 +45,12 @@ func UnitOf(initiator string, controller, extension, lun uint64) string {
 // ID tells a path from the disk's others.
 func (p Path) ID() string { return p.Unit + "@" + p.Address }
 
+func (p Path) evictOlder() {
+	if p.EvictOlder != nil {
+		p.EvictOlder()
+	}
+}
+
 func (p Path) String() string { return fmt.Sprintf("%s (%s)", p.Name, p.Address) }
 
 // Reply is the target's answer to a command.

@@ -10,7 +10,7 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-var errOlderChannel = errors.New("an older channel may have a registration that is in doubt")
+var errOlderChannel = errors.New("an older channel may have this host's registration")
 
 // NameFunc returns a path with only its Name, Unit and Address.
 type NameFunc func(*disk.Path) reservation.Path
