@@ -54,8 +54,10 @@ func addLUN(t *testing.T, lun, disk int) {
 }
 
 // partitionAndFormat gives a device a file system in partition 1, and an empty partition 2. All names have the id.
+// It states where they start, since sfdisk would align them to the optimal transfer of a ublk device.
 func partitionAndFormat(device string, id int) string {
-	return fmt.Sprintf(`printf 'label: gpt\nsize=8M,name=part%[2]d,uuid=%[3]s\nsize=16M,uuid=%[4]s\n' |
+	return fmt.Sprintf(`printf '%%s\n' 'label: gpt' \
+			start=1M,size=8M,name=part%[2]d,uuid=%[3]s start=9M,size=16M,uuid=%[4]s |
 			flock %[1]s sfdisk -q %[1]s; `+udevadm+`settle
 		mkfs.ext4 -qF -L 'fs %[2]d' -U %[5]s %[1]sp1
 		`, device, id, uuidOf(1, id), uuidOf(2, id), uuidOf(0xf, id))
