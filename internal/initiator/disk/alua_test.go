@@ -132,3 +132,23 @@ func TestWithoutFurtherChannelsAStandbyPortGivesWay(t *testing.T) {
 		r.wantOnlyOn(r.Disk, 1)
 	})
 }
+
+func TestAWaitOnStandbyLeavesTimeForABusyAnswer(t *testing.T) {
+	run(t, setup{}, func(t *testing.T, r *rig) {
+		r.RemovePath(r.Paths()[1])
+		standby := func(c *command) bool {
+			return c.CDB.Opcode() == scsi.OpRead10 && c.fail(scsi.NotReady, scsi.ALUAStandby)
+		}
+		r.setFault(standby)
+		check.ErrorIs(t, read(r.Disk, 0), disk.ErrStandby)
+		left := len(r.received(scsi.OpRead10))
+		r.setFault(func(c *command) bool {
+			if c.CDB.Opcode() != scsi.OpRead10 {
+				return false
+			}
+			left--
+			return left > 0 && standby(c) || left == 0 && c.respond(srp.Rsp{Status: scsi.Busy})
+		})
+		check.NoError(t, read(r.Disk, 0))
+	})
+}

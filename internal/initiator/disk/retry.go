@@ -26,8 +26,8 @@ const (
 type retries struct {
 	firstLost time.Time
 	reissues  int
-	// paused is the sum of the waits for a busy unit, and lastPause is the latest.
-	paused, lastPause time.Duration
+	// busy and unready are the sums of the pauses after such answers, and lastPause is the latest.
+	busy, unready, lastPause time.Duration
 }
 
 // afterStatus follows a response other than success. It allows a retry if the same path may soon run the command.
@@ -39,17 +39,17 @@ func (t *retries) afterStatus(ctx context.Context, n *nexus.Nexus, op scsi.Opcod
 		t.reissues++
 		return nil
 	case o.Status == scsi.Busy || o.Status == scsi.TaskSetFull || o.Status == scsi.TaskAborted:
-		return t.afterBusy(ctx, n, err)
+		return t.pauseWithin(ctx, n, &t.busy, err)
 	}
 	return err
 }
 
-// afterBusy pauses, for up to a command's timeout in all.
-func (t *retries) afterBusy(ctx context.Context, n *nexus.Nexus, err error) error {
-	if t.paused >= n.Config().CommandTimeout {
+// pauseWithin pauses, and adds that to spent. It returns err instead once spent has reached a command's timeout.
+func (t *retries) pauseWithin(ctx context.Context, n *nexus.Nexus, spent *time.Duration, err error) error {
+	if *spent >= n.Config().CommandTimeout {
 		return err
 	}
-	t.paused += t.pause(ctx, n)
+	*spent += t.pause(ctx, n)
 	return nil
 }
 

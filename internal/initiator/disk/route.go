@@ -323,7 +323,7 @@ func (d *Disk) afterNotReady(ctx context.Context, s *search, rt route, answer er
 }
 
 // awaitActivePort tries to activate a port, and pauses. With several paths, having
-// no active one is like having none, and I/O waits for as long. Otherwise the unit counts as busy.
+// no active one is like having none, and I/O waits for as long. Otherwise it waits for a command's timeout.
 func (d *Disk) awaitActivePort(ctx context.Context, s *search, n *nexus.Nexus, answer error) error {
 	now := time.Now()
 	if s.firstBounce.IsZero() {
@@ -338,7 +338,7 @@ func (d *Disk) awaitActivePort(ctx context.Context, s *search, n *nexus.Nexus, a
 	}
 	r := n.Config().Recovery
 	if !d.multipath() || r == nil || s.patience != patient {
-		return s.afterBusy(ctx, n, answer)
+		return s.pauseWithin(ctx, n, &s.unready, answer)
 	}
 	if r.Limit > 0 && now.Sub(s.firstBounce) >= r.Limit {
 		return fmt.Errorf("no active path for %v: %w", r.Limit, answer)

@@ -71,7 +71,7 @@ func reportPatiently(
 			if left {
 				return channel.ErrEnded
 			}
-			if err := tries.afterBusy(ctx, n, err); err != nil {
+			if err := tries.pauseWithin(ctx, n, &tries.unready, err); err != nil {
 				return err
 			}
 		}
