@@ -161,7 +161,8 @@ func (h *host) request(action reservation.Action) error {
 }
 
 // activateRegisteredPorts ends a wait that is right. A path must stay unregistered while nothing shows that the host
-// is not fenced, even if it is the only active one. The target then makes all ports active.
+// is not fenced, even if it is the only active one. Nor may a fenced host use a path beside a registration whose
+// answer was lost. The target then makes all ports active.
 func (s *schedule) activateRegisteredPorts() {
 	if !s.cluster || s.ALUA != implicit {
 		return
@@ -172,7 +173,9 @@ func (s *schedule) activateRegisteredPorts() {
 	case <-time.After(patience / 2):
 	}
 	unproven := func(p *disk.Path) bool {
-		return strings.Contains(fmt.Sprint(p.Status().Problem), "no registered path is up")
+		problem := fmt.Sprint(p.Status().Problem)
+		inDoubt := s.preempted.Load() && strings.Contains(problem, "may have followed a fencing")
+		return inDoubt || strings.Contains(problem, "no registered path is up")
 	}
 	if !slices.ContainsFunc(s.host.disk.Paths(), unproven) {
 		return
