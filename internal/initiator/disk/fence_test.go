@@ -190,3 +190,28 @@ func TestRefreshWaitsForTheVerdictOnAPredecessorsWrites(t *testing.T) {
 		check.ErrorIs(t, next.WriteErr(), disk.ErrUnfenced)
 	})
 }
+
+// On SCST, only the oldest channel of the port can write. The target does not notice that it has been cut.
+func TestARegisteredDiskMovesBetweenTwoAddressesOfOnePort(t *testing.T) {
+	run(t, setup{target: target.Config{Emulate: target.SCST}, onePort: true}, func(t *testing.T, r *rig) {
+		const writeExclusiveAllRegistrants = 7
+		out := func(cdb scsi.CDB, list scsi.ReserveParameters) {
+			_, err := r.Paths()[0].Do(t.Context(), disk.Command{CDB: cdb[:], Out: list.Append(nil)})
+			check.NoError(t, err)
+		}
+		out(scsi.ReserveOut(scsi.ActionRegister, 0), scsi.ReserveParameters{ActionKey: 1})
+		out(scsi.ReserveOut(scsi.ActionReserve, writeExclusiveAllRegistrants), scsi.ReserveParameters{Key: 1})
+		r.SetRegistered(true)
+		for turn := range 4 {
+			time.Sleep(12 * time.Second) // so that no link is new
+			check.NoError(t, read(r.Disk, 0))
+			testbed.Settle()
+			r.cut(turn % 2)
+			first, second := start(func() error { return write(r.Disk, newer, 0) }), start(func() error {
+				return write(r.Disk, newer, 1)
+			})
+			check.NoError(t, errors.Join((<-first).err, (<-second).err))
+			r.cut()
+		}
+	})
+}

@@ -128,6 +128,10 @@ func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
 				continue
 			}
 			if o.final(s) && s.answered() && !lost(o.failure) {
+				if d.evictOldSessions(s.skip, s.refusal) { // the path that it has waited for is lost
+					s.forgetRefusals()
+					continue
+				}
 				return route{}, s.refusal
 			}
 			if o.final(s) {
@@ -384,6 +388,9 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 // registration with the channel of a dead process, which a login as a further channel does not close.
 // It waits until no other path is left, since it may close the channels of another address too.
 func (d *Disk) evictOldSessions(barred []*Path, conflict error) (evicting bool) {
+	if !reserved(conflict) || !d.oneChannel() {
+		return false
+	}
 	if slices.ContainsFunc(*d.paths.Load(), func(p *Path) bool { return p.ready() && !slices.Contains(barred, p) }) {
 		return false
 	}

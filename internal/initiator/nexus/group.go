@@ -125,6 +125,12 @@ func (g *Group) awaitTurn(ctx context.Context, n *Nexus) {
 	}
 }
 
+func (g *Group) hasOnly(l *Link) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return len(g.links) == 1 && g.links[0] == l
+}
+
 // anyLink returns the link of a member, or nil.
 func (g *Group) anyLink() *Link {
 	g.mu.Lock()

@@ -202,14 +202,16 @@ const evictPause = time.Minute
 
 // EvictOlder gives the link up for a plain login, which closes all older channels at its target port: those that a
 // dead process has left, but also those of another address of that port. It reports whether it has.
-// It does so only for a link that logged in as a further channel, and not twice within evictPause.
+// It does so only for a link that logged in as a further channel, and not twice within evictPause while
+// another address has a link.
 func (l *Link) EvictOlder(why error) bool {
 	n := l.n
 	if n.cfg.Recovery == nil || !l.channels[0].Conn().Multichannel {
 		return false
 	}
+	alone := n.cfg.Group.hasOnly(l)
 	n.mu.Lock()
-	due := n.Link() == l && time.Since(n.evicted) >= evictPause
+	due := n.Link() == l && (alone || time.Since(n.evicted) >= evictPause)
 	if due {
 		n.evicted = time.Now()
 		n.plainNext.Store(true)
