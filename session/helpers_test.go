@@ -73,7 +73,9 @@ func (r *rig) intercept(ch *target.Channel, iu []byte) bool {
 	c := &command{ch: ch, iu: bytes.Clone(iu)}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.channel = ch
+	if r.channel != ch { // tests read it without the lock, while probes arrive
+		r.channel = ch
+	}
 	if err := c.Parse(iu); err != nil {
 		r.others = append(r.others, c.iu)
 		return false
