@@ -207,10 +207,13 @@ func TestARegisteredDiskMovesBetweenTwoAddressesOfOnePort(t *testing.T) {
 			check.NoError(t, read(r.Disk, 0))
 			testbed.Settle()
 			r.cut(turn % 2)
-			first, second := start(func() error { return write(r.Disk, newer, 0) }), start(func() error {
-				return write(r.Disk, newer, 1)
-			})
-			check.NoError(t, errors.Join((<-first).err, (<-second).err))
+			var calls []<-chan timed
+			for lba := range int64(4) {
+				calls = append(calls, start(func() error { return write(r.Disk, newer, lba) }), start(r.Sync))
+			}
+			for _, call := range calls {
+				check.NoError(t, (<-call).err)
+			}
 			r.cut()
 		}
 	})

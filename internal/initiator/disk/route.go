@@ -128,7 +128,7 @@ func (d *Disk) acquire(ctx context.Context, s *search) (route, error) {
 				continue
 			}
 			if o.final(s) && s.answered() && !lost(o.failure) {
-				if d.evictOldSessions(s.skip, s.refusal) { // the path that it has waited for is lost
+				if s.evictOldSessions(s.refusal) { // the path that it has waited for is lost
 					s.forgetRefusals()
 					continue
 				}
@@ -249,6 +249,8 @@ type search struct {
 	// skip has refused the request, most recently with refusal.
 	skip    []*Path
 	refusal error
+	// conflicts is the routes that a registration with an older channel may have barred.
+	conflicts []route
 	// premature says that one of those refusals may end by itself.
 	premature bool
 	// bounces counts the refusals by ports that were not active, the first of which was at firstBounce.
@@ -260,7 +262,7 @@ type search struct {
 // answered reports whether the disk itself has refused the request, so that a wait for other paths would hide that.
 func (s *search) answered() bool { return s.refusal != nil && !noSuchLUN(s.refusal) && !s.premature }
 
-func (s *search) forgetRefusals() { s.skip, s.refusal, s.premature = nil, nil, false }
+func (s *search) forgetRefusals() { s.skip, s.conflicts, s.refusal, s.premature = nil, nil, nil, false }
 
 // errAgain asks for another try, which the one before has accounted for.
 var errAgain = errors.New("try again")
@@ -360,7 +362,9 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 		if !s.barrier && d.fence.awaitsBarrier() {
 			return d.awaitFence(ctx, everything, false, s.patience) // SCST frees the old session only after its writes
 		}
-		if d.evictOldSessions(append(slices.Clip(s.skip), rt.path), answer) {
+		s.conflicts = append(s.conflicts, rt)
+		left := func(p *Path) bool { return p != rt.path && p.ready() && !slices.Contains(s.skip, p) }
+		if !slices.ContainsFunc(*d.paths.Load(), left) && s.evictOldSessions(answer) {
 			s.forgetRefusals()
 			return nil
 		}
@@ -384,19 +388,13 @@ func (d *Disk) afterBarred(ctx context.Context, s *search, rt route, answer erro
 	return nil
 }
 
-// evictOldSessions follows conflicts on some paths, and reports whether one of them logs in again. SCST leaves a
-// registration with the channel of a dead process, which a login as a further channel does not close.
-// It waits until no other path is left, since it may close the channels of another address too.
-func (d *Disk) evictOldSessions(barred []*Path, conflict error) (evicting bool) {
-	if !reserved(conflict) || !d.oneChannel() {
-		return false
-	}
-	if slices.ContainsFunc(*d.paths.Load(), func(p *Path) bool { return p.ready() && !slices.Contains(barred, p) }) {
-		return false
-	}
-	why := fmt.Errorf("an older channel may have this host's registration: %w", conflict)
-	for _, p := range barred {
-		if link := p.n.Link(); link != nil && link.EvictOlder(why) {
+// evictOldSessions reports whether a path that has met a conflict logs in again, also for another request. SCST leaves
+// a registration with the channel of a dead process, which a login as a further channel does not close.
+// It is for when no other path is left, since it may close the channels of another address too.
+func (s *search) evictOldSessions(conflict error) (evicting bool) {
+	for _, rt := range s.conflicts {
+		why := fmt.Errorf("an older channel may have this host's registration: %w", conflict)
+		if rt.link.EvictOlder(why) || rt.path.n.Link() != rt.link {
 			evicting = true
 		}
 	}

@@ -211,7 +211,7 @@ func (l *Link) EvictOlder(why error) bool {
 	}
 	alone := n.cfg.Group.hasOnly(l)
 	n.mu.Lock()
-	due := n.Link() == l && (alone || time.Since(n.evicted) >= evictPause)
+	due := n.Link() == l && (alone || n.plainNext.Load() || time.Since(n.evicted) >= evictPause)
 	if due {
 		n.evicted = time.Now()
 		n.plainNext.Store(true)
