@@ -244,6 +244,9 @@ func (s *schedule) awaitPaths() {
 				s.fail(fmt.Errorf("%w: path %d has %d channels, and %+v", errNoReturn, i, r.nexus.Channels(), r.path.Status()))
 			}
 			time.Sleep(500 * time.Millisecond)
+			if r.nexus.Channels() > 0 && !s.cluster { // if the target has reported no change, a request starts the check
+				_, _ = s.host.disk.ReadAt(make([]byte, volatile.BlockSize), 0) // the last reads judge the data
+			}
 		}
 	}
 }
