@@ -95,12 +95,14 @@ func wantNoText(t *testing.T, out string, parts ...string) {
 	}
 }
 
-// step runs a part of a test. It then logs out, and shows the kernels' logs after a failure.
+// step runs a part of a test. It then logs out, and shows the kernels' logs and states after a failure.
 func step(t *testing.T, name string, body func(t *testing.T)) {
 	t.Run(name, func(t *testing.T) {
 		t.Cleanup(func() {
 			if t.Failed() {
 				on(t, "client", "dmesg | tail -n 30")
+				on(t, "client", `grep -s . /sys/class/srp_remote_ports/*/state /sys/block/sd*/{device/state,inflight} || true
+					for pid in $(pgrep -x dd); do cat /proc/$pid/stack; done`)
 				on(t, "target", "dmesg | tail -n 15")
 			}
 			on(t, "client", `[ ! -e /run/srpinit ] || srpinit logout --all --force >/dev/null
