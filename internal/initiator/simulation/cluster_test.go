@@ -161,8 +161,8 @@ func (h *host) request(action reservation.Action) error {
 }
 
 // activateRegisteredPorts ends a wait that is right. A path must stay unregistered while nothing shows that the host
-// is not fenced, even if it is the only active one. Nor may a fenced host use a path beside a registration whose
-// answer was lost. The target then makes all ports active.
+// is not fenced, even if it is the only active one. A registration whose answer was lost keeps such paths out of use
+// too. The target then makes all ports active.
 func (s *schedule) activateRegisteredPorts() {
 	if !s.cluster || s.ALUA != implicit {
 		return
@@ -174,8 +174,7 @@ func (s *schedule) activateRegisteredPorts() {
 	}
 	unproven := func(p *disk.Path) bool {
 		problem := fmt.Sprint(p.Status().Problem)
-		inDoubt := s.preempted.Load() && strings.Contains(problem, "may have followed a fencing")
-		return inDoubt || strings.Contains(problem, "no registered path is up")
+		return strings.Contains(problem, "no registered path is up") || strings.Contains(problem, "was cut short")
 	}
 	if !slices.ContainsFunc(s.host.disk.Paths(), unproven) {
 		return
