@@ -15,7 +15,9 @@ const (
 // Linux's target writes as soon as it has accepted a login, and siw drops the connection if those bytes arrive together
 // with the acceptance. That ends more than half of the attempts, each at once.
 const (
-	patient = "SRPINIT_LOGIN_ATTEMPTS=100 SRPINIT_LOGIN_BACKOFF=1ms SRPINIT_TIMEOUT=170s "
+	// patient repeats the command after it. One run would soon pause for 10 s between its attempts.
+	patient = `again() { for n in $(seq 30); do "$@" && return; done; return 1; }
+		SRPINIT_LOGIN_ATTEMPTS=8 SRPINIT_LOGIN_BACKOFF=1ms again `
 	// insist repeats the shell function try, which makes one attempt.
 	insist = "for n in $(seq 60); do try && exit; echo attempt $n has failed; done; exit 1"
 )
