@@ -126,8 +126,7 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 // wholeBlocks moves p in as many commands as the transfer limit requires.
 func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 	if dir != read {
-		blocks := d.blocksOf(offset, int64(len(p)))
-		_ = d.blocks.share(context.Background(), blocks) // that context never ends
+		blocks := d.shareBlocksOf(offset, int64(len(p)))
 		defer d.blocks.unshare(blocks)
 	}
 	limit := d.known.Load().info.MaxTransfer
@@ -154,6 +153,13 @@ func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 func (d *Disk) blocksOf(offset, length int64) span {
 	size := int64(d.known.Load().info.BlockSize)
 	return span{scsi.LBA(offset / size), scsi.LBA((offset + length + size - 1) / size)}
+}
+
+// shareBlocksOf waits for a share of the lock on the blocks that a range of bytes touches, and returns them.
+func (d *Disk) shareBlocksOf(offset, length int64) span {
+	blocks := d.blocksOf(offset, length)
+	_ = d.blocks.share(context.Background(), blocks) // that context never ends
+	return blocks
 }
 
 // command runs one READ or WRITE.

@@ -35,8 +35,7 @@ func (d *Disk) Discard(offset, length int64) error {
 // eachExtent changes the whole blocks within a range, at most that many at a time.
 func (d *Disk) eachExtent(offset, length, most int64, change func(scsi.Extent) error) error {
 	size := int64(d.Info().BlockSize)
-	blocks := d.blocksOf(offset, length)
-	_ = d.blocks.share(context.Background(), blocks) // that context never ends
+	blocks := d.shareBlocksOf(offset, length)
 	defer d.blocks.unshare(blocks)
 	for lba, end := (offset+size-1)/size, (offset+length)/size; lba < end; {
 		n := min(end-lba, most)
