@@ -2,22 +2,31 @@ package connection
 
 import (
 	"context"
-	"fmt"
-	"math/rand/v2"
-	"net"
-	"time"
 
 	"github.com/srpinit/srpinit/internal/aio"
-	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )
 
-const (
-	// dreqAttempts is how often a DREQ is sent. It is our choice: a logout from a dead target should not take long.
-	dreqAttempts = 4
-	// maxServiceWait caps the time that a peer may ask for. Linux's MRA asks for 69 s.
-	maxServiceWait = 70 * time.Second
-)
+// Dialer opens connections from one local port. [*Manager] is one.
+type Dialer interface {
+	// Dial connects to a service, and returns the private data of the peer's reply.
+	// A refusal is a [*RejectError], and silence is [ErrTimeout].
+	Dial(ctx context.Context, peer mad.Addr, service ServiceID, private []byte) (*Conn, []byte, error)
+}
+
+// Link is an established connection as a [Dialer] implements it. [Conn] describes its methods.
+type Link interface {
+	Channel
+	Peer() mad.Addr
+	Abort(cause error)
+	Close() error
+}
+
+// copier is a channel that copies each buffer through a limited amount of registered memory.
+type copier interface {
+	Revoke(r Region, claimed int) (moved int, err error)
+	OnRoom(notify func())
+}
 
 // channel lets Conn have the methods of Channel without a field that callers could change.
 type channel = Channel
@@ -26,151 +35,52 @@ type channel = Channel
 type Conn struct {
 	channel
 
-	m          *Manager
-	qp         QueuePair
-	peer       mad.Addr
-	receivePSN PSN
-	inbox      chan message
-	ended      chan struct{}
-
-	// One goroutine at a time owns the rest: first the handshake's, then serve.
-	// Only ids.Local, caller and remoteQPN of an offered connection are read elsewhere.
-	ids       ib.CommIDs
-	remoteQPN mad.QPN
-	caller    caller // who dialled, unless we did
-	accepted  bool
-	closeErr  error // readable after ended
+	link   Link
+	driven aio.Channel // nil if no driver can run the channel
+	copier copier      // nil if the peer reaches the callers' own buffers
 }
+
+// NewConn returns the connection that a link implements.
+func NewConn(l Link) *Conn { return newConn(l, l) }
+
+func newConn(l Link, ch Channel) *Conn {
+	c := &Conn{channel: ch, link: l}
+	c.driven, _ = ch.(aio.Channel)
+	c.copier, _ = ch.(copier)
+	return c
+}
+
+// Peer returns the address that the connection leads to.
+func (c *Conn) Peer() mad.Addr { return c.link.Peer() }
 
 // Close revokes every key, disconnects and waits for the peer to confirm. It fails if the peer
 // does not. It may be called again, but not from a callback of the channel.
-func (c *Conn) Close() error {
-	c.Abort(net.ErrClosed)
-	<-c.ended
-	return c.closeErr
-}
+func (c *Conn) Close() error { return c.link.Close() }
 
 // Abort ends the channel with cause and starts the disconnection, without waiting for it.
 // From its return on, no key is valid and nothing more is queued or retransmitted.
-func (c *Conn) Abort(cause error) { c.qp.Stop(cause) }
+func (c *Conn) Abort(cause error) { c.link.Abort(cause) }
+
+// Revoke is Invalidate for a region that Register has returned, of which the peer claims to have moved that many
+// bytes. Only those are sure to be in the buffer. It also works on an adapter, whose regions may share a key.
+func (c *Conn) Revoke(r Region, claimed int) (moved int, err error) {
+	if c.copier != nil {
+		return c.copier.Revoke(r, claimed)
+	}
+	return c.Invalidate(r.Key)
+}
+
+// OnRoom sets the callback that follows an [ErrFull] when Register is worth calling again.
+func (c *Conn) OnRoom(notify func()) {
+	if c.copier != nil {
+		c.copier.OnRoom(notify)
+	}
+}
 
 // Drive hands the channel to d, if its transport allows.
 // It serves srpinit's own frontends, and is not part of the library.
 func (c *Conn) Drive(d *aio.Driver) {
-	if driven, ok := c.qp.(aio.Channel); ok {
-		d.Hold(driven)
+	if c.driven != nil {
+		d.Hold(c.driven)
 	}
-}
-
-func (c *Conn) deliver(msg message) {
-	select {
-	case c.inbox <- msg:
-	default:
-		c.m.dropped.Add(1)
-	}
-}
-
-// serve owns an established connection until it has ended.
-func (c *Conn) serve() {
-	defer c.m.release(c)
-	for {
-		select {
-		case msg := <-c.inbox:
-			if err := c.handle(msg); err != nil {
-				c.qp.Stop(err)
-				return
-			}
-		case <-c.qp.Done():
-			c.closeErr = c.disconnect()
-			return
-		}
-	}
-}
-
-// handle deals with what can arrive once both IDs are known. An error says that the peer has left.
-func (c *Conn) handle(msg message) error {
-	if msg.ids.Local != c.ids.Remote {
-		c.m.dropped.Add(1)
-		return nil
-	}
-	switch msg.Attribute {
-	case ib.AttrREP: // our RTU was lost, and rxe's users execute nothing without it
-		c.m.answer(c.peer, msg, ib.AttrRTU, &c.ids)
-	case ib.AttrREJ:
-		return rejection(msg)
-	case ib.AttrDREQ:
-		var dreq ib.DREQ
-		if dreq.Parse(msg.Data) == nil && dreq.RemoteQPN == c.qp.Number() {
-			c.qp.Stop(ErrDisconnected) // a DREP promises that the keys are gone
-			c.m.answer(c.peer, msg, ib.AttrDREP, &c.ids)
-			return ErrDisconnected
-		}
-		c.m.dropped.Add(1)
-	}
-	return nil
-}
-
-func (c *Conn) disconnect() error {
-	x := exchange{
-		tid: mad.TID(rand.Uint64()), attribute: ib.AttrDREQ, body: &ib.DREQ{CommIDs: c.ids, RemoteQPN: c.remoteQPN},
-		timeout: c.m.timeout.Duration(), attempts: dreqAttempts,
-	}
-	err := c.await(context.Background(), nil, x, func(msg message) (bool, error) {
-		return msg.Attribute == ib.AttrDREP || c.handle(msg) != nil, nil
-	})
-	if err != nil {
-		return fmt.Errorf("disconnect: %w", err)
-	}
-	return nil
-}
-
-// exchange is a message that is sent until it is answered.
-type exchange struct {
-	tid       mad.TID
-	attribute mad.Attribute
-	body      encoder
-	timeout   time.Duration
-	attempts  int
-}
-
-// await runs x until settle is done or fails, or stop is closed. An MRA extends the wait
-// once for each attempt, so that no peer can keep it open for ever.
-func (c *Conn) await(
-	ctx context.Context, stop <-chan struct{}, x exchange, settle func(message) (done bool, err error),
-) error {
-	start := time.Now()
-	for range x.attempts {
-		if err := c.m.send(c.peer, x.tid, x.attribute, x.body); err != nil {
-			return err
-		}
-		expired, extended := time.After(x.timeout), x.attribute == ib.AttrDREQ
-		for expired != nil {
-			select {
-			case msg := <-c.inbox:
-				var mra ib.MRA
-				if msg.Attribute == ib.AttrMRA && !extended && mra.Parse(msg.Data) == nil {
-					expired = time.After(min(mra.ServiceTimeout.Duration(), maxServiceWait) + x.timeout)
-					extended = true
-				} else if done, err := settle(msg); done || err != nil {
-					return err
-				}
-			case <-expired:
-				expired = nil
-			case <-ctx.Done():
-				return context.Cause(ctx)
-			case <-stop:
-				return c.qp.Err()
-			}
-		}
-	}
-	return fmt.Errorf("%w from %v after %d attempts in %v", ErrTimeout, c.peer, x.attempts,
-		time.Since(start).Round(100*time.Millisecond))
-}
-
-func rejection(msg message) error {
-	var rej ib.REJ
-	if err := rej.Parse(msg.Data); err != nil {
-		return err
-	}
-	return &RejectError{rej.Reason, rej.ARI, rej.Private}
 }

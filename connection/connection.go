@@ -3,6 +3,7 @@
 //
 // A [Manager] runs the handshake over management datagrams. A [Transport],
 // such as package roce, provides the queue pairs that carry the data.
+// Package verbs leaves the handshake to the kernel, and is a [Dialer] by itself.
 package connection
 
 import (
@@ -32,6 +33,8 @@ var (
 	ErrTimeout = errors.New("no answer")
 	// ErrDisconnected says that the peer ended the connection.
 	ErrDisconnected = errors.New("disconnected by the peer")
+	// ErrFull says that a buffer can be registered only when others have been revoked. See [Conn.OnRoom].
+	ErrFull = errors.New("the connection's registered memory is in use")
 )
 
 // RejectError is a peer's REJ.

@@ -2,20 +2,26 @@ package connection
 
 import (
 	"errors"
-
-	"github.com/srpinit/srpinit/mad"
+	"fmt"
 )
-
-// Peer returns the address that the connection leads to.
-func (c *Conn) Peer() mad.Addr { return c.peer }
 
 // CloseVia is like Close, but sends its request along another connection's path. It is for a path that
 // has failed. Linux honours the request on any of its ports. A peer confirms it even for a connection
 // that it does not know, so success proves that c is closed only if one manager serves both ports.
+// Both connections must come from a [Manager].
 func (c *Conn) CloseVia(other *Conn) error {
 	_ = c.Close() // the caller knows how that went
+	own, managed := c.link.(*managedLink)
+	way, otherManaged := other.link.(*managedLink)
+	if !managed || !otherManaged {
+		return fmt.Errorf("disconnect along another path: %w", errors.ErrUnsupported)
+	}
+	return own.disconnectVia(way)
+}
+
+func (c *managedLink) disconnectVia(other *managedLink) error {
 	m := other.m
-	detour := &Conn{
+	detour := &managedLink{
 		m: m, qp: c.qp, peer: other.peer, ids: c.ids, remoteQPN: c.remoteQPN, inbox: make(chan message, 8),
 		ended: make(chan struct{}),
 	}

@@ -35,7 +35,7 @@ func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, pr
 		if err := context.Cause(ctx); err != nil {
 			return nil, nil, err
 		}
-		c, err := m.newConn(d.peer)
+		c, err := m.newLink(d.peer)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -43,7 +43,7 @@ func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, pr
 		reply, err := c.request(ctx, d)
 		if err == nil {
 			go c.serve()
-			return c, reply, nil
+			return c.conn(), reply, nil
 		}
 		c.qp.Stop(err)
 		m.release(c)
@@ -84,7 +84,7 @@ func (d *dial) adopt(rej *RejectError) bool {
 }
 
 // request runs the active side of one handshake.
-func (c *Conn) request(ctx context.Context, d dial) ([]byte, error) {
+func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
 	req, err := c.newREQ(d)
 	if err != nil {
 		return nil, err
@@ -120,14 +120,14 @@ func (c *Conn) request(ctx context.Context, d dial) ([]byte, error) {
 }
 
 // giveUp tells a peer that may hold half a connection to drop it, if it can be reached.
-func (c *Conn) giveUp(tid mad.TID) {
+func (c *managedLink) giveUp(tid mad.TID) {
 	_ = c.m.send(c.peer, tid, ib.AttrREJ, &ib.REJ{
 		CommIDs: c.ids, Subject: ib.SubjectOther, Reason: ib.RejectTimeout,
 		ARI: binary.BigEndian.AppendUint64(nil, uint64(c.m.transport.GUID())),
 	})
 }
 
-func (c *Conn) newREQ(d dial) (*ib.REQ, error) {
+func (c *managedLink) newREQ(d dial) (*ib.REQ, error) {
 	const hopLimit, firstEphemeralPort = 64, 49152
 	m, private := c.m, d.private
 	if ib.IsPortService(d.service) {

@@ -30,7 +30,7 @@ type Offer struct {
 	// Private is the request's private data, padded with zeroes, without RDMA CM's header.
 	Private []byte
 
-	c        *Conn
+	c        *managedLink
 	msg      message
 	req      ib.REQ
 	answered bool
@@ -48,7 +48,7 @@ func (m *Manager) receiveREQ(from mad.Addr, msg message) {
 	m.mu.Lock()
 	decide, known, late := m.listeners[o.req.ServiceID], m.offered[who], slices.Contains(m.timewait, who)
 	undecided := known != nil && !known.accepted
-	var stale *Conn
+	var stale *managedLink
 	for other, c := range m.offered {
 		if other.gid == who.gid && other.lid == who.lid && c.remoteQPN == o.req.QPN {
 			stale = c
@@ -93,7 +93,7 @@ func (m *Manager) offer(o *Offer, who caller, decide func(*Offer)) *RejectError 
 		}
 		o.Private = o.Private[ib.IPHeaderLen:]
 	}
-	c, err := m.newConn(o.Peer)
+	c, err := m.newLink(o.Peer)
 	if err != nil {
 		return &RejectError{Reason: ib.RejectNoResources}
 	}
@@ -151,7 +151,7 @@ func (o *Offer) Accept(private []byte) (*Conn, error) {
 		return nil, err
 	}
 	go c.serve()
-	return c, nil
+	return c.conn(), nil
 }
 
 func (o *Offer) reply(private []byte) error {

@@ -47,8 +47,8 @@ type Manager struct {
 
 	mu        sync.Mutex
 	closed    bool
-	conns     map[ib.CommID]*Conn
-	offered   map[caller]*Conn // those of conns that the peer dialled
+	conns     map[ib.CommID]*managedLink
+	offered   map[caller]*managedLink // those of conns that the peer dialled
 	timewait  []caller         // recently ended, so that a late REQ does not start them again
 	listeners map[ServiceID]func(*Offer)
 }
@@ -64,8 +64,8 @@ func NewManager(mads *mad.Engine, transport Transport, cfg Config) *Manager {
 		transport: transport,
 		cfg:       cfg,
 		timeout:   ib.TimeoutAtLeast(cmp.Or(cfg.Timeout, defaults.CMTimeout)),
-		conns:     make(map[ib.CommID]*Conn),
-		offered:   make(map[caller]*Conn),
+		conns:     make(map[ib.CommID]*managedLink),
+		offered:   make(map[caller]*managedLink),
 		listeners: make(map[ServiceID]func(*Offer)),
 	}
 	mads.Handle(ib.ClassCM, ib.MethodSend, m.receive)
@@ -76,7 +76,7 @@ func NewManager(mads *mad.Engine, transport Transport, cfg Config) *Manager {
 func (m *Manager) Close() {
 	m.mu.Lock()
 	m.closed = true
-	conns := make([]*Conn, 0, len(m.conns))
+	conns := make([]*managedLink, 0, len(m.conns))
 	for _, c := range m.conns {
 		conns = append(conns, c)
 	}
@@ -90,15 +90,15 @@ func (m *Manager) Close() {
 // Dropped counts the messages that were malformed or belonged to no connection.
 func (m *Manager) Dropped() uint64 { return m.dropped.Load() }
 
-// newConn registers a connection, which the caller must release.
+// newLink registers a connection, which the caller must release.
 // Its IDs are random, so that they differ from those of a crashed predecessor.
-func (m *Manager) newConn(peer mad.Addr) (*Conn, error) {
+func (m *Manager) newLink(peer mad.Addr) (*managedLink, error) {
 	qp, err := m.transport.NewQueuePair(peer)
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{
-		channel:    qp,
+	c := &managedLink{
+		Channel:    qp,
 		m:          m,
 		qp:         qp,
 		peer:       peer,
@@ -125,7 +125,7 @@ func (m *Manager) newConn(peer mad.Addr) (*Conn, error) {
 	return c, nil
 }
 
-func (m *Manager) release(c *Conn) {
+func (m *Manager) release(c *managedLink) {
 	const remembered = 256
 	m.mu.Lock()
 	delete(m.conns, c.ids.Local)

@@ -74,6 +74,11 @@ const immediateOffset = 68
 // Dial logs in to t once, with smaller messages if the target asks for them.
 // A refusal is a [*RejectError] or a [*connection.RejectError].
 func Dial(ctx context.Context, cm *connection.Manager, id Identity, t Target, cfg Config) (*Conn, error) {
+	return DialWith(ctx, cm, id, t, cfg)
+}
+
+// DialWith is [Dial] with any dialer, such as that of package verbs.
+func DialWith(ctx context.Context, cm connection.Dialer, id Identity, t Target, cfg Config) (*Conn, error) {
 	initiator, target, err := id.PortIDs(t)
 	if err != nil {
 		return nil, err
@@ -103,7 +108,7 @@ func Dial(ctx context.Context, cm *connection.Manager, id Identity, t Target, cf
 	return conn, err
 }
 
-func request(ctx context.Context, cm *connection.Manager, t Target, req *srp.LoginReq) (*Conn, error) {
+func request(ctx context.Context, cm connection.Dialer, t Target, req *srp.LoginReq) (*Conn, error) {
 	private := req.Append(nil)
 	if ib.IsPortService(t.Service) {
 		private = (*srp.LoginReqRDMA)(req).Append(nil)
