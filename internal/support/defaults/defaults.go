@@ -42,6 +42,9 @@ const (
 	PathTimeout = 30 * time.Second
 )
 
+// VerbsMemory is the data buffers of one connection on an adapter. It is as much as the daemon lets a session use.
+const VerbsMemory = 16 << 20
+
 // The pause after a failed login starts at LoginBackoff and doubles.
 const (
 	LoginAttempts = 3
