@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -186,7 +187,7 @@ func TestChannelsOfAUblkDevice(t *testing.T) {
 	wantBothChannels := func() {
 		t.Helper()
 		// A request's tag picks its channel. The tags of only two requests may pick the same.
-		take, data := keepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 2048)
+		take, data := labtest.KeepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 2048)
 		writeShared(t, "image", data)
 		all := make(map[string]bool)
 		for processor := range queues {

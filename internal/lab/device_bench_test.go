@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -20,40 +21,15 @@ var (
 	deviceRuntime = flag.Duration("device.runtime", 3*time.Second, "length of each of their fio jobs")
 )
 
-// work is an fio job.
-type work struct {
-	pattern, block string
-	depth          int
-}
+type work = labtest.Work
 
-func (w work) String() string { return fmt.Sprintf("%s-%s-%d", w.pattern, w.block, w.depth) }
+// benchMebibytes is the part of LUN 0 that the benchmarks use.
+const benchMebibytes = 128
 
-var (
-	smallWrites = work{"randwrite", "4k", 32}
-	usualWorks  = []work{{"randread", "4k", 1}, {"randread", "4k", 32}, smallWrites, {"read", "1m", 8}, {"write", "1m", 8}}
-)
+func fillLUN0(b *testing.B) { labtest.Fill(b, 0, benchMebibytes) }
 
-// fillLUN0 leaves no holes where fio reads.
-func fillLUN0(b *testing.B) {
-	on(b, "target", "head -c 1M /dev/urandom >/tmp/fill; for _ in {1..128}; do cat /tmp/fill; done 1<>/run/guest/lun0.img")
-}
-
-// iops runs each work in turn on a device of the client.
-func iops(b *testing.B, device string, works []work, runtime time.Duration) (rates []float64) {
-	args := fmt.Sprintf("fio --output-format=json --filename=%s --allow_file_create=0 --size=128m --direct=1 "+
-		"--ioengine=libaio --time_based --runtime=%dms --ramp_time=500ms",
-		device, runtime.Milliseconds())
-	for _, w := range works {
-		args += fmt.Sprintf(" --name=%v --stonewall --rw=%s --bs=%s --iodepth=%d", w, w.pattern, w.block, w.depth)
-	}
-	var result struct {
-		Jobs []struct{ Read, Write struct{ IOPS float64 } }
-	}
-	check.NoError(b, json.Unmarshal([]byte(on(b, "client", args)), &result))
-	for _, job := range result.Jobs {
-		rates = append(rates, job.Read.IOPS+job.Write.IOPS)
-	}
-	return rates
+func iops(b *testing.B, device string, works []work, runtime time.Duration) []float64 {
+	return labtest.IOPS(b, device, benchMebibytes, works, runtime)
 }
 
 // contender is an initiator. Only one at a time can have UDP port 4791, so each logs in for its turn.
@@ -105,7 +81,7 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 			return cmp.Compare(rates[cell{w, p}].Median(), rates[cell{w, q}].Median())
 		})
 		row := table.Row{
-			Work: fmt.Sprintf("ublk: %s %s at depth %d", w.block, w.pattern, w.depth), Peer: "`ib_srp`, " + best.name,
+			Work: "ublk: " + w.String(), Peer: "`ib_srp`, " + best.name,
 			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
 		}
 		if lossy {
@@ -119,9 +95,9 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 // in one guest and on one LUN.
 func BenchmarkPathAgainstKernel(b *testing.B) {
 	fillLUN0(b)
-	b.Run("clean", func(b *testing.B) { race(b, usualWorks, []contender{registered, unkeyed}, false) })
+	b.Run("clean", func(b *testing.B) { race(b, labtest.UsualWorks, []contender{registered, unkeyed}, false) })
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
-		race(b, []work{smallWrites}, []contender{unkeyed}, true)
+		race(b, []work{{Pattern: "randwrite", Block: "4k", Depth: 32}}, []contender{unkeyed}, true)
 	})
 }
 

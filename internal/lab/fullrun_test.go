@@ -7,6 +7,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -48,7 +49,7 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 			return s.State == "running" && s.Address == secondPort
 		})
 
-		take := keepPackets(t, second)
+		take := labtest.KeepPackets(t, second)
 		dropped := filter(t, readResponses+"counter drop")
 		on(t, "client", "rm -f /tmp/dd; (set +e; "+write("older")+"; echo exit $? >/tmp/dd) >/dev/null 2>&1 &")
 		await(t, "the write's data", func() bool { return dropped()[1] > 0 })
@@ -61,7 +62,7 @@ func TestFailoverAndTakeoverWithAFullRun(t *testing.T) {
 		on(t, "client", write("newer"))
 		wantStored(t, 1, 9*4096, newer)
 
-		deliver(t, "tap-second", held)
+		labtest.Deliver(t, "tap-second", held)
 		inClient(t, 0, "list "+second) // it follows the released packets through the target
 		on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+d.LUNs[1].Device)
 		wantStored(t, 1, 9*4096, newer)

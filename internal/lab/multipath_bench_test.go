@@ -38,7 +38,7 @@ func BenchmarkPathsAddUp(b *testing.B) {
 		run(b, "sh", "-ec", labtest.LimitRate(tap, megabits, portIPs...))
 		b.Cleanup(func() { run(b, "tc", "qdisc", "del", "dev", tap, "root") })
 	}
-	works := []work{{"read", "1m", 8}, {"write", "1m", 8}}
+	works := []work{{Pattern: "read", Block: "1m", Depth: 8}, {Pattern: "write", Block: "1m", Depth: 8}}
 	measure := func(targets string) []float64 {
 		devices, logout := loginLUN0(b, clientProgram, "--frontend ublk "+targets)
 		defer logout()
@@ -52,7 +52,7 @@ func BenchmarkPathsAddUp(b *testing.B) {
 		}
 	}
 	for i, row := range rows {
-		row.Work = fmt.Sprintf("ublk, two paths of %d Mbit/s: 1m %s at depth 8", megabits, works[i].pattern)
+		row.Work = fmt.Sprintf("ublk, two paths of %d Mbit/s: 1m %s at depth 8", megabits, works[i].Pattern)
 		row.Peer, row.Goal = "one path", 1.8
 		row.Report(b)
 	}
@@ -145,15 +145,15 @@ func BenchmarkVariants(b *testing.B) {
 		for turn := range variants {
 			i := (round + turn) % len(variants)
 			devices, logout := loginLUN0(b, variants[i].program, "--frontend ublk "+openTarget+" "+variants[i].options)
-			for j, rate := range iops(b, devices[0], usualWorks, *deviceRuntime) {
-				rates[i][usualWorks[j]] = append(rates[i][usualWorks[j]], rate)
+			for j, rate := range iops(b, devices[0], labtest.UsualWorks, *deviceRuntime) {
+				rates[i][labtest.UsualWorks[j]] = append(rates[i][labtest.UsualWorks[j]], rate)
 			}
 			logout()
 		}
 	}
 	report := func(subject string, ours int, peer string, theirs int) {
-		for _, w := range usualWorks {
-			name := fmt.Sprintf("%s: %s %s at depth %d", subject, w.block, w.pattern, w.depth)
+		for _, w := range labtest.UsualWorks {
+			name := subject + ": " + w.String()
 			table.Row{Work: name, Ours: rates[ours][w], Peer: peer, Theirs: rates[theirs][w], Goal: 1}.Report(b)
 		}
 	}

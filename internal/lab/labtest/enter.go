@@ -52,9 +52,16 @@ func Output(name string, args ...string) (string, error) {
 
 // Selected reports whether -test.run selects any of these top-level tests. The flags must have been parsed.
 func Selected(tests ...string) bool {
-	pattern, _, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-	return slices.ContainsFunc(tests, func(test string) bool {
-		matches, _ := regexp.MatchString(pattern, test)
-		return matches
-	})
+	return slices.ContainsFunc(tests, func(test string) bool { return matches("test.run", test) })
+}
+
+// SelectedBenchmark reports whether -test.bench selects a top-level benchmark.
+func SelectedBenchmark(name string) bool {
+	return flag.Lookup("test.bench").Value.String() != "" && matches("test.bench", name)
+}
+
+func matches(flagName, test string) bool {
+	pattern, _, _ := strings.Cut(flag.Lookup(flagName).Value.String(), "/")
+	found, _ := regexp.MatchString(pattern, test) // the package testing reports a bad pattern
+	return found
 }
