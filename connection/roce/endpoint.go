@@ -57,7 +57,7 @@ type Endpoint struct {
 	mads    *mad.Engine
 	cm      *connection.Manager
 	close   func() error
-	running sync.WaitGroup // the reader, the pollHandoff, and each queue pair's timer
+	running sync.WaitGroup // the reader, the handoff, and each queue pair's timer
 
 	damaged, dropped, retransmitted atomic.Uint64
 
@@ -119,9 +119,9 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 	shared, _ := socket.(udp.Shared)
 	e.reader = newReader(e, shared)
 	if shared != nil {
-		handoff := newPollHandoff(e.reader, shared)
+		handoff := aio.NewHandoff(e.reader, shared)
 		e.port = handoff
-		e.running.Go(func() { handoff.run(e.gsi.open.Done()) })
+		e.running.Go(func() { handoff.Run(e.gsi.open.Done()) })
 	}
 	e.running.Go(e.reader.run)
 	return e, nil

@@ -18,7 +18,7 @@ type Channel interface {
 	// Hold delays what is queued from now on, so that Release can send it together.
 	Hold()
 	Release()
-	// Port returns the channel's socket, or nil if a driver cannot poll that.
+	// Port returns the channel's [*Handoff], or nil if a driver cannot poll the channel.
 	Port() Port
 }
 
@@ -26,7 +26,7 @@ type Channel interface {
 // The reader takes the socket back unless the driver keeps calling Borrow, so an idle or stuck driver blocks nobody.
 type Port interface {
 	// Borrow starts or extends the driver's polling, unless another driver polls the port.
-	// The port is then in the set, with [PortEvent].
+	// The port is then in the set.
 	Borrow(set Epoll)
 	// Return gives the port back to its reader, if it is in the set.
 	Return(set Epoll)
@@ -40,8 +40,8 @@ type Port interface {
 // After 10 ms without that, Go's monitor takes the processor away, and then polls every 20 µs.
 const yieldPeriod = 8 * time.Millisecond
 
-// maxPorts is our choice: how many ports a driver polls. A disk seldom has more paths.
-const maxPorts = 4
+// maxPorts is our choice: how many ports a driver polls. On an adapter, each channel is a port.
+const maxPorts = 16
 
 // spare counts the processors that have been added to the runtime.
 var spare struct {
@@ -66,19 +66,19 @@ func addProcessor() {
 type Driver struct {
 	set    Epoll
 	wakeFD int // an eventfd, which Wake writes
-	events [2 + maxPorts]unix.EpollEvent
 
 	woken, asleep atomic.Bool
 
 	*driven      // behind a pointer, since the released API has a Driver that is comparable
-	polled  bool // and not flushed
 	yielded time.Time
 }
 
 // driven is what a driver runs.
 type driven struct {
-	held  []Channel
-	ports []Port // the one that was added last is last
+	held   []Channel
+	ports  []*Handoff // the one that was added last is last
+	polled []*Handoff // and not flushed
+	events [2 + maxPorts]unix.EpollEvent
 }
 
 // NewDriver returns a driver that also wakes when fd is readable.
@@ -110,8 +110,8 @@ func (d *Driver) Hold(c Channel) {
 	}
 	c.Hold()
 	d.held = append(d.held, c)
-	port := c.Port()
-	if port == nil {
+	port, ok := c.Port().(*Handoff)
+	if !ok {
 		return
 	}
 	if !slices.Contains(d.ports, port) {
@@ -120,8 +120,8 @@ func (d *Driver) Hold(c Channel) {
 	port.Borrow(d.set)
 }
 
-// addPort makes room by leaving the oldest port. That sends any unflushed acknowledgements when its timer next fires.
-func (d *Driver) addPort(port Port) {
+// addPort makes room by leaving the oldest port.
+func (d *Driver) addPort(port *Handoff) {
 	if len(d.ports) == maxPorts {
 		d.ports[0].Return(d.set)
 		d.ports = slices.Delete(d.ports, 0, 1)
@@ -136,12 +136,11 @@ func (d *Driver) send() {
 	}
 	clear(d.held)
 	d.held = d.held[:0]
-	if d.polled {
-		d.polled = false
-		for _, port := range d.ports {
-			port.Flush()
-		}
+	for _, port := range d.polled {
+		port.Flush()
 	}
+	clear(d.polled)
+	d.polled = d.polled[:0]
 }
 
 // Wait sends what is held, waits for Wake, the descriptor or a port, and handles the ports' packets.
@@ -163,10 +162,10 @@ func (d *Driver) Wait() error {
 	if err != nil && !errors.Is(err, unix.EINTR) {
 		return os.NewSyscallError("epoll_wait", err)
 	}
-	if slices.ContainsFunc(d.events[:max(n, 0)], func(e unix.EpollEvent) bool { return e.Fd == PortEvent }) {
-		d.polled = true
-		for _, port := range d.ports { // an event does not name its port
-			port.Poll()
+	for _, event := range d.events[:max(n, 0)] {
+		if i := slices.IndexFunc(d.ports, func(p *Handoff) bool { return p.event == event.Fd }); i >= 0 {
+			d.polled = append(d.polled, d.ports[i])
+			d.ports[i].Poll()
 		}
 	}
 	d.woken.Store(false)

@@ -9,9 +9,6 @@ import (
 // Epoll is the descriptor of an epoll set.
 type Epoll int
 
-// PortEvent is the data of a port's events.
-const PortEvent = 1
-
 // Add watches fd.
 func (e Epoll) Add(fd int, events uint32, data int32) error {
 	event := unix.EpollEvent{Events: events, Fd: data}

@@ -41,8 +41,8 @@ func (s *kernelSocket) mute(change int) {
 	})
 }
 
-func (s *kernelSocket) Lend(set aio.Epoll) error {
-	err := s.ifOpen(func() error { return set.Add(s.fd, unix.EPOLLIN, aio.PortEvent) })
+func (s *kernelSocket) Lend(set aio.Epoll, data int32) error {
+	err := s.ifOpen(func() error { return set.Add(s.fd, unix.EPOLLIN, data) })
 	if err == nil {
 		s.Mute()
 	}

@@ -31,9 +31,7 @@ type Shared interface {
 	// Mute keeps datagrams from waking Serve, until a matching Unmute.
 	Mute()
 	Unmute()
-	// Lend has datagrams wake set instead of Serve, until TakeBack.
-	Lend(set aio.Epoll) error
-	TakeBack(set aio.Epoll)
+	aio.Lender
 }
 
 // New takes over conn. A [*net.UDPConn] must be unconnected, and gets the fast path.
