@@ -88,6 +88,8 @@ type Channel struct {
 	waiting int  // on room
 	holds   int  // I/O waits for task management
 	dozing  bool // Watch wants to hear of the next command
+	// starved waits for registered memory. Others wait behind it, or small ones could keep a large one out.
+	starved *Command
 }
 
 // New takes over conn. Its owner must run [Channel.Watch].
@@ -104,6 +106,7 @@ func New(conn *login.Conn, cfg Config) *Channel {
 	for slot := range ch.slots {
 		ch.free = append(ch.free, slot)
 	}
+	conn.OnRoom(ch.wakeAll)
 	conn.Receive(ch.receive)
 	return ch
 }
@@ -156,7 +159,7 @@ func (ch *Channel) dropLocked(quiet *Quiet, selects func(*Command) bool) (lost [
 		if c == nil || !selects(c) {
 			continue
 		}
-		_, _ = ch.releaseLocked(slot) // even if that fails, the key is revoked
+		_, _ = ch.releaseLocked(slot, 0) // even if that fails, the key is revoked
 		c.record(Outcome{Err: ErrLost, Quiet: quiet})
 		lost = append(lost, c)
 	}

@@ -2,6 +2,7 @@ package channel
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"time"
@@ -164,7 +165,7 @@ func (ch *Channel) encode(c *Command) (iu, immediate []byte) {
 	return c.iu, c.Data
 }
 
-// admit waits for a credit and a slot, and gives c its tag and its buffer's descriptor.
+// admit waits for a credit, a slot and registered memory. It gives c its tag and its buffer's descriptor.
 // After a success the caller must take c from the count of unsent commands.
 func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	if ctx.Done() != nil {
@@ -174,7 +175,18 @@ func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	defer ch.wakeLocked()
-	for ch.err == nil && ctx.Err() == nil && !ch.hasRoomLocked() {
+	defer ch.stopStarvingLocked(c)
+	for ch.err == nil && ctx.Err() == nil {
+		if ch.hasRoomLocked() && (ch.starved == nil || ch.starved == c) {
+			err := ch.enterLocked(c)
+			if err == nil {
+				ch.unsent.Add(1)
+			}
+			if !errors.Is(err, connection.ErrFull) {
+				return err
+			}
+			ch.starved = c
+		}
 		ch.load.Add(c.load())
 		ch.waiting++
 		ch.room.Wait()
@@ -184,14 +196,13 @@ func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	if ch.err != nil {
 		return ErrEnded
 	}
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
+	return context.Cause(ctx)
+}
+
+func (ch *Channel) stopStarvingLocked(c *Command) {
+	if ch.starved == c {
+		ch.starved = nil
 	}
-	if err := ch.enterLocked(c); err != nil {
-		return err
-	}
-	ch.unsent.Add(1)
-	return nil
 }
 
 // enterLocked makes c outstanding, unless it cannot be described or its owner refuses it.
@@ -201,7 +212,7 @@ func (ch *Channel) enterLocked(c *Command) error {
 	}
 	if c.Owner != nil {
 		if err := c.Owner.Admit(); err != nil {
-			_, _ = ch.revoke(c) // the target has not learnt the key
+			_, _ = ch.revoke(c, 0) // the target has not learnt the key
 			return err
 		}
 	}
@@ -244,10 +255,13 @@ func (ch *Channel) attachData(c *Command) error {
 			access = connection.RemoteRead
 		}
 		region, err := ch.conn.Register(c.Data, access)
-		if err != nil && ch.conn.Err() != nil {
+		switch {
+		case err == nil:
+		case ch.conn.Err() != nil:
 			return ErrEnded
-		}
-		if err != nil {
+		case errors.Is(err, connection.ErrFull):
+			return err
+		default:
 			return fmt.Errorf("register a buffer: %w", err)
 		}
 		c.buffer[0] = ib.RETH(region)
@@ -256,20 +270,21 @@ func (ch *Channel) attachData(c *Command) error {
 	return nil
 }
 
-// releaseLocked frees a slot and revokes its command's key. It returns the bytes really moved.
-func (ch *Channel) releaseLocked(slot int) (moved int, err error) {
+// releaseLocked frees a slot and revokes its command's key. Of the bytes that the target claims to have moved,
+// the transport may know better. It returns the transport's count.
+func (ch *Channel) releaseLocked(slot, claimed int) (moved int, err error) {
 	c := ch.slots[slot]
 	ch.slots[slot] = nil
 	ch.free = append(ch.free, slot)
 	ch.load.Add(-c.load())
-	return ch.revoke(c)
+	return ch.revoke(c, claimed)
 }
 
-func (ch *Channel) revoke(c *Command) (moved int, err error) {
+func (ch *Channel) revoke(c *Command, claimed int) (moved int, err error) {
 	if c.cmd.Format != srp.FormatDirect {
 		return len(c.Data), nil
 	}
-	return ch.conn.Invalidate(c.buffer[0].Key)
+	return ch.conn.Revoke(connection.Region(c.buffer[0]), claimed)
 }
 
 func (ch *Channel) outstandingLocked() int { return len(ch.slots) - len(ch.free) }
@@ -283,7 +298,11 @@ func (ch *Channel) hasRoomLocked() bool {
 
 // wakeLocked wakes one waiter if it can proceed. That one wakes the next.
 func (ch *Channel) wakeLocked() {
-	if ch.waiting > 0 && ch.hasRoomLocked() {
+	switch {
+	case ch.waiting == 0 || !ch.hasRoomLocked():
+	case ch.starved != nil: // only that one can
+		ch.room.Broadcast()
+	default:
 		ch.room.Signal()
 	}
 }

@@ -98,7 +98,8 @@ func (ch *Channel) completeLocked(rsp *srp.Rsp) (*Command, error) {
 		return nil, nil
 	}
 	c := ch.slots[slot]
-	moved, err := ch.releaseLocked(slot)
+	claimed, _ := claim(c, rsp)
+	moved, err := ch.releaseLocked(slot, claimed)
 	o := newOutcome(c, rsp, moved)
 	if o.Status == scsi.CheckCondition {
 		ch.cfg.Nexus.NoteSense(c.LUN, o.Sense)
@@ -117,22 +118,22 @@ func (e responseError) Error() string {
 	return fmt.Sprintf("the target could not process the request (response code %d)", uint8(e))
 }
 
+// claim returns how many bytes of c's buffer the target says that it has moved, and how many more it needed.
+func claim(c *Command, rsp *srp.Rsp) (moved, overrun int) {
+	residual := int64(rsp.In)
+	if c.Out {
+		residual = int64(rsp.Out)
+	}
+	return int(max(int64(len(c.Data))-max(residual, 0), 0)), int(max(-residual, 0))
+}
+
 // newOutcome reads the response to c, of whose buffer the transport has moved that many bytes.
 func newOutcome(c *Command, rsp *srp.Rsp, moved int) Outcome {
 	if rsp.HasCode && rsp.Code != srp.ResponseOK {
 		return Outcome{Err: responseError(rsp.Code)}
 	}
-	residual := int64(rsp.In)
-	if c.Out {
-		residual = int64(rsp.Out)
-	}
-	claimed := int64(len(c.Data)) - residual
-	o := Outcome{
-		Status:  rsp.Status,
-		Moved:   int(min(int64(moved), max(claimed, 0))),
-		Overrun: int(max(-residual, 0)),
-		coded:   rsp.HasCode,
-	}
+	claimed, overrun := claim(c, rsp)
+	o := Outcome{Status: rsp.Status, Moved: min(moved, claimed), Overrun: overrun, coded: rsp.HasCode}
 	if rsp.Status != scsi.CheckCondition {
 		return o
 	}

@@ -103,12 +103,12 @@ func (c *Channel) issue(ctx context.Context, cmd command) (reply, error) {
 	if cmd.room == 0 {
 		return r, nil
 	}
-	r.arrived, err = c.conn.Invalidate(request.Buffers[0].Key)
+	claimed := int(max(int64(cmd.room)-max(int64(rsp.In), 0), 0))
+	r.arrived, err = c.conn.Revoke(connection.Region(request.Buffers[0]), claimed)
 	if err != nil {
 		return reply{}, fmt.Errorf("revoke a key: %w", err)
 	}
-	claimed := max(int64(cmd.room)-int64(rsp.In), 0)
-	r.data = buffer[:min(int64(r.arrived), claimed)]
+	r.data = buffer[:min(r.arrived, claimed)]
 	return r, nil
 }
 
