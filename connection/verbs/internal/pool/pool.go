@@ -12,6 +12,9 @@ const PageSize = 4096
 // RoundUp returns the bytes of the pages that hold n bytes.
 func RoundUp(n int) int { return (n + PageSize - 1) / PageSize * PageSize }
 
+// pieceSize gives even an empty piece a page, and so an offset of its own.
+func pieceSize(n int) int { return RoundUp(max(n, 1)) }
+
 // extent is a range of offsets.
 type extent struct{ start, end int }
 
@@ -20,15 +23,14 @@ type Pool struct {
 	free []extent // in order, and none touches another
 }
 
-// New returns a pool of the offsets from start to end, which are multiples of [PageSize].
-func New(start, end int) *Pool {
-	pages := (end - start) / PageSize
-	return &Pool{free: append(make([]extent, 0, pages/2+1), extent{start, end})}
+// New returns a pool of the offsets below size, which is a multiple of [PageSize].
+func New(size int) *Pool {
+	return &Pool{free: append(make([]extent, 0, size/PageSize/2+1), extent{0, size})}
 }
 
-// Take returns the lowest offset that has room for n bytes, so that light work stays in the cache. n is positive.
+// Take returns the lowest offset that has room for n bytes, so that light work stays in the cache.
 func (p *Pool) Take(n int) (offset int, ok bool) {
-	n = RoundUp(n)
+	n = pieceSize(n)
 	i := slices.IndexFunc(p.free, func(e extent) bool { return e.end-e.start >= n })
 	if i < 0 {
 		return 0, false
@@ -43,7 +45,7 @@ func (p *Pool) Take(n int) (offset int, ok bool) {
 
 // Put gives back what Take has returned for n bytes.
 func (p *Pool) Put(offset, n int) {
-	piece := extent{offset, offset + RoundUp(n)}
+	piece := extent{offset, offset + pieceSize(n)}
 	first, _ := slices.BinarySearchFunc(p.free, offset, func(e extent, at int) int { return cmp.Compare(e.start, at) })
 	end := first
 	if end < len(p.free) && p.free[end].start == piece.end {

@@ -1,0 +1,73 @@
+//go:build verbs
+
+package verbs
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/srpinit/srpinit/connection/verbs/internal/rdma"
+)
+
+// watchers has one for each adapter that has a link. librdmacm opens an adapter once for the whole process.
+var watchers = struct {
+	sync.Mutex
+	byDevice map[rdma.Device]*watcher
+}{byDevice: make(map[rdma.Device]*watcher)}
+
+// watcher has an adapter's links check their ports after each of its events. What an event says may be outdated.
+type watcher struct {
+	events  *rdma.Events
+	running sync.WaitGroup
+
+	mu    sync.Mutex
+	links map[*link]struct{}
+}
+
+// watch watches l's adapter until stop is called, which must be done before l's ID is closed.
+func watch(l *link) (stop func(), err error) {
+	watchers.Lock()
+	defer watchers.Unlock()
+	device := l.port.Device
+	w := watchers.byDevice[device]
+	if w == nil {
+		w = &watcher{links: make(map[*link]struct{})}
+		w.events, err = device.Events()
+		if err != nil {
+			return nil, err
+		}
+		watchers.byDevice[device] = w
+		w.running.Go(w.run)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.links[l] = struct{}{}
+	return func() { w.remove(l) }, nil
+}
+
+func (w *watcher) remove(l *link) {
+	watchers.Lock()
+	defer watchers.Unlock()
+	w.mu.Lock()
+	delete(w.links, l)
+	last := len(w.links) == 0
+	w.mu.Unlock()
+	if last {
+		delete(watchers.byDevice, l.port.Device)
+		_ = w.events.Close() // nothing is written through it
+		w.running.Wait()
+	}
+}
+
+func (w *watcher) run() {
+	for err := error(nil); err == nil; {
+		err = w.events.Next()
+		w.mu.Lock()
+		links := slices.Collect(maps.Keys(w.links))
+		w.mu.Unlock()
+		for _, l := range links {
+			l.checkPort()
+		}
+	}
+}
