@@ -45,6 +45,7 @@ type Config struct {
 	Discovery   ioc.AgentConfig
 	Kernel      Kernel
 	Service     Service
+	Verbs       Verbs
 	// Metrics is the address to serve them on, or empty.
 	Metrics string
 	// Multipath is for the mounts.

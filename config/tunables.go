@@ -69,7 +69,7 @@ func (c *Config) tunables() []tunable {
 		size("max_transfer", &c.Session.MaxTransfer, defaults.MaxTransfer, 4<<10, 32<<20),
 		duration("command_timeout", &c.Session.CommandTimeout, defaults.CommandTimeout, 100*ms, day),
 		boolean("write_through", false, func(on bool) { c.Session.WriteThrough = on }),
-	}, c.Service.tunables(), c.Kernel.tunables())
+	}, c.Service.tunables(), c.Verbs.tunables(), c.Kernel.tunables())
 }
 
 func choice(key, initial string, set func(string) error) tunable {

@@ -12,7 +12,7 @@ import (
 func (a *app) withSessions(
 	ctx context.Context, targets []config.Target, o inprocess.Options, use func([]*user.Session, []error) error,
 ) error {
-	o.Driver, o.Trace, o.Log = env.Driver, a.trace, a.log
+	o.Driver, o.Trace, o.Log, o.LoadModules = env.Driver, a.trace, a.log, true
 	group, err := inprocess.Open(ctx, targets, a.cfg, o)
 	if err != nil {
 		return err

@@ -103,14 +103,20 @@ func (h *Host) sessions(
 		return !h.Ports.Allows(localport.ID(kernel.SessionOf(a).Port))
 	})
 	via := h.Ports.Via()
-	if via.IsPort() {
+	if via.Sim != 0 {
 		return kernels, kernelErr
 	}
 	ours, daemonErr := listOurs(ctx)
 	ours = slices.DeleteFunc(ours, func(a backend.Attachment) bool {
-		return via.Addr.IsValid() && !slices.ContainsFunc(a.Paths, func(p backend.Path) bool { return p.Local == via.Addr })
+		return via.IsSet() && !slices.ContainsFunc(a.Paths, h.allowsPath)
 	})
 	return append(kernels, ours...), errors.Join(kernelErr, daemonErr)
+}
+
+// allowsPath reports whether --via names p's local address, or its adapter's port.
+func (h *Host) allowsPath(p backend.Path) bool {
+	return p.Local == h.Ports.Via().Addr ||
+		slices.ContainsFunc(h.Ports.Allowed(), func(a localport.Adapter) bool { return a.String() == p.Adapter })
 }
 
 // Attached is [Host.Sessions] with all the facts that can be read without asking a target.

@@ -67,7 +67,7 @@ func (h *Host) chooseBeside(ctx context.Context, t config.Target, l localport.Li
 func (h *Host) askOverRoCEv2(ctx context.Context, t config.Target, l localport.Link) (answered bool, err error) {
 	ctx, cancel := limitQuestion(ctx)
 	defer cancel()
-	err = h.knock(ctx, l, t.PKey)
+	err = h.knockOverUDP(ctx, l, t.PKey)
 	if err != nil && errcode.Of(err) != errcode.Refused {
 		return false, err
 	}

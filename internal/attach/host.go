@@ -10,6 +10,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/verbs"
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/backend/user"
@@ -17,7 +19,6 @@ import (
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/internal/resolve"
-	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/mad/umad"
 )
@@ -26,29 +27,38 @@ import (
 type Env struct {
 	// Driver also says where sys, dev and run are.
 	ibsrp.Driver
-	// OpenPort, Shared, Trace and Log are as in [localport.Env].
-	OpenPort func(info umad.Info, source mad.GID) (localport.Device, error)
-	Shared   *localport.Shared
-	Trace    *trace.File
-	Log      zerolog.Logger
+	// OpenPort, NewDialer, NoVerbs, Knock, Shared, Trace and Log are as in [localport.Env].
+	OpenPort  func(info umad.Info, source mad.GID) (localport.Device, error)
+	NewDialer func(local netip.Addr, cfg verbs.Config) localport.Dialer
+	NoVerbs   error
+	Knock     func(ctx context.Context, l localport.Link, pkey mad.PKey) error
+	Shared    *localport.Shared
+	Trace     *trace.File
+	Log       zerolog.Logger
 	// Daemon calls the daemon.
 	Daemon client.Client
-	// Knock, if set, stands in for [localport.Ports.Knock].
-	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 }
 
 // Ports returns the part of e that the local ports need.
 func (e Env) Ports() localport.Env {
 	return localport.Env{
 		Root: e.Root, LoadModule: e.Load, OpenPort: e.OpenPort, Shared: e.Shared, Trace: e.Trace, Log: e.Log,
-		Reserved: e.recordedAddresses,
+		Reserved: e.recordedAddresses, NewDialer: e.NewDialer, NoVerbs: e.NoVerbs, Knock: e.Knock,
 	}
 }
 
-// recordedAddresses returns the local addresses of the daemon's sessions.
-func (e Env) recordedAddresses() (addrs []netip.Addr) {
+// recordedPaths returns those of the daemon's sessions.
+func (e Env) recordedPaths() (paths []backend.Path) {
 	for _, a := range e.Daemon.Recorded() {
-		for _, p := range a.Paths {
+		paths = append(paths, a.Paths...)
+	}
+	return paths
+}
+
+// recordedAddresses returns the local addresses on which the daemon's sessions have srpinit's own RoCE.
+func (e Env) recordedAddresses() (addrs []netip.Addr) {
+	for _, p := range e.recordedPaths() {
+		if p.Adapter == "" {
 			addrs = append(addrs, p.Local)
 		}
 	}
@@ -56,9 +66,7 @@ func (e Env) recordedAddresses() (addrs []netip.Addr) {
 }
 
 // CheckIDs keeps a userspace login from evicting one of the kernel's sessions. It fits [user.Backend.CheckIDs].
-func (e Env) CheckIDs(initiator, target login.PortID) error {
-	return kernel.CheckIDs(e.Driver, initiator, target)
-}
+func (e Env) CheckIDs(p backend.Path) error { return kernel.CheckIDs(e.Driver, p) }
 
 // Host is this machine as an initiator: its local ports, and the backends on them.
 type Host struct {
@@ -76,7 +84,6 @@ type Host struct {
 	Drains resolve.Drains
 
 	byDaemon *client.Backend
-	knock    func(ctx context.Context, l localport.Link, pkey mad.PKey) error
 	log      zerolog.Logger
 }
 
@@ -94,11 +101,8 @@ func NewHost(cfg config.Config, env Env) (*Host, error) {
 		User:     user.New(cfg, ports, env.Log),
 		byDaemon: client.NewBackend(env.Daemon, env.Driver, env.Log),
 	}
-	h.knock = env.Knock
-	if h.knock == nil {
-		h.knock = h.knockOverUDP
-	}
-	h.User.CheckIDs = h.Kernel.CheckIDs
+	h.User.CheckIDs, h.User.Live = env.CheckIDs, env.recordedPaths
+	h.Kernel.Recorded = env.Daemon.Recorded
 	h.Kernel.Drains = h.Drains
 	h.User.Drains = h.Drains
 	return h, nil

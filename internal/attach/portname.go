@@ -27,7 +27,7 @@ func endsOf(a backend.Attachment) (all []ends) {
 		return []ends{{a.Port, a.Address}}
 	}
 	for _, p := range a.Paths {
-		all = append(all, ends{p.Local.String(), p.Address})
+		all = append(all, ends{p.LocalPort(), p.Address})
 	}
 	return all
 }

@@ -10,7 +10,9 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -34,6 +36,8 @@ type Nexus struct {
 	JoinedNames map[string]string
 	// Awaited is the TARGETs of its logins that have not answered yet.
 	Awaited []Awaited
+	// Followed is the TARGETs of its logins on InfiniBand. Each gains paths when a port comes up at either end.
+	Followed []Awaited
 }
 
 // Alias says that the paths with a [Path.Key] have one of the session's LUNs under another number.
@@ -53,12 +57,15 @@ type Awaited struct {
 	Rules   config.Rules
 	// Join is [AttachOptions.Join].
 	Join bool
+	// Ports, if set, is the local InfiniBand ports that --via has allowed.
+	Ports []string
 }
 
 // Path is one way to a service entry, with all that a login needs.
 type Path struct {
 	// Address is as a user would name it.
-	Address   string
+	Address string
+	// Local and Peer are IP addresses, or the GIDs of a path by IB CM.
 	Local     netip.Addr
 	Peer      netip.Addr
 	PKey      mad.PKey
@@ -74,6 +81,18 @@ type Path struct {
 	MaxTransfer int
 	// AskedDepth is the queue depth that the user has stated, if any.
 	AskedDepth int
+	// Adapter names the local port of a path through verbs, and Transport is that port's.
+	// Both are empty on srpinit's own RoCE.
+	Adapter   string
+	Transport localport.Transport
+}
+
+// LocalPort returns the local port as status prints it.
+func (p Path) LocalPort() string { return cmp.Or(p.Adapter, p.Local.String()) }
+
+// OnFabric reports whether p goes over InfiniBand by IB CM, so that its addresses are GIDs.
+func (p Path) OnFabric() bool {
+	return p.Transport == localport.InfiniBand && !ib.IsPortService(p.ServiceID)
 }
 
 // Entry returns the service entry to log in to.
@@ -86,7 +105,7 @@ func (p Path) Entry() login.Target {
 
 // HasPort reports whether port names p's local port or its target port, as status prints them or by a bare address.
 func (p Path) HasPort(port string) bool {
-	return port == p.Address || port == p.Peer.String() || port == p.Local.String()
+	return port == p.Address || port == p.Peer.String() || port == p.LocalPort()
 }
 
 // Identity returns the initiator to log in as.
@@ -119,11 +138,18 @@ func (n *Nexus) HasKey(key string) bool {
 	return slices.ContainsFunc(n.Paths, func(p Path) bool { return p.Key() == key })
 }
 
+// HasPaths reports whether n has every path of other.
+func (n *Nexus) HasPaths(other *Nexus) bool {
+	merged := n.Clone()
+	merged.Merge(other)
+	return len(merged.Paths) == len(n.Paths)
+}
+
 // Clone returns a copy that can be added to.
 func (n *Nexus) Clone() *Nexus {
 	c := *n
 	c.Paths, c.Aliases, c.Awaited = slices.Clone(n.Paths), slices.Clone(n.Aliases), slices.Clone(n.Awaited)
-	c.JoinedNames = maps.Clone(n.JoinedNames)
+	c.JoinedNames, c.Followed = maps.Clone(n.JoinedNames), slices.Clone(n.Followed)
 	return &c
 }
 
@@ -156,7 +182,11 @@ func (n *Nexus) String() string {
 
 func (n *Nexus) addresses() (addresses []string) {
 	for _, p := range n.Paths {
-		addresses = append(addresses, p.Address)
+		if p.Adapter == "" {
+			addresses = append(addresses, p.Address)
+		} else {
+			addresses = append(addresses, p.Address+" from "+p.Adapter)
+		}
 	}
 	return addresses
 }
@@ -196,6 +226,15 @@ func (n *Nexus) Merge(other *Nexus) {
 		n.StopAwaiting(a.Address)
 		n.Awaited = append(n.Awaited, a)
 	}
+	for _, a := range other.Followed {
+		same := func(b Awaited) bool { return a.Address == b.Address && slices.Equal(a.Ports, b.Ports) }
+		n.Followed = append(slices.DeleteFunc(n.Followed, same), a)
+	}
+}
+
+// UsesVerbs reports whether only a program with verbs can run n.
+func (n *Nexus) UsesVerbs() bool {
+	return len(n.Followed) > 0 || slices.ContainsFunc(n.Paths, func(p Path) bool { return p.Adapter != "" })
 }
 
 // StopAwaiting forgets the awaited TARGET that has an address.
@@ -228,7 +267,7 @@ func (n *Nexus) Attachment() Attachment {
 	first, active := n.Paths[0], n.Paths[n.Active]
 	initiator, target, _ := first.PortIDs() // they have logged in
 	a := Attachment{
-		Port: active.Local.String(), Address: active.Address, Paths: n.Paths, IOCGUID: first.IOCGUID, IDExt: first.IDExt,
+		Port: active.LocalPort(), Address: active.Address, Paths: n.Paths, IOCGUID: first.IOCGUID, IDExt: first.IDExt,
 		Initiator: initiator.String(), Target: target.String(), Ours: true,
 	}
 	for _, awaited := range n.Awaited {

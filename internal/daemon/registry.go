@@ -15,19 +15,19 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
+	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
-	"github.com/srpinit/srpinit/login"
 )
 
 // registry is the daemon's sessions.
 type registry struct {
 	dir       rundir.Dir
 	env       localport.Env
-	checkIDs  func(initiator, target login.PortID) error
+	checkIDs  func(backend.Path) error
 	log       zerolog.Logger
 	settings  []string // the daemon's own tunables
 	frontends map[backend.Frontend]frontend
@@ -96,6 +96,7 @@ func (r *registry) newInitiator(settings []string, log io.Writer) (*initiator, c
 	}
 	b := user.New(recovering, ports, env.Log)
 	b.CheckIDs, b.Drains = r.checkIDs, resolve.DrainsIn(string(r.dir))
+	b.Live = r.livePaths
 	b.Attached = func(key string) *user.Session {
 		if m := r.byKey(key); m != nil {
 			return m.Session
@@ -109,6 +110,17 @@ func (r *registry) list() []*managedSession {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.Clone(r.sessions)
+}
+
+// livePaths returns the paths of all sessions, and of those that it could not take over.
+func (r *registry) livePaths() (paths []backend.Path) {
+	for _, m := range r.list() {
+		paths = append(paths, m.Nexus().Paths...)
+	}
+	for _, s := range r.listStranded() {
+		paths = append(paths, convert.DecodeNexus(s.record.Nexus).Paths...)
+	}
+	return paths
 }
 
 // attachments describes the sessions.

@@ -24,7 +24,7 @@ func (m *managedSession) reservationOf(d *user.Disk) *ondisk.Disk {
 		p := d.PathOf(own)
 		id, _, _ := p.PortIDs() // the path has been planned with them
 		return reservation.Path{
-			Name: m.record.Name, Address: fmt.Sprintf("%s from %v", p.Address, p.Local),
+			Name: m.record.Name, Address: fmt.Sprintf("%s from %s", p.Address, p.LocalPort()),
 			Unit: reservation.UnitOf(id.String(), uint64(p.IOCGUID), uint64(p.IDExt), own.LUN()),
 		}
 	})

@@ -19,11 +19,11 @@ import (
 
 	sd "github.com/coreos/go-systemd/v22/daemon"
 
+	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
-	"github.com/srpinit/srpinit/login"
 )
 
 // Config describes a daemon.
@@ -32,7 +32,7 @@ type Config struct {
 	// Env gives the local ports and the daemon's log.
 	Env localport.Env
 	// CheckIDs is [user.Backend.CheckIDs].
-	CheckIDs func(initiator, target login.PortID) error
+	CheckIDs func(backend.Path) error
 	// Settings is the daemon's own tunables, each as KEY=VALUE. Those of a request override them.
 	Settings []string
 	// OnDemand ends the daemon when it has had no session and no client for a moment.

@@ -107,6 +107,9 @@ func (m *managedSession) saveLocked(nexus *backend.Nexus) error {
 	r := m.record
 	r.Nexus, r.Retired, r.Pruned = convert.EncodeNexus(nexus), m.retired, maps.Clone(m.pruned)
 	r.Removed = m.former
+	if nexus.UsesVerbs() {
+		r.Version = api.VerbsRecordVersion
+	}
 	for _, d := range m.disks {
 		convert.RecordDisk(&r, d.lun.Info(), d.formerWWID)
 	}

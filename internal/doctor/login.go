@@ -51,7 +51,7 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 
 // checkBeside judges a path to the service of a session, with a further channel that leaves the session's alone.
 func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend.Path, wanted []uint64) {
-	inUse := a.Address == p.Address && a.Port == p.Local.String()
+	inUse := a.Address == p.Address && a.Port == p.LocalPort()
 	if inUse && a.Trouble != "" {
 		v.fail(StepMTU, errStalls(a))
 		return
@@ -190,6 +190,9 @@ func (v *visit) blameMTU(err error) error {
 
 // probe tries a login on p. It leaves that to the daemon if one runs, because that may have the local port.
 func (d *doctor) probe(ctx context.Context, p backend.Path) probe.Result {
+	if p.Adapter != "" { // any process can use an adapter, and not every daemon
+		return probe.Run(ctx, d.User, p)
+	}
 	if found, ok := d.Daemon.Probe(ctx, p); ok {
 		return found
 	}

@@ -28,6 +28,9 @@ func Classify(err error) (code Code, hint string) {
 	if rej, ok := errors.AsType[*connection.RejectError](err); ok {
 		return Refused, afterCMReject(rej.Reason)
 	}
+	if hint := verbsHint(err); hint != "" {
+		return Failed, hint
+	}
 	if code, hint := classifyKernel(err); hint != "" {
 		return code, hint
 	}

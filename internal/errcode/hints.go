@@ -30,12 +30,24 @@ const (
 )
 
 // OnRoCE replaces the general hint of a timeout with [CheckPeer]. It returns any other error as it is.
-func OnRoCE(err error) error {
+func OnRoCE(err error) error { return OnFabric(err, CheckPeer) }
+
+// OnFabric replaces the general hint of a timeout with one that fits a fabric. It returns any other error as it is.
+func OnFabric(err error, check string) error {
 	code, hint := Classify(err)
 	if rest, general := strings.CutPrefix(hint, checkTarget); general {
-		return Wrap(code, err, CheckPeer+rest)
+		return Wrap(code, err, check+rest)
 	}
 	return err
+}
+
+// AddHint gives err a further hint, after the one that it has.
+func AddHint(err error, more string) error {
+	code, hint := Classify(err)
+	if err == nil || strings.Contains(hint, more) {
+		return err
+	}
+	return Wrap(code, err, strings.TrimSpace(hint+" "+more))
 }
 
 // OnTimeout replaces the hint of any timeout. It returns any other error as it is.

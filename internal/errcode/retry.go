@@ -24,7 +24,7 @@ func Retryable(err error) bool {
 	case BadInput, InUse:
 		return false
 	default:
-		return !errors.Is(err, fs.ErrPermission) && !errors.Is(err, login.ErrClass)
+		return !errors.Is(err, fs.ErrPermission) && !errors.Is(err, login.ErrClass) && !needsPerson(err)
 	}
 }
 

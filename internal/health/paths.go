@@ -37,7 +37,7 @@ func pathsOf(a *backend.Attachment) []Path {
 	active := activePath(a)
 	for i, way := range a.Paths {
 		p := inUse
-		p.LocalPort, p.TargetPort, p.id.index = way.Local.String(), way.Address, i
+		p.LocalPort, p.TargetPort, p.id.index = way.LocalPort(), way.Address, i
 		own := backend.PathState{State: backend.Spare} // a daemon of the first release tells no more
 		if i < len(a.PathStates) {
 			own = a.PathStates[i]
@@ -60,7 +60,7 @@ func pathsOf(a *backend.Attachment) []Path {
 // activePath returns the index of the path that stands for a session.
 func activePath(a *backend.Attachment) int {
 	for i, p := range a.Paths {
-		if p.Address == a.Address && p.Local.String() == a.Port {
+		if p.Address == a.Address && p.LocalPort() == a.Port {
 			return i
 		}
 	}

@@ -32,7 +32,10 @@ type Options struct {
 	// Join is [backend.AttachOptions.Join].
 	Join bool
 	// SpareUnknown also refuses a login that may evict a kernel session whose port IDs are not known.
+	// A login on an adapter always does.
 	SpareUnknown bool
+	// LoadModules lets it load the modules that an adapter needs.
+	LoadModules bool
 	// Driver shows the kernel's sessions. Its zero value stands for the running kernel.
 	Driver ibsrp.Driver
 	// Trace, if set, records the management datagrams.
@@ -66,34 +69,45 @@ func Open(ctx context.Context, targets []config.Target, cfg config.Config, o Opt
 	if o.Driver.Kernel == nil {
 		o.Driver.Kernel = ibsrp.Linux{}
 	}
-	ports, err := localport.New(cfg, localport.Env{Root: o.Driver.Root, Shared: &shared, Trace: o.Trace, Log: o.Log})
+	env := localport.Env{Root: o.Driver.Root, Shared: &shared, Trace: o.Trace, Log: o.Log}
+	if o.LoadModules {
+		env.LoadModule = o.Driver.Load
+	}
+	ports, err := localport.New(cfg, env)
 	if err != nil {
 		return nil, err
 	}
-	kernelBackend := kernel.New(cfg, o.Driver, ports, o.Log)
-	userBackend := user.New(cfg, ports, o.Log)
-	userBackend.CheckIDs = kernelBackend.CheckIDs
-	userBackend.Join = o.Join
+	checkIDs := kernel.CheckIDs
 	if o.SpareUnknown {
-		userBackend.CheckIDs = kernelBackend.CheckPossibleIDs
+		checkIDs = kernel.CheckPossibleIDs
 	}
+	userBackend := user.New(cfg, ports, o.Log)
+	userBackend.CheckIDs = func(p backend.Path) error { return checkIDs(o.Driver, p) }
+	userBackend.Join = o.Join
 
 	ctx, cancel := errcode.WithTimeout(ctx, cfg.Timeout)
 	defer cancel()
 	g := &Group{ports: ports, log: o.Log}
 	recovery := user.RecoveryOptions{Recover: o.Recover, Persist: o.Persist, Log: o.Log}
 	if o.Recover {
-		silent := user.New(cfg, ports, zerolog.Nop()) // it would repeat the login's warnings
-		silent.CheckIDs = userBackend.CheckIDs
-		recovery.Recall = recallOn(silent)
+		recovery.Recall = recallOn(cfg, ports, userBackend.CheckIDs)
 	}
 	g.Sessions, g.Failures = userBackend.Login(ctx, targets, o.Resolve, recovery)
 	return g, nil
 }
 
-// recallOn returns a [user.RecoveryOptions.Recall] that uses the backend's ports.
-func recallOn(b *user.Backend) func(context.Context, *user.Session) {
+// recallOn returns a [user.RecoveryOptions.Recall] that uses the ports as they then are.
+func recallOn(
+	cfg config.Config, ports *localport.Ports, checkIDs func(backend.Path) error,
+) func(context.Context, *user.Session) {
 	return func(ctx context.Context, s *user.Session) {
+		renewed, err := ports.Renewed()
+		if err != nil {
+			return // the port of --via may be back for the next call
+		}
+		defer renewed.Close()
+		b := user.New(cfg, renewed, zerolog.Nop()) // it would repeat the login's warnings
+		b.CheckIDs = checkIDs
 		answered, paths := b.Recall(ctx, s)
 		s.AddPaths(paths)
 		s.NoteAnswers(answered)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"slices"
@@ -142,7 +143,11 @@ func (p *Ports) openUmad(ctx context.Context, info umad.Info, source mad.GID) (D
 		}
 		port, err = p.env.OpenPort(info, source)
 	}
-	return port, errcode.NeedsRoot(err)
+	err = errcode.NeedsRoot(err)
+	if errors.Is(err, fs.ErrPermission) && p.CheckVerbs() == nil {
+		err = errcode.AddHint(err, "A userspace login needs none if its TARGET states the IDs, as an add_target line does.")
+	}
+	return port, err
 }
 
 // loadUmad loads ib_umad. It tries only once, because a watch asks again and again.

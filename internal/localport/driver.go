@@ -203,7 +203,7 @@ func (p *Ports) NoAdapterError(l Link) error {
 func (p *Ports) CheckOwnRoCE(local netip.Addr) error {
 	if a := p.Owner(local); a != nil && a.Transport() == RoCE {
 		err := fmt.Errorf("the adapter %v may take the packets of srpinit's own RoCE on %v", a, local)
-		return errcode.Wrap(errcode.Failed, err, "Use the kernel frontend, or switch the adapter's RoCE off.")
+		return p.AdviseVerbs(errcode.Wrap(errcode.Failed, err, "Use the kernel frontend, or switch the adapter's RoCE off."))
 	}
 	for _, d := range p.driversAt(local) {
 		if !d.IWARP && p.isMissing(d) {

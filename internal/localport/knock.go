@@ -27,6 +27,9 @@ const (
 // Knock asks a peer for [KnockService] over srpinit's own RoCE, and returns the refusal or the failure.
 // It keeps the UDP port only until it returns, and another srpinit that wants the port meanwhile waits.
 func (p *Ports) Knock(ctx context.Context, l Link, pkey mad.PKey) error {
+	if p.env.Knock != nil {
+		return p.env.Knock(ctx, l, pkey)
+	}
 	lease := p.NewLease(p.env.Log)
 	lease.brief = true
 	defer lease.Close()

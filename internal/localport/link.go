@@ -74,8 +74,9 @@ func (p *Ports) Route(ctx context.Context, local netip.Addr, host string) (l Lin
 // Bind is like [Ports.Route], but opens srpinit's own RoCE endpoint on the local address.
 func (p *Ports) Bind(ctx context.Context, local netip.Addr, host string) (l Link, err error) {
 	if p.via.IsPort() {
-		err := fmt.Errorf("via: %s is not an IP address, and srpinit's own sessions need one", p.cfg.Via)
-		return l, errcode.Wrap(errcode.BadInput, err, "Give an address of this machine, or use the kernel frontend.")
+		err := fmt.Errorf("via: %s is not an IP address, and srpinit's own RoCE needs one", p.cfg.Via)
+		err = errcode.Wrap(errcode.BadInput, err, "Give an address of this machine, or use the kernel frontend.")
+		return l, p.AdviseVerbs(err)
 	}
 	l.Peer, err = p.LookUp(ctx, host)
 	if err != nil {
@@ -122,8 +123,9 @@ func (p *Ports) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
 	case p.via.Addr.IsValid():
 		local = p.via.Addr
 	case lacksInterface(peer):
-		return local, errcode.Wrap(errcode.BadInput, fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer),
-			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. InfiniBand needs the kernel frontend.")
+		err := fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer)
+		return local, p.AdviseVerbs(errcode.Wrap(errcode.BadInput, err,
+			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. InfiniBand needs an adapter."))
 	case peer.Is4() && peer.IsLoopback():
 		if !p.loopback.IsValid() {
 			p.loopback, err = roce.Source(peer)

@@ -1,7 +1,8 @@
 // Package localport finds and opens this machine's ends of the paths to targets.
 //
 // A local port is an RDMA adapter's port, which the kernel owns, or an IP address on which srpinit runs its own RoCE
-// endpoint. [Ports] applies --via to both kinds, and opens each port when it is first needed.
+// endpoint. Userspace sessions use the first kind through verbs.
+// [Ports] applies --via to both kinds, and opens each port when it is first needed.
 package localport
 
 import (
@@ -14,6 +15,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/localport/trace"
 	"github.com/srpinit/srpinit/mad"
@@ -28,6 +30,12 @@ type Env struct {
 	LoadModule func(ctx context.Context, name string) error
 	// OpenPort opens an adapter's port. If it is nil, [umad.Open] does.
 	OpenPort func(info umad.Info, source mad.GID) (Device, error)
+	// NewDialer opens adapters for userspace sessions. If it is nil, package verbs does, where that is built.
+	NewDialer func(local netip.Addr, cfg verbs.Config) Dialer
+	// NoVerbs, if set, is why this process keeps its sessions off the adapters.
+	NoVerbs error
+	// Knock, if set, stands in for the hosts that [Ports.Knock] asks.
+	Knock func(ctx context.Context, l Link, pkey mad.PKey) error
 	// Reserved, if set, returns the local addresses of userspace sessions, even of those that wait for a daemon.
 	Reserved func() []netip.Addr
 	// Shared must be the same for all Ports of a process that may use one IP address. Nil shares nothing.
@@ -85,6 +93,9 @@ func New(cfg config.Config, env Env) (*Ports, error) {
 	}
 	if env.OpenPort == nil {
 		env.OpenPort = func(info umad.Info, source mad.GID) (Device, error) { return umad.Open(info, source) }
+	}
+	if env.NewDialer == nil && verbs.Built {
+		env.NewDialer = newVerbsDialer
 	}
 	p := &Ports{cfg: cfg, env: env, fabric: make(map[string]*fabricPort), loads: make(map[string]driverLoad)}
 	p.lease = p.NewLease(env.Log)

@@ -42,15 +42,26 @@ func (a *Adapter) Transport() Transport {
 
 // CheckPeerHint is the advice when an IP address does not answer the port.
 func (a *Adapter) CheckPeerHint() string {
-	switch a.Transport() {
+	switch t := a.Transport(); t {
+	case RoCEv1:
+		return fmt.Sprintf("%s %v has no other version. For a target with RoCEv2, use --frontend nbd.", t.CheckPeerHint(), a)
+	case IWARP:
+		return t.CheckPeerHint() + " For a target without iWARP, use --frontend nbd."
+	default:
+		return t.CheckPeerHint()
+	}
+}
+
+// CheckPeerHint is the advice when an IP address does not answer over t.
+func (t Transport) CheckPeerHint() string {
+	switch t {
 	case InfiniBand:
 		return "Check the address, and that the target answers a ping over IPoIB."
 	case RoCEv1:
-		return fmt.Sprintf("Check the address, and that the target is up with RoCE v1, which crosses no router. "+
-			"%v has no other version. For a target with RoCEv2, use --frontend nbd.", a)
+		return "Check the address, and that the target is up with RoCE v1, which crosses no router."
 	case IWARP:
 		return "Check the address, that the target is up with iWARP on that interface, " +
-			"and that no firewall drops its TCP port. For a target without iWARP, use --frontend nbd."
+			"and that no firewall drops its TCP port."
 	default:
 		return errcode.CheckPeer
 	}

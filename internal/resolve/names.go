@@ -81,7 +81,7 @@ func (r *Resolver) Named(found []ioc.Target, t config.Target) ([]ioc.Target, err
 	}
 	for _, a := range r.ports.Adapters() {
 		if !a.RoCE && (a.GID == t.DGID || a.GID.GUID() == t.IOCGUID) {
-			err := fmt.Errorf("%s is this machine's own port %v, not a target", scanName(t), a)
+			err := fmt.Errorf("%s is this machine's own port %v, not a target", FabricName(t), a)
 			return nil, errcode.Wrap(errcode.NotFound, err, next)
 		}
 	}
@@ -120,8 +120,8 @@ func NamedGUIDs(t config.Target) []mad.GUID {
 	return nil
 }
 
-// scanName spells a target of [config.FormIOCGUID].
-func scanName(t config.Target) string {
+// FabricName spells a TARGET on InfiniBand by its GID, or else by its GUID.
+func FabricName(t config.Target) string {
 	if t.DGID != (mad.GID{}) {
 		return t.DGID.String()
 	}

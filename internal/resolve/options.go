@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
@@ -39,6 +41,12 @@ type Options struct {
 	// KnownAt is when, if it has only just found it.
 	Known   []ioc.Target
 	KnownAt time.Time
+	// Ports, if set, names the only local ports to use on InfiniBand.
+	Ports []string
+	// ByVerbs says of the IP addresses that have a userspace session whether that uses an adapter.
+	ByVerbs map[netip.Addr]bool
+	// NoVerbs keeps a silent address on srpinit's own RoCE, wherever that works.
+	NoVerbs bool
 }
 
 // WantedLUNs returns the LUNs to attach of t. None means all.
@@ -123,4 +131,8 @@ func (o Options) admit(e login.Target, t config.Target) (config.Target, error) {
 func (o Options) Admits(t ioc.Target) error {
 	_, err := o.admit(login.NewTarget(t.Addr, t.Controller, t.Service), config.Target{})
 	return err
+}
+
+func (o Options) allowsPort(a localport.Adapter) bool {
+	return len(o.Ports) == 0 || slices.Contains(o.Ports, a.String())
 }

@@ -27,24 +27,30 @@ type planner struct {
 	scan    func() ([]ioc.Target, []error) // runs once for all TARGETs
 	drains  DrainTable
 	result  Result
+	// byVerbs says that a userspace session is to use an adapter.
+	byVerbs bool
 }
+
+func (p *planner) usesAdapter() bool { return p.kind == Adapters || p.byVerbs }
 
 // plan adds t's routes to the result. It may add some and still fail.
 func (p *planner) plan(ctx context.Context, t config.Target) error {
 	switch {
-	case p.kind == OwnRoCE && t.Form == config.FormIOCGUID:
-		err := fmt.Errorf("%s can be found only on InfiniBand, where only the kernel frontend works", scanName(t))
-		return errcode.Wrap(errcode.NotFound, err, "On RoCE, name the target as HOST:PORT.")
-	case p.kind == Adapters && p.ports.Via().Sim != 0:
+	case !p.usesAdapter() && t.Form == config.FormIOCGUID:
+		err := fmt.Errorf("%s can be found only on InfiniBand, and %w", FabricName(t), p.ports.CheckVerbs())
+		return p.ports.AdviseVerbs(errcode.Wrap(errcode.NotFound, err,
+			"On RoCE, name the target as HOST:PORT. On InfiniBand, use the kernel frontend."))
+	case p.usesAdapter() && p.ports.Via().Sim != 0:
 		err := errors.New("the simulated subnet carries no sessions")
 		return errcode.Wrap(errcode.BadInput, err, "Only `srpinit list` works there.")
-	case t.Form == config.FormIOCGUID:
-		return p.byScan(t)
-	case p.kind == OwnRoCE || t.Port != 0:
+	case !p.usesAdapter() || t.Port != 0:
 		return p.byAddress(ctx, t)
-	default:
-		return p.byGID(ctx, t)
 	}
+	p.result.OnFabric = true
+	if t.Form == config.FormIOCGUID {
+		return p.byScan(t)
+	}
+	return p.byGID(ctx, t)
 }
 
 // admit returns t with the options of the rule that allows entry. If none does, it notes the skip.
@@ -103,13 +109,16 @@ func (p *planner) byAddress(ctx context.Context, t config.Target) error {
 // link finds the local port for a TARGET that has an IP address.
 func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, error) {
 	local, host := p.ports.Ends(t)
-	if p.kind == OwnRoCE {
+	if !p.usesAdapter() {
 		l, err := p.ports.Bind(ctx, local, host)
 		if err != nil && t.Form == config.FormHost {
 			err = discoveryError(host, err)
 		}
 		if err == nil && !l.Peer.IsLoopback() {
 			p.warnOfAdapter(l)
+		}
+		if err != nil && p.ports.Owner(l.Local) != nil {
+			err = p.ports.AdviseVerbs(err)
 		}
 		return l, err
 	}
@@ -143,16 +152,19 @@ func (p *planner) byScan(t config.Target) error {
 	case len(targets) == 0 && p.options.Fabric:
 		return fmt.Errorf("scan the fabric: %w", failures[0])
 	case len(targets) == 0:
-		return fmt.Errorf("find %s: %w", scanName(t), failures[0])
+		return fmt.Errorf("find %s: %w", FabricName(t), failures[0])
 	}
 	named, unknown := p.wanted(targets, t)
 	var noService error
 	for n, a := range p.ports.Adapters() {
+		if !p.options.allowsPort(a) {
+			continue
+		}
 		entries := entriesOn(a, named, p.options.PKey)
 		if !p.ChoosesExt(t) {
 			entries = rotate(entries, n)
 		}
-		entries, err := p.options.choose(scanName(t), entries)
+		entries, err := p.options.choose(FabricName(t), entries)
 		noService = cmp.Or(noService, err)
 		for _, entry := range entries {
 			if t, allowed := p.admit(entry, t); allowed {
@@ -167,7 +179,7 @@ func (p *planner) byScan(t config.Target) error {
 	if err := cmp.Or(noService, unknown); err != nil {
 		return err
 	}
-	return errcode.Wrap(errcode.NotFound, fmt.Errorf("the fabric has no controller %s in that partition", scanName(t)),
+	return errcode.Wrap(errcode.NotFound, fmt.Errorf("the fabric has no controller %s in that partition", FabricName(t)),
 		"`srpinit list` shows the controllers and their partitions.")
 }
 
@@ -244,8 +256,8 @@ func (p *planner) sources(t config.Target, key mad.PKey) (ports []localport.Adap
 	for _, a := range p.ports.Allowed() {
 		inactive := a.Check()
 		switch {
-		case a.RoCE || needsSGID && t.SGID != a.GID:
-		case p.skipsDrained(a.String(), t.DGID.String()):
+		case a.RoCE || needsSGID && t.SGID != a.GID || !p.options.allowsPort(a):
+		case p.skipsDrained(a.String(), t.DGID.String()) && (p.kind == Adapters || inactive != nil):
 		case inactive != nil:
 			err = cmp.Or(err, inactive)
 			if !errors.Is(inactive, umad.ErrDown) {
@@ -266,7 +278,7 @@ func (p *planner) sources(t config.Target, key mad.PKey) (ports []localport.Adap
 	case len(p.result.Skipped) > 0:
 		return nil, nil, nil
 	case !p.ports.HasInfiniBand():
-		err = fmt.Errorf("the kernel logs in to a dgid only over InfiniBand, and %w", p.ports.NoFabricError())
+		err = fmt.Errorf("%s logs in to a dgid only over InfiniBand, and %w", p.driver(), p.ports.NoFabricError())
 		return nil, nil, errcode.Wrap(errcode.BadInput, err, "On RoCE, name the target as HOST:PORT, or use --frontend nbd.")
 	default:
 		err = fmt.Errorf("no port of this machine has the GID %v", t.SGID)
@@ -274,7 +286,14 @@ func (p *planner) sources(t config.Target, key mad.PKey) (ports []localport.Adap
 	}
 }
 
-// connected leaves out the ports for which the subnet manager says that there is no path.
+func (p *planner) driver() string {
+	if p.byVerbs {
+		return "an adapter"
+	}
+	return "the kernel"
+}
+
+// connected leaves out the ports for which the subnet manager says that there is no path. That needs umad.
 // If that would leave none, it returns all, so that the logins report it and try again.
 func (p *planner) connected(ctx context.Context, ports []localport.Adapter, to mad.Addr) []localport.Adapter {
 	if len(ports) < 2 {
@@ -282,7 +301,7 @@ func (p *planner) connected(ctx context.Context, ports []localport.Adapter, to m
 	}
 	noPath := fanout.Map(len(ports), ports, func(a localport.Adapter) bool {
 		port := p.ports.Open(ctx, &a)
-		if port.Err != nil {
+		if port.Err != nil { // most often, the user is not root
 			return false
 		}
 		_, err := p.PathRecord(ctx, port, to)

@@ -42,15 +42,15 @@ type PortKind int
 
 // The kinds of port.
 const (
-	// OwnRoCE is srpinit's RoCE endpoint on an IP address.
-	OwnRoCE PortKind = iota
+	// Userspace is srpinit's RoCE endpoint on an IP address and, with verbs, the kernel's RDMA ports.
+	Userspace PortKind = iota
 	// Adapters is the kernel's RDMA ports.
 	Adapters
 )
 
 // Route is one service entry, as one local port reaches it.
 type Route struct {
-	// Link has only its Adapter if the TARGET has no IP address.
+	// Link has only its Adapter if the TARGET has no IP address. It has none on srpinit's own RoCE.
 	localport.Link
 	Entry login.Target
 	// Target is the TARGET, with the options of the rule that allows the entry.
@@ -80,10 +80,12 @@ type Result struct {
 	// Link is as much as was found of the way to a TARGET that has an IP address.
 	Link   localport.Link
 	Routes []Route
+	// OnFabric says that the TARGET is on InfiniBand, and has no IP address.
+	OnFabric bool
 	// LUNs is those that are wanted. None means all.
 	LUNs []uint64
 	// Skipped has an error of [errcode.Denied] for each entry that the rules leave out, and one of
-	// [errcode.Drained] for each drained path. On [OwnRoCE] that stays in Routes, for its session to keep unused.
+	// [errcode.Drained] for each drained path. On [Userspace] that stays in Routes, for its session to keep unused.
 	Skipped []error
 	Err     error
 }
@@ -113,10 +115,17 @@ func (r *Resolver) Resolve(ctx context.Context, targets []config.Target, o Optio
 	if o.IgnoreDrains {
 		drains = nil
 	}
-	return fanout.Map(ParallelHosts, targets, func(t config.Target) Result {
-		p := &planner{Resolver: r, options: o, kind: kind, scan: scan, drains: drains}
-		p.result = Result{Target: t, LUNs: o.WantedLUNs(t)}
-		p.result.Err = p.plan(ctx, t)
+	planners := make([]*planner, len(targets))
+	for i, t := range targets {
+		planners[i] = &planner{
+			Resolver: r, options: o, kind: kind, scan: scan, drains: drains, result: Result{Target: t, LUNs: o.WantedLUNs(t)},
+		}
+	}
+	if kind == Userspace {
+		chooseTransports(ctx, planners)
+	}
+	return fanout.Map(ParallelHosts, planners, func(p *planner) Result {
+		p.result.Err = p.plan(ctx, p.result.Target)
 		return p.result
 	})
 }

@@ -75,7 +75,7 @@ func (s *survey) addNexus(p *prediction, n *backend.Nexus, how backend.AttachOpt
 		}
 	}
 	for _, path := range n.Paths {
-		_, drained := s.host.Drains.Covers(path.Local.String(), path.Address)
+		_, drained := s.host.Drains.Covers(path.LocalPort(), path.Address)
 		if !drained && !slices.ContainsFunc(known, func(e ends) bool { return e.Target == path.Address }) {
 			p.fresh++
 		}

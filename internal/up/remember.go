@@ -64,7 +64,7 @@ func endsOf(a backend.Attachment) []ends {
 	}
 	var all []ends
 	for _, p := range a.Paths {
-		all = append(all, ends{p.Local.String(), p.Address})
+		all = append(all, ends{p.LocalPort(), p.Address})
 	}
 	return all
 }

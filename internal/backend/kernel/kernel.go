@@ -26,7 +26,6 @@ import (
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/ioc"
-	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 )
 
@@ -34,6 +33,8 @@ import (
 type Backend struct {
 	// Drains is the ports on which it makes no session.
 	Drains resolve.Drains
+	// Recorded, if set, returns the userspace sessions that a daemon runs, or that wait for one.
+	Recorded func() []backend.Attachment
 
 	cfg      config.Config
 	driver   ibsrp.Driver
@@ -202,24 +203,4 @@ func AllowedBy(a backend.Attachment, rules config.Rules) bool {
 	service := config.Target{IDExt: s.IDExt, IOCGUID: s.IOCGUID, ServiceID: s.ServiceID, DGID: s.DGID, PKey: s.PKey}
 	_, ok := rules.Admit(service, false)
 	return ok && s.PKey != 0
-}
-
-// CheckIDs fails if a session that srpinit has handed to the kernel has these port IDs. A login would evict it.
-func (b *Backend) CheckIDs(initiator, target login.PortID) error {
-	return CheckIDs(b.driver, initiator, target)
-}
-
-// CheckIDs is [Backend.CheckIDs] for a process that has no kernel backend.
-func CheckIDs(driver ibsrp.Driver, initiator, target login.PortID) error {
-	sessions, _ := driver.Sessions() // what cannot be read must not keep the userspace path from working
-	for _, s := range sessions {
-		if s.Initiator == initiator.String() && s.Target == target.String() {
-			return errcode.Wrap(errcode.InUse,
-				fmt.Errorf("the kernel's %s is logged in there as initiator %v, and a second login would disconnect it",
-					s.Name,
-					initiator),
-				"Log it out, or log in as another initiator with --initiator-ext HEX.")
-		}
-	}
-	return nil
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
-	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/login"
 )
@@ -195,11 +194,7 @@ func (b *Backend) logInOnce(ctx context.Context, r ibsrp.Request, p *Path) (s ib
 
 // logInAs logs in with r's IDs, unless a userspace session has claimed them.
 func (b *Backend) logInAs(ctx context.Context, r ibsrp.Request) (s ibsrp.Session, reused bool, err error) {
-	initiator, target, err := r.Identity.PortIDs(r.Target)
-	if err == nil {
-		err = localport.CheckClaim(ctx, initiator, target)
-	}
-	if err != nil {
+	if err := b.checkUnclaimed(ctx, r); err != nil {
 		return s, false, err
 	}
 	return b.loginUnlessDrained(ctx, r)

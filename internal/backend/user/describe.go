@@ -23,7 +23,10 @@ func (s *Session) Attachment() backend.Attachment {
 	s.mu.Unlock()
 
 	a, active := n.Attachment(), paths[n.Active]
-	a.State, a.Timers, a.Counters = state.String(), s.timers(), s.lease.Counters(active.Local)
+	a.State, a.Timers = state.String(), s.timers()
+	if active.Adapter == "" {
+		a.Counters = s.lease.Counters(active.Local)
+	}
 	drains := s.drains.List()
 	for _, p := range paths {
 		described := p.describe(slices.Contains(inUse, p))

@@ -23,7 +23,7 @@ const quietTime = 5 * time.Second
 
 // drainOf returns the drain that keeps p out of use.
 func drainOf(drains resolve.DrainTable, p backend.Path) (resolve.Drain, bool) {
-	return drains.Covers(p.Local.String(), p.Address)
+	return drains.Covers(p.LocalPort(), p.Address)
 }
 
 // CanDrain fails unless the session could do without the selected paths. It changes nothing.

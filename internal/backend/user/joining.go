@@ -44,11 +44,8 @@ func (b *Backend) join(
 	compared := slices.DeleteFunc(slices.Clone(candidates), func(c *candidate) bool {
 		return !slices.ContainsFunc(candidates, func(other *candidate) bool { return related(c, other) })
 	})
-	if deadline, ok := ctx.Deadline(); ok { // a silent service must leave time to log in to the others
-		var cancel context.CancelFunc
-		ctx, cancel = errcode.WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
-		defer cancel()
-	}
+	ctx, cancel := partOf(ctx, 2) // a silent service must leave time to log in to the others
+	defer cancel()
 	fanout.Map(resolve.ParallelHosts, compared, func(c *candidate) error {
 		c.failure = b.describe(ctx, c)
 		return nil
@@ -76,6 +73,14 @@ func (b *Backend) join(
 		}
 	}
 	return joined, unseen
+}
+
+// partOf returns a context with the nth part of the time that ctx has left.
+func partOf(ctx context.Context, n time.Duration) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return errcode.WithTimeout(ctx, (time.Until(deadline) / n).Round(time.Millisecond))
+	}
+	return ctx, func() {}
 }
 
 // twoInitiators reports whether two nexuses go the same way to one service. Whoever names that wants two sessions.
@@ -192,7 +197,7 @@ func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]session.Info,
 		if err := b.checkPath(p); err != nil { // once it is joined, it logs in plainly
 			return nil, err
 		}
-		conn, err := b.DialBeside(ctx, p)
+		conn, _, err := b.DialBeside(ctx, p)
 		if LacksMultichannel(err) {
 			return b.surveyAlone(ctx, n)
 		}

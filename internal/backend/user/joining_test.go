@@ -17,7 +17,6 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/internal/wire/srp"
-	"github.com/srpinit/srpinit/login"
 )
 
 func (a *array) newDisk() (*target.Disk, func() []byte) {
@@ -136,8 +135,8 @@ func TestServiceOfAnotherSessionIsNotJoined(t *testing.T) {
 	taken := a.addService(testbed.Entry.IOCGUID, a.disk)
 	_, own, err := s.Nexus().Paths[0].PortIDs()
 	check.NoError(t, err)
-	a.backend.CheckIDs = func(_, target login.PortID) error {
-		if target != own {
+	a.backend.CheckIDs = func(p backend.Path) error {
+		if _, target, _ := p.PortIDs(); target != own {
 			return errcode.Wrap(errcode.InUse, errors.New("the kernel has it"), "")
 		}
 		return nil

@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/initiator/nexus"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -71,11 +72,20 @@ func (b *Backend) connect(ctx context.Context, n *backend.Nexus, ro RecoveryOpti
 		}
 	}
 	s, failures := b.newSession(n, ro), b.lastFailures(n)
+	for _, p := range s.paths {
+		if p.Adapter == "" {
+			continue
+		}
+		if err := p.claimIDs(ctx); err != nil { // the other paths would give another process's disks a second device
+			_ = s.Close() // it has not logged in
+			return nil, err
+		}
+	}
 	for i, p := range s.paths {
 		if last := failures[i]; last != nil && !login.Transient(last) {
 			continue
 		}
-		failures[i] = p.logIn(ctx)
+		failures[i] = b.adviseVerbs(p.Path, p.logIn(ctx))
 		if failures[i] == nil {
 			s.update(func() { s.plan.Active = i })
 			s.startOthers(ctx, i)
@@ -143,7 +153,7 @@ func (b *Backend) warnOfPaths(s *Session) {
 			}
 			continue
 		}
-		if s.lease.Differs(p.Local) {
+		if p.Adapter == "" && s.lease.Differs(p.Local) {
 			b.log.Warn().Stringer("local", p.Local).
 				Msg("this address keeps the mad, cm, path and recovery.silence tunables of an earlier login")
 		}
@@ -171,29 +181,42 @@ func (b *Backend) lastFailures(n *backend.Nexus) []error {
 
 // checkPath fails if p has no port IDs, or if CheckIDs refuses them.
 func (b *Backend) checkPath(p backend.Path) error {
-	if p.GUID == 0 {
+	if LacksGUID(p) {
 		return ErrNoGUID
 	}
-	initiator, target, err := p.PortIDs()
+	_, _, err := p.PortIDs()
 	if err != nil || b.CheckIDs == nil {
 		return err
 	}
-	return b.CheckIDs(initiator, target)
+	return b.CheckIDs(p)
 }
+
+// LacksGUID reports whether p needs a GUID to be stated. On iWARP, the extension tells machines apart.
+func LacksGUID(p backend.Path) bool { return p.GUID == 0 && p.Transport != localport.IWARP }
 
 // DialBeside logs in on p for a short look, which must not outlive the backend's ports. It asks the target to keep
 // other channels with the same port IDs, and takes no claim, so it neither evicts a session nor holds a login up.
-func (b *Backend) DialBeside(ctx context.Context, p backend.Path) (*login.Conn, error) {
-	if p.GUID == 0 {
-		return nil, ErrNoGUID
+// windows says that the channel is on an adapter, and has memory windows.
+func (b *Backend) DialBeside(ctx context.Context, p backend.Path) (conn *login.Conn, windows bool, err error) {
+	if LacksGUID(p) {
+		return nil, false, ErrNoGUID
 	}
-	endpoint, err := b.ports.Endpoint(p.Local)
+	dialer, err := newDialer(p, b.ports, verbsConfig(b.cfg, p, p.MaxTransfer), b.ports.Endpoint)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	cfg := b.cfg.Login
 	cfg.MessageSize, cfg.Multichannel = p.MessageSize, true
-	conn, err := login.Dial(ctx, endpoint.CM(), p.Identity(), p.Entry(), cfg)
+	conn, err = dialOn(ctx, dialer, p, cfg)
+	adapter, isAdapter := dialer.(localport.Dialer)
+	return conn, isAdapter && adapter.Windows(), b.adviseVerbs(p, err)
+}
+
+// dialOn makes one attempt to log in on p.
+func dialOn(ctx context.Context, dialer connection.Dialer, p backend.Path, cfg login.Config) (*login.Conn, error) {
+	// TCP may deliver a write that carries its data long after its channel was closed.
+	cfg.NoImmediateData = cfg.NoImmediateData || p.Transport == localport.IWARP
+	conn, err := login.DialWith(ctx, dialer, p.Identity(), p.Entry(), cfg)
 	return conn, explainLogin(p, err)
 }
 
@@ -207,13 +230,23 @@ func (b *Backend) Glance(conn *login.Conn, p backend.Path, patience time.Duratio
 
 // explainLogin gives a failed login on p its hint.
 func explainLogin(p backend.Path, err error) error {
-	rej, ok := errors.AsType[*connection.RejectError](err)
-	if ok && rej.Reason == ib.RejectInvalidServiceID && !ib.IsPortService(p.ServiceID) {
+	switch {
+	case err == nil:
+		return nil
+	case p.OnFabric():
+		err = explainOnFabric(err)
+	case isInvalidService(err) && !ib.IsPortService(p.ServiceID):
 		address := net.JoinHostPort(p.Address, "PORT")
 		return errcode.Wrap(errcode.Refused, err,
 			fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", address))
+	default:
+		err = errcode.OnFabric(err, p.Transport.CheckPeerHint())
 	}
-	err = errcode.OnRoCE(err)
 	err = errcode.WithChannels(err, 1)
 	return acl.ExplainRefusal(err, Origin(p))
+}
+
+func isInvalidService(err error) bool {
+	rej, ok := errors.AsType[*connection.RejectError](err)
+	return ok && rej.Reason == ib.RejectInvalidServiceID
 }

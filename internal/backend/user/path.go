@@ -202,15 +202,20 @@ func (p *path) connect(ctx context.Context, further bool) (*login.Conn, error) {
 	cfg.Multichannel, cfg.MessageSize = further, p.MessageSize
 	// A write that carries its data can land whenever it arrives. One whose data must be fetched dies with its key.
 	cfg.NoImmediateData = cfg.NoImmediateData || len(p.s.listPaths()) > 1
-	endpoint, err := p.s.lease.Endpoint(p.Local)
+	dialer, err := newDialer(p.Path, p.s.ports, verbsConfig(p.s.cfg, p.Path, p.s.largestTransfer()), p.s.lease.Endpoint)
 	if err != nil {
 		return nil, err
 	}
 	if err := p.claimIDs(ctx); err != nil {
 		return nil, err
 	}
-	conn, err := login.Dial(ctx, endpoint.CM(), p.Identity(), p.Entry(), cfg)
-	return conn, explainLogin(p.Path, err)
+	// Another program may have had the kernel log in since the last attempt. The two would evict each other for ever.
+	if p.Adapter != "" && !further && p.s.checkIDs != nil {
+		if err := p.s.checkIDs(p.Path); err != nil {
+			return nil, err
+		}
+	}
+	return dialOn(ctx, dialer, p.Path, cfg)
 }
 
 // claimIDs claims the port IDs, unless an earlier login has.

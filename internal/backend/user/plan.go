@@ -3,6 +3,7 @@ package user
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -20,7 +21,7 @@ import (
 
 // Plan resolves targets, and groups their paths by their port IDs. It logs in to none.
 func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
-	nexuses, _, failures := b.plan(ctx, targets, o)
+	nexuses, _, failures := b.plan(ctx, targets, o, purpose{})
 	return slices.DeleteFunc(nexuses, b.isDrained(o)), failures
 }
 
@@ -29,7 +30,7 @@ func (b *Backend) Plan(ctx context.Context, targets []config.Target, o resolve.O
 func (b *Backend) PlanLogin(
 	ctx context.Context, targets []config.Target, o resolve.Options,
 ) ([]*backend.Nexus, []error) {
-	planned, origins, failures := b.plan(ctx, targets, o)
+	planned, origins, failures := b.plan(ctx, targets, o, purpose{login: true})
 	var usable, drained []*backend.Nexus
 	isDrained := b.isDrained(o)
 	for _, n := range planned {
@@ -42,16 +43,21 @@ func (b *Backend) PlanLogin(
 	nexuses, unseen := b.join(ctx, b.candidates(usable, nil), b.Join)
 	for _, n := range nexuses {
 		for _, other := range drained {
-			if b.mayGain(n, other) {
-				n.Merge(&backend.Nexus{Awaited: origins[other.Key()]})
+			if b.mayGain(n, other) && !other.Paths[0].OnFabric() { // there, the session follows the TARGET
+				n.Merge(&backend.Nexus{Awaited: origins.byKey[other.Key()]})
 			}
 		}
 	}
-	awaited := origins[""]
+	awaited := origins.byKey[""]
 	for _, c := range unseen {
-		if mayAnswerLater(c.failure) {
-			awaited = append(awaited, origins[c.Key()]...)
-			c.failure = markSilent(c.failure, origins[c.Key()][0])
+		reached := isReachedOtherwise(c.Nexus, nexuses)
+		switch origin := origins.byKey[c.Key()]; {
+		case reached && errcode.Of(c.failure) == errcode.TimedOut && !o.RequireAll:
+			b.log.Warn().Err(c.failure).Msg("a path may be missing")
+			continue
+		case !reached && mayAnswerLater(c.failure) && isAwaitable(origin[0]):
+			awaited = append(awaited, origin...)
+			c.failure = markSilent(c.failure, origin[0])
 		}
 		failures = append(failures, c.failure)
 	}
@@ -60,8 +66,22 @@ func (b *Backend) PlanLogin(
 	}
 	for _, n := range nexuses {
 		n.Merge(&backend.Nexus{Awaited: awaited})
+		if n.UsesVerbs() {
+			n.Merge(&backend.Nexus{Followed: origins.onFabric})
+		}
 	}
 	return nexuses, failures
+}
+
+// isReachedOtherwise reports whether another local port leads to n's target port on InfiniBand.
+// Only root can ask the subnet manager which local ports are on a target's subnet.
+func isReachedOtherwise(n *backend.Nexus, others []*backend.Nexus) bool {
+	own := n.Paths[0]
+	return own.OnFabric() && slices.ContainsFunc(others, func(other *backend.Nexus) bool {
+		return slices.ContainsFunc(other.Paths, func(p backend.Path) bool {
+			return p.Address == own.Address && serviceOf(p) == serviceOf(own)
+		})
+	})
 }
 
 // mayGain reports whether a nexus could be joined by a service that no session has.
@@ -81,47 +101,150 @@ func (b *Backend) isDrained(o resolve.Options) func(*backend.Nexus) bool {
 	}
 }
 
+// way is a planned path, with its place among the results of the TARGETs.
+type way struct {
+	backend.Path
+	result int
+	// first says that it is the first route of the first TARGET, and choosesExt that no extension is stated for IB CM.
+	first, choosesExt bool
+}
+
+// purpose says what a plan is for. Its zero value is a look.
+type purpose struct {
+	// login lets it load modules and log in briefly.
+	login bool
+	// session, if set, is the paths of a session that wants further ones.
+	session *backend.Nexus
+}
+
 // plan keeps the nexuses that are drained.
-// It also returns the targets that lead to each key. The silent ones have the empty key.
 func (b *Backend) plan(
-	ctx context.Context, targets []config.Target, o resolve.Options,
-) (nexuses []*backend.Nexus, origins map[string][]backend.Awaited, failures []error) {
-	o.Drains = cmp.Or(b.Drains, o.Drains)
-	results := b.resolver.Resolve(ctx, targets, o, resolve.OwnRoCE)
+	ctx context.Context, targets []config.Target, o resolve.Options, why purpose,
+) (nexuses []*backend.Nexus, origins origins, failures []error) {
+	var live []backend.Path
+	if b.Live != nil {
+		live = b.Live()
+	}
+	if why.session != nil {
+		live = slices.Concat(why.session.Paths, live)
+		o.NoVerbs = !why.session.UsesVerbs()
+	}
+	o.Drains, o.ByVerbs = cmp.Or(b.Drains, o.Drains), transportsOf(live)
+	results := b.resolver.Resolve(ctx, targets, o, resolve.Userspace)
 	var links []localport.Link
 	for _, found := range results {
-		links = append(links, found.Link)
+		if !found.OnFabric && found.Link.Adapter == nil {
+			links = append(links, found.Link)
+		}
 	}
 	guid := b.FirstGUID(links)
-	named := make(map[string]*backend.Nexus)
-	origins = make(map[string][]backend.Awaited)
+	origins.byKey = make(map[string][]backend.Awaited)
+	var ways []way
+	var awaited []backend.Awaited
 	for i, found := range results {
 		origin := b.awaitedOf(found, o, guid)
-		if len(found.Routes) == 0 && slices.ContainsFunc(found.Failures(), mayAnswerLater) {
-			origins[""] = append(origins[""], origin)
+		awaited = append(awaited, origin)
+		if found.OnFabric {
+			origins.follow(origin)
+		}
+		if len(found.Routes) == 0 && slices.ContainsFunc(found.Failures(), mayAnswerLater) && isAwaitable(origin) {
+			origins.byKey[""] = append(origins.byKey[""], origin)
 			found.Err = markSilent(found.Err, origin)
 		}
 		failures = append(failures, found.Failures()...)
-		for j, route := range found.Routes {
-			p := b.newPath(route)
-			if route.Peer.IsLoopback() && p.GUID == 0 {
-				p.GUID = route.Endpoint.GUID()
-			} else if p.GUID == 0 {
-				p.GUID = guid
-			}
-			name, key := p.Names()
-			if named[key] == nil {
-				if found.Target.InitiatorGUID != 0 || found.Target.InitiatorExt != nil {
-					name = key
-				}
-				first := i == 0 && j == 0 && !slices.ContainsFunc(found.Failures(), hidesService)
-				named[key] = &backend.Nexus{Name: name, LUNs: found.LUNs, First: first}
-				nexuses = append(nexuses, named[key])
-			}
-			named[key].Add(p, found.LUNs)
-			origins[key] = append(origins[key], origin)
-		}
+		ways = append(ways, b.waysOf(found, i, guid)...)
 	}
+	accepts := func(backend.Path) bool { return true }
+	if why.login {
+		var err error
+		if ways, err = b.prepareVerbs(ctx, ways, live); err != nil {
+			failures = append(failures, err)
+		}
+		limited, cancel := partOf(ctx, 3)
+		defer cancel()
+		accepts = func(p backend.Path) bool { return b.acceptsLogin(limited, p) }
+	}
+	chooseExts(ways, live, accepts)
+	nexuses = group(ways, results)
+	for _, w := range ways {
+		origins.byKey[w.Key()] = append(origins.byKey[w.Key()], awaited[w.result])
+	}
+	if why.login {
+		var refusals []error
+		nexuses, refusals = b.admit(nexuses)
+		failures = append(failures, refusals...)
+	}
+	nexuses, skips := b.withoutSuppressed(nexuses, o)
+	return nexuses, origins, append(failures, skips...)
+}
+
+// origins is the TARGETs of a plan, as a session would ask them again.
+type origins struct {
+	// byKey has those that lead to each key. The silent ones have the empty key.
+	byKey map[string][]backend.Awaited
+	// onFabric is those on InfiniBand.
+	onFabric []backend.Awaited
+}
+
+func (o *origins) follow(a backend.Awaited) {
+	if a.Target.Form != config.FormIOCGUID { // several services may be at one GID
+		a.Address = fmt.Sprintf("%v-%v-%s", a.Target.IOCGUID, a.Target.IDExt, a.Address)
+	}
+	o.onFabric = append(o.onFabric, a)
+}
+
+// transportsOf returns [resolve.Options.ByVerbs].
+func transportsOf(live []backend.Path) map[netip.Addr]bool {
+	byVerbs := make(map[netip.Addr]bool)
+	for _, p := range live {
+		byVerbs[p.Peer] = p.Adapter != ""
+	}
+	return byVerbs
+}
+
+// waysOf returns the paths of the nth TARGET. guid is the initiator's on srpinit's own RoCE, unless one is stated.
+func (b *Backend) waysOf(found resolve.Result, n int, guid mad.GUID) (ways []way) {
+	for i, route := range found.Routes {
+		p := b.newPath(route)
+		switch {
+		case route.Adapter != nil:
+			p = b.onAdapter(p, route)
+		case p.GUID == 0 && route.Peer.IsLoopback():
+			p.GUID = route.Endpoint.GUID()
+		case p.GUID == 0:
+			p.GUID = guid
+		}
+		ways = append(ways, way{
+			Path: p, result: n, first: n == 0 && i == 0 && !slices.ContainsFunc(found.Failures(), hidesService),
+			choosesExt: found.OnFabric && b.resolver.ChoosesExt(found.Target),
+		})
+	}
+	return ways
+}
+
+// group makes a nexus of the paths that have the same port IDs.
+func group(ways []way, results []resolve.Result) (nexuses []*backend.Nexus) {
+	named := make(map[string]*backend.Nexus)
+	for _, w := range ways {
+		found := results[w.result]
+		name, key := w.Names()
+		if named[key] == nil {
+			isTaken := slices.ContainsFunc(nexuses, func(n *backend.Nexus) bool { return n.Name == name })
+			if found.Target.InitiatorGUID != 0 || found.Target.InitiatorExt != nil || isTaken && w.Adapter != "" {
+				name = key
+			}
+			named[key] = &backend.Nexus{Name: name, LUNs: found.LUNs, First: w.first}
+			nexuses = append(nexuses, named[key])
+		}
+		named[key].Add(w.Path, found.LUNs)
+	}
+	return nexuses
+}
+
+// withoutSuppressed leaves out the nexuses that an operator has logged out, and returns a skip for each.
+func (b *Backend) withoutSuppressed(
+	nexuses []*backend.Nexus, o resolve.Options,
+) (_ []*backend.Nexus, failures []error) {
 	isDrained := b.isDrained(o)
 	nexuses = slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
 		if isDrained(n) {
@@ -133,7 +256,7 @@ func (b *Backend) plan(
 		}
 		return err != nil
 	})
-	return nexuses, origins, failures
+	return nexuses, failures
 }
 
 // hidesService reports whether a failure of the planner may have left a service out. A drained one stays in the plan.

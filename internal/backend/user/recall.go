@@ -29,20 +29,37 @@ func (b *Backend) awaitedOf(found resolve.Result, o resolve.Options, guid mad.GU
 	if found.Link.Pinned {
 		t.Source = found.Link.Local
 	}
-	if b.resolver.Identity(t).GUID == 0 && !found.Link.Peer.IsLoopback() {
+	onAdapter := found.OnFabric || found.Link.Adapter != nil
+	if b.resolver.Identity(t).GUID == 0 && !found.Link.Peer.IsLoopback() && !onAdapter {
 		t.InitiatorGUID = guid
 	}
-	_, address := b.ports.Ends(t)
-	if found.Link.Peer.IsValid() { // as its path would have it
-		address = found.Link.Peer.String()
+	a := backend.Awaited{Target: t, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Rules: o.Rules, Join: b.Join}
+	_, a.Address = b.ports.Ends(t)
+	switch { // as its path would have it
+	case found.OnFabric:
+		a.Address, a.Ports = resolve.FabricName(t), b.chosenPorts()
+	case found.Link.Peer.IsValid():
+		a.Address = found.Link.Peer.String()
 	}
 	if t.Port != 0 {
-		address = net.JoinHostPort(address, strconv.Itoa(int(t.Port)))
+		a.Address = net.JoinHostPort(a.Address, strconv.Itoa(int(t.Port)))
 	}
-	return backend.Awaited{
-		Address: address, Target: t, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Rules: o.Rules, Join: b.Join,
-	}
+	return a
 }
+
+// chosenPorts names the adapters' ports that --via allows, or none if it is not set.
+func (b *Backend) chosenPorts() (names []string) {
+	if !b.ports.Via().IsSet() {
+		return nil
+	}
+	for _, a := range b.ports.Allowed() {
+		names = append(names, a.String())
+	}
+	return names
+}
+
+// isAwaitable reports whether a TARGET is one address. A name on InfiniBand costs a scan, and so is only followed.
+func isAwaitable(a backend.Awaited) bool { return a.Target.Form != config.FormIOCGUID }
 
 // mayAnswerLater reports whether a failure to reach a TARGET can pass although nobody acts on this host.
 func mayAnswerLater(err error) bool {
@@ -74,7 +91,7 @@ func (e *SilentError) Reached(n *backend.Nexus) bool {
 // Recall asks a session's awaited TARGETs again. It changes nothing. It returns the addresses of those that have
 // answered, for [Session.NoteAnswers], and those of their paths that lead to the session's disks, for
 // [Session.AddPaths]. A service with other disks is left out: it is for a login to attach.
-// With some addresses, it asks only those.
+// With some addresses, it asks only those. It also asks the followed TARGETs if they are due, or with some addresses.
 func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answered []string, paths *backend.Nexus) {
 	type result struct {
 		paths    *backend.Nexus
@@ -84,14 +101,19 @@ func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answe
 	awaited := slices.DeleteFunc(paths.Awaited, func(a backend.Awaited) bool {
 		return len(only) > 0 && !slices.Contains(only, a.Address) || b.avoids(ctx, a)
 	})
+	asked := slices.Clone(awaited)
+	if s.beginFollowing() || len(only) > 0 {
+		asked = append(asked, paths.Followed...)
+	}
 	paths.Awaited = nil
-	results := fanout.Map(resolve.ParallelHosts, awaited, func(a backend.Awaited) result {
-		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: paths.LUNs}
-		planned, failures := b.Plan(ctx, []config.Target{a.Target}, o)
-		ran := len(s.runningPaths()) > 0
-		joined, unseen := b.join(ctx, b.candidates(slices.Insert(planned, 0, paths.Clone()), s), a.Join)
+	planned := b.planAgain(ctx, asked, paths)
+	results := fanout.Map(resolve.ParallelHosts, planned, func(a replanned) result {
+		ran, failures := len(s.runningPaths()) > 0, a.failures
+		joined, unseen := b.join(ctx, b.candidates(slices.Insert(a.nexuses, 0, paths.Clone()), s), a.Join)
 		for _, c := range unseen {
-			failures = append(failures, c.failure)
+			if !isReachedOtherwise(c.Nexus, joined) {
+				failures = append(failures, c.failure)
+			}
 		}
 		// Without a path, the session cannot tell whether a larger disk is its own, which has grown.
 		undecided := len(joined) > 1 && (!ran || len(s.runningPaths()) == 0)
@@ -100,12 +122,31 @@ func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answe
 	wanted := paths.LUNs
 	for i, r := range results {
 		paths.Merge(r.paths)
-		if r.answered {
+		if r.answered && i < len(awaited) {
 			answered = append(answered, awaited[i].Address)
 		}
 	}
 	paths.LUNs = wanted
 	return answered, paths
+}
+
+// replanned is the plan of an awaited or a followed TARGET.
+type replanned struct {
+	backend.Awaited
+	nexuses  []*backend.Nexus
+	failures []error
+}
+
+// planAgain plans the TARGETs of the session that has these paths, in the same order.
+func (b *Backend) planAgain(ctx context.Context, targets []backend.Awaited, own *backend.Nexus) []replanned {
+	return fanout.Map(resolve.ParallelHosts, targets, func(a backend.Awaited) replanned {
+		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: own.LUNs, Ports: a.Ports}
+		nexuses, _, failures := b.plan(ctx, []config.Target{a.Target}, o, purpose{session: own})
+		nexuses, refusals := b.admit(slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
+			return b.isDrained(o)(n) || n.UsesVerbs() && own.HasPaths(n)
+		}))
+		return replanned{a, nexuses, append(failures, refusals...)}
+	})
 }
 
 // avoids reports whether the way to an awaited TARGET is drained.
@@ -114,9 +155,12 @@ func (b *Backend) avoids(ctx context.Context, a backend.Awaited) bool {
 	if len(drains) == 0 {
 		return false
 	}
+	if _, drained := drains.Covers("", a.Address); drained {
+		return true
+	}
 	local, host := b.ports.Ends(a.Target)
 	link, _ := b.ports.Route(ctx, local, host) // the plan reports that
-	_, drained := drains.Covers(link.Local.String(), a.Address)
+	_, drained := drains.Covers(link.Local.String(), "")
 	return drained
 }
 
@@ -136,16 +180,26 @@ func (s *Session) NoteAnswers(addresses []string) {
 	}
 }
 
-// startRecall calls [RecoveryOptions.Recall] whenever the session awaits a TARGET.
+// startRecall calls [RecoveryOptions.Recall] whenever the session awaits a TARGET, or is due to ask those that it
+// follows.
 func (s *Session) startRecall() {
 	if s.options.Recall == nil {
 		return
 	}
+	s.noteFabric()
+	s.beginFollowing()
 	s.spawn(func() {
-		for s.await(s.open, func() bool { return len(s.Nexus().Awaited) > 0 }) {
+		hasTargets := func() bool {
+			n := s.Nexus()
+			return len(n.Awaited)+len(n.Followed) > 0
+		}
+		for s.await(s.open, hasTargets) {
 			ctxtime.Sleep(s.open, recallPause)
 			if s.open.Err() != nil {
 				return
+			}
+			if !s.noteFabric() && len(s.Nexus().Awaited) == 0 {
+				continue
 			}
 			ctx, cancel := errcode.WithTimeout(s.open, recallTime)
 			s.options.Recall(ctx, s)

@@ -45,6 +45,8 @@ type Session struct {
 	cfg      config.Config
 	options  RecoveryOptions
 	lease    *localport.Lease
+	ports    *localport.Ports // only for dialers, as they may be closed
+	checkIDs func(backend.Path) error
 	drains   resolve.Drains
 	log      zerolog.Logger
 	loginLog atomic.Pointer[zerolog.Logger] // set while the caller of the login waits, and has another log
@@ -63,13 +65,14 @@ type Session struct {
 	resuming sync.RWMutex
 
 	// No method of a nexus or a disk is called with mu held. The two slices are only appended to, or replaced.
-	mu       sync.Mutex
-	plan     *backend.Nexus
-	paths    []*path // in the order of plan.Paths
-	disks    []*Disk
-	services map[string]*service // by key
-	outage   outage
-	changed  chan struct{} // closed and replaced when something is learnt of a path
+	mu        sync.Mutex
+	plan      *backend.Nexus
+	paths     []*path // in the order of plan.Paths
+	disks     []*Disk
+	services  map[string]*service // by key
+	outage    outage
+	following following
+	changed   chan struct{} // closed and replaced when something is learnt of a path
 }
 
 // service is what the paths with one pair of port IDs share.
@@ -83,6 +86,7 @@ type service struct {
 func (b *Backend) newSession(n *backend.Nexus, ro RecoveryOptions) *Session {
 	s := &Session{
 		cfg: b.cfg, options: ro, lease: b.ports.NewLease(ro.Log), drains: b.Drains, log: ro.Log,
+		ports: b.ports, checkIDs: b.CheckIDs,
 		plan: n.Clone(), services: make(map[string]*service), changed: make(chan struct{}),
 	}
 	s.open, s.end = context.WithCancelCause(context.Background())
@@ -100,7 +104,7 @@ func (s *Session) growLocked() []*path {
 		if s.services[key] == nil {
 			s.services[key] = new(service)
 		}
-		log := s.log.With().Str("address", route.Address).Stringer("local", route.Local).Logger()
+		log := s.log.With().Str("address", route.Address).Str("local", route.LocalPort()).Logger()
 		s.paths = append(s.paths, &path{Path: route, s: s, index: i, key: key, service: s.services[key], log: log})
 	}
 	return s.paths[had:]
@@ -251,6 +255,9 @@ func (s *Session) maxTransfer() int {
 	}
 	return limit
 }
+
+// largestTransfer is what a disk may send, as it keeps its limit when a path with a lower one is added.
+func (s *Session) largestTransfer() int { return s.listPaths()[0].MaxTransfer }
 
 // broadcastLocked wakes the callers of await.
 func (s *Session) broadcastLocked() {

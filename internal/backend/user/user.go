@@ -1,4 +1,4 @@
-// Package user runs SRP sessions in this process, over srpinit's own RoCE.
+// Package user runs SRP sessions in this process, over srpinit's own RoCE or, with verbs, on an RDMA adapter.
 //
 // [Backend.PlanLogin] groups the paths that lead to the same disks, and [Backend.Open] logs in on one such group. Each
 // disk of a [Session] uses all its paths. The daemon, the foreground commands and the library all use it.
@@ -17,13 +17,14 @@ import (
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/ib"
-	"github.com/srpinit/srpinit/login"
 )
 
 // Backend opens userspace sessions. They stay open when its ports are closed.
 type Backend struct {
-	// CheckIDs, if set, may refuse a login, because a session that holds no claim has the same port IDs.
-	CheckIDs func(initiator, target login.PortID) error
+	// CheckIDs, if set, may refuse a login, because a session that holds no claim has the path's port IDs.
+	CheckIDs func(backend.Path) error
+	// Live, if set, returns the paths that sessions have. A login keeps their transports and their initiator IDs.
+	Live func() []backend.Path
 	// Drains, if set, keeps every login and probe of a session off the drained ports.
 	Drains resolve.Drains
 	// Join is [backend.AttachOptions.Join].
@@ -59,7 +60,7 @@ func Origin(p backend.Path) acl.Origin {
 	if ib.IsPortService(p.ServiceID) {
 		return acl.Origin{Dialled: p.Peer}
 	}
-	return acl.Origin{GID: p.Local.As16()}
+	return acl.Origin{GID: p.Local.As16(), InfiniBand: p.OnFabric()}
 }
 
 // ErrNoGUID refuses a login from an interface that gives no GUID.

@@ -1,7 +1,11 @@
 package api
 
-// RecordVersion is the only version of a record. Older releases refuse any other.
-const RecordVersion = 1
+// The versions of a record. Releases without verbs refuse any but the first, and leave its file alone.
+const (
+	RecordVersion = 1
+	// VerbsRecordVersion is only for a session that needs verbs.
+	VerbsRecordVersion = 2
+)
 
 // Record is what a daemon needs to take a session over from its predecessor.
 type Record struct {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
@@ -56,6 +57,8 @@ type Nexus struct {
 	Awaited []Awaited `json:"awaited,omitempty"`
 	// JoinedNames has, by the key of its port IDs, the Name of each joined service.
 	JoinedNames map[string]string `json:"joined_names,omitempty"`
+	// Followed is the TARGETs on InfiniBand, which may gain paths.
+	Followed []Awaited `json:"followed,omitempty"`
 }
 
 // Alias says that the joined paths with the port IDs in Key have one of the session's LUNs under another number.
@@ -74,6 +77,7 @@ type Awaited struct {
 	PKey    mad.PKey       `json:"pkey,omitempty"`
 	Rules   config.Rules   `json:"rules,omitempty"`
 	Join    bool           `json:"join,omitempty"`
+	Ports   []string       `json:"ports,omitempty"`
 }
 
 // Path is one way to a service entry, with all that a login needs.
@@ -92,6 +96,9 @@ type Path struct {
 	QueueDepth  int                  `json:"queue_depth"`
 	MaxTransfer int                  `json:"max_transfer"`
 	AskedDepth  int                  `json:"asked_depth,omitempty"`
+	// Adapter and Transport are set on a path through verbs. Earlier releases would take that for one over UDP.
+	Adapter   string              `json:"adapter,omitempty"`
+	Transport localport.Transport `json:"transport,omitempty"`
 }
 
 // Attachment is a session and its disks.

@@ -76,8 +76,9 @@ func EncodeNexus(n *backend.Nexus) *api.Nexus {
 	}
 	encoded := &api.Nexus{
 		Name: n.Name, First: n.First, LUNs: n.LUNs, JoinedNames: n.JoinedNames,
-		Aliases: Each(n.Aliases, func(a backend.Alias) api.Alias { return api.Alias(a) }),
-		Awaited: Each(n.Awaited, func(a backend.Awaited) api.Awaited { return api.Awaited(a) }),
+		Aliases:  Each(n.Aliases, func(a backend.Alias) api.Alias { return api.Alias(a) }),
+		Awaited:  Each(n.Awaited, func(a backend.Awaited) api.Awaited { return api.Awaited(a) }),
+		Followed: Each(n.Followed, func(a backend.Awaited) api.Awaited { return api.Awaited(a) }),
 	}
 	for i, p := range n.Paths {
 		if p.Key() != n.Key() {
@@ -99,9 +100,10 @@ func DecodeNexus(n *api.Nexus) *backend.Nexus {
 	}
 	return &backend.Nexus{
 		Name: n.Name, First: n.First, Active: n.Active, LUNs: n.LUNs, JoinedNames: n.JoinedNames,
-		Paths:   Each(slices.Concat(n.Paths, n.Joined), DecodePath),
-		Aliases: Each(n.Aliases, func(a api.Alias) backend.Alias { return backend.Alias(a) }),
-		Awaited: Each(n.Awaited, func(a api.Awaited) backend.Awaited { return backend.Awaited(a) }),
+		Paths:    Each(slices.Concat(n.Paths, n.Joined), DecodePath),
+		Aliases:  Each(n.Aliases, func(a api.Alias) backend.Alias { return backend.Alias(a) }),
+		Awaited:  Each(n.Awaited, func(a api.Awaited) backend.Awaited { return backend.Awaited(a) }),
+		Followed: Each(n.Followed, func(a api.Awaited) backend.Awaited { return backend.Awaited(a) }),
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -42,6 +43,15 @@ func (d Dir) Records() ([]*api.Record, error) {
 	return records, errors.Join(dir.Err, errors.Join(errs...))
 }
 
+// NeedsVerbs reports whether a daemon without verbs would leave a session's I/O waiting.
+func (d Dir) NeedsVerbs() bool {
+	if d == "" {
+		return false
+	}
+	records, _ := d.Records() // no daemon can run the others
+	return slices.ContainsFunc(records, func(r *api.Record) bool { return r.Version == api.VerbsRecordVersion })
+}
+
 // Record returns the record of one session.
 func (d Dir) Record(name string) (*api.Record, error) { return readRecord(d.RecordFile(name)) }
 
@@ -61,7 +71,7 @@ func readRecord(file string) (*api.Record, error) {
 }
 
 func validate(r *api.Record) error {
-	if r.Version != api.RecordVersion {
+	if r.Version != api.RecordVersion && r.Version != api.VerbsRecordVersion {
 		return fmt.Errorf("it has version %d, which a later srpinit wrote", r.Version)
 	}
 	if r.Nexus == nil || r.Nexus.Active < 0 || r.Nexus.Active >= len(r.Nexus.Paths) {

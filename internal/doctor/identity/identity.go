@@ -114,7 +114,7 @@ func For(
 		failures = append(failures, errs...)
 		for _, n := range nexuses {
 			for _, p := range n.Paths {
-				add(Identity{Port: p.Local.String(), Address: p.Address}, p.Identity(), p.Entry(), user.Origin(p))
+				add(Identity{Port: p.LocalPort(), Address: p.Address}, p.Identity(), p.Entry(), user.Origin(p))
 			}
 		}
 	}

@@ -26,6 +26,8 @@ type Result struct {
 	QueueDepth int
 	// FullSize says that a full-size packet has arrived in each direction.
 	FullSize bool
+	// Windows says that the path is on an adapter that has given it memory windows.
+	Windows bool
 	// Disks and Others are the numbers of the logical units.
 	Disks, Others []uint64
 	// Err, if set, belongs to the step Failed.
@@ -38,14 +40,14 @@ const patience = 5 * time.Second
 
 // Run logs in on p once with [user.Backend.DialBeside], moves a full-size packet each way, lists the LUNs and logs out.
 func Run(ctx context.Context, b *user.Backend, p backend.Path) Result {
-	conn, err := b.DialBeside(ctx, p)
+	conn, windows, err := b.DialBeside(ctx, p)
 	if err != nil {
 		return Result{Failed: StepLogin, Err: err}
 	}
 	moved, err := trial.New(conn, nil).Packets(ctx)
 	s := b.Glance(conn, p, patience)
 	defer s.Close()
-	found := Result{QueueDepth: s.Depth(), FullSize: moved.Sent && moved.Received, Failed: StepLUNs}
+	found := Result{QueueDepth: s.Depth(), FullSize: moved.Sent && moved.Received, Windows: windows, Failed: StepLUNs}
 	switch {
 	case trial.LostLargePackets(err):
 		found.Failed, found.Err = StepMTU, errcode.Wrap(errcode.Of(err), err,

@@ -1,0 +1,87 @@
+package localport
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+
+	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/connection/verbs"
+	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/linux/sysfs"
+)
+
+// Dialer opens connections on an adapter's port, as a [verbs.Dialer] does.
+type Dialer interface {
+	connection.Dialer
+	Windows() bool
+}
+
+// CheckVerbs returns why userspace sessions cannot use the adapters, with the next step, or nil.
+func (p *Ports) CheckVerbs() error {
+	switch {
+	case p.env.NoVerbs != nil:
+		return p.env.NoVerbs
+	case p.env.NewDialer == nil:
+		return verbs.ErrNotBuilt
+	case p.cfg.Verbs.Disabled:
+		return errcode.Wrap(errcode.BadInput, errors.New("verbs.enable is false"),
+			"For a userspace session on an RDMA adapter, set verbs.enable to true.")
+	}
+	return nil
+}
+
+// AdviseVerbs adds to the hint of err how to use the adapters, if userspace sessions cannot.
+func (p *Ports) AdviseVerbs(err error) error {
+	if reason := p.CheckVerbs(); reason != nil {
+		return errcode.AddHint(err, errcode.Hint(reason))
+	}
+	return err
+}
+
+// HasVerbsDevices reports whether the kernel offers its adapters to userspace.
+func (p *Ports) HasVerbsDevices() bool { return sysfs.At(p.env.Root).Has(VerbsClass) }
+
+// VerbsModule gives userspace the adapters, and brings ib_uverbs with it. VerbsClass is what it adds to sysfs.
+const (
+	VerbsModule = "rdma_ucm"
+	VerbsClass  = "sys/class/misc/rdma_cm"
+)
+
+// LoadVerbs loads the modules that verbs need, if it may. A dial reports what is still missing.
+func (p *Ports) LoadVerbs(ctx context.Context) {
+	if p.env.LoadModule == nil || p.HasVerbsDevices() {
+		return
+	}
+	for _, module := range []string{"ib_uverbs", VerbsModule} {
+		if err := p.env.LoadModule(ctx, module); err != nil {
+			p.env.Log.Debug().Err(err).Str("module", module).Msg("cannot load a module")
+		}
+	}
+}
+
+// NewDialer returns a dialer on the adapter's port that has an IP address or an InfiniBand GID.
+// It may be called after p has been closed.
+func (p *Ports) NewDialer(local netip.Addr, cfg verbs.Config) (Dialer, error) {
+	if err := p.CheckVerbs(); err != nil {
+		return nil, err
+	}
+	return p.env.NewDialer(local, cfg), nil
+}
+
+func newVerbsDialer(local netip.Addr, cfg verbs.Config) Dialer { return verbs.NewDialer(local, cfg) }
+
+// ActiveInfiniBand names the InfiniBand ports that are active now. It reads one attribute of each port.
+func (p *Ports) ActiveInfiniBand() (names []string) {
+	const active = 4
+	class := sysfs.At(p.env.Root, "sys/class/infiniband")
+	for _, device := range class.List("", "*") {
+		for _, number := range class.List(device+"/ports", "[0-9]*") {
+			port := sysfs.At(class.Path, device, "ports", number)
+			if port.Number("state") >= active && port.Text("link_layer") != "Ethernet" {
+				names = append(names, device+":"+number)
+			}
+		}
+	}
+	return names
+}
