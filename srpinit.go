@@ -3,7 +3,8 @@
 // [Open] logs in to targets, and [Client.Disks] returns their disks. A [Disk] is an [io.ReaderAt] and an
 // [io.WriterAt]. It uses all its paths. When the last one fails, its I/O waits while srpinit logs in again.
 //
-// The package speaks RoCEv2 on an ordinary network interface, and needs no root. It cannot use InfiniBand yet.
+// The package speaks RoCEv2 on an ordinary network interface, and needs no root. In a program that is built with
+// cgo and the tag verbs, it also uses InfiniBand, RoCE and iWARP adapters. There, only discovery needs root.
 // It starts no process, needs no daemon, and reads no config file or SRPINIT_* variable. It leaves signals,
 // GOMAXPROCS, the garbage collector and memory locking as they are.
 //

@@ -139,7 +139,7 @@ func (a *app) boot(ctx context.Context, f bootFlags) error {
 		return errBootNeedsRoot
 	}
 	stdlog.SetOutput(io.Discard) // u-root's packages narrate there
-	a.forRoot = p.Switch
+	a.booting, a.forRoot = true, p.Switch
 	if boot.InInitramfs() {
 		err = boot.MountSystem()
 	}

@@ -28,7 +28,7 @@ func (a *app) logInForRoot(ctx context.Context, f bootFlags) error {
 		return errBootNeedsRoot
 	}
 	handover.Rules = a.cfg.RulesFile
-	a.forRoot = boot.InAnyInitramfs()
+	a.booting, a.forRoot = true, boot.InAnyInitramfs()
 	b := &boot.Boot{Plan: p, Reconciler: a.rootReconciler(p, true), Log: a.log}
 	if err := handover.Save(b.Reconciler.RunDir); err != nil {
 		return fmt.Errorf("record the boot's targets: %w", err)

@@ -29,7 +29,7 @@ func (a *app) daemonCommand() *cobra.Command {
 		Short: "Keep sessions running, and apply the config file continuously",
 		Long: `Keep sessions running, and keep the config file's targets attached and mounted.
 
-The daemon runs the sessions that need no RDMA adapter. A supervising process restarts it if it dies.
+The daemon runs the userspace sessions. A supervising process restarts it if it dies.
 
 If there is a config file, the daemon attaches each target that the file names or allows, whenever that target
 appears. It also mounts the file's mounts. It does not bring back what you have unmounted or logged out.
@@ -67,6 +67,11 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 		})
 	case dir == "":
 		return errNoRunDir
+	}
+	if !f.forRoot {
+		if err := daemon.YieldToVerbs(dir); err != nil {
+			a.log.Warn().Err(err).Msg("the sessions on RDMA adapters stay down")
+		}
 	}
 	signal.Ignore(syscall.SIGHUP)
 	if f.forRoot { // an init signals all processes before it has finished with the root

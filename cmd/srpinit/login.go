@@ -85,6 +85,8 @@ uses all its paths.
 
 With --socket, each LUN is instead an NBD export, named by its LUN number. That needs no root.
 
+In srpinit-verbs, --frontend ublk, --frontend nbd and --socket run the session in userspace on the kernel's ports too.
+
 To end a drain, name the drained PORT, or give it to --via. Its paths come back as they were. Any other login
 leaves drained paths out, and says so.`,
 		Example: `  srpinit login 192.0.2.2:5555

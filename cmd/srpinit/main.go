@@ -56,6 +56,8 @@ type app struct {
 	// isInit says that this is an initramfs's first process, and forRoot that a daemon that it starts will carry the
 	// root.
 	isInit, forRoot bool
+	// booting says that the command is boot, which never uses verbs.
+	booting bool
 	// origins is where the tunables have come from, as far as they could be read.
 	origins []config.Origin
 	// broken says why a command that can do without the config file has none.

@@ -8,11 +8,13 @@ import (
 	"io"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/client"
@@ -44,8 +46,8 @@ type stepJSON struct {
 	Reason   string    `json:"reason,omitempty"`
 }
 
-// verbs has each action as it was done, and as it would be.
-var verbs = map[up.Action][2]string{
+// stepVerbs has each action as it was done, and as it would be.
+var stepVerbs = map[up.Action][2]string{
 	up.LogIn: {"logged in", "would log in"}, up.LogOut: {"logged out", "would log out"},
 	up.Mount: {"mounted", "would mount"}, up.Unmount: {"unmounted", "would unmount"},
 	up.Attach: {"attached", "would attach"}, up.Retire: {"retired", "would retire"},
@@ -60,9 +62,9 @@ func (r stepsResult) writeText(w io.Writer) {
 	}
 	fmt.Fprintln(w, "WHAT\tRESULT\tSOURCE\tDEVICES")
 	for _, s := range r.Steps {
-		verb, last := verbs[s.Action][0], cmp.Or(strings.Join(s.Devices, " "), "-")
+		verb, last := stepVerbs[s.Action][0], cmp.Or(strings.Join(s.Devices, " "), "-")
 		if r.DryRun {
-			verb = verbs[s.Action][1]
+			verb = stepVerbs[s.Action][1]
 		}
 		switch {
 		case s.Action == up.Fail && s.Optional:
@@ -133,6 +135,11 @@ func (a *app) reconcilerFor(cfg config.Config, launch bool) *up.Reconciler {
 			m := env
 			m.Shared, m.Log = ports, jsonLog(log, cfg.LogLevel)
 			m.Daemon = client.Client{Dir: dir, Settings: cfg.Settings, Log: log, Supervised: !launch, ForRoot: a.forRoot}
+			if a.booting && verbs.Built { // the daemon that takes its sessions over may be the static one
+				cfg := cfg
+				cfg.Verbs.Disabled, m.Daemon.Settings = true, append(slices.Clip(cfg.Settings), "verbs.enable=false")
+				return attach.NewHost(cfg, m)
+			}
 			return attach.NewHost(cfg, m)
 		},
 	}

@@ -38,7 +38,10 @@ func (h *Host) Attach(
 	var moreFailures []error
 	var both sync.WaitGroup
 	if len(byUser) > 0 {
-		both.Go(func() { more, moreFailures = h.byDaemon.Attach(ctx, byUser, o, w) })
+		both.Go(func() {
+			more, moreFailures = h.byDaemon.Attach(ctx, byUser, o, w)
+			moreFailures = h.blameDaemon(ctx, byUser, moreFailures)
+		})
 	}
 	if len(byKernel) > 0 {
 		attached, failures = h.Kernel.Attach(ctx, byKernel, o, w)
@@ -66,7 +69,7 @@ func (h *Host) Attach(
 // and its own tunables would shape a login.
 func (h *Host) PlanUser(ctx context.Context, targets []config.Target, o resolve.Options) ([]*backend.Nexus, []error) {
 	if nexuses, failures, ok := h.Daemon.Plan(ctx, targets, o); ok {
-		return nexuses, failures
+		return nexuses, h.blameDaemon(ctx, targets, failures)
 	}
 	return h.User.Plan(ctx, targets, o)
 }

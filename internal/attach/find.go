@@ -102,7 +102,7 @@ func (h *Host) localMatcher(what string) matcher {
 func (h *Host) findTarget(ctx context.Context, all []backend.Attachment, what string) ([]backend.Attachment, error) {
 	t, err := config.ParseTarget(what)
 	if t.Form == config.FormIOCGUID {
-		named, err := resolve.SelectNamed(all, namesOfAttachment, t)
+		named, err := selectNamed(all, t)
 		if len(named) > 0 || err != nil {
 			return named, err
 		}
@@ -176,6 +176,24 @@ func (h *Host) FindEntry(
 	return found, nil
 }
 
-func namesOfAttachment(a backend.Attachment) resolve.Names {
-	return resolve.Names{Controller: a.IOCGUID, IDExt: a.IDExt, Port: kernel.SessionOf(a).DGID}
+// selectNamed is [resolve.SelectNamed] for sessions. A userspace session has the names of all its paths on InfiniBand.
+func selectNamed(all []backend.Attachment, t config.Target) (named []backend.Attachment, err error) {
+	type name struct {
+		resolve.Names
+		session int
+	}
+	var names []name
+	for i, a := range all {
+		names = append(names, name{resolve.Names{Controller: a.IOCGUID, IDExt: a.IDExt, Port: kernel.SessionOf(a).DGID}, i})
+		for _, p := range a.Paths {
+			if p.OnFabric() {
+				names = append(names, name{resolve.Names{Controller: p.IOCGUID, IDExt: p.IDExt, Port: p.Peer.As16()}, i})
+			}
+		}
+	}
+	names, err = resolve.SelectNamed(names, func(n name) resolve.Names { return n.Names }, t)
+	for _, n := range slices.CompactFunc(names, func(a, b name) bool { return a.session == b.session }) {
+		named = append(named, all[n.session])
+	}
+	return named, err
 }

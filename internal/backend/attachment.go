@@ -24,6 +24,9 @@ const (
 	Socket Frontend = "socket"
 )
 
+// IsAuto reports whether f leaves the choice to srpinit. On an adapter, that is never a userspace session.
+func (f Frontend) IsAuto() bool { return f == Auto || f == "" }
+
 // Frontends is all of them.
 var Frontends = []Frontend{Auto, Kernel, Ublk, NBD, Socket}
 

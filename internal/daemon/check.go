@@ -9,7 +9,6 @@ import (
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
-	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -54,7 +53,7 @@ func (m *managedSession) check(ctx context.Context) (listed []uint64, err error)
 	disks := m.listDisks()
 	found, err := m.Examine(ctx, convert.Each(disks, func(d *disk) *user.Disk { return d.lun }))
 	if err != nil {
-		return nil, errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))
+		return nil, m.SuspectMTU(fmt.Errorf("scan for disks: %w", err))
 	}
 	m.withLock(func() {
 		for i, d := range disks {

@@ -62,7 +62,9 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 	}
 
 	host.Join = how.Join
-	nexuses, failures := host.PlanLogin(ctx, req.Targets, convert.DecodeOptions(req.Options))
+	options := convert.DecodeOptions(req.Options)
+	options.PreferUDP = how.Frontend.IsAuto()
+	nexuses, failures := host.PlanLogin(ctx, req.Targets, options)
 	results, err := login.Each(ctx, cfg.Retry, nexuses, l.attempt)
 	failures = append(failures, errcode.Split(err)...)
 	var attached []backend.Attachment

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/support/ctxtime"
 )
@@ -48,6 +50,9 @@ func PinMemory() error {
 	// Started as /proc/self/exe, the process would go by "exe".
 	nameErr := self.Write("comm", strings.TrimPrefix(filepath.Base(os.Args[0]), "@"))
 	oomErr := self.Write("oom_score_adj", "-1000")
+	if !mayLockAll() {
+		return errors.Join(nameErr, oomErr, errors.New("the memlock limit does not allow locking all memory"))
+	}
 	// Without ONFAULT this would fill the runtime's large, empty tables.
 	lockErr := os.NewSyscallError("mlockall", unix.Mlockall(unix.MCL_CURRENT|unix.MCL_FUTURE|unix.MCL_ONFAULT))
 	if err := errors.Join(nameErr, oomErr, lockErr); err != nil {
@@ -59,6 +64,10 @@ func PinMemory() error {
 	}
 	return lockMappedFiles(mappings)
 }
+
+// mayLockAll reports whether no limit applies to locked memory. Under a limit, mlockall would make later mappings fail,
+// and the runtime ends the process if it cannot map a thread's stack.
+func mayLockAll() bool { return verbs.CheckMemlock(math.MaxInt64/2) == nil }
 
 // lockMappedFiles reads in and locks each readable file in the text of /proc/self/maps,
 // so that code that has yet to run needs no disk.

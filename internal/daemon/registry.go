@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -50,6 +51,10 @@ type exportNames struct {
 
 func newRegistry(cfg Config) *registry {
 	cfg.Env.Shared = new(localport.Shared)
+	if cfg.ForRoot {
+		cfg.Env.NoVerbs = errcode.Wrap(errcode.BadInput, errors.New("the daemon of the root file system never uses verbs"),
+			"For a userspace session on an RDMA adapter, start another daemon with srpinit-verbs and --set run_dir=DIR.")
+	}
 	byID := newLinks(cfg.Env.Root, cfg.Env.Log)
 	return &registry{
 		dir:      cfg.Dir,

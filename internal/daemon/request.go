@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
@@ -129,7 +130,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 	default:
 		answer = respondError(fmt.Errorf("the running daemon has no operation %.64q", r.Operation))
 	}
-	answer.Log = log.take()
+	answer.Log, answer.Verbs = log.take(), s.env.NewDialer != nil || s.env.NoVerbs != nil || verbs.Built
 	return answer
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
@@ -86,12 +87,13 @@ func (r *Resident) stop(pid string) bool {
 }
 
 // mayReplace reports whether the daemon with that directory in /proc must give way.
+// None does if this program could not run its sessions.
 //
 // One that a client has started after this process does. An older one does only if this process has work of its own,
 // and no socket is served: block devices wait through a change of daemons, but a socket's clients are cut off.
 func (r *Resident) mayReplace(other *sysfs.Dir) bool {
 	self := sysfs.At("/proc/self")
-	if !r.isOnDemand(other) || network(other) != network(self) {
+	if !r.isOnDemand(other) || network(other) != network(self) || !verbs.Built && r.Dir.NeedsVerbs() {
 		return false
 	}
 	if startTime(other) >= startTime(self) {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/user"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -64,11 +65,16 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	if r.frontends[backend.Frontend(rec.Frontend)] == nil {
 		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
 	}
-	host, cfg, err := r.newInitiator(rec.Settings, nil)
+	host, cfg, err := r.newInitiator(settingsOf(rec), nil)
 	if err != nil {
 		return err
 	}
 	defer host.Close()
+	if rec.Version == api.VerbsRecordVersion {
+		if err := host.ports.CheckVerbs(); err != nil {
+			return fmt.Errorf("it uses an RDMA adapter, and %w", err)
+		}
+	}
 	clean, err := r.dir.TakeClean(rec)
 	if err != nil {
 		return fmt.Errorf("remove the marks of its clean disks: %w", err)
@@ -94,6 +100,14 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	}
 	r.add(m)
 	return nil
+}
+
+// settingsOf returns the tunables of a recorded session. verbs.enable is only about new sessions.
+func settingsOf(rec *api.Record) []string {
+	if rec.Version == api.VerbsRecordVersion {
+		return append(slices.Clip(rec.Settings), "verbs.enable=true")
+	}
+	return rec.Settings
 }
 
 // takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.
@@ -146,6 +160,10 @@ func explainTakeOver(cause error, onlySockets bool) error {
 		"a ublk device's I/O waits until a reboot."
 	if onlySockets {
 		hint = "Fix the cause and run `srpinit rescan`, or give the session up with `srpinit logout --force`."
+	}
+	if errors.Is(cause, verbs.ErrNotBuilt) {
+		hint = "Install the package srpinit-verbs, or build with `-tags verbs`. Then stop this daemon, " +
+			"and run `srpinit-verbs daemon`. The disks stay."
 	}
 	return errcode.Wrap(errcode.Failed, fmt.Errorf("cannot take over %w", cause), hint)
 }

@@ -28,6 +28,10 @@ const (
 	StepRules   StepName = "rules"
 	StepLogin   StepName = probe.StepLogin
 	StepLUNs    StepName = probe.StepLUNs
+	// StepDevices, StepMemlock and StepWindows are only for userspace sessions on an adapter.
+	StepDevices StepName = "devices"
+	StepMemlock StepName = "memlock"
+	StepWindows StepName = "windows"
 	// StepMultipath is only for the kernel's disks.
 	StepMultipath StepName = "multipath"
 	// StepHealth is no part of [Run]. It is the diagnosis of package health.

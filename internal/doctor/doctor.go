@@ -64,6 +64,7 @@ func Run(ctx context.Context, h *attach.Host, e Exam) []Checkup {
 		jobs = append(jobs, func() []Checkup { return d.machine(ctx) })
 	}
 	for _, c := range e.Cases {
+		c.Options.PreferUDP = c.Frontend.IsAuto()
 		for i, t := range d.pinGUID(ctx, c) {
 			v := &visit{doctor: d, Case: c, target: t, Checkup: Checkup{Subject: c.Addresses[i]}}
 			if c.Name != "" && c.Name != v.Subject {
@@ -87,7 +88,7 @@ func (d *doctor) pinGUID(ctx context.Context, c Case) []config.Target {
 		if !d.UsesKernel(ctx, t, c.Frontend) {
 			l, _ := d.linkTo(ctx, t) // its checkup reports that
 			links = append(links, l)
-			if !l.Peer.IsLoopback() && t.InitiatorGUID == 0 {
+			if !l.Peer.IsLoopback() && t.InitiatorGUID == 0 && !d.User.UsesVerbs(ctx, t, c.Options) {
 				ours = append(ours, &paths[i])
 			}
 		}
@@ -115,6 +116,9 @@ func (d *doctor) machine(ctx context.Context) (checkups []Checkup) {
 		if len(ports) > 0 {
 			add("the kernel's "+string(transport), func(c *Checkup) { d.onEthernet(ctx, c, ports) })
 		}
+	}
+	if d.Ports.CheckVerbs() == nil && len(d.Ports.Allowed()) > 0 {
+		add("userspace sessions on adapters", d.userVerbs)
 	}
 	if own := d.Ports.Interfaces(); len(own) > 0 || len(checkups) == 0 {
 		needed := len(checkups) == 0

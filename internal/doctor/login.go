@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
@@ -23,9 +24,11 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 		v.fail(StepLogin, fmt.Errorf("id_ext %v: %w", p.IDExt, err))
 		return
 	}
+	if p.Adapter != "" && !v.mayTry(p) {
+		return
+	}
 	if i := slices.IndexFunc(v.attached, func(a backend.Attachment) bool {
-		return a.Initiator == initiator.String() && a.Target == target.String() ||
-			len(a.Paths) > 0 && slices.Contains(a.Keys(), p.Key())
+		return a.Initiator == initiator.String() && a.Target == target.String() || hasPathKey(a, p)
 	}); i >= 0 {
 		a := v.attached[i]
 		v.inspected = append(v.inspected, a)
@@ -34,6 +37,7 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 	}
 	found := v.probe(ctx, p)
 	v.judgePackets(found)
+	v.judgeWindows(p, found)
 	if found.QueueDepth > 0 {
 		v.pass(StepLogin, "id_ext %v admits initiator %v with %s", p.IDExt, initiator,
 			describeDepth(p.AskedDepth, found.QueueDepth))
@@ -52,6 +56,11 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 // checkBeside judges a path to the service of a session, with a further channel that leaves the session's alone.
 func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend.Path, wanted []uint64) {
 	inUse := a.Address == p.Address && a.Port == p.LocalPort()
+	if p.Adapter != "" && verbs.CheckMemlock(v.User.Pinned([]backend.Path{p})) != nil { // the daemon has its own limit
+		v.inspect(a, wanted)
+		v.skip(StepLogin, "this process's memlock limit leaves no room for a further channel")
+		return
+	}
 	if inUse && a.Trouble != "" {
 		v.fail(StepMTU, errStalls(a))
 		return
@@ -63,6 +72,7 @@ func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend
 	}
 	found := v.probe(ctx, p)
 	v.judgePackets(found)
+	v.judgeWindows(p, found)
 	untried := user.LacksMultichannel(found.Err) || inUse && found.Failed != probe.StepMTU
 	if found.Err != nil && !untried {
 		v.fail(StepName(found.Failed), fmt.Errorf("%s works at %s; at %s: %w", a.Name, a.Address, p.Address, found.Err))

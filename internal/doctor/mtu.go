@@ -21,12 +21,12 @@ func (v *visit) checkMTU(ctx context.Context) {
 		return
 	}
 	i, _ := localport.InterfaceOf(v.link.Local)
-	if v.inKernel && v.link.Adapter.IsIWARP() {
+	if v.onAdapter() && v.link.Adapter.IsIWARP() {
 		v.skip(StepMTU, "%s has MTU %d, and TCP chooses the size of the packets", i.Name, i.MTU)
 		return
 	}
 	room := i.MTU - ib.LinkOverhead
-	if !v.inKernel {
+	if !v.onAdapter() {
 		room = min(room, cmp.Or(v.Config.MTU, room))
 	}
 	mtu := ib.MTUWithin(room)

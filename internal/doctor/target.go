@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -23,8 +24,11 @@ type visit struct {
 	*doctor
 	Case
 	Checkup
-	target   config.Target
-	inKernel bool
+	target config.Target
+	// inKernel and byVerbs are the two ways to use an adapter.
+	inKernel, byVerbs bool
+	// withoutSA says that the login needs no umad, and that this user has none.
+	withoutSA bool
 
 	link    localport.Link // zero if the TARGET has no IP address
 	linkErr error
@@ -46,7 +50,8 @@ func (v *visit) run(ctx context.Context) Checkup {
 	} else {
 		v.inKernel = v.UsesKernel(ctx, v.target, v.Frontend)
 	}
-	if v.target.Form != config.FormIOCGUID && (!v.inKernel || v.target.Port != 0) {
+	v.byVerbs = !v.inKernel && v.User.UsesVerbs(ctx, v.target, v.Options)
+	if v.target.Form != config.FormIOCGUID && (!v.onAdapter() || v.target.Port != 0) {
 		v.link, v.linkErr = v.linkTo(ctx, v.target)
 	}
 	if v.inKernel && v.link.Missing != nil {
@@ -54,8 +59,8 @@ func (v *visit) run(ctx context.Context) Checkup {
 		return v.Checkup
 	}
 	for _, step := range []func(context.Context){
-		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules, v.checkLogins,
-		v.checkMultipath,
+		v.checkModules, v.checkLink, v.checkSM, v.checkPKey, v.checkPath, v.checkMTU, v.checkDM, v.checkRules,
+		v.checkVerbs, v.checkLogins, v.checkMultipath,
 	} {
 		if !v.allDrained() {
 			v.walk(func() { step(ctx) })
@@ -63,6 +68,8 @@ func (v *visit) run(ctx context.Context) Checkup {
 	}
 	return v.Checkup
 }
+
+func (v *visit) onAdapter() bool { return v.inKernel || v.byVerbs }
 
 // allDrained reports whether drains have left nothing of the plan, so that nothing more may be tried.
 func (v *visit) allDrained() bool { return len(v.drained) > 0 && len(v.entries) == 0 && v.gap == nil }
@@ -76,6 +83,9 @@ func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 
 func (v *visit) checkModules(ctx context.Context) {
 	const ublkControl = "sys/class/misc/ublk-control"
+	if v.byVerbs {
+		v.checkVerbsModules(ctx)
+	}
 	switch {
 	case v.inKernel && v.link.Local.IsValid() && v.link.Adapter == nil && v.Ports.HasDriver(v.link.Local):
 		v.fail(StepModules, v.Ports.NoAdapterError(v.link))
@@ -84,6 +94,7 @@ func (v *visit) checkModules(ctx context.Context) {
 			"Load the adapter's driver, such as mlx5_ib. On Ethernet, name the target as HOST:PORT and use --frontend nbd."))
 	case v.inKernel:
 		v.kernelModules(ctx, &v.Checkup)
+	case v.Frontend == backend.Socket && v.byVerbs:
 	case v.Frontend == backend.Socket:
 		v.skip(StepModules, "srpinit's own sessions and sockets need none")
 	case v.Frontend == backend.Ublk || v.Frontend != backend.NBD && sysfs.At(v.Driver.Root).Has(ublkControl):
@@ -94,7 +105,7 @@ func (v *visit) checkModules(ctx context.Context) {
 }
 
 func (v *visit) checkLink(ctx context.Context) {
-	if v.target.Form == config.FormIOCGUID || v.inKernel && v.target.Port == 0 {
+	if v.target.Form == config.FormIOCGUID || v.onAdapter() && v.target.Port == 0 {
 		v.ports = v.Ports.Fabric(ctx)
 		if len(v.ports) == 0 {
 			v.fail(StepLink, v.Ports.NoFabricError())
@@ -106,7 +117,7 @@ func (v *visit) checkLink(ctx context.Context) {
 	switch i, found := localport.InterfaceOf(v.link.Local); {
 	case v.linkErr != nil && (v.link.Adapter == nil || !errors.Is(v.linkErr, umad.ErrNoSM)):
 		v.fail(StepLink, v.linkErr)
-	case v.link.Adapter != nil && (v.inKernel || !v.link.Adapter.RoCE):
+	case v.link.Adapter != nil && (v.onAdapter() || !v.link.Adapter.RoCE):
 		v.pass(StepLink, "%v is up, and has the address %v", v.link.Adapter, v.link.Local)
 		if !v.link.Adapter.RoCE {
 			v.ports = []ioc.Port{v.Ports.Open(ctx, v.link.Adapter)}
@@ -151,9 +162,13 @@ func (v *visit) transport() localport.Transport {
 }
 
 func (v *visit) checkSM(ctx context.Context) {
-	if v.ports == nil {
+	v.withoutSA = v.byVerbs && v.stated() && slices.ContainsFunc(v.ports, lacksUmad)
+	switch {
+	case v.ports == nil:
 		v.skip(StepSM, "%s has no subnet manager", v.transport())
-	} else {
+	case v.withoutSA:
+		v.skip(StepSM, "only a user of umad can ask it, and the TARGET needs no discovery")
+	default:
 		v.ports = v.managed(ctx, &v.Checkup, v.ports, v.Options.RequireAll)
 	}
 }
@@ -171,8 +186,8 @@ func (v *visit) checkPKey(context.Context) {
 
 // checkPath plans the login, because on RoCE only an answer to discovery shows that there is a path.
 func (v *visit) checkPath(ctx context.Context) {
-	byGID := v.inKernel && v.target.Port == 0 && v.stated()
-	if byGID {
+	byGID := v.onAdapter() && v.target.Port == 0 && v.stated()
+	if byGID && !v.withoutSA {
 		v.reachable(ctx, &v.Checkup, v.ports, mad.Addr{GID: v.target.DGID, PKey: cmp.Or(v.pkey(), ib.DefaultPKey)})
 		if v.Err() != nil {
 			return
@@ -190,20 +205,31 @@ func (v *visit) checkPath(ctx context.Context) {
 	case errors.Is(v.gap, umad.ErrNoDevice):
 		v.fail(StepModules, v.gap)
 	case v.target.Form == config.FormIOCGUID:
-		if len(v.requests) == 0 {
-			v.skip(StepPath, "no port of the controller is known and allowed")
-		}
-		for _, p := range v.requests {
-			v.pass(StepPath, "%v reaches %v", p.Requests[0].Port, p.Requests[0].Target.Addr)
-		}
+		v.notePorts()
 	case len(v.entries)+len(v.denied) == 0 &&
 		(v.stated() || kind != errcode.NotFound || v.inKernel && v.link.Adapter == nil):
 		v.fail(StepPath, v.gap)
+	case byGID && v.withoutSA:
+		v.skip(StepPath, "only the login shows it")
+		v.keepReachable(ctx)
 	case byGID:
 	case v.stated():
 		v.pass(StepPath, "%v has a route to %v", v.link.Local, v.link.Peer)
 	default:
 		v.pass(StepPath, "%v answers %v", v.link.Peer, v.link.Local)
+	}
+}
+
+// notePorts notes the paths that a scan has found.
+func (v *visit) notePorts() {
+	if len(v.entries) == 0 {
+		v.skip(StepPath, "no port of the controller is known and allowed")
+	}
+	for _, p := range v.requests {
+		v.pass(StepPath, "%v reaches %v", p.Requests[0].Port, p.Requests[0].Target.Addr)
+	}
+	for _, p := range v.paths {
+		v.pass(StepPath, "%s reaches %v", p.Adapter, p.Address)
 	}
 }
 
@@ -229,7 +255,9 @@ func (v *visit) plan(ctx context.Context, rules config.Rules) {
 		var services []*backend.Nexus
 		services, failures = v.PlanUser(ctx, targets, o)
 		for _, s := range services {
-			v.paths, v.entries = append(v.paths, s.Paths[0]), append(v.entries, s.Paths[0].Entry())
+			for _, p := range s.Paths {
+				v.paths, v.entries = append(v.paths, p), append(v.entries, p.Entry())
+			}
 		}
 	}
 	v.drained = nil

@@ -62,10 +62,15 @@ func OnTimeout(err error, hint string) error {
 }
 
 // SuspectMTU gives [CheckMTU] to the error of a session that has timed out or been disconnected.
-func SuspectMTU(err error) error {
+// path.mtu does nothing on an adapter, so there it only points to the links.
+func SuspectMTU(err error, onAdapter bool) error {
+	hint := CheckMTU
+	if onAdapter {
+		hint = "See the target's log. On Ethernet, check that both ends and the switches have the same MTU."
+	}
 	code := Of(err)
 	if code == TimedOut || errors.Is(err, connection.ErrDisconnected) {
-		return Wrap(code, err, CheckMTU)
+		return Wrap(code, err, hint)
 	}
 	return err
 }

@@ -3,7 +3,12 @@ package localport
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/verbs"
@@ -47,6 +52,23 @@ const (
 	VerbsModule = "rdma_ucm"
 	VerbsClass  = "sys/class/misc/rdma_cm"
 )
+
+// VerbsDevices returns the files that a session on an adapter opens. It fails unless this user may open them.
+func (p *Ports) VerbsDevices(a *Adapter) ([]string, error) {
+	class := sysfs.At(p.env.Root, "sys/class/infiniband_verbs")
+	names := class.List("", "uverbs*")
+	i := slices.IndexFunc(names, func(name string) bool { return class.Text(name+"/ibdev") == a.Device })
+	if i < 0 {
+		return nil, fmt.Errorf("%w: %s has no uverbs device", verbs.ErrNoDevice, a.Device)
+	}
+	files := []string{"/dev/infiniband/rdma_cm", "/dev/infiniband/" + names[i]}
+	for _, file := range files {
+		if err := unix.Access(filepath.Join(p.env.Root, file), unix.R_OK|unix.W_OK); err != nil {
+			return nil, fmt.Errorf("%w: %s: %w", verbs.ErrNoDevice, file, err)
+		}
+	}
+	return files, nil
+}
 
 // LoadVerbs loads the modules that verbs need, if it may. A dial reports what is still missing.
 func (p *Ports) LoadVerbs(ctx context.Context) {

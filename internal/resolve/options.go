@@ -45,8 +45,8 @@ type Options struct {
 	Ports []string
 	// ByVerbs says of the IP addresses that have a userspace session whether that uses an adapter.
 	ByVerbs map[netip.Addr]bool
-	// NoVerbs keeps a silent address on srpinit's own RoCE, wherever that works.
-	NoVerbs bool
+	// PreferUDP keeps even a silent address on srpinit's own RoCE, wherever that works.
+	PreferUDP bool
 }
 
 // WantedLUNs returns the LUNs to attach of t. None means all.

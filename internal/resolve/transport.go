@@ -27,11 +27,18 @@ const (
 	overVerbsBySilence
 )
 
+func (t transport) isVerbs() bool { return t == overVerbs || t == overVerbsBySilence }
+
+// UsesVerbs reports whether a userspace login to t alone goes through an adapter.
+func (r *Resolver) UsesVerbs(ctx context.Context, t config.Target, o Options) bool {
+	return (&planner{Resolver: r, options: o, result: Result{Target: t}}).chooseTransport(ctx).isVerbs()
+}
+
 // chooseTransports gives each planner its transport. A silent address goes with an address of its service that answers.
 func chooseTransports(ctx context.Context, planners []*planner) {
 	chosen := fanout.Map(ParallelHosts, planners, func(p *planner) transport { return p.chooseTransport(ctx) })
 	for i, p := range planners {
-		p.byVerbs = chosen[i] == overVerbs || chosen[i] == overVerbsBySilence
+		p.byVerbs = chosen[i].isVerbs()
 		for j, other := range planners {
 			if chosen[i] == overVerbsBySilence && chosen[j] == overUDPByAnswer && mayShare(p.result.Target, other.result.Target) {
 				p.byVerbs = false
@@ -64,7 +71,7 @@ func (p *planner) chooseTransport(ctx context.Context) transport {
 		return overUDPByAnswer
 	case attached || l.Adapter.Transport() == localport.RoCE:
 		return overVerbs
-	case p.options.NoVerbs:
+	case p.options.PreferUDP:
 		return overUDP
 	case t.Form == config.FormHost && l.Adapter.Transport() != localport.RoCEv1: // the adapter can discover nothing
 		return overUDPByAnswer

@@ -37,6 +37,7 @@ func (s *survey) predict(ctx context.Context, t *target, sessions []backend.Atta
 		}
 	}
 	if len(byUser) > 0 {
+		o.PreferUDP = how.Frontend.IsAuto()
 		nexuses, failures := s.host.PlanUser(ctx, byUser, o)
 		p.failures = append(p.failures, failures...)
 		for _, n := range nexuses {
@@ -70,13 +71,17 @@ func (s *survey) addNexus(p *prediction, n *backend.Nexus, how backend.AttachOpt
 	i := slices.IndexFunc(s.sessions, func(a backend.Attachment) bool { return slices.Contains(a.Keys(), n.Key()) })
 	if i >= 0 {
 		known = endsOf(s.sessions[i])
-		if !p.reuse(s.sessions[i], how) {
+		counted := slices.ContainsFunc(p.reused, func(a backend.Attachment) bool { return a.Name == s.sessions[i].Name })
+		if !counted && !p.reuse(s.sessions[i], how) {
 			return
 		}
 	}
 	for _, path := range n.Paths {
 		_, drained := s.host.Drains.Covers(path.LocalPort(), path.Address)
-		if !drained && !slices.ContainsFunc(known, func(e ends) bool { return e.Target == path.Address }) {
+		isKnown := slices.ContainsFunc(known, func(e ends) bool {
+			return e.Target == path.Address && (path.Adapter == "" || e.Local == path.Adapter)
+		})
+		if !drained && !isKnown {
 			p.fresh++
 		}
 	}

@@ -45,9 +45,12 @@ func (c *condition) set(failure, lossy error) {
 }
 
 // trouble is the text of [backend.Attachment.Trouble].
-func (c *condition) trouble() string {
-	if c.lossy == nil {
+func (p *path) trouble(c condition) string {
+	switch {
+	case c.lossy == nil:
 		return ""
+	case p.Adapter != "": // path.mtu does nothing there
+		return c.lossy.Error() + "; give every link and switch on the path the same MTU"
 	}
 	return c.lossy.Error() + "; " + trial.Fix
 }
@@ -109,7 +112,7 @@ func (p *path) noteTrial(err error) {
 		p.known.set(was.failure, err)
 		switch {
 		case err != nil && was.lossy == nil:
-			p.log.Error().Msg(p.known.trouble())
+			p.log.Error().Msg(p.trouble(p.known))
 		case err == nil && was.lossy != nil && was.state == nexus.Running:
 			p.logReturn(was.downSince)
 		}

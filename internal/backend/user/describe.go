@@ -43,7 +43,7 @@ func (s *Session) Attachment() backend.Attachment {
 		}
 	}
 	known := active.condition()
-	a.Trouble = known.trouble()
+	a.Trouble = active.trouble(known)
 	if why == nil {
 		return a
 	}
@@ -97,7 +97,7 @@ func (p *path) describe(inUse bool) backend.PathState {
 	case c.failure != nil:
 		described.Reason = c.failure.Error()
 	case c.lossy != nil:
-		described.Reason = c.trouble()
+		described.Reason = p.trouble(c)
 	case errors.Is(why, errDrained):
 		described.Reason = "it has not answered since its drain"
 	default:

@@ -121,23 +121,14 @@ type purpose struct {
 func (b *Backend) plan(
 	ctx context.Context, targets []config.Target, o resolve.Options, why purpose,
 ) (nexuses []*backend.Nexus, origins origins, failures []error) {
-	var live []backend.Path
-	if b.Live != nil {
-		live = b.Live()
-	}
+	live := b.livePaths()
 	if why.session != nil {
 		live = slices.Concat(why.session.Paths, live)
-		o.NoVerbs = !why.session.UsesVerbs()
+		o.PreferUDP = !why.session.UsesVerbs()
 	}
 	o.Drains, o.ByVerbs = cmp.Or(b.Drains, o.Drains), transportsOf(live)
 	results := b.resolver.Resolve(ctx, targets, o, resolve.Userspace)
-	var links []localport.Link
-	for _, found := range results {
-		if !found.OnFabric && found.Link.Adapter == nil {
-			links = append(links, found.Link)
-		}
-	}
-	guid := b.FirstGUID(links)
+	guid := b.ownGUID(results, why.session)
 	origins.byKey = make(map[string][]backend.Awaited)
 	var ways []way
 	var awaited []backend.Awaited
@@ -191,6 +182,36 @@ func (o *origins) follow(a backend.Awaited) {
 		a.Address = fmt.Sprintf("%v-%v-%s", a.Target.IOCGUID, a.Target.IDExt, a.Address)
 	}
 	o.onFabric = append(o.onFabric, a)
+}
+
+func (b *Backend) livePaths() []backend.Path {
+	if b.Live == nil {
+		return nil
+	}
+	return b.Live()
+}
+
+// UsesVerbs reports whether a login to t alone goes through an adapter.
+func (b *Backend) UsesVerbs(ctx context.Context, t config.Target, o resolve.Options) bool {
+	o.ByVerbs = transportsOf(b.livePaths())
+	return b.resolver.UsesVerbs(ctx, t, o)
+}
+
+// ownGUID returns the default GUID on srpinit's own RoCE: that of the session if there is one, or else the first.
+func (b *Backend) ownGUID(results []resolve.Result, session *backend.Nexus) mad.GUID {
+	if session != nil {
+		i := slices.IndexFunc(session.Paths, func(p backend.Path) bool { return p.Adapter == "" && !p.Peer.IsLoopback() })
+		if i >= 0 {
+			return session.Paths[i].GUID
+		}
+	}
+	var links []localport.Link
+	for _, found := range results {
+		if !found.OnFabric {
+			links = append(links, found.Link)
+		}
+	}
+	return b.FirstGUID(links)
 }
 
 // transportsOf returns [resolve.Options.ByVerbs].

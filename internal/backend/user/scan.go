@@ -121,12 +121,12 @@ func (s *Session) Find(ctx context.Context, numbers []uint64) (infos []session.I
 			err = context.Cause(ctx)
 		}
 		if state, _ := s.State(); state != session.Paused || ctx.Err() != nil {
-			return nil, []error{errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
+			return nil, []error{s.SuspectMTU(fmt.Errorf("scan for disks: %w", err))}
 		}
 	}
 	for _, f := range found {
 		if f.Err != nil {
-			failures = append(failures, explainLUN(f.Info.Number, f.Err))
+			failures = append(failures, s.explainLUN(f.Info.Number, f.Err))
 		} else {
 			infos = append(infos, session.Info(f.Info))
 		}
@@ -143,7 +143,7 @@ func (s *Session) OpenDisks(ctx context.Context, infos []session.Info) ([]*Disk,
 		d := s.addDisk(func(cfg disk.Config) *disk.Disk { return disk.New(disk.Info(info), cfg) })
 		if err := d.Confirm(ctx); err != nil {
 			s.CloseDisk(d)
-			return nil, explainLUN(info.Number, err)
+			return nil, s.explainLUN(info.Number, err)
 		}
 		return d, nil
 	})
@@ -169,7 +169,7 @@ func (s *Session) CheckWanted(infos []session.Info) []error {
 func (s *Session) Incomplete() bool { return s.incomplete.Load() }
 
 // explainLUN gives a hint to the failure of one LUN of a session that works.
-func explainLUN(number uint64, err error) error {
+func (s *Session) explainLUN(number uint64, err error) error {
 	err = fmt.Errorf("scan for disks: %w", &session.LUNError{LUN: number, Err: err})
 	if errors.Is(err, disk.ErrStandby) {
 		return errcode.Wrap(errcode.Failed, err,
@@ -179,5 +179,10 @@ func explainLUN(number uint64, err error) error {
 	if ok && command.SenseKey == uint8(scsi.NotReady) {
 		return errcode.Wrap(errcode.Failed, err, "Run `srpinit rescan` once the target has made it ready.")
 	}
-	return errcode.SuspectMTU(err)
+	return s.SuspectMTU(err)
+}
+
+// SuspectMTU is [errcode.SuspectMTU] for the session's kind of port.
+func (s *Session) SuspectMTU(err error) error {
+	return errcode.SuspectMTU(err, s.lastActive().Adapter != "")
 }

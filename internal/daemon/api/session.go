@@ -26,6 +26,7 @@ type Options struct {
 	Fabric       bool       `json:"Fabric,omitempty"`
 	Except       []mad.GUID `json:"Except,omitempty"`
 	IgnoreDrains bool       `json:"IgnoreDrains,omitempty"`
+	PreferUDP    bool       `json:"PreferUDP,omitempty"`
 }
 
 // AttachOptions says how a login presents its disks.

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -14,6 +15,8 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/wire/ib"
+	"github.com/srpinit/srpinit/mad"
 )
 
 // Backend is the daemon's sessions. It also does the work on their block devices that the daemon must not do itself,
@@ -132,7 +135,9 @@ func (b *Backend) needsFlush(a backend.Attachment, d backend.Disk) bool {
 func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.AddrPort) bool {
 	return slices.ContainsFunc(a.Paths, func(p backend.Path) bool {
 		sameService := t.Form == config.FormHost || p.IOCGUID == t.IOCGUID && p.IDExt == t.IDExt
-		return sameService &&
+		onFabric := !p.OnFabric() || (t.SGID == mad.GID{} || t.SGID == p.Local.As16()) &&
+			(t.PKey == 0 || t.PKey.Partition() == cmp.Or(p.PKey, ib.DefaultPKey).Partition())
+		return sameService && onFabric &&
 			(p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&
 			(t.InitiatorExt == nil || *t.InitiatorExt == p.Ext) && (!t.Source.IsValid() || t.Source == p.Local)
 	})

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
@@ -170,6 +171,10 @@ func (c Client) explainExit(status unix.WaitStatus) error {
 
 // spawn starts a daemon that inherits no terminal, directory, descriptor or tunable from the caller.
 func (c Client) spawn() (*os.Process, error) {
+	if c.ForRoot && verbs.Built {
+		err := errors.New("a root's daemon has no /lib, which this build needs")
+		return nil, errcode.Wrap(errcode.BadInput, err, "Put the static srpinit in the initramfs, not srpinit-verbs.")
+	}
 	if err := os.MkdirAll(string(c.Dir), 0o755); err != nil {
 		return nil, err
 	}

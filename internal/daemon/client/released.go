@@ -1,6 +1,7 @@
 package client
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -8,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/backend"
+	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/errcode"
 )
 
@@ -53,4 +55,10 @@ func completeOldListing(a *backend.Attachment, checked bool) {
 			a.Disks[i].Fault, a.Disks[i].Problem = backend.FaultExport, err.Error()
 		}
 	}
+}
+
+// LacksVerbs reports whether a daemon runs that was built without verbs, as earlier releases are.
+func (c Client) LacksVerbs(ctx context.Context) bool {
+	answer, err := c.call(ctx, api.Request{Operation: api.OpAttached})
+	return err == nil && !answer.Verbs
 }

@@ -36,7 +36,7 @@ func EncodeOptions(o resolve.Options) api.Options {
 	return api.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
 		Rules: o.Rules, Suppressed: string(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
-		IgnoreDrains: o.IgnoreDrains,
+		IgnoreDrains: o.IgnoreDrains, PreferUDP: o.PreferUDP,
 	}
 }
 
@@ -45,7 +45,7 @@ func DecodeOptions(o api.Options) resolve.Options {
 	return resolve.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
 		Rules: o.Rules, Suppressed: resolve.Suppressed(o.Suppressed), Fabric: o.Fabric, Except: o.Except,
-		IgnoreDrains: o.IgnoreDrains,
+		IgnoreDrains: o.IgnoreDrains, PreferUDP: o.PreferUDP,
 	}
 }
 

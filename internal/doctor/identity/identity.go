@@ -110,11 +110,22 @@ func For(
 		}
 	}
 	if len(byUser) > 0 {
+		o.PreferUDP = f.IsAuto()
 		nexuses, errs := h.PlanUser(ctx, byUser, o)
 		failures = append(failures, errs...)
 		for _, n := range nexuses {
 			for _, p := range n.Paths {
-				add(Identity{Port: p.LocalPort(), Address: p.Address}, p.Identity(), p.Entry(), user.Origin(p))
+				found := Identity{Port: p.LocalPort(), Address: p.Address}
+				if p.OnFabric() && !slices.ContainsFunc(byUser, h.Resolver.StatesExt) {
+					own, _, _ := p.PortIDs() // add reports a bad class
+					found.Other, _, _ = user.OtherID(p).PortIDs()
+					found.Varies = found.Other != own
+				}
+				if user.LacksGUID(p) {
+					failures = append(failures, fmt.Errorf("%s (id_ext %v): %w", p.Address, p.IDExt, user.ErrNoGUID))
+					continue
+				}
+				add(found, p.Identity(), p.Entry(), user.Origin(p))
 			}
 		}
 	}
@@ -123,9 +134,6 @@ func For(
 
 // complete fills in the port ID and the ACL names of a login to entry.
 func (i *Identity) complete(id login.Identity, entry login.Target, from acl.Origin) error {
-	if id.GUID == 0 && !i.Kernel { // an iWARP port has none
-		return user.ErrNoGUID
-	}
 	initiator, _, err := id.PortIDs(entry)
 	if err != nil {
 		return err

@@ -50,15 +50,17 @@ func Run(ctx context.Context, b *user.Backend, p backend.Path) Result {
 	found := Result{QueueDepth: s.Depth(), FullSize: moved.Sent && moved.Received, Windows: windows, Failed: StepLUNs}
 	switch {
 	case trial.LostLargePackets(err):
-		found.Failed, found.Err = StepMTU, errcode.Wrap(errcode.Of(err), err,
-			"The target's link or a switch probably has a smaller MTU than the local port. "+
-				"Give them all the same MTU, or log in with --set path.mtu=1024.")
+		hint := "The target's link or a switch probably has a smaller MTU than the local port. Give them all the same MTU"
+		if p.Adapter == "" {
+			hint += ", or log in with --set path.mtu=1024"
+		}
+		found.Failed, found.Err = StepMTU, errcode.Wrap(errcode.Of(err), err, hint+".")
 		return found
 	case err == nil:
 		found.Disks, found.Others, err = s.Survey(ctx, ib.MTU4096.Bytes())
 	}
 	if err != nil {
-		found.Err = errcode.SuspectMTU(fmt.Errorf("list the LUNs: %w", err))
+		found.Err = errcode.SuspectMTU(fmt.Errorf("list the LUNs: %w", err), p.Adapter != "")
 	}
 	return found
 }

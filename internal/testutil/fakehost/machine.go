@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"strings"
@@ -18,9 +19,12 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/attach"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
+	"github.com/srpinit/srpinit/internal/daemon/client"
+	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -57,6 +61,11 @@ type Machine struct {
 	Unplugged netip.Addr
 	// Knock, if set, stands in for the hosts that srpinit's own RoCE knocks at.
 	Knock func(ctx context.Context, l localport.Link, pkey mad.PKey) error
+	// NewDialer, if set, gives the machine verbs. NoUmad keeps its user from the management datagrams.
+	NewDialer func(local netip.Addr, cfg verbs.Config) localport.Dialer
+	NoUmad    bool
+	// RunDir is the daemon's directory, if it has one.
+	RunDir string
 
 	ethernetPorts atomic.Uint32
 	// logWriter is the one lock on Log for all the machine's hosts.
@@ -90,8 +99,12 @@ func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	check.NoError(t, err)
 	m.logOnce.Do(func() { m.logWriter = zerolog.SyncWriter(&m.Log) })
 	h, err := attach.NewHost(cfg, attach.Env{
-		Driver: m.Driver(), Log: zerolog.New(m.logWriter), Knock: m.Knock,
+		Driver: m.Driver(), Log: zerolog.New(m.logWriter), Knock: m.Knock, NewDialer: m.NewDialer,
+		Daemon: client.Client{Dir: rundir.Dir(m.RunDir), Log: io.Discard},
 		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) {
+			if m.NoUmad {
+				return nil, fs.ErrPermission
+			}
 			if info.RoCE {
 				lid := ethernetLID + mad.LID(m.ethernetPorts.Add(1))
 				return &ethernetPort{Port: m.Port(lid), neighbour: m.Neighbour, unplugged: m.Unplugged}, nil
