@@ -27,6 +27,8 @@ type setup struct {
 	disk         target.DiskOptions
 	session      session.Config
 	profileDepth int
+	// memory, if set, is the most bytes that the connection registers at once.
+	memory int
 	// recovers makes the session log in again when it has lost its channel.
 	recovers bool
 	// fault is in force from the start.
@@ -127,7 +129,11 @@ func open(t *testing.T, b *testbed.Bed, s setup, disks ...*target.Disk) *rig {
 	entry := testbed.Entry
 	entry.QueueDepth = s.profileDepth
 	dial := func(ctx context.Context) (*login.Conn, error) {
-		return login.Dial(ctx, b.Initiator.CM(), testbed.Identity, entry, login.Config{})
+		conn, err := login.Dial(ctx, b.Initiator.CM(), testbed.Identity, entry, login.Config{})
+		if err == nil && s.memory > 0 {
+			conn.Conn = limitMemory(conn.Conn, s.memory)
+		}
+		return conn, err
 	}
 	conn, err := dial(t.Context())
 	check.NoError(t, err)
