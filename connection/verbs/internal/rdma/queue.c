@@ -26,9 +26,7 @@ static int post_receives(struct queue *q, int count)
 
 static void describe(struct queue *q, const struct op *op, struct ibv_send_wr *wr, struct ibv_sge *piece)
 {
-	wr->send_flags = 0;
-	wr->sg_list = piece;
-	wr->num_sge = 0;
+	*wr = (struct ibv_send_wr){.sg_list = piece};
 	switch (op->kind) {
 	case OP_SEND:
 		wr->opcode = IBV_WR_SEND;
