@@ -49,7 +49,7 @@ type Manager struct {
 	closed    bool
 	conns     map[ib.CommID]*managedLink
 	offered   map[caller]*managedLink // those of conns that the peer dialled
-	timewait  []caller         // recently ended, so that a late REQ does not start them again
+	timewait  []caller                // recently ended, so that a late REQ does not start them again
 	listeners map[ServiceID]func(*Offer)
 }
 

@@ -38,8 +38,9 @@ func inEachMode(t *testing.T, test func(*testing.T, transporttest.Transport)) {
 			d := verbs.NewDialer(netip.MustParseAddr(mode.local), verbs.Config{Memory: memory, NoWindows: !mode.windows})
 			test(t, transporttest.Transport{
 				Dialer: d, SharesKeys: !mode.windows, Memory: memory,
-				Peer:   mad.Addr{GID: netip.MustParseAddr(mode.peer).As16()},
-				Silent: mad.Addr{GID: netip.MustParseAddr(mode.silent).As16()},
+				IgnoresRanges: true, // rdma_rxe checks only the range of the memory below a window
+				Peer:          mad.Addr{GID: netip.MustParseAddr(mode.peer).As16()},
+				Silent:        mad.Addr{GID: netip.MustParseAddr(mode.silent).As16()},
 			})
 			check.Equal(t, d.Windows(), mode.windows)
 		})

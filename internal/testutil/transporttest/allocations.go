@@ -13,13 +13,16 @@ func (tr Transport) Allocations(t *testing.T) float64 {
 	c.Receive(func([]byte) { answered <- struct{}{} })
 	buf, message := make([]byte, page), make([]byte, 0, requestLen)
 	return testing.AllocsPerRun(1000, func() {
-		region := c.register(buf, connection.RemoteWrite)
-		check.NoError(t, c.Send(request{write, region, 1}.appendTo(message), nil))
+		region, registerErr := c.Register(buf, connection.RemoteWrite)
+		sendErr := c.Send(request{write, region, 1}.appendTo(message), nil)
 		select {
 		case <-answered:
 		case <-c.Done():
 		}
-		check.Equal(t, c.revoke(region, page), page)
+		moved, revokeErr := c.Revoke(region, page)
+		if moved != page { // package check allocates
+			t.Fatal(moved, registerErr, sendErr, revokeErr)
+		}
 	})
 }
 

@@ -19,8 +19,10 @@ type Transport struct {
 	Dialer connection.Dialer
 	// Peer is where [Serve] runs. Nothing answers at Silent.
 	Peer, Silent mad.Addr
-	// SharesKeys says that the peer can reach all of a connection's registered memory, for as long as that lasts.
+	// SharesKeys says that a key lasts as long as its connection.
 	SharesKeys bool
+	// IgnoresRanges says that a key reaches all of a connection's registered memory.
+	IgnoresRanges bool
 	// Memory is the most bytes that can be registered at once, or 0 if there is no limit.
 	Memory int
 }
@@ -108,9 +110,10 @@ func (c *client) do(r request) request {
 	return c.answer()
 }
 
-// wantEnd asks for something that must end the connection.
+// wantEnd asks for something that must end a connection that works until then.
 func (c *client) wantEnd(r request) {
 	c.t.Helper()
+	c.do(request{})
 	c.ask(r)
 	_, err := c.next()
 	check.That(c.t, err != nil, "the peer has done what it must not: %+v", r)

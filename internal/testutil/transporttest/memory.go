@@ -67,13 +67,16 @@ func (tr Transport) testWrongDirection(t *testing.T) {
 	c.wantEnd(request{Action: read, Region: c.register(buf, connection.RemoteWrite)})
 }
 
-// testOutOfRange goes one byte too far. If keys are shared, it leaves the connection's memory.
+// testOutOfRange goes one byte too far, and then leaves the connection's memory.
 func (tr Transport) testOutOfRange(t *testing.T) {
 	for access, action := range map[connection.Access]action{connection.RemoteWrite: write, connection.RemoteRead: read} {
 		c, memory := tr.dial(t), make([]byte, 2*page)
 		region := c.register(memory[:page-1], access)
 		region.Len++
-		if tr.SharesKeys {
+		if tr.IgnoresRanges {
+			c.do(request{action, region, 1})
+			c.revoke(region, page)
+			region = c.register(memory[:page-1], access)
 			region.Addr += uint64(tr.Memory)
 		}
 		c.wantEnd(request{action, region, 1})
