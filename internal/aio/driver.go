@@ -69,7 +69,7 @@ type Driver struct {
 
 	woken, asleep atomic.Bool
 
-	*driven      // behind a pointer, since the released API has a Driver that is comparable
+	*driven // behind a pointer, since the released API has a Driver that is comparable
 	yielded time.Time
 }
 

@@ -27,14 +27,14 @@ import (
 type Env struct {
 	// Driver also says where sys, dev and run are.
 	ibsrp.Driver
-	// OpenPort, NewDialer, NoVerbs, Knock, Shared, Trace and Log are as in [localport.Env].
-	OpenPort  func(info umad.Info, source mad.GID) (localport.Device, error)
-	NewDialer func(local netip.Addr, cfg verbs.Config) localport.Dialer
-	NoVerbs   error
-	Knock     func(ctx context.Context, l localport.Link, pkey mad.PKey) error
-	Shared    *localport.Shared
-	Trace     *trace.File
-	Log       zerolog.Logger
+	// OpenPort, NewDialer, CheckMemlock, Knock, Shared, Trace and Log are as in [localport.Env].
+	OpenPort     func(info umad.Info, source mad.GID) (localport.Device, error)
+	NewDialer    func(local netip.Addr, cfg verbs.Config) localport.Dialer
+	CheckMemlock func(need int64) error
+	Knock        func(ctx context.Context, l localport.Link, pkey mad.PKey) error
+	Shared       *localport.Shared
+	Trace        *trace.File
+	Log          zerolog.Logger
 	// Daemon calls the daemon.
 	Daemon client.Client
 }
@@ -43,7 +43,7 @@ type Env struct {
 func (e Env) Ports() localport.Env {
 	return localport.Env{
 		Root: e.Root, LoadModule: e.Load, OpenPort: e.OpenPort, Shared: e.Shared, Trace: e.Trace, Log: e.Log,
-		Reserved: e.recordedAddresses, NewDialer: e.NewDialer, NoVerbs: e.NoVerbs, Knock: e.Knock,
+		Reserved: e.recordedAddresses, NewDialer: e.NewDialer, CheckMemlock: e.CheckMemlock, Knock: e.Knock,
 	}
 }
 

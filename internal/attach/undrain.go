@@ -207,7 +207,8 @@ func (h *Host) reopen(
 }
 
 // recall has a session ask those of some ports that it awaits, and returns it as it then is.
-// On InfiniBand it asks all its TARGETs. Otherwise a login to such a port would give the session's disks a second device.
+// Otherwise a login to such a port would give the session's disks a second device.
+// On InfiniBand, the session asks all its TARGETs.
 func (h *Host) recall(ctx context.Context, a backend.Attachment, ports []string) (backend.Attachment, error) {
 	for _, port := range ports {
 		if !slices.Contains(a.Awaited, port) && !slices.ContainsFunc(a.Paths, backend.Path.OnFabric) {

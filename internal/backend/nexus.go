@@ -10,9 +10,7 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
-	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
@@ -81,10 +79,10 @@ type Path struct {
 	MaxTransfer int
 	// AskedDepth is the queue depth that the user has stated, if any.
 	AskedDepth int
-	// Adapter names the local port of a path through verbs, and Transport is that port's.
+	// Adapter names the local port of a path through verbs, and Transport is that port's localport.Transport.
 	// Both are empty on srpinit's own RoCE.
 	Adapter   string
-	Transport localport.Transport
+	Transport string
 }
 
 // LocalPort returns the local port as status prints it.
@@ -92,7 +90,7 @@ func (p Path) LocalPort() string { return cmp.Or(p.Adapter, p.Local.String()) }
 
 // OnFabric reports whether p goes over InfiniBand by IB CM, so that its addresses are GIDs.
 func (p Path) OnFabric() bool {
-	return p.Transport == localport.InfiniBand && !ib.IsPortService(p.ServiceID)
+	return p.Adapter != "" && p.Address == mad.GID(p.Peer.As16()).String()
 }
 
 // Entry returns the service entry to log in to.

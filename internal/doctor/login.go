@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
-	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/backend/acl"
 	"github.com/srpinit/srpinit/internal/backend/kernel"
@@ -56,7 +55,7 @@ func (v *visit) checkOwnLogin(ctx context.Context, p backend.Path) {
 // checkBeside judges a path to the service of a session, with a further channel that leaves the session's alone.
 func (v *visit) checkBeside(ctx context.Context, a backend.Attachment, p backend.Path, wanted []uint64) {
 	inUse := a.Address == p.Address && a.Port == p.LocalPort()
-	if p.Adapter != "" && verbs.CheckMemlock(v.User.Pinned([]backend.Path{p})) != nil { // the daemon has its own limit
+	if p.Adapter != "" && v.Ports.CheckMemlock(v.User.Pinned([]backend.Path{p})) != nil { // the daemon has its own limit
 		v.inspect(a, wanted)
 		v.skip(StepLogin, "this process's memlock limit leaves no room for a further channel")
 		return

@@ -79,6 +79,9 @@ func (v *visit) stated() bool {
 	return v.target.Form == config.FormAddTarget || v.target.Form == config.FormRootPath
 }
 
+// statesGID reports whether the TARGET states its IDs, and a port on InfiniBand.
+func (v *visit) statesGID() bool { return v.onAdapter() && v.target.Port == 0 && v.stated() }
+
 func (v *visit) pkey() mad.PKey { return cmp.Or(v.Options.PKey, v.target.PKey) }
 
 func (v *visit) checkModules(ctx context.Context) {
@@ -186,7 +189,7 @@ func (v *visit) checkPKey(context.Context) {
 
 // checkPath plans the login, because on RoCE only an answer to discovery shows that there is a path.
 func (v *visit) checkPath(ctx context.Context) {
-	byGID := v.onAdapter() && v.target.Port == 0 && v.stated()
+	byGID := v.statesGID()
 	if byGID && !v.withoutSA {
 		v.reachable(ctx, &v.Checkup, v.ports, mad.Addr{GID: v.target.DGID, PKey: cmp.Or(v.pkey(), ib.DefaultPKey)})
 		if v.Err() != nil {

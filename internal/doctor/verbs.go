@@ -40,7 +40,7 @@ func (d *doctor) userVerbs(c *Checkup) {
 		Adapter: "any", QueueDepth: cfg.Session.QueueDepth, MessageSize: cfg.Login.MessageSize,
 	}})
 	note := c.pass
-	if verbs.CheckMemlock(need) != nil {
+	if d.Ports.CheckMemlock(need) != nil {
 		note = c.skip
 	}
 	note(StepMemlock, "each path pins up to %s, and %s", bytesize.Format(need), describeMemlock())
@@ -79,7 +79,7 @@ func (v *visit) checkVerbs(context.Context) {
 		return slices.ContainsFunc(v.attached, func(a backend.Attachment) bool { return hasPathKey(a, p) })
 	}))
 	if need > 0 {
-		v.fail(StepMemlock, verbs.CheckMemlock(need))
+		v.fail(StepMemlock, v.Ports.CheckMemlock(need))
 		v.pass(StepMemlock, "a login pins up to %s, and %s", bytesize.Format(need), describeMemlock())
 	}
 }

@@ -32,6 +32,8 @@ type Env struct {
 	OpenPort func(info umad.Info, source mad.GID) (Device, error)
 	// NewDialer opens adapters for userspace sessions. If it is nil, package verbs does, where that is built.
 	NewDialer func(local netip.Addr, cfg verbs.Config) Dialer
+	// CheckMemlock, if set, stands in for [verbs.CheckMemlock].
+	CheckMemlock func(need int64) error
 	// NoVerbs, if set, is why this process keeps its sessions off the adapters.
 	NoVerbs error
 	// Knock, if set, stands in for the hosts that [Ports.Knock] asks.
@@ -93,6 +95,9 @@ func New(cfg config.Config, env Env) (*Ports, error) {
 	}
 	if env.OpenPort == nil {
 		env.OpenPort = func(info umad.Info, source mad.GID) (Device, error) { return umad.Open(info, source) }
+	}
+	if env.CheckMemlock == nil {
+		env.CheckMemlock = verbs.CheckMemlock
 	}
 	if env.NewDialer == nil && verbs.Built {
 		env.NewDialer = newVerbsDialer

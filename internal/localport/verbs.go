@@ -44,6 +44,9 @@ func (p *Ports) AdviseVerbs(err error) error {
 	return err
 }
 
+// CheckMemlock returns a [*verbs.MemlockError] unless the process may pin that many more bytes.
+func (p *Ports) CheckMemlock(need int64) error { return p.env.CheckMemlock(need) }
+
 // HasVerbsDevices reports whether the kernel offers its adapters to userspace.
 func (p *Ports) HasVerbsDevices() bool { return sysfs.At(p.env.Root).Has(VerbsClass) }
 

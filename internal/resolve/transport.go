@@ -40,7 +40,8 @@ func chooseTransports(ctx context.Context, planners []*planner) {
 	for i, p := range planners {
 		p.byVerbs = chosen[i].isVerbs()
 		for j, other := range planners {
-			if chosen[i] == overVerbsBySilence && chosen[j] == overUDPByAnswer && mayShare(p.result.Target, other.result.Target) {
+			answers := chosen[j] == overUDPByAnswer && mayShare(p.result.Target, other.result.Target)
+			if chosen[i] == overVerbsBySilence && answers {
 				p.byVerbs = false
 			}
 		}

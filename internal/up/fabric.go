@@ -144,8 +144,10 @@ func (t *target) hasPath(found ioc.Target) bool {
 	})
 }
 
+// isOf is only for the kernel's sessions. The daemon scans for its own.
 func isOf(a backend.Attachment, found ioc.Target) bool {
-	return a.Port == found.Port && a.IOCGUID == found.Controller.GUID && a.IDExt == found.Service.IDExt
+	return a.Frontend == backend.Kernel &&
+		a.Port == found.Port && a.IOCGUID == found.Controller.GUID && a.IDExt == found.Service.IDExt
 }
 
 // hasService reports whether t has a session to a service from the same local port.

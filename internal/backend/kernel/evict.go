@@ -53,7 +53,7 @@ func checkIDs(driver ibsrp.Driver, p backend.Path, spareUnknown bool) error {
 }
 
 // mayHaveIDs reports whether s may have p's port IDs at p's target port, in the order of either io_class.
-// Sysfs hides the initiator extension. So it tries ib_srp's default of 0, and on an adapter each that a program derives.
+// Sysfs hides the initiator extension. So it tries 0, and on an adapter each that a program derives.
 func mayHaveIDs(s ibsrp.Session, p backend.Path) bool {
 	if p.OnFabric() && s.DGID != (mad.GID{}) && s.DGID.GUID() != mad.GID(p.Peer.As16()).GUID() {
 		return false
@@ -66,7 +66,7 @@ func mayHaveIDs(s ibsrp.Session, p backend.Path) bool {
 		for _, source := range []login.ExtSource{login.ExtTargetGUID, login.ExtReversed} {
 			guesses = append(guesses, login.Identity{GUID: id.GUID, ExtSource: source})
 		}
-		if p.Transport == localport.IWARP { // the GID begins with the MAC address
+		if p.Transport == string(localport.IWARP) { // the GID begins with the MAC address
 			guesses = append(guesses, login.Identity{Ext: ioc.Extension(ib.MACGUID([6]byte(s.SGID[:])))})
 		}
 	}

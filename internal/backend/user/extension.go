@@ -55,8 +55,8 @@ func chooseExts(ways []way, live []backend.Path, accepts func(backend.Path) bool
 		}
 	}
 	fanout.Map(resolve.ParallelHosts, slices.Collect(maps.Values(groups)), func(rivals []*backend.Path) error {
-		own := slices.DeleteFunc(slices.Clone(live), func(p backend.Path) bool { return rivalryOf(p) != rivalryOf(*rivals[0]) })
-		first := firstPort(rivals, own, accepts)
+		isOther := func(p backend.Path) bool { return rivalryOf(p) != rivalryOf(*rivals[0]) }
+		first := firstPort(rivals, slices.DeleteFunc(slices.Clone(live), isOther), accepts)
 		for _, p := range rivals {
 			if p.Address != first {
 				p.Ext = furtherExt(*p)

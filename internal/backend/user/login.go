@@ -192,7 +192,7 @@ func (b *Backend) checkPath(p backend.Path) error {
 }
 
 // LacksGUID reports whether p needs a GUID to be stated. On iWARP, the extension tells machines apart.
-func LacksGUID(p backend.Path) bool { return p.GUID == 0 && p.Transport != localport.IWARP }
+func LacksGUID(p backend.Path) bool { return p.GUID == 0 && transportOf(p) != localport.IWARP }
 
 // DialBeside logs in on p for a short look, which must not outlive the backend's ports. It asks the target to keep
 // other channels with the same port IDs, and takes no claim, so it neither evicts a session nor holds a login up.
@@ -215,7 +215,7 @@ func (b *Backend) DialBeside(ctx context.Context, p backend.Path) (conn *login.C
 // dialOn makes one attempt to log in on p.
 func dialOn(ctx context.Context, dialer connection.Dialer, p backend.Path, cfg login.Config) (*login.Conn, error) {
 	// TCP may deliver a write that carries its data long after its channel was closed.
-	cfg.NoImmediateData = cfg.NoImmediateData || p.Transport == localport.IWARP
+	cfg.NoImmediateData = cfg.NoImmediateData || transportOf(p) == localport.IWARP
 	conn, err := login.DialWith(ctx, dialer, p.Identity(), p.Entry(), cfg)
 	return conn, explainLogin(p, err)
 }
@@ -240,7 +240,7 @@ func explainLogin(p backend.Path, err error) error {
 		return errcode.Wrap(errcode.Refused, err,
 			fmt.Sprintf("On RoCE, Linux's target listens on a port, not a service ID: name it as %s.", address))
 	default:
-		err = errcode.OnFabric(err, p.Transport.CheckPeerHint())
+		err = errcode.OnFabric(err, transportOf(p).CheckPeerHint())
 	}
 	err = errcode.WithChannels(err, 1)
 	return acl.ExplainRefusal(err, Origin(p))

@@ -101,19 +101,24 @@ func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answe
 	awaited := slices.DeleteFunc(paths.Awaited, func(a backend.Awaited) bool {
 		return len(only) > 0 && !slices.Contains(only, a.Address) || b.avoids(ctx, a)
 	})
-	asked := slices.Clone(awaited)
-	if s.beginFollowing() || len(only) > 0 {
-		asked = append(asked, paths.Followed...)
-	}
+	questions := questionsFor(awaited, paths.Followed, s.beginFollowing() || len(only) > 0)
 	paths.Awaited = nil
-	planned := b.planAgain(ctx, asked, paths)
-	results := fanout.Map(resolve.ParallelHosts, planned, func(a replanned) result {
-		ran, failures := len(s.runningPaths()) > 0, a.failures
-		joined, unseen := b.join(ctx, b.candidates(slices.Insert(a.nexuses, 0, paths.Clone()), s), a.Join)
+	results := fanout.Map(resolve.ParallelHosts, questions, func(q question) result {
+		a := q.options
+		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: paths.LUNs, Ports: a.Ports}
+		planned, _, failures := b.plan(ctx, q.targets, o, purpose{login: true, session: paths})
+		planned = slices.DeleteFunc(planned, func(n *backend.Nexus) bool {
+			return b.isDrained(o)(n) || n.UsesVerbs() && paths.HasPaths(n)
+		})
+		ran := len(s.runningPaths()) > 0
+		joined, unseen := b.join(ctx, b.candidates(slices.Insert(planned, 0, paths.Clone()), s), a.Join)
 		for _, c := range unseen {
 			if !isReachedOtherwise(c.Nexus, joined) {
 				failures = append(failures, c.failure)
 			}
+		}
+		if q.followed {
+			s.noteMissingPaths(failures)
 		}
 		// Without a path, the session cannot tell whether a larger disk is its own, which has grown.
 		undecided := len(joined) > 1 && (!ran || len(s.runningPaths()) == 0)
@@ -122,31 +127,12 @@ func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answe
 	wanted := paths.LUNs
 	for i, r := range results {
 		paths.Merge(r.paths)
-		if r.answered && i < len(awaited) {
-			answered = append(answered, awaited[i].Address)
+		if r.answered {
+			answered = append(answered, questions[i].awaited...)
 		}
 	}
 	paths.LUNs = wanted
 	return answered, paths
-}
-
-// replanned is the plan of an awaited or a followed TARGET.
-type replanned struct {
-	backend.Awaited
-	nexuses  []*backend.Nexus
-	failures []error
-}
-
-// planAgain plans the TARGETs of the session that has these paths, in the same order.
-func (b *Backend) planAgain(ctx context.Context, targets []backend.Awaited, own *backend.Nexus) []replanned {
-	return fanout.Map(resolve.ParallelHosts, targets, func(a backend.Awaited) replanned {
-		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: own.LUNs, Ports: a.Ports}
-		nexuses, _, failures := b.plan(ctx, []config.Target{a.Target}, o, purpose{session: own})
-		nexuses, refusals := b.admit(slices.DeleteFunc(nexuses, func(n *backend.Nexus) bool {
-			return b.isDrained(o)(n) || n.UsesVerbs() && own.HasPaths(n)
-		}))
-		return replanned{a, nexuses, append(failures, refusals...)}
-	})
 }
 
 // avoids reports whether the way to an awaited TARGET is drained.

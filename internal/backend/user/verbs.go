@@ -23,7 +23,7 @@ import (
 // onAdapter completes the path of a route that has an adapter. By default it has the IDs that ib_srp would have there.
 func (b *Backend) onAdapter(p backend.Path, route resolve.Route) backend.Path {
 	a := route.Adapter
-	p.Adapter, p.Transport = a.String(), a.Transport()
+	p.Adapter, p.Transport = a.String(), string(a.Transport())
 	p.MaxTransfer = min(p.MaxTransfer, b.cfg.Verbs.Memory/2&^(4<<10-1))
 	if !route.Peer.IsValid() {
 		p.Local, p.Peer = netip.AddrFrom16(a.GID), netip.AddrFrom16(route.Entry.Addr.GID)
@@ -42,11 +42,14 @@ func (b *Backend) onAdapter(p backend.Path, route resolve.Route) backend.Path {
 	return p
 }
 
+func transportOf(p backend.Path) localport.Transport { return localport.Transport(p.Transport) }
+
 // verbsConfig sizes and tunes a channel on p, which must carry transfers of up to maxTransfer.
 func verbsConfig(cfg config.Config, p backend.Path, maxTransfer int) verbs.Config {
 	return verbs.Config{
 		QueueDepth: p.QueueDepth, MessageSize: p.MessageSize, Memory: max(cfg.Verbs.Memory, 2*maxTransfer),
-		NoWindows: cfg.Verbs.NoWindows, Timeout: cfg.CM.Timeout * time.Duration(cfg.CM.Attempts), PathTimeout: cfg.PathTimeout,
+		NoWindows: cfg.Verbs.NoWindows, Timeout: cfg.CM.Timeout * time.Duration(cfg.CM.Attempts),
+		PathTimeout: cfg.PathTimeout,
 	}
 }
 
@@ -80,7 +83,7 @@ func (b *Backend) prepareVerbs(ctx context.Context, ways []way, live []backend.P
 		return ways, nil
 	}
 	b.ports.LoadVerbs(ctx)
-	if err := verbs.CheckMemlock(b.Pinned(fresh)); err != nil {
+	if err := b.ports.CheckMemlock(b.Pinned(fresh)); err != nil {
 		return slices.DeleteFunc(ways, isFresh), fmt.Errorf("log in through verbs: %w", err)
 	}
 	return ways, nil
@@ -102,7 +105,8 @@ func (b *Backend) admit(planned []*backend.Nexus) (admitted []*backend.Nexus, fa
 			}
 		}
 	}
-	return slices.DeleteFunc(planned, func(n *backend.Nexus) bool { return taken[serviceOf(n.Paths[0])] && isFresh(n) }), failures
+	isTaken := func(n *backend.Nexus) bool { return taken[serviceOf(n.Paths[0])] && isFresh(n) }
+	return slices.DeleteFunc(planned, isTaken), failures
 }
 
 // explainOnFabric gives a failed login by IB CM its hint.
@@ -111,7 +115,8 @@ func explainOnFabric(err error) error {
 		return errcode.Wrap(errcode.Refused, err,
 			"Nothing listens on that service ID. Compare it with `srpinit list -c`, and check that the target has started.")
 	}
-	return errcode.OnFabric(err, "Check that the target's port is up and in this partition, and that a subnet manager runs.")
+	return errcode.OnFabric(err,
+		"Check that the target's port is up and in this partition, and that a subnet manager runs.")
 }
 
 // adviseVerbs says how to use the adapter, if a target is silent over srpinit's own RoCE beside one.

@@ -6,7 +6,6 @@ import (
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/connection"
-	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
@@ -98,8 +97,8 @@ type Path struct {
 	MaxTransfer int                  `json:"max_transfer"`
 	AskedDepth  int                  `json:"asked_depth,omitempty"`
 	// Adapter and Transport are set on a path through verbs. Earlier releases would take that for one over UDP.
-	Adapter   string              `json:"adapter,omitempty"`
-	Transport localport.Transport `json:"transport,omitempty"`
+	Adapter   string `json:"adapter,omitempty"`
+	Transport string `json:"transport,omitempty"`
 }
 
 // Attachment is a session and its disks.

@@ -16,7 +16,6 @@ import (
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/wire/ib"
-	"github.com/srpinit/srpinit/mad"
 )
 
 // Backend is the daemon's sessions. It also does the work on their block devices that the daemon must not do itself,
@@ -135,7 +134,7 @@ func (b *Backend) needsFlush(a backend.Attachment, d backend.Disk) bool {
 func (b *Backend) LeadsTo(a backend.Attachment, t config.Target, dest netip.AddrPort) bool {
 	return slices.ContainsFunc(a.Paths, func(p backend.Path) bool {
 		sameService := t.Form == config.FormHost || p.IOCGUID == t.IOCGUID && p.IDExt == t.IDExt
-		onFabric := !p.OnFabric() || (t.SGID == mad.GID{} || t.SGID == p.Local.As16()) &&
+		onFabric := !p.OnFabric() || (t.SGID == [16]byte{} || t.SGID == p.Local.As16()) &&
 			(t.PKey == 0 || t.PKey.Partition() == cmp.Or(p.PKey, ib.DefaultPKey).Partition())
 		return sameService && onFabric &&
 			(p.Address == dest.String() || t.Port == 0 && (p.Peer.As16() == t.DGID || p.Peer == dest.Addr())) &&

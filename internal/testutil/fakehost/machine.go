@@ -64,6 +64,8 @@ type Machine struct {
 	// NewDialer, if set, gives the machine verbs. NoUmad keeps its user from the management datagrams.
 	NewDialer func(local netip.Addr, cfg verbs.Config) localport.Dialer
 	NoUmad    bool
+	// Memlock is the limit in bytes, if there is one.
+	Memlock int64
 	// RunDir is the daemon's directory, if it has one.
 	RunDir string
 
@@ -101,6 +103,12 @@ func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	h, err := attach.NewHost(cfg, attach.Env{
 		Driver: m.Driver(), Log: zerolog.New(m.logWriter), Knock: m.Knock, NewDialer: m.NewDialer,
 		Daemon: client.Client{Dir: rundir.Dir(m.RunDir), Log: io.Discard},
+		CheckMemlock: func(need int64) error {
+			if m.Memlock != 0 && need > m.Memlock {
+				return &verbs.MemlockError{Limit: m.Memlock, Need: need}
+			}
+			return nil
+		},
 		OpenPort: func(info umad.Info, _ mad.GID) (localport.Device, error) {
 			if m.NoUmad {
 				return nil, fs.ErrPermission
