@@ -416,6 +416,7 @@ linters:
           deny: *project
           allow:
             - github.com/srpinit/srpinit/config
+            - github.com/srpinit/srpinit/connection/verbs$
             - github.com/srpinit/srpinit/internal/backend$
             - github.com/srpinit/srpinit/internal/backend/kernel/ibsrp
             - github.com/srpinit/srpinit/internal/daemon/

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -206,6 +207,18 @@ func TestASilentTargetPortIsAwaited(t *testing.T) {
 		cut(false)
 		check.DeepEqual(t, runningPaths(sessions[0]), allPaths)
 		check.Equal(t, len(sessions[0].Attachment().Awaited), 0)
+	})
+}
+
+func TestAPathWhoseScanFailsIsNoSecondSession(t *testing.T) {
+	withVerbs(t, func(t *testing.T, v verbsHost) {
+		var silenced atomic.Bool
+		v.ServeAt(v.High.GID(), target.Config{
+			Intercept: func(*target.Channel, []byte) bool { return silenced.CompareAndSwap(false, true) },
+		})
+		sessions, _ := v.try([]string{fakehost.OnePort}, v.Stated(v.Low), v.Stated(v.High))
+		check.Equal(t, len(sessions), 1)
+		check.DeepEqual(t, runningPaths(sessions[0]), allPaths[:2])
 	})
 }
 

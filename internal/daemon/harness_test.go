@@ -45,9 +45,9 @@ type harness struct {
 	stop func()
 	// followPeriod is that of the next daemon.
 	followPeriod time.Duration
-	// newDialer, if set, gives the next daemon verbs. forRoot makes it a root's.
-	newDialer func(netip.Addr, verbs.Config) localport.Dialer
-	forRoot   bool
+	// newDialer, if set, gives the next daemon verbs. The others are as in its Config.
+	newDialer         func(netip.Addr, verbs.Config) localport.Dialer
+	forRoot, onDemand bool
 	// log has the events of all its daemons. Read it only after stop.
 	log *bytes.Buffer
 }
@@ -71,7 +71,7 @@ func newHarness(t *testing.T) *harness {
 func (h *harness) start() {
 	log := zerolog.New(zerolog.SyncWriter(h.log))
 	cfg := Config{Dir: h.dir, Env: localport.Env{Root: h.root, Log: log}, FollowPeriod: h.followPeriod}
-	cfg.Env.NewDialer, cfg.ForRoot = h.newDialer, h.forRoot
+	cfg.Env.NewDialer, cfg.ForRoot, cfg.OnDemand = h.newDialer, h.forRoot, h.onDemand
 	ctx, cancel := context.WithCancel(context.Background())
 	result := make(chan error, 1)
 	go func() { result <- Run(ctx, cfg) }()

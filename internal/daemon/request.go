@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -54,6 +55,9 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 		if leavesGarbage(r.Operation, answer) {
 			s.trimmer.request()
 		}
+		if s.onDemand && len(s.list()) == 0 && s.clients.Load() == 1 && needsOtherDaemon(r.Operation, answer) {
+			s.quit() // before the answer, so that the user's next command does not find it
+		}
 	}
 	if ctx.Err() != nil && s.givesWay() {
 		return // so the client repeats the request to the successor
@@ -96,6 +100,13 @@ func leavesGarbage(op api.Operation, answer api.Response) bool {
 		return reused || len(answer.Failures) > 0
 	}
 	return op == api.OpLogout || usesNetwork(op)
+}
+
+// needsOtherDaemon reports whether a login has failed because of this process's build, or its memlock limit.
+func needsOtherDaemon(op api.Operation, answer api.Response) bool {
+	return op == api.OpAttach && slices.ContainsFunc(answer.Failures, func(f api.Failure) bool {
+		return strings.Contains(f.Hint, errcode.GetVerbs) || strings.Contains(f.Hint, errcode.NewMemlock)
+	})
 }
 
 // execute runs a request within its timeout.

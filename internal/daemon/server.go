@@ -57,6 +57,8 @@ type server struct {
 	trimmer trimmer
 	// onDemand is [Config.OnDemand].
 	onDemand bool
+	// quit closes the control socket, and ends serve.
+	quit func()
 
 	started  time.Time
 	clients  atomic.Int64 // that are connected
@@ -101,12 +103,15 @@ func (s *server) serve(ctx context.Context, listener net.Listener, cfg Config) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 
+	s.quit = func() {
+		stop()
+		_ = listener.Close() // which ends the Accept below
+	}
 	running.Go(func() { s.trimmer.run(ctx) })
 	running.Go(func() { s.followAll(ctx, cmp.Or(cfg.FollowPeriod, defaultFollowPeriod)) })
 	running.Go(func() {
 		s.awaitEnd(ctx, cfg.OnDemand)
-		stop()
-		_ = listener.Close() // which ends the Accept below
+		s.quit()
 		if sessions := s.list(); len(sessions) > 0 {
 			s.log.Warn().Int("sessions", len(sessions)).
 				Msg("stopping; the disks stay, and their I/O waits for the next daemon")

@@ -126,6 +126,18 @@ func TestAClientWithVerbsBlamesADaemonWithout(t *testing.T) {
 		fmt.Sprint("process ", os.Getpid()))
 }
 
+func TestAnEmptyDaemonWithoutVerbsMakesWay(t *testing.T) {
+	needStaticBuild(t)
+	h := newHarness(t)
+	onAdapter := h.addAdapter(h.newArray(1, target.Config{}))
+	h.onDemand = true
+	h.restartWith(nil)
+	_, failures := h.tryLogin(onAdapter)
+	check.Equal(t, len(failures), 1)
+	fakehost.WantFailure(t, failures[0], errcode.BadInput, errcode.GetVerbs)
+	check.That(t, !h.client.LacksVerbs(h.context()), "it still listens")
+}
+
 func TestTheDaemonOfARootNeverUsesVerbs(t *testing.T) {
 	h := newHarness(t)
 	h.forRoot = true

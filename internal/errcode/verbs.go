@@ -11,12 +11,15 @@ import (
 const GetVerbs = "For a userspace session on an RDMA adapter, run srpinit-verbs from the package of that name, " +
 	"or build with `-tags verbs`."
 
+// NewMemlock ends the hint for a memlock limit that is too low.
+const NewMemlock = "A daemon that has sessions keeps its limit until you stop it."
+
 // verbsHint returns the next step after a failure to use an adapter, or "".
 func verbsHint(err error) string {
 	if limit, ok := errors.AsType[*verbs.MemlockError](err); ok {
 		mib := (limit.Need + 1<<20 - 1) >> 20
 		return fmt.Sprintf("Raise the limit with `ulimit -l %d`, or with LimitMEMLOCK=%dM in a systemd unit. "+
-			"A running daemon keeps its old limit until you stop it. Or lower the tunable verbs.memory.", mib<<10, mib)
+			"Or lower the tunable verbs.memory. "+NewMemlock, mib<<10, mib)
 	}
 	switch {
 	case errors.Is(err, verbs.ErrNotBuilt):

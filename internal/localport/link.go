@@ -125,7 +125,8 @@ func (p *Ports) sourceLocked(local, peer netip.Addr) (_ netip.Addr, err error) {
 	case lacksInterface(peer):
 		err := fmt.Errorf("%v is a link-local address or an InfiniBand GID", peer)
 		return local, p.AdviseVerbs(errcode.Wrap(errcode.BadInput, err,
-			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. InfiniBand needs an adapter."))
+			"On RoCE, add an interface of this machine, as in fe80::2%eth0, or use --via. "+
+				"On InfiniBand, use the kernel frontend."))
 	case peer.Is4() && peer.IsLoopback():
 		if !p.loopback.IsValid() {
 			p.loopback, err = roce.Source(peer)

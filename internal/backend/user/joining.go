@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -207,9 +208,16 @@ func (b *Backend) survey(ctx context.Context, n *backend.Nexus) ([]session.Info,
 		}
 		look := nexus.New(conn, nexus.Config{QueueDepth: p.QueueDepth})
 		limited, cancel := errcode.WithTimeout(ctx, surveyTime)
-		found, _ := disk.Scan(limited, look, disk.Config{}, n.LUNs...) // the login that follows reports it
+		found, err := disk.Scan(limited, look, disk.Config{}, n.LUNs...)
 		cancel()
+		err = cmp.Or(err, look.Err())
 		_ = look.Close() // it has changed nothing
+		// Each pair of ports is a candidate on an adapter, so one that seemed empty would give its disks a second device.
+		// Elsewhere, the login that follows reports the failure.
+		if err != nil && p.Adapter != "" {
+			failures = append(failures, errcode.SuspectMTU(fmt.Errorf("scan for disks: %w", err), true))
+			continue
+		}
 		return identified(found), nil
 	}
 	return nil, cmp.Or(errors.Join(failures...), errDrained)

@@ -122,16 +122,17 @@ func (c Client) startUnit(ctx context.Context) error {
 
 // awaitSocket returns when a daemon listens. It fails early if child, which may be nil, cannot start.
 func (c Client) awaitSocket(ctx context.Context, child *os.Process) error {
+	beaten := false
 	for !c.listens(ctx) {
 		status, exited := reap(child)
 		if exited {
 			if status.ExitStatus() != exitInUse {
 				return c.explainExit(status)
 			}
-			if !c.Dir.Taken() { // another daemon won the lock, and has exited already
-				return nil // the caller tries again
-			}
-			child = nil
+			child, beaten = nil, true
+		}
+		if beaten && !c.Dir.Taken() { // another daemon had the lock, and has exited since
+			return nil // the caller tries again
 		}
 		select {
 		case <-time.After(startPoll):
