@@ -60,7 +60,12 @@ static int post_ops(struct queue *q, int count)
 	}
 	q->send_wrs[count - 1].send_flags |= IBV_SEND_SIGNALED;
 	struct ibv_send_wr *refused;
-	return ibv_post_send(q->qp, q->send_wrs, &refused);
+	int err = ibv_post_send(q->qp, q->send_wrs, &refused);
+	// A binding names its window by the previous key, and the library leaves it to us to note the new one.
+	for (int i = 0; i < count; i++)
+		if (q->ops[i].kind == OP_BIND)
+			q->ops[i].window->rkey = q->ops[i].key;
+	return err;
 }
 
 int queue_post(struct queue *q, int receives, int ops)
