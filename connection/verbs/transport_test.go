@@ -34,7 +34,7 @@ func inEachMode(t *testing.T, test func(*testing.T, transporttest.Transport)) {
 		{"pools", "2001:db8::3", "2001:db8::1", "2001:db8::99", false},
 	} {
 		t.Run(mode.name, func(t *testing.T) {
-			const memory = 2 << 20
+			const memory = 4 << 20
 			d := verbs.NewDialer(netip.MustParseAddr(mode.local), verbs.Config{Memory: memory, NoWindows: !mode.windows})
 			test(t, transporttest.Transport{
 				Dialer: d, SharesKeys: !mode.windows, Memory: memory,
