@@ -94,7 +94,7 @@ func (l *link) open(
 	defer func() {
 		if err != nil {
 			l.release()
-			l.closeID()
+			l.closeID(err)
 		}
 	}()
 	if err := l.resolve(ctx, local, service); err != nil {
@@ -159,7 +159,7 @@ func explainBind(local netip.Addr, err error) error {
 	case errors.Is(err, fs.ErrPermission), errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%w: %w", ErrNoDevice, err)
 	case errors.Is(err, unix.ENODEV), errors.Is(err, unix.EADDRNOTAVAIL):
-		return fmt.Errorf("%w: no adapter that can be opened has the address %v: %w", connection.ErrTimeout, local, err)
+		return fmt.Errorf("%w %v: %w", errNoAdapter, local, err)
 	}
 	return err
 }

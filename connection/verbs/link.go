@@ -20,10 +20,11 @@ const confirmTime = time.Second
 
 // These can pass, as silence can.
 var (
-	errPortDown = fmt.Errorf("%w: the local port is not active", connection.ErrTimeout)
-	errNewLID   = fmt.Errorf("%w: the local port has a new LID", connection.ErrTimeout)
-	errMoved    = fmt.Errorf("%w: the local address has moved to another port", connection.ErrTimeout)
-	errRemoved  = fmt.Errorf("%w: the adapter has been removed", connection.ErrTimeout)
+	errPortDown  = fmt.Errorf("%w: the local port is not active", connection.ErrTimeout)
+	errNewLID    = fmt.Errorf("%w: the local port has a new LID", connection.ErrTimeout)
+	errMoved     = fmt.Errorf("%w: the local address has moved to another port", connection.ErrTimeout)
+	errRemoved   = fmt.Errorf("%w: the adapter has been removed", connection.ErrTimeout)
+	errNoAdapter = fmt.Errorf("%w: no adapter that can be opened has the local address", connection.ErrTimeout)
 )
 
 // link is a [connection.Link]. This file has its life; dial.go opens it.
@@ -173,7 +174,7 @@ func (l *link) supervise() {
 	default:
 		l.closeErr = l.awaitConfirmation()
 	}
-	l.closeID()
+	l.closeID(cause)
 }
 
 // awaitEnd returns the cause once the connection manager has ended the link, or an error after Abort.
@@ -244,9 +245,12 @@ func (l *link) release() {
 	l.inbox, l.outbox, l.buffers = inbox{}, outbox{}, buffers{}
 }
 
-func (l *link) closeID() {
+// closeID is the last step of a link that has ended for that cause.
+func (l *link) closeID(cause error) {
 	l.id.Close()
-	rdma.ForgetRemovedDevices()
+	if errors.Is(cause, errRemoved) || errors.Is(cause, errNoAdapter) {
+		rdma.ForgetRemovedDevices()
+	}
 }
 
 var errInitiator = fmt.Errorf("a connection on an adapter starts no RDMA READ or WRITE: %w", errors.ErrUnsupported)

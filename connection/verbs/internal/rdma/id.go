@@ -215,7 +215,8 @@ func (id *ID) NextEvent() (Event, error) {
 	return e, nil
 }
 
-// ForgetRemovedDevices has librdmacm close the adapters that have gone. The kernel may wait for that.
+// ForgetRemovedDevices has librdmacm close the adapters that have gone. The removal of a software adapter waits for
+// that. It also opens all others, so it is only for when one has gone.
 func ForgetRemovedDevices() {
 	if list := C.rdma_get_devices(nil); list != nil {
 		C.rdma_free_devices(list)
