@@ -121,7 +121,7 @@ func (a *app) identity(ctx context.Context, args []string, f *caseFlags) error {
 		var ids []identity.Identity
 		var failures []error
 		if len(cases) == 0 {
-			ids, failures = identity.Local(host, f.Options)
+			ids, failures = identity.Local(host, f.Options, f.frontend)
 		} else {
 			cases[0].Options.IgnoreDrains = true // a drained path keeps its ID, and needs its ACL
 			ids, failures = identity.For(ctx, host, cases[0].Paths, cases[0].Options, cases[0].Frontend)

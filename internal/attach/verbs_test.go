@@ -160,6 +160,18 @@ func TestBothBackendsHaveTheSameIDs(t *testing.T) {
 	}
 }
 
+func TestOnlyAUserspaceSessionCanChooseItsGUID(t *testing.T) {
+	withVerbs(t, func(t *testing.T, v verbsHost) {
+		set := []string{fakehost.OnePort, "initiator_guid=77"}
+		ids, failures := identity.Local(v.host(set...), resolve.Options{}, backend.Ublk)
+		check.That(t, len(ids) == 1 && len(failures) == 0, "got %v and %v", ids, failures)
+		check.Equal(t, ids[0].Initiator.String(), "00000000000000000000000000000077")
+		_, failures = identity.Local(v.host(set...), resolve.Options{}, backend.Auto)
+		check.Equal(t, len(failures), 1)
+		check.DeepEqual(t, runningPaths(v.open(set, v.Stated(v.Low))), []string{"mlx5_0:1 33 0/77"})
+	})
+}
+
 func TestTheLowestPortThatAcceptsKeepsZero(t *testing.T) {
 	withVerbs(t, func(t *testing.T, v verbsHost) {
 		v.ServeAt(v.Low.GID(), refuseLogins(srp.RejectInsufficientResources))

@@ -141,7 +141,7 @@ func (s *server) execute(ctx context.Context, r *api.Request) api.Response {
 	default:
 		answer = respondError(fmt.Errorf("the running daemon has no operation %.64q", r.Operation))
 	}
-	answer.Log, answer.Verbs = log.take(), s.env.NewDialer != nil || s.env.NoVerbs != nil || verbs.Built
+	answer.Log, answer.Verbs = log.take(), verbs.Built || s.env.NewDialer != nil || s.env.NoVerbs != nil
 	return answer
 }
 

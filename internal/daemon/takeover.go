@@ -65,13 +65,13 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	if r.frontends[backend.Frontend(rec.Frontend)] == nil {
 		return fmt.Errorf("this srpinit has no frontend %q", rec.Frontend)
 	}
-	host, cfg, err := r.newInitiator(settingsOf(rec), nil)
+	host, cfg, err := r.newInitiator(rec.Settings, nil)
 	if err != nil {
 		return err
 	}
 	defer host.Close()
 	if rec.Version == api.VerbsRecordVersion {
-		if err := host.ports.CheckVerbs(); err != nil {
+		if err := host.ports.CheckBuild(); err != nil {
 			return fmt.Errorf("it uses an RDMA adapter, and %w", err)
 		}
 	}
@@ -100,14 +100,6 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 	}
 	r.add(m)
 	return nil
-}
-
-// settingsOf returns the tunables of a recorded session. verbs.enable is only about new sessions.
-func settingsOf(rec *api.Record) []string {
-	if rec.Version == api.VerbsRecordVersion {
-		return append(slices.Clip(rec.Settings), "verbs.enable=true")
-	}
-	return rec.Settings
 }
 
 // takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.

@@ -161,15 +161,15 @@ func TestIdentitiesOfTheKernelsPorts(t *testing.T) {
 	fakehost.Run(t, func(t *testing.T, m *fakehost.Machine) {
 		m.SetPort(t, 1, "link_layer Ethernet")
 		m.SetPort(t, 2, "state 1: DOWN")
-		ids, _ := identity.Local(m.Host(t, "via=mlx5_0", "initiator_ext=7"), resolve.Options{})
+		ids, _ := identity.Local(m.Host(t, "via=mlx5_0", "initiator_ext=7"), resolve.Options{}, backend.Auto)
 		check.DeepEqual(t, fakehost.Spellings(ids[0]), []string{"LIO 0x00000000000000070000000000000011"})
 		check.Equal(t, len(ids[1].Names), 4)
 
-		ids, _ = identity.Local(m.Host(t, "via=mlx5_0:2", "initiator_ext=target-guid"), resolve.Options{})
+		ids, _ = identity.Local(m.Host(t, "via=mlx5_0:2", "initiator_ext=target-guid"), resolve.Options{}, backend.Auto)
 		check.DeepEqual(t, fakehost.Spellings(ids[0]),
 			[]string{"LIO 0000:0000:0000:0012", "SCST fe80:0000:0000:0000:0000:0000:0000:0012"})
 
-		_, failures := identity.Local(m.Host(t, fakehost.OnePort, "initiator_guid=99"), resolve.Options{})
+		_, failures := identity.Local(m.Host(t, fakehost.OnePort, "initiator_guid=99"), resolve.Options{}, backend.Auto)
 		fakehost.WantFailure(t, failures[0], errcode.BadInput, "cannot log in with the GUID")
 
 		topspin := fakehost.Parse(t, "id_ext=1,ioc_guid=0005ad0000aa0007,dgid=fe80::1,service_id=66,initiator_ext=7")

@@ -22,18 +22,21 @@ type Dialer interface {
 	Windows() bool
 }
 
-// CheckVerbs returns why userspace sessions cannot use the adapters, with the next step, or nil.
-func (p *Ports) CheckVerbs() error {
-	switch {
-	case p.env.NoVerbs != nil:
-		return p.env.NoVerbs
-	case p.env.NewDialer == nil:
+// CheckBuild returns why this process cannot use the adapters from userspace, with the next step, or nil.
+func (p *Ports) CheckBuild() error {
+	if p.env.NoVerbs == nil && p.env.NewDialer == nil {
 		return verbs.ErrNotBuilt
-	case p.cfg.Verbs.Disabled:
-		return errcode.Wrap(errcode.BadInput, errors.New("verbs.enable is false"),
-			"For a userspace session on an RDMA adapter, set verbs.enable to true.")
 	}
-	return nil
+	return p.env.NoVerbs
+}
+
+// CheckVerbs is [Ports.CheckBuild] for new paths, which the tunables may also keep off the adapters.
+func (p *Ports) CheckVerbs() error {
+	if err := p.CheckBuild(); err != nil || !p.cfg.Verbs.Disabled {
+		return err
+	}
+	return errcode.Wrap(errcode.BadInput, errors.New("verbs.enable is false"),
+		"For a userspace session on an RDMA adapter, set verbs.enable to true.")
 }
 
 // AdviseVerbs adds to the hint of err how to use the adapters, if userspace sessions cannot.
@@ -88,7 +91,7 @@ func (p *Ports) LoadVerbs(ctx context.Context) {
 // NewDialer returns a dialer on the adapter's port that has an IP address or an InfiniBand GID.
 // It may be called after p has been closed.
 func (p *Ports) NewDialer(local netip.Addr, cfg verbs.Config) (Dialer, error) {
-	if err := p.CheckVerbs(); err != nil {
+	if err := p.CheckBuild(); err != nil {
 		return nil, err
 	}
 	return p.env.NewDialer(local, cfg), nil

@@ -42,6 +42,12 @@ func (b *Backend) onAdapter(p backend.Path, route resolve.Route) backend.Path {
 	return p
 }
 
+// PathOn returns the local end of a path on an adapter's port, with the initiator that the tunables give it there.
+func (b *Backend) PathOn(a *localport.Adapter) backend.Path {
+	route := resolve.Route{Link: localport.Link{Adapter: a}, Identity: b.cfg.Identity}
+	return b.onAdapter(b.newPath(route), route)
+}
+
 func transportOf(p backend.Path) localport.Transport { return localport.Transport(p.Transport) }
 
 // verbsConfig sizes and tunes a channel on p, which must carry transfers of up to maxTransfer.

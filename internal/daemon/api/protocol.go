@@ -95,8 +95,7 @@ type Response struct {
 	Failures    []Failure    `json:"Failures"`
 	// Log is the request's events in zerolog's JSON, for the client to print.
 	Log []json.RawMessage `json:"Log"`
-	// Verbs says that the daemon was built with verbs. It is also set by a root's daemon, which says itself why it
-	// does not use them.
+	// Verbs says that the daemon has verbs, or is a root's and explains their lack itself. Earlier releases omit it.
 	Verbs bool `json:"Verbs,omitempty"`
 
 	Reservation *ReservationStatus `json:"Reservation,omitempty"`

@@ -39,7 +39,8 @@ type Identity struct {
 }
 
 // Local returns the identity of each local port that --via allows. There is at least one, or one failure.
-func Local(h *attach.Host, o resolve.Options) (ids []Identity, failures []error) {
+// An adapter's is the kernel's, unless f asks for a userspace session and that can use the adapter.
+func Local(h *attach.Host, o resolve.Options, f backend.Frontend) (ids []Identity, failures []error) {
 	anyone := login.Target{Class: cmp.Or(o.Class, ioc.ClassSRP)}
 	describe := func(port string, byKernel bool, id login.Identity, from acl.Origin) Identity {
 		found := Identity{Port: port, Kernel: byKernel}
@@ -56,13 +57,24 @@ func Local(h *attach.Host, o resolve.Options) (ids []Identity, failures []error)
 		ids = append(ids, describe(h.Config.Via, true, id, acl.Origin{GID: gid, InfiniBand: true}))
 	}
 	for _, a := range h.Ports.Allowed() {
-		route := resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.Config.Identity}
-		r, err := h.Kernel.Request(route)
-		if err != nil {
-			failures = append(failures, err)
-			continue
+		var found Identity
+		if f.IsAuto() || f == backend.Kernel || h.Ports.CheckVerbs() != nil {
+			route := resolve.Route{Link: localport.Link{Adapter: &a}, Entry: anyone, Identity: h.Config.Identity}
+			r, err := h.Kernel.Request(route)
+			if err != nil {
+				failures = append(failures, err)
+				continue
+			}
+			found = describe(a.String(), true, r.Identity, h.Kernel.Origin(r))
+		} else {
+			p, from := h.User.PathOn(&a), acl.Origin{}
+			if !a.RoCE {
+				from = user.Origin(p)
+			}
+			id := p.Identity()
+			id.ExtSource = h.Config.Identity.ExtSource
+			found = describe(a.String(), false, id, from)
 		}
-		found := describe(a.String(), true, r.Identity, h.Kernel.Origin(r))
 		found.Varies = !a.RoCE && h.Resolver.ChoosesExt(config.Target{})
 		ids = append(ids, found)
 	}
