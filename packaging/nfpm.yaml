@@ -57,10 +57,10 @@ contents:
 
 overrides:
   deb:
-    suggests: [cpio, multipath-tools]
+    suggests: [cpio, multipath-tools, srpinit-verbs]
     scripts: {postinstall: packaging/deb/postinst, postremove: packaging/deb/postrm}
   rpm:
-    suggests: [cpio, device-mapper-multipath]
+    suggests: [cpio, device-mapper-multipath, srpinit-verbs]
     scripts: {postinstall: packaging/rpm/post, postremove: packaging/rpm/postun}
 
 rpm:

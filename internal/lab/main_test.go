@@ -50,14 +50,18 @@ func setUp() (err error) {
 // fetch gets what the selected tests need from the network, which the lab has not.
 func fetch() (err error) {
 	const upgrade = "TestUpgradeFromTheFirstReleaseKeepsAMountedDisk"
-	if labtest.Selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade) {
+	const verbs = "TestTheVerbsPackageKeepsAMountedDisk"
+	if labtest.Selected("TestBootDebian", "TestBootDebianOnABond", "TestFstabAndLVMUnderSystemd", upgrade, verbs) {
 		_, err = labtest.Output("./srplab", "debian") // it takes minutes at first
 	}
 	const takeover = "TestTakeoverFromTheFirstRelease"
-	if err == nil && labtest.Selected("TestBootAnImageOfTheInstalledPackage", upgrade, takeover) {
+	if err == nil && labtest.Selected("TestBootAnImageOfTheInstalledPackage", upgrade, takeover, verbs) {
 		_, err = labtest.Output("sh", "-ec", `go -C ../../packaging/tools mod download
 			old=$(mktemp -d); trap 'rm -r $old' EXIT
 			git -C ../.. archive `+firstRelease+` go.mod go.sum | tar -xC $old; go -C $old mod download`)
+	}
+	if err == nil && labtest.Selected(verbs) {
+		_, err = labtest.Output("sh", "-ec", "verbs/setup; deb/setup")
 	}
 	return err
 }

@@ -66,30 +66,52 @@ func localImage(t *testing.T, modules ...string) string {
 	return "local.cpio"
 }
 
-// upgradeUnderWrites writes and reads a mounted disk without a pause, from before the upgrade until after it.
-const upgradeUnderWrites = `dpkg -i /old.deb; systemctl enable --now srpinit srpinit-up
-	before=$(grep ' /mnt ' /proc/self/mountinfo); old=$(systemctl show -P MainPID srpinit)
+// underWrites is a job that installs /old.deb. It then writes and reads a mounted disk without a pause, from before
+// some changes until after them. These may call `runs PROGRAM`, which waits for I/O and checks the service's binary.
+func underWrites(changes string) string {
+	return `dpkg -i /old.deb; systemctl enable --now srpinit srpinit-up
+	before=$(grep ' /mnt ' /proc/self/mountinfo)
 	head -c 256k /dev/urandom >/run/data
 	(while [ ! -e /run/enough ]; do
 		dd if=/run/data of=/mnt/data bs=64k oflag=direct conv=fsync status=none
 		dd if=/mnt/data bs=64k iflag=direct status=none | cmp - /run/data; touch /run/round
 	done) &
 	round() { rm -f /run/round; until [ -e /run/round ]; do kill -0 $!; sleep 0.1; done; }
-	round; dpkg -i /new.deb; round; round; touch /run/enough; wait $!
-	new=$(systemctl show -P MainPID srpinit); test $new != $old; cmp /proc/$new/exe /usr/bin/srpinit
+	runs() { round; round; test "$(readlink /proc/$(systemctl show -P MainPID srpinit)/exe)" = /usr/bin/$1; }
+	round; ` + changes + `; touch /run/enough; wait $!
 	test "$(grep ' /mnt ' /proc/self/mountinfo)" = "$before"
 	systemctl is-active srpinit-up; srpinit status --check; echo KEPT >/mnt/token; echo JOB DONE`
+}
 
 func TestUpgradeFromTheFirstReleaseKeepsAMountedDisk(t *testing.T) {
-	on(t, "target", "mkfs.ext4 -qF -b 4096 -E lazy_itable_init=0 /run/guest/lun1.img")
-	debianRootWith(t, upgradeUnderWrites)
+	debianRootWith(t, underWrites("dpkg -i /new.deb; runs srpinit"))
 	run(t, "cp", buildPackage(t, firstRelease), "root/old.deb")
 	run(t, "cp", buildPackage(t, ""), "root/new.deb")
+	wantTheDiskKept(t, `Unpacking srpinit \(.*\) over`)
+}
+
+func TestTheVerbsPackageKeepsAMountedDisk(t *testing.T) {
+	const install = "dpkg --force-depends -i /verbs.deb; "
+	debianRootWith(t, underWrites(install+"runs srpinit; systemctl restart srpinit; runs srpinit-verbs; "+
+		install+"runs srpinit-verbs; dpkg -r srpinit-verbs; runs srpinit"))
+	builder, _ := filepath.Abs("../../packaging/build-deb")
+	log, err := exec.CommandContext(t.Context(), builder, "-V", "-o", shared+"/both", "amd64").CombinedOutput()
+	check.That(t, err == nil, "build the packages: %v\n%s", err, log)
+	run(t, "bash", "-ec", `cp both/srpinit_*.deb root/old.deb; cp both/srpinit-verbs_*.deb root/verbs.deb
+		cp -a /usr/lib/x86_64-linux-gnu/lib{ibverbs,rdmacm,nl-3,nl-route-3}.so.* root/usr/lib/x86_64-linux-gnu`)
+	wantTheDiskKept(t, "keeps running without verbs", `Unpacking srpinit-verbs \(.*\) over`, "Removing srpinit-verbs")
+}
+
+// wantTheDiskKept boots a root whose job is underWrites, and expects the output of its changes.
+func wantTheDiskKept(t *testing.T, output ...string) {
+	t.Helper()
+	on(t, "target", "mkfs.ext4 -qF -b 4096 -E lazy_itable_init=0 /run/guest/lun1.img")
 	writeShared(t, "root/etc/srpinit/config.yaml",
 		[]byte("targets: [{name: t, address: '"+openTarget+"', luns: 1}]\nmounts: [{source: t/1, path: /mnt}]"))
 	makeDisk(t, debianRoot)
 	n := powerOn(t, localImage(t), "systemd.show_status=error", "-drive", "file=root.img,format=raw,if=virtio")
-	n.Expect(`Unpacking srpinit \(.*\) over`, `\bactive\s`, lun1WWID+` +/dev/ublkb0 +on /mnt`, `Health: \S*ok`)
+	n.Expect(output...)
+	n.Expect(`\bactive\s`, lun1WWID+` +/dev/ublkb0 +on /mnt`, `Health: \S*ok`)
 	n.WantPowerOff()
 	wantText(t, on(t, "target", "e2fsck -fn /run/guest/lun1.img && debugfs -R 'cat token' /run/guest/lun1.img"), "KEPT")
 }

@@ -80,8 +80,19 @@ srpinit_install_config() {
 	done < <(srpinit config show --config $srpinit_config)
 }
 
+# srpinit_install_binary ends dracut unless the binary is static, since the daemon of a root file system sees no /lib.
+srpinit_install_binary() {
+	local binary
+	binary=$(find_binary srpinit)
+	if ldd "$dracutsysrootdir$binary" &>/dev/null; then
+		dfatal "$binary needs shared libraries. An initramfs takes only the static build."
+		exit 1
+	fi
+	inst_binary "$binary"
+}
+
 install() {
-	inst_binary srpinit
+	srpinit_install_binary
 	if [[ -e $dracutsysrootdir$srpinit_config ]]; then srpinit_install_config; fi
 	inst_rules 61-srpinit.rules
 	# An adapter must have the name that the booted system gives it, as the record of a path has that name.

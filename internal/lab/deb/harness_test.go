@@ -4,11 +4,14 @@ package deb
 
 import (
 	"context"
+	"debug/elf"
 	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -20,10 +23,16 @@ const (
 	builder    = repository + "/packaging/build"
 	// reloadRules is what the packages' scripts do while udev runs.
 	reloadRules = "udevadm control --reload"
+	// hostArch is the only architecture of srpinit-verbs.
+	hostArch = runtime.GOARCH
+	// servicePID is what a scratch machine's systemctl shows, whatever it is asked.
+	servicePID = "7"
 )
 
 // packages holds the Debian package of each architecture, and rpms the RPM.
 var packages, rpms = make(map[string]string), make(map[string]string)
+
+var verbsPackage, verbsRPM string
 
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "deb-test-")
@@ -31,16 +40,19 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(dir)
-	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; "$0" -o "$1"`, builder, dir)
+	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; ../verbs/setup; "$0" -V -o "$1"`, builder, dir)
 	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}
-	for arch, rpmArch := range map[string]string{"amd64": "x86_64", "arm64": "aarch64"} {
-		files, _ := filepath.Glob(filepath.Join(dir, "srpinit_*_"+arch+".deb"))
-		packages[arch] = files[0]
-		files, _ = filepath.Glob(filepath.Join(dir, "srpinit-*."+rpmArch+".rpm"))
-		rpms[arch] = files[0]
+	find := func(pattern string) string {
+		files, _ := filepath.Glob(filepath.Join(dir, pattern))
+		return files[0]
 	}
+	for arch, rpmArch := range map[string]string{"amd64": "x86_64", "arm64": "aarch64"} {
+		packages[arch] = find("srpinit_*_" + arch + ".deb")
+		rpms[arch] = find("srpinit-[0-9]*." + rpmArch + ".rpm")
+	}
+	verbsPackage, verbsRPM = find("srpinit-verbs_*.deb"), find("srpinit-verbs-*.rpm")
 	m.Run()
 }
 
@@ -76,11 +88,18 @@ func install(t *testing.T, arch string) root {
 		r.write(file, "")
 	}
 	for _, tool := range []string{"systemctl", "deb-systemd-invoke", "deb-systemd-helper", "udevadm", "srpinit"} {
-		r.write("recorders/"+tool, "#!/bin/sh\necho "+tool+` "$@" >>"$DPKG_ROOT/calls"`+"\n")
-		check.NoError(t, os.Chmod(r.path("recorders/"+tool), 0o755))
+		r.addRecorder("recorders/" + tool)
 	}
 	check.DeepEqual(t, r.dpkg("--install", packages[arch]), []string{"systemctl daemon-reload"})
 	return r
+}
+
+func (r root) addRecorder(name string) {
+	r.t.Helper()
+	r.write(name, fmt.Sprintf(`#!/bin/sh
+		echo %s "$@" >>"$DPKG_ROOT/calls"
+		[ "$1" != show ] || echo %s`, filepath.Base(name), servicePID))
+	check.NoError(r.t, os.Chmod(r.path(name), 0o755))
 }
 
 func (r root) path(name string) string { return filepath.Join(r.dir, name) }
@@ -95,13 +114,17 @@ func (r root) write(name, text string) {
 func (r root) dpkg(args ...string) []string {
 	r.t.Helper()
 	r.write("calls", "")
+	run(r.t, r.dpkgCommand(args...)...)
+	return r.calls()
+}
+
+func (r root) dpkgCommand(args ...string) []string {
 	// --path-include overrides a container's dpkg.cfg, which drops the manuals.
-	run(r.t, append([]string{
+	return append([]string{
 		"PATH=" + r.path("recorders") + ":/usr/sbin:/usr/bin:/sbin:/bin", "dpkg", "--root", r.dir, "--log",
 		r.path("dpkg.log"),
 		"--force-script-chrootless", "--force-architecture", "--path-include=*",
-	}, args...)...)
-	return r.calls()
+	}, args...)
 }
 
 func (r root) calls() []string {
@@ -109,6 +132,15 @@ func (r root) calls() []string {
 	calls, err := os.ReadFile(r.path("calls"))
 	check.NoError(r.t, err)
 	return strings.FieldsFunc(string(calls), func(c rune) bool { return c == '\n' })
+}
+
+func wantStatic(t *testing.T, program string) {
+	t.Helper()
+	binary, err := elf.Open(program)
+	check.NoError(t, err)
+	defer binary.Close()
+	check.That(t, !slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }),
+		"%s is not static", program)
 }
 
 func wantDemo(t *testing.T, program ...string) {

@@ -3,7 +3,6 @@
 package deb
 
 import (
-	"debug/elf"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -36,11 +35,7 @@ func TestSmokeInstalledPackagesRunTheDemo(t *testing.T) {
 				run(t, "cmp", repository+"/packaging/monitoring/"+name, r.path("usr/share/srpinit/monitoring/"+name))
 			}
 
-			binary, err := elf.Open(r.path("usr/bin/srpinit"))
-			check.NoError(t, err)
-			defer binary.Close()
-			check.That(t, !slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }),
-				"it is not static")
+			wantStatic(t, r.path("usr/bin/srpinit"))
 			check.That(t, !strings.Contains(quiet(t, "go", "version", "-m", r.path("usr/bin/srpinit")), "md2man"),
 				"it holds the generator of the man pages")
 		})
@@ -128,15 +123,20 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 		run(t, "git", "clone", "--quiet", "--no-tags", repository, dir)
 		return dir
 	}
-	build := func(dir string) string { return strings.TrimSpace(quiet(t, dir+"/packaging/build-deb", "amd64")) }
+	// The main package needs no C compiler, and takes no tag from the environment.
+	build := func(dir string) string {
+		return strings.TrimSpace(quiet(t, "CC=false", "GOFLAGS=-tags=verbs", dir+"/packaging/build-deb", "amd64"))
+	}
 	dir := clone()
 	files := []string{build(dir)}
 	second := clone()
 	run(t, "cmp", files[0], build(second))
-	buildRPM := func(dir string) string {
-		return strings.TrimSpace(quiet(t, dir+"/packaging/build", "-f", "rpm", "amd64"))
+	buildAll := func(dir string) []string { return strings.Fields(quiet(t, dir+"/packaging/build", "-V", "amd64")) }
+	others := buildAll(second)
+	check.Equal(t, len(others), 4)
+	for i, file := range buildAll(dir) {
+		run(t, "cmp", file, others[i])
 	}
-	run(t, "cmp", buildRPM(dir), buildRPM(second))
 
 	for _, step := range []string{
 		"tag v1.0.0-rc1", "commit --allow-empty -m next", "commit --allow-empty -m last", "tag v1.0.0",
@@ -157,6 +157,7 @@ func TestBuildsAreReproducibleAndVersionsRise(t *testing.T) {
 
 func TestLintianFindsNoError(t *testing.T) {
 	run(t, "./setup", "lintian")
+	run(t, "lintian", "--fail-on", "error", verbsPackage)
 	for _, file := range packages {
 		run(t, "lintian", "--fail-on", "error", file)
 		// When it shows overrides, lintian 2.116 fails on those too.

@@ -3,7 +3,6 @@
 package deb
 
 import (
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -17,10 +16,9 @@ func rpmRoot(t *testing.T) root {
 	r := root{t, t.TempDir()}
 	r.write("run/systemd/system/.keep", "")
 	for _, tool := range []string{"systemctl", "udevadm"} {
-		r.write("bin/"+tool, "#!/bin/sh\necho "+tool+` "$@" >>/calls`+"\n")
-		check.NoError(t, os.Chmod(r.path("bin/"+tool), 0o755))
+		r.addRecorder("bin/" + tool)
 	}
-	for _, tool := range []string{"sh", "rm"} {
+	for _, tool := range []string{"sh", "rm", "grep", "readlink"} {
 		run(t, "cp", "/bin/busybox", r.path("bin/"+tool))
 	}
 	return r
@@ -30,8 +28,12 @@ func rpmRoot(t *testing.T) root {
 func (r root) rpm(args ...string) []string {
 	r.t.Helper()
 	r.write("calls", "")
-	run(r.t, append([]string{"rpm", "--root", r.dir, "--nodeps"}, args...)...)
+	run(r.t, r.rpmCommand(args...)...)
 	return r.calls()
+}
+
+func (r root) rpmCommand(args ...string) []string {
+	return append([]string{"rpm", "--root", r.dir, "--nodeps"}, args...)
 }
 
 func TestSmokeRPMsRunTheDemo(t *testing.T) {

@@ -30,16 +30,21 @@ func withSystemd(t *testing.T) root {
 	return r
 }
 
-func TestSmokeUnitsVerify(t *testing.T) {
-	r := withSystemd(t)
-	check.Equal(t, quiet(t, "MANPATH="+r.path("usr/share/man"), "systemd-analyze", "verify", "--recursive-errors=no",
-		"--root", r.dir, service, up, down, last, watch), "")
+func (r root) verify(units ...string) {
+	r.t.Helper()
+	check.Equal(r.t, quiet(r.t, append([]string{
+		"MANPATH=" + r.path("usr/share/man"), "systemd-analyze", "verify", "--recursive-errors=no", "--root", r.dir,
+	}, units...)...), "")
 }
+
+func TestSmokeUnitsVerify(t *testing.T) { withSystemd(t).verify(service, up, down, last, watch) }
 
 // plan is what systemd makes of the units at boot.
 type plan struct {
 	// units holds the values of each unit's properties.
 	units map[string]map[string][]string
+	// commands holds each unit's command lines, with their headings.
+	commands map[string]string
 	jobs  []string
 }
 
@@ -52,9 +57,10 @@ func (r root) boot() plan {
 		"--unit=multi-user.target", "--no-pager")
 	check.That(r.t, !strings.Contains(log, "cycle"), "%s", log)
 	units, jobs, _ := strings.Cut(dump, "-> By jobs:")
-	p := plan{units: make(map[string]map[string][]string)}
+	p := plan{units: make(map[string]map[string][]string), commands: make(map[string]string)}
 	for _, text := range strings.Split(units, "-> Unit ")[1:] {
 		name, _, _ := strings.Cut(text, ":\n")
+		p.commands[name] = strings.Join(regexp.MustCompile(`-> Exec.*|Command Line: .*`).FindAllString(text, -1), "\n")
 		p.units[name] = make(map[string][]string)
 		for _, m := range regexp.MustCompile(`(?m)^\t\t(\w+): (\S+)`).FindAllStringSubmatch(text, -1) {
 			p.units[name][m[1]] = append(p.units[name][m[1]], m[2])
