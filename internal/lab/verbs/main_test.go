@@ -20,10 +20,26 @@ import (
 // driversVariable names the directory that has siw.
 const driversVariable = "SRPLAB_DRIVERS"
 
-// onEthernet reports whether a test's name asks for the Ethernet lab. All others run on InfiniBand.
-func onEthernet(test string) bool { return strings.HasSuffix(test, "OnRoCE") || onIWARP(test) }
+// lab is one boot of the guests. The end of a test's name chooses it.
+type lab string
 
-func onIWARP(test string) bool { return strings.HasSuffix(test, "OnIWARP") }
+const (
+	onInfiniBand lab = ""
+	onRoCE       lab = "OnRoCE"
+	// onIWARP starts as onRoCE does. Its tests replace adapters.
+	onIWARP lab = "OnIWARP"
+)
+
+func labOf(test string) lab {
+	for _, l := range []lab{onRoCE, onIWARP} {
+		if strings.HasSuffix(test, string(l)) {
+			return l
+		}
+	}
+	return onInfiniBand
+}
+
+func (l lab) has(test string) bool { return labOf(test) == l }
 
 // TestMain runs this binary again in each lab that the selected tests need. They share it, so none is parallel.
 func TestMain(m *testing.M) {
@@ -66,15 +82,7 @@ func runInLabs() error {
 	if err := prepare(names); err != nil {
 		return err
 	}
-	var infiniBand, ethernet []string
-	for _, name := range names {
-		if onEthernet(name) {
-			ethernet = append(ethernet, name)
-		} else {
-			infiniBand = append(infiniBand, name)
-		}
-	}
-	return errors.Join(runInLab("--ib", infiniBand, ethernet), runInLab("--client", ethernet, infiniBand))
+	return errors.Join(onInfiniBand.run("--ib", names), onRoCE.run("--client", names), onIWARP.run("--client", names))
 }
 
 // prepare gets what the tests need from the network, which the labs have not.
@@ -88,7 +96,7 @@ func prepare(tests []string) error {
 	if _, err := labtest.Output("sh", "-ec", "./setup; go mod download"); err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(tests, onIWARP) {
+	if !slices.ContainsFunc(tests, onIWARP.has) {
 		return nil
 	}
 	drivers, err := labtest.Output("../iwarp/setup")
@@ -98,11 +106,12 @@ func prepare(tests []string) error {
 	return os.Setenv(driversVariable, drivers)
 }
 
-// runInLab boots the lab of one option of `srplab run`, unless it has no tests.
-func runInLab(option string, tests, others []string) error {
-	if len(tests) == 0 {
+// run boots the lab with an option of `srplab run`, if it has any of the tests.
+func (l lab) run(option string, tests []string) error {
+	if !slices.ContainsFunc(tests, l.has) {
 		return nil
 	}
+	others := slices.DeleteFunc(slices.Clone(tests), l.has)
 	skip := "^(" + strings.Join(others, "|") + ")$"
 	if also := flagValue("test.skip"); also != "" {
 		skip += "|" + also
