@@ -78,6 +78,23 @@ linters:
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad
+        # The two transports do not know each other, and connection knows neither.
+        roce:
+          files: ["**/connection/*.go", "**/connection/roce/**", "!$test"]
+          deny:
+            - pkg: github.com/srpinit/srpinit/connection/verbs
+              desc: it is another transport, and may need cgo
+        verbs:
+          files: ["**/connection/verbs/**", "!$test"]
+          deny:
+            - pkg: github.com/srpinit/srpinit/connection/roce
+              desc: it is another transport
+        verbs-internal:
+          files: ["**/connection/verbs/internal/**", "!$test"]
+          list-mode: lax
+          deny: *project
+          allow:
+            - github.com/srpinit/srpinit/internal/wire/ib
         ioc:
           files: ["**/ioc/**", "!$test"]
           list-mode: lax

@@ -24,7 +24,7 @@ func testWithoutRoot(t *testing.T, f fabric) {
 	})
 	t.Run("doctor", func(t *testing.T) {
 		begin(t)
-		nobody.srpinit(t, 0, "doctor --login "+f.onePath, "admits initiator")
+		nobody.srpinit(t, 0, "doctor --login --frontend socket "+f.onePath, "admits initiator")
 		wantVerbs(t, 0)
 	})
 	t.Run("up", func(t *testing.T) {

@@ -3,6 +3,7 @@
 package verbs
 
 import (
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -61,4 +62,17 @@ func TestTooLowAMemlockLimit(t *testing.T) {
 			limited(named[1]).srpinit(t, 0, command)
 		})
 	}
+}
+
+func TestThePackageStaysWhileASessionNeedsIt(t *testing.T) {
+	begin(t)
+	script, err := filepath.Abs("../../../packaging/verbs/before-removal")
+	check.NoError(t, err)
+	run(t, "cp", script, ".") // a guest has its own /tmp, where the clone may be
+	const remove = "sh $SRPLAB_DIR/before-removal remove"
+	root.login(t, ublk+infiniBand.onePath)
+	exits(t, 1, "client", remove, "sessions on RDMA adapters")
+	root.srpinit(t, 0, "logout --all")
+	root.login(t, infiniBand.onePath) // the kernel's
+	on(t, "client", remove)
 }
