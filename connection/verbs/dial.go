@@ -123,6 +123,9 @@ func (l *link) resolve(ctx context.Context, local netip.Addr, service connection
 		return err
 	}
 	l.port = l.id.Port()
+	if l.port.IsLeaving() {
+		return errRemoved
+	}
 	l.isIWARP = l.port.IsIWARP()
 	state, err := l.port.State()
 	if err != nil {

@@ -151,7 +151,7 @@ func (l *link) checkPort() {
 		return
 	}
 	switch state, err := l.port.State(); {
-	case err != nil:
+	case err != nil, l.port.IsLeaving():
 		l.abortLocked(errRemoved)
 	case !state.Active:
 		l.abortLocked(errPortDown)
@@ -174,7 +174,7 @@ func (l *link) supervise() {
 	default:
 		l.closeErr = l.awaitConfirmation()
 	}
-	l.closeID(cause)
+	l.closeID(l.Err())
 }
 
 // awaitEnd returns the cause once the connection manager has ended the link, or an error after Abort.

@@ -3,12 +3,17 @@
 package verbs
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/srpinit/srpinit/connection/verbs/internal/rdma"
 )
+
+// removalPoll is our choice: how often links look for a removal that sends no event.
+const removalPoll = time.Second
 
 // watchers has one for each adapter that has a link. librdmacm opens an adapter once for the whole process.
 var watchers = struct {
@@ -61,7 +66,8 @@ func (w *watcher) remove(l *link) {
 }
 
 func (w *watcher) run() {
-	for err := error(nil); err == nil; {
+	for err := error(nil); err == nil || errors.Is(err, rdma.ErrWoken); {
+		w.events.SetDeadline(time.Now().Add(removalPoll))
 		err = w.events.Next()
 		w.mu.Lock()
 		links := slices.Collect(maps.Keys(w.links))

@@ -10,6 +10,7 @@ import "C"
 
 import (
 	"errors"
+	"path"
 
 	"golang.org/x/sys/unix"
 
@@ -30,6 +31,13 @@ func (id *ID) Port() Port { return Port{Device{id.id.verbs}, id.id.port_num} }
 
 // IsIWARP reports whether the adapter runs RDMA over TCP.
 func (d Device) IsIWARP() bool { return d.context.device.transport_type == C.IBV_TRANSPORT_IWARP }
+
+// IsLeaving reports whether the kernel has begun to remove the adapter. A driver that cannot revoke a program's
+// access, such as soft RoCE, may say so only by deleting its entry in sysfs. It then waits for the program.
+func (d Device) IsLeaving() bool {
+	entry := C.GoString(&d.context.device.dev_path[0])
+	return errors.Is(unix.Access(entry, unix.F_OK), unix.ENOENT) && unix.Access(path.Dir(entry), unix.F_OK) == nil
+}
 
 // Abilities is what an adapter can do.
 type Abilities struct {
