@@ -60,6 +60,12 @@ func SelectedBenchmark(name string) bool {
 	return flag.Lookup("test.bench").Value.String() != "" && matches("test.bench", name)
 }
 
+// Skipped reports whether -test.skip leaves out the whole of a top-level test.
+func Skipped(test string) bool {
+	pattern := flag.Lookup("test.skip").Value.String()
+	return pattern != "" && !strings.Contains(pattern, "/") && matches("test.skip", test)
+}
+
 func matches(flagName, test string) bool {
 	pattern, _, _ := strings.Cut(flag.Lookup(flagName).Value.String(), "/")
 	found, _ := regexp.MatchString(pattern, test) // the package testing reports a bad pattern

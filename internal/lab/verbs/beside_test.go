@@ -64,6 +64,7 @@ func testTheKernelEvictsNoSession(t *testing.T, f fabric) {
 	check.Equal(t, root.login(t, "--initiator-ext 17 "+f.onePath).Frontend, "kernel")
 
 	on(t, "client", "nbdcopy <(head -c 64k /dev/urandom) '"+s.LUNs[0].URI+"'")
-	h := nobody.health(t)
-	check.That(t, h.Running == 1 && h.reconnects() == 0, "got %+v", h)
+	root.srpinit(t, 0, "logout --all")
+	check.Equal(t, nobody.health(t).reconnects(), 0)
+	wantVerbs(t, 1)
 }

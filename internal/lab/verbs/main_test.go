@@ -70,7 +70,7 @@ func selected() ([]string, error) {
 		if strings.HasPrefix(name, "Benchmark") {
 			return !labtest.SelectedBenchmark(name)
 		}
-		return !labtest.Selected(name)
+		return !labtest.Selected(name) || labtest.Skipped(name)
 	}), err
 }
 
