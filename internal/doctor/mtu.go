@@ -61,9 +61,11 @@ func (v *visit) ping(ctx context.Context, payload int) {
 
 // judgePackets completes the step MTU with what a probe has moved.
 func (v *visit) judgePackets(found probe.Result) {
-	if found.FullSize {
+	switch {
+	case v.byVerbs && (v.ports != nil || v.link.Adapter.IsIWARP()): // checkMTU has said who chooses their size
+	case found.FullSize:
 		v.pass(StepMTU, "they arrive in both directions")
-	} else {
+	default:
 		v.skip(StepMTU, "not tried in both directions")
 	}
 }

@@ -119,6 +119,9 @@ func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, er
 		}
 		if err != nil && p.ports.Owner(l.Local) != nil {
 			err = p.ports.AdviseVerbs(err)
+			if t.Port == 0 {
+				err = errcode.AddHint(err, "On Ethernet, an adapter takes dest=HOST:PORT, not a dgid.")
+			}
 		}
 		return l, err
 	}
