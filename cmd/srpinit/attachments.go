@@ -134,7 +134,13 @@ func (s sessionJSON) summary() []string {
 		lines = append(lines, fmt.Sprintf("Channels: %d.", s.Channels))
 	}
 	if len(s.Addresses) > 1 {
-		lines = append(lines, fmt.Sprintf("Its paths lead to %s.", strings.Join(s.Addresses, ", ")))
+		var ports []string // several local ports may lead to one
+		for _, address := range s.Addresses {
+			if !slices.Contains(ports, address) {
+				ports = append(ports, address)
+			}
+		}
+		lines = append(lines, fmt.Sprintf("Its paths lead to %s.", strings.Join(ports, ", ")))
 	}
 	if s.Reason != "" {
 		lines = append(lines, fmt.Sprintf("Reason: %s.", wire.Line(s.Reason)))

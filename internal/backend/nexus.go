@@ -175,18 +175,20 @@ func renumber(aliases []Alias, key string, number uint64, direction func(Alias) 
 }
 
 func (n *Nexus) String() string {
-	return fmt.Sprintf("%s (id_ext %v)", strings.Join(n.addresses(), " or "), n.Paths[0].IDExt)
-}
-
-func (n *Nexus) addresses() (addresses []string) {
+	var addresses, adapters []string
 	for _, p := range n.Paths {
-		if p.Adapter == "" {
+		if p.Adapter == "" || !slices.Contains(addresses, p.Address) {
 			addresses = append(addresses, p.Address)
-		} else {
-			addresses = append(addresses, p.Address+" from "+p.Adapter)
+		}
+		if p.Adapter != "" && !slices.Contains(adapters, p.Adapter) {
+			adapters = append(adapters, p.Adapter)
 		}
 	}
-	return addresses
+	text := fmt.Sprintf("%s (id_ext %v)", strings.Join(addresses, " or "), n.Paths[0].IDExt)
+	if len(adapters) > 0 {
+		text += " from " + strings.Join(adapters, " or ")
+	}
+	return text
 }
 
 // Add adds a path, unless n has it, and the LUNs that are wanted on it.

@@ -197,7 +197,7 @@ func (r *registry) lockSession(ctx context.Context, name string) (m *managedSess
 	}
 	m = r.byName(name)
 	if m == nil {
-		return nil, nil, errNotAttached(name)
+		return nil, nil, r.explainAbsent(name)
 	}
 	unlock, err = r.lockKey(ctx, m.Nexus().Key())
 	if err != nil {

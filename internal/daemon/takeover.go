@@ -160,6 +160,16 @@ func explainTakeOver(cause error, onlySockets bool) error {
 	return errcode.Wrap(errcode.Failed, fmt.Errorf("cannot take over %w", cause), hint)
 }
 
+// explainAbsent says why no session has a name.
+func (r *registry) explainAbsent(name string) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.stranded[name]; errors.Is(s.err, verbs.ErrNotBuilt) {
+		return explainTakeOver(s.err, false)
+	}
+	return errNotAttached(name)
+}
+
 // strandedAttachments describes the stranded sessions that a command can act on.
 func (r *registry) strandedAttachments() (attachments []backend.Attachment) {
 	for _, s := range r.listStranded() {

@@ -104,6 +104,14 @@ func TestADaemonWithoutVerbsLeavesTheirSessions(t *testing.T) {
 	fakehost.WantFailure(t, err, errcode.Failed, "it uses an RDMA adapter", "srpinit-verbs daemon")
 	check.Equal(t, h.record(name), record)
 
+	// With a block device, no command tries the takeover again.
+	h.stop()
+	asDevice := strings.Replace(record, `:"socket"`, `:"nbd"`, 1)
+	check.NoError(t, os.WriteFile(h.dir.RecordFile(name), []byte(asDevice), 0o600))
+	h.start()
+	fakehost.WantFailure(t, h.client.Logout(h.context(), name, true), errcode.Failed, "srpinit-verbs daemon")
+	check.NoError(t, os.WriteFile(h.dir.RecordFile(name), []byte(record), 0o600))
+
 	h.restartWith(withVerbs)
 	check.DeepEqual(t, h.connect(h.sessions()[0].Disks[0]).read(512), a.contents()[:512])
 }

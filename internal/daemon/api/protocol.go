@@ -120,6 +120,8 @@ type Probe struct {
 	QueueDepth int `json:"QueueDepth"`
 	// FullSize says that a full-size packet has arrived in each direction. The first release does not send it.
 	FullSize bool `json:"FullSize,omitempty"`
+	// Windows says that the channel was on an adapter, and had memory windows.
+	Windows bool `json:"Windows,omitempty"`
 	// Disks and Others are the numbers of the logical units.
 	Disks  []uint64 `json:"Disks"`
 	Others []uint64 `json:"Others"`

@@ -31,7 +31,8 @@ func Network() string {
 	return name
 }
 
-// EncodeOptions converts a login's options. It leaves out what a watch has found, which only the kernel backend uses.
+// EncodeOptions converts a login's options. It leaves out what a watch has found, which only the kernel backend uses,
+// and what the daemon's own backend sets.
 func EncodeOptions(o resolve.Options) api.Options {
 	return api.Options{
 		LUNs: o.LUNs, IDExt: o.IDExt, Class: o.Class, PKey: o.PKey, Single: o.Single, RequireAll: o.RequireAll,
@@ -175,7 +176,7 @@ func DecodeUnit(u api.Unit) resolve.Unit {
 // EncodeProbe converts what a trial login has found.
 func EncodeProbe(p probe.Result) api.Probe {
 	return api.Probe{
-		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Disks: p.Disks, Others: p.Others,
+		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Windows: p.Windows, Disks: p.Disks, Others: p.Others,
 		Failed: p.Failed, Failures: EncodeFailures(p.Err),
 	}
 }
@@ -183,7 +184,7 @@ func EncodeProbe(p probe.Result) api.Probe {
 // DecodeProbe is the inverse of [EncodeProbe].
 func DecodeProbe(p api.Probe) probe.Result {
 	return probe.Result{
-		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Disks: p.Disks, Others: p.Others,
+		QueueDepth: p.QueueDepth, FullSize: p.FullSize, Windows: p.Windows, Disks: p.Disks, Others: p.Others,
 		Failed: p.Failed, Err: errors.Join(DecodeFailures(p.Failures)...),
 	}
 }

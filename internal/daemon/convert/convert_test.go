@@ -56,7 +56,7 @@ func wantRoundTrip[T, Wire any](t *testing.T, encode func(T) Wire, decode func(W
 
 // A field that is added to one of these types needs a place in package api too.
 func TestEveryFieldCrossesTheSocket(t *testing.T) {
-	wantRoundTrip(t, EncodeOptions, DecodeOptions, "Known", "KnownAt", "Drains")
+	wantRoundTrip(t, EncodeOptions, DecodeOptions, "Known", "KnownAt", "Drains", "Ports", "ByVerbs")
 	wantRoundTrip(t, EncodeAttachOptions, DecodeAttachOptions, "Adopt")
 	wantRoundTrip(t, EncodeNexus, DecodeNexus, "Active") // it must be the index of a path
 	wantRoundTrip(t, EncodeAttachment, DecodeAttachment, "Handle")
