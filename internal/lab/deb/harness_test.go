@@ -40,7 +40,8 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(dir)
-	build := exec.CommandContext(context.Background(), "sh", "-ec", `./setup; ../verbs/setup; "$0" -V -o "$1"`, builder, dir)
+	const script = `./setup; ../verbs/setup; "$0" -V -o "$1"`
+	build := exec.CommandContext(context.Background(), "sh", "-ec", script, builder, dir)
 	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}

@@ -45,7 +45,7 @@ type plan struct {
 	units map[string]map[string][]string
 	// commands holds each unit's command lines, with their headings.
 	commands map[string]string
-	jobs  []string
+	jobs     []string
 }
 
 func (r root) boot() plan {
