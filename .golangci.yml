@@ -33,6 +33,9 @@ linters:
     - usetesting
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # It finds this in the pointer checks that cgo generates.
+      - {path: connection/verbs/internal/rdma/, linters: [gocritic], text: dupSubExpr}
   settings:
     exhaustive:
       default-signifies-exhaustive: true
