@@ -81,7 +81,7 @@ type driven struct {
 	events [2 + maxPorts]unix.EpollEvent
 }
 
-// NewDriver returns a driver that also wakes when fd is readable.
+// NewDriver returns a driver that also wakes when fd is readable, unless that is negative.
 func NewDriver(fd int) (*Driver, error) {
 	set, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
@@ -95,8 +95,10 @@ func NewDriver(fd int) (*Driver, error) {
 	if err := d.set.Add(d.wakeFD, unix.EPOLLIN|unix.EPOLLET, 0); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
-	if err := d.set.Add(fd, unix.EPOLLIN, 0); err != nil {
-		return nil, errors.Join(err, d.Close())
+	if fd >= 0 {
+		if err := d.set.Add(fd, unix.EPOLLIN, 0); err != nil {
+			return nil, errors.Join(err, d.Close())
+		}
 	}
 	addProcessor()
 	return d, nil

@@ -2,9 +2,11 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	cryptorand "crypto/rand"
 	"io"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -111,11 +113,22 @@ func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error)
 		reporter.Go(func() { done.reportProgress(ctx, start, w.Progress) })
 	}
 	r := &run{Work: w, disk: disk, start: start, done: &done}
+	if runtime.NumCPU() == 1 {
+		var err error
+		r.starter, err = newStarter(w.Depth)
+		if err != nil {
+			return Result{}, err
+		}
+	}
 	stop := context.AfterFunc(ctx, func() { r.over.Store(true) })
 	defer stop()
 	for i, buf := range slices.Collect(slices.Chunk(buffers, w.BlockSize)) {
 		group.Go(newLane(r, i, buf).work)
 	}
 	err := group.Wait()
-	return Result{r.started.Load(), time.Since(start), done.Histogram}, err
+	result := Result{r.started.Load(), time.Since(start), done.Histogram}
+	if r.starter != nil {
+		err = cmp.Or(err, r.starter.close())
+	}
+	return result, err
 }

@@ -16,6 +16,8 @@ type run struct {
 	done    *tally
 	started atomic.Int64
 	over    atomic.Bool
+	// starter is nil if each lane starts its own operations.
+	starter *starter
 }
 
 // lane keeps one operation outstanding. As in the ublk frontend, one that succeeds
@@ -38,7 +40,7 @@ func newLane(r *run, number int, buf []byte) *lane {
 
 // work is the lane's goroutine. It returns when the run is over, or an operation fails.
 func (l *lane) work() error {
-	l.next(time.Since(l.start))
+	l.goOn(time.Since(l.start))
 	for call := range l.calls {
 		if err := call(); err != nil {
 			return err
@@ -84,6 +86,14 @@ func (l *lane) completed(rest func() error) {
 	if l.over.Load() {
 		close(l.calls)
 	} else {
+		l.goOn(now)
+	}
+}
+
+func (l *lane) goOn(now time.Duration) {
+	if l.starter == nil {
 		l.next(now)
+	} else {
+		l.starter.add(l)
 	}
 }
