@@ -26,9 +26,11 @@ type buffers struct {
 	peerReads, peerWrites *area
 
 	// Windows are made as they are first needed. They are then used in turn, because a key has only 256 values.
-	unmade  int
-	idle    fifo[rdma.Window]
-	closing fifo[closingPiece]
+	unmade int
+	idle   fifo[rdma.Window]
+	// revoked waits for an invalidation to be added, and closing for that to complete.
+	revoked, closing fifo[closingPiece]
+	revokedBytes     int
 }
 
 // area is one registration.
@@ -47,7 +49,7 @@ type piece struct {
 	access connection.Access // zero unless it is registered
 }
 
-// closingPiece waits for the op that invalidates its window.
+// closingPiece is one whose buffer has been revoked, and whose window may still be valid.
 type closingPiece struct {
 	op             rdma.Sequence
 	window         rdma.Window
@@ -58,7 +60,8 @@ type closingPiece struct {
 func (b *buffers) open(qp *rdma.QueuePair, size, windows int) (err error) {
 	if windows > 0 {
 		if first, err := qp.NewWindow(); err == nil {
-			b.unmade, b.idle, b.closing = windows-1, newFIFO[rdma.Window](windows), newFIFO[closingPiece](windows)
+			b.unmade, b.idle = windows-1, newFIFO[rdma.Window](windows)
+			b.revoked, b.closing = newFIFO[closingPiece](windows), newFIFO[closingPiece](windows)
 			b.idle.push(first)
 			b.peerReads, err = newArea(qp, size, rdma.Windowed)
 			b.peerWrites = b.peerReads
@@ -154,8 +157,8 @@ func (b *buffers) withKey(key connection.RKey) (regions []connection.Region) {
 	return regions
 }
 
-// give copies what the peer has written out of a piece, and adds the op that invalidates its window.
-func (b *buffers) give(qp *rdma.QueuePair, a *area, offset, claimed int) (moved int) {
+// give copies what the peer has written out of a piece, and frees that unless it has a window.
+func (b *buffers) give(a *area, offset, claimed int) (moved int) {
 	p := a.pieces[offset/pool.PageSize]
 	a.pieces[offset/pool.PageSize] = piece{}
 	claimed = min(max(claimed, 0), len(p.buf))
@@ -166,11 +169,20 @@ func (b *buffers) give(qp *rdma.QueuePair, a *area, offset, claimed int) (moved 
 		copy(p.buf, shared[:min(moved, claimed)])
 	}
 	if b.hasWindows() {
-		b.closing.push(closingPiece{qp.Invalidate(p.key), p.window, offset, len(p.buf)})
+		b.revoked.push(closingPiece{window: p.window, offset: offset, length: len(p.buf)})
+		b.revokedBytes += len(p.buf)
 	} else {
 		a.free.Put(offset, len(p.buf))
 	}
 	return moved
+}
+
+// invalidate adds the op that invalidates the window of the oldest revoked piece.
+func (b *buffers) invalidate(qp *rdma.QueuePair) {
+	p := b.revoked.pop()
+	b.revokedBytes -= p.length
+	p.op = qp.Invalidate(p.window.Key)
+	b.closing.push(p)
 }
 
 // retire frees the pieces whose windows have been invalidated.

@@ -10,6 +10,7 @@ type fifo[T any] struct {
 
 func newFIFO[T any](capacity int) fifo[T] { return fifo[T]{items: make([]T, capacity)} }
 
+func (f *fifo[T]) len() int    { return f.count }
 func (f *fifo[T]) empty() bool { return f.count == 0 }
 func (f *fifo[T]) full() bool  { return f.count == len(f.items) }
 func (f *fifo[T]) first() T    { return f.items[f.start] }

@@ -42,7 +42,7 @@ type link struct {
 	handoff   *aio.Handoff
 	unwatch   func()
 
-	running  sync.WaitGroup // the reader and the handoff
+	running  sync.WaitGroup // the reader, the handoff and the invalidations' timer
 	done     chan struct{}
 	ended    chan struct{} // closed when all is released
 	closeErr error         // readable after ended
@@ -60,8 +60,10 @@ type link struct {
 	handler func([]byte)
 	onRoom  func()
 	holds   int  // the pollers and drivers that will post when they have finished
-	unsent  bool // a message waits to be posted
 	starved bool // onRoom is owed a call
+	// invalidation limits how long a revoked window waits. It runs while timing is set.
+	invalidation *time.Timer
+	timing       bool
 }
 
 func newLink(peer mad.Addr, cfg Config) *link {
@@ -105,6 +107,8 @@ func (l *link) start() (err error) {
 		return err
 	}
 	l.handoff = aio.NewHandoff(l, l.events)
+	l.invalidation = time.NewTimer(invalidationTime)
+	l.running.Go(l.invalidateWhenLate)
 	l.running.Go(l.read)
 	l.running.Go(func() { l.handoff.Run(l.done) })
 	l.checkPort() // for an event during the handshake

@@ -49,8 +49,8 @@ func (l *link) Receive(handler func([]byte)) {
 // read is the reader. It sleeps on the completion channel.
 func (l *link) read() {
 	drain := func() bool {
-		for handled := l.poll(rdma.TakeEvents, false); handled > 1; { // under load, more come without an event
-			handled = l.poll(0, false)
+		for handled := l.poll(rdma.TakeEvents); handled > 1; { // under load, more come without an event
+			handled = l.poll(0)
 		}
 		l.Flush()
 		return false
@@ -60,13 +60,13 @@ func (l *link) read() {
 	}
 }
 
-// Poll handles one batch for a driver. It leaves lone invalidations to Flush, as a command may soon go with them.
-func (l *link) Poll() { l.poll(rdma.TakeEvents, true) }
+// Poll handles one batch for a driver. Flush must follow.
+func (l *link) Poll() { l.poll(rdma.TakeEvents) }
 
-// Flush posts what is left, and asks for an event. It also handles the messages that came too early for one.
+// Flush asks for an event. It also handles the messages that came too early for one.
 func (l *link) Flush() {
 	for full := true; full; {
-		full = l.poll(rdma.ArmReceives, false) == rdma.MaxBatch
+		full = l.poll(rdma.ArmReceives) == rdma.MaxBatch
 	}
 }
 
@@ -74,7 +74,7 @@ func (l *link) Port() aio.Port { return l.handoff }
 
 // poll handles one batch of completions, and then posts all that its callbacks have queued.
 // It returns the count of messages.
-func (l *link) poll(flags rdma.PollFlags, keepInvalidations bool) (handled int) {
+func (l *link) poll(flags rdma.PollFlags) (handled int) {
 	l.polling.Lock()
 	defer l.polling.Unlock()
 	l.mu.Lock()
@@ -98,9 +98,7 @@ func (l *link) poll(flags rdma.PollFlags, keepInvalidations bool) (handled int) 
 	}
 	l.offerRoomLocked()
 	l.holds--
-	if l.unsent || !keepInvalidations {
-		l.postUnlessHeldLocked()
-	}
+	l.postUnlessHeldLocked()
 	return handled
 }
 

@@ -29,7 +29,7 @@ func (l *link) Register(buf []byte, access connection.Access) (connection.Region
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for retried := false; ; retried = true {
-		l.makeBatchRoomLocked()
+		l.prepareBatchLocked()
 		if l.err != nil {
 			return connection.Region{}, l.err
 		}
@@ -41,11 +41,12 @@ func (l *link) Register(buf []byte, access connection.Access) (connection.Region
 			return connection.Region{}, connection.ErrFull
 		}
 		l.awaitCompletionLocked()
+		l.invalidateLocked()
 		l.postUnlessHeldLocked()
 	}
 }
 
-// Revoke ends the use of a region's buffer at once. The piece that stood in for it is closed with the next batch.
+// Revoke ends the use of a region's buffer at once. The window on its piece is invalidated a little later.
 func (l *link) Revoke(r connection.Region, claimed int) (moved int, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -70,7 +71,6 @@ func (l *link) Invalidate(key connection.RKey) (moved int, err error) {
 }
 
 func (l *link) revokeLocked(r connection.Region, claimed int) (moved int, err error) {
-	l.makeBatchRoomLocked()
 	if l.err != nil {
 		return 0, l.err
 	}
@@ -78,9 +78,11 @@ func (l *link) revokeLocked(r connection.Region, claimed int) (moved int, err er
 	if a == nil {
 		return 0, errUnknownKey
 	}
-	moved = l.buffers.give(l.qp, a, offset, claimed)
-	l.postUnlessHeldLocked()
-	if l.starved && !l.buffers.hasWindows() { // no completion will follow
+	moved = l.buffers.give(a, offset, claimed)
+	switch {
+	case l.buffers.hasWindows():
+		l.planInvalidationLocked()
+	case l.starved: // no completion will follow
 		l.events.Wake()
 	}
 	return moved, nil
@@ -113,7 +115,8 @@ func (l *link) tryWindow(ctx context.Context) error {
 	}
 	region, _ := b.take(l.qp, make([]byte, 1), connection.RemoteRead) // all is free
 	a, offset := b.find(region)
-	b.give(l.qp, a, offset, 0)
+	b.give(a, offset, 0)
+	b.invalidate(l.qp)
 	if err := l.qp.Post(); err != nil {
 		return fmt.Errorf("%w: %w", errBind, err)
 	}

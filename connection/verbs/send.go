@@ -67,10 +67,9 @@ func (l *link) Send(head, body []byte) error {
 }
 
 func (l *link) sendLocked(head, body []byte) {
-	l.makeBatchRoomLocked()
+	l.prepareBatchLocked()
 	if l.err == nil {
 		l.outbox.send(l.qp, head, body)
-		l.unsent = true
 	}
 }
 
@@ -105,6 +104,14 @@ func (l *link) Release() {
 	l.postLocked()
 }
 
+// prepareBatchLocked is makeBatchRoomLocked for an op of a command. It may begin a new batch with invalidations.
+func (l *link) prepareBatchLocked() {
+	if l.err == nil && l.qp.Batched() == 0 && l.invalidationsAreDueLocked() {
+		l.invalidateLocked()
+	}
+	l.makeBatchRoomLocked()
+}
+
 // makeBatchRoomLocked lets one more op be added, unless the link ends.
 func (l *link) makeBatchRoomLocked() {
 	if l.err == nil && l.qp.Batched() == rdma.MaxBatch {
@@ -122,7 +129,6 @@ func (l *link) postLocked() {
 	if l.err != nil {
 		return
 	}
-	l.unsent = false
 	if err := l.qp.Post(); err != nil {
 		l.abortLocked(l.explainFailure(err))
 	}

@@ -42,6 +42,7 @@ func Run(t *testing.T, tr Transport) {
 		{"wrong_direction", tr.testWrongDirection},
 		{"out_of_range", tr.testOutOfRange},
 		{"revoked_key", tr.testRevokedKey},
+		{"reuse", tr.testReuse},
 		{"full_memory", tr.testFullMemory},
 		{"ends", tr.testEnds},
 		{"driver", tr.testDriver},
@@ -117,6 +118,18 @@ func (c *client) wantEnd(r request) {
 	c.ask(r)
 	_, err := c.next()
 	check.That(c.t, err != nil, "the peer has done what it must not: %+v", r)
+}
+
+// repeatUntilEnd asks for something that must soon end the connection.
+func (c *client) repeatUntilEnd(r request) {
+	c.t.Helper()
+	for began := time.Now(); time.Since(began) < patience; {
+		c.ask(r)
+		if _, err := c.next(); err != nil {
+			return
+		}
+	}
+	c.t.Fatalf("the peer goes on doing what it must not: %+v", r)
 }
 
 func (c *client) register(buf []byte, access connection.Access) connection.Region {

@@ -90,16 +90,31 @@ func (tr Transport) testRevokedKey(t *testing.T) {
 	old := c.register(buf, connection.RemoteWrite)
 	c.do(request{write, old, 1})
 	c.revoke(old, page)
-	c.do(request{})
 	next := c.register(make([]byte, page), connection.RemoteWrite)
-	if late := (request{write, old, 2}); tr.SharesKeys {
+	c.do(request{write, next, 2})
+	if late := (request{write, old, 3}); tr.SharesKeys {
 		c.do(late)
 	} else {
-		c.wantEnd(late)
+		c.repeatUntilEnd(late)
 	}
 	check.That(t, bytes.Equal(buf, pattern(1, page)), "a revoked buffer has changed")
 
 	tr.dial(t).wantEnd(request{write, next, 3}) // no key works on another connection
+}
+
+// testReuse sends a late write during the next transfer. Unless keys are shared, it must not land in that buffer.
+func (tr Transport) testReuse(t *testing.T) {
+	c, buf := tr.dial(t), make([]byte, page)
+	old := c.register(make([]byte, page), connection.RemoteWrite)
+	c.do(request{write, old, 1})
+	c.revoke(old, page)
+	next := c.register(buf, connection.RemoteWrite)
+	c.do(request{write, next, 2})
+	c.ask(request{write, old, 3})
+	if _, err := c.next(); err == nil {
+		c.revoke(next, page)
+		check.Equal(t, bytes.Equal(buf, pattern(2, page)), !tr.SharesKeys)
+	}
 }
 
 // testFullMemory keeps as many transfers outstanding as it can, until several times the memory has moved.

@@ -108,6 +108,9 @@ func (q *QueuePair) Poll(flags PollFlags) (lengths []uint32, err error) {
 // Completed returns the last op that Poll has seen complete.
 func (q *QueuePair) Completed() Sequence { return Sequence(q.q.completed) }
 
+// Idle reports whether Poll has seen all that was posted complete.
+func (q *QueuePair) Idle() bool { return q.q.completed == q.q.posted }
+
 // Status is how a work request has failed.
 type Status C.enum_ibv_wc_status
 
