@@ -52,7 +52,7 @@ func (d *Dialer) Dial(
 		l := newLink(peer, cfg)
 		reply, err := l.open(ctx, d.local, service, private)
 		if err == nil {
-			d.windows.Store(l.buffers.hasWindows())
+			d.windows.Store(l.hasWindows)
 			return connection.NewConn(l), reply, nil
 		}
 		rej, rejected := errors.AsType[*connection.RejectError](err)
@@ -110,6 +110,7 @@ func (l *link) open(
 	if err := l.tryWindow(ctx); err != nil {
 		return nil, err
 	}
+	l.hasWindows = l.buffers.hasWindows()
 	return reply, l.start()
 }
 
@@ -162,7 +163,7 @@ func explainBind(local netip.Addr, err error) error {
 	case errors.Is(err, fs.ErrPermission), errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%w: %w", ErrNoDevice, err)
 	case errors.Is(err, unix.ENODEV), errors.Is(err, unix.EADDRNOTAVAIL):
-		return fmt.Errorf("%w %v: %w", errNoAdapter, local, err)
+		return fmt.Errorf("%w: no adapter has the address %v: %w", connection.ErrTimeout, local, err)
 	}
 	return err
 }
@@ -204,6 +205,9 @@ func (l *link) await(ctx context.Context, want rdma.EventKind) ([]byte, error) {
 	case rdma.Rejected:
 		return nil, l.rejection(e)
 	case rdma.AddressError, rdma.RouteError:
+		if e.Errno == unix.EPERM { // librdmacm's own status, whatever the cause
+			return nil, fmt.Errorf("%w: its device is missing or may not be used, or its library is missing", ErrNoDevice)
+		}
 		return nil, errNoRoute(l.peer, e.Errno)
 	case rdma.DeviceRemoved:
 		return nil, errRemoved

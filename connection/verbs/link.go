@@ -20,11 +20,10 @@ const confirmTime = time.Second
 
 // These can pass, as silence can.
 var (
-	errPortDown  = fmt.Errorf("%w: the local port is not active", connection.ErrTimeout)
-	errNewLID    = fmt.Errorf("%w: the local port has a new LID", connection.ErrTimeout)
-	errMoved     = fmt.Errorf("%w: the local address has moved to another port", connection.ErrTimeout)
-	errRemoved   = fmt.Errorf("%w: the adapter has been removed", connection.ErrTimeout)
-	errNoAdapter = fmt.Errorf("%w: no adapter that can be opened has the local address", connection.ErrTimeout)
+	errPortDown = fmt.Errorf("%w: the local port is not active", connection.ErrTimeout)
+	errNewLID   = fmt.Errorf("%w: the local port has a new LID", connection.ErrTimeout)
+	errMoved    = fmt.Errorf("%w: the local address has moved to another port", connection.ErrTimeout)
+	errRemoved  = fmt.Errorf("%w: the adapter has been removed", connection.ErrTimeout)
 )
 
 // link is a [connection.Link]. This file has its life; dial.go opens it.
@@ -33,14 +32,15 @@ type link struct {
 	cfg  Config
 
 	// These do not change once it is open.
-	id        *rdma.ID
-	port      rdma.Port
-	lid       mad.LID
-	isIWARP   bool
-	abilities rdma.Abilities
-	events    *completionEvents
-	handoff   *aio.Handoff
-	unwatch   func()
+	id         *rdma.ID
+	port       rdma.Port
+	lid        mad.LID
+	isIWARP    bool
+	hasWindows bool
+	abilities  rdma.Abilities
+	events     *completionEvents
+	handoff    *aio.Handoff
+	unwatch    func()
 
 	running  sync.WaitGroup // the reader, the handoff and the invalidations' timer
 	done     chan struct{}
@@ -148,19 +148,14 @@ func (l *link) Close() error {
 }
 
 // checkPort ends the link if its port can no longer carry it. The adapter would only retransmit for a while.
+// The query can be slow, so it holds no lock. The caller keeps the device open.
 func (l *link) checkPort() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.err != nil {
-		return
-	}
 	switch state, err := l.port.State(); {
-	case err != nil, l.port.IsLeaving():
-		l.abortLocked(errRemoved)
+	case err != nil: // if the adapter has failed, its events say so
 	case !state.Active:
-		l.abortLocked(errPortDown)
+		l.Abort(errPortDown)
 	case state.LID != l.lid:
-		l.abortLocked(errNewLID)
+		l.Abort(errNewLID)
 	}
 }
 
@@ -172,6 +167,8 @@ func (l *link) supervise() {
 	err := l.id.Disconnect()
 	l.release()
 	switch {
+	case l.isIWARP:
+		l.closeErr = unconfirmed(l.Err())
 	case errors.Is(cause, connection.ErrDisconnected):
 	case err != nil:
 		l.closeErr = fmt.Errorf("disconnect: %w", err)
@@ -193,10 +190,7 @@ func (l *link) awaitEnd() error {
 			if l.isIWARP && e.Errno != 0 {
 				return fmt.Errorf("%w from %v: %w", connection.ErrTimeout, l.peer, e.Errno)
 			}
-			if !l.isIWARP || l.Err() == nil {
-				return connection.ErrDisconnected
-			}
-			return l.Err() // the event is the echo of Abort
+			return connection.ErrDisconnected
 		case rdma.DeviceRemoved:
 			return errRemoved
 		case rdma.AddressChanged:
@@ -206,15 +200,17 @@ func (l *link) awaitEnd() error {
 	}
 }
 
-// awaitConfirmation fails unless the peer has closed its end. iWARP has no such message, so there a link counts as
-// closed if it was working until its owner closed it.
-func (l *link) awaitConfirmation() error {
-	if cause := l.Err(); l.isIWARP {
-		if errors.Is(cause, net.ErrClosed) {
-			return nil
-		}
-		return fmt.Errorf("disconnect: iWARP does not confirm it, after: %w", cause)
+// unconfirmed is the result of a disconnection on iWARP. That has no confirmation, and does not say which end has
+// closed the connection. So a link counts as closed only if it was working until its owner closed it.
+func unconfirmed(cause error) error {
+	if errors.Is(cause, net.ErrClosed) {
+		return nil
 	}
+	return fmt.Errorf("disconnect: iWARP does not confirm it, after: %w", cause)
+}
+
+// awaitConfirmation fails unless the peer has closed its end.
+func (l *link) awaitConfirmation() error {
 	l.id.SetDeadline(time.Now().Add(confirmTime))
 	for {
 		e, err := l.id.NextEvent()
@@ -252,7 +248,7 @@ func (l *link) release() {
 // closeID is the last step of a link that has ended for that cause.
 func (l *link) closeID(cause error) {
 	l.id.Close()
-	if errors.Is(cause, errRemoved) || errors.Is(cause, errNoAdapter) {
+	if errors.Is(cause, errRemoved) {
 		rdma.ForgetRemovedDevices()
 	}
 }

@@ -106,13 +106,24 @@ func (l *link) offerRoomLocked() {
 	l.mu.Lock()
 }
 
-// tryWindow binds and invalidates one window of a link that has not started, since an adapter may only claim to have
-// them. A failure ends the connection.
+// tryWindow uses one window of a link that has not started, since an adapter may only claim to have them.
+// It does so twice, as adapters differ in how a key changes. A failure ends the connection.
 func (l *link) tryWindow(ctx context.Context) error {
 	b := &l.buffers
 	if !b.hasWindows() {
 		return nil
 	}
+	unmade := b.unmade
+	b.unmade = 0 // which leaves the first
+	defer func() { b.unmade = unmade }()
+	if err := l.bindAndInvalidate(ctx); err != nil {
+		return err
+	}
+	return l.bindAndInvalidate(ctx)
+}
+
+func (l *link) bindAndInvalidate(ctx context.Context) error {
+	b := &l.buffers
 	region, _ := b.take(l.qp, make([]byte, 1), connection.RemoteRead) // all is free
 	a, offset := b.find(region)
 	b.give(a, offset, 0)
@@ -131,8 +142,6 @@ func (l *link) tryWindow(ctx context.Context) error {
 	switch {
 	case err != nil:
 		return context.Cause(ctx)
-	case errors.Is(failure, rdma.Flushed):
-		return l.explainFailure(failure)
 	case failure != nil:
 		return fmt.Errorf("%w: %w", errBind, failure)
 	}

@@ -23,11 +23,13 @@ var watchers = struct {
 
 // watcher has an adapter's links check their ports after each of its events. What an event says may be outdated.
 type watcher struct {
+	device  rdma.Device
 	events  *rdma.Events
 	running sync.WaitGroup
 
 	mu    sync.Mutex
 	links map[*link]struct{}
+	gone  bool
 }
 
 // watch watches l's adapter until stop is called, which must be done before l's ID is closed.
@@ -37,7 +39,7 @@ func watch(l *link) (stop func(), err error) {
 	device := l.port.Device
 	w := watchers.byDevice[device]
 	if w == nil {
-		w = &watcher{links: make(map[*link]struct{})}
+		w = &watcher{device: device, links: make(map[*link]struct{})}
 		w.events, err = device.Events()
 		if err != nil {
 			return nil, err
@@ -48,6 +50,9 @@ func watch(l *link) (stop func(), err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.links[l] = struct{}{}
+	if w.gone {
+		l.Abort(errRemoved)
+	}
 	return func() { w.remove(l) }, nil
 }
 
@@ -65,15 +70,25 @@ func (w *watcher) remove(l *link) {
 	}
 }
 
+// run ends when the adapter has gone, or has no link left.
 func (w *watcher) run() {
-	for err := error(nil); err == nil || errors.Is(err, rdma.ErrWoken); {
+	for {
 		w.events.SetDeadline(time.Now().Add(removalPoll))
-		err = w.events.Next()
+		err := w.events.Next()
+		gone := err != nil && !errors.Is(err, rdma.ErrWoken) || w.device.IsLeaving()
 		w.mu.Lock()
 		links := slices.Collect(maps.Keys(w.links))
+		w.gone = gone
 		w.mu.Unlock()
 		for _, l := range links {
-			l.checkPort()
+			if gone {
+				l.Abort(errRemoved)
+			} else if err == nil {
+				l.checkPort()
+			}
+		}
+		if gone {
+			return
 		}
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
+	"os"
 	"sync"
 	"time"
 	"unsafe"
@@ -32,13 +33,17 @@ type ID struct {
 	id      *C.struct_rdma_cm_id
 }
 
-// protectFromFork keeps a child process from taking the adapter's pages, which older kernels allow.
-// It fails if the program has registered memory already, and has so made its own choice.
-var protectFromFork = sync.OnceFunc(func() { C.ibv_fork_init() })
+// prepareLibrary must come before the first use of libibverbs. A program that has used it has made its own choices.
+var prepareLibrary = sync.OnceFunc(func() {
+	// Without this, the library keeps the descriptors and the memory of an adapter that has been removed.
+	_ = os.Setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1") // the name is valid
+	// Without this, an older kernel lets a child process take the adapter's pages.
+	C.ibv_fork_init()
+})
 
 // NewID returns an ID for addresses from [IBAddress] if byGID is set, and otherwise from [IPAddress].
 func NewID(byGID bool) (*ID, error) {
-	protectFromFork()
+	prepareLibrary()
 	channel, err := C.rdma_create_event_channel()
 	if channel == nil {
 		return nil, failure("rdma_create_event_channel", err)
@@ -216,7 +221,7 @@ func (id *ID) NextEvent() (Event, error) {
 }
 
 // ForgetRemovedDevices has librdmacm close the adapters that have gone. The removal of a software adapter waits for
-// that. It also opens all others, so it is only for when one has gone.
+// that. It also opens all others, and gives up for good any that it cannot open. So it is only for a removal.
 func ForgetRemovedDevices() {
 	if list := C.rdma_get_devices(nil); list != nil {
 		C.rdma_free_devices(list)

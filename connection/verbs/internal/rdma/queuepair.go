@@ -93,8 +93,7 @@ func (q *QueuePair) Stop() {
 	C.ibv_modify_qp(q.q.qp, &attr, C.IBV_QP_STATE)
 }
 
-// Close destroys the queue pair, and unmaps its memory. The calls fail only on an adapter that has gone, and the
-// kernel has then freed all that they would.
+// Close destroys the queue pair, and unmaps its memory. In this order, no call has a reason to fail.
 func (q *QueuePair) Close() {
 	for _, w := range q.windows { // one that is bound holds the queue pair and the memory
 		C.ibv_dealloc_mw(w)
