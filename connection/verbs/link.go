@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
@@ -50,6 +51,8 @@ type link struct {
 	// polling is held while messages are handled, so their memory stays mapped. It is taken before mu.
 	polling sync.Mutex
 	inbox   inbox
+	// busy says that the last batch had several messages, and settled that no message can wait without an event.
+	busy, settled atomic.Bool
 
 	mu sync.Mutex
 	// err says why it has ended. From then on, only release uses qp and its memory.

@@ -49,8 +49,9 @@ func (l *link) Receive(handler func([]byte)) {
 // read is the reader. It sleeps on the completion channel.
 func (l *link) read() {
 	drain := func() bool {
-		for handled := l.poll(rdma.TakeEvents); handled > 1; { // under load, more come without an event
-			handled = l.poll(0)
+		l.Poll()
+		for l.busy.Load() {
+			l.poll(0)
 		}
 		l.Flush()
 		return false
@@ -60,27 +61,35 @@ func (l *link) read() {
 	}
 }
 
-// Poll handles one batch for a driver. Flush must follow.
-func (l *link) Poll() { l.poll(rdma.TakeEvents) }
+// Poll handles one batch after an event. Flush must follow.
+// Under load it does not ask for the next event yet, since more messages will come before Flush.
+func (l *link) Poll() {
+	if l.busy.Load() {
+		l.poll(rdma.TakeEvents)
+	} else {
+		l.poll(rdma.TakeEvents | rdma.ArmReceives)
+	}
+}
 
-// Flush asks for an event. It also handles the messages that came too early for one.
+// Flush asks for an event, unless Poll has. It also handles the messages that came too early for one.
 func (l *link) Flush() {
-	for full := true; full; {
-		full = l.poll(rdma.ArmReceives) == rdma.MaxBatch
+	for !l.settled.Load() {
+		l.poll(rdma.ArmReceives)
 	}
 }
 
 func (l *link) Port() aio.Port { return l.handoff }
 
 // poll handles one batch of completions, and then posts all that its callbacks have queued.
-// It returns the count of messages.
-func (l *link) poll(flags rdma.PollFlags) (handled int) {
+func (l *link) poll(flags rdma.PollFlags) {
 	l.polling.Lock()
 	defer l.polling.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.err != nil {
-		return 0
+		l.busy.Store(false)
+		l.settled.Store(true)
+		return
 	}
 	if l.handler != nil && len(l.inbox.lengths) == 0 {
 		flags |= rdma.Receives
@@ -90,7 +99,10 @@ func (l *link) poll(flags rdma.PollFlags) (handled int) {
 	if flags&rdma.Receives != 0 {
 		l.inbox.lengths = lengths
 	}
-	for ; len(l.inbox.lengths) > 0 && l.handler != nil && l.err == nil; handled++ {
+	emptied := flags&rdma.Receives != 0 && len(lengths) < rdma.MaxBatch
+	l.settled.Store(flags&rdma.ArmReceives != 0 && emptied || l.handler == nil)
+	l.busy.Store(len(lengths) > 1)
+	for len(l.inbox.lengths) > 0 && l.handler != nil && l.err == nil {
 		l.deliverLocked()
 	}
 	if failure != nil {
@@ -99,7 +111,6 @@ func (l *link) poll(flags rdma.PollFlags) (handled int) {
 	l.offerRoomLocked()
 	l.holds--
 	l.postUnlessHeldLocked()
-	return handled
 }
 
 // deliverLocked passes the oldest message to the handler, releasing mu meanwhile.
@@ -134,7 +145,7 @@ func (l *link) explainFailure(err error) error {
 	case errors.Is(err, rdma.Flushed) && l.isIWARP:
 		return connection.ErrDisconnected
 	case errors.Is(err, rdma.Flushed):
-		return errors.New("the adapter has ended the connection, as it does when the peer breaks the limits of a key")
+		return errors.New("the adapter has ended the connection: it cannot send, or the peer has misused a key")
 	}
 	return fmt.Errorf("the adapter has ended the connection: %w", err)
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"runtime"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -51,6 +52,20 @@ func TestTransport(t *testing.T) { inEachMode(t, transporttest.Run) }
 
 func TestATransferAllocatesNothing(t *testing.T) {
 	inEachMode(t, func(t *testing.T, tr transporttest.Transport) { check.Equal(t, tr.Allocations(t), 0) })
+}
+
+func TestATransferTakesOneCallOfCEachWay(t *testing.T) {
+	inEachMode(t, func(t *testing.T, tr transporttest.Transport) {
+		const (
+			transfers = 3000
+			others    = 600 // the handshake, each window's first use and the timer
+		)
+		before := runtime.NumCgoCall()
+		tr.Load(t, transfers)
+		calls := runtime.NumCgoCall() - before
+		t.Logf("%d calls for %d transfers", calls, transfers)
+		check.That(t, calls <= 2*transfers+others, "that is too many")
+	})
 }
 
 func TestReconnectsLeakNothing(t *testing.T) {

@@ -26,6 +26,39 @@ func (tr Transport) Allocations(t *testing.T) float64 {
 	})
 }
 
+// Load runs that many transfers from the peer, of which each completion starts the next, 32 at a time.
+func (tr Transport) Load(t *testing.T, count int) {
+	const depth = 32
+	c, finished := tr.dialDeaf(t), make(chan struct{})
+	start := func() error {
+		region, err := c.Register(make([]byte, page), connection.RemoteWrite)
+		if err != nil {
+			return err
+		}
+		return c.Send(request{write, region, 1}.appendTo(nil), nil)
+	}
+	for range depth {
+		check.NoError(t, start())
+	}
+	c.Receive(func(message []byte) {
+		_, err := c.Revoke(parseRequest(message).Region, page)
+		count--
+		if err == nil && count >= depth {
+			err = start()
+		}
+		if err != nil {
+			c.Abort(err)
+		} else if count == 0 {
+			close(finished)
+		}
+	})
+	select {
+	case <-finished:
+	case <-c.Done():
+		t.Fatal(c.Err())
+	}
+}
+
 // Reconnect opens a connection, uses it, and ends it in one of three ways that n chooses.
 func (tr Transport) Reconnect(t *testing.T, n int) {
 	c := tr.dial(t)
