@@ -181,12 +181,13 @@ func TestSmokeFailoverFencesAHeldWrite(t *testing.T) {
 		writeShared(t, "older", older)
 		writeShared(t, "newer", newer)
 
-		release := labtest.HoldUp(t, "192.0.2.2")
+		mend := labtest.HoldUp(t, "192.0.2.2")
 		on(t, "client", fmt.Sprintf("for f in older newer; do dd if=%s/$f of=%s bs=4k seek=9 oflag=direct,dsync; done",
 			shared, d.LUNs[1].Device))
 		check.Equal(t, d.status().Address, secondPort)
 		wantStored(t, 1, 9*4096, newer)
-		release(older)
+		deliver := mend(older)
+		deliver()
 		inClient(t, 0, "list 192.0.2.2") // it follows the released packets through the target
 		on(t, "client", "dd of=/dev/null bs=4k count=1 iflag=direct if="+d.LUNs[1].Device)
 		wantStored(t, 1, 9*4096, newer)

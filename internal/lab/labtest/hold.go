@@ -19,8 +19,8 @@ import (
 
 // HoldUp cuts an address of the target off, starting with the next FUA write. An earlier cut could catch one of the
 // daemon's own commands instead, and the write would never be sent. HoldUp keeps the data packets that the client sends
-// there. The result mends the cut and delivers them, after checking that they hold a write.
-func HoldUp(t *testing.T, addr string) (release func(write []byte)) {
+// there. The result mends the cut and checks that they hold a write. Its own result delivers them.
+func HoldUp(t *testing.T, addr string) (mend func(write []byte) (deliver func())) {
 	t.Helper()
 	take := KeepPackets(t, addr)
 	// The first rule matches the first packet of a SEND, and then the CDB of a WRITE (10) with FUA.
@@ -33,12 +33,13 @@ func HoldUp(t *testing.T, addr string) (release func(write []byte)) {
 			ip saddr @cut udp dport 4791 drop
 		}
 	}`, addr))
-	mend := sync.OnceFunc(func() { Run(t, "nft", "delete table bridge hold") })
-	t.Cleanup(mend)
-	return func(write []byte) {
+	uncut := sync.OnceFunc(func() { Run(t, "nft", "delete table bridge hold") })
+	t.Cleanup(uncut)
+	return func(write []byte) func() {
 		t.Helper()
-		mend()
-		Deliver(t, "tap-target", take(write))
+		held := take(write)
+		uncut()
+		return func() { Deliver(t, "tap-target", held) }
 	}
 }
 
@@ -75,7 +76,8 @@ func KeepPackets(t *testing.T, addr string) (take func(write []byte) [][]byte) {
 				held = append(held, packet.Data())
 			}
 		}
-		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, write[:64]) }),
+		start := write[:min(len(write), 64)]
+		check.That(t, slices.ContainsFunc(held, func(b []byte) bool { return bytes.Contains(b, start) }),
 			"the write is not among %d packets", len(held))
 		return held
 	}

@@ -152,7 +152,7 @@ func begin(t testing.TB) {
 const (
 	showClient = `set +e; tail -n 40 /run/srpinit/daemon.log ` + userDir + `/srpinit/daemon.log fio.out 2>/dev/null
 		timeout 20 ` + program + ` status; timeout 20 ` + string(nobody) + program + ` status
-		rdma link; rdma resource show qp | grep RC; dmesg | tail -n 8`
+		rdma link; rdma resource show qp | grep -v UD; dmesg | tail -n 8`
 	awaitNoProcess = "while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.1; done"
 	cleanClient    = `umount /mnt/* 2>/dev/null || true
 		[ ! -e /run/srpinit ] || ` + program + ` logout --all --force

@@ -3,15 +3,8 @@
 package verbs
 
 import (
-	"crypto/rand"
 	"fmt"
-	"os"
-	"path/filepath"
-	"strings"
 	"testing"
-
-	"github.com/srpinit/srpinit/internal/lab/labtest"
-	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // fault returns when its cause has been mended.
@@ -102,8 +95,10 @@ func TestRecoveryWithARestartedSM(t *testing.T) {
 }
 
 func TestRecoveryOnRoCE(t *testing.T) {
+	// Soft RoCE's QP1 fails for good if it sends while its interface is down. Only a new adapter can log in again.
+	const mend = "ip link set eth1 up; rdma link delete rxe1; rdma link add rxe1 type rxe netdev eth1"
 	survive(t, at("198.51.100.2"),
-		outage("the port goes down", "ip link set eth1 down", "ip link set eth1 up"),
+		outage("the port goes down", "ip link set eth1 down", mend),
 		roce.outage("the target falls silent", roce.cables[3]),
 		removal("rxe1", "eth1"))
 }
@@ -124,25 +119,4 @@ func testTakeover(t *testing.T, f fabric) {
 			wantVerbs(t, paths)
 		})
 	}
-}
-
-// The old write's packet is held up for longer than any packet lifetime, and it has immediate data. So it lands unless
-// the target has closed its channel, which only the login at the port's other address does.
-func TestTheFenceStopsAHeldWriteOnRoCE(t *testing.T) {
-	begin(t)
-	device := root.login(t, ublk+"--set path_policy=failover "+at("192.0.2.2")).LUNs[0].Device
-	root.srpinit(t, 0, "login "+ublk+at("192.0.2.12"), "Already logged in")
-	blocks := make(map[string]string)
-	for _, name := range []string{"older", "newer"} {
-		blocks[name] = strings.Repeat(rand.Text()[:16], 256)
-		check.NoError(t, os.WriteFile(filepath.Join(labtest.Dir(), name), []byte(blocks[name]), 0o644))
-	}
-	const stored = "dd if=" + lun0File + " bs=4k skip=9 count=1 status=none"
-
-	release := labtest.HoldUp(t, "192.0.2.2")
-	on(t, "client", "for f in older newer; do dd if=$SRPLAB_DIR/$f of="+device+" bs=4k seek=9 oflag=direct,dsync; done")
-	check.Equal(t, on(t, "target", stored), blocks["newer"])
-	release([]byte(blocks["older"]))
-	on(t, "client", "dd of=/dev/null bs=4k count=8 iflag=direct if="+device) // these follow the packet through the target
-	check.Equal(t, on(t, "target", stored), blocks["newer"])
 }
