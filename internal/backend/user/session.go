@@ -234,6 +234,7 @@ func (s *Session) AddPaths(other *backend.Nexus) {
 	added := s.growLocked()
 	s.broadcastLocked()
 	s.mu.Unlock()
+	s.stopImmediateData()
 	for _, p := range added {
 		if p.MaxTransfer < had {
 			s.log.Warn().Str("address", p.Address).Int("asked", p.MaxTransfer).Int("using", had).
@@ -242,6 +243,17 @@ func (s *Session) AddPaths(other *backend.Nexus) {
 		p.start(nexus.Start, errUntried)
 		for _, d := range s.listDisks() {
 			d.addPath(p)
+		}
+	}
+}
+
+// stopImmediateData is for the channels on adapters that logged in before the session had a second path.
+// No other path can close them, so a write that carries its data could land at any later time.
+func (s *Session) stopImmediateData() {
+	paths := s.listPaths()
+	for _, p := range paths {
+		if n := p.nexus.Load(); n != nil && len(paths) > 1 && p.Adapter != "" {
+			n.StopImmediateData()
 		}
 	}
 }

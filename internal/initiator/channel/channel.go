@@ -58,6 +58,8 @@ type Nexus interface {
 	ProbeLUN() scsi.LUN
 	// MayReset reports whether a LUN RESET may follow an ABORT TASK that has failed.
 	MayReset(scsi.LUN) bool
+	// MayCarryData reports whether a small write may be sent with its data, if the login has allowed that.
+	MayCarryData() bool
 }
 
 // Counters count what several channels have met.

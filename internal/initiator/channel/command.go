@@ -242,7 +242,7 @@ func (ch *Channel) occupyLocked(c *Command) {
 // attachData puts a small write into the command, and gives any other buffer a key of its own.
 func (ch *Channel) attachData(c *Command) error {
 	limits := &ch.conn.Limits
-	hasImmediate := limits.ImmediateOffset >= srp.MinImmediateOffset+len(c.ExtraCDB)
+	hasImmediate := limits.ImmediateOffset >= srp.MinImmediateOffset+len(c.ExtraCDB) && ch.cfg.Nexus.MayCarryData()
 	switch {
 	case srp.MinIULen+len(c.ExtraCDB) > limits.MessageSize:
 		return fmt.Errorf("the CDB does not fit a message of %d bytes: %w", limits.MessageSize, fs.ErrInvalid)

@@ -164,6 +164,9 @@ func (l *Link) loseIfEnded(ch *channel.Channel) {
 	}
 }
 
+// StopImmediateData makes the target fetch the data of all further writes, whatever a login has allowed.
+func (n *Nexus) StopImmediateData() { n.noImmediateData.Store(true) }
+
 // standbyPause is our choice: a LUN that no port serves must not keep the others reconnecting.
 const standbyPause = 10 * time.Second
 

@@ -133,7 +133,8 @@ type Nexus struct {
 	units units
 	wake  chan struct{} // ends the pause before a login; capacity 1
 	// plainNext makes the next login a plain one, even if another member of the group has a link.
-	plainNext atomic.Bool
+	plainNext       atomic.Bool
+	noImmediateData atomic.Bool
 
 	counters            channel.Counters
 	retried, reconnects atomic.Uint64

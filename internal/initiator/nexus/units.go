@@ -107,6 +107,8 @@ func (n *Nexus) NoteSense(lun scsi.LUN, sense scsi.Sense) {
 // hooks is a nexus as its channels see it.
 type hooks struct{ *Nexus }
 
+func (h hooks) MayCarryData() bool { return !h.noImmediateData.Load() }
+
 func (h hooks) NoteStall() {
 	if r := h.cfg.Recovery; r != nil && r.NotifyStall != nil {
 		r.NotifyStall()
