@@ -68,7 +68,7 @@ func (tr Transport) Reconnect(t *testing.T, n int) {
 		c.wantEnd(request{Action: disconnect})
 	case 1:
 		_, _, err := tr.Dialer.Dial(t.Context(), tr.Peer, refusing, nil)
-		check.ErrorAs[*connection.RejectError](t, err)
+		check.ErrorHas(t, err, "rejected")
 	}
 	check.NoError(t, c.Close())
 }

@@ -4,6 +4,7 @@ package transporttest
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"math/rand/v2"
 
@@ -103,7 +104,8 @@ func obey(conn *connection.Conn, message []byte) error {
 		})
 	case disconnect:
 		return connection.ErrDisconnected
-	default:
+	case echo:
 		return conn.Send(message, nil)
 	}
+	return errors.ErrUnsupported
 }
