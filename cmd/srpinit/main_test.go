@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -21,6 +22,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce"
+	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend/kernel/ibsrp"
 	"github.com/srpinit/srpinit/internal/target"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -56,6 +58,12 @@ func TestDemoLeavesNothingBehind(t *testing.T) {
 func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata", RequireExplicitExec: true,
+		Condition: func(name string) (bool, error) {
+			if name != "verbs" {
+				return false, fmt.Errorf("unknown condition %q", name)
+			}
+			return verbs.Built, nil
+		},
 		Setup: func(env *testscript.Env) error {
 			for _, name := range []string{"A", "B"} {
 				addr, err := roce.Source(netip.MustParseAddr("127.0.0.1"))

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -294,6 +295,41 @@ func TestNeitherBackendTakesTheOthersIDs(t *testing.T) {
 	})
 }
 
+func TestTheKernelTakesNoPathThatASessionLacks(t *testing.T) {
+	withVerbs(t, func(t *testing.T, v verbsHost) {
+		v.open([]string{fakehost.OnePort}, v.Controller())
+		attached, failures := v.Login(t, v.Controller(), resolve.Options{})
+		check.That(t, len(attached) == 0 && len(failures) == 4, "got %v and %v", attached, failures)
+		v.WantLines(t)
+	})
+}
+
+func TestASessionFollowsNoOtherController(t *testing.T) {
+	withVerbs(t, func(t *testing.T, v verbsHost) {
+		other := v.High
+		other.IOC++
+		sessions, _ := v.try(nil, v.Stated(v.Low), strings.ReplaceAll(v.Stated(other), v.Controller(), other.IOC.String()))
+		check.Equal(t, len(sessions), 1)
+		check.Equal(t, len(sessions[0].Nexus().Followed), 1)
+		time.Sleep(config.Default().Discovery.Rescan) // for the login's own wait to end
+		dials := v.Dials()
+		time.Sleep(3 * config.Default().Discovery.Rescan)
+		check.Equal(t, v.Dials(), dials)
+	})
+}
+
+func TestPortsThatCannotBeJoinedGiveNoSecondDevice(t *testing.T) {
+	withVerbs(t, func(t *testing.T, v verbsHost) {
+		// The second port has the disk under another number.
+		v.Gap = 1
+		v.ServeAt(v.High.GID(), target.Config{})
+		sessions, failures := v.try(nil, v.Controller())
+		check.That(t, len(sessions) == 1 && len(failures) == 2, "got %d sessions and %v", len(sessions), failures)
+		fakehost.WantFailure(t, failures[0], errcode.Failed, "cannot be joined")
+		check.DeepEqual(t, runningPaths(sessions[0]), []string{allPaths[0], allPaths[2]})
+	})
+}
+
 // record leaves the record of a session whose daemon is dead.
 func (v verbsHost) record(s *user.Session) rundir.Dir {
 	v.RunDir = v.t.TempDir()
@@ -421,6 +457,26 @@ func TestTheTransportOnEthernet(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestATargetThatStartsOnRoCEv2IsPlannedAgain(t *testing.T) {
+	onEthernet(t, func(t *testing.T, e ethernetHost) {
+		withIWARP(e)
+		e.NewDialer = func(netip.Addr, verbs.Config) localport.Dialer { return nil }
+		knocks := 0
+		e.Knock = func(context.Context, localport.Link, mad.PKey) error {
+			knocks++
+			if knocks < 3 {
+				return connection.ErrTimeout
+			}
+			return &connection.RejectError{Reason: ib.RejectInvalidServiceID}
+		}
+		b := e.Host(t).User
+		planned, _ := b.PlanLogin(t.Context(), []config.Target{e.target}, resolve.Options{})
+		check.Equal(t, planned[0].Paths[0].Adapter, "rdma0:1")
+		check.That(t, !b.HasStartedOnRoCEv2(t.Context(), []error{user.ErrNoGUID}), "it knocks after a mistake")
+		check.That(t, b.HasStartedOnRoCEv2(t.Context(), []error{connection.ErrTimeout}), "it misses the target")
+	})
 }
 
 func withRoCEv1(e ethernetHost) { e.addRoCE("IB/RoCE v1") }

@@ -17,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/daemon/driver"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/session"
 )
@@ -64,9 +65,11 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 	host.Join = how.Join
 	options := convert.DecodeOptions(req.Options)
 	options.PreferUDP = how.Frontend.IsAuto()
-	nexuses, failures := host.PlanLogin(ctx, req.Targets, options)
-	results, err := login.Each(ctx, cfg.Retry, nexuses, l.attempt)
-	failures = append(failures, errcode.Split(err)...)
+	results, failures := l.run(ctx, req.Targets, options)
+	if len(results) == 0 && host.HasStartedOnRoCEv2(ctx, failures) {
+		options.PreferUDP = true
+		results, failures = l.run(ctx, req.Targets, options)
+	}
 	var attached []backend.Attachment
 	var sessions []*user.Session
 	for _, result := range results {
@@ -75,6 +78,13 @@ func (r *registry) attach(ctx context.Context, req *api.Request, log io.Writer) 
 	}
 	host.WarnOfTwins(sessions)
 	return attached, failures
+}
+
+// run plans the login, and makes its attempts.
+func (l *loginRequest) run(ctx context.Context, targets []config.Target, o resolve.Options) ([]loginResult, []error) {
+	nexuses, failures := l.host.PlanLogin(ctx, targets, o)
+	results, err := login.Each(ctx, l.cfg.Retry, nexuses, l.attempt)
+	return results, append(failures, errcode.Split(err)...)
 }
 
 // withoutVia removes the choice of a local port. The recorded paths have that, and a takeover must not depend on it.

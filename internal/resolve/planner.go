@@ -121,6 +121,8 @@ func (p *planner) link(ctx context.Context, t config.Target) (localport.Link, er
 			err = p.ports.AdviseVerbs(err)
 			if t.Port == 0 {
 				err = errcode.AddHint(err, "On Ethernet, an adapter takes dest=HOST:PORT, not a dgid.")
+			} else if p.ports.CheckVerbs() == nil {
+				err = errcode.AddHint(err, fmt.Sprintf("To use the adapter, add --via %v.", p.ports.Owner(l.Local)))
 			}
 		}
 		return l, err

@@ -82,6 +82,8 @@ type Result struct {
 	Routes []Route
 	// OnFabric says that the TARGET is on InfiniBand, and has no IP address.
 	OnFabric bool
+	// BySilence says that it is on an adapter only because it has not answered srpinit's own RoCE.
+	BySilence bool
 	// LUNs is those that are wanted. None means all.
 	LUNs []uint64
 	// Skipped has an error of [errcode.Denied] for each entry that the rules leave out, and one of

@@ -45,6 +45,7 @@ func chooseTransports(ctx context.Context, planners []*planner) {
 				p.byVerbs = false
 			}
 		}
+		p.result.BySilence = p.byVerbs && chosen[i] == overVerbsBySilence
 	}
 }
 
@@ -77,8 +78,11 @@ func (p *planner) chooseTransport(ctx context.Context) transport {
 	case t.Form == config.FormHost && l.Adapter.Transport() != localport.RoCEv1: // the adapter can discover nothing
 		return overUDPByAnswer
 	}
-	if err := p.ports.Knock(ctx, l, t.PKey); err == nil || errcode.Of(err) == errcode.Refused {
+	switch err := p.ports.Knock(ctx, l, t.PKey); {
+	case err == nil || errcode.Of(err) == errcode.Refused:
 		return overUDPByAnswer
+	case errcode.Of(err) == errcode.InUse: // the initiator ID must not depend on what else runs
+		return overUDP
 	}
 	return overVerbsBySilence
 }

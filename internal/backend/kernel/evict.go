@@ -83,6 +83,36 @@ func mayHaveIDs(s ibsrp.Session, p backend.Path) bool {
 	return false
 }
 
+// withoutClaimed refuses all new paths to a service, if a userspace session has the IDs of one of them.
+// The others would give its disks a second device.
+func (b *Backend) withoutClaimed(ctx context.Context, rounds [][]*Path) (left [][]*Path, failures []error) {
+	serviceOf := func(p *Path) slot { return slot{ioc: p.Requests[0].Target.IOCGUID, idExt: p.Requests[0].Target.IDExt} }
+	claimed := make(map[slot]error)
+	for _, p := range slices.Concat(rounds...) {
+		if claimed[serviceOf(p)] != nil {
+			continue
+		}
+		if err := b.checkUnclaimed(ctx, p.Requests[0]); err != nil && errcode.Of(err) == errcode.InUse {
+			claimed[serviceOf(p)] = err
+		}
+	}
+	if len(claimed) == 0 {
+		return rounds, nil
+	}
+	sessions, _ := b.driver.Sessions() // the logins report that
+	for _, paths := range rounds {
+		left = append(left, slices.DeleteFunc(paths, func(p *Path) bool {
+			r, err := p.Requests[0], claimed[serviceOf(p)]
+			if err == nil || slices.ContainsFunc(sessions, func(s ibsrp.Session) bool { return s.IsRival(r) && s.Serves(r) }) {
+				return false
+			}
+			failures = append(failures, fmt.Errorf("log in to %v: %w", p, err))
+			return true
+		}))
+	}
+	return left, failures
+}
+
 // checkUnclaimed fails if a userspace session has r's port IDs. One on an adapter keeps them while its daemon is dead.
 func (b *Backend) checkUnclaimed(ctx context.Context, r ibsrp.Request) error {
 	initiator, target, err := r.Identity.PortIDs(r.Target)

@@ -27,6 +27,8 @@ func (b *Backend) Attach(
 	ctx context.Context, targets []config.Target, o resolve.Options, w backend.AttachOptions,
 ) (attached []backend.Attachment, failures []error) {
 	rounds, failures := b.plan(ctx, targets, o)
+	rounds, refusals := b.withoutClaimed(ctx, rounds)
+	failures = append(failures, refusals...)
 	type result struct {
 		backend.Attachment
 		path *Path

@@ -63,6 +63,9 @@ func (b *Backend) join(
 			merged[c] = merged[c] || related(leader, c) && leader.take(c, vouched)
 		}
 		if !merged[c] {
+			c.failure = checkApart(c, leaders, vouched)
+		}
+		if !merged[c] && c.failure == nil {
 			leaders = append(leaders, c)
 		}
 	}
@@ -74,6 +77,25 @@ func (b *Backend) join(
 		}
 	}
 	return joined, unseen
+}
+
+// checkApart fails if c is another pair of an adapter's ports to a leader's service, and may have the same disks.
+// Nobody has named that pair, so nobody wants a second device from it.
+func checkApart(c *candidate, leaders []*candidate, vouched bool) error {
+	for _, leader := range leaders {
+		if !c.UsesVerbs() || serviceOf(c.Paths[0]) != serviceOf(leader.Paths[0]) || twoInitiators(c.Nexus, leader.Nexus) {
+			continue
+		}
+		_, err := join.Match(leader.service, c.service, vouched)
+		unnamed := slices.ContainsFunc(c.service.Disks, func(d session.Info) bool { return d.WWID == "" })
+		if errors.Is(err, join.ErrUnrelated) && !unnamed {
+			continue
+		}
+		message := fmt.Sprintf("%v is left out, as it cannot be joined with %v: %v", c.Nexus, leader.Nexus, err)
+		return errcode.Rebuild(errcode.Failed, false, message,
+			"Give each LUN a WWID, and one number on all ports. Or choose LUNs with --lun, or one port with --via.")
+	}
+	return nil
 }
 
 // partOf returns a context with the nth part of the time that ctx has left.

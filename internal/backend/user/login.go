@@ -26,6 +26,17 @@ import (
 // Whatever could not be attached is in failures, and the rest is attached all the same.
 func (b *Backend) Login(
 	ctx context.Context, targets []config.Target, o resolve.Options, ro RecoveryOptions,
+) ([]*Session, []error) {
+	sessions, failures := b.loginAsPlanned(ctx, targets, o, ro)
+	if len(sessions) == 0 && b.HasStartedOnRoCEv2(ctx, failures) {
+		o.PreferUDP = true
+		return b.loginAsPlanned(ctx, targets, o, ro)
+	}
+	return sessions, failures
+}
+
+func (b *Backend) loginAsPlanned(
+	ctx context.Context, targets []config.Target, o resolve.Options, ro RecoveryOptions,
 ) (sessions []*Session, failures []error) {
 	nexuses, failures := b.PlanLogin(ctx, targets, o)
 	if o.Single && len(nexuses) > 1 {

@@ -67,7 +67,7 @@ func (b *Backend) PlanLogin(
 	for _, n := range nexuses {
 		n.Merge(&backend.Nexus{Awaited: awaited})
 		if n.UsesVerbs() {
-			n.Merge(&backend.Nexus{Followed: origins.onFabric})
+			n.Merge(&backend.Nexus{Followed: origins.followedBy(n, nexuses)})
 		}
 	}
 	return nexuses, failures
@@ -115,6 +115,18 @@ type purpose struct {
 	login bool
 	// session, if set, is the paths of a session that wants further ones.
 	session *backend.Nexus
+	// join is [backend.AttachOptions.Join] for those.
+	join bool
+}
+
+// wants reports whether a path to t serves the purpose. A session leaves the fabric's other services alone.
+func (why purpose) wants(p backend.Path, t config.Target) bool {
+	if why.session == nil || why.join || !p.OnFabric() {
+		return true
+	}
+	return slices.ContainsFunc(why.session.Paths, func(own backend.Path) bool {
+		return serviceOf(own) == serviceOf(p) || own.IOCGUID == p.IOCGUID && t.Form != config.FormIOCGUID
+	})
 }
 
 // plan keeps the nexuses that are drained.
@@ -128,6 +140,9 @@ func (b *Backend) plan(
 	}
 	o.Drains, o.ByVerbs = cmp.Or(b.Drains, o.Drains), transportsOf(live)
 	results := b.resolver.Resolve(ctx, targets, o, resolve.Userspace)
+	if why.login && why.session == nil {
+		b.noteSilent(results)
+	}
 	guid := b.ownGUID(results, why.session)
 	origins.byKey = make(map[string][]backend.Awaited)
 	var ways []way
@@ -135,15 +150,16 @@ func (b *Backend) plan(
 	for i, found := range results {
 		origin := b.awaitedOf(found, o, guid)
 		awaited = append(awaited, origin)
-		if found.OnFabric {
-			origins.follow(origin)
-		}
 		if len(found.Routes) == 0 && slices.ContainsFunc(found.Failures(), mayAnswerLater) && isAwaitable(origin) {
 			origins.byKey[""] = append(origins.byKey[""], origin)
 			found.Err = markSilent(found.Err, origin)
 		}
 		failures = append(failures, found.Failures()...)
-		ways = append(ways, b.waysOf(found, i, guid)...)
+		own := slices.DeleteFunc(b.waysOf(found, i, guid), func(w way) bool { return !why.wants(w.Path, found.Target) })
+		if found.OnFabric {
+			origins.follow(origin, own)
+		}
+		ways = append(ways, own...)
 	}
 	accepts := func(backend.Path) bool { return true }
 	if why.login {
@@ -174,14 +190,38 @@ type origins struct {
 	// byKey has those that lead to each key. The silent ones have the empty key.
 	byKey map[string][]backend.Awaited
 	// onFabric is those on InfiniBand.
-	onFabric []backend.Awaited
+	onFabric []fabricTarget
 }
 
-func (o *origins) follow(a backend.Awaited) {
+// fabricTarget is a TARGET on InfiniBand, and the services that it has led to.
+type fabricTarget struct {
+	backend.Awaited
+	services []serviceID
+}
+
+// followedBy returns the TARGETs that may give n a path: those that lead to it, and those that lead to none of all.
+func (o *origins) followedBy(n *backend.Nexus, all []*backend.Nexus) (followed []backend.Awaited) {
+	for _, t := range o.onFabric {
+		leadsTo := func(n *backend.Nexus) bool {
+			return slices.ContainsFunc(n.Paths, func(p backend.Path) bool { return slices.Contains(t.services, serviceOf(p)) })
+		}
+		mayJoin := t.Join || t.Target.Form == config.FormIOCGUID || t.Target.IOCGUID == n.Paths[0].IOCGUID
+		if leadsTo(n) || mayJoin && !slices.ContainsFunc(all, leadsTo) {
+			followed = append(followed, t.Awaited)
+		}
+	}
+	return followed
+}
+
+func (o *origins) follow(a backend.Awaited, ways []way) {
 	if a.Target.Form != config.FormIOCGUID { // several services may be at one GID
 		a.Address = fmt.Sprintf("%v-%v-%s", a.Target.IOCGUID, a.Target.IDExt, a.Address)
 	}
-	o.onFabric = append(o.onFabric, a)
+	t := fabricTarget{Awaited: a}
+	for _, w := range ways {
+		t.services = append(t.services, serviceOf(w.Path))
+	}
+	o.onFabric = append(o.onFabric, t)
 }
 
 func (b *Backend) livePaths() []backend.Path {

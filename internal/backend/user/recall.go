@@ -106,7 +106,7 @@ func (b *Backend) Recall(ctx context.Context, s *Session, only ...string) (answe
 	results := fanout.Map(resolve.ParallelHosts, questions, func(q question) result {
 		a := q.options
 		o := resolve.Options{IDExt: a.IDExt, Class: a.Class, PKey: a.PKey, Rules: a.Rules, LUNs: paths.LUNs, Ports: a.Ports}
-		planned, _, failures := b.plan(ctx, q.targets, o, purpose{login: true, session: paths})
+		planned, _, failures := b.plan(ctx, q.targets, o, purpose{login: true, session: paths, join: a.Join})
 		planned = slices.DeleteFunc(planned, func(n *backend.Nexus) bool {
 			return b.isDrained(o)(n) || n.UsesVerbs() && paths.HasPaths(n)
 		})

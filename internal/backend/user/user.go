@@ -39,6 +39,8 @@ type Backend struct {
 
 	mu       sync.Mutex
 	failures map[*backend.Nexus][]error
+	// silent is the TARGETs that the last plan for a login has given to an adapter for their silence.
+	silent []resolve.Result
 }
 
 // New returns a backend on ports. For sessions that recover, both take a cfg from [Recovering].

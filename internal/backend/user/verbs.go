@@ -16,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/localport"
 	"github.com/srpinit/srpinit/internal/resolve"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/ioc"
 )
@@ -145,4 +146,29 @@ func newDialer(
 		return nil, err
 	}
 	return own.CM(), nil
+}
+
+func (b *Backend) noteSilent(results []resolve.Result) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.silent = slices.DeleteFunc(slices.Clone(results), func(r resolve.Result) bool { return !r.BySilence })
+}
+
+// HasStartedOnRoCEv2 reports whether a login that has got no session should be planned again: it has tried an adapter
+// for a target that was silent over RoCEv2, and that answers there now. It knocks up to login.attempts times.
+func (b *Backend) HasStartedOnRoCEv2(ctx context.Context, failures []error) bool {
+	b.mu.Lock()
+	silent := b.silent
+	b.mu.Unlock()
+	if !slices.ContainsFunc(failures, errcode.Retryable) {
+		return false
+	}
+	return slices.Contains(fanout.Map(resolve.ParallelHosts, silent, func(r resolve.Result) bool {
+		for n := 0; n < b.cfg.Retry.Attempts && ctx.Err() == nil; n++ {
+			if err := b.ports.Knock(ctx, r.Link, r.Target.PKey); err == nil || errcode.Of(err) == errcode.Refused {
+				return true
+			}
+		}
+		return false
+	}), true)
 }

@@ -99,6 +99,7 @@ func (m *Machine) SetPort(t *testing.T, number int, items ...string) {
 func (m *Machine) Host(t *testing.T, set ...string) *attach.Host {
 	cfg, err := config.Load(config.Sources{Set: set})
 	check.NoError(t, err)
+	cfg.Verbs.Disabled = cfg.Verbs.Disabled || verbs.Built && m.NewDialer == nil // it must not use real adapters
 	m.logOnce.Do(func() { m.logWriter = zerolog.SyncWriter(&m.Log) })
 	h, err := attach.NewHost(cfg, attach.Env{
 		Driver: m.Driver(), Log: zerolog.New(m.logWriter), Knock: m.Knock, NewDialer: m.NewDialer,

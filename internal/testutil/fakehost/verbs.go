@@ -27,6 +27,8 @@ type Verbs struct {
 	*Machine
 	// Low and High are the target's ports. Their controller is random, because claims on port IDs span all the tests.
 	Low, High fakefabric.Node
+	// Gap is the LUN of the disk on the ports that are served from now on.
+	Gap int
 
 	t         *testing.T
 	network   simnet.Network
@@ -75,7 +77,8 @@ func (v *Verbs) ServeAt(port mad.GID, cfg target.Config) {
 	cfg.Controllers = []target.Controller{{
 		Slot: 1, Profile: ib.IOControllerProfile{GUID: v.Low.IOC},
 		Services: []target.Service{{
-			ID: ib.ServiceID(v.Low.IOC + 2), IDExt: ioc.Extension(v.Low.IOC + 1), Disks: []*target.Disk{v.disk},
+			ID: ib.ServiceID(v.Low.IOC + 2), IDExt: ioc.Extension(v.Low.IOC + 1),
+			Disks: append(make([]*target.Disk, v.Gap), v.disk),
 		}},
 	}}
 	v.ports++
