@@ -51,15 +51,20 @@ func (s *server) serveClient(ctx context.Context, conn net.Conn) {
 	})
 	answer := api.Response{Failures: convert.EncodeFailures(err)}
 	if err == nil {
+		s.executing.Add(1)
 		answer = s.execute(ctx, r)
+		alone := s.executing.Add(-1) == 0
 		if leavesGarbage(r.Operation, answer) {
 			s.trimmer.request()
 		}
-		if s.onDemand && len(s.list()) == 0 && s.clients.Load() == 1 && needsOtherDaemon(r.Operation, answer) {
-			s.quit() // before the answer, so that the user's next command does not find it
+		if s.onDemand && alone && len(s.list()) == 0 && ctx.Err() == nil && needsOtherDaemon(r.Operation, answer) {
+			s.unfit.Store(true)
+			s.quit()                                 // before the answer, so that the user's next command does not find it
+			_ = json.NewEncoder(conn).Encode(answer) // the client may have left
+			return
 		}
 	}
-	if ctx.Err() != nil && s.givesWay() {
+	if ctx.Err() != nil && (s.unfit.Load() || s.givesWay()) {
 		return // so the client repeats the request to the successor
 	}
 	_ = json.NewEncoder(conn).Encode(answer) // the client may have left

@@ -60,9 +60,11 @@ type server struct {
 	// quit closes the control socket, and ends serve.
 	quit func()
 
-	started  time.Time
-	clients  atomic.Int64 // that are connected
-	lastUsed atomic.Int64 // when the last one left, as a duration since started
+	started   time.Time
+	clients   atomic.Int64 // that are connected
+	executing atomic.Int64 // requests
+	unfit     atomic.Bool  // it has quit, so that another build or limit can serve the next request
+	lastUsed  atomic.Int64 // when the last one left, as a duration since started
 }
 
 // Run serves until ctx ends. The disks stay, and their I/O waits for a successor.
