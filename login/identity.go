@@ -92,7 +92,7 @@ func (id Identity) PortIDs(t Target) (initiator, target PortID, err error) {
 		return initiator, target, fmt.Errorf("the controller has io_class %04x: %w", uint16(t.Class), ErrClass)
 	}
 	class, ext, guid := t.Class, id.Extension(t), id.GUID
-	if vendor := t.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco { // they accept nothing else
+	if ib.IsTopspinOrCisco(t.IOCGUID) { // they accept nothing else
 		class = ioc.ClassSRP
 		ext = 0
 		guid = cmp.Or(id.NodeGUID, guid)

@@ -30,9 +30,9 @@ func (b *Backend) onAdapter(p backend.Path, route resolve.Route) backend.Path {
 		p.Local, p.Peer = netip.AddrFrom16(a.GID), netip.AddrFrom16(route.Entry.Addr.GID)
 		p.Address = route.Entry.Addr.GID.String()
 	}
-	switch vendor := p.IOCGUID.OUI(); {
+	switch {
 	case p.GUID != 0:
-	case b.cfg.UseNodeGUID || vendor == ib.OUITopspin || vendor == ib.OUICisco:
+	case b.cfg.UseNodeGUID || ib.IsTopspinOrCisco(p.IOCGUID):
 		p.GUID = a.NodeGUID
 	default:
 		p.GUID = a.GID.GUID()

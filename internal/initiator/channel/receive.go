@@ -98,9 +98,13 @@ func (ch *Channel) completeLocked(rsp *srp.Rsp) (*Command, error) {
 		return nil, nil
 	}
 	c := ch.slots[slot]
-	claimed, _ := claim(c, rsp)
+	residual := rsp.In
+	if c.Out {
+		residual = rsp.Out
+	}
+	claimed := residual.Used(len(c.Data))
 	moved, err := ch.releaseLocked(slot, claimed)
-	o := newOutcome(c, rsp, moved)
+	o := newOutcome(rsp, min(moved, claimed), residual.Overrun())
 	if o.Status == scsi.CheckCondition {
 		ch.cfg.Nexus.NoteSense(c.LUN, o.Sense)
 	}
@@ -118,22 +122,12 @@ func (e responseError) Error() string {
 	return fmt.Sprintf("the target could not process the request (response code %d)", uint8(e))
 }
 
-// claim returns how many bytes of c's buffer the target says that it has moved, and how many more it needed.
-func claim(c *Command, rsp *srp.Rsp) (moved, overrun int) {
-	residual := int64(rsp.In)
-	if c.Out {
-		residual = int64(rsp.Out)
-	}
-	return int(max(int64(len(c.Data))-max(residual, 0), 0)), int(max(-residual, 0))
-}
-
-// newOutcome reads the response to c, of whose buffer the transport has moved that many bytes.
-func newOutcome(c *Command, rsp *srp.Rsp, moved int) Outcome {
+// newOutcome reads the response to a command that has moved that many bytes.
+func newOutcome(rsp *srp.Rsp, moved, overrun int) Outcome {
 	if rsp.HasCode && rsp.Code != srp.ResponseOK {
 		return Outcome{Err: responseError(rsp.Code)}
 	}
-	claimed, overrun := claim(c, rsp)
-	o := Outcome{Status: rsp.Status, Moved: min(moved, claimed), Overrun: overrun, coded: rsp.HasCode}
+	o := Outcome{Status: rsp.Status, Moved: moved, Overrun: overrun, coded: rsp.HasCode}
 	if rsp.Status != scsi.CheckCondition {
 		return o
 	}

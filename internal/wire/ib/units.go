@@ -29,6 +29,9 @@ const (
 // OUI returns the 24 bits that name g's vendor.
 func (g GUID) OUI() uint32 { return uint32(g >> 40) }
 
+// IsTopspinOrCisco reports whether g is of a vendor whose controllers accept only one initiator port ID from a node.
+func IsTopspinOrCisco(g GUID) bool { return g.OUI() == OUITopspin || g.OUI() == OUICisco }
+
 // GID is a port's global address. On RoCEv2 it is the IP address, with IPv4 mapped into IPv6.
 type GID [16]byte
 

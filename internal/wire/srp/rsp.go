@@ -31,6 +31,12 @@ const (
 // or, if negative, those that it needed beyond the buffer.
 type Residual int64
 
+// Used returns how many bytes of a buffer of that size the command has moved.
+func (r Residual) Used(size int) int { return int(max(Residual(size)-max(r, 0), 0)) }
+
+// Overrun returns how many bytes the command needed beyond its buffer.
+func (r Residual) Overrun() int { return int(max(-r, 0)) }
+
 func parseResidual(b []byte, flags, under, over byte) Residual {
 	switch n := Residual(be.Uint32(b)); {
 	case flags&under != 0:

@@ -52,7 +52,7 @@ func (d Driver) Login(ctx context.Context, r Request) (s Session, reused bool, e
 	}
 
 	// The kernel leaves initiator_ext out of these vendors' port IDs, so a second session would evict the first.
-	if vendor := r.Target.IOCGUID.OUI(); vendor == ib.OUITopspin || vendor == ib.OUICisco {
+	if ib.IsTopspinOrCisco(r.Target.IOCGUID) {
 		similar, err := d.Rivals(r)
 		if i := slices.IndexFunc(similar, func(s Session) bool { return s.Serves(r) }); i >= 0 {
 			similar[i].adopt(r)

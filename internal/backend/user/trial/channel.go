@@ -103,7 +103,7 @@ func (c *Channel) issue(ctx context.Context, cmd command) (reply, error) {
 	if cmd.room == 0 {
 		return r, nil
 	}
-	claimed := int(max(int64(cmd.room)-max(int64(rsp.In), 0), 0))
+	claimed := rsp.In.Used(cmd.room)
 	r.arrived, err = c.conn.Revoke(connection.Region(request.Buffers[0]), claimed)
 	if err != nil {
 		return reply{}, fmt.Errorf("revoke a key: %w", err)
