@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -105,10 +104,7 @@ func (h *Host) isSilentOnAdapter(ctx context.Context, l localport.Link) bool {
 
 // limitQuestion leaves most of the time for the login.
 func limitQuestion(ctx context.Context) (context.Context, context.CancelFunc) {
-	if deadline, ok := ctx.Deadline(); ok {
-		return errcode.WithTimeout(ctx, time.Until(deadline)/4)
-	}
-	return ctx, func() {}
+	return errcode.WithShare(ctx, 4)
 }
 
 // knockOverUDP is [localport.Ports.Knock]. It goes through the daemon where that has the local port.

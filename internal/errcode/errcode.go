@@ -80,6 +80,16 @@ func WithTimeout(ctx context.Context, d time.Duration) (context.Context, context
 	return context.WithTimeoutCause(ctx, d, cause)
 }
 
+// WithShare is [WithTimeout] for one nth of the time that ctx has left. It sets no limit if ctx has none.
+func WithShare(ctx context.Context, n int) (context.Context, context.CancelFunc) {
+	deadline, ok := ctx.Deadline()
+	if !ok {
+		return ctx, func() {}
+	}
+	share := time.Until(deadline) / time.Duration(n)
+	return WithTimeout(ctx, share.Round(time.Millisecond))
+}
+
 // Split returns the errors that err joins, such as those of [login.Each]. It returns nil for any other error.
 func Split(err error) []error {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/rs/zerolog"
 
@@ -136,8 +135,8 @@ func (r *Resolver) Resolve(ctx context.Context, targets []config.Target, o Optio
 // because a silent one must leave time to log in to the others.
 func limitDiscovery(ctx context.Context, targets []config.Target) (context.Context, context.CancelFunc) {
 	several := len(targets) > 1 || len(targets) == 1 && targets[0].Form == config.FormIOCGUID
-	if deadline, ok := ctx.Deadline(); ok && several {
-		return errcode.WithTimeout(ctx, (time.Until(deadline) / 2).Round(time.Millisecond))
+	if several {
+		return errcode.WithShare(ctx, 2)
 	}
 	return ctx, func() {}
 }

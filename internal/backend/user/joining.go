@@ -45,7 +45,7 @@ func (b *Backend) join(
 	compared := slices.DeleteFunc(slices.Clone(candidates), func(c *candidate) bool {
 		return !slices.ContainsFunc(candidates, func(other *candidate) bool { return related(c, other) })
 	})
-	ctx, cancel := partOf(ctx, 2) // a silent service must leave time to log in to the others
+	ctx, cancel := errcode.WithShare(ctx, 2) // a silent service must leave time to log in to the others
 	defer cancel()
 	fanout.Map(resolve.ParallelHosts, compared, func(c *candidate) error {
 		c.failure = b.describe(ctx, c)
@@ -96,14 +96,6 @@ func checkApart(c *candidate, leaders []*candidate, vouched bool) error {
 			"Give each LUN a WWID, and one number on all ports. Or choose LUNs with --lun, or one port with --via.")
 	}
 	return nil
-}
-
-// partOf returns a context with the nth part of the time that ctx has left.
-func partOf(ctx context.Context, n time.Duration) (context.Context, context.CancelFunc) {
-	if deadline, ok := ctx.Deadline(); ok {
-		return errcode.WithTimeout(ctx, (time.Until(deadline) / n).Round(time.Millisecond))
-	}
-	return ctx, func() {}
 }
 
 // twoInitiators reports whether two nexuses go the same way to one service. Whoever names that wants two sessions.

@@ -167,7 +167,7 @@ func (b *Backend) plan(
 		if ways, err = b.prepareVerbs(ctx, ways, live); err != nil {
 			failures = append(failures, err)
 		}
-		limited, cancel := partOf(ctx, 3)
+		limited, cancel := errcode.WithShare(ctx, 3)
 		defer cancel()
 		accepts = func(p backend.Path) bool { return b.acceptsLogin(limited, p) }
 	}
