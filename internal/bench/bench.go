@@ -102,6 +102,11 @@ func (w Work) Memory() []byte {
 // Run does the work in its Memory, until its duration is over, ctx ends or an operation fails.
 // However short it is, it does Depth operations.
 func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error) {
+	return w.run(ctx, disk, buffers, runtime.NumCPU() == 1)
+}
+
+// run starts all operations from one [starter] if oneThread is set.
+func (w Work) run(ctx context.Context, disk Disk, buffers []byte, oneThread bool) (Result, error) {
 	done := tally{Histogram: hdrhistogram.New(1, int64(longest), 3)}
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, w.Duration)
@@ -113,7 +118,7 @@ func Run(ctx context.Context, disk Disk, w Work, buffers []byte) (Result, error)
 		reporter.Go(func() { done.reportProgress(ctx, start, w.Progress) })
 	}
 	r := &run{Work: w, disk: disk, start: start, done: &done}
-	if runtime.NumCPU() == 1 {
+	if oneThread {
 		var err error
 		r.starter, err = newStarter(w.Depth)
 		if err != nil {

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"errors"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -30,10 +31,11 @@ func (u *uneven) ReadAt(b []byte, _ int64) (int, error) {
 func TestProgressAndPercentiles(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var rates []float64
-		r, err := Run(t.Context(), new(uneven), Work{
+		work := Work{
 			Size: 512, BlockSize: 512, Depth: 1, Duration: 3490 * time.Millisecond,
 			Progress: func(_ time.Duration, iops float64) { rates = append(rates, iops) },
-		}, make([]byte, 512))
+		}
+		r, err := work.run(t.Context(), new(uneven), work.Memory(), false) // a starter would sleep in real time
 		check.NoError(t, err)
 		check.Equal(t, r.IOPS(), 500)
 		check.Equal(t, len(rates), 3)
@@ -65,4 +67,35 @@ func TestTheWorkUsesAllChannels(t *testing.T) {
 	for i := range disk.used {
 		check.That(t, disk.used[i].Load(), "queue %d had no request", i)
 	}
+}
+
+// limited completes a number of requests at once, and fails all later ones.
+type limited struct {
+	Disk
+	left, withoutDriver atomic.Int64
+}
+
+var errWornOut = errors.New("worn out")
+
+func (d *limited) Start(r *aio.Request) bool {
+	if r.Driver == nil {
+		d.withoutDriver.Add(1)
+	}
+	if d.left.Add(-1) >= 0 {
+		r.Done(nil)
+	} else {
+		r.Done(func() error { return errWornOut })
+	}
+	return true
+}
+
+func TestOneThreadStartsEveryOperationWithItsDriver(t *testing.T) {
+	const successes = 1000
+	var disk limited
+	disk.left.Store(successes)
+	work := Work{Size: 512, BlockSize: 512, Depth: 4, Duration: time.Hour}
+	r, err := work.run(t.Context(), &disk, work.Memory(), true)
+	check.That(t, errors.Is(err, errWornOut), "got %v", err)
+	check.Equal(t, r.Operations, successes+int64(work.Depth))
+	check.Equal(t, disk.withoutDriver.Load(), 0)
 }
