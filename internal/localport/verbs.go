@@ -36,7 +36,7 @@ func (p *Ports) CheckVerbs() error {
 		return err
 	}
 	return errcode.Wrap(errcode.BadInput, errors.New("verbs.enable is false"),
-		"For a userspace session on an RDMA adapter, set verbs.enable to true.")
+		"For a userspace session on an RDMA adapter, set verbs.enable to true. A boot never uses verbs.")
 }
 
 // AdviseVerbs adds to the hint of err how to use the adapters, if userspace sessions cannot.

@@ -46,6 +46,13 @@ func TestTheStaticBuildNamesTheOther(t *testing.T) {
 	exits(t, 0, "client", "srpinit status --check; srpinit rescan; srpinit logout --all", lun0WWID, "Logged out")
 }
 
+func TestABootNeverUsesVerbs(t *testing.T) {
+	begin(t)
+	root.srpinit(t, 2, "boot --login-only --cmdline 'srp.frontend=ublk srp.timeout=5 srp.target="+lowLine+"'",
+		"use the kernel frontend", "A boot never uses verbs")
+	wantVerbs(t, 0)
+}
+
 func TestTooLowAMemlockLimit(t *testing.T) {
 	limited := func(kibibytes string) user { return "ulimit -l " + user(kibibytes) + "; " + dropRoot }
 	figure := regexp.MustCompile(`ulimit -l (\d+)`)
