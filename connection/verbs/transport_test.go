@@ -1,6 +1,6 @@
 //go:build verbs && lab
 
-// These tests need an adapter. TestVerbsTransport in internal/lab runs them in a guest, and is their peer.
+// These tests need an adapter. TestTransportOnRoCE in internal/lab/verbs runs them in a guest, and is their peer.
 
 package verbs_test
 

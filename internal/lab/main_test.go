@@ -60,7 +60,7 @@ func fetch() (err error) {
 			old=$(mktemp -d); trap 'rm -r $old' EXIT
 			git -C ../.. archive `+firstRelease+` go.mod go.sum | tar -xC $old; go -C $old mod download`)
 	}
-	if err == nil && labtest.Selected(verbs, "TestVerbsTransport") {
+	if err == nil && labtest.Selected(verbs) {
 		_, err = labtest.Output("sh", "-ec", "verbs/setup; deb/setup")
 	}
 	return err
