@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/srpinit/srpinit/internal/lab/labtest"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -77,9 +78,13 @@ func TestThePackageStaysWhileASessionNeedsIt(t *testing.T) {
 	check.NoError(t, err)
 	run(t, "cp", script, ".") // a guest has its own /tmp, where the clone may be
 	const remove = "sh $SRPLAB_DIR/before-removal remove"
-	root.login(t, ublk+infiniBand.onePath)
-	exits(t, 1, "client", remove, "sessions on RDMA adapters")
-	root.srpinit(t, 0, "logout --all")
+	for _, dir := range []string{"/run/srpinit", "/run/second"} {
+		root.login(t, "--set run_dir="+dir+" "+ublk+infiniBand.onePath)
+		out, code := labtest.Try(t, "srplab", "on", "client", remove)
+		root.srpinit(t, 0, "logout --all --set run_dir="+dir)
+		check.Equal(t, code, 1)
+		wantText(t, out, dir+" has sessions on RDMA adapters")
+	}
 	root.login(t, infiniBand.onePath) // the kernel's
 	on(t, "client", remove)
 }
