@@ -35,8 +35,10 @@ type QueuePair struct {
 
 // NewQueuePair makes the queue pair of an ID, with room for that many work requests in each direction.
 func NewQueuePair(id *ID, ops, receives int) (*QueuePair, error) {
-	q := &QueuePair{id: id, q: (*C.struct_queue)(C.malloc(C.sizeof_struct_queue))}
-	*q.q = C.struct_queue{}
+	q := &QueuePair{id: id, q: (*C.struct_queue)(C.calloc(1, C.sizeof_struct_queue))}
+	if q.q == nil {
+		return nil, failure("calloc", unix.ENOMEM)
+	}
 	if err := q.create(ops, receives); err != nil {
 		q.Close()
 		return nil, err
