@@ -39,6 +39,8 @@ func verify(t *testing.T, u user, args string) {
 
 func TestSmokeVerbs(t *testing.T) { verify(t, root, ublk+infiniBand.onePath) }
 
+func TestABareAddressIsDiscoveredOnRoCE(t *testing.T) { verify(t, root, ublk+"192.0.2.2:5555") }
+
 func TestFrontendsAndMemory(t *testing.T) { testFrontendsAndMemory(t, infiniBand) }
 
 func TestFrontendsAndMemoryOnRoCE(t *testing.T) { testFrontendsAndMemory(t, roce) }

@@ -57,3 +57,14 @@ func TestNothingLeaksOverReconnects(t *testing.T) {
 	check.That(t, last.mappings <= first.mappings+40, "the mappings have grown")
 	check.That(t, last.resident <= first.resident+4<<10, "the resident memory has grown")
 }
+
+func TestAnIdleDaemonSleeps(t *testing.T) {
+	begin(t)
+	device := root.login(t, ublk+infiniBand.onePath).LUNs[0].Device
+	const seconds, ticksPerSecond = 5, 100
+	ticks := number(t, on(t, "client", fmt.Sprintf(`ticks() { awk '{print $14 + $15}' /proc/%s/stat; }
+		dd if=%s of=/dev/null bs=1M count=16 iflag=direct status=none
+		before=$(ticks); sleep %d; echo $(($(ticks) - before))`, daemonPID, device, seconds)))
+	t.Logf("%d ticks in %d s", ticks, seconds)
+	check.That(t, ticks < seconds*ticksPerSecond/4, "it polls") // that would take nearly all
+}

@@ -5,6 +5,9 @@ package verbs
 import (
 	"fmt"
 	"testing"
+
+	"github.com/srpinit/srpinit/internal/lab/labtest"
+	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
 // fault returns when its cause has been mended.
@@ -119,4 +122,15 @@ func testTakeover(t *testing.T, f fabric) {
 			wantVerbs(t, paths)
 		})
 	}
+}
+
+func TestASwappedDiskIsRefused(t *testing.T) {
+	begin(t)
+	device := root.login(t, ublk+infiniBand.onePath).LUNs[0].Device
+	tools := labtest.LUNTools(lowGroup)
+	on(t, "target", tools+"mk other 1024 5b1ab0ff; echo 0 >enable; unmap 0; map 0 other; echo 1 >enable")
+	defer on(t, "target", tools+"unmap 0; map 0 disk0; rmdir $core/other; rm /run/guest/other.img")
+	exits(t, 1, "client", "dd if=/dev/urandom of="+device+" count=1 oflag=direct", "Input/output error")
+	check.Equal(t, on(t, "target", "stat -c %b /run/guest/other.img"), "0\n")
+	root.srpinit(t, 1, "status --check", "LUN 0 of", "has been replaced")
 }
