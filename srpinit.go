@@ -6,7 +6,7 @@
 // The package speaks RoCEv2 on an ordinary network interface, and needs no root. In a program that is built with
 // cgo and the tag verbs, it also uses InfiniBand, RoCE and iWARP adapters. There, only discovery needs root.
 // It starts no process, needs no daemon, and reads no config file or SRPINIT_* variable. It leaves signals,
-// GOMAXPROCS, the garbage collector and memory locking as they are.
+// GOMAXPROCS and the garbage collector as they are. It locks no memory but an adapter's buffers.
 //
 // Every error but [io.EOF] is an [*Error].
 package srpinit
