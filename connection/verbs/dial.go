@@ -117,7 +117,9 @@ func (l *link) open(
 // resolve binds the link to its port, and finds the path to the peer.
 func (l *link) resolve(ctx context.Context, local netip.Addr, service connection.ServiceID) (err error) {
 	source, destination := addresses(local, l.peer, service)
-	if err := l.id.ResolveAddress(source, destination, l.cfg.Timeout); err != nil {
+	// Linux misses a neighbour's answer that comes at once, and looks again only when this time is over.
+	// The other half is left for the handshake.
+	if err := l.id.ResolveAddress(source, destination, l.cfg.Timeout/2); err != nil {
 		return explainBind(local, err)
 	}
 	if _, err := l.await(ctx, rdma.AddressResolved); err != nil {

@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/transporttest"
@@ -49,6 +50,14 @@ func inEachMode(t *testing.T, test func(*testing.T, transporttest.Transport)) {
 }
 
 func TestTransport(t *testing.T) { inEachMode(t, transporttest.Run) }
+
+func TestTheSearchForANeighbourEndsBeforeTheDial(t *testing.T) {
+	inEachMode(t, func(t *testing.T, tr transporttest.Transport) {
+		tr.Reconnect(t, 0) // a neighbour that answers is found
+		_, _, err := tr.Dialer.Dial(t.Context(), tr.Silent, connection.PortService(1), nil)
+		check.ErrorHas(t, err, "the kernel finds no path")
+	})
+}
 
 func TestATransferAllocatesNothing(t *testing.T) {
 	inEachMode(t, func(t *testing.T, tr transporttest.Transport) { check.Equal(t, tr.Allocations(t), 0) })
