@@ -4,6 +4,7 @@ package lab
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"net/netip"
 	"strings"
@@ -144,6 +145,23 @@ func TestMRAExtendsTheWait(t *testing.T) {
 	on(t, "target", "kill -CONT "+pid)
 	check.NoError(t, <-dialled)
 	check.That(t, mras()[0] > 0, "Linux sent no MRA")
+}
+
+func TestACancelledLoginLeavesNoChannel(t *testing.T) {
+	channels := func() int { return numbers(t, on(t, "target", "rdma res show qp | grep -c 'type RC' || true"))[0] }
+	others := channels()
+	replies := filter(t, cmMessage+"0x13 counter")
+	cm := openEndpoint(t, roce.Config{}).CM()
+	await(t, "a login that is cancelled before its reply", func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		conn, err := login.Dial(ctx, cm, login.Identity{GUID: 0xca}, realTarget, login.Config{})
+		if err == nil {
+			check.NoError(t, conn.Close())
+		}
+		return err != nil && replies()[0] > 0
+	})
+	awaitBriefly(t, "the end of its channel", func() bool { return channels() <= others })
 }
 
 // reusingTransport gives its first two queue pairs one number, like a host that has rebooted.
