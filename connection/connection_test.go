@@ -157,17 +157,33 @@ func TestMRAExtendsTheWaitButNotForEver(t *testing.T) {
 	}
 }
 
-func TestCancelledDialTellsThePeer(t *testing.T) {
+func cancelDial(t *testing.T, b *testbed.Bed) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), simnet.Latency*3/2)
+	defer cancel()
+	_, _, err := b.Initiator.CM().Dial(ctx, peer, service, nil)
+	check.ErrorIs(t, err, context.DeadlineExceeded)
+}
+
+func TestCancelledDialDisconnectsAPeerThatHasReplied(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		conns := accept(b, testbed.TargetIP, service, roce.Config{})
+		cancelDial(t, b)
+		testbed.Settle()
+		check.Equal(t, len(conns), 1)
+		check.ErrorIs(t, (<-conns).Err(), connection.ErrDisconnected)
+	})
+}
+
+func TestCancelledDialRejectsAPeerThatHasNot(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		accepted := make(chan error)
 		b.Endpoint(testbed.TargetIP, roce.Config{}).CM().Listen(service, func(o *connection.Offer) {
+			time.Sleep(2 * time.Second)
 			_, err := o.Accept(nil)
 			accepted <- err
 		})
-		ctx, cancel := context.WithTimeout(t.Context(), simnet.Latency*3/2)
-		defer cancel()
-		_, _, err := b.Initiator.CM().Dial(ctx, peer, service, nil)
-		check.ErrorIs(t, err, context.DeadlineExceeded)
+		cancelDial(t, b)
 		check.Equal(t, check.ErrorAs[*connection.RejectError](t, <-accepted).Reason, ib.RejectTimeout)
 	})
 }

@@ -7,11 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/netip"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/mad"
 )
+
+// withdrawTime is our choice, and above the time that a busy target takes to reply.
+const withdrawTime = time.Second
 
 // maxRedials bounds redirects, stale rejections and MTU changes together. It is our choice.
 const maxRedials = 6
@@ -44,6 +49,10 @@ func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, pr
 		if err == nil {
 			go c.serve()
 			return c.conn(), reply, nil
+		}
+		if c.cancelled {
+			go c.withdraw()
+			return nil, nil, err
 		}
 		c.qp.Stop(err)
 		m.release(c)
@@ -102,6 +111,10 @@ func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
 		}
 		return false, nil
 	})
+	if err != nil && ctx.Err() != nil && answer.Attribute != ib.AttrREJ {
+		c.cancelled, c.tid = true, x.tid
+		return nil, err
+	}
 	if err == nil {
 		c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
 		err = c.qp.Connect(Params{ // before the RTU, which the peer may answer at once with data
@@ -117,6 +130,34 @@ func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
 	}
 	c.m.answer(c.peer, answer, ib.AttrRTU, &c.ids)
 	return rep.Private, nil
+}
+
+// withdraw ends a handshake whose caller has left. Linux's target keeps a channel whose login is rejected after it
+// has replied. So withdraw waits a little for a reply, and then disconnects.
+func (c *managedLink) withdraw() {
+	defer c.m.release(c)
+	defer c.qp.Stop(net.ErrClosed)
+	expired := time.After(withdrawTime)
+	for {
+		select {
+		case msg := <-c.inbox:
+			var rep ib.REP
+			switch {
+			case msg.Attribute == ib.AttrREJ:
+				return
+			case msg.Attribute == ib.AttrREP && rep.Parse(msg.Data) == nil:
+				c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
+				c.m.answer(c.peer, msg, ib.AttrRTU, &c.ids)
+				_ = c.disconnect() // nobody waits for the result
+				return
+			}
+			continue
+		case <-expired:
+		case <-c.qp.Done():
+		}
+		c.giveUp(c.tid)
+		return
+	}
 }
 
 // giveUp tells a peer that may hold half a connection to drop it, if it can be reached.
