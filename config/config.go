@@ -39,13 +39,15 @@ type Config struct {
 	// MTU caps the path MTU. PathTimeout is how long a peer may be silent.
 	MTU         int
 	PathTimeout time.Duration
-	Login       login.Config
-	Retry       login.Policy
-	Session     session.Config
-	Discovery   ioc.AgentConfig
-	Kernel      Kernel
-	Service     Service
-	Verbs       Verbs
+	// NoECN and NoGSO turn those features of a RoCE endpoint off.
+	NoECN, NoGSO bool
+	Login        login.Config
+	Retry        login.Policy
+	Session      session.Config
+	Discovery    ioc.AgentConfig
+	Kernel       Kernel
+	Service      Service
+	Verbs        Verbs
 	// Metrics is the address to serve them on, or empty.
 	Metrics string
 	// Multipath is for the mounts.

@@ -59,6 +59,9 @@ func (c *Config) tunables() []tunable {
 		duration("path.ack_timeout", &c.CM.ACKTimeout, defaults.ACKTimeout, 4*ms, time.Minute),
 		count("path.retry_count", &c.CM.RetryCount, defaults.RetryCount, 7),
 		count("path.rnr_retry_count", &c.CM.RNRRetryCount, defaults.RetryCount, 7),
+		ranged("path.traffic_class", &c.CM.TrafficClass, 0, 0, 255, wholeNumber, parseWhole),
+		boolean("path.ecn", true, func(on bool) { c.NoECN = !on }),
+		boolean("path.gso", true, func(on bool) { c.NoGSO = !on }),
 
 		count("login.attempts", &c.Retry.Attempts, defaults.LoginAttempts, 10000),
 		duration("login.backoff", &c.Retry.Backoff, defaults.LoginBackoff, ms, time.Minute),
@@ -76,7 +79,7 @@ func choice(key, initial string, set func(string) error) tunable {
 	return tunable{key, initial, func(value string) (string, error) { return "", set(value) }}
 }
 
-func ranged[T ~int | ~int64](
+func ranged[T ~uint8 | ~int | ~int64](
 	key string, field *T, initial, least, most T, kind string, parse func(string) (int64, error),
 ) tunable {
 	return tunable{key, fmt.Sprint(initial), func(value string) (string, error) {

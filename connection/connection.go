@@ -102,7 +102,12 @@ type Params struct {
 	Reads int
 	// RNRRetries is how often to resend to a peer that is not ready; 7 is for ever.
 	RNRRetries int
+	// TrafficClass is that of the connection's packets. The active side chooses it for both directions.
+	TrafficClass TrafficClass
 }
+
+// TrafficClass is IPv6's traffic class or IPv4's type of service: a DSCP times four, plus the two ECN bits.
+type TrafficClass uint8
 
 // QueuePair is a Channel as its Manager sees it.
 type QueuePair interface {

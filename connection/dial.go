@@ -120,6 +120,7 @@ func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
 		err = c.qp.Connect(Params{ // before the RTU, which the peer may answer at once with data
 			RemoteQPN: rep.QPN, SendPSN: rep.StartingPSN, ReceivePSN: c.receivePSN,
 			MTU: d.mtu.Bytes(), Reads: int(rep.ResponderResources), RNRRetries: int(rep.RNRRetryCount),
+			TrafficClass: TrafficClass(req.TrafficClass),
 		})
 	}
 	if err != nil {
@@ -170,6 +171,7 @@ func (c *managedLink) giveUp(tid mad.TID) {
 
 func (c *managedLink) newREQ(d dial) (*ib.REQ, error) {
 	const hopLimit, firstEphemeralPort = 64, 49152
+	const ecnBits = 3 // soft RoCE would copy them into its packets, and it does not obey CNPs
 	m, private := c.m, d.private
 	if ib.IsPortService(d.service) {
 		source := netip.AddrFrom16(m.transport.GID()).Unmap()
@@ -202,6 +204,7 @@ func (c *managedLink) newREQ(d dial) (*ib.REQ, error) {
 		RemoteLID:          cmp.Or(d.peer.LID, ib.PermissiveLID),
 		LocalGID:           m.transport.GID(),
 		RemoteGID:          d.peer.GID,
+		TrafficClass:       uint8(m.cfg.TrafficClass) &^ ecnBits,
 		HopLimit:           hopLimit,
 		SL:                 d.peer.SL,
 		ACKTimeout:         ib.TimeoutAtLeast(m.cfg.ACKTimeout),

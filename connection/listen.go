@@ -160,6 +160,7 @@ func (o *Offer) reply(private []byte) error {
 	err := c.qp.Connect(Params{
 		RemoteQPN: req.QPN, SendPSN: req.StartingPSN, ReceivePSN: c.receivePSN,
 		MTU: req.MTU.Bytes(), Reads: int(reads), RNRRetries: int(req.RNRRetryCount),
+		TrafficClass: TrafficClass(req.TrafficClass),
 	})
 	if err != nil {
 		return err

@@ -25,6 +25,8 @@ type Config struct {
 	ACKTimeout time.Duration
 	// RetryCount and RNRRetryCount limit the peer's retransmissions, from 1 to 7 (7).
 	RetryCount, RNRRetryCount int
+	// TrafficClass is that of the connections which we dial (0). Its ECN bits are ignored.
+	TrafficClass TrafficClass
 }
 
 const (

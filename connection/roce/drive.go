@@ -20,12 +20,15 @@ var errFault = errors.New("the data to send cannot be read: it is in a mapped fi
 
 // deliver runs one packet and its callbacks, and reports whether it is the first of its batch.
 // A message is handled before the next packet, so a key that it revokes is good for nothing more.
-func (q *queuePair) deliver(now time.Time, p *ib.Packet) (first bool) {
+func (q *queuePair) deliver(now time.Time, p *ib.Packet, congested bool) (first bool) {
 	q.mu.Lock()
 	first = !q.inBatch
 	if first {
 		q.inBatch = true
 		q.holds++
+	}
+	if congested {
+		q.machine.Congested(now, p)
 	}
 	message, ok := q.machine.Receive(now, p)
 	handler := q.handler
@@ -129,14 +132,15 @@ func (q *queuePair) sendBatchLocked() bool {
 	if !q.machine.Next(now, p) {
 		return false
 	}
-	batch := udp.NewBatch(q.e.socket)
+	flow := q.from.Flow
+	batch := udp.NewBatch(flow)
 	if !q.fillLocked(now, batch) {
 		batch.Release()
 		q.machine.Fail(errFault)
 		return false
 	}
 	q.mu.Unlock()
-	err := q.e.socket.Write(q.peer, batch)
+	err := flow.Write(q.peer, batch)
 	batch.Release()
 	q.mu.Lock()
 	// A link that is down may come back, so most errors count as loss. EMSGSIZE is permanent.
@@ -161,7 +165,7 @@ func (q *queuePair) fillLocked(now time.Time, batch *udp.Batch) (ok bool) {
 	}()
 	for more := true; more; more = batch.Fits(ib.MaxPacketLen) && q.machine.Next(now, p) {
 		p.PKey = q.pkey
-		q.e.encode(batch, &q.icrc, q.peer, p)
+		q.from.encode(batch, &q.icrc, q.peer, p)
 	}
 	return true
 }
@@ -212,8 +216,13 @@ func (q *queuePair) run() {
 			q.timer.Stop()
 			q.e.forget(q)
 			q.mu.Lock()
+			own := q.from
+			q.from = q.e.shared() // for a last NAK
 			q.completeLocked()
 			q.mu.Unlock()
+			if own.addr != q.e.local {
+				_ = own.Close() // a UDP socket has nothing to flush
+			}
 			return
 		}
 	}

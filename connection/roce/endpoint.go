@@ -33,6 +33,11 @@ type Config struct {
 	MTU int
 	// PathTimeout is how long a peer may leave a request unanswered before the connection fails (30 s).
 	PathTimeout time.Duration
+	// NoECN keeps packets from being marked ECN-capable, and ignores the marks on those received.
+	NoECN bool
+	// NoGSO turns UDP segmentation offload off. Set it if the network adapter does not
+	// count the IPv4 identification up through the segments, which spoils their ICRCs.
+	NoGSO bool
 }
 
 // Stats counts the packets that an endpoint has discarded or sent again.
@@ -86,6 +91,7 @@ func Open(local netip.Addr, cfg Config) (*Endpoint, error) {
 
 // New runs an endpoint on conn, which it then owns, without asking this machine about links
 // and routes: its GUID is guid and only cfg.MTU limits packets. Addresses must be [*net.UDPAddr].
+// All packets leave from conn, and none is ECN-capable.
 func New(conn net.PacketConn, guid mad.GUID, cfg Config) (*Endpoint, error) {
 	return start(conn, link{guid: guid}, cfg)
 }
@@ -95,7 +101,9 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 	if !ok {
 		return nil, errors.Join(fmt.Errorf("%v is not a UDP address", conn.LocalAddr()), conn.Close())
 	}
-	socket, err := udp.New(conn)
+	socket, err := udp.New(conn, udp.Options{
+		TOS: udp.TOS(cfg.CM.TrafficClass).WithECN(false), ECN: !cfg.NoECN, NoGSO: cfg.NoGSO,
+	})
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
@@ -155,10 +163,32 @@ func (e *Endpoint) remote(gid mad.GID) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(addr, e.local.Port()), nil
 }
 
+// source is a port to send from.
+type source struct {
+	udp.Flow
+	addr netip.AddrPort
+}
+
+// shared returns the source of management datagrams, and of connections that have none of their own.
+func (e *Endpoint) shared() source { return source{e.socket, e.local} }
+
+// newSource returns a source for one connection. The shared one works as well, only without its benefits,
+// so it is the answer to any failure.
+func (e *Endpoint) newSource(class connection.TrafficClass) source {
+	if !e.link.addr.IsValid() {
+		return e.shared() // the caller's socket may be in another namespace, or have options of its own
+	}
+	flow, port, err := e.socket.NewFlow(udp.TOS(class).WithECN(!e.cfg.NoECN))
+	if err != nil {
+		return e.shared()
+	}
+	return source{flow, netip.AddrPortFrom(e.local.Addr(), port)}
+}
+
 // encode adds p to a batch for the peer at to.
-func (e *Endpoint) encode(b *udp.Batch, icrc *ib.ICRC, to netip.AddrPort, p *ib.Packet) {
+func (s *source) encode(b *udp.Batch, icrc *ib.ICRC, to netip.AddrPort, p *ib.Packet) {
 	datagram, id := b.Add(p.Len())
-	icrc.Encode(ib.Flow{Src: e.local, Dst: to}, id, p, datagram)
+	icrc.Encode(ib.Flow{Src: s.addr, Dst: to}, id, p, datagram)
 }
 
 // transport keeps the connection manager's view out of Endpoint's methods.

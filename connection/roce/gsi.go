@@ -42,7 +42,8 @@ func (g *gsiPort) Send(to mad.Addr, b []byte, _ time.Duration) error {
 	}
 	batch := udp.NewBatch(g.e.socket)
 	defer batch.Release()
-	g.e.encode(batch, new(ib.ICRC), peer, &ib.Packet{
+	from := g.e.shared()
+	from.encode(batch, new(ib.ICRC), peer, &ib.Packet{
 		Opcode: ib.UDSendOnly, PKey: to.PKey, DestQP: to.QPN, PSN: ib.PSN(g.psn.Add(1)),
 		DETH: ib.DETH{QKey: ib.GSIQKey, SrcQP: ib.GSIQPN}, Payload: b,
 	})

@@ -33,6 +33,7 @@ type queuePair struct {
 
 	mu      sync.Mutex
 	machine rc.Machine
+	from    source
 	handler func([]byte)
 	holds   int       // the reader and the drivers that will send when they have finished
 	inBatch bool      // the reader is among them
@@ -48,7 +49,7 @@ type queuePair struct {
 func newQueuePair(e *Endpoint, peer netip.AddrPort, pkey ib.PKey, mtu int) *queuePair {
 	q := &queuePair{
 		e: e, peer: peer, pkey: pkey, mtu: mtu, timer: time.NewTimer(time.Hour), done: make(chan struct{}),
-		activePeerQPs: new(atomic.Int32),
+		activePeerQPs: new(atomic.Int32), from: e.shared(),
 	}
 	q.timer.Stop()
 	return q
@@ -77,6 +78,7 @@ func (q *queuePair) Connect(p connection.Params) error {
 	// Nothing tells us the peer's socket buffer, so we assume one like ours.
 	// The kernel charges a queued datagram about twice its size.
 	window := min(q.e.socket.ReceiveBuffer()/(2*(p.MTU+512)), maxWindow)
+	q.from = q.e.newSource(p.TrafficClass)
 	q.machine.Start(rc.Config{Params: p, Window: window, PathTimeout: q.e.cfg.PathTimeout})
 	return nil
 }

@@ -24,9 +24,9 @@ const spinTime = 60 * time.Microsecond
 // It runs on the endpoint's goroutine, on that of a driver that polls the socket, or on that of a timer.
 type reader struct {
 	e       *Endpoint
-	deliver func(netip.AddrPort, []byte) // handle, bound once
-	shared  udp.Shared                   // nil if only the endpoint's goroutine can read the socket
-	spins   bool                         // there is another processor for everything else
+	deliver udp.Deliver // handle, bound once
+	shared  udp.Shared  // nil if only the endpoint's goroutine can read the socket
+	spins   bool        // there is another processor for everything else
 
 	mu      sync.Mutex // held for a batch
 	icrc    ib.ICRC
@@ -125,7 +125,7 @@ func (r *reader) Flush() {
 	r.owing = r.owing[:0]
 }
 
-func (r *reader) handle(from netip.AddrPort, datagram []byte) {
+func (r *reader) handle(from netip.AddrPort, tos udp.TOS, datagram []byte) {
 	e, p := r.e, &r.packet
 	if !r.icrc.Check(ib.Flow{Src: from, Dst: e.local}, datagram) || p.Parse(datagram) != nil {
 		e.damaged.Add(1)
@@ -143,7 +143,7 @@ func (r *reader) handle(from netip.AddrPort, datagram []byte) {
 	if r.now.IsZero() {
 		r.now = time.Now()
 	}
-	if first := q.deliver(r.now, p); first {
+	if first := q.deliver(r.now, p, tos.Congested()); first {
 		r.touched = append(r.touched, q)
 	}
 }

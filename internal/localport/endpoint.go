@@ -121,7 +121,9 @@ func logCounters(log zerolog.Logger, port string, mads *mad.Engine) {
 }
 
 func endpointConfig(cfg config.Config) roce.Config {
-	return roce.Config{MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout}
+	return roce.Config{
+		MAD: cfg.MAD, CM: cfg.CM, MTU: cfg.MTU, PathTimeout: cfg.PathTimeout, NoECN: cfg.NoECN, NoGSO: cfg.NoGSO,
+	}
 }
 
 // OpenEndpoint binds a RoCE port, for either role.

@@ -30,6 +30,7 @@ type REQ struct {
 	LocalGID        GID
 	RemoteGID       GID
 	FlowLabel       uint32
+	TrafficClass    uint8
 	HopLimit        uint8
 	SL              uint8
 	ACKTimeout      Timeout
@@ -54,6 +55,7 @@ func (r *REQ) Append(b []byte) []byte {
 	copy(p[56:], r.LocalGID[:])
 	copy(p[72:], r.RemoteGID[:])
 	be.PutUint32(p[88:], r.FlowLabel<<12)
+	p[92] = r.TrafficClass
 	p[93] = r.HopLimit
 	p[94] = r.SL << 4
 	p[95] = byte(r.ACKTimeout) << 3
@@ -89,6 +91,7 @@ func (r *REQ) Parse(b []byte) error {
 		LocalGID:           GID(b[56:]),
 		RemoteGID:          GID(b[72:]),
 		FlowLabel:          be.Uint32(b[88:]) >> 12,
+		TrafficClass:       b[92],
 		HopLimit:           b[93],
 		SL:                 b[94] >> 4,
 		ACKTimeout:         Timeout(b[95] >> 3),

@@ -47,6 +47,8 @@ func (o Opcode) headerLen() int {
 		return bthLen + 4
 	case o == UDSendOnly:
 		return bthLen + 8
+	case o == CNP:
+		return bthLen + 16 // reserved
 	}
 	return bthLen
 }
@@ -140,6 +142,7 @@ func (p *Packet) appendHeader(b []byte) []byte {
 	h[0] = byte(p.Opcode)
 	h[1] = byte(p.pad() << 4)
 	be.PutUint16(h[2:], uint16(p.PKey))
+	h[4] = wire.Bit(p.Opcode == CNP, 0x40) // BECN
 	put24(h[5:], uint32(p.DestQP))
 	h[8] = wire.Bit(p.AckReq, 0x80)
 	put24(h[9:], uint32(p.PSN))

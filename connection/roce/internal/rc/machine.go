@@ -47,6 +47,7 @@ type Machine struct {
 	err       error
 	requester requester
 	responder responder
+	ecn       ecn
 	completed fifo[Completion]
 }
 
@@ -79,8 +80,10 @@ func (m *Machine) Fail(cause error) {
 // it returns the message, which is valid until the next call.
 func (m *Machine) Receive(now time.Time, p *ib.Packet) (message []byte, ok bool) {
 	switch {
-	case !m.started || m.err != nil || !p.Opcode.Reliable():
+	case !m.started || m.err != nil || !p.Opcode.Reliable() && p.Opcode != ib.CNP:
 		m.Stats.Ignored++
+	case p.Opcode == ib.CNP:
+		m.receiveCNP(now)
 	case p.Opcode.Response():
 		m.receiveResponse(now, p)
 	default:
@@ -93,14 +96,14 @@ func (m *Machine) Receive(now time.Time, p *ib.Packet) (message []byte, ok bool)
 // Its payload is valid until the next call of any method.
 func (m *Machine) Next(now time.Time, p *ib.Packet) bool {
 	// Requests go first, because a short ACK can end a run of equal segments but not begin one.
-	ok := m.started && (m.nextRequest(now, p) || m.nextResponse(p))
+	ok := m.started && (m.nextCNP(p) || m.nextRequest(now, p) || m.nextResponse(p))
 	p.DestQP = m.cfg.RemoteQPN
 	return ok
 }
 
 // Pending reports whether Next may have a packet.
 func (m *Machine) Pending() bool {
-	return m.Requesting() || m.responder.reads.len() > 0 || m.responder.ack.Syndrome != 0
+	return m.Requesting() || m.responder.reads.len() > 0 || m.responder.ack.Syndrome != 0 || m.ecn.owed
 }
 
 // Requesting reports whether a request waits, and the window has room for it.
@@ -111,7 +114,7 @@ func (m *Machine) Requesting() bool {
 
 // OnlyAcknowledges reports whether all that Next has is a positive acknowledgement.
 func (m *Machine) OnlyAcknowledges() bool {
-	return m.responder.ack.Syndrome == ib.ACK && m.responder.reads.len() == 0 && !m.Requesting()
+	return m.responder.ack.Syndrome == ib.ACK && m.responder.reads.len() == 0 && !m.Requesting() && !m.ecn.owed
 }
 
 // Completed returns the oldest completion that has not been returned yet.

@@ -49,19 +49,20 @@ type work struct {
 
 // requester sends with go-back-N. In sequence order, unacked ≤ next ≤ fresh ≤ tail.
 type requester struct {
-	queue   fifo[work]
-	unacked ib.PSN // the oldest packet not acknowledged
-	next    ib.PSN // the packet to send now
-	fresh   ib.PSN // the first packet never sent
-	tail    ib.PSN // the first PSN that no work owns
-	cursor  int    // where next is in queue
-	reads   int    // READs in queue before cursor
+	queue    fifo[work]
+	unacked  ib.PSN // the oldest packet not acknowledged
+	next     ib.PSN // the packet to send now
+	fresh    ib.PSN // the first packet never sent
+	tail     ib.PSN // the first PSN that no work owns
+	slowedAt ib.PSN // fresh, when a CNP last shrank the window
+	cursor   int    // where next is in queue
+	reads    int    // READs in queue before cursor
 	recovery
 }
 
 func newRequester(cfg Config) requester {
 	psn := cfg.SendPSN
-	return requester{unacked: psn, next: psn, fresh: psn, tail: psn, recovery: newRecovery(cfg.Window)}
+	return requester{unacked: psn, next: psn, fresh: psn, tail: psn, slowedAt: psn, recovery: newRecovery(cfg.Window)}
 }
 
 // Send queues a copy of head and body as one message.

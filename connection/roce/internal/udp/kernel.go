@@ -25,29 +25,26 @@ const socketBuffer = 4 << 20
 // The runtime's poller would wake a thread for every datagram sent or received, whoever is reading.
 // So it watches only an epoll set, from which the socket can be taken.
 type kernelSocket struct {
-	mu sync.RWMutex // held exclusively to close
-	fd int          // or -1
+	kernelSender
 
 	home    *os.File
 	homeSet aio.Epoll
 	muting  sync.Mutex
 	mutes   int
 
-	local         unix.Sockaddr
 	receiveBuffer int
-	segments      atomic.Bool
 	receiver      *receiveScratch
 }
 
 // newKernelSocket takes over the socket of conn, and closes conn if it succeeds.
-func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
+func newKernelSocket(conn *net.UDPConn, opts Options) (*kernelSocket, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	s := &kernelSocket{fd: -1, receiver: newReceiveScratch()}
+	s := &kernelSocket{kernelSender: kernelSender{fd: -1, segments: new(atomic.Bool)}, receiver: newReceiveScratch()}
 	var openErr error
-	err = raw.Control(func(fd uintptr) { openErr = s.open(fd) })
+	err = raw.Control(func(fd uintptr) { openErr = s.open(fd, opts) })
 	err = cmp.Or(err, openErr)
 	if err != nil {
 		_ = s.Close() // of as much as there is
@@ -57,7 +54,7 @@ func newKernelSocket(conn *net.UDPConn) (*kernelSocket, error) {
 	return s, nil
 }
 
-func (s *kernelSocket) open(original uintptr) (err error) {
+func (s *kernelSocket) open(original uintptr, opts Options) (err error) {
 	s.fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return os.NewSyscallError("fcntl", err)
@@ -78,58 +75,38 @@ func (s *kernelSocket) open(original uintptr) (err error) {
 	if err := unix.SetNonblock(s.fd, false); err != nil {
 		return os.NewSyscallError("fcntl", err)
 	}
-	return s.configure(s.fd)
+	return s.configure(opts)
 }
 
 // Close releases the port before it returns.
-func (s *kernelSocket) Close() error {
-	s.mu.RLock()
-	_ = unix.Shutdown(s.fd, unix.SHUT_WR) // it wakes a Write that waits for room, and then reports ENOTCONN
-	s.mu.RUnlock()
-	s.mu.Lock()
-	err := unix.Close(s.fd)
-	s.fd = -1
-	s.mu.Unlock()
-	return errors.Join(err, s.home.Close())
-}
+func (s *kernelSocket) Close() error { return errors.Join(s.kernelSender.Close(), s.home.Close()) }
 
-func (s *kernelSocket) configure(fd int) (err error) {
-	s.local, err = unix.Getsockname(fd)
+func (s *kernelSocket) configure(opts Options) (err error) {
+	s.local, err = unix.Getsockname(s.fd)
 	if err != nil {
 		return err
 	}
-	set := func(level, option, value int) error { return unix.SetsockoptInt(fd, level, option, value) }
-	// The ICRC covers DF and the identification, which only this mode makes predictable.
-	if _, v4 := s.local.(*unix.SockaddrInet4); v4 {
-		err = set(unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO)
-	} else {
-		err = errors.Join(
-			set(unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO),
-			set(unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1), // RoCE peers send no UDP checksum
-		)
+	if err := s.kernelSender.configure(opts.TOS); err != nil {
+		return err
 	}
-	if err != nil {
-		return os.NewSyscallError("setsockopt", err)
-	}
-	// A sender may be a frontend's only thread, so a link that stays full counts as a loss.
-	if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Sec: 1}); err != nil {
-		return os.NewSyscallError("setsockopt", err)
+	if !s.v4() {
+		if err := s.set(unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1); err != nil { // RoCE peers send no UDP checksum
+			return err
+		}
 	}
 	// The rest is for speed, so we take what this kernel and our privileges give.
-	if set(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer) != nil {
-		_ = set(unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer)
+	if s.set(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer) != nil {
+		_ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer)
 	}
-	if set(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBuffer) != nil {
-		_ = set(unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer)
+	if opts.ECN {
+		_ = s.setIP(unix.IP_RECVTOS, unix.IPV6_RECVTCLASS, 1)
 	}
-	_ = set(unix.IPPROTO_UDP, unix.UDP_GRO, 1)
-	err = set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0)
-	s.segments.Store(err == nil)
-	s.receiveBuffer, err = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	_ = s.set(unix.IPPROTO_UDP, unix.UDP_GRO, 1)
+	s.segments.Store(!opts.NoGSO && s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil)
+	s.receiveBuffer, err = unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
 	return err
 }
 
-func (s *kernelSocket) Segments() bool     { return s.segments.Load() }
 func (s *kernelSocket) ReceiveBuffer() int { return s.receiveBuffer }
 
 // mmsghdr is Linux's struct of that name.
@@ -138,10 +115,10 @@ type mmsghdr struct {
 	n uint32
 }
 
-// sizeMessage is a control message with a segment size: 16 bits when sent, 32 when received.
-type sizeMessage struct {
+// controlMessage is one with a small value: a TOS, or a segment size of 16 bits when sent and 32 when received.
+type controlMessage struct {
 	unix.Cmsghdr
-	data [8]byte
+	data [unix.SizeofPtr]byte // the kernel pads each message to a word
 }
 
 // sockaddr holds a raw address of either family.
@@ -168,7 +145,7 @@ func (a *sockaddr) set(to netip.AddrPort, zone uint32) {
 }
 
 // mmsg makes one batched call. Unless that may wait, it does not tell the runtime, whose monitor would wake for it.
-func (s *kernelSocket) mmsg(call uintptr, headers []mmsghdr, wait bool) (int, error) {
+func (s *kernelSender) mmsg(call uintptr, headers []mmsghdr, wait bool) (int, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for s.fd >= 0 {

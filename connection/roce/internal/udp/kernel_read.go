@@ -2,7 +2,6 @@ package udp
 
 import (
 	"encoding/binary"
-	"net/netip"
 	"os"
 	"unsafe"
 
@@ -19,7 +18,7 @@ type receiveScratch struct {
 	headers [receiveSlots]mmsghdr
 	iovecs  [receiveSlots]unix.Iovec
 	names   [receiveSlots]sockaddr
-	sizes   [receiveSlots]sizeMessage
+	control [receiveSlots][2]controlMessage
 	buf     []byte
 }
 
@@ -39,25 +38,37 @@ func (r *receiveScratch) arm(i int) {
 	h.Name = (*byte)(unsafe.Pointer(&r.names[i]))
 	h.Namelen = unix.SizeofSockaddrInet6
 	h.Iov = &r.iovecs[i]
-	h.Control = (*byte)(unsafe.Pointer(&r.sizes[i]))
+	h.Control = (*byte)(unsafe.Pointer(&r.control[i]))
 	h.SetIovlen(1)
-	h.SetControllen(int(unsafe.Sizeof(r.sizes[i])))
+	h.SetControllen(int(unsafe.Sizeof(r.control[i])))
 }
 
-func (s *kernelSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, err error) {
+// parseControl returns the segment size of a slot, or 0 if it holds one datagram, and its TOS.
+func (r *receiveScratch) parseControl(i int) (size int, tos TOS) {
+	for j := range int(r.headers[i].Controllen) / int(unsafe.Sizeof(controlMessage{})) {
+		switch c := &r.control[i][j]; {
+		case c.Level == unix.IPPROTO_UDP && c.Type == unix.UDP_GRO:
+			size = int(binary.NativeEndian.Uint32(c.data[:]))
+		case c.Level == unix.IPPROTO_IP && c.Type == unix.IP_TOS:
+			tos = TOS(c.data[0])
+		case c.Level == unix.IPPROTO_IPV6 && c.Type == unix.IPV6_TCLASS:
+			tos = TOS(binary.NativeEndian.Uint32(c.data[:]))
+		}
+	}
+	return size, tos
+}
+
+func (s *kernelSocket) Read(deliver Deliver) (more bool, err error) {
 	r := s.receiver
 	n, err := s.mmsg(unix.SYS_RECVMMSG, r.headers[:], false)
 	for i := range n {
-		h, control := &r.headers[i], &r.sizes[i]
-		from, data := r.names[i].get(), r.buf[i*slotBytes:][:h.n]
-		if h.Controllen > 0 && control.Level == unix.IPPROTO_UDP && control.Type == unix.UDP_GRO {
-			size := int(binary.NativeEndian.Uint32(control.data[:]))
-			for size > 0 && len(data) > size {
-				deliver(from, data[:size])
-				data = data[size:]
-			}
+		from, data := r.names[i].get(), r.buf[i*slotBytes:][:r.headers[i].n]
+		size, tos := r.parseControl(i)
+		for size > 0 && len(data) > size {
+			deliver(from, tos, data[:size])
+			data = data[size:]
 		}
-		deliver(from, data)
+		deliver(from, tos, data)
 		r.arm(i)
 	}
 	return n == receiveSlots, os.NewSyscallError("recvmmsg", err)

@@ -13,11 +13,11 @@ import (
 type sendScratch struct {
 	headers [batchRuns]mmsghdr
 	iovecs  [batchRuns]unix.Iovec
-	sizes   [batchRuns]sizeMessage
+	sizes   [batchRuns]controlMessage
 	name    sockaddr
 }
 
-func (s *kernelSocket) Write(to netip.AddrPort, b *Batch) error {
+func (s *kernelSender) Write(to netip.AddrPort, b *Batch) error {
 	w := &b.sys
 	var zone uint32
 	if local, ok := s.local.(*unix.SockaddrInet6); ok {

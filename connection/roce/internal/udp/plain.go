@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 )
@@ -23,9 +24,9 @@ func (s *plainSocket) Serve(drain func() error) (err error) {
 	return err
 }
 
-func (s *plainSocket) Read(deliver func(netip.AddrPort, []byte)) (more bool, err error) {
+func (s *plainSocket) Read(deliver Deliver) (more bool, err error) {
 	if addr, ok := s.from.(*net.UDPAddr); ok {
-		deliver(netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), uint16(addr.Port)), s.buf[:s.n])
+		deliver(netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), uint16(addr.Port)), 0, s.buf[:s.n])
 	}
 	s.from = nil
 	return false, nil
@@ -40,6 +41,8 @@ func (s *plainSocket) Write(to netip.AddrPort, b *Batch) error {
 	}
 	return nil
 }
+
+func (s *plainSocket) NewFlow(TOS) (Flow, uint16, error) { return nil, 0, errors.ErrUnsupported }
 
 func (s *plainSocket) Segments() bool     { return false }
 func (s *plainSocket) ReceiveBuffer() int { return socketBuffer }

@@ -9,21 +9,40 @@ import (
 	"github.com/srpinit/srpinit/internal/aio"
 )
 
-// Socket is a bound UDP socket.
-type Socket interface {
-	// Serve calls drain whenever datagrams have come, until that fails or the socket is closed.
-	// drain must call Read until there are no more.
-	Serve(drain func() error) error
-	// Read passes a batch of datagrams to deliver, which may not keep them. It does not wait.
-	// One goroutine at a time may call it.
-	Read(deliver func(from netip.AddrPort, datagram []byte)) (more bool, err error)
+// Options are a socket's settings.
+type Options struct {
+	// TOS is that of the datagrams which the socket itself sends.
+	TOS TOS
+	// ECN asks for the TOS of each datagram received. Otherwise it reads as zero.
+	ECN bool
+	// NoGSO sends each datagram on its own.
+	NoGSO bool
+}
+
+// Deliver takes one datagram, which it may not keep.
+type Deliver func(from netip.AddrPort, tos TOS, datagram []byte)
+
+// Flow sends from one source port.
+type Flow interface {
 	// Write sends a batch. It may be called concurrently.
 	Write(to netip.AddrPort, b *Batch) error
 	// Segments reports whether a batch may join datagrams for segmentation offload.
 	Segments() bool
+	Close() error
+}
+
+// Socket is a bound UDP socket.
+type Socket interface {
+	Flow
+	// NewFlow opens another source port on the same address. Switches and bonds choose a link by it.
+	NewFlow(tos TOS) (f Flow, port uint16, err error)
+	// Serve calls drain whenever datagrams have come, until that fails or the socket is closed.
+	// drain must call Read until there are no more.
+	Serve(drain func() error) error
+	// Read passes a batch of datagrams to deliver. It does not wait. One goroutine at a time may call it.
+	Read(deliver Deliver) (more bool, err error)
 	// ReceiveBuffer returns the bytes that the kernel will queue for us.
 	ReceiveBuffer() int
-	Close() error
 }
 
 // Shared is a socket that any goroutine can read.
@@ -35,9 +54,9 @@ type Shared interface {
 }
 
 // New takes over conn. A [*net.UDPConn] must be unconnected, and gets the fast path.
-func New(conn net.PacketConn) (Socket, error) {
+func New(conn net.PacketConn, opts Options) (Socket, error) {
 	if c, ok := conn.(*net.UDPConn); ok {
-		return newKernelSocket(c)
+		return newKernelSocket(c, opts)
 	}
 	return &plainSocket{PacketConn: conn, buf: make([]byte, maxRunBytes)}, nil
 }
@@ -73,7 +92,7 @@ var batches = sync.Pool{New: func() any {
 }}
 
 // NewBatch takes an empty batch for s from a pool.
-func NewBatch(s Socket) *Batch {
+func NewBatch(s Flow) *Batch {
 	b, _ := batches.Get().(*Batch)
 	b.buf = b.buf[:0]
 	b.runs = b.runs[:0]
