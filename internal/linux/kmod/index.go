@@ -12,18 +12,27 @@ import (
 // Index is what depmod has recorded of the running kernel's modules. Each file is read once, when it is first needed.
 // Without the files, there are no modules.
 type Index struct {
-	aliases, dependencies func() string
+	root string
+	// directory is where the files are.
+	directory                      func() string
+	aliases, dependencies, builtIn func() string
 }
 
 // NewIndex returns the index of the machine whose lib and proc are in root.
 func NewIndex(root string) *Index {
+	x := &Index{root: root}
+	x.directory = sync.OnceValue(func() string {
+		modules := path.Join("lib/modules", sysfs.At(root, "proc/sys/kernel").Text("osrelease"))
+		if !sysfs.At(root).Has(modules) && sysfs.At(root, "usr").Has(modules) {
+			return path.Join(root, "usr", modules)
+		}
+		return path.Join(root, modules)
+	})
 	file := func(name string) func() string {
-		return sync.OnceValue(func() string {
-			release := sysfs.At(root, "proc/sys/kernel").Text("osrelease")
-			return sysfs.At(root, "lib/modules", release).Text(name)
-		})
+		return sync.OnceValue(func() string { return sysfs.At(x.directory()).Text(name) })
 	}
-	return &Index{aliases: file("modules.alias"), dependencies: file("modules.dep")}
+	x.aliases, x.dependencies, x.builtIn = file("modules.alias"), file("modules.dep"), file("modules.builtin")
+	return x
 }
 
 // patterns yields the pattern and the module of each alias.
@@ -70,6 +79,15 @@ func (x *Index) Files(module string) []string {
 		}
 	}
 	return nil
+}
+
+func (x *Index) isBuiltIn(module string) bool {
+	for file := range strings.Lines(x.builtIn()) {
+		if Name(file) == plain(module) {
+			return true
+		}
+	}
+	return false
 }
 
 // Name returns the name of the module in a file.

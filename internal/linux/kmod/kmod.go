@@ -3,19 +3,10 @@ package kmod
 
 import (
 	"bytes"
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"os/exec"
-	"path"
 	"strings"
-	"sync/atomic"
-
-	"github.com/u-root/u-root/pkg/kmodule"
-	"golang.org/x/sync/singleflight"
-	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 )
@@ -59,12 +50,12 @@ func probe(name string) error {
 			later = append(later, wanted)
 		}
 		for _, module := range running.Resolve(wanted) {
-			_ = probeOne(module) // one for another CPU fails, and it may be built in
+			_ = insertWithDependencies(module) // one for another CPU fails, and it may be built in
 		}
 	}
-	err := probeOne(name)
+	err := insertWithDependencies(name)
 	for _, module := range later {
-		_ = probeOne(module) // the image need not have it
+		_ = insertWithDependencies(module) // the image need not have it
 	}
 	return err
 }
@@ -77,36 +68,6 @@ func options(name string) string {
 		}
 	}
 	return strings.Join(found, " ")
-}
-
-var loading singleflight.Group // the prober takes a module that is still loading for a loaded one
-
-// probeOne loads a module and its dependencies. u-root only finds the files and their order:
-// if it loaded them, it would copy each and give options only to the last.
-func probeOne(name string) error {
-	_, err, _ := loading.Do(plain(name), func() (any, error) {
-		var first atomic.Pointer[error]
-		err := kmodule.ProbeOptions(name, "", kmodule.ProbeOpts{DryRunCB: func(file string) {
-			if err := insert(file); err != nil && !errors.Is(err, unix.EEXIST) {
-				first.CompareAndSwap(nil, new(fmt.Errorf("%s: %w", path.Base(file), err)))
-			}
-		}})
-		return nil, *cmp.Or(first.Load(), &err)
-	})
-	return err
-}
-
-func insert(file string) error {
-	f, err := os.Open(file)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	name, extension, _ := strings.Cut(path.Base(file), ".")
-	if extension != "ko" { // it is compressed
-		return kmodule.FileInit(f, options(name), 0)
-	}
-	return unix.FinitModule(int(f.Fd()), options(name), 0)
 }
 
 func plain(module string) string { return strings.ReplaceAll(module, "-", "_") }
