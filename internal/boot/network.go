@@ -2,7 +2,6 @@ package boot
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,16 +10,13 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/u-root/u-root/pkg/dhclient"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/kmod"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
@@ -177,60 +173,6 @@ func setNameServers(file string, addrs []netip.Addr, leased bool) error {
 		return err
 	}
 	return os.WriteFile(file, lines, 0o644) //nolint:gosec // every program reads it
-}
-
-// lease takes the first DHCP lease that comes, or the first with a root path if that is needed.
-func (b *Boot) lease(ctx context.Context, links []netlink.Link) (netlink.Link, error) {
-	const patience = 2 * time.Second
-	ctx, cancel := context.WithCancel(ctx)
-	results := dhclient.SendRequests(ctx, links, true, false, dhclient.Config{
-		Timeout: patience, Retries: 2,
-		Modifiers4: []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(dhcpv4.OptionRootPath, dhcpv4.OptionInterfaceMTU,
-			dhcpv4.OptionHostName)},
-	}, patience)
-	defer func() {
-		cancel()
-		for range results { //nolint:revive // it is closed when the requests have ended
-		}
-	}()
-	err := errcode.Wrap(errcode.TimedOut, fmt.Errorf("no DHCP server answers on %s", linkNames(links, " or ")),
-		"Check that the DHCP server knows this machine, or give a static ip=.")
-	for r := range results {
-		if r.Err == nil {
-			err = b.accept(r.Lease)
-			if err == nil {
-				return r.Interface, nil
-			}
-		}
-	}
-	return nil, err
-}
-
-func (b *Boot) accept(lease dhclient.Lease) error {
-	message, _ := lease.Message()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.awaitsRootPath() {
-		if err := b.addRootPath(strings.TrimRight(cmp.Or(message.RootPath(), "none"), "\x00")); err != nil {
-			return errcode.Wrap(errcode.NotFound, fmt.Errorf("the DHCP root path: %w", err),
-				"Set option 17 on the server, or add srp.target=TARGET to the kernel command line.")
-		}
-	}
-	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, message.Options); err == nil && mtu >= 576 {
-		_ = setMTU(lease.Link(), int(mtu)) // a smaller one works too
-	}
-	if name, _ := os.Hostname(); name == "(none)" || name == "" {
-		if host, _, err := config.ParseHost(message.HostName()); err == nil {
-			_ = unix.Sethostname([]byte(host))
-		}
-	}
-	b.Log.Info().Str("interface", lease.Link().Attrs().Name).Stringer("address",
-		message.YourIPAddr).Msg("got a DHCP lease")
-	if err := os.MkdirAll("/etc", 0o755); err != nil {
-		return err
-	}
-	b.leased = true
-	return lease.Configure()
 }
 
 // addRXE puts soft RoCE on an interface, unless it has an RDMA device.

@@ -6,7 +6,6 @@ import (
 	"os"
 	"strings"
 
-	"github.com/u-root/u-root/pkg/libinit"
 	"github.com/u-root/u-root/pkg/mount"
 	"golang.org/x/sys/unix"
 
@@ -22,16 +21,19 @@ func InInitramfs() bool {
 // MountSystem mounts those of /dev, /proc, /sys and /run that are not.
 func MountSystem() (err error) {
 	const plain = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
-	for _, m := range []libinit.Mount{
-		{Target: "/dev", FSType: "devtmpfs", Flags: unix.MS_NOSUID, Opts: "mode=755"},
-		{Target: "/proc", FSType: "proc", Flags: plain},
-		{Target: "/sys", FSType: "sysfs", Flags: plain},
-		{Target: "/run", FSType: "tmpfs", Flags: unix.MS_NOSUID | unix.MS_NODEV, Opts: "mode=755"},
+	for _, m := range []struct {
+		target, fsType string
+		flags          uintptr
+		options        string
+	}{
+		{"/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"},
+		{"/proc", "proc", plain, ""},
+		{"/sys", "sysfs", plain, ""},
+		{"/run", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=755"},
 	} {
-		m.Source = m.FSType
-		_ = os.Mkdir(m.Target, 0o755) // the mount says if it is missing
-		if bare, _ := mount.SameFilesystem("/", m.Target); bare {
-			err = errors.Join(err, m.Create())
+		_ = os.Mkdir(m.target, 0o755) // the mount says if it is missing
+		if bare, _ := mount.SameFilesystem("/", m.target); bare {
+			err = errors.Join(err, unix.Mount(m.fsType, m.target, m.fsType, m.flags, m.options))
 		}
 	}
 	return err
