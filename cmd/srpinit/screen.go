@@ -1,13 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
 	"strings"
 	"unicode/utf8"
 
-	"github.com/muesli/termenv"
 	"golang.org/x/term"
 
 	"github.com/srpinit/srpinit/internal/support/textwrap"
@@ -23,13 +23,19 @@ type screen struct {
 func screenOf(w io.Writer) screen {
 	f, isFile := w.(*os.File)
 	terminal := isFile && term.IsTerminal(int(f.Fd()))
-	return screen{width: textwrap.Width(w), colour: terminal && !termenv.EnvNoColor() && os.Getenv("TERM") != "dumb"}
+	return screen{width: textwrap.Width(w), colour: terminal && wantsColour()}
+}
+
+// wantsColour follows the conventions of NO_COLOR and CLICOLOR.
+func wantsColour() bool {
+	forced := cmp.Or(os.Getenv("CLICOLOR_FORCE"), "0") != "0"
+	return os.Getenv("NO_COLOR") == "" && (os.Getenv("CLICOLOR") != "0" || forced) && os.Getenv("TERM") != "dumb"
 }
 
 // cell is text that stays on one line. Its zero style is plain.
 type cell struct {
 	text  string
-	style termenv.Style
+	style style
 	// width, if it is more than the text's, is that of its column.
 	width int
 }
@@ -37,23 +43,26 @@ type cell struct {
 // cellGap is the blanks between two cells.
 const cellGap = 2
 
+// style is the parameters of ECMA-48's SELECT GRAPHIC RENDITION.
+type style string
+
 // The styles. They use the terminal's own palette, which suits its background.
-var (
-	styleName     = termenv.String().Bold()
-	styleHeading  = termenv.String().Faint()
-	styleOK       = termenv.String().Foreground(termenv.ANSIGreen)
-	styleDegraded = termenv.String().Foreground(termenv.ANSIYellow)
-	styleFailed   = termenv.String().Foreground(termenv.ANSIRed).Bold()
+const (
+	styleName     style = "1"    // bold
+	styleHeading  style = "2"    // faint
+	styleOK       style = "32"   // green
+	styleDegraded style = "33"   // yellow
+	styleFailed   style = "31;1" // red and bold
 )
 
 func (c cell) length() int { return utf8.RuneCountInString(wire.Printable(c.text)) }
 
 // paint returns a cell's text, safe to print, and in its style if s has colour.
 func (s screen) paint(c cell) string {
-	if !s.colour {
+	if !s.colour || c.style == "" {
 		return wire.Printable(c.text)
 	}
-	return c.style.Styled(wire.Printable(c.text))
+	return "\x1b[" + string(c.style) + "m" + wire.Printable(c.text) + "\x1b[0m"
 }
 
 // row writes cells with two blanks between them, and leaves out those without text or width.

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/muesli/termenv"
-
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/health"
 	"github.com/srpinit/srpinit/internal/support/bytesize"
@@ -18,7 +16,7 @@ import (
 
 const noSession = "There is no SRP session."
 
-var levelStyles = map[string]termenv.Style{
+var levelStyles = map[string]style{
 	health.OK.String(): styleOK, health.Degraded.String(): styleDegraded, health.Failed.String(): styleFailed,
 }
 
