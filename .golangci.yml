@@ -56,7 +56,7 @@ linters:
       rules:
         wire:
           files: ["**/internal/wire/**", "!**/wiretest/**", "!$test"]
-          allow: [$gostd, github.com/srpinit/srpinit/internal/wire]
+          allow: [$gostd, github.com/srpinit/srpinit/internal/support/crc, github.com/srpinit/srpinit/internal/wire]
         mad:
           files: ["**/mad/**", "!$test"]
           list-mode: lax

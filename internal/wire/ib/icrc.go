@@ -5,6 +5,8 @@ import (
 	"hash/crc32"
 	"net/netip"
 	"sync"
+
+	"github.com/srpinit/srpinit/internal/support/crc"
 )
 
 // Flow is the part of the IP and UDP headers that the ICRC covers and a socket shows.
@@ -34,10 +36,10 @@ func (c *ICRC) Encode(f Flow, id uint16, p *Packet, datagram []byte) {
 	start := datagram[:min(len(header)+len(p.Payload), vectorStart)]
 	copy(start[len(header):], p.Payload)
 	rest := p.Payload[len(start)-len(header):]
-	sum := crc32.Update(c.begin(f, id, start, len(datagram)), crc32.IEEETable, rest)
+	sum := crc.Update(c.begin(f, id, start, len(datagram)), rest)
 	pad := datagram[len(start)+copy(datagram[len(start):], rest) : len(datagram)-ICRCLen]
 	clear(pad)
-	binary.LittleEndian.PutUint32(datagram[len(datagram)-ICRCLen:], crc32.Update(sum, crc32.IEEETable, pad))
+	binary.LittleEndian.PutUint32(datagram[len(datagram)-ICRCLen:], crc.Update(sum, pad))
 }
 
 // Check reports whether packet is intact. A UDP socket hides the IPv4 identification, so
@@ -61,7 +63,7 @@ const idToPacket = 16 + 8
 func (c *ICRC) sum(f Flow, id uint16, packet []byte) uint32 {
 	covered := packet[:len(packet)-ICRCLen]
 	split := min(len(covered), vectorStart)
-	return crc32.Update(c.begin(f, id, covered[:split], len(packet)), crc32.IEEETable, covered[split:])
+	return crc.Update(c.begin(f, id, covered[:split], len(packet)), covered[split:])
 }
 
 // begin sums the masked headers of a packet of n bytes, and its start, which holds at least the BTH.
@@ -83,7 +85,7 @@ func (c *ICRC) begin(f Flow, id uint16, start []byte, n int) uint32 {
 	h = be.AppendUint16(be.AppendUint16(h, f.Src.Port()), f.Dst.Port())
 	h = append(append(be.AppendUint16(h, udpLen), ones, ones), start...)
 	h[len(h)-len(start)+4] = ones // congestion marks
-	return crc32.ChecksumIEEE(h)
+	return crc.Update(0, h)
 }
 
 // Polynomials here are bit-reversed, as in the CRC's register: the top bit is x⁰.
