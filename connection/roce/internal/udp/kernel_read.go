@@ -25,12 +25,14 @@ type receiveScratch struct {
 func newReceiveScratch() *receiveScratch {
 	r := &receiveScratch{buf: make([]byte, receiveSlots*slotBytes)}
 	for i := range r.headers {
-		r.iovecs[i].Base = &r.buf[i*slotBytes]
-		r.iovecs[i].SetLen(slotBytes)
+		r.iovecs[i].Base = &r.slot(i)[0]
+		r.iovecs[i].SetLen(len(r.slot(i)))
 		r.arm(i)
 	}
 	return r
 }
+
+func (r *receiveScratch) slot(i int) []byte { return r.buf[i*slotBytes+skew : (i+1)*slotBytes] }
 
 // arm restores what the kernel overwrote in a slot's header.
 func (r *receiveScratch) arm(i int) {
@@ -62,7 +64,7 @@ func (s *kernelSocket) Read(deliver Deliver) (more bool, err error) {
 	r := s.receiver
 	n, err := s.mmsg(unix.SYS_RECVMMSG, r.headers[:], false)
 	for i := range n {
-		from, data := r.names[i].get(), r.buf[i*slotBytes:][:r.headers[i].n]
+		from, data := r.names[i].get(), r.slot(i)[:r.headers[i].n]
 		size, tos := r.parseControl(i)
 		for size > 0 && len(data) > size {
 			deliver(from, tos, data[:size])

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"testing"
+	"unsafe"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -106,4 +107,28 @@ func TestWithoutGSOEachDatagramIsASend(t *testing.T) {
 	_, id := b.Add(100)
 	check.Equal(t, len(b.runs), 2)
 	check.Equal(t, id, 0)
+}
+
+func TestPayloadsAreAligned(t *testing.T) {
+	const header, datagrams = 12, 3
+	wantAligned := func(datagram []byte) { check.Equal(t, uintptr(unsafe.Pointer(&datagram[header]))%alignment, 0) }
+	s, self := listen(t, "127.0.0.1", Options{})
+	b := NewBatch(s)
+	defer b.Release()
+	for i := range datagrams {
+		datagram, _ := b.Add(100 + 4*i) // each begins a run
+		wantAligned(datagram)
+	}
+	check.NoError(t, s.Write(self, b))
+	got := 0
+	check.ErrorIs(t, s.Serve(func() error {
+		_, err := s.Read(func(_ netip.AddrPort, _ TOS, datagram []byte) {
+			wantAligned(datagram)
+			got++
+		})
+		if got == datagrams {
+			return io.EOF
+		}
+		return err
+	}), io.EOF)
 }

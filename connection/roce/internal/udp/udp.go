@@ -73,6 +73,13 @@ const (
 	batchRuns  = 64
 )
 
+// A run of datagrams begins skew bytes past a multiple of alignment. That aligns the payload behind a header of 12 or
+// 28 bytes, as most have. On some processors, Go copies unaligned memory one byte at a time.
+const (
+	alignment = 16
+	skew      = 4
+)
+
 // run is datagrams that leave in one send. All have the same size, but the last may be shorter.
 type run struct {
 	start, end  int
@@ -107,21 +114,23 @@ func (b *Batch) Release() { batches.Put(b) }
 func (b *Batch) Empty() bool { return len(b.runs) == 0 }
 
 // Fits reports whether a datagram of n bytes can be added.
-func (b *Batch) Fits(n int) bool { return len(b.runs) < batchRuns && len(b.buf)+n <= cap(b.buf) }
+func (b *Batch) Fits(n int) bool { return len(b.runs) < batchRuns && len(b.buf)+alignment+n <= cap(b.buf) }
 
 // Add makes room for a datagram of n bytes, and returns the IPv4 identification that it will have:
 // Linux gives an unconnected socket's unfragmentable sends 0, and counts up through their segments.
 func (b *Batch) Add(n int) (datagram []byte, id uint16) {
 	start := len(b.buf)
-	b.buf = b.buf[:start+n]
 	if b.join && !b.Empty() {
 		r := &b.runs[len(b.runs)-1]
 		length := r.end - r.start
 		if n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes {
 			r.end, r.count = r.end+n, r.count+1
+			b.buf = b.buf[:r.end]
 			return b.buf[start:], uint16(r.count - 1)
 		}
 	}
+	start += (skew - start) & (alignment - 1)
+	b.buf = b.buf[:start+n]
 	b.runs = append(b.runs, run{start, start + n, n, 1})
 	return b.buf[start:], 0
 }
