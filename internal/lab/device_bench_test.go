@@ -41,7 +41,7 @@ var (
 	unkeyed    = contender{"register_always=N", "register_always=N", "kernel"}
 )
 
-func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
+func (c contender) measure(b *testing.B, works []work, lossPercent int) []float64 {
 	if c.frontend == "kernel" {
 		on(b, "client", "chroot /run/guest /bin/busybox modprobe ib_srp "+c.options)
 		run(b, "srplab", "rdma", "on")
@@ -53,15 +53,15 @@ func (c contender) measure(b *testing.B, works []work, lossy bool) []float64 {
 		clientProgram+" login --json 2>/dev/null --lun 0 --frontend "+c.frontend+" "+openTarget)), &result))
 	// The daemon's exit must not fall into the next turn.
 	defer on(b, "client", clientProgram+" logout --all; while grep -qs srpinit /proc/[0-9]*/comm; do sleep 0.2; done")
-	if lossy {
+	if lossPercent > 0 {
 		defer heal(b)
-		defer startLoss(b, "client")()
+		defer startLoss(b, "client", lossPercent)()
 	}
 	return iops(b, result.Sessions[0].LUNs[0].Device, works, *deviceRuntime)
 }
 
 // race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
-func race(b *testing.B, works []work, peers []contender, lossy bool) {
+func race(b *testing.B, works []work, peers []contender, lossPercent int) {
 	all := append([]contender{overUblk}, peers...)
 	type cell struct {
 		work
@@ -71,7 +71,7 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 	for round := range *deviceRounds {
 		for i := range all {
 			c := all[(round+i)%len(all)]
-			for j, rate := range c.measure(b, works, lossy) {
+			for j, rate := range c.measure(b, works, lossPercent) {
 				rates[cell{works[j], c}] = append(rates[cell{works[j], c}], rate)
 			}
 		}
@@ -84,8 +84,8 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 			Work: "ublk: " + w.String(), Peer: "`ib_srp`, " + best.name,
 			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
 		}
-		if lossy {
-			row.Work, row.Goal = row.Work+" with 2% loss", 2
+		if lossPercent > 0 {
+			row.Work, row.Goal = fmt.Sprintf("%s with %d%% loss", row.Work, lossPercent), 2
 		}
 		row.Report(b)
 	}
@@ -95,9 +95,12 @@ func race(b *testing.B, works []work, peers []contender, lossy bool) {
 // in one guest and on one LUN.
 func BenchmarkPathAgainstKernel(b *testing.B) {
 	fillLUN0(b)
-	b.Run("clean", func(b *testing.B) { race(b, labtest.UsualWorks, []contender{registered, unkeyed}, false) })
+	b.Run("clean", func(b *testing.B) { race(b, labtest.UsualWorks, []contender{registered, unkeyed}, 0) })
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
-		race(b, []work{{Pattern: "randwrite", Block: "4k", Depth: 32}}, []contender{unkeyed}, true)
+		race(b, []work{{Pattern: "randwrite", Block: "4k", Depth: 32}}, []contender{unkeyed}, 2)
+	})
+	b.Run("heavy", func(b *testing.B) {
+		race(b, []work{{Pattern: "write", Block: "1m", Depth: 8}}, []contender{unkeyed}, 5)
 	})
 }
 

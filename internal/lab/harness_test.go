@@ -193,12 +193,12 @@ func filter(t testing.TB, rules ...string) func() []int {
 
 func heal(t testing.TB) { run(t, "nft", "table bridge fault; delete table bridge fault") }
 
-// startLoss drops 2% of RoCE packets each way.
+// startLoss drops a percentage of RoCE packets each way.
 // Its result fails the test unless some were from the guest, and some to it.
-func startLoss(t testing.TB, guest string) (verify func()) {
+func startLoss(t testing.TB, guest string, percent int) (verify func()) {
 	t.Helper()
 	mac := map[string]string{"target": "52:54:00:00:00:02", "client": "52:54:00:00:00:03"}[guest]
-	const drop = " udp dport 4791 numgen random mod 100 < 2 counter drop"
+	drop := fmt.Sprintf(" udp dport 4791 numgen random mod 100 < %d counter drop", percent)
 	counters := filter(t, "ether saddr "+mac+drop, "ether daddr "+mac+drop)
 	return func() {
 		lost := counters()
@@ -210,8 +210,8 @@ func startLoss(t testing.TB, guest string) (verify func()) {
 	}
 }
 
-// lose has that loss last for the rest of the test.
-func lose(t *testing.T, guest string) { t.Cleanup(startLoss(t, guest)) }
+// lose has a loss of 2% last for the rest of the test.
+func lose(t *testing.T, guest string) { t.Cleanup(startLoss(t, guest, 2)) }
 
 // watchTarget returns a count of the lines with text that the target's kernel logs from now on.
 func watchTarget(t *testing.T, text string) func() string {

@@ -45,11 +45,12 @@ func (r Row) Report(b *testing.B) {
 		ratios = append(ratios, ours/r.Theirs[round])
 	}
 	fmt.Fprintf(b.Output(), "| %s | %v | %s | %v | %v | %g, %s |\n",
-		r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, verdict(ratios.Median() >= r.Goal))
+		r.Work, r.Ours, r.Peer, r.Theirs, ratios, r.Goal, Verdict(ratios.Median() >= r.Goal))
 	b.ReportMetric(0, "ns/op")
 }
 
-func verdict(met bool) string {
+// Verdict returns the word for whether a goal is met.
+func Verdict(met bool) string {
 	if met {
 		return "met"
 	}
@@ -59,13 +60,13 @@ func verdict(met bool) string {
 // Idle prints the processor time that something with no work has used in a period.
 func Idle(b *testing.B, subject string, used, period time.Duration) {
 	percent := 100 * used.Seconds() / period.Seconds()
-	Note(b, "%s %.2f%% of a core (goal: under 1%%, %s).", subject, percent, verdict(percent < 1))
+	Note(b, "%s %.2f%% of a core (goal: under 1%%, %s).", subject, percent, Verdict(percent < 1))
 }
 
 // Stall prints the seconds for which a cut holds some work up. Ours should be shorter than the peer's.
 func Stall(b *testing.B, work, peer string, ours, theirs Rounds) {
 	Note(b, "A cut of one of two paths stalls %s for %v s, and for %v s with %s (goal: shorter, %s).",
-		work, ours, theirs, peer, verdict(ours.Median() < theirs.Median()))
+		work, ours, theirs, peer, Verdict(ours.Median() < theirs.Median()))
 }
 
 // Note prints a figure that has no peer.
