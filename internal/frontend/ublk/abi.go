@@ -25,6 +25,7 @@ const (
 	cmdStartUserRecovery = ioReadWrite | onControl | 0x10
 	cmdEndUserRecovery   = ioReadWrite | onControl | 0x11
 	cmdGetFeatures       = ioRead | onControl | 0x13
+	cmdDelDevAsync       = ioRead | onControl | 0x14
 	cmdUpdateSize        = ioReadWrite | onControl | 0x15
 
 	ioFetchReq          = ioReadWrite | onQueue | 0x20
