@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
@@ -10,12 +8,8 @@ import (
 
 func (a *app) flushCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: blockdev.FlushCommand + " DEVICE", Short: "Flush a device for logout, and print any failure",
-		Hidden: true, Args: cobra.ExactArgs(1),
-		Run: func(_ *cobra.Command, args []string) {
-			if err := blockdev.FlushHere(args[0]); err != nil {
-				fmt.Fprint(a.stdout, err)
-			}
-		},
+		Use: blockdev.FlushCommand + " DEVICE...", Short: "Flush devices for logout, and print each one's result",
+		Hidden: true, Args: cobra.MinimumNArgs(1),
+		Run: func(_ *cobra.Command, paths []string) { blockdev.ServeFlush(a.stdout, paths) },
 	}
 }

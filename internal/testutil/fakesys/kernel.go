@@ -80,11 +80,15 @@ func (k *Kernel) Load(_ context.Context, module string) error {
 func (k *Kernel) Ping(context.Context, netip.Addr, netip.Addr) error { return k.PingError }
 
 // Flush implements [ibsrp.Kernel].
-func (k *Kernel) Flush(_ context.Context, path string) error {
-	if err := k.FlushErrors[filepath.Base(path)]; err != nil {
-		return err
+func (k *Kernel) Flush(_ context.Context, paths []string) (results []error) {
+	for _, path := range paths {
+		err := k.FlushErrors[filepath.Base(path)]
+		if err == nil {
+			err = blockdev.FlushHere(path)
+		}
+		results = append(results, err)
 	}
-	return blockdev.FlushHere(path)
+	return results
 }
 
 // Log implements [ibsrp.Kernel].

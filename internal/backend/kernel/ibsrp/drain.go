@@ -104,9 +104,8 @@ func (d Driver) QuiesceDisks(
 			flushed = append(flushed, disk.Device)
 		}
 	}
-	return d.quiesce(ctx, devices, flushed, force, func(ctx context.Context, device string) error {
-		return d.flushDisk(ctx, diskPath{s, byDevice[device]}, flushes)
-	})
+	flush := d.diskFlusher(flushes, func(device string) diskPath { return diskPath{s, byDevice[device]} })
+	return d.quiesce(ctx, devices, flushed, force, flush)
 }
 
 // Delete removes a session without a look at its disks, and waits until it has gone.

@@ -30,7 +30,7 @@ type Kernel interface {
 	// PrepareLogins does ahead of time what would delay the first AddTarget.
 	PrepareLogins()
 	// Flush is [blockdev.Flush].
-	Flush(ctx context.Context, path string) error
+	Flush(ctx context.Context, paths []string) []error
 	// Log returns a function that reads the log's messages, from now on or from the oldest. It must be called.
 	Log(oldest bool) (read func() []string)
 	// Messages returns what the log has about SRP, failed I/O and ext file systems, from the oldest.
@@ -58,7 +58,7 @@ func (Linux) Load(ctx context.Context, module string) error {
 }
 
 // Flush implements Kernel.
-func (Linux) Flush(ctx context.Context, path string) error { return blockdev.Flush(ctx, path) }
+func (Linux) Flush(ctx context.Context, paths []string) []error { return blockdev.Flush(ctx, paths) }
 
 // Ping implements Kernel.
 func (Linux) Ping(ctx context.Context, local, peer netip.Addr) error {

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // diskPath is a disk as one session has it.
@@ -67,39 +68,63 @@ func (f *Flushes) covers(p diskPath, device blockdev.Device) bool {
 	return unchanged && slices.ContainsFunc(f.done, func(done diskPath) bool { return done.standsInFor(p) })
 }
 
-func (d Driver) flushDevice(ctx context.Context, device string) error {
-	return d.Flush(ctx, filepath.Join(d.Root, device))
+// flusher flushes devices, and returns the result for each.
+type flusher func(ctx context.Context, devices []string) []error
+
+func (d Driver) flushDevices(ctx context.Context, devices []string) []error {
+	var paths []string
+	for _, device := range devices {
+		paths = append(paths, filepath.Join(d.Root, device))
+	}
+	return d.Flush(ctx, paths)
 }
 
-// flushDisk makes the writes through one path durable. A port in ALUA standby refuses to flush
-// the disk's cache, so another path may do that.
-func (d Driver) flushDisk(ctx context.Context, p diskPath, flushes *Flushes) error {
-	flushes.begin.Do(func() {
-		flushes.written = make(map[string]uint64)
-		for _, path := range d.runningPaths() {
-			flushes.written[path.Device], _ = d.Block(path.Device).Written()
+// diskFlusher makes the writes through some paths durable. pathOf returns the one that has a device.
+func (d Driver) diskFlusher(flushes *Flushes, pathOf func(device string) diskPath) flusher {
+	return func(ctx context.Context, devices []string) []error {
+		flushes.begin.Do(func() {
+			flushes.written = make(map[string]uint64)
+			for _, path := range d.runningPaths() {
+				flushes.written[path.Device], _ = d.Block(path.Device).Written()
+			}
+		})
+		results := d.flushDevices(ctx, devices)
+		var refused []int
+		for i, err := range results {
+			if err == nil {
+				flushes.add(pathOf(devices[i]))
+			} else if errors.Is(err, blockdev.ErrCache) {
+				refused = append(refused, i)
+			}
 		}
-	})
-	err := d.flushDevice(ctx, p.Device)
-	if err == nil {
-		flushes.add(p)
+		flushed := fanout.Map(parallelStandIns, refused, func(i int) bool {
+			return d.flushElsewhere(ctx, pathOf(devices[i]), flushes)
+		})
+		for n, i := range refused {
+			if flushed[n] {
+				results[i] = nil
+			}
+		}
+		return results
 	}
-	if !errors.Is(err, blockdev.ErrCache) {
-		return err
-	}
+}
+
+// parallelStandIns is our choice: for how many disks at once another path is tried.
+const parallelStandIns = 16
+
+// flushElsewhere reports whether the writes through p are durable, although its port has refused to flush the disk's
+// cache. One in ALUA standby does so, and another path may do the flush.
+func (d Driver) flushElsewhere(ctx context.Context, p diskPath, flushes *Flushes) bool {
 	device := d.Block(p.Device)
 	if device.Unwritten() || flushes.covers(p, device) {
-		return nil
+		return true
 	}
 	for _, other := range d.runningPaths() {
-		if other.standsInFor(p) && d.flushDevice(ctx, other.Device) == nil {
-			return nil
+		if other.standsInFor(p) && d.flushDevices(ctx, []string{other.Device})[0] == nil {
+			return true
 		}
 	}
-	if flushes.covers(p, device) { // the others may have been flushed and logged out meanwhile
-		return nil
-	}
-	return err
+	return flushes.covers(p, device) // the others may have been flushed and logged out meanwhile
 }
 
 func (d Driver) runningPaths() (paths []diskPath) {

@@ -1,7 +1,6 @@
 package ibsrp
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
-	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // Logout flushes a session's disks, removes it and waits until it has gone. With force, it does so whatever that loses.
@@ -39,9 +37,10 @@ func (d Driver) remove(ctx context.Context, s Session, force bool, flushes *Flus
 	if s.State != Running {
 		flushed = nil
 	}
-	release, err := d.quiesce(ctx, devices, flushed, force, func(ctx context.Context, device string) error {
-		return d.flushDisk(ctx, diskPath{s, disks[slices.Index(devices, device)]}, flushes)
+	flush := d.diskFlusher(flushes, func(device string) diskPath {
+		return diskPath{s, disks[slices.Index(devices, device)]}
 	})
+	release, err := d.quiesce(ctx, devices, flushed, force, flush)
 	if err != nil {
 		return err
 	}
@@ -58,11 +57,11 @@ const forcedFlush = 5 * time.Second
 // Quiesce readies block devices of any driver for removal: it claims them until release, and flushes some of
 // them. With force it claims nothing, tries the flush briefly, and never fails.
 func (d Driver) Quiesce(ctx context.Context, devices, flushed []string, force bool) (release func(), err error) {
-	return d.quiesce(ctx, devices, flushed, force, d.flushDevice)
+	return d.quiesce(ctx, devices, flushed, force, d.flushDevices)
 }
 
 func (d Driver) quiesce(
-	ctx context.Context, devices, flushed []string, force bool, flush func(context.Context, string) error,
+	ctx context.Context, devices, flushed []string, force bool, flush flusher,
 ) (release func(), err error) {
 	claims := new(blockdev.Claims)
 	if force {
@@ -81,14 +80,11 @@ func (d Driver) quiesce(
 			break
 		}
 	}
-	if err == nil {
-		failures := fanout.Map(16, flushed, func(device string) error {
-			if err := flush(ctx, device); err != nil && !force {
-				return fmt.Errorf("%w %s: %w", blockdev.ErrFlush, device, err)
-			}
-			return nil
-		})
-		err = cmp.Or(failures...)
+	if err == nil && len(flushed) > 0 {
+		results := flush(ctx, flushed)
+		if i := slices.IndexFunc(results, func(err error) bool { return err != nil }); i >= 0 && !force {
+			err = fmt.Errorf("%w %s: %w", blockdev.ErrFlush, flushed[i], results[i])
+		}
 	}
 	if err != nil {
 		claims.Release()

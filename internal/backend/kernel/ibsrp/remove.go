@@ -39,11 +39,10 @@ func (d Driver) Remove(ctx context.Context, paths []Leaving, force bool, commit 
 			return err
 		}
 	}
-	flushes := new(Flushes)
-	flush := func(ctx context.Context, device string) error {
+	flush := d.diskFlusher(new(Flushes), func(device string) diskPath {
 		p := paths[slices.Index(devices, device)]
-		return d.flushDisk(ctx, diskPath{p.Session, p.Disk}, flushes)
-	}
+		return diskPath{p.Session, p.Disk}
+	})
 	unmapped := slices.DeleteFunc(slices.Clone(devices), func(device string) bool {
 		_, mapped := multipath.MapOn(d.Block(device))
 		return mapped
