@@ -21,13 +21,16 @@ type blockDevice interface {
 	Wait()
 }
 
+// pendingDevice is to a device what a [pendingExport] is to an export.
+type pendingDevice func() (blockDevice, error)
+
 // deviceFrontend presents disks as block devices, each with a link in /dev/disk/by-id.
 type deviceFrontend struct {
 	links *links
-	open  func(ctx context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error)
+	open  func(ctx context.Context, m *managedSession, d *disk, takeOver bool) pendingDevice
 }
 
-func openNBD(_ context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error) {
+func openNBD(_ context.Context, m *managedSession, d *disk, takeOver bool) pendingDevice {
 	info := d.lun.Info()
 	cfg := device.Config{
 		Backend:     driver.Label(&m.record, info.Number),
@@ -37,13 +40,15 @@ func openNBD(_ context.Context, m *managedSession, d *disk, takeOver bool) (bloc
 		Patience:    m.cfg.Service.Recovery.Limit,
 		Log:         m.log,
 	}
-	if takeOver {
-		return device.TakeOver(cfg)
+	return func() (blockDevice, error) {
+		if takeOver {
+			return device.TakeOver(cfg)
+		}
+		return device.Create(cfg)
 	}
-	return device.Create(cfg)
 }
 
-func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (blockDevice, error) {
+func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) pendingDevice {
 	info := d.lun.Info()
 	cfg := ublk.Config{
 		Backend:     driver.Label(&m.record, info.Number),
@@ -61,19 +66,28 @@ func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) (b
 	if takeOver {
 		taken, err := ublk.TakeOver(cfg)
 		if errors.Is(err, ublk.ErrGone) {
-			return nil, errGone
+			err = errGone
 		}
-		return taken, err
+		return func() (blockDevice, error) { return taken, err }
 	}
-	made, err := ublk.Create(ctx, cfg)
-	if err != nil && made != nil { // it is being removed, and may have I/O that ends only with the session
-		m.work.Go(made.Wait)
+	finish := ublk.Begin(ctx, cfg)
+	return func() (blockDevice, error) {
+		made, err := finish()
+		if err != nil && made != nil { // it is being removed, and may have I/O that ends only with the session
+			m.work.Go(made.Wait)
+		}
+		return made, err
 	}
-	return made, err
 }
 
-func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, how presentation) (export, error) {
-	opened, err := f.open(ctx, m, d, how.takeOver)
+func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, how presentation) pendingExport {
+	device := f.open(ctx, m, d, how.takeOver)
+	return func() (export, error) { return f.link(m, d, how, device) }
+}
+
+// link waits for a device, and gives it its links.
+func (f deviceFrontend) link(m *managedSession, d *disk, how presentation, device pendingDevice) (export, error) {
+	opened, err := device()
 	info := d.lun.Info()
 	if errors.Is(err, errGone) {
 		for _, named := range underEachWWID(info, d.formerWWID) {
@@ -85,6 +99,7 @@ func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, 
 	}
 	records, _ := how.records() // one that cannot be read gets no device
 	others := m.otherRecordedDisks(records, info.Number)
+	how.survey.Do(f.links.survey)
 	if err := f.links.add(info, d.formerWWID, opened.Path(), how.takeOver, others); err != nil {
 		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
 	}

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"sync"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/daemon/api"
@@ -10,9 +11,14 @@ import (
 
 // frontend presents disks to the machine.
 type frontend interface {
-	// export fails with errGone if it is to take over a device that has been removed.
-	export(ctx context.Context, m *managedSession, d *disk, how presentation) (export, error)
+	// export begins to present a disk. It is called for one disk after another, and so are the results, but the
+	// calls of the two overlap. So disks get their names in order, and the slow part can run for many at once.
+	export(ctx context.Context, m *managedSession, d *disk, how presentation) pendingExport
 }
+
+// pendingExport finishes an export, and must be called.
+// It fails with errGone if it is to take over a device that has been removed.
+type pendingExport func() (export, error)
 
 // presentation is what the exports of the disks that are added together share.
 type presentation struct {
@@ -20,6 +26,12 @@ type presentation struct {
 	takeOver bool
 	// records reads those of all sessions, once.
 	records func() ([]*api.Record, error)
+	// survey is for the one look at the links in /dev.
+	survey *sync.Once
+}
+
+func (m *managedSession) newPresentation(takeOver bool) presentation {
+	return presentation{takeOver: takeOver, records: sync.OnceValues(m.dir.Records), survey: new(sync.Once)}
 }
 
 var errGone = device.ErrGone

@@ -28,6 +28,8 @@ type links struct {
 
 	mu     sync.Mutex
 	claims []*linkClaim
+	// standing has the links to each node as of the last survey, or is nil before the first.
+	standing map[string][]string
 }
 
 // namedDevice is a device that wants links.
@@ -189,12 +191,30 @@ func (l *links) claimsTo(link string) (claims []*linkClaim) {
 
 func (c *linkClaim) isLinked() bool { return c.linked }
 
+// survey notes the links that there are. Once is enough for all the devices that are added together.
+func (l *links) survey() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.surveyLocked()
+}
+
+func (l *links) surveyLocked() {
+	l.standing = make(map[string][]string)
+	for _, name := range sysfs.At(l.root).List(linkDir, "srp-*") {
+		node := l.target(linkDir + name)
+		l.standing[node] = append(l.standing[node], linkDir+name)
+	}
+}
+
 // dropOthersTo removes the unclaimed links to d. They are left over if another program has removed a device.
 func (l *links) dropOthersTo(d *namedDevice) {
-	for _, name := range sysfs.At(l.root).List(linkDir, "srp-*") {
-		claimed := slices.ContainsFunc(d.claims, func(c *linkClaim) bool { return c.link == linkDir+name })
-		if l.target(linkDir+name) == d.node && !claimed {
-			_ = l.unlink(linkDir + name) // if this fails, so does the new link
+	if l.standing == nil {
+		l.surveyLocked()
+	}
+	for _, link := range l.standing[d.node] {
+		claimed := slices.ContainsFunc(d.claims, func(c *linkClaim) bool { return c.link == link })
+		if l.target(link) == d.node && !claimed {
+			_ = l.unlink(link) // if this fails, so does the new link
 		}
 	}
 }

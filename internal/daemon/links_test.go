@@ -118,3 +118,13 @@ func TestADiskHasTheLinksOfBothItsWWIDs(t *testing.T) {
 	check.NoError(t, successor.remove(linux, "/dev/ublkb1"))
 	want()
 }
+
+func TestASurveyFindsALinkThatAnotherDaemonHasLeft(t *testing.T) {
+	root := t.TempDir()
+	l, other := newLinks(root, zerolog.Nop()), newLinks(root, zerolog.Nop())
+	check.NoError(t, l.add(session.Info{WWID: "a"}, "", "/dev/ublkb0", false, nil))
+	check.NoError(t, other.add(session.Info{WWID: "b"}, "", "/dev/ublkb1", false, nil))
+	l.survey()
+	check.NoError(t, l.add(session.Info{WWID: "c"}, "", "/dev/ublkb1", false, nil))
+	check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), []string{"srp-a", "srp-c"})
+}

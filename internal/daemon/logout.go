@@ -13,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 	"github.com/srpinit/srpinit/internal/wire"
 	"github.com/srpinit/srpinit/session"
 )
@@ -125,11 +126,10 @@ func (m *managedSession) remove() error {
 	if err := m.close(); err != nil {
 		m.log.Warn().Err(err).Msg("the target did not confirm the logout")
 	}
-	var errs []error
-	for _, e := range m.exports() {
-		errs = append(errs, e.remove())
-		e.wait()
-	}
+	errs := fanout.Map(parallelExports, m.exports(), func(e export) error {
+		defer e.wait()
+		return e.remove()
+	})
 	errs = append(errs, m.removeRecord())
 	return errors.Join(errs...)
 }

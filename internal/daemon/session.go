@@ -174,28 +174,37 @@ func (m *managedSession) addDisks(ctx context.Context, luns []*user.Disk) (failu
 	if saveErr != nil && len(added) == 0 {
 		return []error{saveErr}
 	}
-	records := sync.OnceValues(m.dir.Records)
-	for _, d := range added {
-		err := saveErr
-		if err == nil {
-			err = m.present(ctx, d, presentation{records: records})
-		}
-		if err != nil {
-			failures = append(failures, fmt.Errorf("LUN %d: %w", d.number(), err))
+	results := slices.Repeat([]error{saveErr}, len(added))
+	if saveErr == nil {
+		results = m.present(ctx, added, m.newPresentation(false))
+	}
+	for i, d := range added {
+		if results[i] != nil {
+			failures = append(failures, fmt.Errorf("LUN %d: %w", d.number(), results[i]))
 			m.dropDisk(d)
 		}
 	}
 	return failures
 }
 
-// present gives a disk its export.
-func (m *managedSession) present(ctx context.Context, d *disk, how presentation) error {
-	e, err := m.frontend.export(ctx, m, d, how)
-	if err != nil {
-		return err
+// parallelExports is our choice: how many of a session's exports are made or removed at once.
+// The kernel spends most of that time waiting, and each wait takes a thread.
+const parallelExports = 32
+
+// present gives disks their exports, and returns the result for each.
+func (m *managedSession) present(ctx context.Context, disks []*disk, how presentation) (results []error) {
+	var pending []pendingExport
+	for i, d := range disks {
+		for len(pending) < min(i+parallelExports, len(disks)) {
+			pending = append(pending, m.frontend.export(ctx, m, disks[len(pending)], how))
+		}
+		e, err := pending[i]()
+		if err == nil {
+			m.withLock(func() { d.export, d.inherited = e, how.takeOver })
+		}
+		results = append(results, err)
 	}
-	m.withLock(func() { d.export, d.inherited = e, how.takeOver })
-	return nil
+	return results
 }
 
 // dropDisk removes a disk that has no export from the session and its record.

@@ -36,7 +36,11 @@ type socketServer struct {
 	running  sync.WaitGroup
 }
 
-func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ presentation) (export, error) {
+func (f *socketFrontend) export(ctx context.Context, m *managedSession, d *disk, _ presentation) pendingExport {
+	return func() (export, error) { return f.add(ctx, m, d) }
+}
+
+func (f *socketFrontend) add(ctx context.Context, m *managedSession, d *disk) (export, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	server, err := f.serverLocked(ctx, m.record.Socket)

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/srpinit/srpinit/connection/verbs"
 	"github.com/srpinit/srpinit/internal/backend"
@@ -105,9 +104,9 @@ func (r *registry) takeOver(ctx context.Context, rec *api.Record) error {
 // takeOverDisks serves the exports that a predecessor has left, and drops the disks whose devices have been removed.
 // It returns the first other failure. Such a disk stays in the record, as its device may still be there.
 func (m *managedSession) takeOverDisks(ctx context.Context, formerWWIDs map[uint64]string) (first error) {
-	how := presentation{takeOver: true, records: sync.OnceValues(m.dir.Records)}
-	for _, d := range m.insertDisks(m.Disks, func(l *user.Disk) string { return formerWWIDs[l.Info().Number] }) {
-		err := m.present(ctx, d, how)
+	disks := m.insertDisks(m.Disks, func(l *user.Disk) string { return formerWWIDs[l.Info().Number] })
+	for i, err := range m.present(ctx, disks, m.newPresentation(true)) {
+		d := disks[i]
 		if err == nil {
 			continue
 		}

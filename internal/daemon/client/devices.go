@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/srpinit/srpinit/internal/backend"
 	"github.com/srpinit/srpinit/internal/frontend/nbd/device"
 	"github.com/srpinit/srpinit/internal/frontend/ublk"
+	"github.com/srpinit/srpinit/internal/support/fanout"
 )
 
 // asDevicesAre returns a session with the sizes and modes that its devices have. The daemon reports those of the LUNs.
@@ -38,18 +40,28 @@ func (b *Backend) readDevice(path string) (size int64, readOnly bool) {
 // awaitDevices gives the devices their sizes, modes and partitions.
 // behind is about those that work, but cannot follow their LUNs. One that fails holds up no other.
 func (b *Backend) awaitDevices(ctx context.Context, a backend.Attachment) (behind, err error) {
-	for _, d := range a.Disks {
-		if !isAdjustable(a, d) {
-			continue
-		}
+	type result struct{ behind, err error }
+	disks := slices.DeleteFunc(slices.Clone(a.Disks), func(d backend.Disk) bool { return !isAdjustable(a, d) })
+	var skipped atomic.Bool
+	results := fanout.Map(parallelDevices, disks, func(d backend.Disk) (r result) {
 		if ctx.Err() != nil {
-			return behind, errors.Join(err, context.Cause(ctx))
+			skipped.Store(true)
+			return r
 		}
-		diskBehind, diskErr := b.adjust(ctx, a.Frontend, d)
-		behind, err = errors.Join(behind, diskBehind), errors.Join(err, diskErr)
+		r.behind, r.err = b.adjust(ctx, a.Frontend, d)
+		return r
+	})
+	for _, r := range results {
+		behind, err = errors.Join(behind, r.behind), errors.Join(err, r.err)
+	}
+	if skipped.Load() {
+		err = errors.Join(err, context.Cause(ctx))
 	}
 	return behind, err
 }
+
+// parallelDevices is our choice. The kernel waits several times for each setting of a device.
+const parallelDevices = 32
 
 // isAdjustable reports whether a disk has a device that answers. Work on any other could wait for ever.
 func isAdjustable(a backend.Attachment, d backend.Disk) bool {

@@ -1,11 +1,9 @@
 package ublk
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"math/bits"
 	"os"
 	"runtime"
@@ -34,23 +32,45 @@ func control(ctx context.Context, op uint32, cmd ctrlCmd) error {
 		return err
 	}
 	defer node.Close()
-	ring, err := uring.New(1)
+	ring, err := takeRing()
 	if err != nil {
 		return err
 	}
-	defer ring.Close()
 	runtime.LockOSThread() // or a queue might get this thread, and end it
 	defer runtime.UnlockOSThread()
 	cmd.queue = noQueue
 	uring.Push(ring, int(node.Fd()), op, 0, cmd)
-	if err := ring.Submit(); err != nil {
-		return err
+	var c uring.Completion
+	err = ring.Submit()
+	if err == nil {
+		c, err = ring.Await(ctx)
 	}
-	c, err := ring.Await(ctx)
 	if err != nil {
+		_ = ring.Close() // which cancels the command
 		return err
 	}
+	keepRing(ring)
 	return c.Err()
+}
+
+// idleRings have no command. Making and ending a ring costs the kernel more than most commands do.
+var idleRings = make(chan *uring.Ring, 16)
+
+func takeRing() (*uring.Ring, error) {
+	select {
+	case ring := <-idleRings:
+		return ring, nil
+	default:
+		return uring.New(1)
+	}
+}
+
+func keepRing(ring *uring.Ring) {
+	select {
+	case idleRings <- ring:
+	default:
+		_ = ring.Close() // it is idle
+	}
 }
 
 // exchange runs a command that reads or writes v, and so cannot be abandoned.
@@ -101,37 +121,6 @@ func Load(ctx context.Context) error {
 		return errors.New("this kernel's ublk is too old: srpinit needs Linux 6.5 or later")
 	}
 	return nil
-}
-
-// mark returns the hash of a backend's name, which the kernel stores with a device.
-func mark(backend string) uint64 {
-	h := fnv.New64a()
-	h.Write([]byte(backend))
-	return h.Sum64()
-}
-
-// find returns the device that has a backend, or ErrGone.
-func find(backend string) (devInfo, error) {
-	class := sysfs.At("/sys/class/ublk-char")
-	for _, name := range class.List("", "ublkc*") {
-		info, err := parseID(name, "ublkc").info()
-		if err == nil && info.serverFlags == mark(backend) {
-			return info, nil
-		}
-		if !errors.Is(err, unix.ENODEV) { // which says that it has just been deleted
-			class.Err = cmp.Or(class.Err, err)
-		}
-	}
-	return devInfo{}, cmp.Or(class.Err, ErrGone)
-}
-
-// Find returns the path of the device that has a backend, or "".
-func Find(backend string) string {
-	info, err := find(backend)
-	if err != nil || info.state == stateDead {
-		return ""
-	}
-	return info.dev.path()
 }
 
 // ErrFixedSize says that a device stays smaller than its disk.

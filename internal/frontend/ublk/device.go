@@ -67,8 +67,7 @@ var errLeft = errors.New("the device is no longer served")
 // Our choices.
 const (
 	recoveryPoll = 20 * time.Millisecond
-	// releaseTime is how long a removal waits for the device's number to be free.
-	// It is not free while the device is open.
+	// releaseTime is the longest that a removal waits for the device's number to be free.
 	releaseTime = time.Second
 )
 
@@ -78,7 +77,24 @@ func newDevice(cfg Config, info devInfo) *Device {
 
 // Create makes a device, and returns when the kernel has read from it. [Load] must have succeeded.
 // After an error there may still be a device to [Device.Wait] for, as the disk can be holding that read back.
-func Create(ctx context.Context, cfg Config) (*Device, error) {
+func Create(ctx context.Context, cfg Config) (*Device, error) { return Begin(ctx, cfg)() }
+
+// Begin is [Create] in two steps. It returns once the device has its number, and goes on in the background. Most of
+// that is waiting, so many devices can be made at once. finish must be called, and has the results of Create.
+func Begin(ctx context.Context, cfg Config) (finish func() (*Device, error)) {
+	d, err := add(cfg)
+	var starting sync.WaitGroup
+	if err == nil {
+		starting.Go(func() { err = d.start(ctx, cfg) })
+	}
+	return func() (*Device, error) {
+		starting.Wait()
+		return d, err
+	}
+}
+
+// add makes a device that has yet to start.
+func add(cfg Config) (*Device, error) {
 	p := cfg.params()
 	var have features
 	if err := exchange(cmdGetFeatures, anyDev, &have); err != nil {
@@ -92,7 +108,12 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 	if err := exchange(cmdAddDev, anyDev, &info); err != nil {
 		return nil, fmt.Errorf("add a ublk device: %w", err)
 	}
-	d := newDevice(cfg, info)
+	return newDevice(cfg, info), nil
+}
+
+// start returns when the kernel has read from a new device. After a failure, it removes the device.
+func (d *Device) start(ctx context.Context, cfg Config) error {
+	p := cfg.params()
 	disarm := context.AfterFunc(ctx, d.server.fail) // the only way to end that read while the disk is silent
 	err := exchange(cmdSetParams, d.id, &p)
 	if err == nil {
@@ -106,9 +127,9 @@ func Create(ctx context.Context, cfg Config) (*Device, error) {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		return d, errors.Join(fmt.Errorf("make a ublk device with blocks of %d bytes: %w", cfg.BlockSize, err), d.Remove())
+		return errors.Join(fmt.Errorf("make a ublk device with blocks of %d bytes: %w", cfg.BlockSize, err), d.Remove())
 	}
-	return d, nil
+	return nil
 }
 
 // serve starts the queues, and then lets the kernel use them.
@@ -122,7 +143,7 @@ func (d *Device) serve(op uint32) error {
 
 // TakeOver serves the device that a predecessor has left, as soon as the kernel has noticed that. It does not wait.
 func TakeOver(cfg Config) (*Device, error) {
-	info, err := find(cfg.Backend)
+	info, err := devices.find(cfg.Backend)
 	if err != nil {
 		return nil, err
 	}
@@ -216,12 +237,26 @@ func (d *Device) Remove() error {
 	d.Leave()
 	d.server.awaitRelease()
 	stopErr := control(context.Background(), cmdStopDev, ctrlCmd{dev: d.id})
-	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
-	defer cancel()
-	deleteErr := control(ctx, cmdDelDev, ctrlCmd{dev: d.id})
-	err = cmp.Or(stopErr, deleteErr)
-	if err != nil && !errors.Is(err, context.DeadlineExceeded) {
+	deleteErr := d.delete()
+	if err := cmp.Or(stopErr, deleteErr); err != nil {
 		return fmt.Errorf("remove %s: %w", d.Path(), err)
 	}
 	return nil
+}
+
+// delete deletes a device that has stopped. A driver that lacks the first command waits in the second until the
+// device's number is free. That is in vain while the device is open, and a logout keeps it so.
+func (d *Device) delete() error {
+	cmd := ctrlCmd{dev: d.id}
+	err := control(context.Background(), cmdDelDevAsync, cmd)
+	if err == nil || errors.Is(err, unix.ENODEV) {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), releaseTime)
+	defer cancel()
+	err = control(ctx, cmdDelDev, cmd)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil
+	}
+	return err
 }
