@@ -31,6 +31,7 @@ var (
 // roles is what the test binary does in a guest.
 var roles = map[string]func() error{
 	"kernel-rmpp": kernelRMPP, "umad-rmpp": umadRMPP, "allocations": countAllocations, "scatter": readScattered,
+	"map-many": mapManyLUNs, "unmap-many": unmapManyLUNs, "many-ublk": timeManyOnUblk, "many-kernel": timeManyInKernel,
 }
 
 func roleCommand(t testing.TB, role string) string {
