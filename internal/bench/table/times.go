@@ -23,11 +23,11 @@ func (r *Race) Add(ours, theirs time.Duration) {
 // Report prints the seconds, with the median of the rounds' ratios.
 func (r *Race) Report(b *testing.B) {
 	Note(b, "%s takes %v s, and %v s with %s: a ratio of %v (goal: at most %g, %s).",
-		r.Work, r.ours, r.theirs, r.Peer, r.ratios, r.Goal, verdict(r.ratios.Median() <= r.Goal))
+		r.Work, r.ours, r.theirs, r.Peer, r.ratios, r.Goal, Verdict(r.ratios.Median() <= r.Goal))
 }
 
 // Limit prints the seconds of some work that has no peer.
 func Limit(b *testing.B, work string, seconds Rounds, goal time.Duration) {
 	Note(b, "%s takes %v s (goal: at most %g s, %s).",
-		work, seconds, goal.Seconds(), verdict(seconds.Median() <= goal.Seconds()))
+		work, seconds, goal.Seconds(), Verdict(seconds.Median() <= goal.Seconds()))
 }
