@@ -175,6 +175,37 @@ func TestCancelledDialDisconnectsAPeerThatHasReplied(t *testing.T) {
 	})
 }
 
+func TestEveryDialThatEndsEarlyDisconnectsAPeerThatReplies(t *testing.T) {
+	const slow = 50 * time.Millisecond
+	for name, end := range map[string]func(*testing.T, *testbed.Bed){
+		"out of attempts": func(t *testing.T, b *testbed.Bed) {
+			cfg := roce.Config{CM: connection.Config{Timeout: slow / 5, Attempts: 1}}
+			_, _, err := b.Endpoint(netip.MustParseAddr("192.0.2.9"), cfg).CM().Dial(t.Context(), peer, service, nil)
+			check.ErrorIs(t, err, connection.ErrTimeout)
+		},
+		"closed": func(t *testing.T, b *testbed.Bed) {
+			cancelDial(t, b)
+			check.NoError(t, b.Initiator.Close())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+				conns := accept(b, testbed.TargetIP, service, roce.Config{})
+				b.SetFault(func(from, _ netip.Addr, _ []byte) []time.Duration {
+					if from == testbed.TargetIP {
+						return []time.Duration{slow}
+					}
+					return simnet.Pass
+				})
+				end(t, b)
+				conn := <-conns
+				<-conn.Done()
+				check.ErrorIs(t, conn.Err(), connection.ErrDisconnected)
+			})
+		})
+	}
+}
+
 func TestCancelledDialRejectsAPeerThatHasNot(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		accepted := make(chan error)

@@ -15,8 +15,13 @@ import (
 	"github.com/srpinit/srpinit/mad"
 )
 
-// withdrawTime is our choice, and above the time that a busy target takes to reply.
-const withdrawTime = time.Second
+// Our choices: the waits for a reply that nobody wants any more.
+const (
+	// withdrawTime is above the time that a busy target takes.
+	withdrawTime = time.Second
+	// closingTime is above the time that an idle one takes. It delays a program's exit.
+	closingTime = 100 * time.Millisecond
+)
 
 // maxRedials bounds redirects, stale rejections and MTU changes together. It is our choice.
 const maxRedials = 6
@@ -45,13 +50,14 @@ func (m *Manager) Dial(ctx context.Context, peer mad.Addr, service ServiceID, pr
 			return nil, nil, err
 		}
 		d.mtu = min(d.mtu, ib.MTUWithin(c.qp.MTU()))
-		reply, err := c.request(ctx, d)
+		tid := mad.TID(rand.Uint64())
+		reply, unanswered, err := c.request(ctx, tid, d)
 		if err == nil {
 			go c.serve()
 			return c.conn(), reply, nil
 		}
-		if c.cancelled {
-			go c.withdraw()
+		if unanswered {
+			go c.withdraw(tid)
 			return nil, nil, err
 		}
 		c.qp.Stop(err)
@@ -92,31 +98,26 @@ func (d *dial) adopt(rej *RejectError) bool {
 	}
 }
 
-// request runs the active side of one handshake.
-func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
+// request runs the active side of one handshake. If its REQ stays unanswered, the caller must withdraw that.
+func (c *managedLink) request(ctx context.Context, tid mad.TID, d dial) (reply []byte, unanswered bool, err error) {
 	req, err := c.newREQ(d)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	x := exchange{mad.TID(rand.Uint64()), ib.AttrREQ, req, c.m.timeout.Duration(), c.m.cfg.Attempts}
-	var rep ib.REP
+	x := exchange{tid, ib.AttrREQ, req, c.m.timeout.Duration(), c.m.cfg.Attempts}
 	var answer message
 	err = c.await(ctx, c.qp.Done(), x, func(msg message) (bool, error) {
 		answer = msg
-		switch msg.Attribute {
-		case ib.AttrREJ:
-			return true, rejection(msg)
-		case ib.AttrREP:
-			return true, rep.Parse(msg.Data)
-		}
-		return false, nil
+		return answersREQ(msg), nil
 	})
-	if err != nil && ctx.Err() != nil && answer.Attribute != ib.AttrREJ {
-		c.cancelled, c.tid = true, x.tid
-		return nil, err
+	switch {
+	case err != nil:
+		return nil, true, err
+	case answer.Attribute == ib.AttrREJ:
+		return nil, false, rejection(answer)
 	}
+	rep, err := c.takeREP(answer)
 	if err == nil {
-		c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
 		err = c.qp.Connect(Params{ // before the RTU, which the peer may answer at once with data
 			RemoteQPN: rep.QPN, SendPSN: rep.StartingPSN, ReceivePSN: c.receivePSN,
 			MTU: d.mtu.Bytes(), Reads: int(rep.ResponderResources), RNRRetries: int(rep.RNRRetryCount),
@@ -124,40 +125,55 @@ func (c *managedLink) request(ctx context.Context, d dial) ([]byte, error) {
 		})
 	}
 	if err != nil {
-		if answer.Attribute != ib.AttrREJ {
-			c.giveUp(x.tid)
-		}
-		return nil, err
+		c.giveUp(tid)
+		return nil, false, err
 	}
 	c.m.answer(c.peer, answer, ib.AttrRTU, &c.ids)
-	return rep.Private, nil
+	return rep.Private, false, nil
+}
+
+func answersREQ(msg message) bool { return msg.Attribute == ib.AttrREP || msg.Attribute == ib.AttrREJ }
+
+// takeREP learns the peer's IDs from its reply.
+func (c *managedLink) takeREP(msg message) (rep ib.REP, err error) {
+	if err := rep.Parse(msg.Data); err != nil {
+		return rep, err
+	}
+	c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
+	return rep, nil
 }
 
 // withdraw ends a handshake whose caller has left. Linux's target keeps a channel whose login is rejected after it
 // has replied. So withdraw waits a little for a reply, and then disconnects.
-func (c *managedLink) withdraw() {
+func (c *managedLink) withdraw(tid mad.TID) {
 	defer c.m.release(c)
 	defer c.qp.Stop(net.ErrClosed)
-	expired := time.After(withdrawTime)
+	answer, answered := c.lateAnswer()
+	if answered && answer.Attribute == ib.AttrREJ {
+		return
+	}
+	if _, err := c.takeREP(answer); !answered || err != nil {
+		c.giveUp(tid)
+		return
+	}
+	c.m.answer(c.peer, answer, ib.AttrRTU, &c.ids)
+	_ = c.disconnect() // nobody waits for the result
+}
+
+// lateAnswer waits for the answer to a REQ that is no longer sent. It keeps a manager that closes only briefly.
+func (c *managedLink) lateAnswer() (answer message, answered bool) {
+	expired, closing := time.After(withdrawTime), c.qp.Done()
 	for {
 		select {
 		case msg := <-c.inbox:
-			var rep ib.REP
-			switch {
-			case msg.Attribute == ib.AttrREJ:
-				return
-			case msg.Attribute == ib.AttrREP && rep.Parse(msg.Data) == nil:
-				c.ids.Remote, c.remoteQPN = rep.Local, rep.QPN
-				c.m.answer(c.peer, msg, ib.AttrRTU, &c.ids)
-				_ = c.disconnect() // nobody waits for the result
-				return
+			if answersREQ(msg) {
+				return msg, true
 			}
-			continue
+		case <-closing:
+			expired, closing = time.After(closingTime), nil
 		case <-expired:
-		case <-c.qp.Done():
+			return message{}, false
 		}
-		c.giveUp(c.tid)
-		return
 	}
 }
 

@@ -35,9 +35,6 @@ type managedLink struct {
 	remoteQPN mad.QPN
 	caller    caller // who dialled, unless we did
 	accepted  bool
-	// cancelled says that the caller has left while the REQ with that tid had no answer.
-	cancelled bool
-	tid       mad.TID
 	closeErr  error // readable after ended
 }
 

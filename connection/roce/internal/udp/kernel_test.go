@@ -5,8 +5,8 @@ import (
 	"net"
 	"net/netip"
 	"testing"
-	"unsafe"
 	"time"
+	"unsafe"
 
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )

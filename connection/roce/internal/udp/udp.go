@@ -114,7 +114,9 @@ func (b *Batch) Release() { batches.Put(b) }
 func (b *Batch) Empty() bool { return len(b.runs) == 0 }
 
 // Fits reports whether a datagram of n bytes can be added.
-func (b *Batch) Fits(n int) bool { return len(b.runs) < batchRuns && len(b.buf)+alignment+n <= cap(b.buf) }
+func (b *Batch) Fits(n int) bool {
+	return len(b.runs) < batchRuns && len(b.buf)+alignment+n <= cap(b.buf)
+}
 
 // Add makes room for a datagram of n bytes, and returns the IPv4 identification that it will have:
 // Linux gives an unconnected socket's unfragmentable sends 0, and counts up through their segments.
