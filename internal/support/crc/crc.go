@@ -1,7 +1,7 @@
-// Package crc computes the IEEE CRC-32 in whichever of two ways is faster on this processor.
+// Package crc computes the IEEE CRC-32 in whichever way is fastest on this processor.
 //
-// The standard library uses special instructions where it finds them, and nothing beats those in hardware. But an
-// emulator runs them one bit at a time, and some processors have none. Shifts of whole words are faster there.
+// The standard library uses special instructions where it finds them, but not the widest that many processors have.
+// An emulator runs them one bit at a time, and some processors have none. Shifts of whole words are faster there.
 package crc
 
 import (
@@ -13,7 +13,7 @@ import (
 )
 
 // Update returns the CRC of a message that has the CRC sum so far, and goes on with p. An empty message has the CRC 0.
-// The first call times both ways, which takes some microseconds.
+// The first call times each way, which takes some microseconds.
 func Update(sum uint32, p []byte) uint32 {
 	choice.Do(choose)
 	return fastest(sum, p)
@@ -27,11 +27,16 @@ var (
 )
 
 func choose() {
-	fastest = byLibrary
-	if cost(byShifts) < cost(byLibrary) {
-		fastest = byShifts
+	least := time.Duration(math.MaxInt64)
+	for _, f := range ways() {
+		if took := cost(f); took < least {
+			fastest, least = f, took
+		}
 	}
 }
+
+// ways returns those that this processor can run.
+func ways() []way { return append([]way{byLibrary, byShifts}, vectorWays()...) }
 
 // cost returns the least time that f takes for a packet. The least ignores cold caches and interruptions.
 func cost(f way) time.Duration {

@@ -13,14 +13,16 @@ func TestEveryWayAgreesWithTheLibrary(t *testing.T) {
 	for start := range message {
 		sum := byLibrary(0, message[:start])
 		want := byLibrary(sum, message[start:])
-		check.Equal(t, byShifts(sum, message[start:]), want)
+		for _, f := range ways() {
+			check.Equal(t, f(sum, message[start:]), want)
+		}
 		check.Equal(t, Update(sum, message[start:]), want)
 	}
 }
 
 func BenchmarkPacket(b *testing.B) {
 	p := make([]byte, 4096)
-	for name, f := range map[string]way{"library": byLibrary, "shifts": byShifts} {
+	for name, f := range map[string]way{"library": byLibrary, "shifts": byShifts, "fastest": Update} {
 		b.Run(name, func(b *testing.B) {
 			b.SetBytes(int64(len(p)))
 			for b.Loop() {

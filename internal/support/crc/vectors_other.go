@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package crc
+
+func vectorWays() []way { return nil }
