@@ -14,22 +14,30 @@ const (
 	sharedBytes = 2 * maxPayload
 )
 
-// budget is the buffers that one client holds. One goroutine borrows, and any gives back.
+// budget is the buffers that one client holds. One goroutine at a time borrows, and any gives back.
 type budget struct {
 	clients         *atomic.Int64
 	requests, bytes atomic.Int64
 	returned        chan struct{} // capacity 1
 }
 
-// Get waits until the client may have another buffer. It may always have one.
+// TryGet returns nil unless the client may have another buffer. It may always have one.
+func (b *budget) TryGet(size int) *bufpool.Buffer {
+	share := min(sharedBytes/b.clients.Load(), maxPayload)
+	n := b.requests.Load()
+	if n > 0 && (n >= maxRequests || b.bytes.Load()+int64(size) > share) {
+		return nil
+	}
+	b.requests.Add(1)
+	b.bytes.Add(int64(size))
+	return bufpool.Get(size)
+}
+
+// Get waits until the client may have another buffer.
 func (b *budget) Get(ctx context.Context, size int) (*bufpool.Buffer, error) {
 	for ctx.Err() == nil {
-		share := min(sharedBytes/b.clients.Load(), maxPayload)
-		n := b.requests.Load()
-		if n == 0 || n < maxRequests && b.bytes.Load()+int64(size) <= share {
-			b.requests.Add(1)
-			b.bytes.Add(int64(size))
-			return bufpool.Get(size), nil
+		if buf := b.TryGet(size); buf != nil {
+			return buf, nil
 		}
 		select {
 		case <-b.returned:

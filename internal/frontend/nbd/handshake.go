@@ -10,22 +10,23 @@ import (
 )
 
 // negotiate runs the fixed newstyle handshake. It returns nil if the client chose no export.
-func (c *client) negotiate(exports []*Export) (*Export, error) {
+// It reads nothing beyond the handshake.
+func negotiate(conn io.ReadWriter, exports []*Export) (*Export, error) {
 	greeting := be.AppendUint64(nil, magicServer)
 	greeting = be.AppendUint64(greeting, magicOption)
 	greeting = be.AppendUint16(greeting, handshakeFixed|handshakeNoZeroes)
-	if _, err := c.conn.Write(greeting); err != nil {
+	if _, err := conn.Write(greeting); err != nil {
 		return nil, err
 	}
 	var flags uint32
-	if err := binary.Read(c.in, be, &flags); err != nil {
+	if err := binary.Read(conn, be, &flags); err != nil {
 		return nil, err
 	}
 	if flags&^(handshakeFixed|handshakeNoZeroes) != 0 {
 		return nil, fmt.Errorf("unknown client flags 0x%x", flags)
 	}
 	for {
-		opt, data, err := c.readOption()
+		opt, data, err := readOption(conn)
 		if err != nil {
 			return nil, err
 		}
@@ -42,7 +43,7 @@ func (c *client) negotiate(exports []*Export) (*Export, error) {
 				reply = append(reply, make([]byte, 124)...)
 			}
 		case optionAbort:
-			_, _ = c.conn.Write(opt.reply(nil, replyAck, nil)) // the client need not wait for it
+			_, _ = conn.Write(opt.reply(nil, replyAck, nil)) // the client need not wait for it
 			return nil, nil
 		case optionList:
 			reply = list(exports)
@@ -53,20 +54,20 @@ func (c *client) negotiate(exports []*Export) (*Export, error) {
 		default:
 			reply = opt.reply(nil, replyUnsupported, nil)
 		}
-		_, err = c.conn.Write(reply)
+		_, err = conn.Write(reply)
 		if err != nil || chosen != nil {
 			return chosen, err
 		}
 	}
 }
 
-func (c *client) readOption() (option, []byte, error) {
+func readOption(conn io.Reader) (option, []byte, error) {
 	var header struct {
 		Magic  uint64
 		Option option
 		Len    uint32
 	}
-	if err := binary.Read(c.in, be, &header); err != nil {
+	if err := binary.Read(conn, be, &header); err != nil {
 		return 0, nil, err
 	}
 	if header.Magic != magicOption {
@@ -76,7 +77,7 @@ func (c *client) readOption() (option, []byte, error) {
 		return 0, nil, fmt.Errorf("an option has %d bytes, and the limit is %d", header.Len, maxOption)
 	}
 	data := make([]byte, header.Len)
-	_, err := io.ReadFull(c.in, data)
+	_, err := io.ReadFull(conn, data)
 	return header.Option, data, err
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/rs/zerolog"
 	"go.uber.org/goleak"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/linux/unixsock"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -31,6 +32,8 @@ type fakeDisk struct {
 	gate   chan struct{}
 	err    error
 	limits disk.Limits
+	// started, if set, gets the request of each Start. Otherwise Start refuses.
+	started chan *aio.Request
 
 	mu    sync.Mutex
 	calls []string
@@ -41,6 +44,14 @@ func (d *fakeDisk) record(format string, args ...any) error {
 	defer d.mu.Unlock()
 	d.calls = append(d.calls, fmt.Sprintf(format, args...))
 	return d.err
+}
+
+func (d *fakeDisk) Start(r *aio.Request) bool {
+	if d.started == nil {
+		return false
+	}
+	d.started <- r
+	return true
 }
 
 func (d *fakeDisk) ReadAt(p []byte, offset int64) (int, error) {
@@ -94,7 +105,14 @@ type peer struct {
 	stop context.CancelFunc
 }
 
+// export returns a server for pipes.
 func export(d *fakeDisk) *server {
+	s := socketExport(d)
+	s.take = takePipe
+	return s
+}
+
+func socketExport(d *fakeDisk) *server {
 	return newServer(&Catalog{exports: []*Export{
 		{Names: []string{"0", "alias"}, Disk: d, Size: diskSize, BlockSize: 512, Trim: true},
 		{Names: []string{"1"}, Disk: d, Size: diskSize, BlockSize: 8192, ReadOnly: true},
@@ -308,7 +326,7 @@ func TestWhatADeadClientLeftUnreadIsDropped(t *testing.T) {
 	check.NoError(t, err)
 	d := &fakeDisk{gate: make(chan struct{})}
 	var served sync.WaitGroup
-	served.Go(func() { export(d).serveClient(t.Context(), far) })
+	served.Go(func() { socketExport(d).serveClient(t.Context(), far) })
 
 	p := peer{Conn: conn, t: t}
 	p.take(18)

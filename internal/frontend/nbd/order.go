@@ -36,6 +36,9 @@ func (o *order) join(offset uint64, length uint32) *change {
 	return c
 }
 
+// first reports whether no earlier change overlaps c, so that it need not wait.
+func (c *change) first() bool { return len(c.after) == 0 }
+
 // wait returns when the earlier changes that overlap c have ended.
 func (c *change) wait() {
 	for _, done := range c.after {

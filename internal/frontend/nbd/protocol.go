@@ -31,6 +31,7 @@ const (
 	commandFlagNoHole = 1 << 1
 
 	requestLen = 28
+	replyLen   = 16
 	// maxPayload is the limit that the protocol lets every client assume.
 	maxPayload = 32 << 20
 	// maxOption fits the protocol's longest name, 4096 bytes, with its framing.

@@ -2,7 +2,6 @@
 package nbd
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/initiator/disk"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
@@ -22,6 +22,7 @@ import (
 type Disk interface {
 	io.ReaderAt
 	io.WriterAt
+	aio.Starter
 	WriteAtFUA(p []byte, offset int64) (int, error)
 	// Sync covers every write that has returned, whichever client made it.
 	Sync() error
@@ -124,11 +125,13 @@ type server struct {
 	exports *Catalog
 	log     zerolog.Logger
 	clients atomic.Int64 // past the handshake
+	// take turns a connection into a stream, or closes it.
+	take func(net.Conn) (stream, error)
 }
 
 func newServer(exports *Catalog, log zerolog.Logger) *server {
 	log = log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Minute}) // a dead disk fails everything
-	return &server{exports: exports, log: log}
+	return &server{exports: exports, log: log, take: takeSocket}
 }
 
 // accept returns the next client. It retries until the listener is closed or ctx ends,
@@ -150,41 +153,48 @@ func (s *server) accept(ctx context.Context, listener net.Listener) (net.Conn, e
 
 // bufferSource bounds the buffers of requests. While its Get waits, no request is read.
 type bufferSource interface {
+	// TryGet returns nil where Get would wait.
+	TryGet(size int) *bufpool.Buffer
 	Get(ctx context.Context, size int) (*bufpool.Buffer, error)
 	Put(*bufpool.Buffer)
 }
 
-// ServeKernel serves Linux's NBD driver, which has no handshake, and closes conn.
-// It returns nil if the driver has asked to disconnect.
+// ServeKernel serves Linux's NBD driver, which has no handshake, and closes conn. It returns nil if the driver has
+// asked to disconnect. Once ctx has ended, it hangs up and sends no later result, so a successor gets those requests.
 func ServeKernel(ctx context.Context, conn net.Conn, e *Export, pool *bufpool.Bounded, log zerolog.Logger) error {
-	defer conn.Close()
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, readBuffer), server: newServer(nil, log), buffers: pool}
-	return c.transmit(ctx, e)
+	s := newServer(nil, log)
+	taken, err := s.take(conn)
+	if err != nil {
+		return err
+	}
+	c := &client{server: s, export: e, stream: taken, buffers: pool, serving: ctx}
+	return c.transmit()
 }
 
-// client is one connection.
-type client struct {
-	conn    net.Conn
-	in      *bufio.Reader
-	server  *server
-	buffers bufferSource
-	writing sync.Mutex // keeps a reply in one piece
-}
-
-// serveClient runs the handshake and then the requests of one client, and closes conn.
-func (s *server) serveClient(ctx context.Context, conn net.Conn) {
-	defer conn.Close()
+// serve runs the handshake and then the requests of one client, and closes conn.
+func (s *server) serve(ctx context.Context, conn net.Conn) error {
 	stop := context.AfterFunc(ctx, func() {
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
 	})
-	defer stop()
-	buffers := &budget{clients: &s.clients, returned: make(chan struct{}, 1)}
-	c := &client{conn: conn, in: bufio.NewReaderSize(conn, readBuffer), server: s, buffers: buffers}
-	export, err := c.negotiate(s.exports.list())
-	if export != nil && err == nil {
-		err = c.transmit(ctx, export)
+	export, err := negotiate(conn, s.exports.list())
+	stop()
+	if export == nil || err != nil {
+		_ = conn.Close() // nothing is left to send
+		return err
 	}
+	taken, err := s.take(conn)
+	if err != nil {
+		return err
+	}
+	buffers := &budget{clients: &s.clients, returned: make(chan struct{}, 1)}
+	c := &client{server: s, export: export, stream: taken, buffers: buffers, serving: ctx, grace: shutdownGrace}
+	return c.transmit()
+}
+
+// serveClient serves one client, and logs an end that the client has not chosen.
+func (s *server) serveClient(ctx context.Context, conn net.Conn) {
+	err := s.serve(ctx, conn)
 	left := errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
 	if err != nil && !left && !errors.Is(err, net.ErrClosed) && ctx.Err() == nil {
 		s.log.Warn().Err(err).Msg("NBD client dropped")

@@ -1,216 +1,207 @@
 package nbd
 
 import (
+	"bufio"
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"sync"
-	"syscall"
+	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/srpinit/srpinit/internal/aio"
 	"github.com/srpinit/srpinit/internal/support/bufpool"
 )
 
-type request struct {
-	flags   uint16
-	command command
-	cookie  uint64
-	offset  uint64
-	length  uint32
-	data    *bufpool.Buffer // of a READ or WRITE
-	turn    *change         // if it changes the disk
+// client is one connection after its handshake. Switching threads is slow. So one goroutine reads the requests,
+// starts the reads and writes, runs the transport and sends the replies:
+//
+//	stream ─▶ receive ─▶ Start ─▶ the driver ─▶ outbox ─▶ stream
+//	             └─────────┴─▶ a goroutine ──────┘           whatever has to wait
+//
+// Other clients' requests may depend on that transport, so the goroutine waits for nothing except in step.
+type client struct {
+	server  *server
+	export  *Export
+	stream  stream
+	buffers bufferSource
+	serving context.Context //nolint:containedctx // a stop signal
+	// grace is how long a reply may take to leave once serving has ended. With none, no reply leaves.
+	grace time.Duration
+
+	replies outbox
+	running sync.WaitGroup
+
+	// Only the client's goroutine uses the rest.
+	driver  *aio.Driver
+	in      *bufio.Reader
+	made    int         // requests
+	spare   []*request  // those of them that are not in use
+	overdue *time.Timer // hangs up when the first reply's grace is over
 }
 
-func (r *request) writes() bool  { return r.command == commandWrite || r.command == commandWriteZeroes }
-func (r *request) changes() bool { return r.writes() || r.command == commandTrim }
-
-// valid reports whether we know the command and its flags.
-func (r *request) valid() bool {
-	flags := uint16(commandFlagFUA)
-	if r.command == commandWriteZeroes {
-		flags |= commandFlagNoHole
-	}
-	return r.flags&^flags == 0 && r.command <= commandWriteZeroes && r.command != commandCache
-}
-
-// transmit serves requests concurrently, and returns when those that it has read are answered.
-func (c *client) transmit(ctx context.Context, e *Export) error {
-	offered := e.clients.add(c.conn)
+// transmit serves requests concurrently, and returns when those that it has read are answered. It closes the stream.
+func (c *client) transmit() (err error) {
+	defer c.stream.Close()
+	offered := c.export.clients.add(c.stream)
 	if !offered {
 		return net.ErrClosed
 	}
-	defer e.clients.remove(c.conn)
+	defer c.export.clients.remove(c.stream)
 	c.server.clients.Add(1)
 	defer c.server.clients.Add(-1)
-	var running sync.WaitGroup
-	defer running.Wait()
-	header := make([]byte, requestLen)
-	for {
-		if _, err := io.ReadFull(c.in, header); err != nil {
-			return err
-		}
-		r := request{
-			flags: be.Uint16(header[4:]), command: command(be.Uint16(header[6:])),
-			cookie: be.Uint64(header[8:]), offset: be.Uint64(header[16:]), length: be.Uint32(header[24:]),
-		}
-		switch {
-		case be.Uint32(header) != magicRequest:
-			return errors.New("bad request magic")
-		case r.command == commandDisconnect:
-			return nil
-		case r.command == commandWrite && r.length > maxPayload:
-			return fmt.Errorf("a write has %d bytes, and the limit is %d", r.length, maxPayload)
-		}
-		if err := c.accept(ctx, e, &r); err != nil {
-			if r.data != nil {
-				c.buffers.Put(r.data)
-			}
-			return err
-		}
-		running.Go(func() {
-			defer c.buffers.Put(r.data)
-			c.answer(ctx, e, &r)
-		})
+	c.driver, err = c.stream.Drive()
+	if err != nil {
+		return err
+	}
+	stop := context.AfterFunc(c.serving, c.stream.Wake)
+	defer stop()
+	c.in = bufio.NewReaderSize(c, readBuffer)
+	for err == nil {
+		err = c.receive()
+	}
+	for len(c.spare) < c.made {
+		c.step(0)
+	}
+	c.running.Wait()
+	if errors.Is(err, errDisconnect) {
+		return nil
+	}
+	return err
+}
+
+// step sends the commands that have been started, waits for an event, and sends the replies that are ready.
+func (c *client) step(want interest) {
+	if !c.replies.empty() {
+		want |= writable
+	}
+	if err := c.stream.Wait(want); err != nil {
+		c.stream.HangUp() // after which no step wants anything of the stream
+	}
+	c.replies.collect()
+	stopping := c.serving.Err() != nil // after collect, so that it is true for any failure that the stop has caused
+	if stopping && c.grace == 0 {
+		c.stream.HangUp()
+	}
+	c.replies.send(c.stream, c.retire)
+	if stopping && !c.replies.empty() && c.overdue == nil {
+		c.overdue = time.AfterFunc(c.grace, c.stream.HangUp)
 	}
 }
 
-// accept gets a buffer for r. For a change, it also reads the data, and queues r in the export's order.
-func (c *client) accept(ctx context.Context, e *Export, r *request) (err error) {
-	var size int
-	if r.command == commandWrite || r.command == commandRead && r.length <= maxPayload {
-		size = int(r.length)
+// Read waits for the client's next bytes. It takes a step first, so that no flood of requests holds the replies up.
+func (c *client) Read(p []byte) (n int, err error) {
+	for n == 0 && err == nil {
+		c.step(readable)
+		if err := c.serving.Err(); err != nil {
+			return 0, err
+		}
+		n, err = c.stream.Read(p)
 	}
-	r.data, err = c.buffers.Get(ctx, size)
+	return n, err
+}
+
+// receive reads one request, and begins it.
+func (c *client) receive() error {
+	header, err := c.in.Peek(requestLen)
+	if err != nil {
+		return err
+	}
+	r := c.take()
+	err = r.parse(header)
+	_, _ = c.in.Discard(requestLen) // they are in the buffer
+	if err == nil {
+		err = c.accept(r)
+	}
+	if err != nil {
+		c.recycle(r)
+		return err
+	}
+	r.begin()
+	return nil
+}
+
+// accept gets a buffer for r. For a change, it also reads the data, and queues r in the export's order.
+func (c *client) accept(r *request) (err error) {
+	r.data, err = c.borrow(r.bufferSize())
 	if err != nil || !r.changes() {
 		return err
 	}
 	if _, err := io.ReadFull(c.in, r.data.B); err != nil {
 		return err
 	}
-	r.turn = e.order.join(r.offset, r.length)
+	r.turn = c.export.order.join(r.offset, r.length)
 	// What a dead client has left in the socket may be older than its successor's writes.
-	if hungUp(c.conn) {
-		e.order.leave(r.turn)
+	if c.stream.HungUp() {
+		c.export.order.leave(r.turn)
 		return io.EOF
 	}
 	return nil
 }
 
-// hungUp reports whether a connection is closed in both directions, so that no reply can arrive.
-func hungUp(conn net.Conn) (gone bool) {
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return false
+// borrow waits for a buffer. Another goroutine does the waiting, since it is the replies that give buffers back.
+func (c *client) borrow(size int) (*bufpool.Buffer, error) {
+	if err := c.serving.Err(); err != nil {
+		return nil, err
 	}
-	raw, err := socket.SyscallConn()
-	if err == nil {
-		err = raw.Control(func(fd uintptr) {
-			state := []unix.PollFd{{Fd: int32(fd)}}
-			_, _ = unix.Poll(state, 0) // it does not block, and leaves the state empty on failure
-			gone = state[0].Revents&unix.POLLHUP != 0
-		})
+	if buffer := c.buffers.TryGet(size); buffer != nil {
+		return buffer, nil
 	}
-	return gone || err != nil
+	var (
+		buffer *bufpool.Buffer
+		err    error
+		over   atomic.Bool
+	)
+	c.running.Go(func() {
+		buffer, err = c.buffers.Get(c.serving, size)
+		over.Store(true)
+		c.stream.Wake()
+	})
+	for !over.Load() {
+		c.step(0)
+	}
+	return buffer, err
 }
 
-// check returns the error with which to refuse a request, or errnoNone.
-func (e *Export) check(r *request) errno {
-	outside := r.offset > uint64(e.Len()) || uint64(r.length) > uint64(e.Len())-r.offset
-	switch {
-	case !r.valid() || r.command == commandRead && r.length > maxPayload:
-		return errnoInvalid
-	case r.changes() && !e.Writable():
-		return errnoPerm
-	case outside && r.writes():
-		return errnoNoSpace
-	case outside || r.command == commandTrim && !e.Trim:
-		return errnoInvalid
+func (c *client) take() *request {
+	last := len(c.spare) - 1
+	if last < 0 {
+		c.made++
+		return newRequest(c, c.made-1)
 	}
-	return errnoNone
+	r := c.spare[last]
+	c.spare = c.spare[:last]
+	return r
 }
 
-// answer runs a request and replies. It logs a failure only if the client learns of it:
+func (c *client) recycle(r *request) {
+	if r.data != nil {
+		c.buffers.Put(r.data)
+	}
+	r.reset()
+	c.spare = append(c.spare, r)
+}
+
+// retire ends a request whose reply has left, or never will. It logs a failure only if the client learns of it:
 // one whose export has been handed to another process repeats the request there.
-func (c *client) answer(ctx context.Context, e *Export, r *request) {
-	result, err := c.run(e, r)
-	sent := c.reply(ctx, r, result)
-	if err == nil || !sent {
-		return
+func (c *client) retire(r *request, delivered bool) {
+	if c.overdue != nil {
+		c.overdue.Stop()
+		c.overdue = nil
 	}
-	event := c.server.log.Error().Err(err).Str("export", e.Names[0])
-	if r.command == commandFlush { // which has no offset
+	if delivered && r.failure != nil {
+		failure, kind, offset := r.failure, r.command, r.offset
+		c.running.Go(func() { c.logFailure(failure, kind, offset) }) // logging may wait
+	}
+	c.recycle(r)
+}
+
+func (c *client) logFailure(failure error, kind command, offset uint64) {
+	event := c.server.log.Error().Err(failure).Str("export", c.export.Names[0])
+	if kind == commandFlush { // which has no offset
 		event.Msg("a flush failed")
 		return
 	}
-	event.Uint64("offset", r.offset).Msg("I/O failed")
-}
-
-// run executes a request, after the earlier changes that overlap it. The error is the disk's.
-func (c *client) run(e *Export, r *request) (errno, error) {
-	if r.turn != nil {
-		r.turn.wait()
-		defer e.order.leave(r.turn)
-	}
-	if refusal := e.check(r); refusal != errnoNone {
-		return refusal, nil
-	}
-	var err error
-	offset := int64(r.offset)
-	fua := r.flags&commandFlagFUA != 0
-	switch {
-	case r.command == commandRead:
-		_, err = e.Disk.ReadAt(r.data.B, offset)
-	case r.command == commandWrite && fua:
-		_, err = e.Disk.WriteAtFUA(r.data.B, offset)
-	case r.command == commandWrite:
-		_, err = e.Disk.WriteAt(r.data.B, offset)
-	case r.command == commandFlush:
-		err = e.Disk.Sync()
-	case r.command == commandWriteZeroes:
-		err = e.Disk.WriteZeroes(offset, int64(r.length), r.flags&commandFlagNoHole == 0)
-	default:
-		err = e.Disk.Discard(offset, int64(r.length))
-	}
-	if err == nil && fua && r.changes() && r.command != commandWrite {
-		err = e.Disk.Sync()
-	}
-	return errnoOf(err), err
-}
-
-func errnoOf(err error) errno {
-	switch {
-	case err == nil:
-		return errnoNone
-	case errors.Is(err, fs.ErrPermission):
-		return errnoPerm
-	case errors.Is(err, syscall.ENOSPC):
-		return errnoNoSpace
-	}
-	return errnoIO
-}
-
-// reply sends a request's result, with the data of a read. It reports whether it could.
-func (c *client) reply(ctx context.Context, r *request, result errno) bool {
-	header := be.AppendUint32(make([]byte, 0, 16), magicReply)
-	header = be.AppendUint32(header, uint32(result))
-	header = be.AppendUint64(header, r.cookie)
-	reply := append(make(net.Buffers, 0, 2), header)
-	if r.command == commandRead && result == errnoNone && r.length > 0 {
-		reply = append(reply, r.data.B)
-	}
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	if ctx.Err() != nil { // the disk may have taken longer than shutdownGrace
-		_ = c.conn.SetWriteDeadline(time.Now().Add(shutdownGrace))
-	}
-	if _, err := reply.WriteTo(c.conn); err != nil {
-		_ = c.conn.Close() // half a reply may be out; the reader reports the end
-		return false
-	}
-	return true
+	event.Uint64("offset", offset).Msg("I/O failed")
 }

@@ -11,7 +11,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -44,9 +43,6 @@ type Device struct {
 	open  context.Context //nolint:containedctx // a stop signal
 	stop  context.CancelFunc
 	done  chan struct{}
-
-	mu   sync.Mutex
-	conn net.Conn
 }
 
 // ErrGone says that there is no device to take over.
@@ -119,7 +115,7 @@ func TakeOver(cfg Config) (*Device, error) {
 }
 
 func start(cfg Config, index uint32, conn net.Conn) *Device {
-	d := &Device{cfg: cfg, index: index, conn: conn, done: make(chan struct{})}
+	d := &Device{cfg: cfg, index: index, done: make(chan struct{})}
 	d.open, d.stop = context.WithCancel(context.Background())
 	go d.serve(conn)
 	return d
@@ -180,12 +176,6 @@ func (d *Device) serve(conn net.Conn) {
 			}
 			conn, err = d.reconnect()
 		}
-		d.mu.Lock()
-		d.conn = conn
-		d.mu.Unlock()
-		if d.open.Err() != nil {
-			_ = conn.Close()
-		}
 	}
 }
 
@@ -200,12 +190,7 @@ func (d *Device) Err() error {
 }
 
 // Leave stops answering at once, so that a successor gets what is in flight again.
-func (d *Device) Leave() {
-	d.stop()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	_ = d.conn.Close() // it may be closed already
-}
+func (d *Device) Leave() { d.stop() }
 
 // Wait returns after Leave, once the export's disk has finished or failed all that is in flight.
 func (d *Device) Wait() { <-d.done }
