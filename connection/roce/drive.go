@@ -114,6 +114,9 @@ func (q *queuePair) sendLocked() {
 func (q *queuePair) settleLocked() {
 	due := q.machine.Deadline()
 	q.setActiveLocked(!due.IsZero())
+	if q.watchers > 0 && !due.IsZero() {
+		due = due.Add(stuckTime)
+	}
 	if !due.IsZero() && (q.armed.IsZero() || due.Before(q.armed)) {
 		q.armed = due // a deadline that moves later is noticed when the timer fires
 		q.timer.Reset(time.Until(due))

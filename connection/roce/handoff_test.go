@@ -109,3 +109,31 @@ func TestAPolledPortIsFreeWhenClosed(t *testing.T) {
 		check.NoError(t, own.Close())
 	}
 }
+
+// A peer without a handler is not ready, so only a deadline makes the message go again.
+func TestDeadlinesPassUnderADriver(t *testing.T) {
+	for _, name := range []string{"working", "stuck"} {
+		t.Run(name, func(t *testing.T) {
+			own, _ := openLoopback(t, roce.Config{})
+			far, addr := openLoopback(t, roce.Config{})
+			active, passive := connect(t, own, far, addr)
+			d := newDriver(t)
+			step := func() {
+				active.Drive(d) // which keeps the driver busy
+				d.Wake()
+				check.NoError(t, d.Wait())
+			}
+			active.Drive(d)
+			check.NoError(t, active.Send(nil, nil))
+			for own.Stats().Retransmitted == 0 {
+				step()
+			}
+			arrived := make(chan struct{}, 1)
+			passive.Receive(func([]byte) { arrived <- struct{}{} })
+			for name == "working" && len(arrived) == 0 {
+				step()
+			}
+			<-arrived
+		})
+	}
+}

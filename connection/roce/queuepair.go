@@ -44,6 +44,8 @@ type queuePair struct {
 	sendErr error     // the socket's, for the last batch
 	icrc    ib.ICRC
 	packet  ib.Packet
+
+	watchers int // the drivers that call Tick
 }
 
 func newQueuePair(e *Endpoint, peer netip.AddrPort, pkey ib.PKey, mtu int) *queuePair {

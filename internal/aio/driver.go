@@ -6,7 +6,6 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -40,27 +39,11 @@ type Port interface {
 // After 10 ms without that, Go's monitor takes the processor away, and then polls every 20 µs.
 const yieldPeriod = 8 * time.Millisecond
 
+// busyTime is how long a driver must wait in vain to count as idle. The value is our choice.
+const busyTime = 5 * time.Millisecond
+
 // maxPorts is our choice: how many ports a driver polls. On an adapter, each channel is a port.
 const maxPorts = 16
-
-// spare counts the processors that have been added to the runtime.
-var spare struct {
-	sync.Mutex
-	added int
-}
-
-// addProcessor raises GOMAXPROCS by one, as a driver keeps a processor while it waits. It does so for four drivers.
-// Further ones share, which makes other goroutines wait for the monitor only if all drivers are busy.
-// From then on, the runtime no longer follows changes of the cgroup's limit.
-func addProcessor() {
-	const most = 4
-	spare.Lock()
-	defer spare.Unlock()
-	if spare.added < most {
-		spare.added++
-		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 1)
-	}
-}
 
 // Driver is one goroutine's event loop. Only Wake may be called by others.
 type Driver struct {
@@ -79,6 +62,12 @@ type driven struct {
 	ports  []*Handoff // the one that was added last is last
 	polled []*Handoff // and not flushed
 	events [2 + maxPorts]unix.EpollEvent
+
+	// A driver is busy from a Hold until it is idle. Meanwhile it keeps Go's other threads asleep.
+	busy         bool
+	hasProcessor bool
+	watched      watchList
+	pruned       time.Time
 }
 
 // NewDriver returns a driver that also wakes when fd is readable, unless that is negative.
@@ -112,6 +101,13 @@ func (d *Driver) Hold(c Channel) {
 	}
 	c.Hold()
 	d.held = append(d.held, c)
+	if !d.busy {
+		d.busy = true
+		d.hasProcessor = claimProcessor()
+	}
+	if timed, ok := c.(Timed); ok {
+		d.watched.add(timed)
+	}
 	port, ok := c.Port().(*Handoff)
 	if !ok {
 		return
@@ -149,22 +145,28 @@ func (d *Driver) send() {
 // It may return early.
 func (d *Driver) Wait() error {
 	d.send()
-	if time.Since(d.yielded) > yieldPeriod {
-		runtime.Gosched()
-		d.yielded = time.Now()
+	now := time.Now()
+	if now.Sub(d.yielded) > yieldPeriod {
+		d.yield(now)
 	}
-	timeout := -1
+	timeout := forever
+	if d.busy {
+		timeout = d.watched.tick(now, busyTime)
+	}
 	// Wait and Wake each set their own flag before they read the other, so no wake-up is lost.
 	d.asleep.Store(true)
 	if d.woken.Load() {
 		timeout = 0
 	}
-	n, err := unix.EpollWait(int(d.set), d.events[:], timeout)
+	n, err := d.set.wait(d.events[:], timeout, d.hasProcessor)
 	d.asleep.Store(false)
 	if err != nil && !errors.Is(err, unix.EINTR) {
 		return os.NewSyscallError("epoll_wait", err)
 	}
-	for _, event := range d.events[:max(n, 0)] {
+	if err == nil && n == 0 && timeout == busyTime {
+		d.rest()
+	}
+	for _, event := range d.events[:n] {
 		if i := slices.IndexFunc(d.ports, func(p *Handoff) bool { return p.event == event.Fd }); i >= 0 {
 			d.polled = append(d.polled, d.ports[i])
 			d.ports[i].Poll()
@@ -172,6 +174,25 @@ func (d *Driver) Wait() error {
 	}
 	d.woken.Store(false)
 	return nil
+}
+
+// yield lets the runtime see that the goroutine makes progress. It is also the time for rare work.
+func (d *Driver) yield(now time.Time) {
+	runtime.Gosched()
+	d.yielded = time.Now()
+	if now.Sub(d.pruned) > handoffTime {
+		d.pruned = now
+		d.watched.prune()
+	}
+}
+
+// rest makes the driver idle.
+func (d *Driver) rest() {
+	d.watched.clear()
+	if d.hasProcessor {
+		releaseProcessor()
+	}
+	d.busy, d.hasProcessor = false, false
 }
 
 // Wake makes the current or the next Wait return. It must not be called after Close.
@@ -188,6 +209,7 @@ func (d *Driver) Wake() {
 // Close sends what is held, and gives the ports back.
 func (d *Driver) Close() error {
 	d.send()
+	d.rest()
 	for _, port := range d.ports {
 		port.Return(d.set)
 	}
