@@ -60,8 +60,24 @@ func (c contender) measure(b *testing.B, works []work, lossPercent int) []float6
 	return iops(b, result.Sessions[0].LUNs[0].Device, works, *deviceRuntime)
 }
 
+// network is how a race's network differs from the lab's.
+type network struct{ lossPercent, mtu int }
+
+const labMTU = 9000
+
+// setMTU changes both guests' links. Logins that follow agree on the new path MTU.
+func setMTU(b *testing.B, mtu int) {
+	for _, guest := range []string{"client", "target"} {
+		on(b, guest, fmt.Sprint("ip link set eth0 mtu ", mtu))
+	}
+}
+
 // race runs ublk and its peers in turns, and compares it in each round with the peer that has the best median.
-func race(b *testing.B, works []work, peers []contender, lossPercent int) {
+func race(b *testing.B, works []work, peers []contender, over network) {
+	if over.mtu != 0 {
+		defer setMTU(b, labMTU)
+		setMTU(b, over.mtu)
+	}
 	all := append([]contender{overUblk}, peers...)
 	type cell struct {
 		work
@@ -71,7 +87,7 @@ func race(b *testing.B, works []work, peers []contender, lossPercent int) {
 	for round := range *deviceRounds {
 		for i := range all {
 			c := all[(round+i)%len(all)]
-			for j, rate := range c.measure(b, works, lossPercent) {
+			for j, rate := range c.measure(b, works, over.lossPercent) {
 				rates[cell{works[j], c}] = append(rates[cell{works[j], c}], rate)
 			}
 		}
@@ -84,8 +100,11 @@ func race(b *testing.B, works []work, peers []contender, lossPercent int) {
 			Work: "ublk: " + w.String(), Peer: "`ib_srp`, " + best.name,
 			Ours: rates[cell{w, overUblk}], Theirs: rates[cell{w, best}], Goal: 1,
 		}
-		if lossPercent > 0 {
-			row.Work, row.Goal = fmt.Sprintf("%s with %d%% loss", row.Work, lossPercent), 2
+		if over.mtu != 0 {
+			row.Work = fmt.Sprintf("%s at MTU %d", row.Work, over.mtu)
+		}
+		if over.lossPercent > 0 {
+			row.Work, row.Goal = fmt.Sprintf("%s with %d%% loss", row.Work, over.lossPercent), 2
 		}
 		row.Report(b)
 	}
@@ -95,12 +114,15 @@ func race(b *testing.B, works []work, peers []contender, lossPercent int) {
 // in one guest and on one LUN.
 func BenchmarkPathAgainstKernel(b *testing.B) {
 	fillLUN0(b)
-	b.Run("clean", func(b *testing.B) { race(b, labtest.UsualWorks, []contender{registered, unkeyed}, 0) })
+	b.Run("clean", func(b *testing.B) { race(b, labtest.UsualWorks, []contender{registered, unkeyed}, network{}) })
+	b.Run("mtu1500", func(b *testing.B) {
+		race(b, []work{{Pattern: "read", Block: "1m", Depth: 8}}, []contender{registered, unkeyed}, network{mtu: 1500})
+	})
 	b.Run("loss", func(b *testing.B) { // under which register_always=Y trips a bug of rdma_rxe
-		race(b, []work{{Pattern: "randwrite", Block: "4k", Depth: 32}}, []contender{unkeyed}, 2)
+		race(b, []work{{Pattern: "randwrite", Block: "4k", Depth: 32}}, []contender{unkeyed}, network{lossPercent: 2})
 	})
 	b.Run("heavy", func(b *testing.B) {
-		race(b, []work{{Pattern: "write", Block: "1m", Depth: 8}}, []contender{unkeyed}, 5)
+		race(b, []work{{Pattern: "write", Block: "1m", Depth: 8}}, []contender{unkeyed}, network{lossPercent: 5})
 	})
 }
 
