@@ -65,6 +65,7 @@ type driven struct {
 
 	// A driver is busy from a Hold until it is idle. Meanwhile it keeps Go's other threads asleep.
 	busy         bool
+	expecting    bool
 	hasProcessor bool
 	watched      watchList
 	pruned       time.Time
@@ -101,10 +102,7 @@ func (d *Driver) Hold(c Channel) {
 	}
 	c.Hold()
 	d.held = append(d.held, c)
-	if !d.busy {
-		d.busy = true
-		d.hasProcessor = claimProcessor()
-	}
+	d.work()
 	if timed, ok := c.(Timed); ok {
 		d.watched.add(timed)
 	}
@@ -168,13 +166,25 @@ func (d *Driver) Wait() error {
 	}
 	for _, event := range d.events[:n] {
 		if i := slices.IndexFunc(d.ports, func(p *Handoff) bool { return p.event == event.Fd }); i >= 0 {
-			d.polled = append(d.polled, d.ports[i])
-			d.ports[i].Poll()
+			d.poll(d.ports[i])
 		}
 	}
 	d.woken.Store(false)
 	return nil
 }
+
+func (d *Driver) poll(port *Handoff) {
+	if d.expecting {
+		d.work()
+		port.Borrow(d.set)
+	}
+	d.polled = append(d.polled, port)
+	port.Poll()
+}
+
+// Expect says whether the driver's requests are waiting for packets. If so, those count as its work. It then keeps
+// its ports through a transfer that takes longer than an idle driver may keep them.
+func (d *Driver) Expect(packets bool) { d.expecting = packets }
 
 // yield lets the runtime see that the goroutine makes progress. It is also the time for rare work.
 func (d *Driver) yield(now time.Time) {
@@ -183,6 +193,14 @@ func (d *Driver) yield(now time.Time) {
 	if now.Sub(d.pruned) > handoffTime {
 		d.pruned = now
 		d.watched.prune()
+	}
+}
+
+// work makes the driver busy.
+func (d *Driver) work() {
+	if !d.busy {
+		d.busy = true
+		d.hasProcessor = claimProcessor()
 	}
 }
 

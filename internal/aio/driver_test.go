@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/srpinit/srpinit/internal/testutil/check"
 )
 
@@ -12,13 +14,14 @@ type timed struct {
 	watchers int
 	due      time.Time
 	expired  bool
+	port     Port
 }
 
-func (*timed) Hold()      {}
-func (*timed) Release()   {}
-func (*timed) Port() Port { return nil }
-func (c *timed) Watch()   { c.watchers++ }
-func (c *timed) Unwatch() { c.watchers-- }
+func (*timed) Hold()        {}
+func (*timed) Release()     {}
+func (c *timed) Port() Port { return c.port }
+func (c *timed) Watch()     { c.watchers++ }
+func (c *timed) Unwatch()   { c.watchers-- }
 
 func (c *timed) Tick(now time.Time) time.Time {
 	if !c.due.IsZero() && !now.Before(c.due) {
@@ -72,4 +75,28 @@ func TestBusyDriversKeepOnlyAddedProcessors(t *testing.T) {
 		}
 	}
 	check.Equal(t, keeping, 4)
+}
+
+// flood is a descriptor that is always readable.
+type flood int
+
+func (flood) Poll()                              {}
+func (flood) Flush()                             {}
+func (f flood) Lend(set Epoll, data int32) error { return set.Add(int(f), unix.EPOLLIN, data) }
+func (f flood) TakeBack(set Epoll)               { _ = set.Remove(int(f)) }
+
+func TestOnlyExpectedPacketsKeepAPort(t *testing.T) {
+	fd, err := unix.Eventfd(1, unix.EFD_CLOEXEC)
+	check.NoError(t, err)
+	defer unix.Close(fd)
+	port := NewHandoff(flood(fd), flood(fd))
+	d := newDriver(t)
+	d.Hold(&timed{port: port})
+	port.expire()
+	for _, expected := range []bool{true, false} {
+		d.Expect(expected)
+		check.NoError(t, d.Wait())
+		check.Equal(t, port.expire(), expected)
+	}
+	check.NoError(t, d.Close())
 }

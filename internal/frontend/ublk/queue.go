@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +27,7 @@ type queue struct {
 	descs    []ioDesc       // the kernel's memory
 	slots    []*slot        // by tag, made when first used
 	busy     sync.WaitGroup // slots with a request
+	running  atomic.Int32   // their number
 	workers  sync.WaitGroup
 
 	mu     sync.Mutex
@@ -115,6 +117,7 @@ func (q *queue) loop() error {
 			}
 			q.dispatch(tag(c.UserData))
 		}
+		q.driver.Expect(q.running.Load() > 0)
 		if err := q.driver.Wait(); err != nil {
 			return err
 		}
@@ -137,12 +140,14 @@ func (q *queue) dispatch(t tag) {
 		q.slots[t] = newSlot(q, t)
 	}
 	q.busy.Add(1)
+	q.running.Add(1)
 	q.slots[t].begin(q.descs[t])
 }
 
 // commit ends a slot's request, unless fail has.
 func (q *queue) commit(t tag, result int32) {
 	defer q.busy.Done()
+	q.running.Add(-1)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.answered = true
