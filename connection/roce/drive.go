@@ -31,6 +31,9 @@ func (q *queuePair) deliver(now time.Time, p *ib.Packet, congested bool) (first 
 		q.machine.Congested(now, p)
 	}
 	message, ok := q.machine.Receive(now, p)
+	if ok {
+		q.late.received()
+	}
 	handler := q.handler
 	q.completeLocked()
 	q.mu.Unlock()
@@ -42,12 +45,13 @@ func (q *queuePair) deliver(now time.Time, p *ib.Packet, congested bool) (first 
 
 // endBatch sends what the batch has caused.
 // It reports whether that was a request, or an acknowledgement that it has kept.
-func (q *queuePair) endBatch(keepAck bool) (requested, owes bool) {
+func (q *queuePair) endBatch(now time.Time, keepAck bool) (requested, owes bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.inBatch = false
 	q.holds--
-	if keepAck && q.machine.OnlyAcknowledges() {
+	q.withholdAckLocked(now, keepAck)
+	if keepAck && q.machine.AckMayWait() {
 		q.settleLocked()
 		return false, true
 	}
@@ -112,8 +116,8 @@ func (q *queuePair) sendLocked() {
 
 // settleLocked brings the timer, the counters and done up to date with the machine.
 func (q *queuePair) settleLocked() {
-	due := q.machine.Deadline()
-	q.setActiveLocked(!due.IsZero())
+	q.setActiveLocked(!q.machine.Deadline().IsZero())
+	due := q.deadlineLocked()
 	if q.watchers > 0 && !due.IsZero() {
 		due = due.Add(stuckTime)
 	}
@@ -132,6 +136,7 @@ func (q *queuePair) settleLocked() {
 // sendBatchLocked sends one batch, releasing mu around the system call. It reports whether there was one.
 func (q *queuePair) sendBatchLocked() bool {
 	now, p := time.Now(), &q.packet
+	q.restoreAckLocked(now)
 	if !q.machine.Next(now, p) {
 		return false
 	}
@@ -205,6 +210,7 @@ func (q *queuePair) expire() {
 			q.machine.Expire(time.Now())
 		}
 	}
+	q.restoreAckLocked(time.Now())
 	q.armed = time.Time{}
 	q.sendAndUnlock()
 }

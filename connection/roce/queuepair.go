@@ -45,6 +45,7 @@ type queuePair struct {
 	icrc    ib.ICRC
 	packet  ib.Packet
 
+	late     lateAck
 	watchers int // the drivers that call Tick
 }
 
@@ -120,6 +121,7 @@ func (q *queuePair) Invalidate(key connection.RKey) (int, error) {
 func (q *queuePair) Send(head, body []byte) error {
 	q.mu.Lock()
 	defer q.sendAndUnlock()
+	q.late.sent()
 	return q.machine.Send(head, body)
 }
 

@@ -92,7 +92,7 @@ func (r *reader) read(keepAcks bool) (more, requested bool, err error) {
 	defer r.mu.Unlock()
 	more, err = r.e.socket.Read(r.deliver)
 	for _, q := range r.touched {
-		sent, owes := q.endBatch(keepAcks)
+		sent, owes := q.endBatch(r.now, keepAcks)
 		requested = requested || sent
 		if owes {
 			r.owing = append(r.owing, q)

@@ -38,5 +38,5 @@ func (q *queuePair) Tick(now time.Time) time.Time {
 func (q *queuePair) deadline() time.Time {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.machine.Deadline()
+	return q.deadlineLocked()
 }
