@@ -16,10 +16,26 @@ import (
 // The first call times each way, which takes some microseconds.
 func Update(sum uint32, p []byte) uint32 {
 	choice.Do(choose)
-	return fastest(sum, p)
+	return fastest(sum, p, nil)
 }
 
-type way func(sum uint32, p []byte) uint32
+// Copy is like Update, and also copies p to the start of to, which must be long enough.
+func Copy(sum uint32, to, p []byte) uint32 {
+	choice.Do(choose)
+	return fastest(sum, p, to[:len(p)])
+}
+
+// way is Copy, or Update if to is nil.
+type way func(sum uint32, p, to []byte) uint32
+
+// thenCopy makes a way of a function that only sums. The copy finds p in the cache.
+func thenCopy(update func(uint32, []byte) uint32) way {
+	return func(sum uint32, p, to []byte) uint32 {
+		sum = update(sum, p)
+		copy(to, p)
+		return sum
+	}
+}
 
 var (
 	choice  sync.Once
@@ -36,7 +52,7 @@ func choose() {
 }
 
 // ways returns those that this processor can run.
-func ways() []way { return append([]way{byLibrary, byShifts}, vectorWays()...) }
+func ways() []way { return append([]way{thenCopy(byLibrary), thenCopy(byShifts)}, vectorWays()...) }
 
 // cost returns the least time that f takes for a packet. The least ignores cold caches and interruptions.
 func cost(f way) time.Duration {
@@ -45,7 +61,7 @@ func cost(f way) time.Duration {
 	least := time.Duration(math.MaxInt64)
 	for range trials {
 		began := time.Now()
-		f(1, p)
+		f(1, p, nil)
 		least = min(least, time.Since(began))
 	}
 	return least

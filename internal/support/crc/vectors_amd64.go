@@ -2,6 +2,7 @@ package crc
 
 import (
 	"hash/crc32"
+	"unsafe"
 
 	"golang.org/x/sys/cpu"
 )
@@ -15,13 +16,18 @@ func vectorWays() []way {
 }
 
 // byVectors multiplies 32 bytes at a time. Without AVX-512, the library multiplies only 16.
-func byVectors(sum uint32, p []byte) uint32 {
+// It copies while it waits for the products.
+func byVectors(sum uint32, p, to []byte) uint32 {
 	const lane, least = 16, 128
 	if len(p) < least {
+		copy(to, p)
 		return byLibrary(sum, p)
 	}
 	whole := len(p) &^ (lane - 1)
-	return ^byTable(fold(^sum, p[:whole], &folding), p[whole:])
+	if to != nil {
+		copy(to[whole:len(p)], p[whole:])
+	}
+	return ^byTable(fold(^sum, p[:whole], &folding, unsafe.SliceData(to)), p[whole:])
 }
 
 // factors is what fold multiplies by. Each is a polynomial of 33 bits, whose lowest bit is x³².
@@ -44,6 +50,7 @@ var folding = factors{
 }
 
 // fold returns the CRC's register after p, which has at least 128 bytes, and a multiple of 16.
+// It also copies p, unless to is nil.
 //
 //go:noescape
-func fold(register uint32, p []byte, f *factors) uint32
+func fold(register uint32, p []byte, f *factors, to *byte) uint32

@@ -11,29 +11,47 @@
 // The processor's own prefetching stops at the end of a page. A message's next packet usually follows in memory.
 #define AHEAD 2048
 
-// func fold(register uint32, p []byte, f *factors) uint32
-TEXT ·fold(SB), NOSPLIT, $0-44
+// func fold(register uint32, p []byte, f *factors, to *byte) uint32
+TEXT ·fold(SB), NOSPLIT, $0-52
 	MOVL register+0(FP), AX
 	MOVQ p_base+8(FP), SI
 	MOVQ p_len+16(FP), CX
 	MOVQ f+32(FP), DX
+	MOVQ to+40(FP), DI
 
 	// Y0 to Y3 stand for all that is before SI. CX bytes are left.
 	VMOVD          AX, X0
-	VPXOR          (SI), Y0, Y0
-	VMOVDQU        32(SI), Y1
-	VMOVDQU        64(SI), Y2
-	VMOVDQU        96(SI), Y3
+	VMOVDQU        (SI), Y9
+	VMOVDQU        32(SI), Y10
+	VMOVDQU        64(SI), Y11
+	VMOVDQU        96(SI), Y12
+	VPXOR          Y9, Y0, Y0
+	VMOVDQA        Y10, Y1
+	VMOVDQA        Y11, Y2
+	VMOVDQA        Y12, Y3
 	VBROADCASTI128 factors_by128(DX), Y4
-	JMP            next128
+	JMP            copy128
 
 move128:
 	PREFETCHT0 AHEAD(SI)
 	PREFETCHT0 (AHEAD+64)(SI)
-	MOVE(Y4, (SI), Y0, Y5)
-	MOVE(Y4, 32(SI), Y1, Y6)
-	MOVE(Y4, 64(SI), Y2, Y7)
-	MOVE(Y4, 96(SI), Y3, Y8)
+	VMOVDQU    (SI), Y9
+	VMOVDQU    32(SI), Y10
+	VMOVDQU    64(SI), Y11
+	VMOVDQU    96(SI), Y12
+	MOVE(Y4, Y9, Y0, Y5)
+	MOVE(Y4, Y10, Y1, Y6)
+	MOVE(Y4, Y11, Y2, Y7)
+	MOVE(Y4, Y12, Y3, Y8)
+
+copy128:
+	TESTQ   DI, DI
+	JZ      next128
+	VMOVDQU Y9, (DI)
+	VMOVDQU Y10, 32(DI)
+	VMOVDQU Y11, 64(DI)
+	VMOVDQU Y12, 96(DI)
+	ADDQ    $128, DI
 
 next128:
 	ADDQ $128, SI
@@ -54,8 +72,13 @@ next128:
 	JMP          next16
 
 move16:
-	MOVE(X4, (SI), X0, X5)
-	ADDQ $16, SI
+	VMOVDQU (SI), X9
+	MOVE(X4, X9, X0, X5)
+	ADDQ    $16, SI
+	TESTQ   DI, DI
+	JZ      next16
+	VMOVDQU X9, (DI)
+	ADDQ    $16, DI
 
 next16:
 	SUBQ $16, CX
@@ -80,5 +103,5 @@ next16:
 	VPXOR      X5, X0, X0
 	VPEXTRD    $1, X0, AX
 	VZEROUPPER
-	MOVL       AX, ret+40(FP)
+	MOVL       AX, ret+48(FP)
 	RET

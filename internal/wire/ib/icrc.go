@@ -30,14 +30,14 @@ func (c *ICRC) Seal(f Flow, id uint16, packet []byte) {
 }
 
 // Encode fills datagram, which has p.Len() bytes, with p and its ICRC. It equals Append and Seal,
-// but sums the payload before copying it, so that the copy finds it in the cache.
+// but fetches the payload from memory only once.
 func (c *ICRC) Encode(f Flow, id uint16, p *Packet, datagram []byte) {
 	header := p.appendHeader(datagram[:0])
 	start := datagram[:min(len(header)+len(p.Payload), vectorStart)]
 	copy(start[len(header):], p.Payload)
 	rest := p.Payload[len(start)-len(header):]
-	sum := crc.Update(c.begin(f, id, start, len(datagram)), rest)
-	pad := datagram[len(start)+copy(datagram[len(start):], rest) : len(datagram)-ICRCLen]
+	sum := crc.Copy(c.begin(f, id, start, len(datagram)), datagram[len(start):], rest)
+	pad := datagram[len(start)+len(rest) : len(datagram)-ICRCLen]
 	clear(pad)
 	binary.LittleEndian.PutUint32(datagram[len(datagram)-ICRCLen:], crc.Update(sum, pad))
 }
