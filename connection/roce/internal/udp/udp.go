@@ -86,6 +86,12 @@ type run struct {
 	size, count int
 }
 
+// takes reports whether a datagram of n bytes can join r.
+func (r *run) takes(n int) bool {
+	length := r.end - r.start
+	return n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes
+}
+
 // Batch is datagrams for one destination, back to back.
 type Batch struct {
 	buf  []byte
@@ -113,23 +119,26 @@ func (b *Batch) Release() { batches.Put(b) }
 // Empty reports whether b holds nothing.
 func (b *Batch) Empty() bool { return len(b.runs) == 0 }
 
-// Fits reports whether a datagram of n bytes can be added.
+// Fits reports whether a datagram of up to n bytes should be added. Each run costs both kernels a pass through their
+// network stacks. So a batch ends with a full run rather than begin one that it would have to cut short.
 func (b *Batch) Fits(n int) bool {
+	if b.join && !b.Empty() && !b.last().takes(b.last().size) {
+		n = maxRunBytes
+	}
 	return len(b.runs) < batchRuns && len(b.buf)+alignment+n <= cap(b.buf)
 }
+
+func (b *Batch) last() *run { return &b.runs[len(b.runs)-1] }
 
 // Add makes room for a datagram of n bytes, and returns the IPv4 identification that it will have:
 // Linux gives an unconnected socket's unfragmentable sends 0, and counts up through their segments.
 func (b *Batch) Add(n int) (datagram []byte, id uint16) {
 	start := len(b.buf)
-	if b.join && !b.Empty() {
-		r := &b.runs[len(b.runs)-1]
-		length := r.end - r.start
-		if n <= r.size && length == r.size*r.count && r.count < maxRunSegments && length+n <= maxRunBytes {
-			r.end, r.count = r.end+n, r.count+1
-			b.buf = b.buf[:r.end]
-			return b.buf[start:], uint16(r.count - 1)
-		}
+	if b.join && !b.Empty() && b.last().takes(n) {
+		r := b.last()
+		r.end, r.count = r.end+n, r.count+1
+		b.buf = b.buf[:r.end]
+		return b.buf[start:], uint16(r.count - 1)
 	}
 	start += (skew - start) & (alignment - 1)
 	b.buf = b.buf[:start+n]
