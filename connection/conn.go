@@ -28,6 +28,11 @@ type copier interface {
 	OnRoom(notify func())
 }
 
+// windowed is a channel that knows how much data its path and its socket can take.
+type windowed interface {
+	Window() Window
+}
+
 // channel lets Conn have the methods of Channel without a field that callers could change.
 type channel = Channel
 
@@ -35,9 +40,10 @@ type channel = Channel
 type Conn struct {
 	channel
 
-	link   Link
-	driven aio.Channel // nil if no driver can run the channel
-	copier copier      // nil if the peer reaches the callers' own buffers
+	link     Link
+	driven   aio.Channel // nil if no driver can run the channel
+	copier   copier      // nil if the peer reaches the callers' own buffers
+	windowed windowed    // nil if an adapter controls the flow
 }
 
 // NewConn returns the connection that a link implements.
@@ -47,6 +53,7 @@ func newConn(l Link, ch Channel) *Conn {
 	c := &Conn{channel: ch, link: l}
 	c.driven, _ = ch.(aio.Channel)
 	c.copier, _ = ch.(copier)
+	c.windowed, _ = ch.(windowed)
 	return c
 }
 
@@ -75,6 +82,23 @@ func (c *Conn) OnRoom(notify func()) {
 	if c.copier != nil {
 		c.copier.OnRoom(notify)
 	}
+}
+
+// Window is how much the peer should be asked to move at once. Asking for more only risks the loss of packets.
+// A zero field means no limit.
+type Window struct {
+	// In is the bytes of all buffers that the peer is to write.
+	In int
+	// LargestIn and LargestOut are the bytes of one buffer that it is to write, or to read.
+	LargestIn, LargestOut int
+}
+
+// Window returns the present window, which changes with the path.
+func (c *Conn) Window() Window {
+	if c.windowed == nil {
+		return Window{}
+	}
+	return c.windowed.Window()
 }
 
 // Drive hands the channel to d, if its transport allows.

@@ -33,6 +33,7 @@ const (
 	// maxConns bounds what a flood of REQs can allocate. It is our choice.
 	maxConns = 4096
 	// responderResources is the READs that we serve at once; ib_srpt needs 4 whatever we offer.
+	// The pacer of package roce counts on this figure.
 	responderResources = 4
 )
 

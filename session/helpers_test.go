@@ -168,6 +168,20 @@ func (r *rig) read(n int) error {
 	return err
 }
 
+// openWindow reads and writes until the connection takes the largest transfer as one command.
+func (r *rig) openWindow(t *testing.T) {
+	t.Helper()
+	data := make([]byte, diskSize)
+	for range 3 {
+		_, err := r.lun.ReadAt(data, 0)
+		check.NoError(t, err)
+		_, err = r.lun.WriteAt(data, 0)
+		check.NoError(t, err)
+	}
+	check.NoError(t, r.lun.Sync())
+	r.received()
+}
+
 func (r *rig) write(n int) error {
 	_, err := r.lun.WriteAt(make([]byte, n), 0)
 	return err

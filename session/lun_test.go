@@ -89,6 +89,7 @@ func TestDescriptorsAndSplitting(t *testing.T) {
 			check.NoError(t, r.write(size))
 			check.Equal(t, r.received()[0].Format, want)
 		}
+		r.openWindow(t)
 		check.NoError(t, r.read(1<<20))
 		check.Equal(t, len(r.received()), 16)
 		check.NoError(t, r.lun.Sync())

@@ -24,6 +24,8 @@ func limitMemory(conn *connection.Conn, size int) *connection.Conn {
 	return connection.NewConn(&limitedLink{Conn: conn, free: size})
 }
 
+func (l *limitedLink) Window() connection.Window { return connection.Window{} }
+
 func (l *limitedLink) OnRoom(notify func()) { l.onRoom = notify }
 
 func (l *limitedLink) Register(buf []byte, access connection.Access) (connection.Region, error) {

@@ -82,6 +82,9 @@ func TestStartEndsAsABlockingCallDoes(t *testing.T) {
 				var results [2]string
 				for i, start := range []bool{false, true} {
 					run(t, tc.setup, func(t *testing.T, r *rig) {
+						if tc.size > 4096 {
+							r.openWindow(t)
+						}
 						if tc.fault != nil {
 							r.setFault(first(1, tc.fault))
 						}

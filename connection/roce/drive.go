@@ -193,6 +193,7 @@ func (q *queuePair) setActiveLocked(inFlight bool) {
 func (q *queuePair) noteEndLocked() {
 	if q.machine.Err() != nil && !q.ended {
 		q.setActiveLocked(false)
+		q.noteWindowsLocked()
 		q.ended = true
 		close(q.done)
 	}

@@ -65,6 +65,8 @@ type Endpoint struct {
 	running sync.WaitGroup // the reader, the handoff, and each queue pair's timer
 
 	damaged, dropped, retransmitted atomic.Uint64
+	// readers counts the queue pairs that await data.
+	readers atomic.Int32
 
 	mu  sync.RWMutex
 	qps map[ib.QPN]*queuePair

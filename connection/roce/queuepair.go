@@ -30,6 +30,9 @@ type queuePair struct {
 	done   chan struct{}
 	// activePeerQPs counts the queue pairs that have packets in flight to this peer. They all share it.
 	activePeerQPs *atomic.Int32 //nolint:revive // the plural of QP
+	// These are copies of the machine's state, for callers without mu.
+	readWindow, responseWindow atomic.Int64
+	gap                        atomic.Bool
 
 	mu      sync.Mutex
 	machine rc.Machine
@@ -40,6 +43,7 @@ type queuePair struct {
 	sending bool      // a goroutine is sending, and will look for more before it stops
 	armed   time.Time // when timer fires, or zero
 	active  bool      // it is counted in activePeerQPs
+	reading bool      // it is counted in the endpoint's readers
 	ended   bool      // done is closed
 	sendErr error     // the socket's, for the last batch
 	icrc    ib.ICRC
@@ -79,10 +83,11 @@ func (q *queuePair) Connect(p connection.Params) error {
 		return err
 	}
 	// Nothing tells us the peer's socket buffer, so we assume one like ours.
-	// The kernel charges a queued datagram about twice its size.
-	window := min(q.e.socket.ReceiveBuffer()/(2*(p.MTU+512)), maxWindow)
+	buffer := q.e.payloadBuffer()
+	window := min(buffer/(p.MTU+512), maxWindow)
 	q.from = q.e.newSource(p.TrafficClass)
-	q.machine.Start(rc.Config{Params: p, Window: window, PathTimeout: q.e.cfg.PathTimeout})
+	q.machine.Start(rc.Config{Params: p, Window: window, ReceiveBuffer: buffer, PathTimeout: q.e.cfg.PathTimeout})
+	q.noteWindowsLocked()
 	return nil
 }
 
@@ -106,6 +111,7 @@ func (q *queuePair) Register(buf []byte, access connection.Access) (connection.R
 	if err := q.machine.Err(); err != nil {
 		return connection.Region{}, err
 	}
+	defer q.noteWindowsLocked()
 	return q.machine.Memory.Register(buf, access)
 }
 
@@ -115,6 +121,7 @@ func (q *queuePair) Invalidate(key connection.RKey) (int, error) {
 	if err := q.machine.Err(); err != nil {
 		return 0, err
 	}
+	defer q.noteWindowsLocked()
 	return q.machine.Memory.Invalidate(key)
 }
 

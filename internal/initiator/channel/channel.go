@@ -92,6 +92,7 @@ type Channel struct {
 	dozing  bool // Watch wants to hear of the next command
 	// starved waits for registered memory. Others wait behind it, or small ones could keep a large one out.
 	starved *Command
+	reads   reads
 }
 
 // New takes over conn. Its owner must run [Channel.Watch].

@@ -53,6 +53,7 @@ type Command struct {
 	buffer   [1]ib.RETH
 	iu       []byte
 	deadline time.Time     // zero without a Timeout
+	counted  int           // its bytes in the read window
 	started  bool          // by Start
 	done     chan struct{} // capacity 1; filled when any other finishes
 }
@@ -125,12 +126,15 @@ func (ch *Channel) Do(ctx context.Context, c *Command, abandon <-chan struct{}) 
 	}
 }
 
-// Start sends c and returns true, unless c would have to wait, or another caller is waiting for room.
+// Start sends c and returns true, unless c would have to wait or be split, or another caller is waiting for room.
 // It sends under the lock, because the command may end at any time once the lock is released.
 func (ch *Channel) Start(c *Command, driver *aio.Driver) bool {
 	c.prepare(true)
+	if len(c.Data) > ch.LargestTransfer(c.Out) {
+		return false
+	}
 	ch.mu.Lock()
-	if ch.waiting > 0 || !ch.hasRoomLocked() {
+	if ch.waiting > 0 || !ch.hasRoomLocked() || !ch.windowAdmitsLocked(c) {
 		ch.mu.Unlock()
 		return false
 	}
@@ -165,8 +169,8 @@ func (ch *Channel) encode(c *Command) (iu, immediate []byte) {
 	return c.iu, c.Data
 }
 
-// admit waits for a credit, a slot and registered memory. It gives c its tag and its buffer's descriptor.
-// After a success the caller must take c from the count of unsent commands.
+// admit waits for the read window, a credit, a slot and registered memory. It gives c its tag and its
+// buffer's descriptor. After a success the caller must take c from the count of unsent commands.
 func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	if ctx.Done() != nil {
 		stop := context.AfterFunc(ctx, ch.wakeAll)
@@ -176,8 +180,12 @@ func (ch *Channel) admit(ctx context.Context, c *Command) error {
 	defer ch.mu.Unlock()
 	defer ch.wakeLocked()
 	defer ch.stopStarvingLocked(c)
+	defer ch.unholdLocked(c)
 	for ch.err == nil && ctx.Err() == nil {
-		if ch.hasRoomLocked() && (ch.starved == nil || ch.starved == c) {
+		switch {
+		case !ch.windowAdmitsLocked(c):
+			ch.holdLocked(c)
+		case ch.hasRoomLocked() && (ch.starved == nil || ch.starved == c):
 			err := ch.enterLocked(c)
 			if err == nil {
 				ch.unsent.Add(1)
@@ -232,6 +240,7 @@ func (ch *Channel) occupyLocked(c *Command) {
 	ch.credits--
 	ch.issued++
 	ch.load.Add(c.load())
+	ch.reads.count(c)
 	c.cmd.Tag = srp.Tag(ch.issued<<slotBits | uint64(slot))
 	c.deadline = time.Time{}
 	if c.Timeout > 0 {
@@ -277,6 +286,7 @@ func (ch *Channel) releaseLocked(slot, claimed int) (moved int, err error) {
 	ch.slots[slot] = nil
 	ch.free = append(ch.free, slot)
 	ch.load.Add(-c.load())
+	ch.reads.uncount(c)
 	return ch.revoke(c, claimed)
 }
 
@@ -300,7 +310,7 @@ func (ch *Channel) hasRoomLocked() bool {
 func (ch *Channel) wakeLocked() {
 	switch {
 	case ch.waiting == 0 || !ch.hasRoomLocked():
-	case ch.starved != nil: // only that one can
+	case ch.starved != nil || len(ch.reads.held) > 0: // not every waiter can
 		ch.room.Broadcast()
 	default:
 		ch.room.Signal()

@@ -14,8 +14,12 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// parallelTransfers is our choice: the commands of one large call that are outstanding together.
-const parallelTransfers = 8
+// Our choices: the commands of one large call that are outstanding together.
+const (
+	parallelTransfers = 8
+	// parallelSmallReads just fills a read window. More would wait, with a size that may be outdated by then.
+	parallelSmallReads = 3
+)
 
 type direction uint8
 
@@ -123,21 +127,24 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 	return d.command(dir, block.B, blockOffset)
 }
 
-// wholeBlocks moves p in as many commands as the transfer limit requires.
+// wholeBlocks moves p in as many commands as the limits of the disk and its paths require.
 func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 	if dir != read {
 		blocks := d.shareBlocksOf(offset, int64(len(p)))
 		defer d.blocks.unshare(blocks)
 	}
-	limit := d.known.Load().info.MaxTransfer
+	limit := d.largestCommand(dir)
 	if len(p) <= limit {
 		return d.command(dir, p, offset)
 	}
 	var group errgroup.Group
 	var failed atomic.Bool
 	group.SetLimit(parallelTransfers)
-	for start := 0; start < len(p) && !failed.Load(); start += limit {
-		part, at := p[start:min(start+limit, len(p))], offset+int64(start)
+	if dir == read && limit < d.known.Load().info.MaxTransfer {
+		group.SetLimit(parallelSmallReads)
+	}
+	for len(p) > 0 && !failed.Load() {
+		part, at := p[:min(limit, len(p))], offset
 		group.Go(func() error {
 			err := d.command(dir, part, at)
 			if err != nil {
@@ -145,8 +152,26 @@ func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 			}
 			return err
 		})
+		p, offset = p[len(part):], offset+int64(len(part))
+		limit = d.largestCommand(dir)
 	}
 	return group.Wait()
+}
+
+// largestCommand returns the most bytes for one command now. A path that is new or congested may take only few.
+func (d *Disk) largestCommand(dir direction) int {
+	info := &d.known.Load().info
+	limit := info.MaxTransfer
+	for _, p := range *d.paths.Load() {
+		link := p.n.Link()
+		if link == nil {
+			continue
+		}
+		if largest := link.LargestTransfer(dir != read); largest < limit && p.ready() && d.inUse(p) {
+			limit = max(largest/info.BlockSize, 1) * info.BlockSize
+		}
+	}
+	return limit
 }
 
 // blocksOf returns the blocks that a range of bytes touches.

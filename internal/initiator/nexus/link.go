@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net"
 	"time"
 
@@ -121,6 +122,15 @@ func (l *Link) Load() (load int64) {
 		load += ch.Load()
 	}
 	return load
+}
+
+// LargestTransfer is the least [channel.Channel.LargestTransfer] of the channels.
+func (l *Link) LargestTransfer(out bool) int {
+	largest := math.MaxInt
+	for _, ch := range l.channels {
+		largest = min(largest, ch.LargestTransfer(out))
+	}
+	return largest
 }
 
 // Idlest returns the channel with the least work.

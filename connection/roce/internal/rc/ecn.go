@@ -9,10 +9,12 @@ import (
 // cnpInterval is the least time between two CNPs of one connection. It is DCQCN's.
 const cnpInterval = 50 * time.Microsecond
 
-// ecn tells the peer that a switch has marked its packets.
+// ecn handles the marks of congested switches. A mark shrinks a window as a loss does, but once in a round trip.
 type ecn struct {
-	owed     bool
-	notified time.Time
+	owed     bool      // a CNP
+	notified time.Time // when the last CNP became owed
+	// When marks last shrank the windows of each direction.
+	slowedIn, slowedOut time.Time
 }
 
 // Congested notes that p has arrived with a congestion mark. Call it before Receive.
@@ -22,7 +24,11 @@ func (m *Machine) Congested(now time.Time, p *ib.Packet) {
 		return
 	}
 	if now.Sub(m.ecn.notified) >= cnpInterval {
-		m.ecn = ecn{owed: true, notified: now}
+		m.ecn.owed, m.ecn.notified = true, now
+	}
+	if now.Sub(m.ecn.slowedIn) > m.rtt.smoothed && m.readWindowMatters() {
+		m.ecn.slowedIn = now
+		m.inbound.shrink(0)
 	}
 }
 
@@ -35,9 +41,10 @@ func (m *Machine) nextCNP(p *ib.Packet) bool {
 	return true
 }
 
-// receiveCNP halves the window, once for each window sent.
-func (m *Machine) receiveCNP(time.Time) {
-	if r := &m.requester; r.unacked.Sub(r.slowedAt) >= 0 {
-		r.window, r.slowedAt = max(r.window/2, MinWindow), r.fresh
+func (m *Machine) receiveCNP(now time.Time) {
+	if now.Sub(m.ecn.slowedOut) > m.rtt.smoothed {
+		m.ecn.slowedOut = now
+		m.requester.halve()
+		m.pacer.window.shrink(0)
 	}
 }

@@ -15,6 +15,8 @@ type Config struct {
 	connection.Params
 	// Window is the most packets that may be unacknowledged.
 	Window int
+	// ReceiveBuffer is the bytes of payload that our socket can queue.
+	ReceiveBuffer int
 	// PathTimeout is how long a request may go without progress.
 	PathTimeout time.Duration
 }
@@ -42,13 +44,17 @@ type Machine struct {
 	// ActivePeerQPs is how many connections fill the same buffer at the peer. Each keeps to its share of the window.
 	ActivePeerQPs int //nolint:revive // the plural of QP
 
-	cfg       Config
-	started   bool
-	err       error
-	requester requester
-	responder responder
-	ecn       ecn
-	completed fifo[Completion]
+	cfg           Config
+	started       bool
+	err           error
+	requester     requester
+	responder     responder
+	pacer         pacer
+	inbound       congestionWindow
+	inboundLosses losses
+	rtt           roundTrip
+	ecn           ecn
+	completed     fifo[Completion]
 }
 
 var errNotStarted = errors.New("the queue pair is not connected")
@@ -57,7 +63,9 @@ var errNotStarted = errors.New("the queue pair is not connected")
 func (m *Machine) Start(cfg Config) {
 	m.cfg, m.started = cfg, true
 	m.requester = newRequester(cfg)
-	m.responder = responder{expected: cfg.ReceivePSN, lastPlaced: cfg.ReceivePSN.Add(-1)}
+	m.responder = responder{expected: cfg.ReceivePSN, lastPlaced: cfg.ReceivePSN.Add(-1), readEnd: cfg.ReceivePSN}
+	m.pacer = newPacer(cfg.MTU, m.requester.maxWindow, cfg.ReceivePSN)
+	m.inbound = newReadWindow(cfg.ReceiveBuffer)
 }
 
 // Err returns why m has ended, or nil.
@@ -87,7 +95,7 @@ func (m *Machine) Receive(now time.Time, p *ib.Packet) (message []byte, ok bool)
 	case p.Opcode.Response():
 		m.receiveResponse(now, p)
 	default:
-		return m.receiveRequest(p)
+		return m.receiveRequest(now, p)
 	}
 	return nil, false
 }
@@ -95,15 +103,15 @@ func (m *Machine) Receive(now time.Time, p *ib.Packet) (message []byte, ok bool)
 // Next fills in the next packet to transmit, if there is one.
 // Its payload is valid until the next call of any method.
 func (m *Machine) Next(now time.Time, p *ib.Packet) bool {
-	// Requests go first, because a short ACK can end a run of equal segments but not begin one.
-	ok := m.started && (m.nextCNP(p) || m.nextRequest(now, p) || m.nextResponse(p))
+	// Requests go before responses, because a short ACK can end a run of equal segments but not begin one.
+	ok := m.started && (m.nextCNP(p) || m.nextProbe(now, p) || m.nextRequest(now, p) || m.nextResponse(p))
 	p.DestQP = m.cfg.RemoteQPN
 	return ok
 }
 
 // Pending reports whether Next may have a packet.
 func (m *Machine) Pending() bool {
-	return m.Requesting() || m.responder.reads.len() > 0 || m.responder.ack.Syndrome != 0 || m.ecn.owed
+	return m.Requesting() || m.responding() || m.ecn.owed || m.pacer.owesProbe()
 }
 
 // Requesting reports whether a request waits, and the window has room for it.
@@ -115,6 +123,29 @@ func (m *Machine) Requesting() bool {
 // OnlyAcknowledges reports whether all that Next has is a positive acknowledgement.
 func (m *Machine) OnlyAcknowledges() bool {
 	return m.responder.ack.Syndrome == ib.ACK && m.responder.reads.len() == 0 && !m.Requesting() && !m.ecn.owed
+}
+
+// Deadline returns when Expire is due, or the zero time.
+func (m *Machine) Deadline() time.Time {
+	requests, responses := m.requestDeadline(), m.pacerDeadline()
+	switch {
+	case m.err != nil:
+		return time.Time{}
+	case requests.IsZero() || !responses.IsZero() && responses.Before(requests):
+		return responses
+	}
+	return requests
+}
+
+// Expire acts on the deadlines that have passed.
+func (m *Machine) Expire(now time.Time) {
+	passed := func(due time.Time) bool { return m.err == nil && !due.IsZero() && !now.Before(due) }
+	if passed(m.pacerDeadline()) {
+		m.pacer.expire()
+	}
+	if passed(m.requestDeadline()) {
+		m.expireRequests(now)
+	}
 }
 
 // Completed returns the oldest completion that has not been returned yet.

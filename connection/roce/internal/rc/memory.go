@@ -18,6 +18,8 @@ type Memory struct {
 	lastKey ib.RKey
 	regions map[ib.RKey]*region
 	spare   []*region
+	// writable is the bytes that are open for WRITEs.
+	writable int
 }
 
 type region struct {
@@ -56,6 +58,9 @@ func (m *Memory) Register(buf []byte, access connection.Access) (connection.Regi
 	r.access = access
 	r.moved = r.moved[:0]
 	m.regions[m.lastKey] = r
+	if access == connection.RemoteWrite {
+		m.writable += len(buf)
+	}
 	return connection.Region{Addr: base(m.lastKey), Key: m.lastKey, Len: uint32(len(buf))}, nil
 }
 
@@ -67,6 +72,9 @@ func (m *Memory) Invalidate(key ib.RKey) (moved int, err error) {
 	}
 	if len(r.moved) > 0 && r.moved[0].start == 0 {
 		moved = r.moved[0].end
+	}
+	if r.access == connection.RemoteWrite {
+		m.writable -= len(r.buf)
 	}
 	delete(m.regions, key)
 	r.buf, m.spare = nil, append(m.spare, r)

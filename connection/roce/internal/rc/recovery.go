@@ -9,13 +9,8 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
 
-// Our choices. A needless retransmission is harmless on a reliable connection,
-// so the timer follows the round trip, and giving up is a separate matter.
 const (
-	minRTO     = 10 * time.Millisecond
-	initialRTO = 100 * time.Millisecond
-	maxRTO     = 500 * time.Millisecond
-	// MinWindow is as far as losses shrink the window.
+	// MinWindow is as far as losses shrink the window. It is our choice.
 	MinWindow = 16
 
 	rnrForever = 7
@@ -28,23 +23,21 @@ var errNeverReady = errors.New("the peer stayed unready to receive (RNR retries 
 type recovery struct {
 	window, maxWindow, acked int
 
-	deadline  time.Time // of the retransmission timer, or of the pause
-	heard     time.Time // when the peer last took a packet or asked for a pause, or was first expected to
-	timedOut  bool      // since the last progress
-	rewound   bool      // resending since the last progress, so further signs of loss are ignored
-	paused    bool      // by an RNR NAK
-	rnrs      int       // since the last progress
-	rto       time.Duration
-	backoff   time.Duration // rto, doubled for each timeout since the last progress
-	srtt, dev time.Duration // the round trip and its deviation, as in RFC 6298
+	deadline time.Time // of the retransmission timer, or of the pause
+	heard    time.Time // when the peer last took a packet or asked for a pause, or was first expected to
+	timedOut bool      // since the last progress
+	rewound  bool      // resending since the last progress, so further signs of loss are ignored
+	paused   bool      // by an RNR NAK
+	rnrs     int       // since the last progress
+	expired  int       // timeouts since the last sample of the round trip, each of which doubles the next
 
-	probe     ib.PSN // the packet being timed, if probeSent is set
-	probeSent time.Time
+	timed      ib.PSN // the packet being timed, if timedSince is set
+	timedSince time.Time
 }
 
 func newRecovery(window int) recovery {
 	window = max(window, MinWindow)
-	return recovery{window: window, maxWindow: window, rto: initialRTO, backoff: initialRTO}
+	return recovery{window: window, maxWindow: window}
 }
 
 // allowed returns how many packets may be in flight. After a timeout
@@ -62,20 +55,26 @@ func (m *Machine) allowed() int {
 	return r.window
 }
 
-func (r *recovery) sent(now time.Time, p *ib.Packet, again, wasIdle bool) {
-	if wasIdle {
+// timeout returns the length of the retransmission timer.
+func (m *Machine) timeout() time.Duration { return m.rtt.timeout(m.requester.expired) }
+
+func (m *Machine) sent(now time.Time, p *ib.Packet, again bool) {
+	r := &m.requester
+	if r.fresh == r.unacked {
 		r.heard = now
-		r.deadline = now.Add(r.backoff)
+		r.deadline = now.Add(m.timeout())
 	}
-	if !again && p.AckReq && r.probeSent.IsZero() {
-		r.probe, r.probeSent = p.PSN, now
+	if !again && p.AckReq && r.timedSince.IsZero() {
+		r.timed, r.timedSince = p.PSN, now
 	}
 }
 
-func (r *recovery) progressed(now time.Time, unacked ib.PSN, packets int) {
-	if !r.probeSent.IsZero() && unacked.Sub(r.probe) > 0 {
-		r.measure(now.Sub(r.probeSent))
-		r.probeSent = time.Time{}
+func (m *Machine) progressed(now time.Time, packets int) {
+	r := &m.requester
+	// Only a sample ends the backoff. Otherwise a round trip that has outgrown the timer would never be measured.
+	if !r.timedSince.IsZero() && r.unacked.Sub(r.timed) > 0 {
+		m.rtt.add(now.Sub(r.timedSince))
+		r.timedSince, r.expired = time.Time{}, 0
 	}
 	r.acked += packets
 	if r.acked >= r.window {
@@ -86,39 +85,27 @@ func (r *recovery) progressed(now time.Time, unacked ib.PSN, packets int) {
 	r.paused = false
 	r.rnrs = 0
 	r.heard = now
-	r.backoff = r.rto
-	r.deadline = now.Add(r.rto)
+	r.deadline = now.Add(m.timeout())
 }
 
-func (r *recovery) measure(rtt time.Duration) {
-	if r.srtt == 0 {
-		r.srtt, r.dev = rtt, rtt/2
-	}
-	r.dev += ((r.srtt - rtt).Abs() - r.dev) / 4
-	r.srtt += (rtt - r.srtt) / 8
-	r.rto = min(max(r.srtt+4*r.dev, minRTO), maxRTO)
-}
-
-// Deadline returns when Expire is due, or the zero time.
-func (m *Machine) Deadline() time.Time {
-	if r := &m.requester; m.err == nil && r.unacked != r.fresh {
+// requestDeadline returns when to send requests again, or the zero time.
+func (m *Machine) requestDeadline() time.Time {
+	if r := &m.requester; r.unacked != r.fresh {
 		return r.deadline
 	}
 	return time.Time{}
 }
 
-// Expire acts on a deadline that has passed.
-func (m *Machine) Expire(now time.Time) {
+func (m *Machine) expireRequests(now time.Time) {
 	r := &m.requester
-	switch due := m.Deadline(); {
-	case due.IsZero() || now.Before(due):
+	switch {
 	case r.paused:
 		r.paused = false
 		m.rewind(now)
 	case now.Sub(r.heard) >= m.cfg.PathTimeout:
 		m.Fail(fmt.Errorf("%w for %v", connection.ErrTimeout, m.cfg.PathTimeout))
 	default:
-		r.backoff = min(2*r.backoff, maxRTO)
+		r.expired++
 		r.timedOut = true
 		r.rewound = false
 		m.lost(now)
@@ -130,10 +117,12 @@ func (m *Machine) Expire(now time.Time) {
 
 func (m *Machine) lost(now time.Time) {
 	if r := &m.requester; !r.rewound && !r.paused {
-		r.window = max(r.window/2, MinWindow)
+		r.halve()
 		m.rewind(now)
 	}
 }
+
+func (r *recovery) halve() { r.window = max(r.window/2, MinWindow) }
 
 func (m *Machine) notReady(now time.Time, delay time.Duration) {
 	r := &m.requester
@@ -156,6 +145,6 @@ func (m *Machine) rewind(now time.Time) {
 	r.cursor = 0
 	r.reads = 0
 	r.rewound = true
-	r.deadline = now.Add(r.backoff)
-	r.probeSent = time.Time{}
+	r.deadline = now.Add(m.timeout())
+	r.timedSince = time.Time{}
 }

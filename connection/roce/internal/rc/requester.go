@@ -49,20 +49,19 @@ type work struct {
 
 // requester sends with go-back-N. In sequence order, unacked ≤ next ≤ fresh ≤ tail.
 type requester struct {
-	queue    fifo[work]
-	unacked  ib.PSN // the oldest packet not acknowledged
-	next     ib.PSN // the packet to send now
-	fresh    ib.PSN // the first packet never sent
-	tail     ib.PSN // the first PSN that no work owns
-	slowedAt ib.PSN // fresh, when a CNP last shrank the window
-	cursor   int    // where next is in queue
-	reads    int    // READs in queue before cursor
+	queue   fifo[work]
+	unacked ib.PSN // the oldest packet not acknowledged
+	next    ib.PSN // the packet to send now
+	fresh   ib.PSN // the first packet never sent
+	tail    ib.PSN // the first PSN that no work owns
+	cursor  int    // where next is in queue
+	reads   int    // READs in queue before cursor
 	recovery
 }
 
 func newRequester(cfg Config) requester {
 	psn := cfg.SendPSN
-	return requester{unacked: psn, next: psn, fresh: psn, tail: psn, slowedAt: psn, recovery: newRecovery(cfg.Window)}
+	return requester{unacked: psn, next: psn, fresh: psn, tail: psn, recovery: newRecovery(cfg.Window)}
 }
 
 // Send queues a copy of head and body as one message.
@@ -178,7 +177,7 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 	if again {
 		m.Stats.Retransmitted++
 	}
-	r.sent(now, p, again, r.fresh == r.unacked)
+	m.sent(now, p, again)
 	r.next = r.next.Add(psns)
 	if r.next.Sub(r.fresh) > 0 {
 		r.fresh = r.next
@@ -188,7 +187,12 @@ func (m *Machine) nextRequest(now time.Time, p *ib.Packet) bool {
 
 func (m *Machine) receiveResponse(now time.Time, p *ib.Packet) {
 	r := &m.requester
-	if p.PSN.Sub(r.unacked) < 0 || p.PSN.Sub(r.fresh) >= 0 {
+	old, unsent := p.PSN.Sub(r.unacked) < 0, p.PSN.Sub(r.fresh) >= 0
+	isACK := p.Opcode == ib.Acknowledge && p.AETH.Syndrome.IsACK()
+	if isACK && !unsent && m.pacer.acknowledged(now, p.PSN, old) {
+		return
+	}
+	if old || unsent {
 		m.Stats.Ignored++
 		return
 	}
@@ -204,6 +208,9 @@ func (m *Machine) receiveResponse(now time.Time, p *ib.Packet) {
 		m.notReady(now, syndrome.RNRDelay())
 	case syndrome == ib.NAKSequence:
 		m.acknowledge(now, p.PSN)
+		if !r.rewound && m.responder.reads.len() == 0 {
+			m.inboundLosses.opposite.lost()
+		}
 		m.lost(now)
 	default:
 		m.Fail(nakError(syndrome))
@@ -260,5 +267,8 @@ func (m *Machine) advance(now time.Time, n int) {
 	if w := r.queue.at(0); r.unacked.Sub(w.first) == w.packets {
 		m.retire(nil)
 	}
-	r.progressed(now, r.unacked, n)
+	m.progressed(now, n)
+	if m.responder.reads.len() == 0 {
+		m.inboundLosses.opposite.passed(n)
+	}
 }

@@ -130,3 +130,22 @@ func TestRivalsShareTheWindow(t *testing.T) {
 		check.Equal(t, len(strings.Fields(drain(m, t0))), want)
 	}
 }
+
+func TestTheTimerLearnsARoundTripThatHasOutgrownIt(t *testing.T) {
+	m, now := started(), t0
+	exchange := func(psn ib.PSN, rtt time.Duration) {
+		check.NoError(t, m.Send(nil, nil))
+		drain(m, now)
+		now = now.Add(rtt)
+		for due := m.Deadline(); due.Before(now); due = m.Deadline() {
+			m.Expire(due)
+			drain(m, due)
+		}
+		m.Receive(now, new(ack(ib.ACK, psn)))
+	}
+	exchange(100, time.Millisecond)
+	for psn := range ib.PSN(50) {
+		exchange(101+psn, 3*minRTO/2)
+	}
+	check.Equal(t, m.Stats.Retransmitted, 1)
+}

@@ -2,6 +2,7 @@ package rc
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/internal/wire/ib"
@@ -10,6 +11,8 @@ import (
 const (
 	// maxPendingReads is far above what we offer. Beyond it a READ counts as lost.
 	maxPendingReads = 64
+	// maxCopies is far above the probes of one batch.
+	maxCopies = 64
 	// rnrTimer asks for a pause of 1.28 ms.
 	rnrTimer = 14
 )
@@ -19,6 +22,8 @@ type read struct {
 	remaining     ib.RETH
 	first         ib.PSN
 	sent, packets int
+	// reminder says that only the first packet is to be sent.
+	reminder bool
 }
 
 type responder struct {
@@ -33,11 +38,12 @@ type responder struct {
 	message   []byte   // of an open SEND
 	remaining ib.RETH  // of an open WRITE
 
-	reads fifo[read]
+	reads   fifo[read]
+	readEnd ib.PSN // follows the READ that came last, whether new or repeated
 	// ack is owed, after the responses in reads, if its Syndrome is set. It covers a whole batch.
 	ack       ib.AETH
 	ackPSN    ib.PSN
-	echo      bool   // ack is the second copy of a NAK
+	copies    int    // of ack to send after the first
 	duplicate ib.PSN // the duplicate last left unanswered, if withheld is set
 	withheld  bool
 }
@@ -45,24 +51,27 @@ type responder struct {
 func (r *responder) owe(s ib.Syndrome, psn ib.PSN) {
 	r.ack = ib.AETH{Syndrome: s, MSN: r.msn}
 	r.ackPSN = psn
-	r.echo = false
+	r.copies = 0
 }
 
-func (m *Machine) receiveRequest(p *ib.Packet) (message []byte, ok bool) {
+func (m *Machine) receiveRequest(now time.Time, p *ib.Packet) (message []byte, ok bool) {
 	r := &m.responder
 	switch ahead := p.PSN.Sub(r.expected); {
 	case ahead < 0:
 		m.Stats.Ignored++
-		m.receiveDuplicate(p)
+		m.receiveDuplicate(now, p)
 		return nil, false
 	case ahead > 0:
 		m.Stats.Ignored++
 		if !r.silent {
 			r.silent = true
 			r.owe(ib.NAKSequence, r.expected)
+			r.copies = 1 // a lost report costs the peer's whole timeout
+			m.requestMissed()
 		}
 		return nil, false
 	}
+	m.requestArrived()
 	if r.silent { // a NAK that has not left yet is outdated
 		r.silent, r.ack.Syndrome = false, 0
 	}
@@ -161,6 +170,7 @@ func (m *Machine) receiveWrite(p *ib.Packet) {
 		return
 	}
 	copy(into, p.Payload)
+	m.inbound.grow(len(p.Payload))
 	r.placed(p, &writeOpcodes, last)
 }
 
@@ -177,18 +187,26 @@ func (m *Machine) receiveRead(p *ib.Packet) {
 		n := m.packets(int(p.RETH.Len))
 		r.reads.push(read{remaining: p.RETH, first: p.PSN, packets: n})
 		r.expected = p.PSN.Add(n)
+		r.readEnd = r.expected
+		m.pacer.advanced(p.PSN)
 		r.msn++
 		r.ack.Syndrome = 0 // the response acknowledges all before it, and an older ACK must not follow
 	}
 }
 
-func (m *Machine) receiveDuplicate(p *ib.Packet) {
+func (m *Machine) receiveDuplicate(now time.Time, p *ib.Packet) {
 	r := &m.responder
 	if p.Opcode == ib.ReadRequest {
-		m.repeatRead(p)
+		m.repeatRead(now, p)
 		return
 	}
-	if r.ack.Syndrome != 0 || !p.AckReq {
+	if !p.AckReq {
+		return
+	}
+	if r.ack.Syndrome != 0 {
+		if r.ack.Syndrome == ib.ACK && len(p.Payload) == 0 { // a pacer counts the answers to its probes
+			r.copies = min(r.copies+1, maxCopies)
+		}
 		return
 	}
 	// If a READ came after, the peer is about to repeat that too, and its response will do. An ACK
@@ -206,7 +224,7 @@ func (m *Machine) receiveDuplicate(p *ib.Packet) {
 
 // repeatRead serves a READ again, from wherever the peer resumes it. A buffer that is gone
 // means only that the request is late, so there is no NAK.
-func (m *Machine) repeatRead(p *ib.Packet) {
+func (m *Machine) repeatRead(now time.Time, p *ib.Packet) {
 	r := &m.responder
 	r.withheld = false
 	if !m.Memory.allows(p.RETH, connection.RemoteRead) {
@@ -225,38 +243,71 @@ func (m *Machine) repeatRead(p *ib.Packet) {
 	if r.reads.len() < maxPendingReads {
 		r.reads.push(read{remaining: p.RETH, first: p.PSN, packets: n})
 	}
+	if p.PSN.Sub(r.readEnd) < 0 {
+		m.pacer.lost(now, p.PSN)
+		// A peer that has gone back ignores all until this READ's first packet arrives. Should that be lost too,
+		// a later copy lets the peer ask again at once, and not after its timeout.
+		if r.reads.len() < maxPendingReads {
+			r.reads.push(read{remaining: p.RETH, first: p.PSN, packets: n, reminder: true})
+		}
+	}
+	r.readEnd = p.PSN.Add(n)
 	if r.ack.Syndrome == ib.ACK && r.ackPSN.Sub(p.PSN) < 0 {
 		r.ack.Syndrome = 0
 	}
 }
 
+// responding reports whether a response or an acknowledgement may be sent now. They leave in the order of their PSNs.
+func (m *Machine) responding() bool {
+	r := &m.responder
+	if r.reads.len() == 0 {
+		return r.ack.Syndrome != 0
+	}
+	return !m.pacer.full()
+}
+
 func (m *Machine) nextResponse(p *ib.Packet) bool {
 	r := &m.responder
-	for r.reads.len() > 0 {
-		rd := r.reads.at(0)
-		data, ok := m.Memory.move(&rd.remaining, min(int(rd.remaining.Len), m.cfg.MTU), connection.RemoteRead)
-		*p = ib.Packet{
-			Opcode:  responseOpcodes.at(rd.sent, rd.packets),
-			PSN:     rd.first.Add(rd.sent),
-			AETH:    ib.AETH{Syndrome: ib.ACK, MSN: r.msn},
-			Payload: data,
+	for m.responding() {
+		if r.reads.len() == 0 {
+			r.nextAck(p)
+			return true
 		}
-		rd.sent++
-		if !ok || rd.sent == rd.packets {
-			r.reads.pop()
-		}
-		if ok {
+		if m.nextReadResponse(p) {
 			return true
 		}
 	}
-	if r.ack.Syndrome == 0 {
+	return false
+}
+
+// nextReadResponse continues the oldest READ. It drops one whose buffer is gone, and then returns false.
+func (m *Machine) nextReadResponse(p *ib.Packet) bool {
+	r := &m.responder
+	rd := r.reads.at(0)
+	data, ok := m.Memory.move(&rd.remaining, min(int(rd.remaining.Len), m.cfg.MTU), connection.RemoteRead)
+	if !ok {
+		r.reads.pop()
 		return false
 	}
-	*p = ib.Packet{Opcode: ib.Acknowledge, PSN: r.ackPSN, AETH: r.ack}
-	// A gap is reported twice, because a lost report costs the peer's whole timeout.
-	r.echo = r.ack.Syndrome == ib.NAKSequence && !r.echo
-	if !r.echo {
-		r.ack.Syndrome = 0
+	*p = ib.Packet{
+		Opcode:  responseOpcodes.at(rd.sent, rd.packets),
+		PSN:     rd.first.Add(rd.sent),
+		AETH:    ib.AETH{Syndrome: ib.ACK, MSN: r.msn},
+		Payload: data,
+	}
+	m.pacer.sent(p.PSN, len(data))
+	rd.sent++
+	if rd.sent == rd.packets || rd.reminder {
+		r.reads.pop()
 	}
 	return true
+}
+
+func (r *responder) nextAck(p *ib.Packet) {
+	*p = ib.Packet{Opcode: ib.Acknowledge, PSN: r.ackPSN, AETH: r.ack}
+	if r.copies == 0 {
+		r.ack.Syndrome = 0
+		return
+	}
+	r.copies--
 }

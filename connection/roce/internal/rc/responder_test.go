@@ -99,13 +99,14 @@ func TestReadIsServedAgainFromAnywhere(t *testing.T) {
 	region := register(t, m, fill(7, 3*mtu), connection.RemoteRead)
 	read := func(psn ib.PSN, r ib.RETH) ib.Packet { return ib.Packet{Opcode: ib.ReadRequest, PSN: psn, RETH: r} }
 	check.Equal(t, feed(m, send(100), read(101, region)), "0d@101 0e@102 0f@103")
-	check.Equal(t, feed(m, read(102, part(region, mtu, 2*mtu))), "0d@102 0f@103")
-	check.Equal(t, feed(m, read(103, part(region, 2*mtu, mtu))), "10@103")
+	// A peer that goes back gets the first packet a second time.
+	check.Equal(t, feed(m, read(102, part(region, mtu, 2*mtu))), "0d@102 0f@103 0d@102")
+	check.Equal(t, feed(m, read(103, part(region, 2*mtu, mtu))), "10@103 10@103")
 	check.Equal(t, feed(m, read(103, region)), "") // it would run into PSNs not yet used
 
 	// An ACK here could complete rxe's READ without its data, or break its next response.
 	check.Equal(t, feed(m, send(100)), "")
-	check.Equal(t, feed(m, read(101, region)), "0d@101 0e@102 0f@103")
+	check.Equal(t, feed(m, read(101, region)), "0d@101 "+probeText+" 0e@102 0f@103 0d@101")
 	check.Equal(t, feed(m, send(100)), "")
 	check.Equal(t, feed(m, send(100)), "!1f@100")
 

@@ -16,8 +16,8 @@ import (
 	"github.com/srpinit/srpinit/internal/aio"
 )
 
-// socketBuffer is the size of the kernel's buffers. It is our choice: room for the windows of several busy peers.
-const socketBuffer = 4 << 20
+// socketBuffer is the limit of the kernel's buffers. It is our choice: room for all the reads of a busy session.
+const socketBuffer = 16 << 20
 
 // kernelSocket uses recvmmsg and sendmmsg.
 // It calls them itself, because x/net's batch calls allocate an address for every datagram.

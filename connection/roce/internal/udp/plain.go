@@ -45,4 +45,4 @@ func (s *plainSocket) Write(to netip.AddrPort, b *Batch) error {
 func (s *plainSocket) NewFlow(TOS) (Flow, uint16, error) { return nil, 0, errors.ErrUnsupported }
 
 func (s *plainSocket) Segments() bool     { return false }
-func (s *plainSocket) ReceiveBuffer() int { return socketBuffer }
+func (s *plainSocket) ReceiveBuffer() int { return 2 * socketBuffer }
