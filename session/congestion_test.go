@@ -50,7 +50,8 @@ func throughSlowPort(t *testing.T, megabits, hosts int, test func(*testing.T, *s
 func openFrom(t *testing.T, b *testbed.Bed, host int) *session.LUN {
 	t.Helper()
 	from := b.Endpoint(netip.AddrFrom4([4]byte{192, 0, 2, byte(100 + host)}), roce.Config{})
-	conn, err := login.Dial(t.Context(), from.CM(), login.Identity{GUID: mad.GUID(1 + host)}, testbed.Entry, login.Config{})
+	id := login.Identity{GUID: mad.GUID(1 + host)}
+	conn, err := login.Dial(t.Context(), from.CM(), id, testbed.Entry, login.Config{})
 	check.NoError(t, err)
 	s := session.New(conn, session.Config{})
 	t.Cleanup(func() { _ = s.Close() })

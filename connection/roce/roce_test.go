@@ -115,6 +115,29 @@ func TestDamagedPacketsAreCountedAndMadeUpFor(t *testing.T) {
 	})
 }
 
+func TestConnectionsThatAwaitDataShareTheSocketsBuffer(t *testing.T) {
+	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
+		const buffer = 16 << 20
+		peer := b.Endpoint(testbed.TargetIP, roce.Config{})
+		writer, first := connect(t, peer, b.Initiator, testbed.InitiatorIP)
+		_, second := connect(t, peer, b.Initiator, testbed.InitiatorIP)
+		data, done := make([]byte, buffer+1), make(chan error, 1)
+		region, err := first.Register(make([]byte, len(data)), connection.RemoteWrite)
+		check.NoError(t, err)
+		check.NoError(t, writer.Write(region, data, func(err error) { done <- err }))
+		check.NoError(t, <-done)
+		_, err = first.Register(nil, connection.RemoteWrite) // the window is renewed with each key
+		check.NoError(t, err)
+		check.Equal(t, first.Window().In, buffer)
+
+		_, err = second.Register(make([]byte, 1), connection.RemoteWrite)
+		check.NoError(t, err)
+		check.Equal(t, first.Window().In, buffer/2)
+		check.NoError(t, second.Close())
+		check.Equal(t, first.Window().In, buffer)
+	})
+}
+
 func TestDataThatFaultsEndsOnlyItsConnection(t *testing.T) {
 	testbed.Run(t, func(t *testing.T, b *testbed.Bed) {
 		const size, left = 1 << 20, 64 << 10
