@@ -55,7 +55,7 @@ func TestMarkedPacketsAreAnsweredWithCNPs(t *testing.T) {
 func TestASlowPortDropsLittle(t *testing.T) {
 	port := newSlowPort(t)
 	for _, write := range []bool{false, true} {
-		_, dropped := portLoad{port, openTarget, write, 40, time.Second}.alone(t)
+		_, dropped := portLoad{port, openTarget, write, 40, jumboMTU, time.Second}.alone(t)
 		check.That(t, dropped < 0.1, "with write=%v, the port has dropped %.0f%%", write, 100*dropped)
 	}
 }

@@ -25,6 +25,7 @@ type portLoad struct {
 	target   string
 	write    bool
 	megabits int
+	mtu      int // of the links, as far as the senders know
 	runtime  time.Duration
 }
 
@@ -45,8 +46,9 @@ func (l portLoad) run(t testing.TB, hosts int) (each []float64, all float64) {
 	began := time.Now()
 	for i := range hosts {
 		cmd := command(t, "nsenter", l.hosts.enter(append([]string{program}, strings.Fields(fmt.Sprintf(
-			"bench %s --json --lun 0 --block-size 1m --depth %d --write=%v --duration %v --via %s --initiator-ext %x",
-			l.target, max(8/hosts, 2), l.write, l.runtime, portHost(i), i+1))...)...)...)
+			"bench %s --json --lun 0 --block-size 1m --depth %d --write=%v --duration %v --via %s --initiator-ext %x "+
+				"--set path.mtu=%d",
+			l.target, max(8/hosts, 2), l.write, l.runtime, portHost(i), i+1, min(l.mtu, 4096)))...)...)...)
 		var stderr strings.Builder
 		cmd.Stderr = &stderr
 		group.Go(func() error {
@@ -96,11 +98,11 @@ func (l portLoad) reportEight(b *testing.B, work string) {
 func (l portLoad) reportBesideTCP(b *testing.B, work, algorithm string) {
 	defer l.limit(b, l.write, l.megabits)()
 	began := time.Now()
-	end := l.startTCP(b, l.write, algorithm)
+	end := l.startTCP(b, l.write, algorithm, l.mtu)
 	_, ours := l.run(b, 1)
 	theirs := l.share(end(), time.Since(began))
-	table.Note(b, "%s get %.2f of it, and one flow of TCP with %s gets %.2f (goal: 0.25 each, %s).",
-		work, ours, algorithm, theirs, table.Verdict(min(ours, theirs) >= 0.25))
+	table.Note(b, "%s get %.2f of it at MTU %d, and one flow of TCP with %s gets %.2f (goal: 0.25 each, %s).",
+		work, ours, l.mtu, algorithm, theirs, table.Verdict(min(ours, theirs) >= 0.25))
 }
 
 // BenchmarkPathSlowPort measures large transfers through a port with a queue of 64 KiB.
@@ -112,16 +114,21 @@ func BenchmarkPathSlowPort(b *testing.B) {
 	} {
 		for _, direction := range []string{"writes", "reads"} {
 			at := func(megabits int, name string, report func(portLoad, *testing.B, string)) {
-				l := portLoad{port, target.address, direction == "writes", megabits, *portRuntime}
+				l := portLoad{port, target.address, direction == "writes", megabits, jumboMTU, *portRuntime}
 				work := fmt.Sprintf("Through a port of %d Mbit/s, 1 MiB %s with %s", megabits, direction, target.name)
 				b.Run(target.key+"/"+direction+"/"+name, func(b *testing.B) { report(l, b, work) })
 			}
-			for _, megabits := range []int{10, 40, 200} {
+			for _, megabits := range []int{10, 40, 100, 200} {
 				at(megabits, fmt.Sprint(megabits), portLoad.reportAlone)
 			}
 			at(40, "eight", portLoad.reportEight)
 			for _, algorithm := range []string{"cubic", "bbr"} {
-				at(40, algorithm, func(l portLoad, b *testing.B, work string) { l.reportBesideTCP(b, work, algorithm) })
+				for _, mtu := range []int{1500, jumboMTU} {
+					at(40, fmt.Sprint(algorithm, mtu), func(l portLoad, b *testing.B, work string) {
+						l.mtu = mtu
+						l.reportBesideTCP(b, work, algorithm)
+					})
+				}
 			}
 		}
 	}

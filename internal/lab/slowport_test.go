@@ -32,6 +32,8 @@ const (
 	portHosts      = 8
 )
 
+const jumboMTU = 9000
+
 func portHost(i int) string { return fmt.Sprint("198.18.0.", 11+i) }
 
 // namespace is a network namespace, named by the process that keeps it.
@@ -123,12 +125,15 @@ func (slowPort) limit(t testing.TB, write bool, megabits int) (end func() (dropp
 }
 
 // startTCP sends as much as it can in the direction of the data. Its result ends that, and returns the bytes received.
-func (p slowPort) startTCP(t testing.TB, write bool, algorithm string) (end func() (bytes int64)) {
+func (p slowPort) startTCP(t testing.TB, write bool, algorithm string, mtu int) (end func() (bytes int64)) {
 	t.Helper()
 	choose := func(_, _ string, raw syscall.RawConn) (err error) {
-		return cmp.Or(raw.Control(func(fd uintptr) {
-			err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, algorithm)
-		}), err)
+		controlErr := raw.Control(func(fd uintptr) {
+			const headers = 40
+			err = errors.Join(unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, algorithm),
+				unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mtu-headers))
+		})
+		return cmp.Or(controlErr, err)
 	}
 	var listener net.Listener
 	var sender net.Conn
