@@ -26,7 +26,7 @@ func TestThePathTunablesReachTheWire(t *testing.T) {
 		t.Run(settings, func(t *testing.T) {
 			counters := filter(t, ours+"ip dscp 26 counter", theirs+"ip dscp 26 counter",
 				ours+"ip ecn ect0 counter", theirs+"ip ecn ect0 counter",
-				ours+"udp sport < 49152 counter", ours+"meta length > 9000 counter")
+				ours+"udp sport < 49152 counter", ours+"ip id != 0 counter") // only GSO counts the ID up
 			attach(t, append(strings.Fields(settings), openTarget)...)
 			copyIn(t, 0, 8<<20)
 			n := counters()
@@ -46,7 +46,8 @@ func TestMarkedPacketsAreAnsweredWithCNPs(t *testing.T) {
 			ip daddr %[1]s %[2]s 0x81 @th,96,8 0x40 udp length 40 counter; }; }`, sender, opcode))
 		run(t, "nsenter", port.hosts.enter(program, "bench", embeddedTarget, "--block-size=1m", "--depth=1",
 			"--duration=1ms", fmt.Sprint("--write=", write))...)
-		rules := run(t, "nft", "list table ip marks; delete table ip marks")
+		rules := run(t, "nft", "list table ip marks")
+		run(t, "nft", "delete table ip marks")
 		check.That(t, strings.Contains(rules, "packets") && !strings.Contains(rules, "packets 0 "), "no CNP:\n%s", rules)
 	}
 }
