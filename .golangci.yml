@@ -172,6 +172,7 @@ linters:
             - github.com/srpinit/srpinit/internal/support/defaults
             - github.com/srpinit/srpinit/internal/support/hexid
             - github.com/srpinit/srpinit/internal/support/kernelargs
+            - github.com/srpinit/srpinit/internal/support/lazyregexp
             - github.com/srpinit/srpinit/internal/wire/
             - github.com/srpinit/srpinit/ioc
             - github.com/srpinit/srpinit/login
@@ -184,6 +185,7 @@ linters:
           list-mode: lax
           deny: *project
           allow:
+            - github.com/srpinit/srpinit/internal/support/lazyregexp
             - github.com/srpinit/srpinit/internal/wire
         linux:
           files: ["**/internal/linux/**", "!$test"]

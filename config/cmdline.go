@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/support/kernelargs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Cmdline is what a kernel command line says about a boot.
@@ -97,7 +97,7 @@ func (c *Cmdline) set(key, value string) error {
 	return nil
 }
 
-var bareSeconds = regexp.MustCompile(`^\d+$`)
+var bareSeconds = lazyregexp.New(`^\d+$`)
 
 func (c *Cmdline) setOwn(key, value string) (err error) {
 	switch kernelargs.ParameterOf(key) {

@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,6 +11,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/srpinit/srpinit/internal/support/hexid"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -112,7 +112,7 @@ func (e *Entry) complete() error {
 	return nil
 }
 
-var entryName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
+var entryName = lazyregexp.New(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
 
 func (e *Entry) setName(name string) error {
 	e.Name = name

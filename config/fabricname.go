@@ -4,18 +4,18 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/support/hexid"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/mad"
 )
 
 var (
 	// hexName is what can only be meant as a GUID or a GID, if perhaps a mistyped one.
-	hexName = regexp.MustCompile(`(?i)^((eui|naa|ib)\.[\w:]*|0x\w+|[0-9a-f]{12,}|[0-9a-f]{4}(:[0-9a-f]{4}){3})$`)
+	hexName = lazyregexp.New(`(?i)^((eui|naa|ib)\.[\w:]*|0x\w+|[0-9a-f]{12,}|[0-9a-f]{4}(:[0-9a-f]{4}){3})$`)
 	// withPort is a host and a port, whatever the host looks like.
-	withPort = regexp.MustCompile(`^[^:]+:\d{1,5}$`)
+	withPort = lazyregexp.New(`^[^:]+:\d{1,5}$`)
 	// subnets holds the usual subnet prefixes. Elsewhere, text such as 2001:db8::2 is an IPv6 address.
 	subnets = netip.MustParsePrefix("fe80::/9")
 )

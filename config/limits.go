@@ -2,8 +2,9 @@ package config
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // These limits bound the time and memory that reading a file takes. All are our choice, and far above what a
@@ -152,7 +153,7 @@ func yamlIndent(line string) int {
 // isYAMLBreak reports whether r ends a line in YAML.
 func isYAMLBreak(r rune) bool { return strings.ContainsRune("\n\r\u0085\u2028\u2029", r) }
 
-var yamlTag = regexp.MustCompile(`%TAG[ \t]+!\S*[ \t]+\S+`)
+var yamlTag = lazyregexp.New(`%TAG[ \t]+!\S*[ \t]+\S+`)
 
 // checkYAMLLimits refuses text that would be costly to parse. The parser itself limits nested brackets.
 func checkYAMLLimits(text string) error {

@@ -4,8 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // LUKS is the encrypted containers beneath a mount.
@@ -66,9 +67,9 @@ func (f *file) addContainer(m *Mount, v value) (err error) {
 }
 
 var (
-	mapperName = regexp.MustCompile(`^\w[\w.+@:-]{0,126}$`)
+	mapperName = lazyregexp.New(`^\w[\w.+@:-]{0,126}$`)
 	// namedByUUID is how installers name a container.
-	namedByUUID = regexp.MustCompile(`^/dev/mapper/(luks-([[:xdigit:]-]{36}))$`)
+	namedByUUID = lazyregexp.New(`^/dev/mapper/(luks-([[:xdigit:]-]{36}))$`)
 )
 
 func (c *Container) setName(name string) error {

@@ -4,10 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Mount is one of a file's mounts.
@@ -94,7 +95,7 @@ func (m *Mount) setPath(path string) error {
 	return plainText(path)
 }
 
-var typeName = regexp.MustCompile(`^\w{0,32}$`)
+var typeName = lazyregexp.New(`^\w{0,32}$`)
 
 func (m *Mount) setType(name string) error {
 	m.Type = strings.ToLower(name)

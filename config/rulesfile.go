@@ -4,18 +4,19 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 var (
 	// ruleStart is the verdict. srp_daemon reads only its first letter, and needs no blank after that.
-	ruleStart = regexp.MustCompile(`(?i)^(allow\b|deny\b|disallow\b|a|d)`)
+	ruleStart = lazyregexp.New(`(?i)^(allow\b|deny\b|disallow\b|a|d)`)
 
 	// These are values that srp_daemon takes, and no other source does.
-	anyOption = regexp.MustCompile(`^\d{0,16}$`)
-	longPKey  = regexp.MustCompile(`(?i)^[0-9a-f]{5,9}$`)
-	shortGID  = regexp.MustCompile(`(?i)^[0-9a-f]{1,31}$`)
+	anyOption = lazyregexp.New(`^\d{0,16}$`)
+	longPKey  = lazyregexp.New(`(?i)^[0-9a-f]{5,9}$`)
+	shortGID  = lazyregexp.New(`(?i)^[0-9a-f]{1,31}$`)
 )
 
 // ReadRules reads an srp_daemon.conf. The result ends in a rule that allows everything, as no match does there.

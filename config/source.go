@@ -3,10 +3,11 @@ package config
 import (
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Source names a file system's place on an SRP disk.
@@ -39,8 +40,8 @@ func (s Source) String() (text string) {
 var (
 	sourceKinds = []string{"WWID", "UUID", "LABEL", "PARTUUID", "PARTLABEL"}
 	// partitioned is udev's notation.
-	partitioned = regexp.MustCompile(`(?i)^(.+)-part([1-9]\d{0,2})$`)
-	uuid        = regexp.MustCompile(`^[[:xdigit:]][[:xdigit:]-]{7,35}$`)
+	partitioned = lazyregexp.New(`(?i)^(.+)-part([1-9]\d{0,2})$`)
+	uuid        = lazyregexp.New(`^[[:xdigit:]][[:xdigit:]-]{7,35}$`)
 )
 
 const (
@@ -102,10 +103,10 @@ func splitSource(text string) Source {
 }
 
 var (
-	udevLink   = regexp.MustCompile(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/(.+)$`)
-	udevEscape = regexp.MustCompile(`\\x[[:xdigit:]]{2}`)
+	udevLink   = lazyregexp.New(`^/dev/disk/by-(uuid|label|partuuid|partlabel)/(.+)$`)
+	udevEscape = lazyregexp.New(`\\x[[:xdigit:]]{2}`)
 	// mapNamedByWWID has the partition delimiters of the distributions: -part, p, and none.
-	mapNamedByWWID = regexp.MustCompile(`^/dev/(?:mapper/|disk/by-id/dm-name-)` +
+	mapNamedByWWID = lazyregexp.New(`^/dev/(?:mapper/|disk/by-id/dm-name-)` +
 		`(36[[:xdigit:]]{31}|2[[:xdigit:]]{32}|[23][[:xdigit:]]{16})(?:(?:-part|p)?([1-9]\d{0,2}))?$`)
 )
 
@@ -132,7 +133,7 @@ func sourceOfPath(name string) Source {
 }
 
 // linkWithWWID has the names in by-id of the daemon, udev and multipath. After scsi-, a digit is the WWID's type.
-var linkWithWWID = regexp.MustCompile(`^(?:srp-(.+)|wwn-(.+)|` +
+var linkWithWWID = lazyregexp.New(`^(?:srp-(.+)|wwn-(.+)|` +
 	`scsi-((?:[123]|(?i:naa|eui|t10)\.|0x|6[[:xdigit:]]{31}).*)|` +
 	`dm-uuid-(?:part([1-9]\d{0,2})-)?mpath-([123].+))$`)
 
@@ -152,7 +153,7 @@ func withPartition(name, number string) string {
 	return name + "-part" + number
 }
 
-var kernelDeviceName = regexp.MustCompile(`^/dev/[^/]+$`)
+var kernelDeviceName = lazyregexp.New(`^/dev/[^/]+$`)
 
 func (c *Config) warnOfUnstableSources() {
 	for _, m := range c.Mounts {

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/ioc"
 	"github.com/srpinit/srpinit/mad"
 )
@@ -102,10 +102,10 @@ func (t *Target) parseDestination(s string) (err error) {
 }
 
 // scstAdapter is how older releases of SCST name the target of an adapter.
-var scstAdapter = regexp.MustCompile(`^ib_srpt_target_\d+$`)
+var scstAdapter = lazyregexp.New(`^ib_srpt_target_\d+$`)
 
 // hostName matches a host name. Its last label is not a number, so that a mistyped address is not looked up.
-var hostName = regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)
+var hostName = lazyregexp.New(`^([\w-]+\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)
 
 // ParseHost reads HOST or HOST:PORT, where HOST is a name or an IP address. port is zero if left out.
 func ParseHost(s string) (host string, port uint16, err error) {
@@ -132,4 +132,4 @@ func ParseHost(s string) (host string, port uint16, err error) {
 	return host, port, nil
 }
 
-var zoneName = regexp.MustCompile(`^[\w.-]{1,15}$`)
+var zoneName = lazyregexp.New(`^[\w.-]{1,15}$`)

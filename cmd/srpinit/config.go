@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -14,6 +13,7 @@ import (
 	"github.com/srpinit/srpinit/internal/boot"
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -53,7 +53,7 @@ func (s settingJSON) from() string {
 	return strings.TrimSpace(s.Source + " " + s.Where)
 }
 
-var plainWord = regexp.MustCompile(`^[\pL\pN_./:%@+,=-]+$`)
+var plainWord = lazyregexp.New(`^[\pL\pN_./:%@+,=-]+$`)
 
 // quoteValue quotes a value, if a shell needs that.
 func quoteValue(value string) string {

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -18,6 +17,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/rundir"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
 	"github.com/srpinit/srpinit/internal/report"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -75,7 +75,7 @@ and its targets, so look through it before you send it.`,
 	return cmd
 }
 
-var notInFileName = regexp.MustCompile(`[^\w.-]`)
+var notInFileName = lazyregexp.New(`[^\w.-]`)
 
 func (a *app) writeReport(ctx context.Context, output string, limit time.Duration) error {
 	now := time.Now()
@@ -147,7 +147,7 @@ func (a *app) collectReport(ctx context.Context, limit time.Duration) []report.O
 }
 
 // bootWord matches a kernel command line that has words for srpinit.
-var bootWord = regexp.MustCompile(`(?i)\bsrp\.|ib_srp:`)
+var bootWord = lazyregexp.New(`(?i)\bsrp\.|ib_srp:`)
 
 // commandParts returns the output of srpinit's other commands, with the settings that report has been given.
 func (a *app) commandParts(limit time.Duration) []report.Part {

@@ -5,11 +5,11 @@
 package advice
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Command is what the reader of the advice can change.
@@ -24,11 +24,11 @@ type Command struct {
 var targetKeys = []string{"frontend", "socket", "id_ext", "pkey", "io_class", "read_only", "join"}
 
 var (
-	sentence = regexp.MustCompile(`(?s).*?(\.(\s+|$)|\n|$)`)
+	sentence = lazyregexp.New(`(?s).*?(\.(\s+|$)|\n|$)`)
 	// clauseEnd includes the bar with which a log joins lines.
-	clauseEnd = regexp.MustCompile(`\.?(\n| \| )|[.;] |\.$`)
+	clauseEnd = lazyregexp.New(`\.?(\n| \| )|[.;] |\.$`)
 	// mention is a quoted command, which has flags of its own, or a flag and perhaps its value.
-	mention = regexp.MustCompile("`[^`]*`" +
+	mention = lazyregexp.New("`[^`]*`" +
 		`|\B--([a-z][a-z-]*)(?: ([A-Z]{3,}|N|nbd|ublk|socket|target-guid|0100|ff00)\b)?`)
 )
 

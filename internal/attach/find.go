@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -15,12 +14,13 @@ import (
 	"github.com/srpinit/srpinit/internal/errcode"
 	"github.com/srpinit/srpinit/internal/resolve"
 	"github.com/srpinit/srpinit/internal/support/hexid"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 var (
-	pathName   = regexp.MustCompile(`^(host|srp)\d+$`)
-	deviceName = regexp.MustCompile(`^(sd[a-z]+|(nbd|ublkb)\d+)$`)
-	wwidName   = regexp.MustCompile(`(?i)^(wwid=.*|t10\..*|(naa\.|3)6[0-9a-f]{31})$`)
+	pathName   = lazyregexp.New(`^(host|srp)\d+$`)
+	deviceName = lazyregexp.New(`^(sd[a-z]+|(nbd|ublkb)\d+)$`)
+	wwidName   = lazyregexp.New(`(?i)^(wwid=.*|t10\..*|(naa\.|3)6[0-9a-f]{31})$`)
 )
 
 // matcher reports whether a name fits a session, and whether the session shows enough to be sure.

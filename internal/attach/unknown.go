@@ -3,20 +3,20 @@ package attach
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // ErrUnknownName is in the failure of [Host.Find] for a word that names no session, and is not meant as a TARGET.
 var ErrUnknownName = errors.New("no target of the config file, session or device has the name")
 
 var (
-	word     = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
-	diskName = regexp.MustCompile(`^(.+)/(\d{1,20})$`)
+	word     = lazyregexp.New(`^[\pL\pN_][\pL\pM\pN_.-]*$`)
+	diskName = lazyregexp.New(`^(.+)/(\d{1,20})$`)
 	// mistypedID has so much of a GUID, an IP address or an SCST name that the parser's message fits it.
-	mistypedID = regexp.MustCompile(`(?i)^((eui|naa|ib|srp\.t10)\..*|0x\w+|[0-9a-f]{12,}|[\d.]+|ib_srpt_target_\d+)$`)
+	mistypedID = lazyregexp.New(`(?i)^((eui|naa|ib|srp\.t10)\..*|0x\w+|[0-9a-f]{12,}|[\d.]+|ib_srpt_target_\d+)$`)
 )
 
 const nameSomething = "Name a TARGET as for login, a device such as /dev/sdb, " +

@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -17,6 +16,7 @@ import (
 	"github.com/srpinit/srpinit/internal/daemon/api"
 	"github.com/srpinit/srpinit/internal/daemon/convert"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -54,7 +54,7 @@ type linkClaim struct {
 
 func newLinks(root string, log zerolog.Logger) *links { return &links{root: root, log: log} }
 
-var unsafeInName = regexp.MustCompile(`[^\w.:+=@-]`)
+var unsafeInName = lazyregexp.New(`[^\w.:+=@-]`)
 
 const linkDir = "/dev/disk/by-id/"
 

@@ -3,9 +3,9 @@ package daemon
 import (
 	"fmt"
 	"path"
-	"regexp"
 	"strings"
 
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/session"
 )
 
@@ -13,7 +13,7 @@ import (
 const duplicateProperty = "SRPINIT_DUPLICATE=1\n"
 
 // binaryWWID has the WWIDs whose spelling in a SCSI disk's links is certain, and tells all of them apart.
-var binaryWWID = regexp.MustCompile(`^(naa|eui)\.((?:[0-9a-f]{8}){2,4})$`)
+var binaryWWID = lazyregexp.New(`^(naa|eui)\.((?:[0-9a-f]{8}){2,4})$`)
 
 // udevProperties returns a device's properties as lines of KEY=VALUE. Those that start with ID_ are what udev gives
 // a SCSI disk. Only a device that is linked gets those from which rules make links.

@@ -3,12 +3,12 @@ package localport
 import (
 	"fmt"
 	"net/netip"
-	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/errcode"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/mad"
 )
 
@@ -47,7 +47,7 @@ func (p *Ports) Allows(id ID) bool {
 }
 
 // portName matches mlx5_0, mlx5_0:1, and mlx5_0/1 as the rdma tool prints it.
-var portName = regexp.MustCompile(`^([\w.-]+)(?:[:/](\d{1,3}))?$`)
+var portName = lazyregexp.New(`^([\w.-]+)(?:[:/](\d{1,3}))?$`)
 
 func (p *Ports) parseVia(text string) (Via, error) {
 	if a := p.portNamed(text); a != nil {

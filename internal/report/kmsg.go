@@ -7,18 +7,19 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"regexp"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 var (
 	// kmsgRecord is as in the kernel's ABI/testing/dev-kmsg: priority, sequence number, microseconds, more, and text.
-	kmsgRecord = regexp.MustCompile(`^(\d+),\d+,(\d+)[^;]*;(.*)`)
+	kmsgRecord = lazyregexp.New(`^(\d+),\d+,(\d+)[^;]*;(.*)`)
 	// storageLine matches the messages of the layers between an adapter and a file system.
-	storageLine = regexp.MustCompile(`(?i)srp|scsi|\bsd[ a-z]|\bib_|infiniband|rdma|roce\b|rxe|mlx|hfi1|bnxt|qedr|` +
+	storageLine = lazyregexp.New(`(?i)srp|scsi|\bsd[ a-z]|\bib_|infiniband|rdma|roce\b|rxe|mlx|hfi1|bnxt|qedr|` +
 		`device-mapper|multipath|\bdm-\d|ublk|nbd|I/O error|ext[234]-fs|jbd2|xfs|btrfs|link (is )?(up|down)|Linux version`)
 )
 

@@ -2,8 +2,9 @@ package up
 
 import (
 	"io"
-	"regexp"
 	"sync"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // changes passes on the events that it has not seen since its last reset.
@@ -17,7 +18,7 @@ type changes struct {
 // maxSeen is our choice: a fabric's worth of messages.
 const maxSeen = 4096
 
-var timeField = regexp.MustCompile(`"time":"[^"]*"`)
+var timeField = lazyregexp.New(`"time":"[^"]*"`)
 
 func (c *changes) Write(event []byte) (int, error) {
 	c.mu.Lock()

@@ -2,11 +2,11 @@ package volume
 
 import (
 	"maps"
-	"regexp"
 	"slices"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/linux/devmapper"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Bases returns the LUNs and partitions that v is, or lies on.
@@ -97,8 +97,8 @@ type layerName struct {
 }
 
 var (
-	mapperPath  = regexp.MustCompile(`^/dev/(?:mapper/|disk/by-id/dm-name-)([^/]+)$`)
-	logicalPath = regexp.MustCompile(`^/dev/([\w+.-]+)/([\w+.-]+)$`)
+	mapperPath  = lazyregexp.New(`^/dev/(?:mapper/|disk/by-id/dm-name-)([^/]+)$`)
+	logicalPath = lazyregexp.New(`^/dev/([\w+.-]+)/([\w+.-]+)$`)
 )
 
 func nameIn(source config.Source) (n layerName) {

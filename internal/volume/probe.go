@@ -6,10 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf16"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // superblock says where a file system keeps its names.
@@ -72,7 +73,7 @@ func terminated(field []byte) string {
 	return text
 }
 
-var containerUUID = regexp.MustCompile(`^[[:xdigit:]-]{36}$`)
+var containerUUID = lazyregexp.New(`^[[:xdigit:]-]{36}$`)
 
 // probeContainer reads a LUKS header. Both versions have the UUID as text in one place. Only the second has a label.
 func probeContainer(header []byte) content {

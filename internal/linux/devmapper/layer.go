@@ -2,12 +2,12 @@
 package devmapper
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/internal/wire"
 )
 
@@ -115,8 +115,8 @@ func (l Layer) GroupID() string {
 
 // LVM reserves these names for the parts of a volume. An image is one of the legs of a RAID or a mirror.
 var (
-	partName  = regexp.MustCompile(`_([rm]image_|rmeta_|mlog|[tc]meta|[tcv]data|w?corig|vorigin|imeta|iorig)`)
-	imageName = regexp.MustCompile(`_[rm]image_\d+$`)
+	partName  = lazyregexp.New(`_([rm]image_|rmeta_|mlog|[tc]meta|[tcv]data|w?corig|vorigin|imeta|iorig)`)
+	imageName = lazyregexp.New(`_[rm]image_\d+$`)
 )
 
 // IsPart reports whether LVM hides l inside another volume.

@@ -2,13 +2,13 @@ package kmod
 
 import (
 	"context"
-	"regexp"
 
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // adapter matches the aliases of network and InfiniBand adapters, and of the functions that their drivers add.
-var adapter = regexp.MustCompile(`^(pci:.*bc(02sc..|0Csc06)i..$|virtio:d00000001|auxiliary:|xen:vif|vmbus:)`)
+var adapter = lazyregexp.New(`^(pci:.*bc(02sc..|0Csc06)i..$|virtio:d00000001|auxiliary:|xen:vif|vmbus:)`)
 
 // Coldplug loads the drivers of the adapters that have none, as far as there are modules for them.
 // It obeys the blacklist.

@@ -5,11 +5,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/srpinit/srpinit/internal/linux/blockdev"
 	"github.com/srpinit/srpinit/internal/linux/tool"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Program is the name of LVM's one program.
@@ -42,7 +42,7 @@ func (s Scope) run(ctx context.Context, settings, command string, args ...string
 }
 
 // name has the characters that LVM allows. A name from a disk with any other must reach no command line.
-var name = regexp.MustCompile(`^[\w+.][\w+.-]{0,126}$`)
+var name = lazyregexp.New(`^[\w+.][\w+.-]{0,126}$`)
 
 // Groups returns the groups that have a member in s. It writes nothing.
 func (s Scope) Groups(ctx context.Context) (groups []Group, err error) {

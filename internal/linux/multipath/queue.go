@@ -5,16 +5,17 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Forever is the QueueTime of a map that never gives up.
 const Forever time.Duration = math.MaxInt64
 
-var pollingInterval = regexp.MustCompile(`(?m)^\s*polling_interval\s+"?(\d{1,6})`)
+var pollingInterval = lazyregexp.New(`(?m)^\s*polling_interval\s+"?(\d{1,6})`)
 
 // QueueTime returns how long a map holds I/O back once it has no path. While it has none, that is the time left.
 func (d Daemon) QueueTime(ctx context.Context, m Map) (time.Duration, error) {

@@ -7,10 +7,10 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 )
@@ -19,7 +19,7 @@ import (
 const ServicePrefix = "srp.t10:"
 
 // labelled matches a whole GUID or GID after a label: COMSTAR's eui., targetcli's ib. and naa., or a service name's.
-var labelled = regexp.MustCompile(`^(?:eui\.|ib\.|naa\.|srp\.t10:)((?::?[0-9a-f]{2}){8}|(?::?[0-9a-f]{2}){16})$`)
+var labelled = lazyregexp.New(`^(?:eui\.|ib\.|naa\.|srp\.t10:)((?::?[0-9a-f]{2}){8}|(?::?[0-9a-f]{2}){16})$`)
 
 // Digits returns the hex digits of s, or "" if it is no identifier. Groups between colons
 // must all have 2, 4 or 16 digits, or their values would be ambiguous. COMSTAR writes a port ID with 16.

@@ -5,21 +5,22 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 var (
-	interfaceName = regexp.MustCompile(`^[\w.-]{1,15}$`)
+	interfaceName = lazyregexp.New(`^[\w.-]{1,15}$`)
 	// macAsName is dracut's spelling of an interface by its address, and udev's.
-	macAsName = regexp.MustCompile(`^(?:[[:xdigit:]]{2}(?:-[[:xdigit:]]{2}){5}|enx[[:xdigit:]]{12})$`)
+	macAsName = lazyregexp.New(`^(?:[[:xdigit:]]{2}(?:-[[:xdigit:]]{2}){5}|enx[[:xdigit:]]{12})$`)
 	// ipoibName has the names that the kernel and udev give.
-	ipoibName = regexp.MustCompile(`^ib[opsP]?\d`)
+	ipoibName = lazyregexp.New(`^ib[opsP]?\d`)
 	// kernelInterface has the names that the kernel gives.
-	kernelInterface = regexp.MustCompile(`^(eth|ib)\d+$`)
+	kernelInterface = lazyregexp.New(`^(eth|ib)\d+$`)
 	// predictableName has the names that udev derives from a slot or a bus address.
-	predictableName = regexp.MustCompile(`^(?:en|ib)[opsP]\d`)
+	predictableName = lazyregexp.New(`^(?:en|ib)[opsP]\d`)
 )
 
 // checkInterface refuses what cannot be the name of an interface.

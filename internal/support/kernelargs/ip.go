@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // IP is one ip= word.
@@ -33,8 +34,8 @@ func (ip IP) Addresses() bool { return ip.DHCP || ip.Address.IsValid() }
 const ipSyntax = "write dhcp, IFACE:dhcp or ADDRESS::GATEWAY:NETMASK:HOSTNAME:IFACE:off"
 
 var (
-	dracutMAC = regexp.MustCompile(`(:[0-9a-fA-F]{2}){6}$`)
-	hostName  = regexp.MustCompile(`^[\w.-]{1,64}$`)
+	dracutMAC = lazyregexp.New(`(:[0-9a-fA-F]{2}){6}$`)
+	hostName  = lazyregexp.New(`^[\w.-]{1,64}$`)
 )
 
 // ipFields splits value at the colons outside brackets.

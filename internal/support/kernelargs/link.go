@@ -4,10 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // LinkKind is the key of a [Link]'s word, and the kernel's name for that kind of interface.
@@ -59,7 +60,7 @@ func parseLink(kind LinkKind, value string) (l Link, err error) {
 }
 
 // vlanName is the four styles: vlan0005, vlan5, eth0.0005 and eth0.5.
-var vlanName = regexp.MustCompile(`^(?:vlan|.+\.)(\d{1,4})$`)
+var vlanName = lazyregexp.New(`^(?:vlan|.+\.)(\d{1,4})$`)
 
 func (l *Link) setTag() error {
 	const highest = 4094
@@ -73,9 +74,9 @@ func (l *Link) setTag() error {
 }
 
 var (
-	trailingMTU = regexp.MustCompile(`^(.*):(\d*)$`)
-	trailingMAC = regexp.MustCompile(`=[[:xdigit:]]{2}(?::[[:xdigit:]]{2}){5}$`)
-	bondOption  = regexp.MustCompile(`^([a-z0-9_]{1,32})=([\w.:;+-]{1,256})$`)
+	trailingMTU = lazyregexp.New(`^(.*):(\d*)$`)
+	trailingMAC = lazyregexp.New(`=[[:xdigit:]]{2}(?::[[:xdigit:]]{2}){5}$`)
+	bondOption  = lazyregexp.New(`^([a-z0-9_]{1,32})=([\w.:;+-]{1,256})$`)
 )
 
 func (l *Link) setBondOptions(text string) (err error) {

@@ -6,9 +6,10 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Network is what a command line says of the network.
@@ -43,9 +44,9 @@ var (
 	errUnsupported = errors.New("srpinit does not support it")
 	errOwnTimeout  = errors.New("srp.timeout is the only time limit")
 	// unsupported is the other keys of the kernel, klibc, initramfs-tools, dracut and Red Hat's installer.
-	unsupported = regexp.MustCompile(`^(?:bondopts|bondslaves|dhcpclass|dns|ethdevice|hwaddr|ib\.pkey|ip6|ksdevice|mtu|` +
+	unsupported = lazyregexp.New(`^(?:bondopts|bondslaves|dhcpclass|dns|ethdevice|hwaddr|ib\.pkey|ip6|ksdevice|mtu|` +
 		`vlanid|rd\.(?:ethtool|iscsi\.ibft|peerdns|znet.*|net\..+))$`)
-	timeout = regexp.MustCompile(`^(?:carrier_timeout|ethdevice-timeout|rd\.net\.timeout\..+|rd\.net\.dhcp\.retry)$`)
+	timeout = lazyregexp.New(`^(?:carrier_timeout|ethdevice-timeout|rd\.net\.timeout\..+|rd\.net\.dhcp\.retry)$`)
 )
 
 // maxLinks is our choice: how many bonds, bridges and VLANs a line may have.

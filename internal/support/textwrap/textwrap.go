@@ -4,11 +4,12 @@ package textwrap
 import (
 	"io"
 	"os"
-	"regexp"
 	"strings"
 	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 // Our choices: the widest line, and the narrowest for which wrapping still helps.
@@ -31,7 +32,7 @@ func Width(w io.Writer) int {
 }
 
 // word is what must stay on one line: a flag with its value, or a run without blanks, except those in backquotes.
-var word = regexp.MustCompile(`--[a-z-]+ (?:\S+=|[A-Z]{3})\S*|(?:` + "`[^`]*`" + `|\S)+`)
+var word = lazyregexp.New(`--[a-z-]+ (?:\S+=|[A-Z]{3})\S*|(?:` + "`[^`]*`" + `|\S)+`)
 
 // Fill returns prefix and text as lines of at most width columns, each with its line end.
 // The later lines are indented as far as the prefix reaches.

@@ -1,12 +1,12 @@
 package ibsrp
 
 import (
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/support/hexid"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/login"
 )
 
@@ -31,11 +31,11 @@ type Events struct {
 }
 
 var (
-	hostLine     = regexp.MustCompile(`^scsi (host\d+): +(?:ib_srp: )?(.*)`)
-	lossLine     = regexp.MustCompile(`^failed .* status |^DREQ received|^received DREQ`)
-	attemptLine  = regexp.MustCompile(`^reconnect attempt (\d+) failed`)
-	ioErrorLine  = regexp.MustCompile(` error, dev (sd[a-z]+), sector `)
-	attachedLine = regexp.MustCompile(`\[(sd[a-z]+)\] Attached SCSI`)
+	hostLine     = lazyregexp.New(`^scsi (host\d+): +(?:ib_srp: )?(.*)`)
+	lossLine     = lazyregexp.New(`^failed .* status |^DREQ received|^received DREQ`)
+	attemptLine  = lazyregexp.New(`^reconnect attempt (\d+) failed`)
+	ioErrorLine  = lazyregexp.New(` error, dev (sd[a-z]+), sector `)
+	attachedLine = lazyregexp.New(`\[(sd[a-z]+)\] Attached SCSI`)
 )
 
 // History reads the kernel's whole log.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 	"github.com/srpinit/srpinit/internal/wire/srp"
 	"github.com/srpinit/srpinit/login"
@@ -42,12 +42,12 @@ const (
 )
 
 var (
-	failedLine   = regexp.MustCompile(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
-	sourceField  = regexp.MustCompile(`(?:LOGIN from|sgid) ([0-9a-f:]{39})`)
-	loginRejLine = regexp.MustCompile(`REJECTED, reason 0x([0-9a-f]{8})`)
-	cmRejLine    = regexp.MustCompile(`REJ reason 0x([0-9a-f]{1,4})\b`)
+	failedLine   = lazyregexp.New(`^(scsi host\d+:) ib_srp: Connection 0/\d+ to \[?([^\s\]]+)\]? failed`)
+	sourceField  = lazyregexp.New(`(?:LOGIN from|sgid) ([0-9a-f:]{39})`)
+	loginRejLine = lazyregexp.New(`REJECTED, reason 0x([0-9a-f]{8})`)
+	cmRejLine    = lazyregexp.New(`REJ reason 0x([0-9a-f]{1,4})\b`)
 
-	newLine = regexp.MustCompile(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
+	newLine = lazyregexp.New(`^scsi (host\d+): ib_srp: new target: id_ext (\w+) ioc_guid (\w+) .* dest \[?([^\s\]]+)`)
 )
 
 // cmRejections is the reasons that ib_srp logs by name.

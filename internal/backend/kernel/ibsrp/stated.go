@@ -3,12 +3,12 @@ package ibsrp
 import (
 	"cmp"
 	"maps"
-	"regexp"
 	"slices"
 	"strconv"
 
 	"github.com/srpinit/srpinit/config"
 	"github.com/srpinit/srpinit/internal/linux/sysfs"
+	"github.com/srpinit/srpinit/internal/support/lazyregexp"
 )
 
 var (
@@ -39,8 +39,8 @@ func (d Driver) unstatedTimers() config.Timers {
 }
 
 var (
-	moduleOptions = regexp.MustCompile(`(?m)^\s*options\s+ib[_-]srp\s(?:\\\n|.)*|\bib[_-]srp\.\w+=`)
-	optionKey     = regexp.MustCompile(`(\w+)=`)
+	moduleOptions = lazyregexp.New(`(?m)^\s*options\s+ib[_-]srp\s(?:\\\n|.)*|\bib[_-]srp\.\w+=`)
+	optionKey     = lazyregexp.New(`(\w+)=`)
 )
 
 // adoptChanges takes each timer that differs from what srpinit left as stated, by a module
