@@ -81,6 +81,19 @@ func (x *Index) Files(module string) []string {
 	return nil
 }
 
+// fastestFirst puts the modules that are written for one architecture before the others.
+func (x *Index) fastestFirst(modules []string) []string {
+	var special, generic []string
+	for _, module := range modules {
+		if files := x.Files(module); len(files) > 0 && strings.Contains(files[0], "/arch/") {
+			special = append(special, module)
+		} else {
+			generic = append(generic, module)
+		}
+	}
+	return append(special, generic...)
+}
+
 func (x *Index) isBuiltIn(module string) bool {
 	for file := range strings.Lines(x.builtIn()) {
 		if Name(file) == plain(module) {

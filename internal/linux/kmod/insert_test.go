@@ -39,6 +39,13 @@ func TestMissingPutsDependenciesFirstAndSkipsLoadedModules(t *testing.T) {
 	}
 }
 
+func TestAnAlgorithmForTheProcessorComesFirst(t *testing.T) {
+	index := &Index{dependencies: func() string {
+		return "kernel/crypto/crc_generic.ko:\nkernel/arch/x86/crypto/crc-intel.ko:\n"
+	}}
+	check.DeepEqual(t, index.fastestFirst([]string{"crc_generic", "crc_intel"}), []string{"crc_intel", "crc_generic"})
+}
+
 // The samples are from the tools, with the options of the kernel's build.
 func TestDecompress(t *testing.T) {
 	for extension, sample := range map[string]string{

@@ -46,11 +46,10 @@ func probe(name string) error {
 		if Blacklisted("/", wanted) {
 			continue
 		}
-		if !strings.HasPrefix(wanted, "crypto-") {
+		if strings.HasPrefix(wanted, "crypto-") {
+			insertAlgorithm(wanted)
+		} else {
 			later = append(later, wanted)
-		}
-		for _, module := range running.Resolve(wanted) {
-			_ = insertWithDependencies(module) // one for another CPU fails, and it may be built in
 		}
 	}
 	err := insertWithDependencies(name)
@@ -58,6 +57,15 @@ func probe(name string) error {
 		_ = insertWithDependencies(module) // the image need not have it
 	}
 	return err
+}
+
+// insertAlgorithm loads the fastest module with an alias that works on this processor. None may, if it is built in.
+func insertAlgorithm(alias string) {
+	for _, module := range running.fastestFirst(running.Resolve(alias)) {
+		if insertWithDependencies(module) == nil {
+			return
+		}
+	}
 }
 
 func options(name string) string {
