@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -52,7 +51,8 @@ func (d *Dir) Text(name string) string {
 	return strings.TrimSpace(string(b))
 }
 
-// readFile is [os.ReadFile] without Go's poller, which would take in each attribute, and wake a thread for it.
+// readFile is [os.ReadFile] without an [os.File], which costs more than most attributes do.
+// Go's poller would also take in each of them, and wake a thread for it.
 func readFile(path string) ([]byte, error) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	for errors.Is(err, unix.EINTR) {
@@ -61,9 +61,22 @@ func readFile(path string) ([]byte, error) {
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}
-	f := os.NewFile(uintptr(fd), path)
-	defer f.Close()
-	return io.ReadAll(f)
+	defer unix.Close(fd)
+	const usual = 512
+	text := make([]byte, 0, usual)
+	for {
+		text = slices.Grow(text, 1)
+		n, err := unix.Read(fd, text[len(text):cap(text)])
+		switch {
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return text, &os.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return text, nil
+		default:
+			text = text[:len(text)+n]
+		}
+	}
 }
 
 // Number returns an attribute such as 12, 0xc or "4: ACTIVE".
