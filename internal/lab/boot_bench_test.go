@@ -3,8 +3,8 @@
 package lab
 
 import (
-	"strconv"
 	"testing"
+	"time"
 
 	"github.com/srpinit/srpinit/internal/bench/table"
 	"github.com/srpinit/srpinit/internal/testutil/check"
@@ -26,9 +26,9 @@ for dir in dev sys proc; do mount -o move /$dir /sysroot/$dir; done
 exec /bin/switch_root /sysroot /sbin/init
 `
 
-// BenchmarkBoot times the way from /init to the real init, by the guest's clock.
+// BenchmarkPathBoot times the way from /init to the real init, by the guest's clock.
 // All three images have the same modules.
-func BenchmarkBoot(b *testing.B) {
+func BenchmarkPathBoot(b *testing.B) {
 	storeRoot(b, "dmesg | grep -E 'Run /init|REAL INIT'")
 	writeShared(b, "init", []byte(byHand))
 	run(b, "sh", "-ec",
@@ -38,7 +38,9 @@ func BenchmarkBoot(b *testing.B) {
 		find . | cpio --quiet -o -H newc >../by-hand`, image(b))
 	ours := nodeIP + "srp.target=" + statedTarget + nodeRoot + " rootfstype=ext4"
 	boots := []contestant{
-		{"busybox", "by-hand", ""}, {"kernel", image(b), ours + " srp.rxe=eth0"}, {"userspace", image(b), ours},
+		{"the busybox script", "by-hand", ""},
+		{"a kernel session", image(b), ours + " srp.rxe=eth0"},
+		{"a userspace session", image(b), ours},
 	}
 	for _, cpus := range []string{"1", "2"} {
 		b.Run("cpus="+cpus, func(b *testing.B) { timeBoots(b, cpus, boots) })
@@ -49,26 +51,31 @@ type contestant struct{ name, image, cmdline string }
 
 // timeBoots runs them in turns, and compares each with the first.
 func timeBoots(b *testing.B, cpus string, boots []contestant) {
-	const rounds = 5
-	seconds := make([][]float64, len(boots))
-	for range rounds {
-		for i, boot := range boots {
-			dropSessions(b) // or this connection would be a stale one
-			n := powerOn(b, boot.image, boot.cmdline, "-smp", cpus)
-			stamps := n.Expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
-			n.WantPowerOff()
-			from, err := strconv.ParseFloat(stamps[1], 64)
-			check.NoError(b, err)
-			to, err := strconv.ParseFloat(stamps[2], 64)
-			check.NoError(b, err)
-			seconds[i] = append(seconds[i], to-from)
+	times := make([][]time.Duration, len(boots))
+	for round := range *deviceRounds {
+		for turn := range boots {
+			i := (round + turn) % len(boots)
+			times[i] = append(times[i], timeBoot(b, cpus, boots[i]))
 		}
 	}
-	for i, boot := range boots {
-		var ratios table.Rounds
-		for round, s := range seconds[i] {
-			ratios = append(ratios, s/seconds[0][round])
+	processors := map[string]string{"1": "one processor", "2": "two processors"}[cpus]
+	for i := 1; i < len(boots); i++ {
+		race := table.Race{Work: "With " + processors + ", a boot from " + boots[i].name, Peer: boots[0].name, Goal: 1}
+		for round, ours := range times[i] {
+			race.Add(ours, times[0][round])
 		}
-		b.Logf("%s: %.2f s, %v times busybox's", boot.name, table.Rounds(seconds[i]).Median(), ratios)
+		race.Report(b)
 	}
+}
+
+func timeBoot(b *testing.B, cpus string, boot contestant) time.Duration {
+	dropSessions(b) // or this connection would be a stale one
+	n := powerOn(b, boot.image, boot.cmdline, "-smp", cpus)
+	stamps := n.Expect(`([\d.]+)\] Run /init.*\n\[ *([\d.]+)\] REAL INIT`)
+	n.WantPowerOff()
+	from, err := time.ParseDuration(stamps[1] + "s")
+	check.NoError(b, err)
+	to, err := time.ParseDuration(stamps[2] + "s")
+	check.NoError(b, err)
+	return to - from
 }
