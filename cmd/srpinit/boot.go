@@ -168,7 +168,7 @@ const (
 func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	limited, cancel := errcode.WithTimeout(ctx, a.cfg.Timeout)
 	defer cancel()
-	steps, err := b.Attach(limited)
+	steps, err := a.attachAtBoot(limited, b)
 	if len(steps) > 0 {
 		_ = a.printResult(stepsResult{}, steps) // a boot goes on without a console
 	} else if err != nil {
@@ -190,6 +190,14 @@ func (a *app) bootOnce(ctx context.Context, b *boot.Boot) error {
 	}
 	a.report(err)
 	return reported{err}
+}
+
+func (a *app) attachAtBoot(ctx context.Context, b *boot.Boot) ([]up.Step, error) {
+	if a.isInit {
+		restore := boot.Batch()
+		defer restore()
+	}
+	return b.Attach(ctx)
 }
 
 func (a *app) printVerdict(ctx context.Context, m *up.Reconciler) {

@@ -103,6 +103,10 @@ func (a *app) daemon(ctx context.Context, f daemonFlags) error {
 func (a *app) runSessions(ctx context.Context, dir rundir.Dir, f daemonFlags) error {
 	m := env
 	m.Trace, m.Log = a.trace, a.log
+	if f.forRoot {
+		stop := daemon.PostponeCollection()
+		defer stop()
+	}
 	err := daemon.Run(ctx, daemon.Config{
 		Dir: dir, Env: m.Ports(), CheckIDs: m.CheckIDs, Settings: a.cfg.Settings,
 		OnDemand: f.onDemand, ForRoot: f.forRoot,

@@ -49,7 +49,12 @@ func (b *Boot) Attach(ctx context.Context) ([]up.Step, error) {
 		})
 	}
 	if b.Root.Type != "" {
-		fileSystem.Go(func() { _ = volume.Need(ctx, b.Root.Type) })
+		fileSystem.Go(func() {
+			if b.Coldplug && !b.LoginOnly { // so the machine has no other work
+				yieldThread()
+			}
+			_ = volume.Need(ctx, b.Root.Type)
+		})
 	}
 	if b.Coldplug {
 		for _, err := range kmod.Coldplug(ctx) {

@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -84,6 +85,19 @@ func lockMappedFiles(mappings string) error {
 		}
 	}
 	return nil
+}
+
+// PostponeCollection keeps the collector from delaying a boot, which waits for this process. The buffers of the first
+// port would start it. So for a few seconds, or until stop, the heap may grow further than usual.
+func PostponeCollection() (stop func()) {
+	const percent, period = 400, 5 * time.Second // our choices
+	usual := debug.SetGCPercent(percent)
+	restore := sync.OnceFunc(func() { debug.SetGCPercent(usual) })
+	timer := time.AfterFunc(period, restore)
+	return func() {
+		timer.Stop()
+		restore()
+	}
 }
 
 // trimPause is our choice: it keeps a burst of requests from spending much of its time on collections.

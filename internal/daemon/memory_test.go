@@ -3,7 +3,9 @@ package daemon
 import (
 	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/srpinit/srpinit/internal/target"
@@ -40,4 +42,20 @@ func TestEndedSessionsGiveTheirMemoryBack(t *testing.T) {
 	for poll := time.Tick(10 * time.Millisecond); heldMiB() > before+slackMiB; <-poll {
 		check.That(t, time.Now().Before(deadline), "the heap has grown from %d to %d MiB", before, heldMiB())
 	}
+}
+
+func TestAPostponedCollectionComesBack(t *testing.T) {
+	percent := func() uint64 {
+		sample := []metrics.Sample{{Name: "/gc/gogc:percent"}}
+		metrics.Read(sample)
+		return sample[0].Value.Uint64()
+	}
+	synctest.Test(t, func(t *testing.T) {
+		usual := percent()
+		stop := PostponeCollection()
+		defer stop()
+		check.That(t, percent() != usual, "nothing has changed")
+		time.Sleep(time.Minute)
+		check.Equal(t, percent(), usual)
+	})
 }

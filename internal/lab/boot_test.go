@@ -20,6 +20,14 @@ const killDaemon = `old=$(cat /run/srpinit/daemon.lock); sync; echo 3 >/proc/sys
 	cat /bin/srpinit >/dev/null; test $(cat /run/srpinit/daemon.lock) != $old
 	`
 
+// usualScheduling checks that no thread has kept the boot's policy or its coarse timers, nor init its low priority.
+const usualScheduling = `test -z "$(cat /proc/[0-9]*/task/*/stat | awk '$41 == 3')"
+	test $(awk '{print $19}' /proc/1/stat) = 0
+	for task in /proc/1 /proc/$(cat /run/srpinit/daemon.lock)/task/*; do
+		test "$(cat /proc/${task##*/}/timerslack_ns)" != 4000000
+	done
+	`
+
 func storeRoot(t testing.TB, job string) (token string) {
 	t.Helper()
 	token = busyboxRoot(t, job)
@@ -29,7 +37,7 @@ func storeRoot(t testing.TB, job string) (token string) {
 }
 
 func TestSmokeBootOnTheUserspacePath(t *testing.T) {
-	token := storeRoot(t, killDaemon+"/bin/srpinit status --check; "+
+	token := storeRoot(t, usualScheduling+killDaemon+"/bin/srpinit status --check; "+
 		"/bin/srpinit logout --all || echo logout exits with $?; hostname")
 	n := powerOn(t, image(t), nodeIP+"srp.target="+openTarget+nodeRoot)
 	n.Expect("REAL INIT", lun0WWID+` +/dev/(nbd|ublkb)0 +on /\s`, "running", `Health: \S*ok`, "is mounted or held",

@@ -31,6 +31,8 @@ const (
 	exitInUse = int(errcode.InUse)
 	// startPoll is our choice: how often Await looks for the daemon.
 	startPoll = 5 * time.Millisecond
+	// slowestStartPoll is our choice too. A daemon that is slow to start may need the processor that a look takes.
+	slowestStartPoll = 40 * time.Millisecond
 	// changeTime is our choice. A daemon that stops waits up to 5 s for its writes.
 	changeTime = 10 * time.Second
 )
@@ -122,7 +124,7 @@ func (c Client) startUnit(ctx context.Context) error {
 
 // awaitSocket returns when a daemon listens. It fails early if child, which may be nil, cannot start.
 func (c Client) awaitSocket(ctx context.Context, child *os.Process) error {
-	beaten := false
+	beaten, began := false, time.Now()
 	for !c.listens(ctx) {
 		status, exited := reap(child)
 		if exited {
@@ -135,7 +137,7 @@ func (c Client) awaitSocket(ctx context.Context, child *os.Process) error {
 			return nil // the caller tries again
 		}
 		select {
-		case <-time.After(startPoll):
+		case <-time.After(min(startPoll+time.Since(began)/8, slowestStartPoll)):
 		case <-ctx.Done():
 			err := fmt.Errorf("start the daemon: %w", context.Cause(ctx))
 			return errcode.Wrap(errcode.TimedOut, err, "See "+c.Dir.Log()+".")
