@@ -14,6 +14,9 @@ import (
 type request struct {
 	client *client
 	io     aio.Request
+	// inbox passes work to the request's goroutine: a function that finishes a started request,
+	// or nil to run the request from the beginning. It is nil until there is such work.
+	inbox chan func() error
 
 	flags   uint16
 	command command
@@ -89,11 +92,11 @@ func (e *Export) check(r *request) errno {
 	return errnoNone
 }
 
-// begin starts the request, or gives it a goroutine. It does not wait.
+// begin starts the request, or passes it to its goroutine. It does not wait.
 func (r *request) begin() {
 	started := r.start()
 	if !started {
-		r.client.running.Go(r.run)
+		r.pass(nil)
 	}
 }
 
@@ -114,10 +117,34 @@ func (r *request) done(rest func() error) {
 		r.finish(errnoNone, nil)
 		return
 	}
-	r.client.running.Go(func() {
+	r.pass(rest)
+}
+
+// pass gives the request's goroutine its work. That goroutine is kept, as a new one would have to grow its stack.
+func (r *request) pass(rest func() error) {
+	if r.inbox == nil {
+		r.inbox = make(chan func() error, 1)
+		r.client.running.Go(r.work)
+	}
+	r.inbox <- rest
+}
+
+func (r *request) work() {
+	for rest := range r.inbox {
+		if rest == nil {
+			r.run()
+			continue
+		}
 		err := rest()
 		r.finish(errnoOf(err), err)
-	})
+	}
+}
+
+// close ends the goroutine of a request that is not in use.
+func (r *request) close() {
+	if r.inbox != nil {
+		close(r.inbox)
+	}
 }
 
 // run does the request with blocking calls, after the earlier changes that overlap it.

@@ -18,7 +18,7 @@ import (
 // starts the reads and writes, runs the transport and sends the replies:
 //
 //	stream ─▶ receive ─▶ Start ─▶ the driver ─▶ outbox ─▶ stream
-//	             └─────────┴─▶ a goroutine ──────┘           whatever has to wait
+//	             └─────────┴─▶ its goroutine ────┘           whatever has to wait
 //
 // Other clients' requests may depend on that transport, so the goroutine waits for nothing except in step.
 type client struct {
@@ -63,6 +63,9 @@ func (c *client) transmit() (err error) {
 	}
 	for len(c.spare) < c.made {
 		c.step(0)
+	}
+	for _, r := range c.spare {
+		r.close()
 	}
 	c.running.Wait()
 	if errors.Is(err, errDisconnect) {

@@ -216,6 +216,15 @@ func TestADeviceRepliesWhileItWaitsForTheSharedPool(t *testing.T) {
 	p.want(answer(0, 2))
 }
 
+func TestARequestKeepsItsGoroutine(t *testing.T) {
+	p := dialAsKernel(t, export(new(fakeDisk)).exports.list()[0], bufpool.NewBounded(1<<20))
+	refused, reply := []byte(header(0, 99, 1, 0, 0)), make([]byte, replyLen)
+	check.Equal(t, testing.AllocsPerRun(200, func() {
+		_, _ = p.Write(refused)
+		_, _ = io.ReadFull(p.Conn, reply)
+	}), 0)
+}
+
 func TestAStartedReadAllocatesNothing(t *testing.T) {
 	d := startingDisk()
 	p := dialAsKernel(t, export(d).exports.list()[0], bufpool.NewBounded(1<<20))
