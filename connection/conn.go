@@ -91,6 +91,8 @@ type Window struct {
 	In int
 	// LargestIn and LargestOut are the bytes of one buffer that it is to write, or to read.
 	LargestIn, LargestOut int
+	// Recovering says that the peer's data waits for a lost packet to be sent again.
+	Recovering bool
 }
 
 // Window returns the present window, which changes with the path.

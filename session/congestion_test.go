@@ -14,6 +14,7 @@ import (
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/simnet"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
+	"github.com/srpinit/srpinit/internal/wire/scsi"
 	"github.com/srpinit/srpinit/login"
 	"github.com/srpinit/srpinit/mad"
 	"github.com/srpinit/srpinit/session"
@@ -138,21 +139,27 @@ func TestANewConnectionAsksForLittle(t *testing.T) {
 
 func TestStalledReadsDoNotKeepTheWindow(t *testing.T) {
 	run(t, setup{}, func(t *testing.T, r *rig) {
-		const size, fit = 16 << 10, 4
-		r.setFault(first(fit, hold))
-		results := make(chan error, fit+1)
-		for range fit + 1 {
+		const size, fit, stuck = 16 << 10, 4, 48
+		r.setFault(hold)
+		results := make(chan error, stuck)
+		for range stuck {
 			go func() { results <- r.read(size) }()
 		}
 		stalled := r.received()
 		check.Equal(t, len(stalled), fit)
 		began := time.Now()
+		r.setFault(func(c *command) bool { return c.CDB.Opcode() == scsi.OpRead10 && c.Buffers[0].Len == size })
 		check.NoError(t, r.write(size))
 		check.That(t, time.Since(began) < 10*time.Millisecond, "a write has waited for the read window")
-		check.NoError(t, <-results)
-		check.That(t, time.Since(began) < time.Second, "the last read has waited for %v", time.Since(began))
+		check.NoError(t, r.read(512))
+		check.That(t, time.Since(began) < 300*time.Millisecond, "a later read has waited for %v", time.Since(began))
+		stalled = append(stalled, r.received()...)
 		for _, c := range stalled {
-			c.execute()
+			if !c.Out && c.Buffers[0].Len == size {
+				c.execute()
+			}
+		}
+		for range stuck {
 			check.NoError(t, <-results)
 		}
 	})

@@ -130,6 +130,7 @@ func (q *queuePair) settleLocked() {
 		q.e.dropped.Add(stats.Ignored)
 		q.e.retransmitted.Add(stats.Retransmitted)
 	}
+	q.noteGapLocked()
 	q.noteEndLocked()
 }
 

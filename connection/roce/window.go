@@ -24,13 +24,9 @@ func (e *Endpoint) payloadBuffer() int { return e.socket.ReceiveBuffer() / 2 }
 
 // Window is that of [connection.Conn]. The connections that await data divide the socket's buffer among them.
 func (q *queuePair) Window() connection.Window {
-	in := int(q.readWindow.Load())
+	path, share := int(q.readWindow.Load()), q.e.payloadBuffer()/max(int(q.e.readers.Load()), 1)
 	w := connection.Window{
-		In:        min(in, q.e.payloadBuffer()/max(int(q.e.readers.Load()), 1)),
-		LargestIn: max(in/readsPerWindow/page, 1) * page,
-	}
-	if q.gap.Load() { // nothing arrives until that is filled, so more requests could only add to the congestion
-		w.In = page
+		In: min(path, share), LargestIn: max(min(path/readsPerWindow, share)/page, 1) * page, Recovering: q.gap.Load(),
 	}
 	// After a loss, soft RoCE discards the rest of a READ's response before it asks again.
 	if out := int(q.responseWindow.Load()); out > 0 {
@@ -43,9 +39,6 @@ func (q *queuePair) Window() connection.Window {
 func (q *queuePair) noteWindowsLocked() {
 	update(&q.readWindow, q.machine.ReadWindow())
 	update(&q.responseWindow, q.machine.ResponseWindow())
-	if gap := q.machine.AwaitsRetransmission(); gap != q.gap.Load() {
-		q.gap.Store(gap)
-	}
 	reading := q.machine.AwaitsWrites()
 	switch {
 	case reading == q.reading:
@@ -61,5 +54,12 @@ func (q *queuePair) noteWindowsLocked() {
 func update(v *atomic.Int64, n int) {
 	if v.Load() != int64(n) {
 		v.Store(int64(n))
+	}
+}
+
+// noteGapLocked brings the copy of the machine's AwaitsRetransmission up to date.
+func (q *queuePair) noteGapLocked() {
+	if gap := q.machine.AwaitsRetransmission(); gap != q.gap.Load() {
+		q.gap.Store(gap)
 	}
 }

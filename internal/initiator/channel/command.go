@@ -240,7 +240,7 @@ func (ch *Channel) occupyLocked(c *Command) {
 	ch.credits--
 	ch.issued++
 	ch.load.Add(c.load())
-	ch.reads.count(c)
+	ch.reads.begin(c)
 	c.cmd.Tag = srp.Tag(ch.issued<<slotBits | uint64(slot))
 	c.deadline = time.Time{}
 	if c.Timeout > 0 {
@@ -286,7 +286,7 @@ func (ch *Channel) releaseLocked(slot, claimed int) (moved int, err error) {
 	ch.slots[slot] = nil
 	ch.free = append(ch.free, slot)
 	ch.load.Add(-c.load())
-	ch.reads.uncount(c)
+	ch.reads.end(c)
 	return ch.revoke(c, claimed)
 }
 

@@ -64,10 +64,13 @@ func (p *pacer) advanced(psn ib.PSN) {
 	p.reached(p.reads[0].Add(-1))
 	copy(p.reads[:], p.reads[1:])
 	p.reads[len(p.reads)-1] = psn
+	if p.unanswered > 1 { // it gets its data, so it ignores the probes
+		p.answered, p.expired = false, 0
+	}
 	p.window.grow(p.unconfirmed)
 	p.unconfirmed = 0
 	if p.window.open() {
-		p.inFlight, p.unprobed, p.probes = 0, 0, fifo[probe]{}
+		p.forget()
 	}
 }
 
@@ -76,6 +79,10 @@ func (p *pacer) advanced(psn ib.PSN) {
 // If the window cannot shrink any more, more may be in flight than we think: each answer to a probe that we have
 // forgotten passes for that of a newer one. Or the path has room for less than a packet. A pause helps with both.
 func (p *pacer) lost(now time.Time, psn ib.PSN) {
+	if psn == p.lastLoss && p.last == psn.Add(-1) && p.losses.data.usual > 0 {
+		p.forget() // we have kept it waiting until its timeout, and an adapter allows only a few of those
+		return
+	}
 	p.reached(psn.Add(1))
 	for i := range p.probes.len() { // they all precede the repeated response
 		p.probes.at(i).after = psn.Add(-1)

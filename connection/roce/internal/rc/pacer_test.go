@@ -121,6 +121,32 @@ func TestALossAtTheLeastWindowWaitsForSilence(t *testing.T) {
 	check.Equal(t, drain(m, t0), "0d@100 04@99")
 }
 
+func TestAPeerThatAsksAgainWhileWeWaitIsAnswered(t *testing.T) {
+	m, read := asked(t, 1)
+	drain(m, t0)
+	for range 3 {
+		check.Equal(t, feed(m, goBack(read, 0)), "")
+		check.Equal(t, feed(m, goBack(read, 0)), "0d@100 04@99")
+	}
+}
+
+func TestAPeerThatStopsAnsweringProbesIsNotKeptWaitingLonger(t *testing.T) {
+	m, read := asked(t, 1)
+	m.rtt.add(time.Millisecond)
+	drain(m, t0)
+	feed(m, probeAnswer)
+	now := t0
+	for range 8 {
+		now = m.Deadline()
+		m.Expire(now)
+		drain(m, now)
+	}
+	check.Equal(t, m.Deadline().Sub(now), maxRTO)
+	m.Receive(now, &ib.Packet{Opcode: ib.ReadRequest, PSN: 1100, RETH: part(read.RETH, 0, mtu)})
+	drain(m, now)
+	check.Equal(t, m.Deadline().Sub(now), minRTO)
+}
+
 func TestAnOpenWindowNeedsNoProbes(t *testing.T) {
 	m, _ := asked(t, 64)
 	sent := drain(m, t0)

@@ -20,12 +20,13 @@ const (
 type probing struct {
 	probes fifo[probe]
 	// rtt is only for the probes' timer, because a lost answer falsifies the later samples.
-	rtt      roundTrip
-	heard    time.Time // when a probe was last sent or answered
-	expired  int       // waits since a probe was last answered in time, each of which doubles the next
-	answered bool      // the peer has answered a probe at least once
-	doubt    bool      // the last answer was taken for that of a late probe
-	draining bool      // nothing is sent until the answers have stopped
+	rtt        roundTrip
+	heard      time.Time // when a probe was last sent or answered
+	expired    int       // waits since a probe was last answered in time, each of which doubles the next
+	answered   bool      // the peer answers probes
+	unanswered int       // waits since any answer
+	doubt      bool      // the last answer was taken for that of a late probe
+	draining   bool      // nothing is sent until the answers have stopped
 }
 
 type probe struct {
@@ -70,7 +71,8 @@ func (p *pacer) acknowledged(now time.Time, psn ib.PSN, duplicate bool) bool {
 		return false
 	}
 	oldest := p.probes.at(0)
-	p.heard, p.answered, p.doubt = now, true, oldest.late
+	p.heard, p.doubt = now, oldest.late
+	p.answered, p.unanswered = true, 0
 	if !oldest.late {
 		p.rtt.add(now.Sub(oldest.sent))
 		p.expired = 0
@@ -111,6 +113,7 @@ func (p *pacer) expire() {
 	if p.answered && !p.draining {
 		p.expired++
 	}
+	p.unanswered++
 	for i := range p.probes.len() {
 		waiting := p.probes.at(i)
 		p.inFlight -= waiting.covers
@@ -119,6 +122,12 @@ func (p *pacer) expire() {
 	}
 	// If answers have come and then stopped again, they were those of newer probes. The late ones are lost.
 	if p.doubt || p.draining || p.probes.len() > maxLate {
-		p.probes, p.doubt, p.draining = fifo[probe]{}, false, false
+		p.forget()
 	}
+}
+
+// forget takes the path to be empty.
+func (p *pacer) forget() {
+	p.inFlight, p.unprobed, p.probes = 0, 0, fifo[probe]{}
+	p.doubt, p.draining = false, false
 }
