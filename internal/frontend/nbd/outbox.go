@@ -37,7 +37,7 @@ func (o *outbox) empty() bool { return len(o.queue) == 0 }
 
 // send writes as much of the queue as s takes at once. It passes each request whose reply has left to done.
 // After a failure, half a reply may be out. So it hangs up, and passes all the others too.
-func (o *outbox) send(s stream, done func(r *request, delivered bool)) {
+func (o *outbox) send(s stream, done func(r *request, delivered bool)) (failure error) {
 	for more := !o.empty(); more; {
 		batch := o.queue[:min(len(o.queue), maxReplies)]
 		n, err := s.Write(o.unsent(batch))
@@ -47,7 +47,7 @@ func (o *outbox) send(s stream, done func(r *request, delivered bool)) {
 			ended = o.advance(batch, n)
 		} else {
 			s.HangUp()
-			o.sent = 0
+			o.sent, failure = 0, err
 		}
 		for _, r := range o.queue[:ended] {
 			done(r, err == nil)
@@ -55,6 +55,7 @@ func (o *outbox) send(s stream, done func(r *request, delivered bool)) {
 		o.queue = slices.Delete(o.queue, 0, ended)
 		more = ended == len(batch) && !o.empty()
 	}
+	return failure
 }
 
 // unsent returns the bytes of the first replies that have not left.

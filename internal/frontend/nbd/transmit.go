@@ -2,6 +2,7 @@ package nbd
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -39,6 +40,7 @@ type client struct {
 	made    int         // requests
 	spare   []*request  // those of them that are not in use
 	overdue *time.Timer // hangs up when the first reply's grace is over
+	failure error       // the stream's first, for which we have hung up
 }
 
 // transmit serves requests concurrently, and returns when those that it has read are answered. It closes the stream.
@@ -71,6 +73,9 @@ func (c *client) transmit() (err error) {
 	if errors.Is(err, errDisconnect) {
 		return nil
 	}
+	if errors.Is(err, net.ErrClosed) { // which is all that a read says after that
+		return cmp.Or(c.failure, err)
+	}
 	return err
 }
 
@@ -80,6 +85,7 @@ func (c *client) step(want interest) {
 		want |= writable
 	}
 	if err := c.stream.Wait(want); err != nil {
+		c.failure = cmp.Or(c.failure, err)
 		c.stream.HangUp() // after which no step wants anything of the stream
 	}
 	c.replies.collect()
@@ -87,7 +93,8 @@ func (c *client) step(want interest) {
 	if stopping && c.grace == 0 {
 		c.stream.HangUp()
 	}
-	c.replies.send(c.stream, c.retire)
+	sendErr := c.replies.send(c.stream, c.retire)
+	c.failure = cmp.Or(c.failure, sendErr)
 	if stopping && !c.replies.empty() && c.overdue == nil {
 		c.overdue = time.AfterFunc(c.grace, c.stream.HangUp)
 	}
@@ -96,7 +103,9 @@ func (c *client) step(want interest) {
 // Read waits for the client's next bytes. It takes a step first, so that no flood of requests holds the replies up.
 func (c *client) Read(p []byte) (n int, err error) {
 	for n == 0 && err == nil {
-		c.step(readable)
+		if c.serving.Err() == nil { // an earlier step may have taken the stop's one wake-up
+			c.step(readable)
+		}
 		if err := c.serving.Err(); err != nil {
 			return 0, err
 		}

@@ -235,3 +235,24 @@ func TestAStartedReadAllocatesNothing(t *testing.T) {
 		_, _ = io.ReadFull(p.Conn, reply)
 	}), 0)
 }
+
+func TestAReadSeesAStopWhoseWakeUpIsGone(t *testing.T) {
+	result := make(chan error)
+	serveSocket(t, func(ctx context.Context, conn net.Conn) {
+		stopped, stop := context.WithCancel(ctx)
+		stop()
+		result <- func() error {
+			taken, err := socketExport(new(fakeDisk)).take(conn)
+			if err != nil {
+				return err
+			}
+			defer taken.Close()
+			if _, err := taken.Drive(); err != nil {
+				return err
+			}
+			_, err = (&client{stream: taken, serving: stopped, grace: time.Hour}).Read(make([]byte, 1))
+			return err
+		}()
+	})
+	check.ErrorIs(t, <-result, context.Canceled)
+}
