@@ -16,6 +16,9 @@ func TestBatchReachesAChildAndEndsThereToo(t *testing.T) {
 	if policyOf(0) != unix.SCHED_NORMAL {
 		t.Skip("the test runs under another policy")
 	}
+	if sysfs.At("/proc", strconv.Itoa(os.Getppid())).Text("timerslack_ns") == "" {
+		t.Skip("the slack of another thread takes CAP_SYS_NICE")
+	}
 	slackOf := func(thread int) string { return sysfs.At("/proc", strconv.Itoa(thread)).Text("timerslack_ns") }
 	usual := slackOf(os.Getpid())
 	child := exec.CommandContext(t.Context(), "cat")

@@ -45,7 +45,8 @@ func (f *finder) find(backend string) (devInfo, error) {
 	defer f.mu.Unlock()
 	wanted := mark(backend)
 	if id, seen := f.lastSeen[wanted]; seen {
-		if info, err := f.info(id); err == nil && info.serverFlags == wanted {
+		// A deleted device answers for as long as it is open, and a new one may have the same mark.
+		if info, err := f.info(id); err == nil && info.serverFlags == wanted && info.state != stateDead {
 			return info, nil
 		}
 	}

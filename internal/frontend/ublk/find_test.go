@@ -25,7 +25,7 @@ func TestFindingEveryDeviceTakesFewRequests(t *testing.T) {
 			if backends[id] == "" {
 				return devInfo{}, unix.ENODEV
 			}
-			return devInfo{dev: id, serverFlags: mark(backends[id])}, nil
+			return devInfo{dev: id, serverFlags: mark(backends[id]), state: stateLive}, nil
 		},
 	}
 	want := func(backend string, id devID) {
@@ -44,4 +44,23 @@ func TestFindingEveryDeviceTakesFewRequests(t *testing.T) {
 	delete(backends, 3)
 	_, err := f.find("disk3")
 	check.That(t, errors.Is(err, ErrGone), "a deleted device gives %v", err)
+}
+
+func TestADeletedDeviceThatIsOpenHidesNoNewOne(t *testing.T) {
+	live := devID(1)
+	f := finder{
+		list: func() ([]devID, error) { return []devID{live}, nil },
+		info: func(id devID) (devInfo, error) {
+			info := devInfo{dev: id, serverFlags: mark("disk"), state: stateDead}
+			if id == live {
+				info.state = stateLive
+			}
+			return info, nil
+		},
+	}
+	for _, live = range []devID{1, 2} {
+		info, err := f.find("disk")
+		check.NoError(t, err)
+		check.Equal(t, info.dev, live)
+	}
 }
