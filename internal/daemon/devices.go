@@ -81,6 +81,7 @@ func openUblk(ctx context.Context, m *managedSession, d *disk, takeOver bool) pe
 }
 
 func (f deviceFrontend) export(ctx context.Context, m *managedSession, d *disk, how presentation) pendingExport {
+	how.survey.Do(f.links.survey)
 	device := f.open(ctx, m, d, how.takeOver)
 	return func() (export, error) { return f.link(m, d, how, device) }
 }
@@ -99,7 +100,6 @@ func (f deviceFrontend) link(m *managedSession, d *disk, how presentation, devic
 	}
 	records, _ := how.records() // one that cannot be read gets no device
 	others := m.otherRecordedDisks(records, info.Number)
-	how.survey.Do(f.links.survey)
 	if err := f.links.add(info, d.formerWWID, opened.Path(), how.takeOver, others); err != nil {
 		m.log.Warn().Err(err).Str("device", opened.Path()).Msg("the disk has no link")
 	}

@@ -192,10 +192,21 @@ func (l *links) claimsTo(link string) (claims []*linkClaim) {
 func (c *linkClaim) isLinked() bool { return c.linked }
 
 // survey notes the links that there are. Once is enough for all the devices that are added together.
+// It removes those whose device has gone, as a new device could get that name long before it gets its own link.
 func (l *links) survey() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.surveyLocked()
+	for node, links := range l.standing {
+		if _, err := os.Lstat(filepath.Join(l.root, linkDir, node)); !errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		for _, link := range links {
+			if len(l.claimsTo(link)) == 0 {
+				_ = l.unlink(link) // dropOthersTo tries again
+			}
+		}
+	}
 }
 
 func (l *links) surveyLocked() {

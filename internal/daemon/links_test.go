@@ -36,6 +36,16 @@ func TestNoLinkOutlivesItsDevice(t *testing.T) {
 	want()
 }
 
+func TestALinkToNothingGoesBeforeANewDeviceCanTakeItsName(t *testing.T) {
+	root := t.TempDir()
+	old := newLinks(root, zerolog.Nop())
+	check.NoError(t, old.add(session.Info{WWID: "gone"}, "", "/dev/ublkb0", false, nil))
+	check.NoError(t, old.add(session.Info{WWID: "there"}, "", "/dev/ublkb1", false, nil))
+	check.NoError(t, os.WriteFile(filepath.Join(root, "dev/ublkb1"), nil, 0o600))
+	newLinks(root, zerolog.Nop()).survey()
+	check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), []string{"srp-there"})
+}
+
 func TestTwoDisksWithOneWWIDHaveNoLink(t *testing.T) {
 	first := session.Info{WWID: "a", Number: 2, Size: 64}
 	for _, clone := range []session.Info{{WWID: "a", Number: 3, Size: 64}, {WWID: "a", Number: 2, Size: 128}} {
