@@ -1,11 +1,18 @@
 package roce
 
-import "time"
+import (
+	"cmp"
+	"time"
+
+	"github.com/srpinit/srpinit/internal/support/defaults"
+)
 
 // Our choices.
 const (
-	// ackDelay is well below the least timeout of a peer like us. An adapter's is far longer.
+	// ackDelay is well below the least timeout of a peer like us.
 	ackDelay = 6 * time.Millisecond
+	// minPeerTimeout is the least ACK timeout of another peer that leaves room for that delay and for a late timer.
+	minPeerTimeout = 4 * ackDelay
 	// maxLateAnswers bounds what the peer has to keep for lack of an ACK.
 	maxLateAnswers = 7
 )
@@ -48,11 +55,16 @@ func (l *lateAck) ripe(now time.Time) bool {
 
 func (l *lateAck) end() { l.answers, l.due = 0, time.Time{} }
 
+// peersCanWait reports whether the ACK timeout that we give our peers is long enough for a late ACK.
+func (e *Endpoint) peersCanWait() bool {
+	return cmp.Or(e.cfg.CM.ACKTimeout, defaults.ACKTimeout) >= minPeerTimeout
+}
+
 // withholdAckLocked ends a batch, and keeps its ACK back if that is allowed and does no harm.
 func (q *queuePair) withholdAckLocked(now time.Time, allowed bool) {
 	harmless := q.late.endBatch()
 	switch {
-	case allowed && harmless && q.machine.AckMayWait():
+	case allowed && harmless && q.e.peersCanWait() && q.machine.AckMayWait():
 		q.machine.WithholdAck()
 		q.late.withheld(now)
 	case q.machine.OwesAck():

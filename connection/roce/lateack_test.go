@@ -95,6 +95,15 @@ func TestOneAckCoversSeveralAnswers(t *testing.T) {
 	})
 }
 
+func TestAPeerWithAShortTimeoutGetsItsAckAtOnce(t *testing.T) {
+	withScripted(t, func(_ *testing.T, s *scripted) {
+		s.q.e.cfg.CM.ACKTimeout = 4 * time.Millisecond
+		s.ask()
+		s.answer()
+		s.wantAcks(0)
+	})
+}
+
 func TestALateAckLeaves(t *testing.T) {
 	for name, cause := range map[string]func(*scripted){
 		"at its deadline": func(*scripted) { time.Sleep(ackDelay) },
