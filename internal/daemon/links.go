@@ -198,6 +198,9 @@ func (l *links) survey() {
 	defer l.mu.Unlock()
 	l.surveyLocked()
 	for node, links := range l.standing {
+		if node != nodeOf(node) {
+			continue // srpinit did not make these
+		}
 		if _, err := os.Lstat(filepath.Join(l.root, linkDir, node)); !errors.Is(err, fs.ErrNotExist) {
 			continue
 		}

@@ -46,6 +46,14 @@ func TestALinkToNothingGoesBeforeANewDeviceCanTakeItsName(t *testing.T) {
 	check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), []string{"srp-there"})
 }
 
+func TestASurveyLeavesAnAdministratorsLink(t *testing.T) {
+	root := t.TempDir()
+	check.NoError(t, os.MkdirAll(filepath.Join(root, linkDir), 0o700))
+	check.NoError(t, os.Symlink("/dev/sdb", filepath.Join(root, linkOf("own"))))
+	newLinks(root, zerolog.Nop()).survey()
+	check.DeepEqual(t, sysfs.At(root).List(linkDir, "*"), []string{"srp-own"})
+}
+
 func TestTwoDisksWithOneWWIDHaveNoLink(t *testing.T) {
 	first := session.Info{WWID: "a", Number: 2, Size: 64}
 	for _, clone := range []session.Info{{WWID: "a", Number: 3, Size: 64}, {WWID: "a", Number: 2, Size: 128}} {
