@@ -79,6 +79,7 @@ linters:
             - github.com/srpinit/srpinit/internal/aio
             - github.com/srpinit/srpinit/internal/support/bufpool
             - github.com/srpinit/srpinit/internal/support/defaults
+            - github.com/srpinit/srpinit/internal/support/flowcontrol
             - github.com/srpinit/srpinit/internal/wire/ib
             - github.com/srpinit/srpinit/mad
         # The two transports do not know each other, and connection knows neither.

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/srpinit/srpinit/internal/aio"
+	"github.com/srpinit/srpinit/internal/support/flowcontrol"
 	"github.com/srpinit/srpinit/mad"
 )
 
@@ -30,7 +31,7 @@ type copier interface {
 
 // windowed is a channel that knows how much data its path and its socket can take.
 type windowed interface {
-	Window() Window
+	Window() flowcontrol.Window
 }
 
 // channel lets Conn have the methods of Channel without a field that callers could change.
@@ -84,21 +85,11 @@ func (c *Conn) OnRoom(notify func()) {
 	}
 }
 
-// Window is how much the peer should be asked to move at once. Asking for more only risks the loss of packets.
-// A zero field means no limit.
-type Window struct {
-	// In is the bytes of all buffers that the peer is to write.
-	In int
-	// LargestIn and LargestOut are the bytes of one buffer that it is to write, or to read.
-	LargestIn, LargestOut int
-	// Recovering says that the peer's data waits for a lost packet to be sent again.
-	Recovering bool
-}
-
 // Window returns the present window, which changes with the path.
-func (c *Conn) Window() Window {
+// It serves srpinit's own initiator, and is not part of the library.
+func (c *Conn) Window() flowcontrol.Window {
 	if c.windowed == nil {
-		return Window{}
+		return flowcontrol.Window{}
 	}
 	return c.windowed.Window()
 }

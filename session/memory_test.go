@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/support/flowcontrol"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/testutil/testbed"
 )
@@ -24,7 +25,7 @@ func limitMemory(conn *connection.Conn, size int) *connection.Conn {
 	return connection.NewConn(&limitedLink{Conn: conn, free: size})
 }
 
-func (l *limitedLink) Window() connection.Window { return connection.Window{} }
+func (l *limitedLink) Window() flowcontrol.Window { return flowcontrol.Window{} }
 
 func (l *limitedLink) OnRoom(notify func()) { l.onRoom = notify }
 

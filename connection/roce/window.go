@@ -3,7 +3,7 @@ package roce
 import (
 	"sync/atomic"
 
-	"github.com/srpinit/srpinit/connection"
+	"github.com/srpinit/srpinit/internal/support/flowcontrol"
 )
 
 // page is the unit of a transfer.
@@ -22,10 +22,10 @@ const (
 // The kernel charges a queued datagram about twice its size.
 func (e *Endpoint) payloadBuffer() int { return e.socket.ReceiveBuffer() / 2 }
 
-// Window is that of [connection.Conn]. The connections that await data divide the socket's buffer among them.
-func (q *queuePair) Window() connection.Window {
+// Window is that of connection.Conn. The connections that await data divide the socket's buffer among them.
+func (q *queuePair) Window() flowcontrol.Window {
 	path, share := int(q.readWindow.Load()), q.e.payloadBuffer()/max(int(q.e.readers.Load()), 1)
-	w := connection.Window{
+	w := flowcontrol.Window{
 		In: min(path, share), LargestIn: max(min(path/readsPerWindow, share)/page, 1) * page, Recovering: q.gap.Load(),
 	}
 	// After a loss, soft RoCE discards the rest of a READ's response before it asks again.
