@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -54,8 +55,10 @@ func TestDemoLeavesNothingBehind(t *testing.T) {
 		&stderr, files)
 }
 
-// Each script has two loopback addresses of its own, $A and $B.
+// Each script has two loopback addresses of its own, $A and $B. Its arrays need GUIDs of their own too:
+// the scripts run in parallel as one initiator, which may log in to a target port only once.
 func TestScripts(t *testing.T) {
+	var guids sync.Map
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata", RequireExplicitExec: true,
 		Condition: func(name string) (bool, error) {
@@ -80,7 +83,12 @@ func TestScripts(t *testing.T) {
 			"exits": exits, "await": await, "random": random, "occupy": occupy, "port": port,
 			"eventually": eventually, "signal": signalHolder,
 			"expand": expand, "hangup": hangup, "systemd": systemd, "scrape": scrape,
-			"array": func(ts *testscript.TestScript, _ bool, args []string) { array(t, ts, args) },
+			"array": func(ts *testscript.TestScript, _ bool, args []string) {
+				if script, _ := guids.LoadOrStore(strings.TrimLeft(args[1], "0"), ts.Name()); script != ts.Name() {
+					ts.Fatalf("the script %v has an array with this GUID", script)
+				}
+				array(t, ts, args)
+			},
 		},
 	})
 }
