@@ -241,8 +241,13 @@ func TestForcedLogoutOfAMountedDisk(t *testing.T) {
 	})
 }
 
+const (
+	disableIOUring = "echo 2 >/proc/sys/kernel/io_uring_disabled"
+	enableIOUring  = "echo 0 >/proc/sys/kernel/io_uring_disabled"
+)
+
 func TestAutoPrefersUblk(t *testing.T) {
-	const helper, switchOff = "/proc/sys/kernel/modprobe", "/proc/sys/kernel/io_uring_disabled"
+	const helper = "/proc/sys/kernel/modprobe"
 	const unload = "until rmmod ublk_drv; do sleep 0.1; done; " // the kernel lets go of the last device in its own time
 	for name, tc := range map[string]struct {
 		before, after string
@@ -255,7 +260,7 @@ func TestAutoPrefersUblk(t *testing.T) {
 			"cat /tmp/helper >" + helper + "; modprobe ublk_drv",
 			"nbd", "load the module ublk_drv",
 		},
-		"io_uring is disabled": {"echo 2 >" + switchOff, "echo 0 >" + switchOff, "nbd", "ublk needs io_uring"},
+		"io_uring is disabled": {disableIOUring, enableIOUring, "nbd", "ublk needs io_uring"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			on(t, "client", tc.before)
@@ -271,6 +276,16 @@ func TestAutoPrefersUblk(t *testing.T) {
 			check.That(t, again.Reused && again.Frontend == d.Frontend, "a second login gives %+v", again)
 		})
 	}
+}
+
+// The rings that a daemon already has still work then, but a new device needs a new one.
+func TestAutoNoticesThatIOUringHasBeenDisabled(t *testing.T) {
+	driver("ublk").login(t, openTarget+" --lun 0")
+	on(t, "client", disableIOUring)
+	defer on(t, "client", enableIOUring)
+	const second = openTarget + " --lun 1 --initiator-ext 1"
+	inClient(t, 1, "login --frontend ublk "+second, "ublk needs io_uring", "--frontend nbd")
+	loginDevices(t, second).wantDriver("nbd")
 }
 
 var lunTools = labtest.LUNTools(portGroup)

@@ -109,7 +109,12 @@ func Load(ctx context.Context) error {
 		}
 	}
 	var have features
-	err := exchange(cmdGetFeatures, anyDev, &have)
+	// Each device needs a new ring. An idle one proves nothing, as it still works after io_uring has been disabled.
+	ring, err := uring.New(1)
+	if err == nil {
+		keepRing(ring)
+		err = exchange(cmdGetFeatures, anyDev, &have)
+	}
 	_, ringFailed := errors.AsType[*os.SyscallError](err)
 	_, openFailed := errors.AsType[*os.PathError](err)
 	switch {
