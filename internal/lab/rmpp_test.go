@@ -116,7 +116,10 @@ func TestRMPPUnderLoss(t *testing.T) {
 	check.NoError(t, err)
 	defer e.Close()
 	const activeRMPP = opcode + "0x64 @th,432,8 & 1 == 1 "
-	lost := filter(t, activeRMPP+"numgen random mod 100 < 5 counter drop")
+	// Linux drops the segments of a response whose request has ended (since the fix of CVE-2026-68425). So it never
+	// repeats its last ACK, and no sender can recover from the loss of that. These responses have 150 and 151 segments.
+	lastACK := fmt.Sprintf("ip6 saddr 2001:db8::2 @th,248,8 %d @th,424,8 %d @th,448,32 >= 150 ", echo, ib.RMPPAck)
+	lost := filter(t, activeRMPP+lastACK+"accept", activeRMPP+"numgen random mod 100 < 5 counter drop")
 	retries, err := exerciseRMPP(e.MAD(), 30_000, 30_001)
 	check.NoError(t, err)
 	check.That(t, retries > 0 && lost()[0] > 0 && lost()[1] > 0, "%d retries after losing %v", retries, lost())
