@@ -111,6 +111,7 @@ func start(conn net.PacketConn, l link, cfg Config) (*Endpoint, error) {
 	}
 	cfg.MTU = cmp.Or(cfg.MTU, ib.MTU4096.Bytes())
 	cfg.PathTimeout = cmp.Or(cfg.PathTimeout, defaults.PathTimeout)
+	cfg.CM.ACKTimeout = cmp.Or(cfg.CM.ACKTimeout, defaults.ACKTimeout)
 	e := &Endpoint{
 		cfg:    cfg,
 		socket: socket,

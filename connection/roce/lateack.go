@@ -1,11 +1,6 @@
 package roce
 
-import (
-	"cmp"
-	"time"
-
-	"github.com/srpinit/srpinit/internal/support/defaults"
-)
+import "time"
 
 // Our choices.
 const (
@@ -56,9 +51,7 @@ func (l *lateAck) ripe(now time.Time) bool {
 func (l *lateAck) end() { l.answers, l.due = 0, time.Time{} }
 
 // peersCanWait reports whether the ACK timeout that we give our peers is long enough for a late ACK.
-func (e *Endpoint) peersCanWait() bool {
-	return cmp.Or(e.cfg.CM.ACKTimeout, defaults.ACKTimeout) >= minPeerTimeout
-}
+func (e *Endpoint) peersCanWait() bool { return e.cfg.CM.ACKTimeout >= minPeerTimeout }
 
 // withholdAckLocked ends a batch, and keeps its ACK back if that is allowed and does no harm.
 func (q *queuePair) withholdAckLocked(now time.Time, allowed bool) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/srpinit/srpinit/connection"
 	"github.com/srpinit/srpinit/connection/roce/internal/udp"
+	"github.com/srpinit/srpinit/internal/support/defaults"
 	"github.com/srpinit/srpinit/internal/testutil/check"
 	"github.com/srpinit/srpinit/internal/wire/ib"
 )
@@ -32,7 +33,8 @@ func withScripted(t *testing.T, test func(*testing.T, *scripted)) {
 		socket, err := udp.New(s, udp.Options{})
 		check.NoError(t, err)
 		addr := netip.MustParseAddrPort("192.0.2.1:4791")
-		e := &Endpoint{cfg: Config{PathTimeout: time.Minute}, socket: socket, local: addr}
+		cfg := Config{PathTimeout: time.Minute, CM: connection.Config{ACKTimeout: defaults.ACKTimeout}}
+		e := &Endpoint{cfg: cfg, socket: socket, local: addr}
 		e.reader = newReader(e, nil)
 		s.q = newQueuePair(e, addr, ib.DefaultPKey, scriptedMTU)
 		check.NoError(t, s.q.Connect(connection.Params{MTU: scriptedMTU}))
