@@ -103,7 +103,7 @@ func (l *LUN) Refresh(ctx context.Context) error { return l.disk.Refresh(ctx) }
 // Confirm makes now the checks that the disk's next I/O would wait for, if there are any.
 func (l *LUN) Confirm() error { return l.disk.Confirm(context.Background()) }
 
-// Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
+// Start starts one read or write if that needs no wait, and reports whether it did. Any outcome but plain success
 // continues in the code of the blocking calls. It is for srpinit's own frontends, and is not part of the library.
 func (l *LUN) Start(caller *aio.Request) bool { return l.disk.Start(caller) }
 

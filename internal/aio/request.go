@@ -18,6 +18,7 @@ type Request struct {
 
 // Starter is a disk that takes requests.
 type Starter interface {
-	// Start starts r, unless that would take a wait or more than one command. The caller then makes a blocking call.
+	// Start starts r, unless that would take a wait, or the disk never takes r as one command.
+	// The caller then makes a blocking call. Start may call r.Done before it returns.
 	Start(r *Request) bool
 }

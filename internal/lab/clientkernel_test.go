@@ -186,14 +186,12 @@ func TestChannelsOfAUblkDevice(t *testing.T) {
 
 	wantBothChannels := func() {
 		t.Helper()
-		// A new connection splits a larger write, and each part takes the channel with the least work.
-		on(t, "client", "echo 16 >"+sysBlock(device)+"/queue/max_sectors_kb")
 		// A request's tag picks its channel. The tags of only two requests may pick the same.
-		take, data := labtest.KeepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 64)
+		take, data := labtest.KeepPackets(t, "192.0.2.2"), bytes.Repeat(random(4096), 2048)
 		writeShared(t, "image", data)
 		all := make(map[string]bool)
 		for processor := range queues {
-			on(t, "client", fmt.Sprintf("taskset -c %d dd if=%s/image of=%s bs=1M oflag=direct", processor, shared, device))
+			on(t, "client", fmt.Sprintf("taskset -c %d dd if=%s/image of=%s bs=8M oflag=direct", processor, shared, device))
 			used := queuePairsOf(take(data), data)
 			check.Equal(t, len(used), 2/queues)
 			maps.Copy(all, used)

@@ -126,13 +126,10 @@ func (ch *Channel) Do(ctx context.Context, c *Command, abandon <-chan struct{}) 
 	}
 }
 
-// Start sends c and returns true, unless c would have to wait or be split, or another caller is waiting for room.
+// Start sends c and returns true, unless c would have to wait, or another caller is waiting for room.
 // It sends under the lock, because the command may end at any time once the lock is released.
 func (ch *Channel) Start(c *Command, driver *aio.Driver) bool {
 	c.prepare(true)
-	if len(c.Data) > ch.LargestTransfer(c.Out) {
-		return false
-	}
 	ch.mu.Lock()
 	if ch.waiting > 0 || !ch.hasRoomLocked() || !ch.windowAdmitsLocked(c) {
 		ch.mu.Unlock()

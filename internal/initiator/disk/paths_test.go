@@ -125,6 +125,31 @@ func TestChannelsShareTheWorkAndRecoverTogether(t *testing.T) {
 	})
 }
 
+// A new connection has small windows.
+func TestThePartsOfARequestTakeTheChannelOfItsQueue(t *testing.T) {
+	for _, op := range []scsi.Opcode{scsi.OpRead10, scsi.OpWrite10} {
+		run(t, setup{channels: 2, disk: disk.Config{Policy: disk.Failover}}, func(t *testing.T, r *rig) {
+			queues := make(map[*target.Channel]int)
+			for queue := range 2 {
+				done := make(chan func() error, 1)
+				request := aio.Request{Data: make([]byte, 1<<20), Write: op == scsi.OpWrite10, Queue: queue}
+				request.Done = func(rest func() error) { done <- rest }
+				check.That(t, r.Start(&request), "the %v of queue %d was refused", op, queue)
+				rest := <-done
+				check.That(t, rest != nil, "the %v of queue %d was not split", op, queue)
+				check.NoError(t, rest())
+				parts := r.received(op)
+				check.That(t, len(parts) > 1, "it has %d parts", len(parts))
+				for i, part := range parts {
+					check.That(t, part.ch == parts[0].ch, "part %d of the %v is on another channel", i, op)
+				}
+				queues[parts[0].ch] = queue
+			}
+			check.Equal(t, len(queues), 2)
+		})
+	}
+}
+
 func TestARegisteredDiskUsesOneChannelOnSCST(t *testing.T) {
 	for emulate, want := range map[target.Emulation]int{target.SCST: 1, target.LIO: 2} {
 		s := setup{target: target.Config{Emulate: emulate}, channels: 2, disk: disk.Config{Policy: disk.Failover}}

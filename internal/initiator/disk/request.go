@@ -27,6 +27,13 @@ type request struct {
 	raw, once bool
 	// abandonable says that it changes nothing and owns its buffer, so that a context may end the wait for it.
 	abandonable bool
+	queue       queue
+}
+
+// queue is the frontend's queue that a request has come from. The zero value stands for none.
+type queue struct {
+	number int
+	known  bool
 }
 
 // These keep a command back.
@@ -127,18 +134,25 @@ type reply struct {
 	stale, abandoned bool
 }
 
+// channelFor returns the index of the route's channel that r takes.
+func (d *Disk) channelFor(rt route, r *request) int {
+	switch {
+	case r.pinned || d.oneChannel():
+		return 0
+	case r.queue.known:
+		return rt.link.ChannelOf(r.queue.number)
+	}
+	return rt.link.Idlest()
+}
+
 // issue sends r once, and waits for its outcome.
 func (d *Disk) issue(ctx context.Context, rt route, r *request) reply {
-	index := 0
-	if !r.pinned && !d.oneChannel() {
-		index = rt.link.Idlest()
-	}
 	var abandon <-chan struct{}
 	if r.abandonable {
 		abandon = ctx.Done()
 	}
 	a := newAttempt(r, rt)
-	o, abandoned := rt.link.Do(ctx, index, &a.command, abandon)
+	o, abandoned := rt.link.Do(ctx, d.channelFor(rt, r), &a.command, abandon)
 	if abandoned {
 		return reply{Outcome: o, abandoned: true}
 	}

@@ -7,17 +7,24 @@ import (
 	"github.com/srpinit/srpinit/internal/wire/scsi"
 )
 
-// Start sends one READ or WRITE if that needs no wait, and reports whether it did. Any outcome but plain success
-// continues in the code of the blocking calls. A write shares the lock on its blocks until it has ended.
+// Start starts one read or write if that needs no wait, and reports whether it did. Any outcome but plain success
+// continues in the code of the blocking calls. So does a request that a congestion window splits, whose parts keep
+// to the channel of its queue. A write shares the lock on its blocks until it has ended.
 func (d *Disk) Start(caller *aio.Request) bool {
 	dir, ok := d.oneCommand(caller)
 	if !ok || d.Err() != nil {
 		return false
 	}
-	r := d.request(dir, caller.Data, caller.Offset)
+	q := queue{number: caller.Queue, known: true}
+	r := d.request(dir, q, caller.Data, caller.Offset)
 	rt := d.choose(r.began, nil)
 	if rt.path == nil {
 		return false
+	}
+	index := d.channelFor(rt, &r)
+	if len(r.Data) > rt.link.LargestTransferOn(index, r.Out) {
+		caller.Done(func() error { return d.result(d.transfer(dir, q, caller.Data, caller.Offset)) })
+		return true
 	}
 	if caller.Write {
 		locked := d.blocks.tryShare(r.span)
@@ -25,13 +32,9 @@ func (d *Disk) Start(caller *aio.Request) bool {
 			return false
 		}
 	}
-	queue := caller.Queue
-	if d.oneChannel() {
-		queue = 0
-	}
 	a := newAttempt(&r, rt)
 	a.caller = caller
-	sent := rt.link.Start(queue, &a.command, caller.Driver)
+	sent := rt.link.Start(index, &a.command, caller.Driver)
 	if !sent {
 		a.recycle()
 		d.unlockStarted(r.Out, r.span)

@@ -36,7 +36,7 @@ func (d *Disk) ReadAt(p []byte, offset int64) (int, error) {
 		return 0, d.result(fmt.Errorf("read at offset %d: %w", offset, fs.ErrInvalid))
 	}
 	n := int(min(int64(len(p)), max(d.known.Load().info.Size-offset, 0)))
-	if err := d.transfer(read, p[:n], offset); err != nil {
+	if err := d.transfer(read, queue{}, p[:n], offset); err != nil {
 		return 0, d.result(err)
 	}
 	if n < len(p) {
@@ -76,14 +76,14 @@ func (d *Disk) write(dir direction, p []byte, offset int64) (int, error) {
 	if err := d.checkWrite(offset, int64(len(p))); err != nil {
 		return 0, d.result(err)
 	}
-	if err := d.transfer(dir, p, offset); err != nil {
+	if err := d.transfer(dir, queue{}, p, offset); err != nil {
 		return 0, d.result(err)
 	}
 	return len(p), nil
 }
 
 // transfer moves up to three pieces: part of a block, whole blocks, and part of a block.
-func (d *Disk) transfer(dir direction, p []byte, offset int64) error {
+func (d *Disk) transfer(dir direction, q queue, p []byte, offset int64) error {
 	if err := d.Err(); err != nil { // its block size may be invalid
 		return err
 	}
@@ -97,7 +97,7 @@ func (d *Disk) transfer(dir direction, p []byte, offset int64) error {
 			err = d.partialBlock(dir, p[:n], offset-int64(within), within)
 		} else {
 			n = len(p) / size * size
-			err = d.wholeBlocks(dir, p[:n], offset)
+			err = d.wholeBlocks(dir, q, p[:n], offset)
 		}
 		if err != nil {
 			return err
@@ -116,7 +116,7 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 		d.blocks.lock(blocks)
 		defer d.blocks.unlock(blocks)
 	}
-	if err := d.command(read, block.B, blockOffset); err != nil {
+	if err := d.command(read, queue{}, block.B, blockOffset); err != nil {
 		return err
 	}
 	if dir == read {
@@ -124,18 +124,18 @@ func (d *Disk) partialBlock(dir direction, p []byte, blockOffset int64, within i
 		return nil
 	}
 	copy(block.B[within:], p)
-	return d.command(dir, block.B, blockOffset)
+	return d.command(dir, queue{}, block.B, blockOffset)
 }
 
 // wholeBlocks moves p in as many commands as the limits of the disk and its paths require.
-func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
+func (d *Disk) wholeBlocks(dir direction, q queue, p []byte, offset int64) error {
 	if dir != read {
 		blocks := d.shareBlocksOf(offset, int64(len(p)))
 		defer d.blocks.unshare(blocks)
 	}
 	limit := d.largestCommand(dir)
 	if len(p) <= limit {
-		return d.command(dir, p, offset)
+		return d.command(dir, q, p, offset)
 	}
 	var group errgroup.Group
 	var failed atomic.Bool
@@ -146,7 +146,7 @@ func (d *Disk) wholeBlocks(dir direction, p []byte, offset int64) error {
 	for len(p) > 0 && !failed.Load() {
 		part, at := p[:min(limit, len(p))], offset
 		group.Go(func() error {
-			err := d.command(dir, part, at)
+			err := d.command(dir, q, part, at)
 			if err != nil {
 				failed.Store(true)
 			}
@@ -188,19 +188,19 @@ func (d *Disk) shareBlocksOf(offset, length int64) span {
 }
 
 // command runs one READ or WRITE.
-func (d *Disk) command(dir direction, p []byte, offset int64) error {
-	r := d.request(dir, p, offset)
+func (d *Disk) command(dir direction, q queue, p []byte, offset int64) error {
+	r := d.request(dir, q, p, offset)
 	return d.move(&r)
 }
 
-func (d *Disk) request(dir direction, p []byte, offset int64) request {
+func (d *Disk) request(dir direction, q queue, p []byte, offset int64) request {
 	known := d.known.Load()
 	size := known.info.BlockSize
 	extent := scsi.Extent{LBA: scsi.LBA(offset / int64(size)), Blocks: uint32(len(p) / size)}
 	r := request{
 		Task: channel.Task{CDB: scsi.Read(extent), Data: p, Out: dir != read},
 		span: spanOf(extent), writes: dir != read, cached: dir == write && !known.mode.WriteThrough,
-		transfer: true, began: d.age(),
+		transfer: true, began: d.age(), queue: q,
 	}
 	if r.Out {
 		r.CDB = scsi.Write(extent, dir == writeFUA)

@@ -108,7 +108,7 @@ func (d *Disk) sendZeroes(offset, length int64) error {
 	clear(zeroes.B)
 	for end := offset + length; offset < end; {
 		n := min(end-offset, limit-offset%limit)
-		if err := d.transfer(write, zeroes.B[:n], offset); err != nil {
+		if err := d.transfer(write, queue{}, zeroes.B[:n], offset); err != nil {
 			return err
 		}
 		offset += n

@@ -133,6 +133,11 @@ func (l *Link) LargestTransfer(out bool) int {
 	return largest
 }
 
+// LargestTransferOn is [channel.Channel.LargestTransfer] of one of the channels.
+func (l *Link) LargestTransferOn(index int, out bool) int {
+	return l.channels[index].LargestTransfer(out)
+}
+
 // Idlest returns the channel with the least work.
 func (l *Link) Idlest() (index int) {
 	for i := 1; i < len(l.channels); i++ {
@@ -142,6 +147,9 @@ func (l *Link) Idlest() (index int) {
 	}
 	return index
 }
+
+// ChannelOf returns the channel of a frontend's queue.
+func (l *Link) ChannelOf(queue int) (index int) { return int(uint(queue) % uint(len(l.channels))) }
 
 // Do is [channel.Channel.Do] on one of the channels. If that has ended, the nexus has left the link on return.
 func (l *Link) Do(
@@ -155,9 +163,9 @@ func (l *Link) Do(
 	return o, abandoned
 }
 
-// Start is [channel.Channel.Start] on the channel of a frontend's queue.
-func (l *Link) Start(queue int, c *channel.Command, driver *aio.Driver) bool {
-	return l.channels[uint(queue)%uint(len(l.channels))].Start(c, driver)
+// Start is [channel.Channel.Start] on one of the channels.
+func (l *Link) Start(index int, c *channel.Command, driver *aio.Driver) bool {
+	return l.channels[index].Start(c, driver)
 }
 
 // Reset is [channel.Channel.Reset] on the first channel.
