@@ -48,7 +48,7 @@ type outbound struct {
 
 // Transfer sends m by RMPP under its own TID, and returns when the peer has acknowledged
 // all of it. It is how a long response is sent. The result and errors are those of [Engine.Do].
-// After [ErrTimeout] the peer may still have the whole response, because Linux does not repeat its last ACK.
+// After [ErrTimeout] the peer may still have the whole response, because recent Linux does not repeat its last ACK.
 func (e *Engine) Transfer(ctx context.Context, to Addr, m Message) (Result, error) {
 	out, err := e.begin(to, m.mad(), false)
 	if err != nil {
